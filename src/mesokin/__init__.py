@@ -1,0 +1,26 @@
+"""Stochastic biochemical reaction networks on JAX."""
+
+import os
+
+import jax
+
+if "JAX_ENABLE_X64" not in os.environ:
+    jax.config.update("jax_enable_x64", True)
+
+from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, UnknownNameError
+from mesokin.network.event import Event
+from mesokin.network.input import Input
+from mesokin.network.network import Network
+from mesokin.network.reaction import Reaction
+
+__all__ = [
+    "Event",
+    "Input",
+    "MesokinError",
+    "MesokinWarning",
+    "ModelError",
+    "Network",
+    "Reaction",
+    "SolveError",
+    "UnknownNameError",
+]

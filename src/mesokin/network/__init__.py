@@ -1,0 +1,1 @@
+"""Species, reactions, expressions, events, inputs, conservation laws and the text form."""

@@ -1,0 +1,161 @@
+"""The one expression form behind rate laws, formulas, conditions and imported models.
+
+An expression is a number, a name, or a `Call` of an operator on further expressions. It is plain
+immutable data, so it can be hashed, compared and rewritten without any algebra system.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+
+class Call(NamedTuple):
+    """An operator or function applied to its arguments.
+
+    `op` is a key of `ARITY`. `piecewise` takes value, condition, value, condition, ..., otherwise.
+    """
+
+    op: str
+    args: "tuple[Expr, ...]"
+
+
+Expr: TypeAlias = float | str | Call
+
+COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+LOGICAL = ("and", "or", "xor", "not")
+# These have the same name in NumPy and in JAX.
+_ELEMENTARY = (
+    *("exp", "log", "log2", "log10", "abs", "floor", "ceil"),
+    *("sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+_MANY = (1, math.inf)
+
+# The least and the most arguments of each operator.
+ARITY: dict[str, tuple[int, float]] = {
+    **dict.fromkeys((*_ELEMENTARY, "sqrt", "neg", "not"), (1, 1)),
+    **dict.fromkeys((*COMPARISONS, "-", "/", "^", "mod"), (2, 2)),
+    **dict.fromkeys(("+", "*", "min", "max", "and", "or", "xor"), _MANY),
+    "piecewise": (3, math.inf),
+}
+
+
+def call(op: str, *args: Expr) -> Call:
+    """Shorthand for `Call(op, args)`."""
+    return Call(op, args)
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    """`expr` and all its subexpressions, from left to right."""
+    pending = [expr]
+    while pending:
+        node = pending.pop()
+        yield node
+        if isinstance(node, Call):
+            pending.extend(reversed(node.args))
+
+
+def names_in(expr: Expr) -> tuple[str, ...]:
+    """The names that `expr` reads, each once, in order of appearance."""
+    return tuple(dict.fromkeys(node for node in walk(expr) if isinstance(node, str)))
+
+
+def substitute(expr: Expr, replacements: Mapping[str, Expr]) -> Expr:
+    """`expr` with names replaced by expressions."""
+    if isinstance(expr, Call):
+        return Call(expr.op, tuple(substitute(arg, replacements) for arg in expr.args))
+    return replacements.get(expr, expr) if isinstance(expr, str) else expr
+
+
+def is_condition(expr: Expr) -> bool:
+    """Whether `expr` is true or false rather than a number."""
+    return isinstance(expr, Call) and (expr.op in COMPARISONS or expr.op in LOGICAL)
+
+
+def evaluate(expr: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) -> Any:
+    """The value of `expr`, in JAX or, with `xp=numpy`, on the host. True is 1 and false is 0."""
+    if isinstance(expr, str):
+        return values[expr]
+    if not isinstance(expr, Call):
+        return np.float64(expr)
+    if is_condition(expr):
+        return xp.where(holds(expr, values, xp), 1.0, 0.0)
+    if expr.op == "piecewise":
+        result = evaluate(expr.args[-1], values, xp)
+        for value, condition in reversed(list(zip(expr.args[:-1:2], expr.args[1::2], strict=True))):
+            result = xp.where(holds(condition, values, xp), evaluate(value, values, xp), result)
+        return result
+    return apply(expr.op, [evaluate(arg, values, xp) for arg in expr.args], xp)
+
+
+def holds(condition: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) -> Any:
+    """The truth of `condition`. A number is true unless it is zero."""
+    if not (isinstance(condition, Call) and is_condition(condition)):
+        return evaluate(condition, values, xp) != 0
+    if condition.op in COMPARISONS:
+        return COMPARISONS[condition.op](*(evaluate(arg, values, xp) for arg in condition.args))
+    truths = [holds(arg, values, xp) for arg in condition.args]
+    if condition.op == "not":
+        return xp.logical_not(truths[0])
+    return functools.reduce(getattr(xp, f"logical_{condition.op}"), truths)
+
+
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "mod": operator.mod,
+}
+
+
+def apply(op: str, args: list[Any], xp: ModuleType = jnp) -> Any:
+    """A numerical operator applied to values."""
+    if op in _ARITHMETIC:
+        return functools.reduce(_ARITHMETIC[op], args)
+    if op == "neg":
+        return -args[0]
+    if op in ("min", "max"):
+        return functools.reduce(getattr(xp, f"{op}imum"), args)
+    if op in ("^", "sqrt"):
+        base, exponent = args if op == "^" else (args[0], 0.5)
+        if xp is np:
+            return np.power(base, exponent)
+        if isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 64:
+            return base ** int(exponent)  # multiplications, which vectorise where pow does not
+        return _power(base, exponent)
+    return getattr(xp, op)(args[0])
+
+
+@jax.custom_jvp
+def _power(base: ArrayLike, exponent: ArrayLike) -> Array:
+    return jnp.power(base, exponent)
+
+
+@_power.defjvp
+def _power_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # Species often start at zero. There the plain rule meets log(0) or a negative power of zero,
+    # and one NaN in a Jacobian spreads to every derivative, so the singular terms are left out.
+    base, exponent = primals
+    value = _power(base, exponent)
+    singular = (base == 0) & (exponent < 1)
+    slope = jnp.where(
+        singular, 0.0, exponent * _power(jnp.where(singular, 1.0, base), exponent - 1)
+    )
+    growth = value * jnp.log(jnp.where(base == 0, 1.0, jnp.abs(base)))
+    return value, slope * tangents[0] + growth * tangents[1]

@@ -1,0 +1,61 @@
+"""Rate laws given as JAX functions or Equinox modules."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from mesokin.errors import ModelError, unknown_name
+from mesokin.network.reaction import RateFunction
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Function:
+    """The static half of a rate function. Its arrays are `Network.modules[index]`."""
+
+    index: int
+    static: Any = dataclasses.field(repr=False)
+    reads: tuple[str, ...]
+
+    def __call__(self, values: Any) -> Array:
+        """The rate, given a scope that also holds the network's `modules`."""
+        rate = eqx.combine(values.modules[self.index], self.static)(values)
+        return jnp.asarray(rate, float).reshape(())
+
+    def same_as(self, other: "Function") -> bool:
+        """Whether both compute the same thing from the same arrays."""
+        with jax.ensure_compile_time_eval():
+            return bool(eqx.tree_equal(self.static, other.static))
+
+
+def split_function(
+    function: RateFunction, index: int, names: Collection[str]
+) -> tuple[Function, PyTree]:
+    """Separate a rate function's arrays from the rest, and trace it once to see what it reads."""
+    arrays, static = eqx.partition(function, eqx.is_inexact_array)
+    read: dict[str, None] = {}
+    shape = jax.eval_shape(lambda x: jnp.asarray(function(_Recorder(names, read, x))), 1.0).shape
+    if any(size != 1 for size in shape):
+        raise ModelError(f"a rate function must return one number, not an array of shape {shape}")
+    return Function(index, static, tuple(read)), arrays
+
+
+class _Recorder(Mapping[str, Array]):
+    def __init__(self, names: Collection[str], read: dict[str, None], value: Array) -> None:
+        self._names, self._read, self._value = names, read, value
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._names:
+            raise unknown_name(name, self._names, "name in a rate function,")
+        self._read[name] = None
+        return self._value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

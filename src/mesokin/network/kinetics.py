@@ -1,0 +1,177 @@
+"""A network with its derived values worked out: what the methods compute with.
+
+The methods work in *levels*, molecule counts divided by the volume. For most networks these are
+the model's own values. They differ where species have volumes of their own, and in levels the
+stoichiometry stays whole and the conservation laws exact.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+
+from mesokin.network.expression import Expr
+from mesokin.network.functions import Function
+from mesokin.network.input import Input
+from mesokin.network.named import Named
+from mesokin.network.scope import Scope
+from mesokin.network.structure import Structure, Unit
+
+# Above this many entries the stoichiometry is applied by index, not as a dense matrix.
+_DENSE_ENTRIES = 20_000
+
+
+class Kinetics(eqx.Module):
+    """Rates and propensities, with all that is constant along a run computed once.
+
+    Attributes:
+        constants: The parameters at t = 0, derived ones included.
+        initial: The initial values in model units.
+        volume: Molecules per level.
+        relative_volumes: Levels per model unit, for each species.
+        coefficients: The rate constant or law of each reaction, or 1 if it varies.
+    """
+
+    constants: Named
+    initial: Float[Array, " species"]
+    volume: Float[Array, ""]
+    relative_volumes: Float[Array, " species"]
+    coefficients: Float[Array, " reactions"]
+    inputs: dict[str, Input]
+    modules: tuple[PyTree, ...]
+    structure: Structure = eqx.field(static=True)
+
+    @property
+    def initial_levels(self) -> Float[Array, " species"]:
+        return self.initial * self.relative_volumes
+
+    @property
+    def molecules_per_unit(self) -> Float[Array, " species"]:
+        return self.volume * self.relative_volumes
+
+    @property
+    def valid(self) -> Bool[Array, ""]:
+        """Whether the values make sense. Under a transform nothing has checked them yet."""
+        mass_action = np.array([reaction.mass_action for reaction in self.structure.reactions])
+        constants = jnp.where(mass_action.astype(bool), self.coefficients, 0.0)
+        values = jnp.concatenate([constants, self.initial, self.molecules_per_unit])
+        return jnp.all(jnp.isfinite(values) & (values >= 0)) & jnp.all(self.molecules_per_unit > 0)
+
+    def scope(
+        self,
+        values: Float[Array, "*batch species"] | Mapping[str, Any],
+        t: ArrayLike = 0.0,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Scope:
+        """All names at time `t`, given the species in model units and any changed parameters."""
+        species = values if isinstance(values, Mapping) else Named(self.structure.species, values)
+        clock = {"t": t, "volume": self.volume}
+        inputs = {name: course(t) for name, course in self.inputs.items()}
+        sources = (overrides or {}, species, clock, inputs, self.constants)
+        return Scope(sources, self.structure.running, self.modules)
+
+    def _coefficients_at(
+        self, values: Float[Array, " species"], t: ArrayLike, overrides: Mapping[str, Any] | None
+    ) -> Float[Array, " reactions"]:
+        varying = self.structure.varying
+        if not varying:
+            return self.coefficients
+        scope = self.scope(values, t, overrides)
+        current = stack_values([self.structure.rates[j] for j in varying], scope)
+        return self.coefficients.at[np.array(varying)].set(current)
+
+    def rates(
+        self,
+        levels: Float[Array, " species"],
+        t: ArrayLike = 0.0,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Float[Array, " reactions"]:
+        """Macroscopic rates, in levels per time."""
+        values = levels / self.relative_volumes if self.structure.units else levels
+        padded = jnp.append(values, 1.0)
+        rates = self._coefficients_at(values, t, overrides)
+        for column in self.structure.tables.factors.T:
+            rates = rates * padded[column]
+        return rates
+
+    def propensities(
+        self,
+        counts: Float[Array, " species"],
+        t: ArrayLike = 0.0,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Float[Array, " reactions"]:
+        """Firings per time at these molecule counts."""
+        tables, sizes = self.structure.tables, self.molecules_per_unit
+        padded, padded_sizes = jnp.append(counts, 1.0), jnp.append(sizes, 1.0)
+        rates = self.volume * self._coefficients_at(counts / sizes, t, overrides)
+        for column, offset in zip(tables.factors.T, tables.offsets.T, strict=True):
+            rates = rates * jnp.maximum(padded[column] - offset, 0.0) / padded_sizes[column]
+        if tables.needed.any():
+            rates = jnp.where(jnp.all(padded[tables.changed] >= tables.needed, axis=1), rates, 0.0)
+        return rates
+
+    def net_change(self, extents: Float[Array, " reactions"]) -> Float[Array, " species"]:
+        """The stoichiometry times `extents`."""
+        structure, size = self.structure, len(self.structure.species)
+        if size * len(structure.reactions) <= _DENSE_ENTRIES:
+            return structure.stoichiometry @ extents
+        terms = structure.tables.change * extents[:, None]
+        return jnp.zeros(size + 1).at[structure.tables.changed].add(terms)[:-1]
+
+    def drift(
+        self,
+        levels: Float[Array, " species"],
+        t: ArrayLike = 0.0,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Float[Array, " species"]:
+        """The right-hand side of the rate equations."""
+        return self.net_change(self.rates(levels, t, overrides))
+
+    def unit_factors(self, field: str) -> Float[Array, " species"]:
+        """One field of every species' `Unit`, as numbers."""
+        return _unit_factors(self.structure, field, self.scope(self.initial))
+
+
+def stack_values(
+    rates: Sequence[Expr | Function], scope: Scope, table: Named | None = None
+) -> Float[Array, " rates"]:
+    """The values of many expressions, each distinct one traced once.
+
+    Bare names that `table` holds are gathered from it in one operation.
+    """
+    table = Named((), jnp.zeros(0)) if table is None else table
+    computed = [rate for rate in dict.fromkeys(rates) if rate not in table]
+    place = {rate: i for i, rate in enumerate((*table, *computed))}
+    pool = jnp.concatenate([table.array, jnp.array([scope.value(r) for r in computed], float)])
+    return pool[np.array([place[rate] for rate in rates], dtype=int)]
+
+
+def _unit_factors(structure: Structure, field: str, scope: Scope) -> Float[Array, " species"]:
+    units = (structure.units.get(name, Unit()) for name in structure.species)
+    return stack_values([getattr(unit, field) for unit in units], scope)
+
+
+def build_kinetics(
+    structure: Structure,
+    start: Scope,
+    parameters: Named,
+    initial: Named,
+    inputs: dict[str, Input],
+) -> Kinetics:
+    """Work out the derived values, given the scope at t = 0 and the free values."""
+    constants = Named(structure.constants, stack_values(structure.constants, start, parameters))
+    varying = set(structure.varying)
+    fixed = [1.0 if j in varying else rate for j, rate in enumerate(structure.rates)]
+    return Kinetics(
+        constants=constants,
+        initial=stack_values(structure.species, start, initial),
+        volume=jnp.asarray(start["volume"], float),
+        relative_volumes=_unit_factors(structure, "relative_volume", start),
+        coefficients=stack_values(fixed, start, constants),
+        inputs=inputs,
+        modules=start.modules,
+        structure=structure,
+    )

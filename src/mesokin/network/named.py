@@ -1,0 +1,84 @@
+"""A read-only mapping from names to the last axis of one array."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from mesokin.errors import UnknownNameError, unknown_name
+
+
+@functools.lru_cache(maxsize=256)
+def positions(names: tuple[str, ...]) -> dict[str, int]:
+    """Where each name stands."""
+    return {name: i for i, name in enumerate(names)}
+
+
+@jax.tree_util.register_pytree_node_class
+class Named(Mapping[str, Array]):
+    """Values by name. It is one pytree leaf, however many names there are.
+
+    Attributes:
+        names: The names, in order.
+        array: The values, with the names along the last axis.
+        absent: Pairs of a name that a user may well ask for and the reason why it is not here.
+    """
+
+    __slots__ = ("absent", "array", "names")
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        array: Float[Array, "*batch names"],
+        absent: tuple[tuple[str, str], ...] = (),
+    ) -> None:
+        self.names = tuple(names)
+        self.array = array
+        self.absent = absent
+
+    def position(self, name: str) -> int:
+        """Where `name` stands along the last axis."""
+        if name in self:
+            return positions(self.names)[name]
+        if reason := dict(self.absent).get(name):
+            raise UnknownNameError(f"{name} {reason}")
+        raise unknown_name(name, self.names)
+
+    def like(self, array: Float[Array, "*batch names"]) -> "Named":
+        """Other values under the same names."""
+        return Named(self.names, array, self.absent)
+
+    def __getitem__(self, name: str) -> Float[Array, "*batch"]:
+        return self.array[..., self.position(name)]
+
+    def __contains__(self, name: object) -> bool:
+        return name in positions(self.names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.array, dtype=dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        try:
+            columns = np.moveaxis(np.asarray(self.array, dtype=float), -1, 0)
+        except (TypeError, ValueError):
+            return f"Named({self.names}, {self.array!r})"
+        show = functools.partial(np.array2string, formatter={"all": "{:.7g}".format}, threshold=6)
+        return (
+            "{" + ", ".join(f"{n!r}: {show(x)}" for n, x in zip(self, columns, strict=True)) + "}"
+        )
+
+    def tree_flatten(self) -> tuple[tuple[Array], tuple]:
+        return (self.array,), (self.names, self.absent)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple, leaves: tuple[Array]) -> Self:
+        return cls(static[0], leaves[0], static[1])

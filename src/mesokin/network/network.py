@@ -1,0 +1,289 @@
+"""The reaction network that every method takes."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from mesokin.errors import ModelError, NamedValueError, unknown_name
+from mesokin.network.conservation import conservation_laws
+from mesokin.network.declare import Value, as_value, declare
+from mesokin.network.event import Event
+from mesokin.network.expression import Call, Expr
+from mesokin.network.functions import Function
+from mesokin.network.input import Input
+from mesokin.network.kinetics import Kinetics, build_kinetics
+from mesokin.network.named import Named
+from mesokin.network.reaction import Reaction
+from mesokin.network.scope import Scope
+from mesokin.network.structure import Structure, Unit
+from mesokin.network.syntax import format_expression, format_number
+from mesokin.network.text import read_text
+from mesokin.network.validate import check_values
+from mesokin.numerics.tracing import is_traced
+
+
+class Network(eqx.Module):
+    """A reaction network: a pytree whose leaves are its numbers.
+
+    Most users write one with `Network.parse` or read one with `mesokin.load`.
+
+    Args:
+        reactions: The reactions.
+        parameters: A number, an expression or an `Input` for each parameter.
+        initial: Initial values, as numbers or expressions. Other species start at 0.
+        volume: The number of molecules per unit.
+        species: Species to declare first, or that are in no reaction.
+        formulas: Running formulas, usable in rates and readable from results.
+        events: Events, in order of precedence.
+        units: For importers: the species whose unit is not the network's one concentration.
+
+    Attributes:
+        parameters: The parameters that have a value of their own. `net[name]` reads any value.
+        initial: Likewise the initial values.
+        inputs: The parameters that follow a time course.
+        modules: The arrays of each distinct rate function.
+    """
+
+    parameters: Named
+    initial: Named
+    inputs: dict[str, Input]
+    modules: tuple[PyTree, ...]
+    _volume: Float[Array, ""] | None
+    structure: Structure = eqx.field(static=True)
+
+    def __init__(
+        self,
+        reactions: Iterable[Reaction],
+        parameters: Mapping[str, Value] | None = None,
+        initial: Mapping[str, Value] | None = None,
+        volume: Value = 1.0,
+        *,
+        species: Iterable[str] = (),
+        formulas: Mapping[str, Expr] | None = None,
+        events: Iterable[Event] = (),
+        units: Mapping[str, Unit] | None = None,
+    ) -> None:
+        structure, values, self.modules = declare(
+            reactions,
+            parameters or {},
+            initial or {},
+            volume,
+            species,
+            formulas or {},
+            events,
+            units or {},
+        )
+        absent = tuple(
+            (name, f"is not a free value but {what}: read it as net[{name!r}]")
+            for names, what in ((structure.derived, "derived"), (structure.inputs, "an input"))
+            for name in names
+        )
+        free = [name for name in structure.species if name in values]
+        self.structure = structure
+        self.parameters = Named(
+            structure.parameters, _vector([values[k] for k in structure.parameters]), absent
+        )
+        self.initial = Named(free, _vector([values[name] for name in free]), absent)
+        self.inputs = {name: values[name] for name in structure.inputs}
+        self._volume = jnp.asarray(values["volume"], float) if "volume" in values else None
+        check_values(structure, self.parameters, self.initial, self._volume, self.inputs)
+
+    @classmethod
+    def parse(
+        cls,
+        text: str,
+        parameters: Mapping[str, Value] | None = None,
+        initial: Mapping[str, Value] | None = None,
+        volume: Value | None = None,
+    ) -> "Network":
+        """Read the text form. Values given here replace those in the text.
+
+        ```python
+        Network.parse("S + E <-> C, k1, km1; C -> E + P, 0.9", {"k1": 0.01, "km1": 0.1}, {"E": 1})
+        ```
+        """
+        found = read_text(text)
+        in_text = dict(found.values)
+        volume_in_text = in_text.pop("volume", 1.0)
+        parameters, initial = dict(parameters or {}), dict(initial or {})
+        for name in parameters:
+            if name not in found.lines and name not in found.species and name != "volume":
+                raise unknown_name(name, found.lines.keys() - found.species, "parameter")
+        try:
+            return cls(
+                found.reactions,
+                {k: v for k, v in in_text.items() if k not in found.species} | parameters,
+                {k: v for k, v in in_text.items() if k in found.species} | initial,
+                volume_in_text if volume is None else volume,
+                species=found.species,
+                formulas=found.formulas,
+                events=found.events,
+            )
+        except NamedValueError as error:
+            if error.name not in found.lines:
+                raise
+            raise ModelError(f"line {found.lines[error.name]}: {error}") from None
+
+    def set(self, values: Mapping[str, Value] | None = None, /, **more: Value) -> "Network":
+        """A new network with other parameters, initial values or volume.
+
+        New numbers never recompile anything. A number given for a derived value replaces its
+        expression; an expression or an `Input` may also be given.
+        """
+        changes = {
+            name: as_value(name, value) for name, value in {**(values or {}), **more}.items()
+        }
+        free = {*self.parameters, *self.initial, *(() if self._volume is None else ("volume",))}
+        if any(k not in free or isinstance(v, str | Call | Input) for k, v in changes.items()):
+            return self._redeclare(changes)
+        new = copy.copy(self)
+        assign = object.__setattr__
+        assign(new, "parameters", _updated(self.parameters, changes))
+        assign(new, "initial", _updated(self.initial, changes))
+        if "volume" in changes:
+            assign(new, "_volume", jnp.asarray(changes["volume"], float))
+        check_values(new.structure, new.parameters, new.initial, new._volume, new.inputs)
+        return new
+
+    def _redeclare(self, changes: Mapping[str, Any]) -> "Network":
+        structure, values = self.structure, self.declared_values()
+        for name in changes:
+            if name in structure.formulas:
+                raise ModelError(f"{name} is a running formula, which cannot be set")
+            if name not in values:
+                raise unknown_name(name, values)
+        values |= changes
+        volume = values.pop("volume")
+        return Network(
+            self.reactions,
+            {name: value for name, value in values.items() if name not in structure.index},
+            {name: values[name] for name in structure.species},
+            volume,
+            species=structure.species,
+            formulas=structure.formulas,
+            events=structure.events,
+            units=structure.units,
+        )
+
+    def declared_values(self) -> dict[str, Value]:
+        """Each parameter, initial value and the volume as declared: number, expression or input."""
+        values: dict[str, Value] = {}
+        for named in (self.parameters, self.initial):
+            array = named.array if is_traced(named) else np.asarray(named.array)
+            values |= zip(named, array, strict=True)
+        if self._volume is not None:
+            values["volume"] = self._volume
+        return {**values, **self.inputs, **self.structure.derived}
+
+    @property
+    def species(self) -> tuple[str, ...]:
+        """The species, in the order of every array."""
+        return self.structure.species
+
+    @property
+    def reactions(self) -> tuple[Reaction, ...]:
+        """The irreversible reactions, in the order of every array."""
+        functions = [
+            eqx.combine(arrays, function.static)
+            for arrays, function in zip(self.modules, self.structure.functions, strict=True)
+        ]
+        return tuple(
+            r.with_rate(functions[r.rate.index]) if isinstance(r.rate, Function) else r
+            for r in self.structure.reactions
+        )
+
+    @property
+    def volume(self) -> Float[Array, ""]:
+        """The number of molecules per unit."""
+        return self["volume"] if self._volume is None else self._volume
+
+    @property
+    def stoichiometry(self) -> Float[np.ndarray, "species reactions"]:
+        """The net change in molecules of each species when each reaction fires."""
+        return self.structure.stoichiometry
+
+    @property
+    def conservation_laws(self) -> list[dict[str, int]]:
+        """A basis of the weighted sums of molecule counts that no reaction changes."""
+        return [
+            {name: int(weight) for name, weight in zip(self.species, law, strict=True) if weight}
+            for law in conservation_laws(self.stoichiometry)
+        ]
+
+    def __getitem__(self, name: str) -> Array:
+        """The value at t = 0 of any parameter, species or formula, derived ones included."""
+        return jnp.asarray(self._start()[name], float)
+
+    def _start(self) -> Scope:
+        fixed = {"t": 0.0} | ({} if self._volume is None else {"volume": self._volume})
+        inputs = {name: course(0.0) for name, course in self.inputs.items()}
+        definitions = {**self.structure.derived, **self.structure.formulas}
+        return Scope((self.parameters, self.initial, fixed, inputs), definitions, self.modules)
+
+    def kinetics(self) -> Kinetics:
+        """The form that the methods compute with."""
+        start = self._start()
+        return build_kinetics(self.structure, start, self.parameters, self.initial, self.inputs)
+
+    def rates(
+        self, x: ArrayLike | Mapping[str, ArrayLike], t: ArrayLike = 0.0
+    ) -> Float[Array, " reactions"]:
+        """The macroscopic rate of each reaction at the values `x`, in model units."""
+        kinetics = self.kinetics()
+        return kinetics.rates(self._state(x) * kinetics.relative_volumes, t)
+
+    def propensities(
+        self, n: ArrayLike | Mapping[str, ArrayLike], t: ArrayLike = 0.0
+    ) -> Float[Array, " reactions"]:
+        """The firings per time of each reaction at the molecule counts `n`."""
+        return self.kinetics().propensities(self._state(n), t)
+
+    def _state(self, state: ArrayLike | Mapping[str, ArrayLike]) -> Float[Array, " species"]:
+        if isinstance(state, Mapping):
+            for name in state.keys() - {*self.species, *self.structure.formulas}:
+                raise unknown_name(name, self.species, "species")
+            return jnp.array([state.get(name, 0.0) for name in self.species], float)
+        array = jnp.asarray(state, float)
+        if array.shape != (len(self.species),):
+            raise ModelError(f"expected one value per species {self.species}, not {array.shape}")
+        return array
+
+    def __repr__(self) -> str:
+        structure = self.structure
+        lines = [*map(repr, structure.reactions), *map(repr, structure.events)]
+        lines += [f"{k} := {format_expression(v)}" for k, v in structure.formulas.items()]
+        if all(np.ndim(leaf) == 1 for leaf in (self.parameters.array, self.initial.array)):
+            lines += [f"{k} = {_format_value(v)}" for k, v in self.declared_values().items()]
+        if len(lines) > 80:
+            lines = [*lines[:40], f"# ... {len(lines) - 80} more lines", *lines[-40:]]
+        title = f"# {len(self.species)} species, {len(structure.reactions)} reactions"
+        return "\n".join([title, *lines])
+
+
+def _vector(values: list[Any]) -> Float[Array, " values"]:
+    return jnp.asarray(values if is_traced(values) else np.array(values, float), float)
+
+
+def _updated(named: Named, changes: Mapping[str, Any]) -> Named:
+    places = np.array([named.position(name) for name in changes if name in named], dtype=int)
+    values = [value for name, value in changes.items() if name in named]
+    if not values:
+        return named
+    if is_traced(named, values):
+        return named.like(jnp.asarray(named.array).at[places].set(_vector(values)))
+    array = np.array(named.array)
+    array[places] = values
+    return named.like(jnp.asarray(array))
+
+
+def _format_value(value: Any) -> str:
+    if isinstance(value, str | Call):
+        return format_expression(value)
+    if isinstance(value, Input):
+        return f"<{value.kind} input>"
+    return "<traced>" if is_traced(value) else format_number(float(value))

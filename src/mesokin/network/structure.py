@@ -1,0 +1,180 @@
+"""Everything about a network that is not a number to vary: its static half."""
+
+import dataclasses
+import functools
+import graphlib
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from mesokin.errors import ModelError
+from mesokin.network.event import Event
+from mesokin.network.expression import Expr, names_in
+from mesokin.network.functions import Function
+from mesokin.network.reaction import Reaction
+from mesokin.network.tables import Tables, build_tables
+
+
+class Unit(NamedTuple):
+    """What one unit of a species' value is, as expressions in the parameters.
+
+    The default is a concentration in the network's one volume.
+
+    Attributes:
+        relative_volume: Molecules per unit, divided by the network's `volume`.
+        amount: The amount of substance per unit.
+        concentration: The concentration per unit.
+    """
+
+    relative_volume: Expr = 1.0
+    amount: Expr = "volume"
+    concentration: Expr = 1.0
+
+
+def rate_of(reaction: Reaction) -> Expr | Function:
+    """The rate of a reaction in a structure, where functions have been split from their arrays."""
+    assert isinstance(reaction.rate, Function) or not callable(reaction.rate)
+    return reaction.rate
+
+
+def read_by(rate: Expr | Function) -> tuple[str, ...]:
+    """The names that an expression or function reads directly."""
+    return rate.reads if isinstance(rate, Function) else names_in(rate)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Structure:
+    """The names, reactions and expressions of a network, hashed once by digest.
+
+    Attributes:
+        species: All species, in declaration order.
+        reactions: The irreversible reactions.
+        parameters: The parameters that have a value of their own.
+        derived: Parameters, initial values and the volume that are expressions, evaluated at t = 0.
+        formulas: Expressions that are evaluated all along.
+        events: The events, in order of precedence.
+        inputs: The parameters that follow a time course.
+        units: The unit of each species that does not have the default.
+    """
+
+    species: tuple[str, ...]
+    reactions: tuple[Reaction, ...]
+    parameters: tuple[str, ...]
+    derived: Mapping[str, Expr]
+    formulas: Mapping[str, Expr]
+    events: tuple[Event, ...]
+    inputs: tuple[str, ...]
+    units: Mapping[str, Unit]
+
+    @functools.cached_property
+    def functions(self) -> tuple[Function, ...]:
+        """The distinct rate functions, in the order of `Network.modules`."""
+        rates = (reaction.rate for reaction in self.reactions)
+        return tuple({rate.index: rate for rate in rates if isinstance(rate, Function)}.values())
+
+    @functools.cached_property
+    def digest(self) -> str:
+        reactions = list(map(_fields, self.reactions))
+        events = [(e.condition, e.assignments, e.held_before_start, e.name) for e in self.events]
+        parts = (self.species, reactions, self.parameters, self.derived, self.formulas, events)
+        return hashlib.sha256(repr((*parts, self.inputs, self.units)).encode()).hexdigest()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Structure)
+            and self.digest == other.digest
+            and all(map(Function.same_as, self.functions, other.functions))
+        )
+
+    def __repr__(self) -> str:
+        return f"Structure({self.digest[:12]})"
+
+    @functools.cached_property
+    def index(self) -> dict[str, int]:
+        """The position of each species."""
+        return {name: i for i, name in enumerate(self.species)}
+
+    @functools.cached_property
+    def tables(self) -> Tables:
+        return build_tables(self.reactions, self.index)
+
+    @functools.cached_property
+    def stoichiometry(self) -> np.ndarray:
+        """The dense net stoichiometry, species by reactions."""
+        matrix = np.zeros((len(self.species) + 1, len(self.reactions)))
+        matrix[self.tables.changed, np.arange(len(self.reactions))[:, None]] = self.tables.change
+        matrix.flags.writeable = False
+        return matrix[:-1]
+
+    @functools.cached_property
+    def evaluation_order(self) -> tuple[str, ...]:
+        """Derived values and formulas, each after all that it reads."""
+        definitions = {**self.derived, **self.formulas}
+        graph = {name: names_in(expr) for name, expr in definitions.items()}
+        try:
+            order = tuple(graphlib.TopologicalSorter(graph).static_order())
+        except graphlib.CycleError as error:
+            raise ModelError(f"circular definition: {' -> '.join(error.args[1])}") from None
+        return tuple(name for name in order if name in definitions)
+
+    @functools.cached_property
+    def assigned(self) -> tuple[str, ...]:
+        """The parameters that events change."""
+        targets = (target for event in self.events for target, _ in event.assignments)
+        return tuple(dict.fromkeys(name for name in targets if name not in self.index))
+
+    @functools.cached_property
+    def running(self) -> dict[str, Expr]:
+        """Formulas, and the derived parameters that follow an input, in evaluation order."""
+        driven, running = set(self.inputs), {}
+        for name in self.evaluation_order:
+            if name in self.formulas:
+                running[name] = self.formulas[name]
+            elif name in self.index or name in self.assigned or name == "volume":
+                continue
+            elif driven.intersection(names_in(self.derived[name])):
+                running[name] = self.derived[name]
+                driven.add(name)
+        return running
+
+    @functools.cached_property
+    def constants(self) -> tuple[str, ...]:
+        """The parameters, free and then derived, whose value is fixed at t = 0."""
+        others = {*self.species, *self.running, "volume"}
+        return (*self.parameters, *(name for name in self.derived if name not in others))
+
+    def reads(self, rates: Iterable[Expr | Function]) -> set[str]:
+        """Every name that `rates` read, directly or through formulas."""
+        names = {name for rate in rates for name in read_by(rate)}
+        if names & self.running.keys():
+            for name in reversed(self.running):
+                if name in names:
+                    names.update(names_in(self.running[name]))
+        return names
+
+    @functools.cached_property
+    def rates(self) -> tuple[Expr | Function, ...]:
+        """The rate constant or whole law of each reaction."""
+        return tuple(map(rate_of, self.reactions))
+
+    @functools.cached_property
+    def varying(self) -> tuple[int, ...]:
+        """The reactions whose rate constant or law can change along a run."""
+        moving = {*self.species, *self.inputs, *self.assigned, "t"}
+        varies = {rate: not moving.isdisjoint(self.reads([rate])) for rate in set(self.rates)}
+        return tuple(j for j, rate in enumerate(self.rates) if varies[rate])
+
+    @functools.cached_property
+    def clocks(self) -> tuple[str, ...]:
+        """The inputs, and `t`, that some rate reads."""
+        read = self.reads(self.rates[j] for j in self.varying)
+        return tuple(name for name in ("t", *self.inputs) if name in read)
+
+
+def _fields(reaction: Reaction) -> tuple:
+    return reaction.reactants, reaction.products, reaction.rate, reaction.mass_action, reaction.name

@@ -1,0 +1,165 @@
+"""Expressions to and from text."""
+
+import ast
+import math
+import re
+
+from mesokin.errors import ModelError, unknown_name
+from mesokin.network.expression import ARITY, COMPARISONS, Call, Expr, call
+
+NAME = r"[^\W\d]\w*"
+NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+KEYWORDS = ("and", "or", "not")
+RESERVED = frozenset({"t", "volume", "when", "species", *KEYWORDS})
+
+_TOKEN = re.compile(
+    rf"(?P<number>{NUMBER})|(?P<name>{NAME})|(?P<symbol>\*\*|[<>=!]=|[-+*/^(),<>])|(?P<other>\S)"
+)
+_ALIASES = {"ln": "log", "pow": "^"}
+_FUNCTIONS = [op for op in (*ARITY, *_ALIASES) if op.isalnum() and op not in (*KEYWORDS, "neg")]
+_OPERATORS: dict[type, str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.Pow: "^",
+    ast.And: "and",
+    ast.Or: "or",
+    ast.Not: "not",
+    ast.USub: "neg",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+}
+
+
+def is_name(text: str) -> bool:
+    """Whether `text` can name a species, parameter or formula."""
+    return re.fullmatch(NAME, text) is not None and text.isidentifier() and text not in RESERVED
+
+
+def parse_expression(text: str) -> Expr:
+    """Read an expression such as `vmax * S^2 / (K^2 + S^2)`. Nothing in it is ever executed."""
+    if is_name(text.strip()):
+        return text.strip()
+    # Python's grammar supplies the precedence rules. Names and numbers go through it as
+    # placeholders, so that `lambda` is an ordinary name and no Python literal gets in.
+    atoms: dict[str, Expr] = {}
+    pieces = []
+    for token in _TOKEN.finditer(text):
+        if token.lastgroup == "other":
+            raise ModelError(f"cannot read {token[0]!r} in {text.strip()!r}")
+        if token.lastgroup == "symbol" or token[0] in KEYWORDS:
+            pieces.append("**" if token[0] == "^" else token[0])
+        else:
+            pieces.append(f"_{len(atoms)}")
+            atoms[pieces[-1]] = float(token[0]) if token.lastgroup == "number" else token[0]
+    try:
+        return _convert(ast.parse(" ".join(pieces), mode="eval").body, atoms)
+    except SyntaxError:
+        raise ModelError(f"cannot read {text.strip()!r}: {_likely_cause(text)}") from None
+    except (RecursionError, MemoryError):
+        raise ModelError(f"the expression {text.strip()[:40]!r}... is nested too deeply") from None
+
+
+def _likely_cause(text: str) -> str:
+    if not text.strip():
+        return "the expression is missing"
+    if text.count("(") != text.count(")"):
+        return "its brackets do not match"
+    if re.search(r"\d,\d", text):
+        return "write numbers with a decimal point and no thousands separator"
+    return "an operator or a value is missing (write products with *)"
+
+
+def _convert(node: ast.expr, atoms: dict[str, Expr]) -> Expr:
+    match node:
+        case ast.Name(placeholder):
+            return atoms[placeholder]
+        case ast.UnaryOp(ast.UAdd(), operand):
+            return _convert(operand, atoms)
+        case ast.UnaryOp(op, operand):
+            inner = _convert(operand, atoms)
+            if isinstance(op, ast.USub) and isinstance(inner, float):
+                return -inner
+            return call(_OPERATORS[type(op)], inner)
+        case ast.BinOp(_, op, _):
+            # A long sum is a deep tree in Python's grammar and a flat list in ours.
+            operands = [node.right]
+            left = node.left
+            flat = isinstance(op, ast.Add | ast.Mult)
+            while flat and isinstance(left, ast.BinOp) and type(left.op) is type(op):
+                operands.append(left.right)
+                left = left.left
+            operands.append(left)
+            return call(_OPERATORS[type(op)], *(_convert(x, atoms) for x in reversed(operands)))
+        case ast.BoolOp(op, operands):
+            return call(_OPERATORS[type(op)], *(_convert(x, atoms) for x in operands))
+        case ast.Compare(left, ops, rights) if all(type(op) in _OPERATORS for op in ops):
+            sides = [_convert(x, atoms) for x in (left, *rights)]
+            links = [call(_OPERATORS[type(op)], *sides[i : i + 2]) for i, op in enumerate(ops)]
+            return links[0] if len(links) == 1 else call("and", *links)
+        case ast.Call(ast.Name(placeholder), arguments, []) if isinstance(atoms[placeholder], str):
+            return _function(str(atoms[placeholder]), [_convert(x, atoms) for x in arguments])
+    raise SyntaxError
+
+
+def _function(name: str, args: list[Expr]) -> Call:
+    if name not in _FUNCTIONS:
+        raise ModelError(f"{unknown_name(name, _FUNCTIONS, 'function')} (write products with *)")
+    op = _ALIASES.get(name, name)
+    least, most = ARITY[op]
+    if op == "piecewise" and (len(args) < least or len(args) % 2 == 0):
+        raise ModelError("piecewise takes value, condition, ..., and a last value for otherwise")
+    if not least <= len(args) <= most:
+        expected = f"{least}" if least == most else f"at least {least}"
+        raise ModelError(f"{name} takes {expected} argument(s), not {len(args)}")
+    return Call(op, tuple(args))
+
+
+_PRECEDENCE = {
+    "or": 1,
+    "and": 2,
+    "not": 3,
+    **dict.fromkeys(COMPARISONS, 4),
+    **dict.fromkeys("+-", 5),
+    **dict.fromkeys("*/", 6),
+    "neg": 7,
+    "^": 8,
+}
+
+
+def format_number(value: float) -> str:
+    """The shortest text that reads back as `value`."""
+    if math.isfinite(value):
+        return repr(float(value)).removesuffix(".0")
+    return "(0 / 0)" if math.isnan(value) else "1e999" if value > 0 else "-1e999"
+
+
+def format_expression(expr: Expr, context: int = 0) -> str:
+    """Text that `parse_expression` reads back, in brackets if it binds looser than `context`."""
+    if isinstance(expr, str):
+        return expr
+    if not isinstance(expr, Call):
+        return f"({format_number(expr)})" if expr < 0 and context > 7 else format_number(expr)
+    if expr.op not in _PRECEDENCE:
+        return f"{expr.op}({', '.join(map(format_expression, expr.args))})"
+    level = _PRECEDENCE[expr.op]
+    if expr.op in ("neg", "not"):
+        text = ("-" if expr.op == "neg" else "not ") + format_expression(expr.args[0], level)
+    else:
+        left_to_right = expr.op in "+-*/"
+        parts = [format_expression(expr.args[0], level if left_to_right else level + 1)]
+        parts += [format_expression(arg, level + 1) for arg in expr.args[1:]]
+        text = ("^" if expr.op == "^" else f" {expr.op} ").join(parts)
+    return f"({text})" if level < context else text
+
+
+def as_expression(value: "Expr | int") -> Expr:
+    """An expression from text, a number or an expression."""
+    if isinstance(value, str):
+        return parse_expression(value)
+    return value if isinstance(value, Call) else float(value)

@@ -1,0 +1,33 @@
+"""What a function may know about the JAX transforms around it."""
+
+from typing import TypeVar
+
+import jax
+import jax.core
+
+from mesokin.errors import ModelError
+
+Tree = TypeVar("Tree")
+
+
+def is_traced(*trees: object) -> bool:
+    """Whether any leaf belongs to a transform: `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def concrete(tree: Tree) -> Tree | None:
+    """The values of `tree` if they are known, as they are under `grad` alone; else None."""
+    leaves, definition = jax.tree.flatten(tree)
+    known = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in leaves]
+    if any(leaf is None for leaf in known):
+        return None
+    return jax.tree.unflatten(definition, known)
+
+
+def require_float64() -> None:
+    """Refuse 32-bit mode, in which counts stall at 2^24 and stiff covariances lose every digit."""
+    if not jax.config.read("jax_enable_x64"):
+        raise ModelError(
+            "mesokin needs float64, which is switched off: unset JAX_ENABLE_X64 or call "
+            'jax.config.update("jax_enable_x64", True) before building the network'
+        )
