@@ -46,6 +46,8 @@ class Reaction:
             parameters, formulas and `t` to scalars. The floating-point arrays of an Equinox
             module become leaves of the network.
         name: What messages and tables call the reaction.
+        net_rate: Whether the law is a forward minus a backward rate. That is enough for the rate
+            equations, but it does not say how often the reaction fires, so noise methods refuse it.
     """
 
     reactants: Side
@@ -53,6 +55,7 @@ class Reaction:
     rate: Expr | RateFunction
     mass_action: bool
     name: str | None
+    net_rate: bool
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class Reaction:
         *,
         law: Expr | RateFunction | None = None,
         name: str | None = None,
+        net_rate: bool = False,
     ) -> None:
         given = law if rate is None else rate
         if given is None or (rate is not None and law is not None):
@@ -72,6 +76,7 @@ class Reaction:
         assign(self, "rate", given if callable(given) else as_expression(given))
         assign(self, "mass_action", law is None)
         assign(self, "name", name)
+        assign(self, "net_rate", net_rate)
         if self.mass_action:
             self._check_mass_action()
 
@@ -93,7 +98,9 @@ class Reaction:
     def with_rate(self, rate: Expr | RateFunction) -> "Reaction":
         """The same reaction with another rate constant or law."""
         constant, law = (rate, None) if self.mass_action else (None, rate)
-        return Reaction(self.reactants, self.products, constant, law=law, name=self.name)
+        return Reaction(
+            self.reactants, self.products, constant, law=law, name=self.name, net_rate=self.net_rate
+        )
 
     @property
     def change(self) -> dict[str, float]:

@@ -177,4 +177,5 @@ class Structure:
 
 
 def _fields(reaction: Reaction) -> tuple:
-    return reaction.reactants, reaction.products, reaction.rate, reaction.mass_action, reaction.name
+    sides = reaction.reactants, reaction.products
+    return *sides, reaction.rate, reaction.mass_action, reaction.name, reaction.net_rate
