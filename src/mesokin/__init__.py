@@ -8,6 +8,7 @@ if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
 from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, UnknownNameError
+from mesokin.formats.load import load
 from mesokin.network.event import Event
 from mesokin.network.input import Input
 from mesokin.network.network import Network
@@ -23,4 +24,5 @@ __all__ = [
     "Reaction",
     "SolveError",
     "UnknownNameError",
+    "load",
 ]

@@ -1,0 +1,202 @@
+"""BioNetGen `.net` files: the reaction networks that rule-based models expand to."""
+
+import collections
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
+
+from jaxtyping import ArrayLike
+
+from mesokin.errors import ModelError
+from mesokin.formats.names import network_names
+from mesokin.network.expression import Call, Expr, call
+from mesokin.network.network import Network
+from mesokin.network.reaction import Reaction
+from mesokin.network.syntax import NAME, NUMBER, parse_expression
+
+T = TypeVar("T")
+
+# The fields of a line in each block. The last field takes the rest of the line.
+_LAYOUTS = {
+    "parameters": ("index", "name", "value"),
+    "species": ("index", "pattern", "initial value"),
+    "reactions": ("index", "reactants", "products", "rate"),
+    "groups": ("index", "name", "species"),
+    "functions": ("index", "name", "formula"),
+}
+# These describe the rules that the network came from. Their effect is in the blocks above.
+_DESCRIPTIVE = ("molecule types", "observables", "reaction rules", "reactions_text", "compartments")
+_NO_EFFECT = re.compile(r"(begin|end) model|(substanceUnits|version)\(.*")
+_TOKEN = re.compile(rf"{NUMBER}|(?P<name>{NAME})(?P<brackets>\s*\(\s*\))?|&&|\|\||!(?!=)")
+_SPELLINGS = {"&&": " and ", "||": " or ", "!": " not ", "if": "piecewise", "time": "t"}
+_SPELLINGS |= {"_pi": repr(math.pi), "_e": repr(math.e)}
+
+
+class _Row(NamedTuple):
+    line: int
+    fields: list[str]
+
+
+def read_net(text: str, volume: ArrayLike | None = None) -> Network:
+    """The network of a `.net` file. Species i is called `Si`, and groups become formulas."""
+    blocks = _blocks(text)
+    names = _declared_names(blocks)
+    species = _species_names(blocks["species"], names)
+    fixed = {species[i] for _, (i, pattern, _) in blocks["species"] if _is_fixed(pattern)}
+    # Tens of thousands of reactions share a few dozen rates.
+    expression = functools.cache(lambda text: _expression(text, names))
+
+    def parameter(_: str, name: str, value: str) -> tuple[str, Expr]:
+        return names[name], expression(value.removeprefix("="))
+
+    def initial(index: str, _: str, value: str) -> tuple[str, Expr]:
+        return species[index], expression(value)
+
+    def group(_: str, name: str, members: str) -> tuple[str, Expr]:
+        return names[name], _weighted_sum(members, species)
+
+    def function(_: str, name: str, formula: str) -> tuple[str, Expr]:
+        return names[name.removesuffix("()")], expression(formula.removeprefix("="))
+
+    def reaction(index: str, left: str, right: str, rate: str) -> Reaction:
+        if match := re.match(r"(Sat|MM|Hill)\s+\w", rate):
+            raise ModelError(f"the {match[1]} rate law is not supported: write it as a function")
+        reactants, products = _side(left, species), _side(right, species)
+        if fixed:
+            # A fixed species comes out of a reaction as it went in.
+            products = [name for name in products if name not in fixed]
+            products += [name for name in reactants if name in fixed]
+        # The rate of A + A already has its factor 1/2, and our mass action adds none.
+        return Reaction(reactants, products, expression(rate), name=f"R{index}")
+
+    return Network(
+        list(_read(blocks["reactions"], reaction)),
+        dict(_read(blocks["parameters"], parameter)),
+        dict(_read(blocks["species"], initial)),
+        1.0 if volume is None else volume,
+        species=species.values(),
+        formulas=dict([*_read(blocks["groups"], group), *_read(blocks["functions"], function)]),
+    )
+
+
+def _blocks(text: str) -> dict[str, list[_Row]]:
+    blocks: dict[str, list[_Row]] = {name: [] for name in _LAYOUTS}
+    current = None
+    for number, raw in enumerate(text.splitlines(), start=1):
+        line = " ".join(raw.partition("#")[0].split())
+        if not line or (current is None and _NO_EFFECT.fullmatch(line)):
+            continue
+        if current is None:
+            current = _opened_block(line, number)
+        elif line == f"end {current}":
+            current = None
+        elif line.startswith(("begin ", "end ")):
+            raise ModelError(f"line {number}: expected `end {current}`, not {line[:60]!r}")
+        elif current in _LAYOUTS:
+            blocks[current].append(_row(line, number, current))
+    if current is not None:
+        raise ModelError(f"`end {current}` is missing: is the file cut short?")
+    for required in ("species", "reactions"):
+        if not blocks[required]:
+            raise ModelError(f"it lists no {required}: is it a whole BioNetGen network?")
+    return blocks
+
+
+def _opened_block(line: str, number: int) -> str:
+    keyword, _, name = line.partition(" ")
+    if keyword != "begin":
+        raise ModelError(f"line {number}: expected `begin` and a block's name, not {line[:60]!r}")
+    if name not in _LAYOUTS and name not in _DESCRIPTIVE:
+        raise ModelError(f"line {number}: the block {name[:60]!r} is not supported")
+    return name
+
+
+def _row(line: str, number: int, block: str) -> _Row:
+    layout = _LAYOUTS[block]
+    fields = line.split(" ", len(layout) - 1)
+    if block == "groups" and len(fields) == 2:
+        fields.append("")  # an observable that matches no species
+    if len(fields) != len(layout) or not fields[0].isdecimal():
+        raise ModelError(f"line {number}: expected {', '.join(layout)}, not {line[:60]!r}")
+    return _Row(number, fields)
+
+
+def _read(rows: list[_Row], convert: Callable[..., T]) -> Iterator[T]:
+    for line, fields in rows:
+        try:
+            yield convert(*fields)
+        except ModelError as error:
+            raise ModelError(f"line {line}: {error}") from None
+
+
+def _declared_names(blocks: Mapping[str, list[_Row]]) -> dict[str, str]:
+    lines: dict[str, int] = {}
+    for block in ("parameters", "groups", "functions"):
+        for line, (_, name, _) in blocks[block]:
+            name = name.removesuffix("()") if block == "functions" else name
+            if block == "functions" and "(" in name:
+                raise ModelError(f"line {line}: function {name} has arguments: not supported")
+            if lines.setdefault(name, line) != line:
+                raise ModelError(f"line {line}: {name} is also defined on line {lines[name]}")
+    return network_names(lines)
+
+
+def _species_names(rows: list[_Row], names: Mapping[str, str]) -> dict[str, str]:
+    lines: dict[str, int] = {}
+    for line, (index, _, _) in rows:
+        if lines.setdefault(index, line) != line:
+            raise ModelError(f"line {line}: species {index} is also on line {lines[index]}")
+    prefix = "S"
+    while any(prefix + index in names for index in lines):
+        prefix += "_"
+    return {index: prefix + index for index in lines}
+
+
+def _is_fixed(pattern: str) -> bool:
+    # The mark stands first, or after the compartment as in `@cell::$A()`.
+    return "$" in pattern
+
+
+def _species(index: str, species: Mapping[str, str]) -> str:
+    if index not in species:
+        raise ModelError(f"there is no species with the index {index!r}")
+    return species[index]
+
+
+def _side(indices: str, species: Mapping[str, str]) -> list[str]:
+    return [_species(index, species) for index in indices.split(",") if index != "0"]
+
+
+def _weighted_sum(members: str, species: Mapping[str, str]) -> Expr:
+    weights: dict[str, float] = collections.defaultdict(float)
+    for member in filter(None, members.replace(" ", "").split(",")):
+        weight, _, index = member.rpartition("*")
+        if weight and not re.fullmatch(NUMBER, weight):
+            raise ModelError(f"cannot read {member!r} as a weight times a species")
+        weights[_species(index, species)] += float(weight or 1)
+    terms = [name if weight == 1 else call("*", weight, name) for name, weight in weights.items()]
+    return call("+", *terms) if terms else 0.0
+
+
+def _expression(text: str, names: Mapping[str, str]) -> Expr:
+    def respell(token: re.Match[str]) -> str:
+        word = token["name"] or token[0]
+        if word in names or word in _SPELLINGS:
+            return names[word] if word in names else _SPELLINGS[word]
+        if token["name"] and not text[token.end() :].lstrip().startswith("("):
+            raise ModelError(f"{word} is not a parameter, a group or a function of this file")
+        return token[0]
+
+    return _reorder_conditionals(parse_expression(_TOKEN.sub(respell, text)))
+
+
+def _reorder_conditionals(expr: Expr) -> Expr:
+    """`if` takes its condition first, and `piecewise` takes it second."""
+    if not isinstance(expr, Call):
+        return expr
+    args = [_reorder_conditionals(arg) for arg in expr.args]
+    if expr.op == "piecewise":
+        args[:2] = args[1], args[0]
+    return call(expr.op, *args)
