@@ -146,7 +146,7 @@ def _name_literal_rates(reactions: list[Reaction], taken: Mapping[str, None]) ->
         while name in taken:
             name += "_"
         literals[name] = as_value(name, reaction.rate)
-        if not 0 <= literals[name] < math.inf:
+        if not (reaction.net_rate or 0 <= literals[name] < math.inf):
             raise ModelError(f"the rate of `{reaction}` is negative or not finite")
         reactions[j] = reaction.with_rate(name)
     return literals

@@ -47,8 +47,9 @@ def _check(structure: Structure, start: Scope) -> None:
         if not 0 <= start[name] < math.inf:
             message = f"the initial value of {name} must be finite and not negative"
             raise NamedValueError(name, f"{message}, not {start[name]}")
-    varying = set(structure.varying)
-    fixed = {rate: j for j, rate in enumerate(structure.rates) if j not in varying}
+    signed = (j for j, reaction in enumerate(structure.reactions) if reaction.net_rate)
+    exempt = {*structure.varying, *signed}
+    fixed = {rate: j for j, rate in enumerate(structure.rates) if j not in exempt}
     for rate, j in fixed.items():
         if not isinstance(rate, Function) and not 0 <= (value := start.value(rate)) < math.inf:
             reaction = structure.reactions[j]
