@@ -51,6 +51,6 @@ def _with_plain_declaration(text: str) -> str:
 
 def _cause(error: Element) -> str:
     # The full message quotes the specification, and ends with what is wrong in this file.
-    _, reference, rest = error.getMessage().partition("\nReference:")
-    detail = rest.partition("\n")[2].strip() if reference else ""
-    return detail or error.getShortMessage()
+    detail = re.split(r"\nReference:.*", error.getMessage())[-1]
+    detail = re.sub(r"To represent infinity.*|http://www\.sbml\.org/\S*", "", detail)
+    return detail.strip() or error.getShortMessage()

@@ -44,7 +44,9 @@ _UNARY = {
     **{f"arc{name}": f"a{name}" for name in _CIRCULAR},
     **{"ln": "log", "ceiling": "ceil", "minus": "neg"},
 }
-_RECIPROCALS = dict(zip(("csc", "sec", "cot", "csch", "sech", "coth"), _CIRCULAR, strict=True))
+_RECIPROCALS: dict[str, str] = dict(
+    zip(("csc", "sec", "cot", "csch", "sech", "coth"), _CIRCULAR, strict=True)
+)
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
