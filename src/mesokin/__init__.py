@@ -7,6 +7,10 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
+from mesokin.deterministic.ode import ode
+from mesokin.deterministic.steady import steady_state
+from mesokin.numerics.lyapunov import solve_lyapunov
+from mesokin.results.status import Status
 from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, UnknownNameError
 from mesokin.formats.load import load
 from mesokin.network.event import Event

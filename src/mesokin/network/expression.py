@@ -120,7 +120,6 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
-    "mod": operator.mod,
 }
 
 
@@ -130,6 +129,8 @@ def apply(op: str, args: list[Any], xp: ModuleType = jnp) -> Any:
         return functools.reduce(_ARITHMETIC[op], args)
     if op == "neg":
         return -args[0]
+    if op == "mod":
+        return args[0] - args[1] * xp.floor(args[0] / args[1])
     if op in ("min", "max"):
         return functools.reduce(getattr(xp, f"{op}imum"), args)
     if op in ("^", "sqrt"):

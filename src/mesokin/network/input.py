@@ -1,6 +1,6 @@
 """Measured time courses that stand in for a parameter."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,6 +9,18 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mesokin.errors import ModelError
 from mesokin.numerics.tracing import is_traced
+
+
+class Piece(NamedTuple):
+    """One straight stretch of an input."""
+
+    start: Array
+    end: Array
+    value: Array
+    slope: Array
+
+    def __call__(self, t: ArrayLike) -> Array:
+        return self.value + self.slope * (t - self.start)
 
 
 class Input(eqx.Module):
@@ -51,9 +63,20 @@ class Input(eqx.Module):
 
     def __call__(self, t: ArrayLike) -> Array:
         """The value at time `t`."""
-        if self.kind == "linear":
-            return jnp.interp(t, self.ts, self.values)
-        return self.values[jnp.maximum(jnp.searchsorted(self.ts, t, side="right") - 1, 0)]
+        return self.piece_at(t)(t)
+
+    def _knots_passed(self, t: ArrayLike) -> Array:
+        method = "compare_all" if self.ts.size <= 32 else "scan_unrolled"
+        return jnp.searchsorted(self.ts, t, side="right", method=method)
+
+    def piece_at(self, t: ArrayLike) -> "Piece":
+        """The straight line that the input follows from `t` until its next knot."""
+        passed, last = self._knots_passed(t), self.ts.size - 1
+        left, right = jnp.maximum(passed - 1, 0), jnp.minimum(passed, last)
+        span = jnp.where(left == right, 1.0, self.ts[right] - self.ts[left])
+        slope = (self.values[right] - self.values[left]) / span * (self.kind == "linear")
+        end = jnp.where(passed > last, jnp.inf, self.ts[right])
+        return Piece(self.ts[left], end, self.values[left], slope)
 
     def initial_value(self) -> np.float64:
         """The value at t = 0, on the host."""

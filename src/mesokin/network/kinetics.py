@@ -69,8 +69,9 @@ class Kinetics(eqx.Module):
         """All names at time `t`, given the species in model units and any changed parameters."""
         species = values if isinstance(values, Mapping) else Named(self.structure.species, values)
         clock = {"t": t, "volume": self.volume}
-        inputs = {name: course(t) for name, course in self.inputs.items()}
-        sources = (overrides or {}, species, clock, inputs, self.constants)
+        overrides = {} if overrides is None else overrides
+        inputs = {name: u(t) for name, u in self.inputs.items() if name not in overrides}
+        sources = (overrides, species, clock, inputs, self.constants)
         return Scope(sources, self.structure.running, self.modules)
 
     def _coefficients_at(
@@ -130,9 +131,16 @@ class Kinetics(eqx.Module):
         """The right-hand side of the rate equations."""
         return self.net_change(self.rates(levels, t, overrides))
 
-    def unit_factors(self, field: str) -> Float[Array, " species"]:
-        """One field of every species' `Unit`, as numbers."""
-        return _unit_factors(self.structure, field, self.scope(self.initial))
+    def read(
+        self,
+        names: Sequence[str],
+        levels: Float[Array, " species"],
+        t: ArrayLike = 0.0,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Float[Array, " names"]:
+        """The values of species and formulas, in model units."""
+        values = Named(self.structure.species, levels / self.relative_volumes)
+        return stack_values(names, self.scope(values, t, overrides), values)
 
 
 def stack_values(
@@ -149,11 +157,6 @@ def stack_values(
     return pool[np.array([place[rate] for rate in rates], dtype=int)]
 
 
-def _unit_factors(structure: Structure, field: str, scope: Scope) -> Float[Array, " species"]:
-    units = (structure.units.get(name, Unit()) for name in structure.species)
-    return stack_values([getattr(unit, field) for unit in units], scope)
-
-
 def build_kinetics(
     structure: Structure,
     start: Scope,
@@ -165,11 +168,12 @@ def build_kinetics(
     constants = Named(structure.constants, stack_values(structure.constants, start, parameters))
     varying = set(structure.varying)
     fixed = [1.0 if j in varying else rate for j, rate in enumerate(structure.rates)]
+    units = [structure.units.get(name, Unit()) for name in structure.species]
     return Kinetics(
         constants=constants,
         initial=stack_values(structure.species, start, initial),
         volume=jnp.asarray(start["volume"], float),
-        relative_volumes=_unit_factors(structure, "relative_volume", start),
+        relative_volumes=stack_values([unit.relative_volume for unit in units], start),
         coefficients=stack_values(fixed, start, constants),
         inputs=inputs,
         modules=start.modules,

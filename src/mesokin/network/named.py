@@ -51,6 +51,13 @@ class Named(Mapping[str, Array]):
         """Other values under the same names."""
         return Named(self.names, array, self.absent)
 
+    def select(self, names: Sequence[str]) -> "Named":
+        """These names only, in this order."""
+        if tuple(names) == self.names:
+            return self
+        places = np.array([self.position(name) for name in names], dtype=int)
+        return Named(names, self.array[..., places], self.absent)
+
     def __getitem__(self, name: str) -> Float[Array, "*batch"]:
         return self.array[..., self.position(name)]
 

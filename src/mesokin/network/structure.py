@@ -99,6 +99,11 @@ class Structure:
         """The position of each species."""
         return {name: i for i, name in enumerate(self.species)}
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """What results can be indexed by."""
+        return (*self.species, *self.formulas)
+
     @functools.cached_property
     def tables(self) -> Tables:
         return build_tables(self.reactions, self.index)

@@ -2,8 +2,10 @@
 
 from typing import TypeVar
 
+import equinox.internal
 import jax
 import jax.core
+from jaxtyping import Array, Bool
 
 from mesokin.errors import ModelError
 
@@ -22,6 +24,11 @@ def concrete(tree: Tree) -> Tree | None:
     if any(leaf is None for leaf in known):
         return None
     return jax.tree.unflatten(definition, known)
+
+
+def in_any_member(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether `condition` holds in any member of a `vmap`, so that a `cond` on it stays lazy."""
+    return equinox.internal.unvmap_any(condition)
 
 
 def require_float64() -> None:

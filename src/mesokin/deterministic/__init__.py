@@ -1,0 +1,1 @@
+"""Rate equations, steady states and quasi-steady states."""

@@ -1,0 +1,126 @@
+"""The rate equations in the form that the stiff solver takes."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from mesokin.deterministic.rest import Levels, come_to_rest
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.subsystem import Coordinates, Subsystem, subsystem
+from mesokin.numerics.linalg import inverse
+from mesokin.results.status import Status
+
+State = Float[Array, " size"]
+Overrides = Mapping[str, Array]
+LinearSolver = Callable[[Array], Callable[[State], State]]
+
+
+class Flow(eqx.Module):
+    """Equations M y' = f(t, y) for a state that begins with the levels of all species."""
+
+    kinetics: eqx.AbstractVar[Kinetics]
+
+    def with_kinetics(self, kinetics: Kinetics) -> Self:
+        return dataclasses.replace(self, kinetics=kinetics)
+
+    def levels(self, y: Float[Array, "*batch size"]) -> Float[Array, "*batch species"]:
+        return y[..., : len(self.kinetics.structure.species)]
+
+    @property
+    @abc.abstractmethod
+    def mass(self) -> np.ndarray:
+        """The diagonal of M."""
+
+    @abc.abstractmethod
+    def velocity(self, t: Array, y: State, overrides: Overrides) -> State:
+        """f(t, y)."""
+
+    @abc.abstractmethod
+    def motion(self, t: Array, y: State, overrides: Overrides) -> State:
+        """y', also for the components that have an algebraic equation."""
+
+    @abc.abstractmethod
+    def linear_solver(self, t: Array, y: State, overrides: Overrides) -> LinearSolver:
+        """What `rosenbrock_step` needs at this point."""
+
+    @abc.abstractmethod
+    def settle(self, t: Array, y: State, overrides: Overrides) -> tuple[State, Int[Array, ""]]:
+        """`y` with its algebraic equations solved, and a status."""
+
+    @abc.abstractmethod
+    def moved(self, y: State, move: Callable[[Levels], Levels]) -> State:
+        """The state after an event has mapped the levels by `move`."""
+
+    @abc.abstractmethod
+    def magnitude(self, y: State) -> State:
+        """What the error of each component is measured against."""
+
+    @abc.abstractmethod
+    def largest(self, magnitude: State) -> ArrayLike:
+        """For each component, the largest magnitude among those of its kind."""
+
+
+class RateFlow(Flow):
+    """The rate equations, with the `fast` species, if any, held at their quasi-steady state."""
+
+    kinetics: Kinetics
+    fast: Subsystem | None = eqx.field(static=True, default=None)
+
+    @property
+    def mass(self) -> np.ndarray:
+        return np.ones(len(self.kinetics.initial)) if self.fast is None else 1.0 - self.fast.mask
+
+    @property
+    def _coordinates(self) -> Coordinates:
+        structure = self.kinetics.structure
+        if self.fast is None:
+            return subsystem(structure, structure.species).coordinates
+        slow, (pick, link) = np.eye(self.fast.size)[~self.fast.mask], self.fast.coordinates
+        return Coordinates(np.vstack([slow, pick]), np.hstack([slow.T, link]))
+
+    def velocity(self, t: Array, y: State, overrides: Overrides) -> State:
+        return self.kinetics.drift(y, t, overrides)
+
+    def motion(self, t: Array, y: State, overrides: Overrides) -> State:
+        slow = self.mass * self.velocity(t, y, overrides)
+        if self.fast is None:
+            return slow
+        pick, link = self.fast.coordinates
+        ageing, jacobian = jax.jacfwd(self.velocity, (0, 1))(t, y, overrides)
+        return slow - link @ inverse(pick @ jacobian @ link) @ pick @ (ageing + jacobian @ slow)
+
+    def linear_solver(self, t: Array, y: State, overrides: Overrides) -> LinearSolver:
+        # In independent coordinates the matrix stays regular however long the step, and every
+        # increment respects the conservation laws.
+        pick, link = self._coordinates
+        kept = np.nonzero(pick)[1]
+        tangent = jax.linearize(lambda y: self.velocity(t, y, overrides)[kept], y)[1]
+        jacobian = jax.vmap(tangent, 1, 1)(link)
+
+        def for_shift(shift: Array) -> Callable[[State], State]:
+            solution = inverse(shift * np.diag(self.mass[kept]) - jacobian)
+            return lambda b: link @ (solution @ b[kept])
+
+        return for_shift
+
+    def settle(self, t: Array, y: State, overrides: Overrides) -> tuple[State, Int[Array, ""]]:
+        if self.fast is None:
+            return y, jnp.array(Status.OK, jnp.int32)
+        y, status = come_to_rest(self.kinetics, self.fast, y, t, overrides)
+        return y, jnp.where(status == Status.OK, status, jnp.int32(Status.FAST_UNSTABLE))
+
+    def moved(self, y: State, move: Callable[[Levels], Levels]) -> State:
+        return move(y)
+
+    def magnitude(self, y: State) -> State:
+        return jnp.abs(y)
+
+    def largest(self, magnitude: State) -> ArrayLike:
+        return magnitude.max()

@@ -1,0 +1,225 @@
+"""Discontinuities along a solution: finding them, and crossing them with right derivatives.
+
+Within a step every switch is frozen, so the solver sees smooth equations. Steps end on the
+switching times: those set by the clock are known beforehand, and those set by the state are found
+on the step's interpolant.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.deterministic.flow import Flow, Overrides, State
+from mesokin.network import triggers as events
+from mesokin.network.expression import COMPARISONS
+from mesokin.network.input import Piece
+from mesokin.network.kinetics import stack_values
+from mesokin.network.named import Named
+from mesokin.network.scope import Scope
+from mesokin.network.switches import Switch, pull_switches
+from mesokin.network.triggers import Triggers
+from mesokin.numerics.interval import hides_detail, next_jump
+from mesokin.numerics.rosenbrock import SAMPLED_FRACTIONS, Step
+from mesokin.results.status import Status, first_failure
+
+
+class Mode(NamedTuple):
+    """All that stands still between two discontinuities, and the time of the next known one."""
+
+    triggers: Triggers
+    switches: Named
+    pieces: dict[str, Piece]
+    until: Float[Array, ""]
+
+
+class Jumps(eqx.Module):
+    """The discontinuities of a flow up to the time `horizon`."""
+
+    flow: Flow
+    horizon: Float[Array, ""]
+
+    @property
+    def switches(self) -> tuple[Switch, ...]:
+        return pull_switches(self.flow.kinetics.structure)[1]
+
+    @property
+    def smooth(self) -> Flow:
+        """The flow whose rates read frozen switches."""
+        kinetics = self.flow.kinetics
+        structure = pull_switches(kinetics.structure)[0]
+        return self.flow.with_kinetics(dataclasses.replace(kinetics, structure=structure))
+
+    @property
+    def possible(self) -> bool:
+        structure = self.flow.kinetics.structure
+        return bool(self.switches or structure.events or structure.clocks)
+
+    @property
+    def follow_state(self) -> bool:
+        return any(switch.reads_species for switch in self.switches)
+
+    def within(self, mode: Mode, t: Array) -> tuple[Array, Overrides]:
+        """The time and the overrides with which to evaluate the smooth flow in this mode."""
+        if self.flow.kinetics.structure.functions:
+            # A rate function has no switches to freeze, so keep it short of its jump.
+            t = t + lax.stop_gradient(jnp.minimum(t, _before(mode.until)) - t)
+        inputs = {name: piece(t) for name, piece in mode.pieces.items()}
+        return t, {**mode.triggers.parameters, **mode.switches, **inputs}
+
+    def _scope(self, t: Array, y: State, overrides: Overrides) -> Scope:
+        kinetics = self.smooth.kinetics
+        return kinetics.scope(self.flow.levels(y) / kinetics.relative_volumes, t, overrides)
+
+    def _outcomes(self, t: Array, y: State, overrides: Overrides) -> Named:
+        """The switches as they would fall now."""
+        current = dict(overrides)
+        scope = self._scope(t, y, current)
+        for switch in self.switches:
+            current[switch.name] = scope.value(switch.expr)
+        names = [switch.name for switch in self.switches]
+        return Named(names, lax.stop_gradient(jnp.array([current[name] for name in names], float)))
+
+    def _clockwork(self, y: State, mode: Mode) -> Callable[[Array], Array]:
+        """As a function of time alone: the rates, and the switches that the clock flips."""
+        structure = self.smooth.kinetics.structure
+        rates = [structure.rates[j] for j in structure.varying]
+        timed = [switch.expr for switch in self.switches if not switch.reads_species]
+
+        def signals(t: Array) -> Array:
+            inputs = {name: piece(t) for name, piece in mode.pieces.items()}
+            scope = self._scope(t, y, {**mode.triggers.parameters, **mode.switches, **inputs})
+            return stack_values([*rates, *timed], scope)
+
+        return signals
+
+    def _mode(self, t: Array, y: State, triggers: Triggers) -> Mode:
+        now = lax.stop_gradient(t)
+        pieces = {name: course.piece_at(now) for name, course in self.flow.kinetics.inputs.items()}
+        inputs = {name: piece(t) for name, piece in pieces.items()}
+        switches = self._outcomes(t, y, {**triggers.parameters, **inputs})
+        mode = Mode(triggers, switches, pieces, jnp.array(jnp.inf))
+        if not self.possible:
+            return mode
+        fixed, y, frozen = lax.stop_gradient((self, y, mode))
+        knot = jnp.min(jnp.array([jnp.inf, *(piece.end for piece in frozen.pieces.values())]))
+        jump = next_jump(fixed._clockwork(y, frozen), now, jnp.minimum(knot, fixed.horizon))
+        return mode._replace(until=jnp.minimum(knot, jump))
+
+    def begin(self, y: State) -> tuple[State, Mode, Int[Array, ""]]:
+        """The state and mode at t = 0, after any events there."""
+        kinetics = self.flow.kinetics
+        triggers = events.before_start(kinetics, self.flow.levels(y) / kinetics.relative_volumes)
+        return self._enter(jnp.zeros(()), y, triggers)
+
+    def _enter(self, t: Array, y: State, triggers: Triggers) -> tuple[State, Mode, Int[Array, ""]]:
+        kinetics = self.flow.kinetics
+
+        def fire(levels: Array) -> tuple[Array, Triggers]:
+            def round_(_: Array, carry: tuple[Array, Triggers]) -> tuple[Array, Triggers]:
+                values, triggers = events.fire_first(kinetics, carry[0], t, carry[1])
+                return values, events.look(kinetics, values, t, triggers)
+
+            values = levels / kinetics.relative_volumes
+            start = (values, events.look(kinetics, values, t, triggers))
+            values, after = lax.fori_loop(0, 2 * len(triggers.held) + 8, round_, start)
+            return values * kinetics.relative_volumes, after
+
+        if kinetics.structure.events:
+            y, triggers = self.flow.moved(y, lambda x: fire(x)[0]), fire(self.flow.levels(y))[1]
+        y, status = self.flow.settle(t, y, dict(triggers.parameters))
+        status = first_failure((triggers.pending.any(), Status.ENDLESS_EVENTS), status)
+        return y, self._mode(t, y, triggers), status
+
+    def too_coarse(self, t0: Array, t1: Array, y: State, mode: Mode) -> Bool[Array, ""]:
+        """Whether a step could pass over a brief change in a rate that depends on time."""
+        if "t" not in self.flow.kinetics.structure.clocks:
+            return jnp.array(False)
+        end = jnp.maximum(t0, jnp.minimum(t1, _before(mode.until)))
+        return hides_detail(self._clockwork(y, mode), t0 + (end - t0) * SAMPLED_FRACTIONS)
+
+    def first_flip(self, t0: Array, t1: Array, step: Step, mode: Mode) -> Float[Array, ""]:
+        """The first time in a step at which the state flips a switch, or infinity."""
+        if not self.follow_state:
+            return jnp.array(jnp.inf)
+
+        def flipped(t: Array) -> Array:
+            return self._flipped_by_state(t, step.at((t - t0) / (t1 - t0)), mode)
+
+        def bisect(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (bracket[0] + bracket[1]) / 2
+            past = flipped(middle)
+            return jnp.where(past, bracket[0], middle), jnp.where(past, middle, bracket[1])
+
+        # Looking inside the step catches a threshold that is crossed and crossed back.
+        times = jnp.linspace(t0, t1, 17)
+        flips = jax.vmap(flipped)(times[1:])
+        i, resolution = jnp.argmax(flips), 1e-13 * (t1 - t0) + 1e-15 * t1
+        bracket = (jnp.where(flips.any(), times[i], times[i + 1]), times[i + 1])
+        _, root = lax.while_loop(lambda b: b[1] - b[0] > resolution, bisect, bracket)
+        return jnp.where(flips.any(), root, jnp.inf)
+
+    def finish_step(
+        self, t: Array, y: State, mode: Mode, wanted: Bool[Array, ""]
+    ) -> tuple[State, Mode, Int[Array, ""]]:
+        """Cross the discontinuity at the end of a step, if there is one."""
+        unchanged = (y, mode, jnp.array(Status.OK, jnp.int32))
+        if not self.possible:
+            return unchanged
+        due = wanted & ((t >= mode.until) | self._flipped_by_state(t, y, mode))
+        return lax.cond(due, lambda: self._cross(t, y, mode), lambda: unchanged)
+
+    def _flipped_by_state(self, t: Array, y: State, mode: Mode) -> Bool[Array, ""]:
+        watched = np.array([switch.reads_species for switch in self.switches], bool)
+        t, overrides = self.within(mode, t)
+        return jnp.any(watched & (self._outcomes(t, y, overrides).array != mode.switches.array))
+
+    def _cross(self, t: Array, y: State, mode: Mode) -> tuple[State, Mode, Int[Array, ""]]:
+        """The state and mode just after a discontinuity at `t`.
+
+        Other parameters would have moved the discontinuity by some `delay`. Its value here is
+        zero, but going forward by it under the old equations and back under the new ones gives
+        the first and second derivatives their jumps.
+        """
+        gap = self._gap(t, y, mode)
+        direction = (jnp.ones(()), self._motion(t, y, mode))
+        level, rate = lax.stop_gradient(jax.jvp(gap, (t, y), direction))
+        delay = jnp.zeros(())
+        for _ in range(2):
+            miss = gap(t + delay, self._glide(t, y, delay, mode)) - level
+            delay = delay - (miss - lax.stop_gradient(miss)) / jnp.where(rate == 0, 1.0, rate)
+        y, mode, status = self._enter(t + delay, self._glide(t, y, delay, mode), mode.triggers)
+        return self._glide(t + delay, y, -delay, mode), mode, status
+
+    def _motion(self, t: Array, y: State, mode: Mode) -> State:
+        t, overrides = self.within(mode, t)
+        return self.smooth.motion(t, y, overrides)
+
+    def _glide(self, t: Array, y: State, span: Array, mode: Mode) -> State:
+        return y + span * self._motion(t + span / 2, y + span / 2 * self._motion(t, y, mode), mode)
+
+    def _gap(self, t: Array, y: State, mode: Mode) -> Callable[[Array, State], Array]:
+        """The smooth function whose crossing of a fixed level is the discontinuity at `t`."""
+        flipped = self._outcomes(t, y, self.within(mode, t)[1]).array != mode.switches.array
+        at_knot = [piece.end == t for piece in mode.pieces.values()]
+        cause = jnp.argmax(jnp.concatenate([jnp.array(at_knot, bool), flipped, jnp.ones(1, bool)]))
+
+        def gap(t: Array, y: State) -> Array:
+            scope = self._scope(t, y, self.within(mode, t)[1])
+            gaps = [t - jnp.nan_to_num(piece.end, posinf=0.0) for piece in mode.pieces.values()]
+            for switch in self.switches:
+                sides = [scope.value(arg) for arg in switch.expr.args]
+                gaps.append(sides[0] - sides[1] if switch.expr.op in COMPARISONS else sides[0])
+            return jnp.array([*gaps, t])[cause]
+
+        return gap
+
+
+def _before(t: Array) -> Array:
+    return jnp.nextafter(lax.stop_gradient(t), 0.0)

@@ -1,0 +1,74 @@
+"""The rate equations along time."""
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, ArrayLike, Float
+
+from mesokin.deterministic.flow import RateFlow
+from mesokin.deterministic.integrate import RTOL, integrate
+from mesokin.errors import ModelError
+from mesokin.network.expression import Call, walk
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.network.requirements import as_times, require_network
+from mesokin.network.structure import Structure
+from mesokin.results.solution import Solution
+from mesokin.results.start import Start, start_moments
+from mesokin.results.status import blank_unless_ok
+from mesokin.results.units import Units
+
+
+def ode(
+    net: Network,
+    ts: ArrayLike,
+    *,
+    start: Start = None,
+    rtol: float = RTOL,
+    atol: float | None = None,
+    max_steps: int | None = None,
+) -> Solution:
+    """Solve the rate equations from t = 0. The defaults suit stiff networks and any units.
+
+    Args:
+        net: The network.
+        ts: The output times.
+        start: Where to start, if not from the initial values. Of a distribution, the mean is used.
+        rtol: The relative tolerance of each step.
+        atol: The absolute tolerance. By default each species gets its own, `rtol` times a
+            millionth of its largest value so far.
+        max_steps: The steps after which the solve fails. By default 200,000, or 16,384 when it
+            is differentiated.
+    """
+    require_network(net)
+    _require_crossable_conditions(net.structure)
+    return _solve(net, as_times(ts), start, rtol, atol, max_steps).checked()
+
+
+def _require_crossable_conditions(structure: Structure) -> None:
+    for event in structure.events:
+        for node in walk(event.condition):
+            is_equality = isinstance(node, Call) and node.op in ("==", "!=")
+            if is_equality and not structure.reads([node]).isdisjoint(structure.species):
+                raise ModelError(
+                    f"the event `{event}` tests a species for equality, which continuous values "
+                    "pass straight through: use >= or <="
+                )
+
+
+@eqx.filter_jit
+def _solve(
+    net: Network,
+    ts: Float[Array, " times"],
+    start: Start,
+    rtol: float,
+    atol: float | None,
+    max_steps: int | None,
+) -> Solution:
+    kinetics, names = net.kinetics(), net.structure.outputs
+    levels, _ = start_moments(kinetics, start)
+    course = integrate(RateFlow(kinetics), levels, ts, rtol=rtol, atol=atol, max_steps=max_steps)
+    values = jax.vmap(lambda *point: kinetics.read(names, *point))(
+        course.states, ts, course.parameters
+    )
+    named = blank_unless_ok(Named(names, values), course.status)
+    return Solution(ts, named, Units.of(kinetics, names), course.status, net.species)

@@ -1,0 +1,73 @@
+"""The steady state of a network."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from mesokin.deterministic.rest import come_to_rest
+from mesokin.errors import SolveError, listing
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.network.requirements import require_autonomous, require_network
+from mesokin.network.structure import Structure
+from mesokin.network.subsystem import accumulating, lasting, subsystem
+from mesokin.results.solution import Solution
+from mesokin.results.status import Status, blank_unless_ok, first_failure
+from mesokin.results.units import Units
+
+
+def steady_state(net: Network) -> Solution:
+    """The stable state that the initial state flows to under the rate equations.
+
+    A bistable network gets the state of the basin that it starts in. Species that only accumulate
+    are left out. Derivatives come from the balance equations, not from the search.
+
+    Raises:
+        SolveError: If the network oscillates, grows without bound or rests on an unstable state.
+    """
+    require_stationary(net)
+    return _solution(net, *steady_levels(net)).checked()
+
+
+def require_stationary(net: Network) -> None:
+    """Refuse a network whose structure alone rules out a stationary state."""
+    require_network(net)
+    structure = net.structure
+    require_autonomous(structure)
+    if accumulating(structure) and not subsystem(structure, lasting(structure)).rank:
+        raise SolveError(
+            f"the network has no steady state: it is unbounded, since nothing removes "
+            f"{listing(accumulating(structure))}; follow it in time with ode(net, ts)"
+        )
+
+
+@jax.jit
+def steady_levels(net: Network) -> tuple[Float[Array, " species"], Int[Array, ""]]:
+    """The levels of all species at rest, with the accumulating ones at their initial values."""
+    kinetics = net.kinetics()
+    moving = subsystem(net.structure, lasting(net.structure))
+    levels, status = come_to_rest(kinetics, moving, kinetics.initial_levels)
+    return levels, first_failure((~kinetics.valid, Status.INVALID_VALUES), status)
+
+
+def without_stationary_value(structure: Structure) -> dict[str, str]:
+    """The species and formulas that stationary results leave out, each with the reason."""
+    reason = "so it has no stationary value: pass ts for a time course"
+    adrift = {*accumulating(structure), "t", *structure.inputs}
+    absent = dict.fromkeys(accumulating(structure), f"only accumulates, {reason}")
+    for name in structure.formulas:
+        if causes := sorted(adrift & structure.reads([name])):
+            absent[name] = f"depends on {listing(causes)}, {reason}"
+    return absent
+
+
+@jax.jit
+def _solution(net: Network, levels: Float[Array, " species"], status: Int[Array, ""]) -> Solution:
+    kinetics, absent = net.kinetics(), without_stationary_value(net.structure)
+    names = [name for name in net.structure.outputs if name not in absent]
+    # Where a continuum of steady states leaves noise undefined, the state reached is still right.
+    status = jnp.where(status == Status.NOT_ISOLATED, Status.OK, status)
+    values = Named(names, kinetics.read(names, levels), tuple(absent.items()))
+    units = Units.of(kinetics, names)
+    species = (lasting(net.structure), accumulating(net.structure))
+    return Solution(None, blank_unless_ok(values, status), units, status, *species)

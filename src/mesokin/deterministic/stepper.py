@@ -1,0 +1,170 @@
+"""The Rosenbrock step and its error control, as a diffrax solver and controller."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.deterministic.flow import Flow, State
+from mesokin.deterministic.jumps import Jumps, Mode
+from mesokin.network.named import Named
+from mesokin.numerics.rosenbrock import Step, error_ratio, rosenbrock_step, step_factor
+from mesokin.results.status import Status, first_failure
+
+
+def advance(jumps: Jumps, t0: Array, t1: Array, y: State, mode: Mode) -> Step:
+    """One step under the equations of one mode."""
+    flow = jumps.smooth
+
+    def velocity(t: Array, y: State) -> State:
+        t, overrides = jumps.within(mode, t)
+        return flow.velocity(t, y, overrides)
+
+    t, overrides = jumps.within(mode, t0)
+    solver = flow.linear_solver(t, y, overrides)
+    autonomous = not jumps.flow.kinetics.structure.clocks
+    return rosenbrock_step(velocity, solver, t0, y, t1 - t0, mass=flow.mass, autonomous=autonomous)
+
+
+class Interpolant(diffrax.AbstractLocalInterpolation):
+    """The state and the assigned parameters within a step, and just `after` its end."""
+
+    t0: Any
+    t1: Any
+    step: Step
+    parameters: Named
+    after: tuple[State, Named]
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> tuple[State, Named]:
+        span = jnp.where(self.t1 > self.t0, self.t1 - self.t0, 1.0)
+        inside = self.step.at((t0 - self.t0) / span)
+        # An output at the very time of an event shows its effect.
+        over = t0 >= self.t1
+        parameters = jnp.where(over, self.after[1].array, self.parameters.array)
+        state = inside + jnp.where(over, self.after[0] - self.step.end, 0.0)
+        return state, self.parameters.like(parameters)
+
+
+class Memory(NamedTuple):
+    """What the stepper keeps from one accepted step to the next."""
+
+    mode: Mode
+    peak: State
+    probe: State
+
+    @classmethod
+    def at_start(cls, flow: Flow, y: State, mode: Mode) -> "Memory":
+        generic = np.cos(1.0 + np.arange(len(y)) ** 2)
+        return cls(mode, flow.magnitude(y), jnp.asarray(flow.mass * generic))
+
+
+class _Verdict(NamedTuple):
+    """The stepper's error estimate, in the form that the controller acts on."""
+
+    accepted: Bool[Array, ""]
+    ratio: Float[Array, ""]
+    limit: Float[Array, ""]
+    status: Int[Array, ""]
+
+
+class Stepper(diffrax.AbstractSolver):
+    """Steps a state and its assigned parameters. `args` holds the `Jumps` and the output times.
+
+    Attributes:
+        probing: Whether to control the error of a generic tangent too. Without that, a start at
+            equilibrium takes steps that are far too long for its derivatives.
+    """
+
+    rtol: float
+    atol: float | None
+    probing: bool = eqx.field(static=True)
+
+    term_structure: ClassVar = diffrax.ODETerm
+    interpolation_cls: ClassVar = Interpolant
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> None:
+        return None
+
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+        return terms.vf(t0, y0, args)
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> Any:
+        (jumps, ts), y, mode = args, y0[0], solver_state.mode
+        step, memory, ratio = self._try(jumps, ts, t0, t1, y, solver_state)
+        flip = jumps.first_flip(t0, t1, step, mode)
+        accepted = (ratio <= 1) & (flip >= t1 - _slack(t0, t1))
+        y1, new_mode, status = jumps.finish_step(t1, step.end, mode, accepted)
+        # A good step that overshot a switch is tried again, to end just past it.
+        retry = (ratio <= 1) & ~accepted
+        limit = jnp.where(retry, flip + _slack(t0, flip) / 2, new_mode.until)
+        end = (y1, new_mode.triggers.parameters)
+        dense = {"step": step, "parameters": mode.triggers.parameters, "after": end}
+        verdict = _Verdict(accepted, ratio, limit, status)
+        return end, verdict, dense, memory._replace(mode=new_mode), diffrax.RESULTS.successful
+
+    def _try(
+        self, jumps: Jumps, ts: Array, t0: Array, t1: Array, y: State, memory: Memory
+    ) -> tuple[Step, Memory, Array]:
+        flow, (mode, peak, probe) = jumps.flow, memory
+        ratios = [jnp.where(jumps.too_coarse(t0, t1, y, mode), 100.0, 0.0)]
+        if self.probing:
+            step, tangent = jax.jvp(lambda y: advance(jumps, t0, t1, y, mode), (y,), (probe,))
+            length = jnp.maximum(1.0, jnp.abs(tangent.end).max())
+            probe = tangent.end / length
+            ratios.append(error_ratio(tangent.error, 30 * self.rtol * length))
+        else:
+            step = advance(jumps, t0, t1, y, mode)
+        size = jnp.maximum(flow.magnitude(y), flow.magnitude(step.end))
+        peak = jnp.maximum(peak, size)
+        floor = self.rtol * (1e-6 * peak + 1e-14 * flow.largest(peak))
+        tolerance = self.rtol * size + (floor if self.atol is None else self.atol)
+        interpolates = jumps.follow_state | jnp.any((ts > t0) & (ts < t1))
+        ratios.append(error_ratio(step.error, tolerance))
+        ratios.append(jnp.where(interpolates, error_ratio(step.defect, 3 * tolerance), 0.0))
+        return step, Memory(mode, peak, probe), jnp.max(jnp.array(ratios))
+
+
+def _slack(t0: Array, t1: Array) -> Array:
+    """How far past a switch a step may end."""
+    return 1e-10 * (t1 - t0) + 1e-14 * t1
+
+
+class Controller(diffrax.AbstractStepSizeController):
+    """Acts on the stepper's verdict. Its state is the step that errors allow, and the status."""
+
+    def wrap(self, direction: Any) -> "Controller":
+        return self
+
+    def init(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, func: Any, error_order: Any
+    ) -> Any:
+        return t0 + dt0, (jnp.asarray(dt0), jnp.array(Status.OK, jnp.int32))
+
+    def adapt_step_size(
+        self,
+        t0: Any,
+        t1: Any,
+        y0: Any,
+        y1_candidate: Any,
+        args: Any,
+        y_error: Any,
+        error_order: Any,
+        controller_state: Any,
+    ) -> Any:
+        # On its way here the verdict has been cast to floating point.
+        accepted, ratio, limit, status = y_error.accepted > 0, *y_error[1:]
+        wanted, h = controller_state[0], (t1 - t0) * step_factor(ratio)
+        # A step that was cut short for a discontinuity says little about the next one.
+        h = jnp.where((ratio <= 1) & (t1 - t0 < 0.99 * wanted), jnp.maximum(h, wanted), h)
+        t = jnp.where(accepted, t1, t0)
+        stuck = ~(h > 1e-15 * t + 1e-100)
+        status = first_failure(status.astype(jnp.int32), (stuck, Status.NOT_FINITE))
+        results = diffrax.RESULTS
+        result = results.where(status == Status.OK, results.successful, results.dt_min_reached)
+        return accepted, t, jnp.minimum(t + h, limit), False, (h, status), result

@@ -1,0 +1,59 @@
+"""What a method may need of a network, each with the refusal that names the obstacle."""
+
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+import jax.numpy as jnp
+
+from mesokin.errors import ModelError, listing
+from mesokin.network.network import Network
+from mesokin.network.structure import Structure
+from mesokin.numerics.tracing import is_traced, require_float64
+
+
+def require_network(net: object) -> None:
+    """One network, in float64."""
+    require_float64()
+    if not isinstance(net, Network):
+        raise ModelError(
+            f"expected a Network, not {type(net).__name__}: make one with Network.parse or load"
+        )
+    if net.parameters.array.ndim != 1 or net.initial.array.ndim != 1:
+        raise ModelError("this is a batch of networks: map the method over it with jax.vmap")
+
+
+def require_autonomous(structure: Structure) -> None:
+    """Nothing changes with time, as a stationary method needs."""
+    remedy = "so the network has no stationary state: pass ts for a time course"
+    if structure.events:
+        raise ModelError(f"the event `{structure.events[0]}` can change it at any time, {remedy}")
+    if structure.clocks:
+        clock = structure.clocks[0]
+        what = "the time t" if clock == "t" else f"the input {clock}"
+        raise ModelError(f"a rate depends on {what}, {remedy}")
+
+
+def require_separate_directions(structure: Structure) -> None:
+    """Every rate counts firings in one direction, as any account of noise needs."""
+    if net_rates := [reaction.label for reaction in structure.reactions if reaction.net_rate]:
+        raise ModelError(
+            f"the law of {listing(net_rates, 3)} is a net rate that cannot be split into its two "
+            "directions, so its noise is undefined: write it as two reactions"
+        )
+
+
+def as_times(ts: ArrayLike) -> Float[Array, " times"]:
+    """Output times as an array, checked if they are concrete."""
+    times = jnp.asarray(ts, float) if is_traced(ts) else np.asarray(ts, float)
+    if times.ndim != 1 or not times.size:
+        raise ModelError(
+            f"ts must be a list of output times such as jnp.linspace(0, 10, 101), "
+            f"not an array of shape {times.shape}"
+        )
+    if not is_traced(times) and not times_valid(times):
+        raise ModelError("the output times must be finite, not negative, and in increasing order")
+    return jnp.asarray(times)
+
+
+def times_valid(ts: Float[Array | np.ndarray, " times"]) -> Bool[Array, ""]:
+    """Whether `ts` can be output times."""
+    return (ts[1:] >= ts[:-1]).all() & (ts[0] >= 0) & (ts[-1] < np.inf)  # pyright: ignore[reportReturnType]

@@ -1,0 +1,111 @@
+"""A set of species that move while the rest stand still, and its independent coordinates."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from mesokin.network.conservation import conservation_laws
+from mesokin.network.structure import Structure
+from mesokin.numerics.exact import column_basis
+
+
+class Coordinates(NamedTuple):
+    """Independent species y = `pick` x. A change in them changes all species by `link` Δy."""
+
+    pick: Float[Array | np.ndarray, "independent species"]
+    link: Float[Array | np.ndarray, "species independent"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subsystem:
+    """The moving species and the totals that they conserve among themselves.
+
+    Attributes:
+        members: The positions of the moving species.
+        laws: Their conservation laws, over the members only.
+        size: The number of species in the whole network.
+    """
+
+    members: np.ndarray
+    laws: Float[np.ndarray, "laws members"]
+    size: int
+
+    @property
+    def rank(self) -> int:
+        """The number of independent species."""
+        return len(self.members) - len(self.laws)
+
+    @functools.cached_property
+    def mask(self) -> np.ndarray:
+        """Which of all species are members."""
+        return np.isin(np.arange(self.size), self.members)
+
+    @functools.cached_property
+    def coordinates(self) -> Coordinates:
+        """Coordinates that eliminate the earliest species of each law."""
+        eliminated, laws = column_basis(self.laws)
+        kept = np.setdiff1d(np.arange(len(self.members)), eliminated)
+        embed = np.eye(self.size)[self.members]
+        return Coordinates(embed[kept], embed[kept].T - embed[eliminated].T @ laws[:, kept])
+
+    def coordinates_at(self, levels: Float[Array, " species"]) -> Coordinates:
+        """Coordinates that eliminate the most abundant species of each law.
+
+        An eliminated species is a difference of the others, so a rare one would lose its digits.
+        """
+        if not len(self.laws):
+            return self.coordinates
+        abundance = jnp.nan_to_num(jnp.abs(lax.stop_gradient(levels)[self.members]))
+        rows, columns = (jnp.arange(size) for size in self.laws.shape)
+
+        def eliminate(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            laws, pivots = state
+            open_entries = jnp.abs(laws) * (pivots.sum(axis=1, keepdims=True) == 0)
+            column = jnp.argmax(jnp.where(open_entries.max(axis=0) > 1e-9, abundance, -1.0))
+            row = jnp.argmax(open_entries[:, column])
+            pivot_law = laws[row] / laws[row, column]
+            cleared = laws - jnp.outer(laws[:, column], pivot_law)
+            laws = jnp.where((rows == row)[:, None], pivot_law, cleared)
+            return laws, pivots + jnp.outer(rows == row, columns == column)
+
+        start = (jnp.asarray(self.laws), jnp.zeros(self.laws.shape))
+        laws, pivots = lax.fori_loop(0, len(self.laws), eliminate, start)
+        is_kept = pivots.sum(axis=0) == 0
+        places = is_kept @ np.triu(np.ones((len(columns), len(columns))), 1)
+        pick = (is_kept & (places == jnp.arange(self.rank)[:, None])).astype(float)
+        embed = np.eye(self.size)[self.members]
+        return Coordinates(pick @ embed, embed.T @ (pick.T - pivots.T @ laws @ pick.T))
+
+
+@functools.lru_cache(maxsize=128)
+def subsystem(structure: Structure, names: tuple[str, ...]) -> Subsystem:
+    """The subsystem of the species `names`."""
+    members = np.array(sorted(structure.index[name] for name in names), dtype=int)
+    laws = conservation_laws(structure.stoichiometry[members])
+    return Subsystem(members, laws, len(structure.species))
+
+
+@functools.lru_cache(maxsize=128)
+def accumulating(structure: Structure) -> tuple[str, ...]:
+    """The species that nothing depends on and that no conservation law ties to the others.
+
+    They count firings, so they have no stationary state, and the others' does not involve them.
+    """
+    read = structure.reads(structure.rates)
+    read.update(name for reaction in structure.reactions for name, _ in reaction.reactants)
+    order = sorted(structure.species, key=lambda name: name not in read)
+    chosen, weights = column_basis(structure.stoichiometry[[structure.index[k] for k in order]].T)
+    unread = np.array([order[i] not in read for i in chosen], dtype=bool)
+    adrift = {name for name, w in zip(order, weights.T, strict=True) if w[unread].any()}
+    return tuple(name for name in structure.species if name in adrift)
+
+
+def lasting(structure: Structure) -> tuple[str, ...]:
+    """The species that can have a stationary state."""
+    left_out = set(accumulating(structure))
+    return tuple(name for name in structure.species if name not in left_out)

@@ -1,0 +1,1 @@
+"""What the methods return: named arrays, status, tables and plots."""

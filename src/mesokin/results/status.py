@@ -1,0 +1,116 @@
+"""Whether a computation succeeded and, if not, why."""
+
+import enum
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
+from mesokin.errors import SolveError
+from mesokin.numerics.tracing import is_traced
+
+Tree = TypeVar("Tree")
+
+
+class Status(enum.IntEnum):
+    """The code in every result's `status`. `Status(int(result.status)).message` explains it."""
+
+    OK = 0
+    INVALID_VALUES = enum.auto()
+    NOT_FINITE = enum.auto()
+    TOO_MANY_STEPS = enum.auto()
+    NO_REST = enum.auto()
+    UNBOUNDED = enum.auto()
+    UNSTABLE = enum.auto()
+    NOT_ISOLATED = enum.auto()
+    NEGATIVE = enum.auto()
+    FAST_UNSTABLE = enum.auto()
+    BAD_PROPENSITY = enum.auto()
+    OVERFLOW = enum.auto()
+    TOO_MANY_FIRINGS = enum.auto()
+    ENDLESS_EVENTS = enum.auto()
+
+    @property
+    def message(self) -> str:
+        """The cause and the remedy."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.OK: "the computation succeeded",
+    Status.INVALID_VALUES: (
+        "a rate constant or initial value is negative or not finite, the volume is not positive, "
+        "or the output times are not finite, non-negative and in order"
+    ),
+    Status.NOT_FINITE: (
+        "the rate equations blow up or meet an undefined rate: look for unbounded growth, a "
+        "division by zero, or a root or logarithm of a negative value"
+    ),
+    Status.TOO_MANY_STEPS: (
+        "the solver ran out of steps: raise max_steps, loosen rtol or shorten the time span"
+    ),
+    Status.NO_REST: (
+        "the network does not settle: it oscillates, or its oscillations decay too slowly; "
+        "follow it in time instead, with ode(net, ts), lna(net, ts) or simulate"
+    ),
+    Status.UNBOUNDED: (
+        "the network has no steady state: it is unbounded, since a species is made faster than it "
+        "can be removed; check the rate constants, or follow it in time with ode(net, ts)"
+    ),
+    Status.UNSTABLE: (
+        "the initial state leads to an unstable steady state, from which any noise would start a "
+        "switch, growth or an oscillation; start from other initial values"
+    ),
+    Status.NOT_ISOLATED: (
+        "the steady state is one of a continuum (a zero rate constant or an extinct species can "
+        "cause this), so its noise is not stationary; pass ts for a time course"
+    ),
+    Status.NEGATIVE: (
+        "a species or a rate turns negative: a whole rate law must be non-negative and vanish "
+        "when a reactant runs out; write a net rate as two reactions"
+    ),
+    Status.FAST_UNSTABLE: (
+        "the fast species have no stable quasi-steady state while the slow ones are held fixed: "
+        "choose other fast species, or use lna"
+    ),
+    Status.BAD_PROPENSITY: (
+        "a propensity became negative or not finite: a whole rate law must be non-negative at "
+        "every state; write a net rate as two reactions"
+    ),
+    Status.OVERFLOW: (
+        "a molecule count left the range from 0 to 2^53 in which counts are exact: "
+        "check the volume and what events assign"
+    ),
+    Status.TOO_MANY_FIRINGS: (
+        "the runs would need astronomically many firings: lower volume= (the molecules per "
+        "unit), shorten the time span, or use lna or sslna"
+    ),
+    Status.ENDLESS_EVENTS: "events keep triggering each other at one instant",
+}
+
+
+def first_failure(*checks: tuple[ArrayLike, ArrayLike] | ArrayLike) -> Int[Array, ""]:
+    """The first status that is not OK. A check is a status, or a pair (failed, status)."""
+    status = jnp.array(Status.OK, jnp.int32)
+    for check in reversed(checks):
+        failed, code = check if isinstance(check, tuple) else (check != Status.OK, check)
+        status = jnp.where(failed, jnp.asarray(code, jnp.int32), status)
+    return status
+
+
+def blank_unless_ok(values: Tree, status: Int[Array, ""]) -> Tree:
+    """NaN in place of every number, unless all is well.
+
+    Multiplying makes the gradient NaN too. A `where` would make it zero, which an optimiser takes
+    for convergence.
+    """
+    factor = jnp.where(status == Status.OK, 1.0, jnp.nan)
+    return jax.tree.map(lambda x: x * factor if eqx.is_inexact_array(x) else x, values)
+
+
+def raise_if_concrete(status: Int[Array, ""], values: object) -> None:
+    """Raise for a failure, unless `values` are part of a transform, where NaN must stand for it."""
+    if not is_traced(status, values) and int(status) != Status.OK:
+        raise SolveError(Status(int(status)).message)
