@@ -11,6 +11,10 @@ from mesokin.deterministic.ode import ode
 from mesokin.deterministic.steady import steady_state
 from mesokin.numerics.lyapunov import solve_lyapunov
 from mesokin.results.status import Status
+from mesokin.noise.linear import hlna, lna, pahlajani, sslna
+from mesokin.simulation.simulate import simulate
+from mesokin.simulation.jump import Exact
+from mesokin.simulation.keep import Streamed
 from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, UnknownNameError
 from mesokin.formats.load import load
 from mesokin.network.event import Event

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.deterministic.flow import Flow, State
-from mesokin.deterministic.jumps import Jumps, Mode
+from mesokin.deterministic.jumps import Jumps, Mode, Resumption
 from mesokin.deterministic.stepper import Controller, Interpolant, Memory, Stepper, advance
 from mesokin.network.named import Named
 from mesokin.network.requirements import times_valid
@@ -44,18 +44,27 @@ def integrate(
     start: State,
     ts: Float[Array, " times"],
     *,
+    resume: Resumption | None = None,
     rtol: float = RTOL,
     atol: float | None = None,
     max_steps: int | None = None,
 ) -> Course:
-    """Solve from t = 0. Without `atol`, each component gets one from its own largest value."""
+    """Solve from t = 0, or `resume` from a later time with the assigned parameters of that time.
+
+    Without `atol`, each component gets one from its own largest value.
+    """
     valid = flow.kinetics.valid & times_valid(ts)
-    outputs, status = _integrate((flow, start, jnp.where(valid, ts, 0.0)), rtol, atol, max_steps)
+    problem = (flow, start, jnp.where(valid, ts, _origin(resume)), resume)
+    outputs, status = _integrate(problem, rtol, atol, max_steps)
     return Course(*outputs, first_failure((~valid, Status.INVALID_VALUES), status))
 
 
+def _origin(resume: Resumption | None) -> Array:
+    return jnp.zeros(()) if resume is None else lax.stop_gradient(resume[0])
+
+
 @eqx.filter_custom_jvp
-def _integrate(problem: tuple[Flow, State, Array], rtol: float, atol: Any, max_steps: Any) -> Any:
+def _integrate(problem: tuple, rtol: float, atol: Any, max_steps: Any) -> Any:
     stepper = Stepper(rtol, atol, probing=False)
     return _solve(*problem, stepper, max_steps or _MAX_STEPS)[:2]
 
@@ -74,19 +83,19 @@ def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
 
 
 def _solve(
-    flow: Flow, start: State, ts: Array, stepper: Stepper, max_steps: int
+    flow: Flow, start: State, ts: Array, resume: Resumption | None, stepper: Stepper, max_steps: int
 ) -> tuple[Outputs, Int[Array, ""], Float[Array, " steps"]]:
-    jumps = Jumps(flow, ts[-1])
-    start, mode, status = jumps.begin(start)
+    jumps, t0 = Jumps(flow, ts[-1]), _origin(resume)
+    start, mode, status = jumps.begin(start, resume)
     saves = [diffrax.SubSaveAt(ts=ts)]
     saves += [diffrax.SubSaveAt(steps=True, fn=_nothing)] if stepper.probing else []
     solution: Any = diffrax.diffeqsolve(
         # The stepper takes the equations from `args`, since it needs more than a vector field.
         diffrax.ODETerm(_placeholder),
         stepper,
-        t0=0.0,
+        t0=t0,
         t1=ts[-1],
-        dt0=jnp.minimum(1e-6 * ts[-1], mode.until),
+        dt0=jnp.minimum(1e-6 * (ts[-1] - t0) + 1e-14 * t0, mode.until - t0),
         y0=(start, mode.triggers.parameters),
         args=(jumps, ts),
         saveat=diffrax.SaveAt(subs=saves, controller_state=True),
@@ -113,11 +122,17 @@ def _nothing(t: Any, y: Any, args: Any) -> None:
     return None
 
 
-def _replay(flow: Flow, start: State, ts: Array, step_ends: Float[Array, " steps"]) -> Outputs:
+def _replay(
+    flow: Flow,
+    start: State,
+    ts: Array,
+    resume: Resumption | None,
+    step_ends: Float[Array, " steps"],
+) -> Outputs:
     """Take the steps that end at `step_ends`, which is padded with infinity."""
     jumps = Jumps(flow, lax.stop_gradient(ts[-1]))
-    start, mode, _ = jumps.begin(start)
-    step_starts = jnp.append(0.0, step_ends[:-1])
+    start, mode, _ = jumps.begin(start, resume)
+    step_starts = jnp.append(_origin(resume), step_ends[:-1])
     taken = jnp.isfinite(step_ends) & (step_ends > step_starts)
     holders = jnp.searchsorted(step_ends, lax.stop_gradient(ts))
     Carry = tuple[State, Mode]

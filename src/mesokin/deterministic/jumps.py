@@ -29,6 +29,8 @@ from mesokin.numerics.interval import hides_detail, next_jump
 from mesokin.numerics.rosenbrock import SAMPLED_FRACTIONS, Step
 from mesokin.results.status import Status, first_failure
 
+Resumption = tuple[Float[Array, ""], Named]
+
 
 class Mode(NamedTuple):
     """All that stands still between two discontinuities, and the time of the next known one."""
@@ -112,11 +114,15 @@ class Jumps(eqx.Module):
         jump = next_jump(fixed._clockwork(y, frozen), now, jnp.minimum(knot, fixed.horizon))
         return mode._replace(until=jnp.minimum(knot, jump))
 
-    def begin(self, y: State) -> tuple[State, Mode, Int[Array, ""]]:
-        """The state and mode at t = 0, after any events there."""
+    def begin(self, y: State, resume: Resumption | None) -> tuple[State, Mode, Int[Array, ""]]:
+        """The state and mode at t = 0 after any events there, or where a solve resumes."""
         kinetics = self.flow.kinetics
         triggers = events.before_start(kinetics, self.flow.levels(y) / kinetics.relative_volumes)
-        return self._enter(jnp.zeros(()), y, triggers)
+        if resume is None:
+            return self._enter(jnp.zeros(()), y, triggers)
+        # Whatever holds at that time has already fired.
+        t, parameters = resume
+        return self._enter(t, y, Triggers(parameters, ~triggers.pending, triggers.pending))
 
     def _enter(self, t: Array, y: State, triggers: Triggers) -> tuple[State, Mode, Int[Array, ""]]:
         kinetics = self.flow.kinetics

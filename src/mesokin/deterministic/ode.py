@@ -13,7 +13,7 @@ from mesokin.network.network import Network
 from mesokin.network.requirements import as_times, require_network
 from mesokin.network.structure import Structure
 from mesokin.results.solution import Solution
-from mesokin.results.start import Start, start_moments
+from mesokin.results.start import Start, as_arrays, start_moments
 from mesokin.results.status import blank_unless_ok
 from mesokin.results.units import Units
 
@@ -41,7 +41,7 @@ def ode(
     """
     require_network(net)
     _require_crossable_conditions(net.structure)
-    return _solve(net, as_times(ts), start, rtol, atol, max_steps).checked()
+    return _solve(net, as_times(ts), as_arrays(start), rtol, atol, max_steps).checked()
 
 
 def _require_crossable_conditions(structure: Structure) -> None:

@@ -5,7 +5,7 @@ follows the rate equations with error control until nothing moves, and only then
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import equinox as eqx
@@ -108,7 +108,7 @@ def _relax(moving: Subsystem, problem: _Problem) -> _Search:
         levels, t, h = search.levels, search.t, search.h
         jacobian = jax.jacfwd(problem.drift)(levels)
 
-        def linear_solver(shift: Array):  # noqa: ANN202
+        def linear_solver(shift: Array) -> Callable[[Levels], Levels]:
             reduced = shift * jnp.eye(moving.rank) - pick @ jacobian @ link
             solution = link @ inverse(reduced) @ pick
             return lambda b: solution @ b

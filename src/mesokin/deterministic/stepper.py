@@ -142,7 +142,15 @@ class Controller(diffrax.AbstractStepSizeController):
         return self
 
     def init(
-        self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, func: Any, error_order: Any
+        self,
+        terms: Any,
+        t0: Any,
+        t1: Any,
+        y0: Any,
+        dt0: Any,
+        args: Any,
+        func: Any,
+        error_order: Any,
     ) -> Any:
         return t0 + dt0, (jnp.asarray(dt0), jnp.array(Status.OK, jnp.int32))
 

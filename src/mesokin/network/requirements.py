@@ -1,7 +1,10 @@
 """What a method may need of a network, each with the refusal that names the obstacle."""
 
+import numbers
+
+import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 import jax.numpy as jnp
 
 from mesokin.errors import ModelError, listing
@@ -57,3 +60,25 @@ def as_times(ts: ArrayLike) -> Float[Array, " times"]:
 def times_valid(ts: Float[Array | np.ndarray, " times"]) -> Bool[Array, ""]:
     """Whether `ts` can be output times."""
     return (ts[1:] >= ts[:-1]).all() & (ts[0] >= 0) & (ts[-1] < np.inf)  # pyright: ignore[reportReturnType]
+
+
+def as_count(n: object, name: str = "n") -> int:
+    """A number of runs, which sets shapes and so must be concrete."""
+    if is_traced(n):
+        raise ModelError(f"{name} sets the shape of the result: make it a static argument of jit")
+    if not (isinstance(n, numbers.Real | jax.Array) and float(n).is_integer() and n >= 1):  # pyright: ignore[reportOperatorIssue]
+        raise ModelError(f"{name} must be a whole number of at least 1, not {n!r}")
+    return int(float(n))
+
+
+def as_key(key: object) -> PRNGKeyArray:
+    """One JAX random key, of either the typed or the raw kind."""
+    if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.shape == (2,):
+        return jax.random.wrap_key_data(key)
+    if (
+        isinstance(key, jax.Array)
+        and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        and not key.ndim
+    ):
+        return key
+    raise ModelError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}")

@@ -38,12 +38,16 @@ def pull_switches(structure: Structure) -> tuple[Structure, tuple[Switch, ...]]:
             return expr
         if expr.op == "mod":
             value, period = expr.args
-            return pull(call("-", value, call("*", period, call("floor", call("/", value, period)))))
+            return pull(
+                call("-", value, call("*", period, call("floor", call("/", value, period))))
+            )
         expr = Call(expr.op, tuple(map(pull, expr.args)))
         if expr.op not in (*COMPARISONS, "floor", "ceil") or not note(f"#{len(switches)}", expr):
             return expr
         name = f"#{len(switches)}"
-        return switches.setdefault(expr, Switch(name, expr, name in on_species, name in on_clock)).name
+        return switches.setdefault(
+            expr, Switch(name, expr, name in on_species, name in on_clock)
+        ).name
 
     def note(name: str, expr: Expr) -> bool:
         for group in (on_species, on_clock):

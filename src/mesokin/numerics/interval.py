@@ -52,7 +52,9 @@ def enclose(function: Callable[[Array], Array], start: Array, end: Array) -> Enc
         for name, args, out in smooth
     ]
     lows, highs = [out.lo for *_, out in smooth], [out.hi for *_, out in smooth]
-    lo, hi, operands = (jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, xs)]) for xs in (lows, highs, sizes))
+    lo, hi, operands = (
+        jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, xs)]) for xs in (lows, highs, sizes)
+    )
     return Enclosure(_widen(result), jnp.any(jnp.array(steps, bool)), Interval(lo, hi), operands)
 
 
@@ -74,7 +76,9 @@ def next_jump(function: Callable[[Array], Array], t: Array, horizon: Array) -> F
     return lax.while_loop(lambda s: (s[0] < horizon) & (s[2] == jnp.inf), march, start)[2]
 
 
-def hides_detail(function: Callable[[Array], Array], times: Float[Array, " samples"]) -> Bool[Array, ""]:
+def hides_detail(
+    function: Callable[[Array], Array], times: Float[Array, " samples"]
+) -> Bool[Array, ""]:
     """Whether some part of `function` may move much more than its values at `times` show."""
     whole = enclose(function, times[0], times[-1])
     samples = jax.vmap(lambda t: enclose(function, t, t).parts.lo)(times)
@@ -95,7 +99,9 @@ def _run(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any], log: list) -> l
         values = list(map(read, equation.invars))
         if primitive.name in _CALLS:
             inner = params.get("jaxpr", params.get("call_jaxpr"))
-            outputs = _run(getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), values, log)
+            outputs = _run(
+                getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), values, log
+            )
         elif any(isinstance(value, Interval) for value in values):
             operation = functools.partial(primitive.bind, **params)
             operands = list(map(_widen, values))
@@ -124,7 +130,9 @@ _RISING = {
 _FALLING = {"neg", "not", "acos", "rsqrt", "erfc"}
 
 
-def _apply(name: str, operation: Callable[..., Array], args: list[Interval], params: dict) -> Interval:
+def _apply(
+    name: str, operation: Callable[..., Array], args: list[Interval], params: dict
+) -> Interval:
     x, y = args[0], args[-1]
     moves_data = name in ("gather", "dynamic_slice") and all(a.lo is a.hi for a in args[1:])
     if name in _RISING or moves_data:
@@ -146,14 +154,20 @@ def _apply(name: str, operation: Callable[..., Array], args: list[Interval], par
     if name == "rem":
         whole = _hull([jnp.trunc(a / b) for a in x for b in y])
         within = _hull([a - whole.lo * b for a in x for b in y])
-        wrapped = _hull([jnp.zeros_like(within.lo), jnp.sign(x.lo) * abs(y.hi), jnp.sign(x.hi) * abs(y.hi)])
-        return Interval(*(jnp.where(whole.lo == whole.hi, a, b) for a, b in zip(within, wrapped, strict=True)))
+        wrapped = _hull(
+            [jnp.zeros_like(within.lo), jnp.sign(x.lo) * abs(y.hi), jnp.sign(x.hi) * abs(y.hi)]
+        )
+        return Interval(
+            *(jnp.where(whole.lo == whole.hi, a, b) for a, b in zip(within, wrapped, strict=True))
+        )
     if name in ("abs", "cosh", "square", "integer_pow", "pow"):
         # Monotone on each side of zero, so the extremes are at the ends or at zero.
         bases = (*x, jnp.clip(jnp.zeros_like(x.lo), x.lo, x.hi))
         if name == "pow":
             return _hull([operation(a, b) for a in bases for b in y])
-        return _unbounded_if(_straddles(x) & (params.get("y", 0) < 0), _hull(list(map(operation, bases))))
+        return _unbounded_if(
+            _straddles(x) & (params.get("y", 0) < 0), _hull(list(map(operation, bases)))
+        )
     if name in ("sin", "cos"):
         crest = jnp.pi / 2 if name == "sin" else 0.0
         ends = _hull(list(map(operation, x)))
@@ -166,7 +180,9 @@ def _apply(name: str, operation: Callable[..., Array], args: list[Interval], par
     if name == "select_n":
         return _hull([operation(which, *(a[i] for a in args[1:])) for which in x for i in (0, 1)])
     if name == "dot_general":
-        (x_mid, x_radius), (y_mid, y_radius) = (((a.hi + a.lo) / 2, (a.hi - a.lo) / 2) for a in args)
+        (x_mid, x_radius), (y_mid, y_radius) = (
+            ((a.hi + a.lo) / 2, (a.hi - a.lo) / 2) for a in args
+        )
         middle = operation(x_mid, y_mid)
         radius = operation(abs(x_mid), y_radius) + operation(x_radius, abs(y_mid) + y_radius)
         return Interval(middle - radius, middle + radius)

@@ -42,7 +42,7 @@ def solve_lyapunov(jacobian: ArrayLike, diffusion: ArrayLike) -> Float[Array, "n
 def lyapunov(jacobian: Float[Array, "n n"], source: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """`solve_lyapunov` without its checks."""
     if len(jacobian) <= 1:
-        return source / jnp.where(jacobian < 0, -2 * jacobian, jnp.nan * jacobian)
+        return source / (-2 * jacobian) * jnp.where(jacobian < 0, 1.0, jnp.nan)
     return lax.custom_linear_solve(
         lambda c: -(jacobian @ c + c @ jacobian.T),
         source,

@@ -5,7 +5,8 @@ from typing import TypeVar
 import equinox.internal
 import jax
 import jax.core
-from jaxtyping import Array, Bool
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
 from mesokin.errors import ModelError
 
@@ -19,6 +20,9 @@ def is_traced(*trees: object) -> bool:
 
 def concrete(tree: Tree) -> Tree | None:
     """The values of `tree` if they are known, as they are under `grad` alone; else None."""
+    # Inside `jit` even an operation on known values gives a tracer, so nothing can be decided.
+    if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
+        return None
     leaves, definition = jax.tree.flatten(tree)
     known = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in leaves]
     if any(leaf is None for leaf in known):
@@ -29,6 +33,11 @@ def concrete(tree: Tree) -> Tree | None:
 def in_any_member(condition: Bool[Array, ""]) -> Bool[Array, ""]:
     """Whether `condition` holds in any member of a `vmap`, so that a `cond` on it stays lazy."""
     return equinox.internal.unvmap_any(condition)
+
+
+def largest_of_members(count: Int[Array, ""]) -> Int[Array, ""]:
+    """The largest `count` in any member of a `vmap`, so that all can share one loop."""
+    return equinox.internal.unvmap_max(count)
 
 
 def require_float64() -> None:

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.network.named import Named
+from mesokin.numerics.lattice import whole_gaussian
 from mesokin.numerics.tracing import is_traced
 from mesokin.results.status import Status, raise_if_concrete
 from mesokin.results.units import Units
@@ -39,6 +40,13 @@ class Result(eqx.Module):
             f"this {type(self).__name__} is not a stationary result, so it cannot be a start: "
             "use steady_state(net), lna(net) or a mapping from species to values"
         )
+
+    def draw_start(
+        self, key: PRNGKeyArray, sizes: Float[Array, " species"]
+    ) -> Float[Array, " species"]:
+        """The molecule counts that one run starts from, given the molecules per unit of value."""
+        mean, covariance, _ = self.as_start()
+        return whole_gaussian(key, mean.array * sizes, covariance * jnp.outer(sizes, sizes))
 
     @abc.abstractmethod
     def _title(self) -> str: ...

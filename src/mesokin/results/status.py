@@ -31,6 +31,7 @@ class Status(enum.IntEnum):
     OVERFLOW = enum.auto()
     TOO_MANY_FIRINGS = enum.auto()
     ENDLESS_EVENTS = enum.auto()
+    NO_MOLECULES = enum.auto()
 
     @property
     def message(self) -> str:
@@ -81,11 +82,15 @@ _MESSAGES = {
     ),
     Status.OVERFLOW: (
         "a molecule count left the range from 0 to 2^53 in which counts are exact: "
-        "check the volume and what events assign"
+        "check volume= (the molecules per unit) and what events assign"
     ),
     Status.TOO_MANY_FIRINGS: (
         "the runs would need astronomically many firings: lower volume= (the molecules per "
         "unit), shorten the time span, or use lna or sslna"
+    ),
+    Status.NO_MOLECULES: (
+        "initial values round to no molecules: raise volume= (the molecules per unit), "
+        "or set them to 0"
     ),
     Status.ENDLESS_EVENTS: "events keep triggering each other at one instant",
 }

@@ -1,0 +1,1 @@
+"""The linear noise approximation, its reductions, and sensitivities."""

@@ -1,0 +1,111 @@
+"""The mean and covariance equations of the linear noise approximation, as one flow."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from mesokin.deterministic.flow import Flow, LinearSolver, Overrides, RateFlow, State
+from mesokin.deterministic.rest import Levels
+from mesokin.network.kinetics import Kinetics
+from mesokin.noise.reduction import Reduction
+from mesokin.numerics.linalg import congruence
+from mesokin.numerics.lyapunov import lyapunov
+
+Covariance = Float[Array, "slow slow"]
+
+
+class NoiseFlow(Flow):
+    """The levels x and Σ, the slow species' covariance times the volume: Σ' = J Σ + Σ Jᵀ + D."""
+
+    kinetics: Kinetics
+    reduction: Reduction = eqx.field(static=True)
+
+    @property
+    def mean(self) -> RateFlow:
+        return RateFlow(self.kinetics, self.reduction.fast if self.reduction.fast_names else None)
+
+    def join(self, levels: Levels, covariance: Covariance) -> State:
+        return jnp.concatenate([levels, covariance.ravel()])
+
+    def split(self, y: State) -> tuple[Levels, Covariance]:
+        levels, size = self.levels(y), len(self.reduction.slow_names)
+        return levels, y[len(levels) :].reshape(size, size)
+
+    @property
+    def mass(self) -> np.ndarray:
+        return np.append(self.mean.mass, np.ones(len(self.reduction.slow_names) ** 2))
+
+    def _spreading(
+        self, t: Array, levels: Levels, covariance: Covariance, overrides: Overrides
+    ) -> tuple[Covariance, Covariance]:
+        """Σ' and J."""
+        local = self.reduction.linearise(self.kinetics, levels, t, overrides)
+        drift = local.jacobian @ covariance + covariance @ local.jacobian.T
+        return drift + local.diffusion, local.jacobian
+
+    def velocity(self, t: Array, y: State, overrides: Overrides) -> State:
+        levels, covariance = self.split(y)
+        spreading, _ = self._spreading(t, levels, covariance, overrides)
+        return self.join(self.mean.velocity(t, levels, overrides), spreading)
+
+    def motion(self, t: Array, y: State, overrides: Overrides) -> State:
+        levels, covariance = self.split(y)
+        spreading, _ = self._spreading(t, levels, covariance, overrides)
+        return self.join(self.mean.motion(t, levels, overrides), spreading)
+
+    def linear_solver(self, t: Array, y: State, overrides: Overrides) -> LinearSolver:
+        # The mean ignores Σ, and Σ's own block is a Lyapunov operator. Solving block by block
+        # costs O(n³), where the plain Jacobian of this flow would cost O(n⁶).
+        levels, covariance = self.split(y)
+        mean_solver = self.mean.linear_solver(t, levels, overrides)
+        _, coupling, jacobian = jax.linearize(
+            lambda x: self._spreading(t, x, covariance, overrides), levels, has_aux=True
+        )
+        # With conserved totals as coordinates, their rows are zero exactly and not by rounding.
+        slow = self.reduction.slow
+        pick, link = slow.coordinates.pick[:, slow.members], slow.coordinates.link[slow.members]
+        moving = pick.T @ pick
+        totals = np.eye(len(moving)) - moving
+        forward, back = np.eye(len(moving)) - totals @ link @ pick, link @ pick + totals
+        jacobian = moving @ jacobian @ back
+        varies = 1 - np.outer(np.diag(totals), np.diag(totals))
+
+        def for_shift(shift: Array) -> Callable[[State], State]:
+            solve_mean = mean_solver(shift)
+            shifted = jacobian - shift / 2 * np.eye(len(moving))
+
+            def solve(b: State) -> State:
+                mean_part, source = self.split(b)
+                slope = solve_mean(mean_part)
+                source = varies * congruence(forward, source + coupling(slope))
+                return self.join(slope, congruence(back, lyapunov(shifted, source)))
+
+            return solve
+
+        return for_shift
+
+    def settle(self, t: Array, y: State, overrides: Overrides) -> tuple[State, Int[Array, ""]]:
+        levels, covariance = self.split(y)
+        levels, status = self.mean.settle(t, levels, overrides)
+        return self.join(levels, covariance), status
+
+    def moved(self, y: State, move: Callable[[Levels], Levels]) -> State:
+        levels, covariance = self.split(y)
+        slow = self.reduction.slow.members
+        stretch = jax.jacfwd(move)(levels)[np.ix_(slow, slow)]
+        return self.join(move(levels), congruence(stretch, covariance))
+
+    def magnitude(self, y: State) -> State:
+        levels, covariance = self.split(y)
+        deviations = jnp.sqrt(jnp.abs(jnp.diag(covariance)))
+        return self.join(jnp.abs(levels), jnp.outer(deviations, deviations))
+
+    def largest(self, magnitude: State) -> ArrayLike:
+        levels, covariance = self.split(magnitude)
+        return self.join(
+            jnp.full_like(levels, levels.max()), jnp.full_like(covariance, magnitude.max())
+        )

@@ -1,0 +1,182 @@
+"""The linear noise approximation and its reductions to the slow species."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from jaxtyping import ArrayLike
+
+from mesokin.deterministic.integrate import RTOL
+from mesokin.deterministic.steady import require_stationary, steady_levels
+from mesokin.errors import MesokinWarning, ModelError, listing
+from mesokin.network.network import Network
+from mesokin.network.requirements import as_times, require_network, require_separate_directions
+from mesokin.network.structure import Structure
+from mesokin.network.switches import pull_switches
+from mesokin.network.syntax import format_expression
+from mesokin.noise import solve
+from mesokin.noise.choice import Solver, choose_fast, fault_of
+from mesokin.noise.reduction import Method, reduction
+from mesokin.noise.result import Noise
+from mesokin.numerics.tracing import concrete
+from mesokin.results.start import Start, as_arrays
+
+Fast = Iterable[str] | str | None
+
+
+def lna(
+    net: Network,
+    ts: ArrayLike | None = None,
+    *,
+    start: Start = None,
+    rtol: float = RTOL,
+    max_steps: int | None = None,
+) -> Noise:
+    """The linear noise approximation: Gaussian fluctuations about the rate equations.
+
+    It is exact in mean and covariance if no reaction is above first order, and otherwise needs
+    one stable state and noise that is small beside the mean.
+
+    Args:
+        net: The network.
+        ts: Output times. Without them the noise is stationary.
+        start: Where a time course starts, if not sharply at the initial values.
+        rtol: As in `ode`.
+        max_steps: As in `ode`.
+    """
+    solver = _solver(net, ts, start, rtol, max_steps)
+    return solver(reduction(net.structure, "LNA", (), ts is None)).checked()
+
+
+def sslna(
+    net: Network,
+    ts: ArrayLike | None = None,
+    *,
+    fast: Fast = None,
+    start: Start = None,
+    rtol: float = RTOL,
+    max_steps: int | None = None,
+) -> Noise:
+    """The slow-scale LNA: the slow species' noise, with all that the fast ones pass on to them.
+
+    Takes the arguments of `lna`, and `fast`, the fast species. By default they are chosen, which
+    needs concrete values. A split that you give is checked against the full LNA whenever the
+    values are concrete, with a warning if it is poor.
+    """
+    return _reduced("ssLNA", net, ts, fast, start, rtol, max_steps)
+
+
+def hlna(
+    net: Network,
+    ts: ArrayLike | None = None,
+    *,
+    fast: Fast = None,
+    start: Start = None,
+    rtol: float = RTOL,
+    max_steps: int | None = None,
+) -> Noise:
+    """The LNA of `heuristic_network`, which ignores the noise of binding and unbinding.
+
+    It shows what the usual shortcut predicts, and is wrong however large the volume. Takes the
+    arguments of `sslna`.
+    """
+    return _reduced("hLNA", net, ts, fast, start, rtol, max_steps)
+
+
+def pahlajani(
+    net: Network,
+    ts: ArrayLike | None = None,
+    *,
+    fast: Fast = None,
+    start: Start = None,
+    rtol: float = RTOL,
+    max_steps: int | None = None,
+) -> Noise:
+    """The reduction of Pahlajani, Atzberger and Khammash: the ssLNA without the fast species' noise.
+
+    It holds only where that noise is negligible, as for bursts much smaller than one molecule.
+    Takes the arguments of `sslna`.
+    """
+    return _reduced("Pahlajani", net, ts, fast, start, rtol, max_steps)
+
+
+def fast_species(net: Network, fast: Fast = None) -> tuple[str, ...]:
+    """The fast species as given or, by default, as chosen at the steady state."""
+    return _fast_names(net, None, fast, None, RTOL, None)
+
+
+def _fast_names(net: Network, ts: ArrayLike | None, fast: Fast, *options: Any) -> tuple[str, ...]:
+    if fast is not None:
+        return (fast,) if isinstance(fast, str) else tuple(fast)
+    known = concrete((net, ts, *options))
+    if known is None:
+        raise ModelError(
+            "choosing fast species needs concrete values: under jit or vmap pass fast=, "
+            "for example fast=sslna(net).fast from a call outside the transform"
+        )
+    solver = _solver(*known)
+    return choose_fast(solver(reduction(net.structure, "LNA", (), ts is None)).checked(), solver)
+
+
+def _reduced(
+    method: Method, net: Network, ts: ArrayLike | None, fast: Fast, *options: Any
+) -> Noise:
+    solver = _solver(net, ts, *options)
+    names, structure, stationary = _fast_names(net, ts, fast, *options), net.structure, ts is None
+    split = reduction(structure, method, names, stationary)
+    if not stationary:
+        _require_events_on_slow(structure, names)
+    noise = solver(split).checked()
+    if method == "hLNA":
+        split.warn_if_heuristic_is_ambiguous()
+    known = concrete((net, ts, *options))
+    if fast is not None and known is not None and concrete(noise.ok):
+        solver = _solver(*known)
+        ours = (
+            concrete(noise)
+            if method == "ssLNA"
+            else solver(reduction(structure, "ssLNA", names, stationary))
+        )
+        if fault := fault_of(ours, solver(reduction(structure, "LNA", (), stationary))):
+            message = f"with {listing(names)} fast, {fault}: choose other fast species, or use lna"
+            warnings.warn(message, MesokinWarning, stacklevel=3)
+    return noise
+
+
+def _solver(
+    net: Network, ts: ArrayLike | None, start: Start, rtol: float, max_steps: int | None
+) -> Solver:
+    """Check the network, and return what computes its noise under any reduction."""
+    require_network(net)
+    require_separate_directions(net.structure)
+    if ts is not None:
+        _require_timed_switches(net.structure)
+        times, start = as_times(ts), as_arrays(start)
+        return lambda split: solve.time_course(split, net, times, start, rtol, max_steps)
+    if start is not None:
+        raise ModelError("start= applies to a time course: pass ts as well")
+    require_stationary(net)
+    steady = steady_levels(net)
+    return lambda split: solve.stationary(split, net, *steady)
+
+
+def _require_timed_switches(structure: Structure) -> None:
+    """Linear noise cannot follow a jump whose time, or a parameter whose value, is random."""
+    remedy = "which the linear noise approximation cannot follow: use simulate"
+    species = set(structure.species)
+    for event in structure.events:
+        if species & structure.reads([event.condition]):
+            raise ModelError(f"the event `{event}` fires at a random time, {remedy}")
+        for target, value in event.assignments:
+            if target not in species and species & structure.reads([value]):
+                raise ModelError(f"the event `{event}` gives {target} a random value, {remedy}")
+    for switch in pull_switches(structure)[1]:
+        if switch.reads_species:
+            raise ModelError(f"a rate jumps at `{format_expression(switch.expr)}`, {remedy}")
+
+
+def _require_events_on_slow(structure: Structure, fast: tuple[str, ...]) -> None:
+    for event in structure.events:
+        for target, value in event.assignments:
+            if target not in fast and not structure.reads([value]).isdisjoint(fast):
+                raise ModelError(f"the event `{event}` copies a fast species' noise: use lna")

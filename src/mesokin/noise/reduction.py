@@ -1,0 +1,173 @@
+"""A split into slow and fast species, and the linear noise of the slow ones.
+
+The methods differ in one thing only: the jump in the slow species that each reaction is held
+responsible for. With no fast species they are all the full LNA.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from mesokin.errors import MesokinWarning, ModelError, listing, unknown_name
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.structure import Structure
+from mesokin.network.subsystem import Subsystem, accumulating, lasting, subsystem
+from mesokin.numerics.exact import column_basis
+from mesokin.numerics.linalg import inverse
+
+Method: TypeAlias = Literal["LNA", "ssLNA", "hLNA", "Pahlajani"]
+
+
+class Linearisation(NamedTuple):
+    """The slow species' fluctuations about one state, in levels.
+
+    Attributes:
+        jacobian: Of the rate equations with the fast species at their quasi-steady state.
+        jumps: The effective stoichiometry.
+        diffusion: `jumps` diag(rates) `jumps`ᵀ.
+        rates: The rate of each reaction.
+        fast_jacobian: Of the independent fast species, the slow ones held fixed.
+        storage: J_sf J_f⁻² J_fs, how much of each slow species the fast ones hold.
+        transfer: W, the lasting change in the slow species that a displaced fast one causes.
+    """
+
+    jacobian: Float[Array, "slow slow"]
+    jumps: Float[Array, "slow reactions"]
+    diffusion: Float[Array, "slow slow"]
+    rates: Float[Array, " reactions"]
+    fast_jacobian: Float[Array, "fast fast"]
+    storage: Float[Array, "slow slow"]
+    transfer: Float[Array, "slow species"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """A method and the split that it uses.
+
+    Attributes:
+        fast_names: The fast species, in the network's order.
+        stationary: Whether the accumulating species are left out.
+    """
+
+    structure: Structure
+    method: Method
+    fast_names: tuple[str, ...]
+    stationary: bool
+
+    @functools.cached_property
+    def species(self) -> tuple[str, ...]:
+        """The species that have a mean."""
+        return lasting(self.structure) if self.stationary else self.structure.species
+
+    @functools.cached_property
+    def slow_names(self) -> tuple[str, ...]:
+        """The species that have a variance."""
+        return tuple(name for name in self.species if name not in self.fast_names)
+
+    @property
+    def fast(self) -> Subsystem:
+        """The fast species, with the laws that involve no slow one."""
+        return subsystem(self.structure, self.fast_names)
+
+    @functools.cached_property
+    def slow(self) -> Subsystem:
+        """The slow species. Of a law that mixes both kinds, they conserve the slow part."""
+        whole = subsystem(self.structure, self.species)
+        is_slow = ~self.fast.mask[whole.members]
+        parts = whole.laws[:, is_slow]
+        return Subsystem(whole.members[is_slow], parts[column_basis(parts.T)[0]], whole.size)
+
+    @functools.cached_property
+    def reversible(self) -> np.ndarray:
+        """Which reactions are undone by another."""
+        changes = [frozenset(r.change.items()) for r in self.structure.reactions]
+        opposites = {frozenset((name, -count) for name, count in change) for change in changes}
+        return np.array([change in opposites for change in changes], bool)
+
+    @functools.cached_property
+    def heuristic_jumps(self) -> Float[np.ndarray, "slow reactions"]:
+        """The stoichiometry of the reduced network that one would write down by hand.
+
+        Each fast species counts as the slow molecules that went into making it, by binding
+        reactions where possible. Binding and unbinding then change nothing.
+        """
+        stoichiometry = self.structure.stoichiometry
+        order = np.argsort(~self.reversible, kind="stable")
+        makers, weights = column_basis(stoichiometry[self.fast.members][:, order])
+        slow = stoichiometry[self.slow.members]
+        jumps = slow - slow[:, order[makers]] @ weights[:, np.argsort(order)]
+        return np.where(np.abs(jumps - jumps.round()) < 1e-9, jumps.round(), jumps) + 0.0
+
+    def warn_if_heuristic_is_ambiguous(self) -> None:
+        """Warn where the hand-made reduction is only one convention among several."""
+        changes_fast = self.structure.stoichiometry[self.fast.members].any(axis=0)
+        leftover = np.nonzero(self.reversible & changes_fast & self.heuristic_jumps.any(axis=0))[0]
+        if len(leftover):
+            labels = listing((self.structure.reactions[j].label for j in leftover), 2)
+            warnings.warn(
+                f"the reversible steps {labels} survive the heuristic reduction, so its noise "
+                "depends on the order of the reactions; the ssLNA has no such ambiguity",
+                MesokinWarning,
+                stacklevel=2,
+            )
+
+    def linearise(
+        self,
+        kinetics: Kinetics,
+        levels: Float[Array, " species"],
+        t: ArrayLike = 0.0,
+        overrides: Mapping[str, Array] | None = None,
+    ) -> Linearisation:
+        """The fluctuations about `levels`, where the fast species are at rest."""
+        slow, stoichiometry = self.slow.members, self.structure.stoichiometry
+        rates = kinetics.rates(levels, t, overrides)
+        full = stoichiometry @ jax.jacfwd(kinetics.rates)(levels, t, overrides)
+        pick, link = self.fast.coordinates_at(levels)
+        fast_jacobian = pick @ full @ link
+        relaxation = inverse(fast_jacobian) @ pick
+        transfer = -full[slow] @ link @ relaxation
+        if self.method == "hLNA":
+            jumps = jnp.asarray(self.heuristic_jumps)
+        elif self.method == "Pahlajani":
+            jumps = jnp.asarray(stoichiometry[slow])
+        else:
+            jumps = stoichiometry[slow] + transfer @ stoichiometry
+        return Linearisation(
+            jacobian=full[np.ix_(slow, slow)] + transfer @ full[:, slow],
+            jumps=jumps,
+            diffusion=(jumps * rates) @ jumps.T,
+            rates=rates,
+            fast_jacobian=fast_jacobian,
+            storage=-transfer @ link @ relaxation @ full[:, slow],
+            transfer=transfer,
+        )
+
+
+@functools.lru_cache(maxsize=128)
+def reduction(
+    structure: Structure, method: Method, fast: tuple[str, ...], stationary: bool
+) -> Reduction:
+    """The checked reduction with these fast species."""
+    for name in fast:
+        if name not in structure.index:
+            raise unknown_name(name, structure.species, "species")
+        if name in accumulating(structure):
+            raise ModelError(f"{name} only accumulates, so it cannot be a fast species")
+    split = Reduction(
+        structure, method, tuple(k for k in structure.species if k in fast), stationary
+    )
+    if not split.slow_names:
+        raise ModelError("every species is fast: leave at least one slow species out of fast=")
+    if method != "LNA" and not split.fast.rank:
+        raise ModelError(
+            f"fast={list(fast)} names no species that reacts: leave it out to have the fast "
+            "species chosen, or use lna"
+        )
+    return split

@@ -1,0 +1,237 @@
+"""The Gaussian result that the LNA and all its reductions return."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from mesokin.errors import ModelError, listing
+from mesokin.network.named import Named
+from mesokin.network.requirements import as_count, as_key, as_times
+from mesokin.noise import paths, spectrum
+from mesokin.noise.reduction import Linearisation, Reduction
+from mesokin.noise.spectrum import Peak, Process
+from mesokin.noise.timescales import Separation, separation
+from mesokin.numerics.tracing import concrete
+from mesokin.results import plots, tables
+from mesokin.results.ensemble import Ensemble
+from mesokin.results.moments import Moments
+from mesokin.results.result import Result
+from mesokin.results.solution import accumulation_note
+from mesokin.results.units import Units, aligned, scaled
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+
+class Noise(Result, Moments):
+    """Gaussian fluctuations about the rate equations, stationary or along a time course.
+
+    `mean`, `variance`, `sd`, `fano` and `cv` are indexed by name. The matrices follow the order of
+    `species`. Along a time course everything gains a first axis of times.
+
+    Attributes:
+        ts: The output times, or None if stationary.
+    """
+
+    ts: Float[Array, " times"] | None
+    units: Units
+    status: Int[Array, ""]
+    _mean: Named
+    _variance: Named
+    _covariance: Float[Array, "*times slow slow"]
+    _local: Linearisation
+    _volume: Float[Array, ""]
+    _dynamics: Process | paths.Dynamics
+    _reduction: Reduction = eqx.field(static=True)
+
+    @property
+    def mean(self) -> Named:
+        """The mean of each species, fast ones included, and of each formula."""
+        return self._mean
+
+    @property
+    def variance(self) -> Named:
+        """The variance of each slow species, and of each formula in them."""
+        return self._variance
+
+    def __getitem__(self, name: str) -> Array:
+        return self._mean[name]
+
+    @property
+    def method(self) -> str:
+        return self._reduction.method
+
+    @property
+    def species(self) -> tuple[str, ...]:
+        """The rows and columns of the matrices: the slow species."""
+        return self._reduction.slow_names
+
+    @property
+    def fast(self) -> tuple[str, ...]:
+        """The fast species. Pass them back as `fast=` under `jit` or `vmap`."""
+        return self._reduction.fast_names
+
+    @property
+    def accumulating(self) -> tuple[str, ...]:
+        """The species that a stationary result leaves out because they only accumulate."""
+        kept = set(self._reduction.species)
+        return tuple(name for name in self._reduction.structure.species if name not in kept)
+
+    @property
+    def _per_level(self) -> Float[Array, "*times slow 1"]:
+        """The result's units per level, as a column."""
+        molecules = self.units.molecules
+        per_level = molecules.like(self._volume[..., None] / molecules.array)
+        return aligned(per_level, self.species, self._mean.array.ndim)[..., None]
+
+    @property
+    def covariance(self) -> Float[Array, "*times slow slow"]:
+        """C, the covariance matrix."""
+        return self._covariance * self._per_level * self._per_level.mT
+
+    def cov(self, first: str, second: str) -> Array:
+        """The covariance of two species."""
+        order = Named(self.species, self._covariance, self._variance.absent)
+        return self.covariance[..., order.position(first), order.position(second)]
+
+    @property
+    def jacobian(self) -> Float[Array, "*times slow slow"]:
+        """J, with C' = J C + C Jᵀ + D / volume. Each conservation law makes it singular."""
+        return self._local.jacobian * self._per_level / self._per_level.mT
+
+    @property
+    def diffusion(self) -> Float[Array, "*times slow slow"]:
+        """D = S F Sᵀ, with S the effective stoichiometry and F the rates."""
+        return self._local.diffusion * self._per_level * self._per_level.mT
+
+    @property
+    def effective_stoichiometry(self) -> Float[Array, "*times slow reactions"]:
+        """The lasting change in molecules of each slow species when each reaction fires."""
+        return self._local.jumps
+
+    @property
+    def separation(self) -> Separation:
+        """Both measures of timescale separation; along a time course, the worst of each.
+
+        They need eigenvalues, so they cannot be read under `jit` or `vmap`.
+        """
+        local = concrete(self._local)
+        if local is None:
+            raise ModelError("separation needs eigenvalues: read it outside jit and vmap")
+        self._require_single()
+        drift = local.jacobian
+        if isinstance(self._dynamics, Process):
+            # Without the conservation laws, whose zeros would blur the smallest eigenvalues.
+            drift = concrete(self._dynamics.drift)
+        return separation(*map(np.asarray, (drift, local.fast_jacobian, local.storage)))
+
+    def _process(self, what: str) -> Process:
+        if not isinstance(self._dynamics, Process):
+            raise ModelError(f"only stationary noise has {what}: call the method without ts")
+        return self._dynamics
+
+    def _over_members(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` of the process, mapped over the members if this result came out of `vmap`."""
+        return functools.reduce(lambda f, _: jax.vmap(f), range(self.status.ndim), function)
+
+    def _curve(
+        self, function: Callable[[Process, Array], Array], what: str, at: ArrayLike
+    ) -> Named:
+        points = jnp.asarray(at, float)
+        values = self._over_members(lambda p: _along(function, p, points))(self._process(what))
+        return self._variance.like(values)
+
+    def spectrum(self, omega: ArrayLike) -> Named:
+        """The power spectrum at angular frequencies. Over all real ω it sums to the variance."""
+        return self._curve(spectrum.power, "a spectrum", omega)
+
+    def autocovariance(self, lags: ArrayLike) -> Named:
+        """Each name's covariance with itself a lag earlier."""
+        return self._curve(spectrum.autocovariance, "an autocorrelation in one lag", lags)
+
+    def autocorrelation(self, lags: ArrayLike) -> Named:
+        """The autocovariance divided by the variance."""
+        variance = self._variance
+        inverse = jnp.where(
+            variance.array > 0, 1 / jnp.where(variance.array > 0, variance.array, 1), jnp.nan
+        )
+        return scaled(self.autocovariance(lags), variance.like(inverse))
+
+    def peak(self, name: str) -> Peak:
+        """The highest point of a spectrum: `frequency`, `power`, and `gain` over ω = 0."""
+        process, row = self._process("a spectrum"), self._variance.position(name)
+        process = process._replace(readout=process.readout[..., row : row + 1, :])
+        return self._over_members(_peak)(process)
+
+    def sample(self, ts: ArrayLike | None = None, *, key: PRNGKeyArray, n: int = 1) -> Ensemble:
+        """Paths of the linear Langevin equation, in exact steps whose cost ignores the volume.
+
+        Stationary paths start from the stationary distribution and need `ts`. A time course is
+        sampled at its own times.
+        """
+        self._require_single()
+        if (ts is None) == (self.ts is None):
+            raise ModelError("stationary noise needs ts to sample at; a time course has its own")
+        times = as_times(self.ts if ts is None else ts)  # pyright: ignore[reportArgumentType]
+        mean = self._mean.select(self._variance.names).array
+        values = mean + paths.fluctuations(self._dynamics, times, as_key(key), as_count(n))
+        named, title = self._variance.like(values), f"{self.method} Langevin paths"
+        return Ensemble(times, jnp.zeros(n, int), self.units, self.status, named, None, title)
+
+    def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
+        if self.ts is not None:
+            return super().as_start()
+        species = self._reduction.species
+        embed = np.array([[a == b for b in self.species] for a in species], float)
+        return self._mean.select(species), embed @ self.covariance @ embed.T, self.units
+
+    def _rescaled(self, factors: Named) -> Self:
+        readout = self._dynamics.readout
+        column = aligned(factors, self._variance.names, readout.ndim - 1)[..., None]
+        return dataclasses.replace(
+            self,
+            units=self.units.after(factors),
+            _mean=scaled(self._mean, factors),
+            _variance=scaled(self._variance, factors, 2),
+            _dynamics=self._dynamics._replace(readout=readout * column),
+        )
+
+    def _title(self) -> str:
+        return f"{self.method}, {'stationary' if self.ts is None else 'along a time course'}"
+
+    def _table(self) -> "pd.DataFrame":
+        mean = self._mean.select(self._variance.names)
+        columns = {"mean": mean, "variance": self._variance, "fano": self.fano, "cv": self.cv}
+        return tables.statistics(self.ts, columns)
+
+    def _notes(self) -> list[str]:
+        notes = accumulation_note(self.accumulating)
+        if self.fast:
+            eps1, eps2 = self.separation
+            notes.append(f"Fast: {listing(self.fast)} (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})")
+        return notes
+
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw bars of the Fano factors, or the mean along time with a band of ± one sd."""
+        self._require_single()
+        names = plots.chosen(names, self._variance.names)
+        if self.ts is None:
+            return plots.bars(self.fano.select(names), ax, f"Fano factor ({self.method})")
+        return plots.time_course(self.ts, self._mean.select(names), ax, "mean ± sd", self.sd)
+
+
+_peak = jax.jit(spectrum.peak)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _along(function: Callable[[Process, Array], Array], process: Process, points: Array) -> Array:
+    values = jax.lax.map(lambda x: function(process, x), points.ravel(), batch_size=256)
+    return values.reshape(*points.shape, len(process.readout))

@@ -1,0 +1,142 @@
+"""The Gaussian noise of one reduction, at the steady state or along a time course."""
+
+import functools
+from collections.abc import Mapping
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from mesokin.deterministic.integrate import integrate
+from mesokin.deterministic.steady import without_stationary_value
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.noise.flow import NoiseFlow
+from mesokin.noise.paths import Dynamics
+from mesokin.noise.reduction import Linearisation, Reduction
+from mesokin.noise.result import Noise
+from mesokin.noise.spectrum import Process
+from mesokin.numerics.linalg import congruence
+from mesokin.numerics.lyapunov import is_stable
+from mesokin.results.start import Start, start_moments
+from mesokin.results.status import Status, blank_unless_ok, first_failure
+from mesokin.results.units import Units
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def stationary(
+    reduction: Reduction, net: Network, levels: Float[Array, " species"], status: Int[Array, ""]
+) -> Noise:
+    """The noise about the full network's steady `levels`, which were found with `status`."""
+    kinetics, slow = net.kinetics(), reduction.slow
+    local = reduction.linearise(kinetics, levels)
+    pick, link = slow.coordinates_at(levels)
+    pick, link = pick[:, slow.members], link[slow.members]
+    mean, readout = _read(reduction, kinetics, levels)
+    source = congruence(pick, local.diffusion) / kinetics.volume
+    process = Process.stationary(pick @ local.jacobian @ link, source, readout @ link)
+    status = first_failure(
+        status,
+        (_has_negative_rate(local, local.rates), Status.NEGATIVE),
+        (~is_stable(local.fast_jacobian), Status.FAST_UNSTABLE),
+        (~jnp.isfinite(process.covariance).all(), Status.UNSTABLE),
+    )
+    variance = jnp.sum((process.readout @ process.covariance) * process.readout, axis=1)
+    covariance = congruence(link, process.covariance)
+    return _noise(reduction, kinetics, None, status, (mean, variance, covariance, local, process))
+
+
+@eqx.filter_jit
+def time_course(
+    reduction: Reduction,
+    net: Network,
+    ts: Float[Array, " times"],
+    start: Start,
+    rtol: float,
+    max_steps: int | None,
+) -> Noise:
+    """The noise from t = 0. Fast species begin at their quasi-steady state."""
+    kinetics, slow = net.kinetics(), reduction.slow.members
+    flow = NoiseFlow(kinetics, reduction)
+    levels, covariance = start_moments(kinetics, start)
+    initial = flow.join(levels, kinetics.volume * covariance[np.ix_(slow, slow)])
+    course = integrate(flow, initial, ts, rtol=rtol, max_steps=max_steps)
+
+    def at(state: Array, t: Array, parameters: Named) -> tuple:
+        levels, spread = flow.split(state)
+        covariance = (spread + spread.T) / (2 * kinetics.volume)
+        mean, readout = _read(reduction, kinetics, levels, t, parameters)
+        variance = jnp.sum((readout @ covariance) * readout, axis=1)
+        local = reduction.linearise(kinetics, levels, t, parameters)
+        # Rounding can leave the variance of a species that has died out just below zero.
+        variance = jnp.where(variance < 0, 0 * variance, variance)
+        return mean, variance, covariance, local, readout
+
+    *parts, local, readout = jax.vmap(at)(course.states, ts, course.parameters)
+    status = first_failure(
+        course.status,
+        (
+            _has_negative_rate(local, jnp.append(local.rates, kinetics.rates(levels))),
+            Status.NEGATIVE,
+        ),
+        (~jax.vmap(is_stable)(local.fast_jacobian).all(), Status.FAST_UNSTABLE),
+    )
+    dynamics = Dynamics(flow, course.states, course.parameters, readout)
+    return _noise(reduction, kinetics, ts, status, (*parts, local, dynamics))
+
+
+def _has_negative_rate(local: Linearisation, typical: Array) -> Array:
+    return jnp.any(local.rates < -1e-9 * jnp.abs(typical).max(initial=0.0) - 1e-200)
+
+
+def _outputs(reduction: Reduction) -> tuple[dict[str, str], dict[str, str]]:
+    """The names that have no mean and those that have no variance, each with the reason."""
+    structure, fast = reduction.structure, set(reduction.fast_names)
+    no_mean = without_stationary_value(structure) if reduction.stationary else {}
+    reason = f"and the {reduction.method} gives the noise of slow species only: use lna"
+    no_variance = dict.fromkeys(reduction.fast_names, f"is a fast species, {reason}")
+    for name in structure.formulas:
+        if not fast.isdisjoint(structure.reads([name])):
+            no_variance[name] = f"depends on a fast species, {reason}"
+    return no_mean, no_variance | no_mean
+
+
+def _named(reduction: Reduction, values: Array, absent: dict[str, str]) -> Named:
+    names = [name for name in reduction.structure.outputs if name not in absent]
+    return Named(names, values, tuple(absent.items()))
+
+
+def _read(
+    reduction: Reduction,
+    kinetics: Kinetics,
+    levels: Float[Array, " species"],
+    t: ArrayLike = 0.0,
+    overrides: Mapping[str, Array] | None = None,
+) -> tuple[Array, Float[Array, "names slow"]]:
+    """The means, and how the names that have a variance respond to the slow species."""
+    with_mean, with_variance = (_named(reduction, levels, x).names for x in _outputs(reduction))
+    readout = jax.jacfwd(lambda x: kinetics.read(with_variance, x, t, overrides))(levels)
+    return kinetics.read(with_mean, levels, t, overrides), readout[:, reduction.slow.members]
+
+
+def _noise(
+    reduction: Reduction, kinetics: Kinetics, ts: Array | None, status: Array, parts: tuple
+) -> Noise:
+    mean, variance, covariance, local, dynamics = blank_unless_ok(parts, status)
+    no_mean, no_variance = _outputs(reduction)
+    mean = _named(reduction, mean, no_mean)
+    return Noise(
+        ts=ts,
+        units=Units.of(kinetics, mean.names),
+        status=status,
+        _mean=mean,
+        _variance=_named(reduction, variance, no_variance),
+        _covariance=covariance,
+        _local=local,
+        _volume=kinetics.volume,
+        _dynamics=dynamics,
+        _reduction=reduction,
+    )

@@ -1,0 +1,61 @@
+"""A cheap random stream for each run.
+
+A stream is one 64-bit counter, stepped by the golden ratio and scrambled by the SplitMix64
+finaliser (Steele, Lea and Flood 2014). Runs start at places drawn from the user's key, so of N
+numbers used in all, a fraction of about N / 2^64 is shared between runs.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt64
+
+Stream = UInt64[Array, "*lanes"]
+
+_GOLDEN = 0x9E3779B97F4A7C15
+_ONE = np.uint64(0x3FF << 52)
+_ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.uint64)
+
+
+def seed(key: PRNGKeyArray) -> Stream:
+    """The stream that starts from a key."""
+    return jax.random.bits(key, (), jnp.uint64)
+
+
+def skip(stream: Stream, words: int, where: ArrayLike = True) -> Stream:
+    """The stream `words` numbers further on, in the lanes that `where` marks."""
+    return stream + jnp.where(where, np.uint64(words * _GOLDEN % 2**64), np.uint64(0))
+
+
+def uniform(stream: Stream, word: int = 0) -> Float[Array, "*lanes"]:
+    """The stream's `word`-th number: uniform with 52 random bits, and never 0 or 1."""
+    z = stream + np.uint64(word * _GOLDEN % 2**64)
+    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+    return _as_float(((z ^ (z >> 31)) >> 12) | _ONE) - (1 - 2.0**-53)
+
+
+def exponential(stream: Stream, word: int = 0) -> Float[Array, "*lanes"]:
+    """The stream's `word`-th number, exponential with mean 1."""
+    return -_log(uniform(stream, word))
+
+
+def _log(x: Array) -> Array:
+    """The logarithm of a positive number, to 1e-13. Unlike XLA's in float64, it vectorises."""
+    # Split x into 2^exponent times a mantissa between √½ and √2, and sum the series of atanh.
+    bits = lax.bitcast_convert_type(x, jnp.uint64) + (_ONE - _ROOT_HALF)
+    exponent = _as_float((bits >> 52) | np.uint64(0x433 << 52)) - (2.0**52 + 1023)
+    mantissa = _as_float((bits & np.uint64(2**52 - 1)) + _ROOT_HALF)
+    s = (mantissa - 1) / (mantissa + 1)
+    s2 = s * s
+    s4 = s2 * s2
+    low = (2 + s2 * (2 / 3)) + s4 * (2 / 5 + s2 * (2 / 7))
+    high = (2 / 9 + s2 * (2 / 11)) + s4 * (2 / 13 + s2 * (2 / 15))
+    return exponent * math.log(2) + s * (low + (s4 * s4) * high)
+
+
+def _as_float(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float64)

@@ -1,0 +1,75 @@
+"""The measures of noise that follow from a mean and a variance, and their standard errors."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from mesokin.network.named import Named
+from mesokin.results.units import Convertible, aligned
+
+
+class Errors(NamedTuple):
+    """The standard error of each statistic of a sample."""
+
+    mean: Named
+    variance: Named
+    fano: Named
+    cv: Named
+
+
+class Moments(Convertible):
+    """For a result that has `mean`, `variance` and `units`."""
+
+    @property
+    def mean(self) -> Named:
+        raise NotImplementedError
+
+    @property
+    def variance(self) -> Named:
+        raise NotImplementedError
+
+    @property
+    def sd(self) -> Named:
+        """The standard deviation."""
+        variance = self.variance
+        # The root has no derivative at zero, where a sharp start puts every variance.
+        zero = variance.array == 0
+        return variance.like(jnp.sqrt(jnp.where(zero, 1.0, variance.array)) * ~zero)
+
+    @property
+    def fano(self) -> Named:
+        """The variance of the molecule count over its mean: 1 for a Poisson distribution."""
+        variance = self.variance
+        molecules = aligned(self.units.molecules, variance.names, variance.array.ndim)
+        return self._over_mean(variance.like(molecules * variance.array))
+
+    @property
+    def cv(self) -> Named:
+        """The standard deviation over the mean."""
+        return self._over_mean(self.sd)
+
+    def _over_mean(self, values: Named) -> Named:
+        return values.like(ratio(values.array, self.mean.select(values.names).array))
+
+    def _errors(self, of_mean: Array, of_variance: Array, between: Array) -> Errors:
+        """By the delta method, from the sampling (co)variances of the mean and the variance."""
+        mean, variance = self.mean.array, self.variance.array
+
+        def relative(power: float) -> Array:
+            square = (
+                power**2 * ratio(of_variance, variance**2, 0.0)
+                - 2 * power * ratio(between, mean * variance, 0.0)
+                + ratio(of_mean, mean**2)
+            )
+            return jnp.sqrt(jnp.maximum(square, 0.0))
+
+        spreads = (jnp.sqrt(jnp.maximum(x, 0.0)) for x in (of_mean, of_variance))
+        fano, cv = jnp.abs(self.fano.array) * relative(1.0), jnp.abs(self.cv.array) * relative(0.5)
+        return Errors(*map(self.mean.like, (*spreads, fano, cv)))
+
+
+def ratio(top: Array, bottom: Array, undefined: float = jnp.nan) -> Array:
+    """`top / bottom`, where a zero below spoils neither the other entries nor their gradients."""
+    zero = bottom == 0
+    return top / jnp.where(zero, 1.0, bottom) * ~zero + jnp.where(zero, undefined, 0.0)

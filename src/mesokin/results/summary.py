@@ -1,0 +1,170 @@
+"""Statistics of an ensemble whose runs were not kept."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.errors import unknown_name
+from mesokin.network.named import Named
+from mesokin.results import plots, tables
+from mesokin.results.moments import Errors, Moments
+from mesokin.results.result import Result
+from mesokin.results.units import Units, aligned
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+    from matplotlib.axes import Axes
+
+
+class Tally(NamedTuple):
+    """Sums over some runs, from which those of all runs can be merged without loss.
+
+    Attributes:
+        weight: The number of runs, carrying the derivative of their likelihood.
+        central: The sums of the second, third and fourth powers about the mean.
+        bins: The runs in each bin, with one more bin at each end for those outside the edges.
+    """
+
+    weight: Float[Array, "times 1"]
+    mean: Float[Array, "times names"]
+    central: tuple[Float[Array, "times names"], ...]
+    bins: dict[str, Float[Array, "times bins"]]
+    firings: Int[Array, ""]
+
+
+def tally(
+    values: Named,
+    log_weight: Float[Array, "runs times"],
+    firings: Int[Array, " runs"],
+    counted: Bool[Array, " runs"],
+    edges: Mapping[str, np.ndarray],
+) -> Tally:
+    """The tally of the `counted` runs."""
+    weights = jnp.where(counted[:, None], jnp.exp(log_weight), 0.0)
+    samples, weight = jnp.where(counted[:, None, None], values.array, 0.0), weights.sum(0)[:, None]
+    mean = jnp.sum(weights[..., None] * samples, axis=0) / jnp.where(weight == 0, 1.0, weight)
+    central = tuple(jnp.sum(weights[..., None] * (samples - mean) ** p, axis=0) for p in (2, 3, 4))
+    times = np.arange(weights.shape[1])
+    bins = {
+        name: jnp.zeros((len(times), len(cuts) + 1))
+        .at[times, jnp.searchsorted(cuts, values[name], side="right")]
+        .add(weights)
+        for name, cuts in edges.items()
+    }
+    return Tally(weight, mean, central, bins, jnp.sum(firings * counted))
+
+
+def merge(a: Tally, b: Tally) -> Tally:
+    """The tally of both sets of runs."""
+    weight = a.weight + b.weight
+    mean = a.mean + (b.mean - a.mean) * b.weight / jnp.where(weight == 0, 1.0, weight)
+
+    def recentred(part: Tally) -> tuple[Array, ...]:
+        d, (m2, m3, m4) = part.mean - mean, part.central
+        return (
+            m2 + part.weight * d**2,
+            m3 + 3 * d * m2 + part.weight * d**3,
+            m4 + 4 * d * m3 + 6 * d**2 * m2 + part.weight * d**4,
+        )
+
+    central, bins = jax.tree.map(jnp.add, (recentred(a), a.bins), (recentred(b), b.bins))
+    return Tally(weight, mean, central, bins, a.firings + b.firings)
+
+
+class Histogram(NamedTuple):
+    """The fraction of runs in each bin [left, right) at each time, and outside all of them."""
+
+    edges: Float[Array, " bins+1"]
+    fractions: Float[Array, "times bins"]
+    below: Float[Array, " times"]
+    above: Float[Array, " times"]
+
+
+class Summary(Result, Moments):
+    """The mean, variance and histograms of an ensemble at each output time.
+
+    Attributes:
+        ts: The output times.
+        n: The number of runs.
+    """
+
+    ts: Float[Array, " times"]
+    units: Units
+    status: Int[Array, ""]
+    _tally: Tally
+    _edges: dict[str, Float[Array, " edges"]]
+    n: int = eqx.field(static=True)
+    method: str = eqx.field(static=True)
+
+    @property
+    def mean(self) -> Named:
+        """The mean over the runs at each time."""
+        return self.units.molecules.like(self._tally.mean)
+
+    @property
+    def variance(self) -> Named:
+        """The unbiased sample variance at each time."""
+        correction = self.n / (self.n - 1) if self.n > 1 else jnp.nan
+        return self.mean.like(self._tally.central[0] / self._tally.weight * correction)
+
+    @property
+    def stderr(self) -> Errors:
+        """The standard errors of `mean`, `variance`, `fano` and `cv`, under those names."""
+        m2, m3, m4 = (x / self._tally.weight for x in self._tally.central)
+        return self._errors(*(x / (self.n - 1) for x in (m2, m4 - m2**2, m3)))
+
+    @property
+    def firings(self) -> Int[Array, ""]:
+        """The reactions fired in all runs together."""
+        return self._tally.firings
+
+    def histogram(self, name: str) -> Histogram:
+        """The histogram that was asked for."""
+        if name not in self._edges:
+            raise unknown_name(name, self._edges, "histogram")
+        fractions = self._tally.bins[name] / self._tally.weight
+        return Histogram(
+            self._edges[name], fractions[..., 1:-1], fractions[..., 0], fractions[..., -1]
+        )
+
+    def _rescaled(self, factors: Named) -> Self:
+        old, factor = self._tally, aligned(factors, factors.names, self._tally.mean.ndim)
+        central = tuple(x * factor**p for p, x in enumerate(old.central, start=2))
+        return dataclasses.replace(
+            self,
+            units=self.units.after(factors),
+            _tally=old._replace(mean=old.mean * factor, central=central),
+            _edges={name: cuts * factors[name][..., None] for name, cuts in self._edges.items()},
+        )
+
+    def _title(self) -> str:
+        return f"{self.method}: {self.n:,} runs"
+
+    def _table(self) -> "pd.DataFrame":
+        return tables.statistics(self.ts, {"mean": self.mean, "variance": self.variance})
+
+    def to_xarray(self) -> "xr.Dataset":
+        """The mean and variance as a dataset over the dimensions `statistic` and `time`."""
+        import xarray as xr
+
+        self._require_single()
+        both = {
+            k: (("statistic", "time"), np.array([v, self.variance[k]]))
+            for k, v in self.mean.items()
+        }
+        return xr.Dataset(
+            both, coords={"statistic": ["mean", "variance"], "time": np.asarray(self.ts)}
+        )
+
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw the mean with a band of one standard deviation."""
+        self._require_single()
+        mean = self.mean.select(plots.chosen(names, self.mean.names))
+        return plots.time_course(self.ts, mean, ax, "mean ± sd", self.sd)

@@ -1,0 +1,1 @@
+"""Exact and approximate simulation of ensembles, and its gradients."""

@@ -1,0 +1,298 @@
+"""A block of lanes working through a chunk of runs: steps in a tight loop, then a service."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.numerics.streams import Stream
+from mesokin.numerics.tracing import in_any_member, largest_of_members
+from mesokin.results.status import Status, first_failure
+from mesokin.simulation import score as scores
+from mesokin.simulation.lanes import Lanes, overrides_at, select
+from mesokin.simulation.layout import Layout
+from mesokin.simulation.method import Method
+from mesokin.simulation.model import Model, pack, unpack
+from mesokin.simulation.modes import change_mode, fresh_mode
+
+# A run that needs more firings than this would take half a day or more on any device.
+ASTRONOMICAL = 1e11
+_MOST_STEPS_UNSERVED = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that shapes the compiled code of a block.
+
+    Attributes:
+        lanes: The runs in progress at once.
+        depth: The most runs that one lane does in turn.
+        recorded: The species to record.
+        fixed_steps: The steps between services. None lets the block tune them, which suits a
+            CPU; a GPU needs a fixed number, or it would ask the host after every step.
+        scored: Whether runs carry their score.
+    """
+
+    layout: Layout
+    method: Method
+    lanes: int
+    depth: int
+    recorded: tuple[int, ...]
+    fixed_steps: int | None = None
+    scored: bool = False
+
+    @property
+    def capacity(self) -> int:
+        return self.lanes * self.depth
+
+
+class Chunk(NamedTuple):
+    """The runs that a block is to do. What differs between runs has a last axis of runs."""
+
+    model: Model
+    counts: Float[Array, "species *runs"]
+    streams: Stream
+    size: Int[Array, ""]
+    ts: Float[Array, " times"]
+    status: Int[Array, ""]
+
+
+class Records(NamedTuple):
+    """What the runs leave at each output time."""
+
+    counts: Float[Array, "*runs_and_times recorded"]
+    parameters: Float[Array, "*runs_and_times assigned"]
+    score: Float[Array, "*runs_and_times size"]
+
+
+class Outcome(NamedTuple):
+    """A finished chunk.
+
+    Attributes:
+        log_weight: Zero. Under differentiation its derivative is the score.
+        score: The score, and the derivative of the assigned parameters, if runs carried them.
+    """
+
+    counts: Float[Array, "runs times recorded"]
+    parameters: Float[Array, "runs times assigned"]
+    log_weight: Float[Array, "runs times"]
+    score: Any
+    firings: Any
+    status: Any
+
+
+class Block(NamedTuple):
+    """A chunk under way.
+
+    Attributes:
+        model: The model of each lane's present run.
+        run: Each lane's present run. It is past the chunk's size when the lane has finished.
+        slot: The next output of that run.
+        steps: How many steps to take before the next service.
+    """
+
+    lanes: Lanes
+    model: Model
+    run: Int[Array, " lanes"]
+    slot: Int[Array, " lanes"]
+    records: Records
+    firings: Int[Array, " runs"]
+    steps: Float[Array, ""]
+    status: Int[Array, ""]
+
+
+def begin(plan: Plan, chunk: Chunk) -> Block:
+    """A block with the first run of each lane at t = 0."""
+    run, slot = jnp.arange(plan.lanes, dtype=jnp.int32), jnp.zeros(plan.lanes, jnp.int32)
+    model, lanes = _fresh_lanes(plan, chunk, run)
+    rows = plan.capacity * len(chunk.ts)
+    records = jax.tree.map(lambda x: jnp.zeros((rows, x.shape[1])), _record(plan, model, lanes))
+    firings = jnp.zeros(plan.capacity, int)
+    return Block(lanes, model, run, slot, records, firings, jnp.array(4.0), chunk.status)
+
+
+def unfinished(chunk: Chunk, block: Block) -> Bool[Array, ""]:
+    """Whether there are runs left to do."""
+    return jnp.any(block.run < chunk.size) & (block.status == Status.OK)
+
+
+def progress(plan: Plan, chunk: Chunk, block: Block) -> Float[Array, ""]:
+    """The runs done, counting those in progress by their clocks."""
+    partial = jnp.nan_to_num(jnp.minimum(block.lanes.t, block.lanes.stop) / chunk.ts[-1])
+    return jnp.sum(block.run // plan.lanes + jnp.where(block.run < chunk.size, partial, 0.0))
+
+
+def advance(plan: Plan, chunk: Chunk, block: Block, budget: Int[Array, ""]) -> Block:
+    """Work until the chunk is done or about `budget` steps are spent. No run depends on it."""
+    cost = plan.method.service_cost(plan.layout)
+
+    def cycle(state: tuple[Block, Array]) -> tuple[Block, Array]:
+        block, spent = state
+        step = plan.method.stepper(block.model, block.lanes, chunk.ts[-1])
+        steps = plan.fixed_steps or largest_of_members(block.steps.astype(int))
+        lanes = lax.fori_loop(0, steps, lambda _, lanes: step(lanes), block.lanes)
+        return serve(plan, chunk, block._replace(lanes=lanes)), spent + steps + int(cost)
+
+    def going(state: tuple[Block, Array]) -> Array:
+        return in_any_member(unfinished(chunk, state[0]) & (state[1] < budget))
+
+    block, _ = lax.while_loop(going, cycle, (block, jnp.array(0)))
+    audit = _audit(chunk, block) if plan.method.fires_singly else Status.OK
+    return block._replace(status=first_failure(block.status, audit))
+
+
+def outcome(plan: Plan, chunk: Chunk, block: Block) -> Outcome:
+    """The records of a block that has finished, run by run."""
+    shape = (plan.capacity, len(chunk.ts))
+    counts, parameters, score = (x.reshape(*shape, x.shape[1]) for x in block.records)
+    score = score.reshape(
+        *shape, 1 + parameters.shape[2], score.shape[2] // (1 + parameters.shape[2])
+    )
+    whole = plan.layout.whole[np.array(plan.recorded, int)]
+    status = first_failure(block.status, (jnp.any(whole & (counts > 2.0**53)), Status.OVERFLOW))
+    scored = (score[:, :, 0], score[:, :, 1:]) if plan.scored else None
+    return Outcome(counts, parameters, jnp.zeros(shape), scored, block.firings, status)
+
+
+def serve(plan: Plan, chunk: Chunk, block: Block) -> Block:
+    """Attend to the lanes that have reached their stop."""
+    lanes, model, times = block.lanes, block.model, len(chunk.ts)
+    live = block.run < chunk.size
+    arrived = live & (lanes.t >= lanes.stop)
+    status = first_failure(block.status, (jnp.isnan(lanes.t).any(), Status.BAD_PROPENSITY))
+    if plan.scored:
+        none = jnp.full_like(lanes.reaction, plan.layout.none)
+        score = select(arrived, scores.accrue(model, lanes, lanes.stop, none), lanes.score)
+        lanes = lanes._replace(score=score)
+    ready = arrived
+    if lanes.mode is not None:
+        due = arrived & (lanes.mode.halted | (lanes.stop >= lanes.mode.until))
+        change = functools.partial(_change_mode, plan, chunk.ts[-1], model, due)
+        lanes, verdict = lax.cond(
+            in_any_member(due.any()), change, lambda x: (x, jnp.int32(0)), lanes
+        )
+        ready, status = arrived & ~due, first_failure(status, verdict)
+
+    # Every lane writes to its next output; one that is not there yet will write again.
+    rows = jnp.where(live, block.run * times + block.slot, plan.capacity * times)
+    records = jax.tree.map(
+        lambda store, values: store.at[rows].set(values, mode="drop") if values.size else store,
+        block.records,
+        _record(plan, model, lanes),
+    )
+    slot = block.slot + ready
+    stop = chunk.ts[jnp.minimum(slot, times - 1)]
+    if lanes.mode is not None:
+        stop = jnp.where(lanes.mode.halted, lanes.stop, jnp.minimum(stop, lanes.mode.until))
+    block = block._replace(
+        lanes=lanes._replace(stop=jnp.where(live & (status == Status.OK), stop, -jnp.inf)),
+        slot=slot,
+        records=None,
+        steps=_tuned(plan, block.steps, arrived.sum() / jnp.maximum(live.sum(), 1)),
+        status=status,
+    )
+    refill = functools.partial(_refill, plan, chunk)
+    block = lax.cond(in_any_member(jnp.any(slot == times)), refill, lambda x: x, block)
+    return block._replace(records=records)
+
+
+def _tuned(plan: Plan, steps: Array, arrived: Array) -> Array:
+    """The steps that balance the cost of a service against lanes idling until the next one.
+
+    With F steps between stops, K steps per service waste K / 2F by idling and cost / K by serving.
+    The best K is √(2 cost F), and the fraction that `arrived` estimates K / F.
+    """
+    cost = plan.method.service_cost(plan.layout)
+    best = jnp.sqrt(2 * cost * steps / (arrived + 1e-3))
+    return jnp.clip(jnp.sqrt(best * steps), 1.0, _MOST_STEPS_UNSERVED)
+
+
+def _record(plan: Plan, model: Model, lanes: Lanes) -> Records:
+    def flat_score(score: scores.Score) -> Array:
+        return jnp.append(scores.flat(score.gradient), score.assigned)
+
+    nothing = jnp.zeros((plan.lanes, 0))
+    return Records(
+        unpack(lanes.counts, plan.recorded).T,
+        nothing if lanes.mode is None else lanes.mode.triggers.parameters.array.T,
+        jax.vmap(flat_score, -1)(lanes.score) if plan.scored else nothing,
+    )
+
+
+def _fresh_lanes(plan: Plan, chunk: Chunk, run: Int[Array, " lanes"]) -> tuple[Model, Lanes]:
+    def of_run(x: Array) -> Array:
+        return jnp.take(x, run, axis=-1, mode="clip")
+
+    model, zeros = chunk.model, jnp.zeros(plan.lanes)
+    if model.varied:
+        model = dataclasses.replace(model, numbers=jax.tree.map(of_run, model.numbers))
+    counts = of_run(chunk.counts) if chunk.counts.ndim == 2 else chunk.counts[:, None] + zeros
+    counts = pack(plan.layout, counts)
+    lanes = Lanes(
+        counts=counts,
+        t=zeros,
+        reaction=jnp.full(plan.lanes, plan.layout.none, jnp.int32),
+        stop=jnp.where(run < chunk.size, 0.0 if plan.layout.has_modes else chunk.ts[0], -jnp.inf),
+        stream=of_run(chunk.streams),
+        firings=jnp.zeros(plan.lanes, int),
+        mode=model.per_lane(fresh_mode, counts) if plan.layout.has_modes else None,
+        memory=None,
+        score=model.per_lane(lambda one, _: scores.fresh_score(one), run) if plan.scored else None,
+    )
+    return model, lanes._replace(memory=plan.method.fresh_memory(model, lanes))
+
+
+def _refill(plan: Plan, chunk: Chunk, block: Block) -> Block:
+    """Give each lane that has made its last output its next run."""
+    done = block.slot == len(chunk.ts)
+    firings = block.firings.at[jnp.where(done, block.run, plan.capacity)].set(
+        block.lanes.firings, mode="drop"
+    )
+    run = block.run + plan.lanes * done.astype(jnp.int32)
+    model, fresh = _fresh_lanes(plan, chunk, run)
+    lanes = select(done, fresh, block.lanes)
+    return block._replace(
+        lanes=lanes, model=model, run=run, slot=block.slot * ~done, firings=firings
+    )
+
+
+def _change_mode(
+    plan: Plan, horizon: Array, model: Model, due: Bool[Array, " lanes"], lanes: Lanes
+) -> tuple[Lanes, Int[Array, ""]]:
+    # Lanes that are not due still go through the motions, at a time that ends any search at once.
+    now = jnp.where(due, lanes.stop, horizon)
+    counts, mode, score, ends, status = model.per_lane(
+        functools.partial(change_mode, horizon), lanes.counts, now, lanes.mode, lanes.score
+    )
+    # Waiting times have no memory, so the pending reaction is dropped and drawn afresh.
+    changed = lanes._replace(
+        counts=counts,
+        t=jnp.where(ends, jnp.inf, now),
+        reaction=jnp.full_like(lanes.reaction, plan.layout.none),
+        mode=mode,
+        score=score,
+    )
+    changed = changed._replace(memory=plan.method.renewed_memory(model, changed))
+    return select(due, changed, lanes), jnp.max(status * due)
+
+
+def _audit(chunk: Chunk, block: Block) -> Int[Array, ""]:
+    """Fail the runs that could never finish. Under a transform nothing else would stop them."""
+    lanes, model = block.lanes, block.model
+    t = jnp.minimum(lanes.t, lanes.stop)
+
+    def total(model: Model, counts: Any, mode: Any, t: Array) -> Array:
+        table = model.tabled(counts).sum() if model.layout.sparse else 0.0
+        return sum(model.unrolled(counts, t, overrides_at(mode, t)), jnp.zeros(()) + table)
+
+    ahead = model.per_lane(total, lanes.counts, lanes.mode, t) * (chunk.ts[-1] - t)
+    molecules = jnp.sum(jnp.abs(chunk.counts.T) * np.asarray(model.layout.whole), axis=-1).max()
+    # An opening burst is fast too, but it is over once it has used up its molecules.
+    lasting = (lanes.firings > 1e6 + 10 * molecules) | (molecules > ASTRONOMICAL)
+    hopeless = (block.run < chunk.size) & (ahead > 100 * ASTRONOMICAL) & lasting
+    return first_failure((hopeless.any(), Status.TOO_MANY_FIRINGS))

@@ -1,0 +1,114 @@
+"""What is kept of each chunk of runs: the paths, or statistics that do not grow with their number."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from mesokin.errors import ModelError, unknown_name
+from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.named import Named
+from mesokin.network.structure import Structure
+from mesokin.results.summary import Tally, tally
+from mesokin.simulation.block import Outcome, Plan
+from mesokin.simulation.runs import Runs
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Streamed:
+    """For `keep=`: keep moments and histograms only, so that memory does not grow with n.
+
+    ```python
+    Streamed(["M", "P"], histograms={"P": np.arange(-0.5, 200)})
+    ```
+
+    Args:
+        names: The species and formulas to keep moments of. By default, all.
+        histograms: Bin edges, in model units, for some of them.
+    """
+
+    names: tuple[str, ...] | None
+    histograms: tuple[tuple[str, tuple[float, ...]], ...]
+
+    def __init__(
+        self,
+        names: Iterable[str] | str | None = None,
+        histograms: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        bins = {name: np.asarray(edges, float) for name, edges in (histograms or {}).items()}
+        for name, edges in bins.items():
+            if edges.ndim != 1 or edges.size < 2 or not np.all(np.diff(edges) > 0):
+                raise ModelError(f"the histogram of {name} needs two or more increasing bin edges")
+        names = None if names is None else tuple(dict.fromkeys((*_as_names(names), *bins)))
+        object.__setattr__(self, "names", names)
+        object.__setattr__(self, "histograms", tuple((k, tuple(v)) for k, v in bins.items()))
+
+
+Keep = Iterable[str] | str | Streamed | None
+
+
+class Kept(NamedTuple):
+    """`keep=`, checked against a network."""
+
+    names: tuple[str, ...]
+    streamed: Streamed | None
+
+
+class Paths(NamedTuple):
+    """The kept values of some runs."""
+
+    values: Float[Array, "runs times names"]
+    log_weight: Float[Array, "runs times"]
+    firings: Int[Array, " runs"]
+
+
+def _as_names(names: Iterable[str] | str) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def checked_keep(structure: Structure, keep: Keep) -> Kept:
+    streamed = keep if isinstance(keep, Streamed) else None
+    names = keep.names if isinstance(keep, Streamed) else keep
+    names = structure.outputs if names is None else tuple(dict.fromkeys(_as_names(names)))
+    known = dict.fromkeys((*structure.outputs, *structure.assigned))
+    for name in (*names, *dict(streamed.histograms if streamed else ())):
+        if name not in known:
+            raise unknown_name(name, known)
+    if not names:
+        raise ModelError("keep names nothing: leave it out to keep every species")
+    return Kept(names, streamed)
+
+
+def recorded_species(structure: Structure, kept: Kept) -> tuple[int, ...]:
+    """The species from which the kept names can be computed."""
+    read = structure.reads(kept.names)
+    return tuple(i for i, name in enumerate(structure.species) if name in read)
+
+
+def condense(plan: Plan, kept: Kept, runs: Runs, outcome: Outcome) -> Paths | Tally:
+    """The part of a chunk's outcome that is kept, in model units."""
+    structure, ts = plan.layout.structure, runs.chunk.ts
+    recorded = [structure.species[i] for i in plan.recorded]
+
+    def read(kinetics: Kinetics, counts: Array, parameters: Array, t: Array) -> Array:
+        species = Named(
+            recorded, counts / kinetics.molecules_per_unit[np.array(plan.recorded, int)]
+        )
+        if tuple(recorded) == kept.names:
+            return species.array
+        scope = kinetics.scope(species, t, Named(structure.assigned, parameters))
+        return stack_values(kept.names, scope, species)
+
+    along_time = jax.vmap(read, (None, 0, 0, 0))
+    along_runs = jax.vmap(along_time, (0 if runs.chunk.model.varied else None, 0, 0, None))
+    values = along_runs(runs.kinetics, outcome.counts, outcome.parameters, ts)
+    log_weight = outcome.log_weight + runs.log_density[:, None]
+    if kept.streamed is None:
+        return Paths(values, log_weight, outcome.firings)
+    counted = jnp.arange(plan.capacity) < runs.chunk.size
+    histograms = {name: np.array(edges) for name, edges in kept.streamed.histograms}
+    return tally(Named(kept.names, values), log_weight, outcome.firings, counted, histograms)

@@ -1,0 +1,77 @@
+"""The state of the runs in progress, one to a lane. Lanes are the last axis of every array.
+
+Lanes run out of step. Each takes steps until its clock passes its own `stop`, and then idles
+until the block serves it: records an output, fires an event, or starts its next run.
+"""
+
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.network.input import Piece
+from mesokin.network.triggers import Triggers
+from mesokin.numerics.streams import Stream
+from mesokin.simulation.model import Counts
+
+Tree = TypeVar("Tree")
+
+
+class Mode(NamedTuple):
+    """All that holds still between two stops.
+
+    Attributes:
+        until: When it next has to change, at the latest.
+        halted: Whether it has to change before the lane takes another step.
+        triggers: The events' memory, and the parameters that they assign.
+        pieces: The present stretch of each input.
+        window: The length of time to try next for bounding the rates that depend on time.
+        rounds: The events fired at this instant.
+    """
+
+    until: Float[Array, " lanes"]
+    halted: Bool[Array, " lanes"]
+    triggers: Triggers
+    pieces: dict[str, Piece]
+    window: Float[Array, " lanes"]
+    rounds: Int[Array, " lanes"]
+
+
+class Lanes(NamedTuple):
+    """The runs in progress.
+
+    Attributes:
+        counts: The molecules of each species.
+        t: When the next reaction fires. It is NaN once a propensity has been invalid.
+        reaction: Which one. It is drawn one step and applied the next, or XLA would recompute
+            every propensity once for each species.
+        stop: The time past which the lane must not go unserved.
+        stream: The run's random numbers.
+        firings: The reactions fired so far.
+        mode: None if the network has nothing to stop for but outputs.
+        memory: What the method keeps besides.
+        score: The derivative of the path's log-likelihood, if one is wanted.
+    """
+
+    counts: Counts
+    t: Float[Array, " lanes"]
+    reaction: Int[Array, " lanes"]
+    stop: Float[Array, " lanes"]
+    stream: Stream
+    firings: Int[Array, " lanes"]
+    mode: Mode | None
+    memory: Any
+    score: Any
+
+
+def overrides_at(mode: Mode | None, t: Array) -> dict[str, Array]:
+    """The assigned parameters and the inputs of one lane."""
+    if mode is None:
+        return {}
+    return {**mode.triggers.parameters, **{name: piece(t) for name, piece in mode.pieces.items()}}
+
+
+def select(condition: Bool[Array, " lanes"], chosen: Tree, otherwise: Tree) -> Tree:
+    """Lane by lane, one tree or the other."""
+    return jax.tree.map(lambda a, b: b if a is b else jnp.where(condition, a, b), chosen, otherwise)

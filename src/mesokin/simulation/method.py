@@ -1,0 +1,53 @@
+"""What a simulation method gives the block that runs it."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from jaxtyping import Array, Float
+
+from mesokin.network.structure import Structure
+from mesokin.simulation.lanes import Lanes
+from mesokin.simulation.layout import Layout
+from mesokin.simulation.model import Model
+
+
+@dataclasses.dataclass(frozen=True)
+class Method(abc.ABC):
+    """A way to advance lanes. Outputs, events, inputs and ensembles are the block's work.
+
+    Attributes:
+        title: What results call the method.
+        fires_singly: Whether every firing is a step. Such a method carries the score, which
+            gives its statistics gradients, and cannot finish astronomically many firings.
+    """
+
+    title: ClassVar[str]
+    fires_singly: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def layout(self, structure: Structure, halts: bool) -> Layout:
+        """How the network is to be laid out. This is also the place to refuse it."""
+
+    @abc.abstractmethod
+    def stepper(
+        self, model: Model, lanes: Lanes, horizon: Float[Array, ""]
+    ) -> Callable[[Lanes], Lanes]:
+        """The step to repeat until the lanes are next served.
+
+        It must leave a lane untouched unless `t < stop`, and keep `counts` right for the time
+        `stop` once `t` has reached it.
+        """
+
+    def fresh_memory(self, model: Model, lanes: Lanes) -> Any:
+        """`Lanes.memory` at the start of a run."""
+        return None
+
+    def renewed_memory(self, model: Model, lanes: Lanes) -> Any:
+        """`Lanes.memory` after a change of mode."""
+        return lanes.memory
+
+    def service_cost(self, layout: Layout) -> float:
+        """The time that serving the lanes takes, in steps."""
+        return 1.0

@@ -1,0 +1,158 @@
+"""A network's numbers as the jump step reads them.
+
+Everything that the unrolled reactions need is a separate scalar. Across lanes each then becomes
+one contiguous array or one broadcast, and no step has to gather anything.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from mesokin.network.input import Input
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
+from mesokin.network.scope import Scope
+from mesokin.network.structure import Structure
+from mesokin.simulation.layout import Layout
+
+# One scalar for each species or, in a sparse layout, one vector with a last entry of 1 as padding.
+Counts = tuple[Array, ...] | Float[Array, " species+1"]
+
+
+class Numbers(NamedTuple):
+    """The numbers that can differ from run to run.
+
+    Attributes:
+        scales: For each unrolled reaction, its propensity per combination of reactant molecules,
+            leaving out a rate that varies.
+        table_scales: The same for the reactions in the table.
+        constants: The parameters, and the volume, that varying rates and events read.
+        sizes: The molecules per unit of the species that they read.
+    """
+
+    scales: tuple[Array, ...]
+    table_scales: Float[Array, " tabled"]
+    constants: dict[str, Array]
+    sizes: dict[str, Array]
+
+
+class Model(eqx.Module):
+    """Propensities of one run. With `varied`, each of `numbers` has a last axis of lanes."""
+
+    numbers: Numbers
+    inputs: dict[str, Input]
+    modules: tuple[PyTree, ...]
+    layout: Layout = eqx.field(static=True)
+    varied: bool = eqx.field(static=True, default=False)
+
+    @classmethod
+    def of(cls, kinetics: Kinetics, layout: Layout) -> "Model":
+        structure, sizes = kinetics.structure, kinetics.molecules_per_unit
+        per_combination = jnp.append(sizes, 1.0)[structure.tables.factors].prod(axis=1)
+        scales = kinetics.volume * kinetics.coefficients / per_combination
+        constants = {k: kinetics.constants[k] for k in structure.constants if k in layout.read}
+        numbers = Numbers(
+            scales=tuple(scales[j] for j in layout.unrolled),
+            table_scales=scales[layout.tabled],
+            constants=constants | ({"volume": kinetics.volume} if "volume" in layout.read else {}),
+            sizes={name: sizes[i] for name, i in structure.index.items() if name in layout.read},
+        )
+        inputs = {name: course for name, course in kinetics.inputs.items() if name in layout.read}
+        return cls(numbers, inputs, kinetics.modules, layout)
+
+    @property
+    def structure(self) -> Structure:
+        return self.layout.structure
+
+    def per_lane(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(model, *args)` for each lane. Lanes run along the last axis of every array."""
+
+        def single(numbers: Numbers, *args: Any) -> Any:
+            return function(dataclasses.replace(self, numbers=numbers, varied=False), *args)
+
+        axes = (-1 if self.varied else None, *[-1] * len(args))
+        return jax.vmap(single, axes, -1)(self.numbers, *args)
+
+    def values(self, counts: Counts) -> Mapping[str, Array]:
+        """The species that something reads, in model units."""
+        return _Values(self, counts)
+
+    def scope(self, values: Any, t: ArrayLike = 0.0, overrides: Any = None) -> Scope:
+        """All names at time `t`, given the species in model units and any changed parameters."""
+        overrides = {} if overrides is None else overrides
+        species = values if isinstance(values, Mapping) else Named(self.structure.species, values)
+        inputs = {name: u(t) for name, u in self.inputs.items() if name not in overrides}
+        sources = (overrides, species, {"t": t}, inputs, self.numbers.constants)
+        return Scope(sources, self.structure.running, self.modules)
+
+    def unrolled(self, counts: Counts, t: ArrayLike, overrides: Mapping[str, Any]) -> list[Array]:
+        """The propensity of each unrolled reaction."""
+        structure, tables, size = self.structure, self.structure.tables, len(self.structure.species)
+        scope, varying = self.scope(self.values(counts), t, overrides), set(structure.varying)
+        propensities = []
+        for j, propensity in zip(self.layout.unrolled, self.numbers.scales, strict=True):
+            for i, offset in zip(tables.factors[j], tables.offsets[j], strict=True):
+                if i < size:
+                    factor = jnp.maximum(counts[i] - offset, 0.0) if offset else counts[i]
+                    propensity = propensity * factor
+            if j in varying:
+                # The rate may be undefined just where there is nothing to react, as in k / N.
+                rate = jnp.where(propensity == 0, 0.0, scope.value(structure.rates[j]))
+                propensity = propensity * rate
+            for i, needed in zip(tables.changed[j], tables.needed[j], strict=True):
+                if needed:
+                    propensity = jnp.where(counts[i] >= needed, propensity, 0.0)
+            propensities.append(propensity)
+        return propensities
+
+    def tabled(self, counts: Float[Array, "species+1 *lanes"]) -> Float[Array, "tabled *lanes"]:
+        """The propensity of each reaction in the table."""
+        tables, rows = self.structure.tables, self.layout.tabled
+        scales = self.numbers.table_scales
+        propensities = scales.reshape(scales.shape + (1,) * (counts.ndim - scales.ndim))
+        for column, offset in zip(tables.factors[rows].T, tables.offsets[rows].T, strict=True):
+            factor = counts[column]
+            if offset.any():
+                factor = jnp.maximum(
+                    factor - np.expand_dims(offset, tuple(range(1, counts.ndim))), 0
+                )
+            propensities = propensities * factor
+        return propensities
+
+
+class _Values(Mapping[str, Array]):
+    def __init__(self, model: Model, counts: Counts) -> None:
+        self._sizes, self._index, self._counts = model.numbers.sizes, model.structure.index, counts
+
+    def __getitem__(self, name: str) -> Array:
+        return self._counts[self._index[name]] / self._sizes[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sizes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+
+def pack(layout: Layout, counts: Float[Array, "species *lanes"]) -> Counts:
+    """Counts in the form that the step keeps them in."""
+    if layout.sparse:
+        return jnp.concatenate([counts, jnp.ones_like(counts[:1])])
+    return tuple(counts)
+
+
+def unpack(counts: Counts, rows: Sequence[int] | None = None) -> Float[Array, "rows *lanes"]:
+    """The counts of these species, by default all, as one array."""
+    if not isinstance(counts, tuple):
+        return counts[:-1] if rows is None else counts[np.array(rows, int)]
+    chosen = counts if rows is None else [counts[i] for i in rows]
+    return jnp.stack(chosen) if chosen else jnp.zeros((0, *counts[0].shape))

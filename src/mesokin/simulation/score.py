@@ -1,0 +1,104 @@
+"""The score of a path: the derivative of its log-likelihood by the model's numbers.
+
+Each firing adds ∇ log a_j, and each holding time takes away ∫ ∇ a_0 dt. For any function f of the
+path, the derivative of E[f] is then the covariance of f with the score.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Int
+
+from mesokin.network.named import Named
+from mesokin.numerics import streams
+from mesokin.simulation.lanes import Lanes, Mode
+from mesokin.simulation.model import Counts, Model
+
+
+class Score(NamedTuple):
+    """The score so far.
+
+    Attributes:
+        gradient: Shaped like the model.
+        since: The time up to which it is complete.
+        assigned: How each parameter that events assign depends on the model, flattened.
+    """
+
+    gradient: Model
+    since: Float[Array, ""]
+    assigned: Float[Array, "assigned size"]
+
+
+def flat(model: Model) -> Float[Array, " size"]:
+    """The numbers of one run's model, or a derivative by them, as a vector."""
+    return ravel_pytree(model)[0]
+
+
+def fresh_score(model: Model) -> Score:
+    """The score of one lane at t = 0."""
+    vector, unflatten = ravel_pytree(model)
+
+    def assigned(vector: Array) -> Array:
+        constants = unflatten(vector).numbers.constants
+        return jnp.array([constants[name] for name in model.structure.assigned], float)
+
+    return Score(jax.tree.map(jnp.zeros_like, model), jnp.zeros(()), jax.jacfwd(assigned)(vector))
+
+
+def accrue(model: Model, lanes: Lanes, until: Array, fired: Int[Array, " lanes"]) -> Score:
+    """The score after holding the present counts `until` then, when `fired` fires."""
+    fraction = streams.uniform(lanes.stream, 2)
+    return model.per_lane(_accrue, lanes.score, lanes.counts, lanes.mode, until, fired, fraction)
+
+
+def _accrue(
+    model: Model,
+    score: Score,
+    counts: Counts,
+    mode: Mode | None,
+    until: Array,
+    fired: Array,
+    fraction: Array,
+) -> Score:
+    layout, span = model.layout, until - score.since
+    parameters = Named((), jnp.zeros(0)) if mode is None else mode.triggers.parameters
+
+    def propensities(model: Model, parameters: Named, t: Array) -> list[Array]:
+        table = [model.tabled(jnp.asarray(counts))] if layout.sparse else []
+        return [*model.unrolled(counts, t, parameters), *table]
+
+    def log_likelihood(model: Model, parameters: Named) -> Array:
+        # Where rates depend on time, their value at a random moment estimates their integral.
+        held = propensities(model, parameters, score.since + fraction * span)
+        final = propensities(model, parameters, until) if layout.structure.clocks else held
+        numbers = [*range(len(layout.unrolled)), jnp.arange(len(layout.unrolled), layout.none)]
+        chosen = sum(
+            jnp.sum(jnp.where(fired == j, a, 0.0)) for j, a in zip(numbers, final, strict=False)
+        )
+        return jnp.log(jnp.where(fired == layout.none, 1.0, chosen)) - span * sum(
+            map(jnp.sum, held)
+        )
+
+    def dormant(model: Model, parameters: Named) -> Array:
+        held = propensities(model, parameters, score.since + fraction * span)
+        return sum((jnp.sum(jnp.where(a == 0, a, 0.0)) for a in held), jnp.zeros(()))
+
+    def derivative(function: Callable[[Model, Named], Array]) -> Model:
+        direct, by_assigned = jax.grad(function, (0, 1))(model, parameters)
+        if not len(parameters):
+            return direct
+        indirect = ravel_pytree(model)[1](by_assigned.array @ score.assigned)
+        return jax.tree.map(jnp.add, direct, indirect)
+
+    # A number that would wake a reaction whose propensity is zero leads to paths that were never
+    # sampled, so the score says nothing about it.
+    gradient = jax.tree.map(
+        lambda total, term, waking: jnp.where((waking != 0) & (span > 0), jnp.nan, total + term),
+        score.gradient,
+        derivative(log_likelihood),
+        derivative(dormant),
+    )
+    return score._replace(gradient=gradient, since=until)

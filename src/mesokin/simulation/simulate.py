@@ -1,0 +1,130 @@
+"""Ensembles of stochastic runs."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from mesokin.errors import ModelError
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.network.requirements import (
+    as_count,
+    as_key,
+    as_times,
+    require_network,
+    require_separate_directions,
+)
+from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.results.ensemble import Ensemble
+from mesokin.results.start import Start, as_arrays
+from mesokin.results.status import Status, blank_unless_ok
+from mesokin.results.summary import Summary, Tally
+from mesokin.results.units import Units
+from mesokin.simulation.driver import run_concrete, run_traced
+from mesokin.simulation.jump import Exact
+from mesokin.simulation.keep import Keep, checked_keep
+from mesokin.simulation.method import Method
+from mesokin.simulation.progress import Progress, require_finite_work
+from mesokin.simulation.runs import Problem, checked_vary
+from mesokin.simulation.schedule import available_workers, require_room, schedule
+
+_MOST_RUNS = 2**32
+
+
+def simulate(
+    net: Network,
+    ts: ArrayLike,
+    *,
+    key: PRNGKeyArray,
+    n: int = 1,
+    method: Method | None = None,
+    start: Start = None,
+    vary: Mapping[str, Any] | None = None,
+    keep: Keep = None,
+) -> Any:
+    """Simulate `n` runs from t = 0, exactly unless another `method` is given.
+
+    Run i depends only on the key and i. Gradients flow through the result's `mean`, `variance`,
+    `fano` and `expect`.
+
+    Args:
+        net: The network. Its initial values are rounded to whole molecules.
+        ts: The output times.
+        key: A JAX random key.
+        n: The number of runs.
+        method: `Exact()`, `TauLeap()` or `Langevin()`.
+        start: Where runs start, if not from the initial values.
+        vary: Parameters and initial values that differ between runs: for each name, an array of
+            `n` values or a NumPyro distribution.
+        keep: The species and formulas to keep, by default all; or `Streamed(...)`.
+
+    Returns:
+        An `Ensemble` or, with `keep=Streamed(...)`, a `Summary`.
+    """
+    return run_ensemble(net, ts, key, n, method, start, vary, keep)
+
+
+def pose(
+    net: Network, ts: ArrayLike, key: PRNGKeyArray, n: int, start: Start, vary: Mapping | None
+) -> Problem:
+    """The checked arguments of any kind of simulation."""
+    require_network(net)
+    require_separate_directions(net.structure)
+    if n > _MOST_RUNS:
+        raise ModelError(f"one key gives at most {_MOST_RUNS:,} runs: split it and call again")
+    net, vary = checked_vary(net, vary, n)
+    return Problem(net, as_times(ts), as_key(key), as_arrays(start), vary)
+
+
+def run_ensemble(
+    net: Network,
+    ts: ArrayLike,
+    key: PRNGKeyArray,
+    n: int,
+    method: Method | None,
+    start: Start,
+    vary: Mapping[str, Any] | None,
+    keep: Keep,
+    *,
+    halts: bool = False,
+) -> Ensemble | Summary:
+    """`simulate`, with the option that the network's last event ends a run."""
+    n, method = as_count(n), Exact() if method is None else method
+    if not isinstance(method, Method):
+        raise ModelError(f"method must be Exact(), TauLeap() or Langevin(), not {method!r}")
+    problem = pose(net, ts, key, n, start, vary)
+    structure, times = problem.net.structure, len(problem.ts)
+    kept, layout = checked_keep(structure, keep), method.layout(structure, halts)
+    if kept.streamed is None:
+        remedy = "ask for fewer times, keep= fewer species, or keep=Streamed() for moments only"
+        require_room(n, times, len(kept.names), remedy)
+
+    if is_traced(problem) or concrete(problem) is None:
+        part, status = run_traced(schedule(layout, method, kept, n, times, 1), kept, problem)
+        part = blank_unless_ok(part, status)
+    else:
+        check = (
+            functools.partial(require_finite_work, problem)
+            if method.fires_singly and not halts
+            else None
+        )
+        with Progress(n, check) as progress:
+            plan = schedule(layout, method, kept, n, times, available_workers())
+            part, status = run_concrete(plan, kept, problem, progress), jnp.int32(Status.OK)
+
+    units = _units(problem.net, kept.names)
+    if isinstance(part, Tally):
+        assert kept.streamed is not None
+        edges = {name: jnp.array(cuts) for name, cuts in kept.streamed.histograms}
+        return Summary(problem.ts, units, status, part, edges, n, method.title)
+    values = Named(kept.names, part.values)
+    return Ensemble(problem.ts, part.firings, units, status, values, part.log_weight, method.title)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _units(net: Network, names: tuple[str, ...]) -> Units:
+    return Units.of(net.kinetics(), names)
