@@ -12,8 +12,7 @@ from reporting import one_line
 
 TRIAL_SECONDS = 0.1
 TIMED_SECONDS = 0.7
-# A tool that needs longer for its long trajectory has no cost per run worth sparing it.
-LONG_RUN_SECONDS = 3.0
+NOTABLE_SET_UP_SECONDS = 10.0
 # One batch of more firings would take longer than all else together.
 BATCH_FIRINGS = 15e6
 
@@ -22,10 +21,12 @@ class Runner:
     """One setting of a peer, set up and warm."""
 
     def __init__(self, setting: Setting, scheme: Scheme, grid: Grid) -> None:
+        start = time.perf_counter()
         self.setting = setting
         self.simulate = setting.build(scheme)
         self.seeds = itertools.count(1)
         self.simulate(grid._replace(end=grid.end / 1000), setting.batch, next(self.seeds))
+        self.set_up_seconds = time.perf_counter() - start
 
     def measure(self, workload: Workload, runs: int) -> Timing:
         start = time.perf_counter()
@@ -48,23 +49,26 @@ class Runner:
         return timing._replace(trial=True)
 
     def trials(self, workloads: Sequence[Workload]) -> Iterator[tuple[Timing, Workload]]:
-        ensemble, *longer = workloads
-        first = self.trial(ensemble)
-        yield first, ensemble
-        for workload in longer:
-            if self.setting.batch * workload.firings / first.rate < LONG_RUN_SECONDS:
+        for workload in workloads:
+            if affordable(self.setting, workload):
                 yield self.trial(workload), workload
 
 
+def affordable(setting: Setting, workload: Workload) -> bool:
+    return setting.batch == 1 or setting.batch * workload.firings <= BATCH_FIRINGS
+
+
 def time_peer(name: str, scheme: Scheme, workloads: Sequence[Workload]) -> Iterator[Timing | str]:
-    """Each timing as it is taken, and a note on each setting that gave none."""
+    """Each timing as it is taken, and notes on settings that were slow to start or gave none."""
     tried = []
     for setting in settings_of(name):
-        if setting.batch > 1 and setting.batch * workloads[0].firings > BATCH_FIRINGS:
+        if not affordable(setting, workloads[0]):
             yield f"not tried, as one batch takes too long: {setting.label}"
             continue
         try:
             runner = Runner(setting, scheme, workloads[0].grid)
+            if runner.set_up_seconds > NOTABLE_SET_UP_SECONDS:
+                yield f"set up in {runner.set_up_seconds:.0f} s: {setting.label}"
             for trial, workload in runner.trials(workloads):
                 tried.append((trial, workload, runner))
                 yield trial

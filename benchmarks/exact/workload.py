@@ -6,8 +6,8 @@ import numpy as np
 
 from peers.interface import Grid
 
-# In standard errors. Up to hundreds of species are compared, for every tool and network.
-TOLERANCE = 5.0
+# In standard errors. The largest of thousands of gaps is taken, and it passes 4 by chance.
+TOLERANCE = 6.0
 
 
 class Workload(NamedTuple):
