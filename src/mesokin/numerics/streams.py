@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt64
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt64
 
 Stream = UInt64[Array, "*lanes"]
 
@@ -20,9 +20,17 @@ _ONE = np.uint64(0x3FF << 52)
 _ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.uint64)
 
 
-def seed(key: PRNGKeyArray) -> Stream:
-    """The stream that starts from a key."""
-    return jax.random.bits(key, (), jnp.uint64)
+def seeds(key: PRNGKeyArray, runs: Int[Array, "*lanes"]) -> Stream:
+    """The stream of each run, which depends only on the key and the run's number."""
+    root = jnp.zeros((), jnp.uint64)
+    for pair in jax.random.key_data(key).astype(jnp.uint64).reshape(-1, 2):
+        root = _scramble(root + ((pair[0] << 32) | pair[1]) + np.uint64(_GOLDEN))
+    return _scramble(root + runs.astype(jnp.uint64) * np.uint64(_GOLDEN))
+
+
+def distance(later: Stream, earlier: Stream) -> Int[Array, "*lanes"]:
+    """How many numbers have been skipped between two states of a stream."""
+    return ((later - earlier) * np.uint64(pow(_GOLDEN, -1, 2**64))).astype(int)
 
 
 def skip(stream: Stream, words: int, where: ArrayLike = True) -> Stream:
@@ -32,10 +40,14 @@ def skip(stream: Stream, words: int, where: ArrayLike = True) -> Stream:
 
 def uniform(stream: Stream, word: int = 0) -> Float[Array, "*lanes"]:
     """The stream's `word`-th number: uniform with 52 random bits, and never 0 or 1."""
-    z = stream + np.uint64(word * _GOLDEN % 2**64)
+    bits = _scramble(stream + np.uint64(word * _GOLDEN % 2**64))
+    return _as_float((bits >> 12) | _ONE) - (1 - 2.0**-53)
+
+
+def _scramble(z: Stream) -> Stream:
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
-    return _as_float(((z ^ (z >> 31)) >> 12) | _ONE) - (1 - 2.0**-53)
+    return z ^ (z >> 31)
 
 
 def exponential(stream: Stream, word: int = 0) -> Float[Array, "*lanes"]:

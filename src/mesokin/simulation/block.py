@@ -133,9 +133,8 @@ def advance(plan: Plan, chunk: Chunk, block: Block, budget: Int[Array, ""]) -> B
 
     def cycle(state: tuple[Block, Array]) -> tuple[Block, Array]:
         block, spent = state
-        step = plan.method.stepper(block.model, block.lanes, chunk.ts[-1])
         steps = plan.fixed_steps or largest_of_members(block.steps.astype(int))
-        lanes = lax.fori_loop(0, steps, lambda _, lanes: step(lanes), block.lanes)
+        lanes = plan.method.run(block.model, block.lanes, chunk.ts[-1], steps)
         return serve(plan, chunk, block._replace(lanes=lanes)), spent + steps + int(cost)
 
     def going(state: tuple[Block, Array]) -> Array:
@@ -236,7 +235,7 @@ def _fresh_lanes(plan: Plan, chunk: Chunk, run: Int[Array, " lanes"]) -> tuple[M
     lanes = Lanes(
         counts=counts,
         t=zeros,
-        reaction=jnp.full(plan.lanes, plan.layout.none, jnp.int32),
+        reaction=jnp.full(plan.lanes, plan.layout.none, int),
         stop=jnp.where(run < chunk.size, 0.0 if plan.layout.has_modes else chunk.ts[0], -jnp.inf),
         stream=of_run(chunk.streams),
         firings=jnp.zeros(plan.lanes, int),

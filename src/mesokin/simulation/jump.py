@@ -9,11 +9,11 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.network.structure import Structure
@@ -28,6 +28,8 @@ from mesokin.simulation.score import accrue
 
 # A negative propensity worth fewer firings than this over the whole span is rounding error.
 _NEGLIGIBLE = 1e-6
+# The random numbers of one step: for its time, its reaction and the score.
+_WORDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +49,20 @@ class Exact(Method):
     def layout(self, structure: Structure, halts: bool) -> Layout:
         return layout_of(structure, self.sparse, halts)
 
-    def stepper(
-        self, model: Model, lanes: Lanes, horizon: Float[Array, ""]
-    ) -> Callable[[Lanes], Lanes]:
-        sums = table.running_sums(model, lanes.memory) if model.layout.sparse else None
-        return functools.partial(jump, model, sums, horizon)
+    def run(
+        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
+    ) -> Lanes:
+        layout, due = model.layout, lanes.t < lanes.stop
+        sums = table.running_sums(model, lanes.memory) if layout.sparse else None
+        # Inside the loop a reaction that is not due yet is held as its complement, a negative
+        # number. One array then tells each species all it needs, which is a third faster.
+        start = lanes._replace(reaction=jnp.where(due, lanes.reaction, ~lanes.reaction))
+        end = lax.fori_loop(0, steps, lambda _, lanes: jump(model, sums, horizon, lanes), start)
+        if not layout.thinned:
+            # Every step but a run's first fired something, and the stream has counted them.
+            taken = streams.distance(end.stream, start.stream) // _WORDS
+            end = end._replace(firings=end.firings + taken - (start.reaction == layout.none))
+        return end._replace(reaction=jnp.maximum(end.reaction, ~end.reaction))
 
     def fresh_memory(self, model: Model, lanes: Lanes) -> Any:
         return table.fresh_ceilings(jnp.asarray(lanes.counts)) if model.layout.sparse else None
@@ -66,35 +77,30 @@ class Exact(Method):
 
 
 def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) -> Lanes:
-    """Fire each lane's pending reaction, if it is due before the stop, and draw the next."""
-    layout, active = model.layout, lanes.t < lanes.stop
+    """Fire each lane's pending reaction, if it is due, and draw the next."""
+    layout, active = model.layout, lanes.reaction >= 0
     fired = jnp.where(active, lanes.reaction, layout.none)
     if lanes.score is not None:
-        lanes = lanes._replace(
-            score=select(active, accrue(model, lanes, lanes.t, fired), lanes.score)
-        )
-    lanes = lanes._replace(
-        counts=_fire(layout, lanes.counts, fired),
-        firings=lanes.firings + (fired != layout.none),
-        stream=streams.skip(lanes.stream, 3, active),
-    )
-    if layout.sparse:
-        ceilings, stale = table.review(
-            layout, lanes.memory, jnp.asarray(lanes.counts), fired, active
-        )
-        lanes = halt(lanes._replace(memory=ceilings), stale)
+        score = select(active, accrue(model, lanes, lanes.t, fired), lanes.score)
+        lanes = lanes._replace(score=score)
+    if layout.thinned:
+        lanes = lanes._replace(firings=lanes.firings + (fired != layout.none))
+    lanes = lanes._replace(stream=streams.skip(lanes.stream, _WORDS, active))
+    if isinstance(lanes.counts, tuple):
+        lanes = lanes._replace(counts=_fire(layout, lanes.counts, lanes.reaction))
+    else:
+        counts = table.fire(layout, lanes.counts, fired)
+        ceilings, stale = table.review(layout, lanes.memory, counts, fired, active)
+        lanes = halt(lanes._replace(counts=counts, memory=ceilings), stale)
     lanes = watch(model, lanes, active)
+
     t, reaction = _draw(model, sums, horizon, lanes)
-    going = lanes.t < lanes.stop
-    return lanes._replace(
-        t=jnp.where(going, t, lanes.t), reaction=jnp.where(going, reaction, lanes.reaction)
-    )
+    t = jnp.where(active if lanes.mode is None else active & ~lanes.mode.halted, t, lanes.t)
+    reaction = jnp.where(t < lanes.stop, reaction, ~reaction)
+    return lanes._replace(t=t, reaction=jnp.where(active, reaction, lanes.reaction))
 
 
-def _fire(layout: Layout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts:
-    if not isinstance(counts, tuple):
-        return table.fire(layout, counts, fired)
-
+def _fire(layout: Layout, counts: tuple[Array, ...], fired: Int[Array, " lanes"]) -> Counts:
     def change(row: np.ndarray) -> Any:
         total: Any = 0.0
         for amount in np.unique(row[row != 0]):
@@ -127,10 +133,8 @@ def _draw(
 
     # With rates that depend on time, the candidate's own time decides what fires.
     cumulative, valid = running_sum(t if structure.clocks else lanes.t)
-    thinned = bool(structure.clocks) or layout.sparse
-    passed = [
-        (part <= target).astype(jnp.int32) for part in cumulative[1 : None if thinned else -1]
-    ]
+    ends = cumulative[1:] if layout.thinned else cumulative[1:-1]
+    passed = [(end <= target).astype(int) for end in ends]
     reaction = sum(passed, jnp.zeros_like(lanes.reaction))
     if sums is not None:
         tabled = table.choose(

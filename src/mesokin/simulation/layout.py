@@ -80,6 +80,11 @@ class Layout:
         return not read.isdisjoint(self.structure.species)
 
     @property
+    def thinned(self) -> bool:
+        """Whether a candidate firing can turn out to be none."""
+        return bool(self.sparse or self.structure.clocks)
+
+    @property
     def has_modes(self) -> bool:
         """Whether a run ever has to stop for anything but an output."""
         return bool(self.sparse or self.structure.events or self.structure.clocks)

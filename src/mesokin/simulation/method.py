@@ -2,10 +2,9 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mesokin.network.structure import Structure
 from mesokin.simulation.lanes import Lanes
@@ -31,13 +30,13 @@ class Method(abc.ABC):
         """How the network is to be laid out. This is also the place to refuse it."""
 
     @abc.abstractmethod
-    def stepper(
-        self, model: Model, lanes: Lanes, horizon: Float[Array, ""]
-    ) -> Callable[[Lanes], Lanes]:
-        """The step to repeat until the lanes are next served.
+    def run(
+        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
+    ) -> Lanes:
+        """Take `steps` steps.
 
-        It must leave a lane untouched unless `t < stop`, and keep `counts` right for the time
-        `stop` once `t` has reached it.
+        A step must leave a lane untouched unless `t < stop`, so that no run depends on how steps
+        are grouped, and `counts` must be right for the time `stop` once `t` has reached it.
         """
 
     def fresh_memory(self, model: Model, lanes: Lanes) -> Any:

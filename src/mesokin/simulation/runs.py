@@ -112,7 +112,7 @@ def prepare(plan: Plan, problem: Problem, first: Array, size: Array) -> Runs:
         kinetics, own, counts, exposed, log_density, status = one(numbers[0], keys[0])
     model = Model.of(problem.net.kinetics(), plan.layout)
     model = dataclasses.replace(model, numbers=own, varied=varied)
-    seeds = jax.vmap(streams.seed)(keys)
+    seeds = streams.seeds(problem.key, numbers)
     chunk = Chunk(model, lax.stop_gradient(counts), seeds, size, problem.ts, jnp.max(status))
     return Runs(kinetics, chunk, jnp.broadcast_to(log_density, numbers.shape), exposed)
 

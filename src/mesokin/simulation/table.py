@@ -84,7 +84,11 @@ def _pick(table: Array, row: Index) -> Vector:
 
 
 def _look_up(table: np.ndarray | Array, row: Index) -> Array:
-    return jnp.asarray(table).at[row].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return (
+        jnp.asarray(table)
+        .at[row.astype(jnp.int32)]
+        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+    )
 
 
 def _search(
