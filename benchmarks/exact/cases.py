@@ -7,15 +7,15 @@ from typing import NamedTuple
 from outside_data import data_file
 from peers.interface import Grid
 
-# The size of mesokin's ensemble on each network.
+# The size of mesokin's ensemble on each network: at least enough to occupy two cores.
 RUNS = {
     "gene": 10_000,
     "futile": 10_000,
     "vilar": 10_000,
     "ring100": 2048,
     "ring1000": 2048,
-    "multisite2": 128,
-    "egfr_net": 64,
+    "multisite2": 256,
+    "egfr_net": 128,
 }
 DEFAULT = ("gene", "futile", "vilar")
 

@@ -29,9 +29,8 @@ class Entry(NamedTuple):
 
     @property
     def deviation(self) -> float | None:
-        """The worst of the checks on the setting and workload that the table shows."""
-        best = self.best
-        gaps = [timing.deviation for timing in self.timings if best and timing.label == best.label]
+        """The worst of all checks. The trials count, as their many short runs are the sharpest."""
+        gaps = [timing.deviation for timing in self.timings]
         return max((gap for gap in gaps if gap is not None), default=None)
 
     @property
