@@ -7,30 +7,65 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
+from mesokin import models
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.steady import steady_state
-from mesokin.numerics.lyapunov import solve_lyapunov
-from mesokin.results.status import Status
-from mesokin.noise.linear import hlna, lna, pahlajani, sslna
-from mesokin.simulation.simulate import simulate
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.keep import Streamed
 from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, UnknownNameError
 from mesokin.formats.load import load
 from mesokin.network.event import Event
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
+from mesokin.noise.heuristic import has_reduced_master_equation, heuristic_network
+from mesokin.noise.linear import hlna, lna, pahlajani, sslna
+from mesokin.noise.result import Noise
+from mesokin.noise.sensitivity import Sensitivity, sensitivity
+from mesokin.numerics.lyapunov import solve_lyapunov
+from mesokin.report import NoiseReport, noise_report
+from mesokin.results.ensemble import Ensemble
+from mesokin.results.solution import Solution
+from mesokin.results.status import Status
+from mesokin.simulation.jump import Exact
+from mesokin.simulation.keep import Streamed
+from mesokin.simulation.passage import first_passage
+from mesokin.simulation.simulate import simulate
+from mesokin.simulation.stationary import stationary, stationary_timing
+from mesokin.simulation.trajectory import trajectory
 
 __all__ = [
+    "Ensemble",
     "Event",
+    "Exact",
     "Input",
     "MesokinError",
     "MesokinWarning",
     "ModelError",
     "Network",
+    "Noise",
+    "NoiseReport",
     "Reaction",
+    "Sensitivity",
+    "Solution",
     "SolveError",
+    "Status",
+    "Streamed",
     "UnknownNameError",
+    "first_passage",
+    "has_reduced_master_equation",
+    "heuristic_network",
+    "hlna",
+    "lna",
     "load",
+    "models",
+    "noise_report",
+    "ode",
+    "pahlajani",
+    "sensitivity",
+    "simulate",
+    "solve_lyapunov",
+    "sslna",
+    "stationary",
+    "stationary_timing",
+    "steady_state",
+    "trajectory",
 ]

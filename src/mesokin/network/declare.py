@@ -15,7 +15,7 @@ from mesokin.network.functions import Function, split_function
 from mesokin.network.input import Input
 from mesokin.network.reaction import Reaction, check_name
 from mesokin.network.structure import Structure, Unit, read_by
-from mesokin.network.syntax import as_expression
+from mesokin.network.syntax import as_expression, unused_name
 from mesokin.numerics.tracing import is_traced
 
 Value: TypeAlias = ArrayLike | Expr | Input
@@ -142,9 +142,7 @@ def _name_literal_rates(reactions: list[Reaction], taken: Mapping[str, None]) ->
     for j, reaction in enumerate(reactions):
         if callable(reaction.rate) or names_in(reaction.rate):
             continue
-        name = f"k{j + 1}"
-        while name in taken:
-            name += "_"
+        name = unused_name(f"k{j + 1}", taken)
         literals[name] = as_value(name, reaction.rate)
         if not (reaction.net_rate or 0 <= literals[name] < math.inf):
             raise ModelError(f"the rate of `{reaction}` is negative or not finite")

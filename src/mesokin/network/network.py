@@ -151,13 +151,19 @@ class Network(eqx.Module):
         return new
 
     def _redeclare(self, changes: Mapping[str, Any]) -> "Network":
-        structure, values = self.structure, self.declared_values()
+        values = self.declared_values()
         for name in changes:
-            if name in structure.formulas:
+            if name in self.structure.formulas:
                 raise ModelError(f"{name} is a running formula, which cannot be set")
             if name not in values:
                 raise unknown_name(name, values)
-        values |= changes
+        return self.extended(parameters=changes)
+
+    def extended(
+        self, *, parameters: Mapping[str, Value] | None = None, events: Iterable[Event] = ()
+    ) -> "Network":
+        """A new network with further parameters, and further events after its own."""
+        structure, values = self.structure, {**self.declared_values(), **(parameters or {})}
         volume = values.pop("volume")
         return Network(
             self.reactions,
@@ -166,7 +172,7 @@ class Network(eqx.Module):
             volume,
             species=structure.species,
             formulas=structure.formulas,
-            events=structure.events,
+            events=(*structure.events, *events),
             units=structure.units,
         )
 

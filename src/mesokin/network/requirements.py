@@ -3,9 +3,9 @@
 import numbers
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
-import jax.numpy as jnp
 
 from mesokin.errors import ModelError, listing
 from mesokin.network.network import Network

@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+from collections.abc import Container
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.expression import ARITY, COMPARISONS, Call, Expr, call
@@ -39,6 +40,13 @@ _OPERATORS: dict[type, str] = {
 def is_name(text: str) -> bool:
     """Whether `text` can name a species, parameter or formula."""
     return re.fullmatch(NAME, text) is not None and text.isidentifier() and text not in RESERVED
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """`name`, with as many underscores after it as keep it apart from those `taken`."""
+    while name in taken:
+        name += "_"
+    return name
 
 
 def parse_expression(text: str) -> Expr:

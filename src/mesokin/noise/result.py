@@ -133,6 +133,21 @@ class Noise(Result, Moments):
             drift = concrete(self._dynamics.drift)
         return separation(*map(np.asarray, (drift, local.fast_jacobian, local.storage)))
 
+    @property
+    def relaxation_time(self) -> float:
+        """The time in which the slowest fluctuation decays by a factor e. It needs eigenvalues."""
+        self._require_single()
+        drift = concrete(self._process("a relaxation time").drift)
+        if drift is None:
+            raise ModelError("relaxation_time needs eigenvalues: read it outside jit and vmap")
+        return float(1 / np.abs(np.linalg.eigvals(np.asarray(drift)).real).min(initial=np.inf))
+
+    @property
+    def firing_rate(self) -> Array:
+        """The reactions that fire per time, which sets the cost of exact simulation."""
+        rates = self._local.rates.sum(axis=-1)
+        return rates * (self._volume if self.ts is None else self._volume[..., None])
+
     def _process(self, what: str) -> Process:
         if not isinstance(self._dynamics, Process):
             raise ModelError(f"only stationary noise has {what}: call the method without ts")

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Names = str | Sequence[str] | None
 
+METHOD_COLOURS = {"LNA": "C0", "ssLNA": "C2", "hLNA": "C3", "simulation": "black"}
+
 _MOST_BY_DEFAULT = 10
 
 

@@ -32,6 +32,7 @@ class Status(enum.IntEnum):
     TOO_MANY_FIRINGS = enum.auto()
     ENDLESS_EVENTS = enum.auto()
     NO_MOLECULES = enum.auto()
+    NO_LOGARITHM = enum.auto()
 
     @property
     def message(self) -> str:
@@ -91,6 +92,9 @@ _MESSAGES = {
     Status.NO_MOLECULES: (
         "initial values round to no molecules: raise volume= (the molecules per unit), "
         "or set them to 0"
+    ),
+    Status.NO_LOGARITHM: (
+        "the statistic is zero or not finite, so d ln f / d ln k is undefined: use jax.grad"
     ),
     Status.ENDLESS_EVENTS: "events keep triggering each other at one instant",
 }

@@ -1,0 +1,62 @@
+"""The `mesokin` command: a noise report on one model."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from mesokin import models
+from mesokin.errors import MesokinError
+from mesokin.formats.load import load
+from mesokin.network.network import Network
+from mesokin.report import noise_report
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mesokin",
+        description="How noisy each species of a model is, by LNA, ssLNA, hLNA and exact "
+        "simulation, and which rate constants control that noise.",
+    )
+    add = parser.add_argument
+    add("model", help=f"a .crn, SBML or .net file, or one of: {', '.join(models.names())}")
+    add("--fast", nargs="+", metavar="SPECIES", help="the fast species (default: chosen for you)")
+    add("--volume", type=float, help="molecules per unit (default: the model's own)")
+    add("--runs", type=int, help="runs to simulate, 0 for none (default: what takes seconds)")
+    add("--seed", type=int, default=0, help="the random seed (default: 0)")
+    add("--figure", type=Path, metavar="FILE", help="also save a figure, as .png, .pdf or .svg")
+    return parser
+
+
+def _network(model: str, volume: float | None) -> Network:
+    if Path(model).suffix or Path(model).is_file():
+        return load(model, volume=volume)
+    return models.get(model) if volume is None else models.get(model, volume=volume)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.figure and options.figure.suffix.lower() not in (".png", ".pdf", ".svg"):
+        parser.error("--figure takes a .png, .pdf or .svg file")
+    fast = options.fast and ",".join(options.fast).replace(",", " ").split()
+    try:
+        net = _network(options.model, options.volume)
+        report = noise_report(net, key=jax.random.key(options.seed), fast=fast, n=options.runs)
+        size = f"{len(net.species)} species, {len(net.reactions)} reactions"
+        print(f"{options.model}: {size}, volume {float(net.volume):g}\n\n{report}")
+        if options.figure:
+            report.plot().savefig(options.figure, dpi=150)
+    except (MesokinError, OSError) as error:
+        print(f"mesokin: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

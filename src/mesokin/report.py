@@ -1,0 +1,180 @@
+"""The noise of one network by every method, side by side."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from mesokin.errors import MesokinError, MesokinWarning, SolveError, listing
+from mesokin.network.network import Network
+from mesokin.noise.linear import hlna, lna, sslna
+from mesokin.noise.result import Noise
+from mesokin.noise.sensitivity import Sensitivity, sensitivity
+from mesokin.results import plots
+from mesokin.results.solution import accumulation_note
+from mesokin.results.stationary import Stationary, Timing
+from mesokin.simulation.stationary import stationary, stationary_timing
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_RUNS = 128
+_FIRINGS = 5e8
+_MOST_FIRINGS = 4e9
+_EXPLAINED_SPECIES = 5
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class NoiseReport:
+    """Stationary noise by each method that applies, and what controls it. Print it or plot it.
+
+    Attributes:
+        results: The result of each method, under "LNA", "ssLNA", "hLNA" and "simulation".
+        sensitivities: Of the LNA's Fano factor, for the noisiest species.
+        notes: Why a method is missing, and any doubts about those present.
+    """
+
+    results: dict[str, Noise | Stationary]
+    sensitivities: dict[str, Sensitivity]
+    notes: list[str]
+
+    @property
+    def species(self) -> tuple[str, ...]:
+        return self.results["LNA"].species
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row for each species, and a column for each statistic and method."""
+        import pandas as pd
+
+        tables = {method: result.to_dataframe() for method, result in self.results.items()}
+        return pd.concat(tables, axis=1).swaplevel(axis=1).loc[list(self.species)]
+
+    def _cells(self, statistic: str) -> str:
+        import pandas as pd
+
+        columns = {}
+        for method, result in self.results.items():
+            if statistic == "mean" and method in ("ssLNA", "hLNA"):
+                continue  # they share the LNA's mean
+            values = getattr(result, statistic)
+            errors = getattr(result.stderr, statistic) if isinstance(result, Stationary) else None
+            columns["steady state" if (statistic, method) == ("mean", "LNA") else method] = [
+                _cell(values[name], None if errors is None else errors[name])
+                if name in values
+                else "fast"
+                for name in self.species
+            ]
+        return pd.DataFrame(columns, index=pd.Index(self.species)).to_string(col_space=12)
+
+    def __repr__(self) -> str:
+        titles = {"mean": "Mean", "variance": "Variance", "fano": "Fano factor", "cv": "CV"}
+        sections = [f"{title}\n{self._cells(statistic)}" for statistic, title in titles.items()]
+        if self.sensitivities:
+            width, lines = max(map(len, self.sensitivities)), []
+            for name, result in self.sensitivities.items():
+                terms = (f"{k} {float(value):+.2f}" for k, value in result.largest(5).items())
+                lines.append(f"{name:<{width}}  {'   '.join(terms)}")
+            sections.append("\n".join(["Largest sensitivities, d ln Fano / d ln k (LNA)", *lines]))
+        return "\n\n".join([*sections, "\n".join(self.notes)]).rstrip()
+
+    def plot(self) -> "Figure":
+        """Draw the Fano factors by method, and the sensitivities of the noisiest species."""
+        import matplotlib.pyplot as plt
+
+        fano = self.results["LNA"].fano
+        names = sorted((k for k in self.species if fano[k] > 0), key=lambda k: -float(fano[k]))[:15]
+        figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
+        for place, (method, result) in enumerate(self.results.items()):
+            rows = [i for i, name in enumerate(names) if name in result.fano]
+            shown = [names[i] for i in rows]
+            errors = result.stderr.fano.select(shown) if isinstance(result, Stationary) else None
+            left.errorbar(
+                np.asarray(result.fano.select(shown)),
+                np.array(rows) + 0.15 * (place - (len(self.results) - 1) / 2),
+                xerr=None if errors is None else np.asarray(errors),
+                fmt="o",
+                color=plots.METHOD_COLOURS[method],
+                label=method,
+            )
+        left.set_yticks(range(len(names)), names)
+        left.set(xscale="log", xlabel="Fano factor (1 for Poisson)", ylim=(len(names) - 0.5, -0.5))
+        left.axvline(1, color="grey", lw=0.8)
+        left.legend(frameon=False)
+        for name, result in list(self.sensitivities.items())[:1]:
+            result.plot(ax=right).set_xlabel(f"d ln Fano({name}) / d ln k")
+        return figure
+
+
+def _cell(value: Any, error: Any) -> str:
+    if np.isnan(value):
+        return "-"
+    if error is None or not error > 1e-9 * abs(value):
+        return f"{float(value):.7g}"
+    digits = max(2, 2 + int(np.floor(np.log10(abs(value) or error)) - np.floor(np.log10(error))))
+    return f"{float(f'{float(value):.{digits}g}'):.10g} ± {float(f'{float(error):.2g}'):.10g}"
+
+
+def noise_report(
+    net: Network, *, key: PRNGKeyArray, fast: Sequence[str] | None = None, n: int | None = None
+) -> NoiseReport:
+    """Stationary noise by the LNA, ssLNA, hLNA and exact simulation, with its sensitivities.
+
+    Args:
+        net: The network.
+        key: A JAX random key.
+        fast: The fast species. By default they are chosen, if there are any.
+        n: The runs to simulate, or 0 for none. By default, what takes seconds.
+    """
+    full = lna(net)
+    results: dict[str, Noise | Stationary] = {"LNA": full}
+    notes = accumulation_note(full.accumulating)
+
+    def attempt(what: str, compute: Callable[[], Any], tolerated: Any = SolveError) -> Any:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", MesokinWarning)
+            try:
+                result = compute()
+            except tolerated as error:
+                notes.append(f"No {what}: {error}")
+                return None
+        doubts = (f"Warning: {w.message}" for w in caught if w.category is MesokinWarning)
+        notes.extend(doubt for doubt in doubts if doubt not in notes)
+        return result
+
+    if reduced := attempt("ssLNA or hLNA", lambda: sslna(net, fast=fast)):
+        eps1, eps2 = reduced.separation
+        notes.append(f"Fast: {listing(reduced.fast, 30)} (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})")
+        results |= {"ssLNA": reduced, "hLNA": attempt("hLNA", lambda: hlna(net, fast=reduced.fast))}
+    if n != 0 and (
+        simulated := attempt("simulation", lambda: _simulate(net, full, key, n), MesokinError)
+    ):
+        results["simulation"] = simulated
+        notes.append(
+            f"Simulated: {simulated.runs.n} runs, {int(simulated.runs.firings.sum()):.2g} firings"
+        )
+
+    noisy = [name for name in full.species if full.fano[name] > 0]
+    noisiest = sorted(noisy, key=lambda name: -float(full.fano[name]))[:_EXPLAINED_SPECIES]
+    sensitivities = {k: sensitivity(lambda net, k=k: lna(net).fano[k], net) for k in noisiest}
+    return NoiseReport(results, sensitivities if len(net.parameters) else {}, notes)
+
+
+def _simulate(net: Network, full: Noise, key: PRNGKeyArray, n: int | None) -> Stationary:
+    burn_in, duration = stationary_timing(net)
+    if n is None:
+        # Spend a fixed effort: sample for longer where firings are cheap, and briefly where not.
+        rate = float(full.firing_rate) * max(1.0, len(net.structure.reactions) / 16) + 1e-300
+        n, duration = (
+            _RUNS,
+            float(np.clip(_FIRINGS / (_RUNS * rate) - burn_in, duration / 8, 4 * duration)),
+        )
+        if n * rate * (burn_in + duration) > _MOST_FIRINGS:
+            raise SolveError(
+                f"each run needs about {float(full.firing_rate) * (burn_in + duration):.0e} firings; "
+                "lower volume= (--volume), or insist with a number of runs (--runs)"
+            )
+    return stationary(net, key=key, n=n, timing=Timing(burn_in, duration))

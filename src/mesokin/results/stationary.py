@@ -1,0 +1,132 @@
+"""Statistics over the times and the runs of a stationary ensemble."""
+
+import dataclasses
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mesokin.network.named import Named
+from mesokin.results import plots, tables
+from mesokin.results.ensemble import Ensemble, SampleSpectrum
+from mesokin.results.moments import Errors, Moments
+from mesokin.results.result import Result
+from mesokin.results.solution import accumulation_note
+from mesokin.results.units import Units
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+
+class Timing(NamedTuple):
+    """How long each run settles, and how long it is then sampled."""
+
+    burn_in: float
+    duration: float
+
+
+class Stationary(Result, Moments):
+    """The stationary `mean`, `variance`, `fano` and `cv` by name, with `stderr`.
+
+    Attributes:
+        runs: The samples behind them.
+        accumulating: The species left out because they only accumulate.
+    """
+
+    runs: Ensemble
+    _absent: tuple[tuple[str, str], ...] = eqx.field(static=True)
+    species: tuple[str, ...] = eqx.field(static=True)
+    accumulating: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def status(self) -> Int[Array, ""]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.runs.status
+
+    @property
+    def units(self) -> Units:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.runs.units
+
+    @property
+    def timing(self) -> Timing:
+        """The timing that was used. Pass it back as `timing=` under `jit` or `vmap`."""
+        return Timing(float(self.runs.ts[0]), float(self.runs.ts[-1] - self.runs.ts[0]))
+
+    def _named(self, array: Array) -> Named:
+        return Named(self.runs.mean.names, array, self._absent)
+
+    def __getitem__(self, name: str) -> Array:
+        return self.mean[name]
+
+    @property
+    def mean(self) -> Named:
+        """The mean over all times and runs."""
+        return self._named(self.runs.mean.array.mean(axis=-2))
+
+    @property
+    def variance(self) -> Named:
+        """The variance between the runs, which is unbiased, averaged over the times."""
+        return self._named(self.runs.variance.array.mean(axis=-2))
+
+    @property
+    def stderr(self) -> Errors:
+        """The standard errors of `mean`, `variance`, `fano` and `cv`, under those names.
+
+        Samples within a run are correlated, so the errors come from the scatter between runs.
+        """
+        deviations = self.runs.values.array - self.runs.mean.array[..., None, :, :]
+        first, second = deviations.mean(axis=-2), (deviations**2).mean(axis=-2)
+        second = second - second.mean(axis=-2, keepdims=True)
+        products = (first**2, second**2, first * second)
+        return self._errors(*(x.mean(axis=-2) / (self.runs.n - 1) for x in products))
+
+    @property
+    def drifting(self) -> tuple[str, ...]:
+        """The names whose mean or spread differs beyond doubt between the halves of the runs."""
+        from scipy.stats import t
+
+        deviations = np.asarray(self.runs.values) - np.asarray(self.mean)
+        early, late = np.array_split(np.stack([deviations, deviations**2]), 2, axis=2)
+        change = late.mean(axis=2) - early.mean(axis=2)
+        stderr = change.std(axis=1, ddof=1) / np.sqrt(self.runs.n)
+        limit = t.isf(1e-6, self.runs.n - 1) * stderr + 1e-9 * np.abs(np.asarray(self.mean))
+        moving = (np.abs(change.mean(axis=1)) > limit).any(axis=0)
+        return tuple(name for name, moves in zip(self.mean, moving, strict=True) if moves)
+
+    def spectrum(self) -> SampleSpectrum:
+        """The sample spectrum, up to the angular frequency π over the spacing of the samples."""
+        return self.runs.spectrum()
+
+    def _samples(self) -> Float[Array, "samples species"]:
+        return self.runs.values.select(self.species).array.reshape(-1, len(self.species))
+
+    def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
+        covariance = jnp.atleast_2d(jnp.cov(self._samples(), rowvar=False))
+        return self.mean.select(self.species), covariance, self.units
+
+    def draw_start(self, key: PRNGKeyArray, sizes: Float[Array, " species"]) -> Array:
+        return jax.random.choice(key, self._samples()) * sizes
+
+    def _rescaled(self, factors: Named) -> Self:
+        return dataclasses.replace(self, runs=self.runs._rescaled(factors))
+
+    def _title(self) -> str:
+        return f"{self.runs.method}, stationary: {self.runs.n:,} runs"
+
+    def _table(self) -> "pd.DataFrame":
+        columns = {}
+        for statistic, stderr in self.stderr._asdict().items():
+            columns |= {statistic: getattr(self, statistic), f"{statistic}_stderr": stderr}
+        return tables.statistics(None, columns)
+
+    def _notes(self) -> list[str]:
+        return accumulation_note(self.accumulating)
+
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw bars of the Fano factors with their standard errors."""
+        self._require_single()
+        fano = self.fano.select(plots.chosen(names, self.mean.names))
+        return plots.bars(fano, ax, "Fano factor (simulation)", self.stderr.fano)
