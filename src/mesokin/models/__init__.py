@@ -50,3 +50,18 @@ def two_stage(**values: Value) -> Network:
 def futile_cycle(**values: Value) -> Network:
     """Two enzymes that convert a substrate back and forth."""
     return get("futile_cycle", **values)
+
+
+def jak_stat(**values: Value) -> Network:
+    """JAK2-STAT5 signalling, driven by the input `pEpoR`, with a chain for the nuclear delay."""
+    return get("jak_stat", **values)
+
+
+def jak_stat_switch(**values: Value) -> Network:
+    """The same with nuclear export that switches on at the time `tau`, for comparison."""
+    return get("jak_stat_switch", **values)
+
+
+def repressilator(**values: Value) -> Network:
+    """Three genes that repress each other in a ring."""
+    return get("repressilator", **values)

@@ -1,0 +1,1 @@
+"""Hidden states, parameters and likelihoods from noisy time courses."""

@@ -1,0 +1,146 @@
+"""Measured time courses of one individual or many."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from mesokin.errors import ModelError, listing, unknown_name
+from mesokin.network.named import Named
+from mesokin.numerics.tracing import is_traced
+from mesokin.results import plots
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+
+class Data(eqx.Module):
+    """Columns of measurements over time. `read_data` and `Observation.sample` make one.
+
+    ```python
+    Data([1, 2, 3], {"signal": [0.5, np.nan, 1.1]})
+    ```
+
+    Args:
+        ts: The times, in order: one row for all, or a row for each individual. NaN pads the end of
+            a shorter row.
+        values: For each column, an array of shape (times,) or (individuals, times). NaN is missing.
+        individuals: A label for each individual, by default its number.
+        replicates: Whether rows with the same time are repeated measurements of one state.
+    """
+
+    ts: Float[Array, "*individuals times"]
+    values: Named
+    individuals: tuple[Any, ...] | None = eqx.field(static=True)
+    replicates: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        ts: ArrayLike | Sequence,
+        values: Mapping[str, Any],
+        individuals: Sequence[Any] | None = None,
+        replicates: bool = False,
+    ) -> None:
+        xp = jnp if is_traced(ts, values) else np
+        times = (jnp if is_traced(ts) else np).asarray(ts, float)
+        columns = [xp.asarray(values[name], float) for name in values]
+        shapes = {column.shape for column in columns}
+        shape = next(iter(shapes), ())
+        if len(shapes) != 1 or len(shape) not in (1, 2) or times.shape not in (shape, shape[-1:]):
+            raise ModelError(
+                "data need columns of one shape, (times,) or (individuals, times), and a time for "
+                f"each value, not times of shape {times.shape} and columns of shapes {sorted(shapes)}"
+            )
+        if not all(shape):
+            raise ModelError("the data have no rows")
+        if individuals is not None and (len(shape) == 1 or len(individuals) != shape[0]):
+            raise ModelError(f"{len(individuals)} individuals do not fit columns of shape {shape}")
+        if not is_traced(times):
+            _check_times(np.asarray(times))
+        self.ts = jnp.asarray((jnp if is_traced(ts) else np).broadcast_to(times, shape))
+        absent = values.absent if isinstance(values, Named) else ()
+        self.values = Named(tuple(values), jnp.asarray(xp.stack(columns, -1)), absent)
+        labels = range(shape[0]) if individuals is None else individuals
+        self.individuals = tuple(labels) if len(shape) == 2 else None
+        self.replicates = replicates
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.values.names
+
+    def find(self, name: str) -> str | None:
+        """The column called `name`, in any letter case if that leaves no doubt."""
+        known = (*self.columns, *dict(self.values.absent))
+        matches = [column for column in known if column.casefold() == name.casefold()]
+        return name if name in known else matches[0] if len(matches) == 1 else None
+
+    def __getitem__(self, name: str) -> Float[Array, "*individuals times"]:
+        return self.values[self.find(name) or name]
+
+    def __contains__(self, name: str) -> bool:
+        return self.find(name) in self.columns
+
+    def individual(self, label: Any) -> "Data":
+        """The time course of one individual, without padding."""
+        row = place_of(label, self.individuals)
+        ts, values = np.asarray(self.ts)[row], np.asarray(self.values)[row]
+        kept = ~np.isnan(ts)
+        columns = dict(zip(self.columns, values[kept].T, strict=True))
+        return dataclasses.replace(self, ts=ts[kept], values=columns, individuals=None)
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A long table, which `read_data` reads back."""
+        return long_table(self.ts, self.individuals, self.values)
+
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw each column, with a line for each individual."""
+        ax = plots.axes(ax)
+        for i, name in enumerate(plots.chosen(names, self.columns)):
+            lines = ax.plot(np.asarray(self.ts).T, np.asarray(self[name]).T, f"C{i}.-", lw=0.5)
+            lines[0].set_label(name)
+        ax.set(xlabel="time", ylabel="measurement")
+        ax.legend(frameon=False)
+        return ax
+
+    def __repr__(self) -> str:
+        if is_traced(self) or not eqx.is_array(self.ts) or self.ts.ndim > 2:
+            return f"<Data of {listing(self.columns)}>"
+        table = self.to_dataframe()
+        who = "" if self.individuals is None else f" of {len(self.individuals):,} individuals"
+        rows = table.to_string(index=False, max_rows=20, min_rows=10, max_cols=12)
+        return f"Data: {len(table):,} rows{who}\n{rows}"
+
+
+def _check_times(ts: np.ndarray) -> None:
+    if np.any(ts < 0) or np.isinf(ts).any():
+        raise ModelError(
+            "times must be finite and not negative: every model starts at t = 0, so shift them"
+        )
+    if np.any(np.diff(ts) < 0) or np.any(np.diff(np.isnan(ts).astype(int)) < 0):
+        raise ModelError("the times of each individual must be in order, with NaN only at the end")
+
+
+def place_of(label: Any, individuals: tuple[Any, ...] | None) -> int:
+    """The row of the individual with this label."""
+    if label not in (individuals or ()):
+        raise unknown_name(label, map(repr, individuals or ()), "individual")
+    return (individuals or ()).index(label)
+
+
+def long_table(ts: Array, individuals: tuple[Any, ...] | None, values: Named) -> "pd.DataFrame":
+    """A row for each individual and time."""
+    import pandas as pd
+
+    times = np.asarray(ts).ravel()
+    rows = np.asarray(values).reshape(len(times), -1)
+    table = pd.DataFrame(rows, columns=pd.Index(values.names))
+    table.insert(0, "time", times, allow_duplicates=True)
+    if individuals is not None:
+        labels = [label for label in individuals for _ in range(ts.shape[-1])]
+        table.insert(0, "cell", pd.Series(labels), allow_duplicates=True)
+    return table.loc[~np.isnan(times)].reset_index(drop=True)

@@ -1,0 +1,88 @@
+"""Means and bands of named quantities over time."""
+
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Float
+
+from mesokin.errors import ModelError
+from mesokin.filtering.data import long_table, place_of
+from mesokin.network.named import Named
+from mesokin.numerics.tracing import is_traced
+from mesokin.results import plots
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+
+class Estimates(eqx.Module):
+    """What is believed of each name at each time. Arrays have the shape of the data's times.
+
+    Attributes:
+        positive: The names whose bands are log-normal: parameters held as logarithms.
+    """
+
+    ts: Float[Array, "*individuals times"]
+    mean: Named
+    variance: Named
+    individuals: tuple[Any, ...] | None = eqx.field(static=True)
+    positive: tuple[str, ...] = eqx.field(static=True, default=())
+
+    def __getitem__(self, name: str) -> Float[Array, "*individuals times"]:
+        return self.mean[name]
+
+    @property
+    def sd(self) -> Named:
+        zero = self.variance.array == 0
+        return self.variance.like(jnp.sqrt(jnp.where(zero, 1.0, self.variance.array)) * ~zero)
+
+    def band(self, name: str, level: float = 0.95) -> tuple[Array, Array]:
+        """The lower and upper end of a central interval, from the mean and the variance."""
+        if not 0 < level < 1:
+            raise ModelError(f"level must be between 0 and 1, such as 0.95, not {level}")
+        mean, width = self.mean[name], ndtri((1 + level) / 2) * self.sd[name]
+        if name in self.positive:
+            return mean * jnp.exp(-width / mean), mean * jnp.exp(width / mean)
+        return mean - width, mean + width
+
+    def select(self, names: tuple[str, ...]) -> "Estimates":
+        """These names only."""
+        moments = self.mean.select(names), self.variance.select(names)
+        return Estimates(self.ts, *moments, self.individuals, self.positive)
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A long table with the columns `NAME` and `NAME_sd`."""
+        names = [column for name in self.mean for column in (name, f"{name}_sd")]
+        both = jnp.stack([self.mean.array, self.sd.array], -1).reshape(*self.ts.shape, -1)
+        return long_table(self.ts, self.individuals, Named(names, both))
+
+    def row_of(self, individual: Any) -> Any:
+        """The index of one individual's time course, by default the first's."""
+        if individual is None:
+            return ... if self.individuals is None else 0
+        return place_of(individual, self.individuals)
+
+    def plot(
+        self, names: plots.Names = None, *, individual: Any = None, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Draw one individual's means and 95% bands."""
+        row, ax = self.row_of(individual), plots.axes(ax)
+        ts = np.asarray(self.ts)[row]
+        for name in plots.chosen(names, self.mean.names):
+            colour = ax.plot(ts, np.asarray(self[name])[row], label=name)[0].get_color()
+            low, high = (np.asarray(end)[row] for end in self.band(name))
+            ax.fill_between(ts, low, high, color=colour, alpha=0.2, lw=0)
+        ax.set(xlabel="time", ylabel="mean and 95% band")
+        ax.legend(frameon=False)
+        return ax
+
+    def __repr__(self) -> str:
+        batch = eqx.is_array(self.ts) and self.ts.ndim > 1 + (self.individuals is not None)
+        if is_traced(self) or batch or not eqx.is_array(self.ts):
+            return f"<Estimates of {', '.join(self.mean)}>"
+        table = self.to_dataframe()
+        return table.to_string(index=False, float_format="{:.6g}".format, max_rows=20, max_cols=12)

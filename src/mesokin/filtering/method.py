@@ -1,0 +1,64 @@
+"""What a filter gives the sweep that runs it."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mesokin.filtering.kalman import Gaussian
+from mesokin.filtering.rows import Row
+from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.system import System
+
+
+class Record(NamedTuple):
+    """What a filter reports of one row. Moments are pairs of means and variances.
+
+    Attributes:
+        filtered: The moments that `System.read` gives, after the row's data.
+        predicted: The same before them.
+        residuals: The data less their prediction, in standard deviations.
+        extra: The effective sample size of a particle filter, or a Gaussian filter's states.
+        history: What the smoother needs, if it is to run.
+    """
+
+    log_likelihood: Float[Array, ""]
+    filtered: tuple[Array, Array]
+    predicted: tuple[Array, Array]
+    residuals: Float[Array, " observables"]
+    extra: Any
+    history: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Filter(abc.ABC):
+    """A way to carry a belief about the state from row to row."""
+
+    title: ClassVar[str]
+
+    @abc.abstractmethod
+    def begin(self, system: System, stepper: Stepper, key: PRNGKeyArray, earlier: Any) -> Any:
+        """The belief at t = 0. The estimated parameters continue from an `earlier` one, if any."""
+
+    @abc.abstractmethod
+    def step(
+        self, system: System, stepper: Stepper, belief: Any, row: Row, key: PRNGKeyArray, lag: bool
+    ) -> tuple[Any, Record]:
+        """Cross one row and take in its data. With `lag`, keep the history."""
+
+    @abc.abstractmethod
+    def smooth(self, system: System, history: Any, rows: Row) -> tuple[Array, Array]:
+        """The moments that `System.read` gives at each row, in the light of the later ones."""
+
+
+def with_copy(x: Gaussian) -> Gaussian:
+    """The state twice over. The copy stays behind and so learns what later data say of it."""
+    return Gaussian(jnp.tile(x.mean, 2), jnp.tile(x.covariance, (2, 2)))
+
+
+def standardised(y: Array, mean: Array, variance: Array, row: Row) -> Array:
+    """Residuals: NaN where there is no measurement, and 0 where there was no doubt."""
+    residuals = (y - mean) / jnp.sqrt(jnp.where(variance <= 0, jnp.inf, variance))
+    return jnp.where(row.present, residuals, jnp.nan)

@@ -1,0 +1,139 @@
+"""What all particle filters do at a row: weigh, resample, and carry the MOP-α gradient."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import logsumexp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mesokin.errors import ModelError
+from mesokin.filtering import kalman
+from mesokin.filtering.gaussian import linear_reading
+from mesokin.filtering.kalman import Gaussian
+from mesokin.filtering.lineages import History, smooth_lineages
+from mesokin.filtering.method import Filter, Record, standardised, with_copy
+from mesokin.filtering.rows import Row
+from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.system import System
+from mesokin.network.requirements import as_count
+
+
+class Cloud(NamedTuple):
+    """Weighted Gaussians. Where all have the same covariance, it is held once.
+
+    Attributes:
+        log_weights: Their derivatives are those of the probability of each particle's ancestry.
+    """
+
+    particles: Gaussian
+    log_weights: Float[Array, " particles"]
+
+
+def shares_covariance(particles: Gaussian) -> bool:
+    return particles.covariance.ndim == 2
+
+
+def axes_of(particles: Gaussian) -> Any:
+    """The axis along which `vmap` finds the particles."""
+    return Gaussian(0, None if shares_covariance(particles) else 0)  # pyright: ignore[reportArgumentType]
+
+
+def reference_of(particles: Gaussian) -> Array | None:
+    """Where a shared covariance takes its slopes. They are the same at every particle."""
+    return particles.mean[0] if shares_covariance(particles) else None
+
+
+def systematic(key: PRNGKeyArray, weights: Float[Array, " n"]) -> Int[Array, " n"]:
+    """The ancestors of systematic resampling, by counting, which needs no search."""
+    count, cumulative = len(weights), jnp.cumsum(weights)
+    ends = jnp.ceil(cumulative / cumulative[-1] * count - jax.random.uniform(key)).astype(int)
+    return jnp.cumsum(jnp.zeros(count, int).at[ends].add(1, mode="drop"))
+
+
+@dataclasses.dataclass(frozen=True)
+class ParticleFilter(Filter):
+    """A filter whose belief is a `Cloud`. Its kinds differ in how particles move."""
+
+    particles: int = 500
+    _: dataclasses.KW_ONLY
+    alpha: float = 0.9
+    resample_below: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "particles", as_count(self.particles, "particles"))
+        for name in ("alpha", "resample_below"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ModelError(f"{name} must be between 0 and 1, not {getattr(self, name)}")
+
+    @abc.abstractmethod
+    def move(
+        self, system: System, stepper: Stepper, cloud: Cloud, row: Row, key: PRNGKeyArray
+    ) -> Cloud:
+        """To the end of the row."""
+
+    def rejuvenate(self, system: System, cloud: Cloud, key: PRNGKeyArray) -> Array:
+        """The particles' means after a resampling."""
+        return cloud.particles.mean
+
+    def step(
+        self, system: System, stepper: Stepper, belief: Any, row: Row, key: PRNGKeyArray, lag: bool
+    ) -> tuple[Cloud, Record]:
+        keys = jax.random.split(jax.random.fold_in(key, row.number), 3)
+        if lag:
+            belief = belief._replace(particles=with_copy(belief.particles))
+        prior = self.move(system, stepper, belief, row, keys[0])
+        posterior, record = jax.checkpoint(_weigh)(system, prior, row)
+
+        informed = row.present.any()
+        due = informed & ((self.resample_below == 1) | (record.extra < self.resample_below * self.particles))
+        weights = lax.stop_gradient(jax.nn.softmax(posterior.log_weights))
+        ancestors = jnp.where(due, systematic(keys[1], weights), jnp.arange(self.particles))
+        # Resampling levels the weights' values but keeps their derivatives, discounted by α.
+        finite = jnp.where(posterior.log_weights == -jnp.inf, 0.0, posterior.log_weights)
+        carried = self.alpha * (finite - lax.stop_gradient(finite))[ancestors]
+        mean, covariance = posterior.particles.part(slice(system.size))
+        covariance = covariance if shares_covariance(posterior.particles) else covariance[ancestors]
+        cloud = Cloud(
+            Gaussian(mean[ancestors], covariance), jnp.where(due, carried, posterior.log_weights)
+        )
+        mean = jnp.where(informed, self.rejuvenate(system, cloud, keys[2]), cloud.particles.mean)
+        history = History(posterior.particles, weights, ancestors) if lag else None
+        return cloud._replace(particles=Gaussian(mean, covariance)), record._replace(history=history)
+
+    def smooth(self, system: System, history: History, rows: Row) -> tuple[Array, Array]:
+        return smooth_lineages(system, history, rows)
+
+
+def _weigh(system: System, prior: Cloud, row: Row) -> tuple[Cloud, Record]:
+    """The cloud after the row's data."""
+    (y, present), axes = system.measured(row), axes_of(prior.particles)
+    reference = reference_of(prior.particles) if system.split.linear_readings else None
+    certain = not system.split.linear and not system.split.linear_readings
+
+    def update(x: Gaussian) -> tuple[Gaussian, Array, Array, Array]:
+        z = x.mean[: system.size]
+        updated, density, forecast = kalman.observe(
+            x, linear_reading(system, z, row, reference), y, present
+        )
+        density += system.log_weight(z, row)
+        return x if certain else updated, density, forecast.mean, jnp.diag(forecast.covariance)
+
+    particles, densities, *forecast = jax.vmap(update, (axes,), (axes, 0, 0, 0))(prior.particles)
+    # If no particle can explain the data the likelihood is zero, and the weights stay as they were.
+    impossible = jnp.all(prior.log_weights + densities == -jnp.inf)
+    log_weights = prior.log_weights + jnp.where(impossible, 0.0, densities)
+    total = logsumexp(log_weights)
+    before, after = jax.nn.softmax(prior.log_weights), jnp.exp(log_weights - total)
+    read: Callable = jax.vmap(system.read, (axes, None))
+    return Cloud(particles, log_weights - total), Record(
+        log_likelihood=jnp.where(impossible, -jnp.inf, total - logsumexp(prior.log_weights)),
+        filtered=kalman.mixture(after, *read(particles, row)),
+        predicted=kalman.mixture(before, *read(prior.particles, row)),
+        residuals=standardised(y, *kalman.mixture(before, *forecast), row),
+        extra=jnp.where(impossible, 0.0, 1 / jnp.sum(after**2)),
+    )

@@ -1,0 +1,149 @@
+"""The Rao-Blackwellised particle filter (Schön, Gustafsson and Nordlund 2005).
+
+A particle is a Gaussian over the whole state. A sub-step first draws its sampled coordinates, and
+then predicts all together. The last prediction of a row is left undrawn where the data are linear
+in the state, so that the draw follows the data and the resampling: the adapted order.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from mesokin.errors import ModelError
+from mesokin.filtering import kalman
+from mesokin.filtering.dynamics import NetworkDynamics
+from mesokin.filtering.kalman import Gaussian
+from mesokin.filtering.particles import Cloud, ParticleFilter, axes_of, reference_of
+from mesokin.filtering.priors import draw_prior
+from mesokin.filtering.rows import Row
+from mesokin.filtering.state_space import StateSpace
+from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.system import System
+from mesokin.numerics.linalg import psd_factor
+from mesokin.results.start import draw_start, is_distribution, is_random
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RBPF(ParticleFilter):
+    """A particle filter that samples only what the model is not linear in.
+
+    Args:
+        particles: Their number.
+        sampled: The species to sample, and any estimated parameters to sample though they are
+            linear; `"all"` for an ordinary particle filter. By default, as few as possible.
+        alpha: The MOP-α discount of the gradient. At 1 it is consistent and noisiest, and at 0 it
+            is the naive one, whose bias no number of particles removes.
+        resample_below: Resample when the effective sample size is below this fraction.
+        adapted: Whether to draw after seeing the data, where they are linear in the state.
+        discount: The δ of the Liu-West moves of sampled parameters.
+    """
+
+    sampled: Iterable[str] | str | None = None
+    adapted: bool = True
+    discount: float = 0.98
+
+    title: ClassVar[str] = "Rao-Blackwellised particle filter"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 / 3 <= self.discount <= 1:
+            raise ModelError(f"discount must be between 1/3 and 1, not {self.discount}")
+        if self.sampled is not None and self.sampled != "all":
+            names = (self.sampled,) if isinstance(self.sampled, str) else tuple(self.sampled)
+            object.__setattr__(self, "sampled", names)
+
+    def begin(self, system: System, stepper: Stepper, key: PRNGKeyArray, earlier: Any) -> Cloud:
+        def one(key: PRNGKeyArray, earlier: Gaussian | None) -> tuple[Gaussian, Array]:
+            first, second = jax.random.split(key)
+            if earlier is None:
+                return _start(system, _draw_parameters(system, first), second)
+            return _start(system, earlier.part(slice(system.states, None)), second)
+
+        axes = Gaussian(0, None if _covariance_is_shared(system, stepper) else 0)  # pyright: ignore[reportArgumentType]
+        particles, log_weights = jax.vmap(one, out_axes=(axes, 0))(
+            jax.random.split(key, self.particles), earlier and earlier.particles
+        )
+        return Cloud(particles, log_weights + (earlier.log_weights if earlier else 0.0))
+
+    def move(
+        self, system: System, stepper: Stepper, cloud: Cloud, row: Row, key: PRNGKeyArray
+    ) -> Cloud:
+        sampled, linear = _sampled_states(system), system.places(system.split.linear)
+        axes = axes_of(cloud.particles)
+
+        def draw(particles: Gaussian, key: PRNGKeyArray) -> Gaussian:
+            normals = jax.random.normal(key, (self.particles, len(sampled)))
+            each = jax.vmap(lambda x, normals: kalman.draw(x, sampled, normals), (axes, 0), axes)
+            return each(particles, normals)
+
+        def substep(particles: Gaussian, i: Array, t: Array, h: Array) -> Gaussian:
+            def predict(x: Gaussian) -> Gaussian:
+                z = x.mean[: system.size]
+                step = stepper.transition(system, z, t, h, linear, reference)
+                return kalman.propagate(x, step, linear)
+
+            particles = draw(particles, jax.random.fold_in(key, i + stepper.count + 1))
+            reference = reference_of(particles)
+            reference = None if reference is None else reference[: system.size]
+            return jax.vmap(predict, (axes,), axes)(particles)
+
+        # Data at t = 0 meet the starting distribution itself, before any of it is drawn.
+        moved = stepper.cross(row, substep, cloud.particles)
+        moved = jax.tree.map(lambda a, b: jnp.where(row.end > 0, a, b), moved, cloud.particles)
+        if not (self.adapted and system.split.linear_readings):
+            moved = draw(moved, jax.random.fold_in(key, 0))
+        return cloud._replace(particles=moved)
+
+    def rejuvenate(self, system: System, cloud: Cloud, key: PRNGKeyArray) -> Array:
+        """The move of Liu and West (2001), which keeps the parameters' mean and covariance."""
+        places = np.setdiff1d(system.places(system.split.sampled), _sampled_states(system))
+        if not len(places):
+            return cloud.particles.mean
+        theta, weights = cloud.particles.mean[:, places], jax.nn.softmax(cloud.log_weights)
+        deviations, kept = theta - weights @ theta, (3 * self.discount - 1) / (2 * self.discount)
+        factor = psd_factor((1 - kept**2) * (deviations.T * weights) @ deviations)
+        change = jax.random.normal(key, theta.shape) @ factor.T - (1 - kept) * deviations
+        return cloud.particles.mean.at[:, places].add(change)
+
+
+def _sampled_states(system: System) -> np.ndarray:
+    places = system.places(system.split.sampled)
+    return places[places < system.states]
+
+
+def _covariance_is_shared(system: System, stepper: Stepper) -> bool:
+    """Whether one Riccati recursion serves all particles."""
+    problem, split = system.problem, system.split
+    model = problem.model
+    noise = model.constant_noise if isinstance(model, StateSpace) else problem.process_noise
+    constant = stepper.dt is not None and noise is not None and not problem.estimated
+    return constant and split.separable and (split.linear_readings or not split.linear)
+
+
+def _draw_parameters(system: System, key: PRNGKeyArray) -> Gaussian:
+    """One particle's estimated parameters: a value of each sampled one, the prior of the rest."""
+    (mean, covariance), problem = system.prior(), system.problem
+    for i, (name, prior) in enumerate(zip(problem.estimated, problem.priors, strict=True)):
+        if name in system.split.sampled:
+            mean = mean.at[i].set(jnp.log(draw_prior(prior, jax.random.fold_in(key, i))))
+            covariance = covariance.at[i, i].set(0.0)
+    return Gaussian(mean, covariance)
+
+
+def _start(system: System, theta: Gaussian, key: PRNGKeyArray) -> tuple[Gaussian, Array]:
+    """One particle at t = 0, and its log-weight. What is sampled need not start Gaussian."""
+    x, start = system.initial(theta), system.problem.start
+    independent = isinstance(start, Mapping) or is_distribution(start)
+    if not (independent and is_random(start)) or hasattr(start, "covariance_matrix"):
+        return x, jnp.zeros(())
+    dynamics = system.at(theta.mean)[0]
+    assert isinstance(dynamics, NetworkDynamics)
+    values, log_density = draw_start(dynamics.kinetics, start, key)
+    sampled, levels = _sampled_states(system), values * dynamics.kinetics.relative_volumes
+    covariance = x.covariance.at[sampled, sampled].set(0.0)
+    return Gaussian(x.mean.at[sampled].set(levels[sampled]), covariance), log_density

@@ -1,0 +1,313 @@
+"""The result that every filter returns."""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from mesokin.errors import ModelError, listing
+from mesokin.filtering.data import Data
+from mesokin.filtering.dynamics import SlowDynamics
+from mesokin.filtering.estimates import Estimates
+from mesokin.filtering.gaussian import EKF, GaussianFilter
+from mesokin.filtering.method import Filter
+from mesokin.filtering.particles import ParticleFilter
+from mesokin.filtering.problem import Problem
+from mesokin.filtering.stepping import Euler, Stepper, Substeps
+from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
+from mesokin.network.named import Named
+from mesokin.network.requirements import as_times
+from mesokin.noise.timescales import Separation, separation
+from mesokin.results import plots
+from mesokin.results.result import Result
+from mesokin.results.status import Status, blank_unless_ok
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+# Below this effective sample size, or a quarter of a very small cloud, a cloud has collapsed.
+_FEWEST_PARTICLES = 5.0
+
+
+class Filtered(Result):
+    """States, parameters and the likelihood of time courses. Arrays are shaped as `data.ts` is.
+
+    Attributes:
+        log_likelihood: Of all the data. It is −∞ for a failure.
+        log_likelihoods: Of each individual.
+        predicted: Each noiseless observable, given the data before each time.
+        residuals: The data less that prediction, in standard deviations with the noise included.
+        ess: A particle filter's effective sample size at each time, or None.
+        method: The filter.
+        substeps: The sub-steps taken. Pass them back as `substeps=` under `jit` or `vmap`.
+    """
+
+    log_likelihood: Float[Array, ""]
+    log_likelihoods: Float[Array, "*individuals"]
+    predicted: Estimates
+    residuals: Named
+    ess: Float[Array, "*individuals times"] | None
+    status: Int[Array, ""]
+    _states: Estimates
+    _signals: Estimates
+    _visited: Float[Array, "*individuals times size"] | None
+    _problem: Problem
+    method: Filter = eqx.field(static=True)
+    substeps: Substeps | Euler | None = eqx.field(static=True)
+    _plan: Plan = eqx.field(static=True)
+
+    @property
+    def ts(self) -> Float[Array, "*individuals times"]:
+        return self._problem.data.ts
+
+    @property
+    def filtered(self) -> Estimates:
+        """Species, formulas, parameters and observables, given the data up to each time."""
+        return _merged(self._states, self._signals)
+
+    @property
+    def smoothed(self) -> Estimates:
+        """The same given the later data too. Each access runs the filter again."""
+        self._require_single()
+        plan = self._plan._replace(smooth=True)
+        return _smoothed(plan, self._problem, stepper_of(self.substeps), self.status)
+
+    @property
+    def mean(self) -> Named:
+        return self.filtered.mean
+
+    @property
+    def variance(self) -> Named:
+        return self.filtered.variance
+
+    @property
+    def sd(self) -> Named:
+        return self.filtered.sd
+
+    def __getitem__(self, name: str) -> Float[Array, "*individuals times"]:
+        return self.mean[name]
+
+    def band(self, name: str, level: float = 0.95) -> tuple[Array, Array]:
+        """The lower and upper end of a central interval about the filtered mean."""
+        return self.filtered.band(name, level)
+
+    @property
+    def parameters(self) -> Named:
+        """The estimated parameters after all the data. `result[name]` follows one over time."""
+        self._require_single()
+        names, last = self._problem.estimated, jnp.sum(~jnp.isnan(jnp.atleast_2d(self.ts)[-1])) - 1
+        means = self._states.mean.select(names).array
+        return Named(names, (means if self.ts.ndim == 1 else means[-1])[last])
+
+    @property
+    def sampled(self) -> tuple[str, ...]:
+        """The species and estimated parameters that particles sample."""
+        return self._plan.split.sampled
+
+    @property
+    def linear(self) -> tuple[str, ...]:
+        """Those that a Gaussian describes."""
+        names = (*self._problem.states, *self._problem.estimated)
+        return tuple(name for name in names if name not in self.sampled)
+
+    @property
+    def collapsed(self) -> Bool[Array, ""]:
+        """Whether at some time so few particles mattered that the results cannot be trusted."""
+        if self.ess is None or not isinstance(self.method, ParticleFilter):
+            return jnp.zeros(self.status.shape, bool)
+        few = self.ess < min(_FEWEST_PARTICLES, self.method.particles / 4)
+        return few.reshape(*self.status.shape, -1).any(axis=-1)
+
+    @property
+    def separation(self) -> Separation | None:
+        """For an EKF with fast species, the worst separation of timescales that it met."""
+        self._require_single()
+        if self._visited is None:
+            return None
+        return separation(*map(np.asarray, _linearisations(self._plan, self._problem, self._visited)))
+
+    def forecast(self, ts: ArrayLike) -> Estimates:
+        """What `filtered` gives, at times from the last of the data on. Inputs keep their value."""
+        from mesokin.filtering.run import solve
+
+        self._require_single()
+        data, times = self._problem.data, np.asarray(as_times(ts))
+        past, values = np.asarray(data.ts), np.asarray(data.values)
+        last = np.nanmax(past, axis=-1, keepdims=True)
+        if times[0] < last.max():
+            raise ModelError(f"a forecast starts at the end of the data, t = {last.max():g}, or later")
+        future = np.broadcast_to(times, (*past.shape[:-1], len(times)))
+        unseen = np.full((*future.shape, len(data.columns)), np.nan)
+        longer = Data(
+            np.concatenate([np.where(np.isnan(past), last, past), future], axis=-1),
+            data.values.like(jnp.asarray(np.concatenate([values, unseen], axis=-2))),
+            data.individuals,
+            replicates=True,
+        )
+        problem = dataclasses.replace(self._problem, data=longer)
+        substeps = Euler(self.substeps.dt) if isinstance(self.substeps, Euler) else None
+        whole = solve(problem, self.method, substeps, forecast=len(times)).filtered
+        return jax.tree.map(lambda x: jnp.take(x, np.arange(-len(times), 0), past.ndim - 1), whole)
+
+    def _title(self) -> str:
+        return f"{self.method.title}: log-likelihood {float(self.log_likelihood):.6g}"
+
+    def _table(self) -> "pd.DataFrame":
+        table = self.filtered.to_dataframe()
+        return table.set_index(list(table.columns[: self.ts.ndim]))
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if self.ess is not None:
+            roles = (listing(names) or "none" for names in (self.sampled, self.linear))
+            notes.append("Sampled: {}. Linear: {}.".format(*roles))
+            verdict = ": the cloud collapsed" if self.collapsed else ""
+            notes.append(f"Smallest effective sample size {np.nanmin(self.ess):.1f}{verdict}.")
+        if self._problem.estimated:
+            notes.append(f"Estimates after all the data: {self.parameters!r}")
+        if inputs := self._problem.wiring.inputs:
+            notes.append(f"Inputs from the data: {listing(name for name, _ in inputs)}.")
+        if measures := self.separation:
+            notes.append("Separation of timescales: ε1 = {:.2g}, ε2 = {:.2g}.".format(*measures))
+        return notes + ([] if self.substeps is None else [f"Steps: {self.substeps}."])
+
+    def plot(
+        self, names: plots.Names = None, *, individual: Any = None, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Draw one individual's filtered means and 95% bands, by default of the observables.
+
+        The data are drawn over each observable.
+        """
+        self._require_single()
+        problem, signals = self._problem, self._signals
+        names = plots.chosen(names, signals.mean.names)
+        ax = _merged(signals, self._states).plot(names, individual=individual, ax=ax)
+        columns = dict(zip(signals.mean, problem.wiring.measured, strict=True))
+        row = signals.row_of(individual)
+        for name, line in zip(names, list(ax.lines)[-len(names) :], strict=True):
+            if name in columns:
+                points = (np.asarray(x)[row] for x in (self.ts, problem.data[columns[name]]))
+                ax.plot(*points, ".", color=line.get_color())
+        return ax
+
+
+def stepper_of(substeps: Substeps | Euler | None) -> Stepper:
+    if isinstance(substeps, Euler):
+        return Stepper(substeps.count or 1, 0, substeps.dt)
+    return Stepper(1, 0) if substeps is None else Stepper(substeps.count, substeps.doublings)
+
+
+def _merged(first: Estimates, second: Estimates) -> Estimates:
+    """The names of both. An observable may have a species' name, and then the first's counts."""
+    second = second.select(tuple(name for name in second.mean if name not in first.mean))
+    mean, variance = (
+        Named((*a.names, *b.names), jnp.concatenate([a.array, b.array], axis=-1))
+        for a, b in ((first.mean, second.mean), (first.variance, second.variance))
+    )
+    return dataclasses.replace(first, mean=mean, variance=variance)
+
+
+def _at_times(problem: Problem, courses: Course, by_row: Array) -> Array:
+    """The rows that are the data's own, shaped like them and NaN in their padding."""
+    picked = jax.vmap(lambda x, places: x[places])(by_row, courses.places)
+    padding = jnp.isnan(courses.ts).reshape(courses.ts.shape + (1,) * (picked.ndim - 2))
+    return jnp.where(padding, jnp.nan, picked).reshape(*problem.data.ts.shape, *picked.shape[2:])
+
+
+def _estimates(
+    plan: Plan, problem: Problem, courses: Course, moments: tuple[Array, Array], status: Array
+) -> tuple[Estimates, Estimates]:
+    """Of the problem's outputs, and of its observables."""
+    moments = blank_unless_ok(moments, status)
+    mean, variance = (_at_times(problem, courses, x) for x in moments)
+    positive = tuple(name for name in problem.estimated if name not in plan.split.linear)
+    data, cut = problem.data, len(problem.outputs)
+
+    def part(names: tuple[str, ...], which: slice) -> Estimates:
+        moments = Named(names, mean[..., which]), Named(names, variance[..., which])
+        return Estimates(data.ts, *moments, data.individuals, positive)
+
+    return part(problem.outputs, slice(cut)), part(problem.observation.names, slice(cut, None))
+
+
+@eqx.filter_jit
+def _smoothed(plan: Plan, problem: Problem, stepper: Stepper, status: Array) -> Estimates:
+    done = sweep(plan, problem, stepper)
+    return _merged(*_estimates(plan, problem, done.courses, done.records.history, status))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _linearisations(plan: Plan, problem: Problem, visited: Array) -> tuple[Array, Array, Array]:
+    """What `separation` takes, at each time."""
+
+    def individual(ts: Array, columns: Named, means: Array) -> tuple[Array, Array, Array]:
+        system = system_of(plan, problem, Course(jnp.array(0), ts, columns, None, None))  # pyright: ignore[reportArgumentType]
+
+        def at(t: Array, z: Array) -> tuple[Array, Array, Array]:
+            dynamics = system.at(z[system.states :])[0]
+            assert isinstance(dynamics, SlowDynamics)
+            local = dynamics.linearise(z[: system.states], t)
+            return local.jacobian, local.fast_jacobian, local.storage
+
+        padding = jnp.isnan(ts)
+        return jax.vmap(at)(jnp.where(padding, ts[0], ts), jnp.where(padding[:, None], means[0], means))
+
+    data = problem.data
+    return (individual if data.ts.ndim == 1 else jax.vmap(individual))(data.ts, data.values, visited)
+
+
+@jax.custom_jvp
+def _unless_failed(log_likelihood: Array, failed: Array) -> Array:
+    """−∞ for a failure, with the derivative NaN: an optimiser would take 0 for convergence."""
+    return jnp.where(failed > 0, -jnp.inf, log_likelihood)
+
+
+@_unless_failed.defjvp
+def _unless_failed_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _unless_failed(*primals), tangents[0] * jnp.where(primals[1] > 0, jnp.nan, 1.0)
+
+
+@eqx.filter_jit
+def assemble(
+    plan: Plan,
+    problem: Problem,
+    method: Filter,
+    substeps: Substeps | Euler | None,
+    done: Sweep,
+    status: Int[Array, ""],
+) -> Filtered:
+    """The result of a sweep."""
+    courses, records = done.courses, done.records
+    at_times = functools.partial(_at_times, problem, courses)
+    terms = records.log_likelihood.sum(axis=1).reshape(problem.data.ts.shape[:-1])
+    # Where some data are impossible, the other individuals' likelihoods still hold.
+    failed = jnp.where(status == Status.IMPOSSIBLE_DATA, terms == -jnp.inf, status != Status.OK)
+    terms = _unless_failed(terms, failed.astype(float))
+    states, signals = _estimates(plan, problem, courses, records.filtered, status)
+    ess = None
+    if isinstance(method, ParticleFilter):
+        identical = jnp.where(records.log_likelihood == -jnp.inf, 0.0, method.particles)
+        ess = at_times(identical if isinstance(plan.method, GaussianFilter) else records.extra)
+    slow = isinstance(method, EKF) and bool(method.fast)
+    residuals = at_times(blank_unless_ok(records.residuals, status))
+    return Filtered(
+        log_likelihood=terms.sum(),
+        log_likelihoods=terms,
+        predicted=_estimates(plan, problem, courses, records.predicted, status)[1],
+        residuals=Named(problem.observation.names, residuals),
+        ess=ess,
+        status=status,
+        _states=states,
+        _signals=signals,
+        _visited=at_times(records.extra.last) if slow else None,
+        _problem=problem,
+        method=method,
+        substeps=substeps,
+        _plan=plan,
+    )

@@ -1,0 +1,215 @@
+"""The one call that runs any filter."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
+
+from mesokin.errors import MesokinWarning, ModelError, listing
+from mesokin.filtering.accuracy import choose_substeps, flexible, gaussian_split, too_coarse
+from mesokin.filtering.data import Data
+from mesokin.filtering.gaussian import EKF, UKF
+from mesokin.filtering.jumps import JumpFilter
+from mesokin.filtering.method import Filter
+from mesokin.filtering.observation import Observation
+from mesokin.filtering.particles import ParticleFilter
+from mesokin.filtering.priors import as_priors
+from mesokin.filtering.problem import Problem, data_faults, locate, require_usable_data, wire
+from mesokin.filtering.rbpf import RBPF
+from mesokin.filtering.requirements import require_suitable
+from mesokin.filtering.result import Filtered, assemble, stepper_of
+from mesokin.filtering.split import find_split
+from mesokin.filtering.state_space import StateSpace, as_covariance
+from mesokin.filtering.stepping import Euler, Substeps, steps_needed
+from mesokin.filtering.sweep import Plan, Sweep, sweep, sweep_visibly
+from mesokin.network.network import Network
+from mesokin.network.requirements import as_key, require_network
+from mesokin.noise.timescales import TOLERANCE
+from mesokin.numerics.tracing import concrete, is_traced, require_float64
+from mesokin.results.start import Start, as_arrays
+from mesokin.results.status import Status, first_failure
+
+
+def run_filter(
+    model: Network | StateSpace,
+    observation: Observation,
+    data: Data,
+    *,
+    method: Filter,
+    key: PRNGKeyArray | None = None,
+    start: Start = None,
+    process_noise: Any = None,
+    estimate: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, str] | None = None,
+    substeps: int | Substeps | Euler | None = None,
+) -> Filtered:
+    """The hidden states behind time courses, and their log-likelihood, which has a gradient.
+
+    Args:
+        model: A network, or a model written as functions.
+        observation: What was measured.
+        data: The measurements.
+        method: `EKF()`, `UKF()`, `RBPF()` or `JumpFilter()`.
+        key: A JAX random key, for a particle filter.
+        start: Where every individual starts at t = 0, if not sharply at the initial values.
+        process_noise: A covariance per unit time, in place of the network's Langevin noise: a
+            matrix, or variances as one number, a vector or a mapping from species.
+        estimate: Parameters to estimate along with the state, each with its prior: a range
+            `(low, high)` or a NumPyro distribution. All individuals share them.
+        inputs: The column of the data that each of some parameters follows. By default, every
+            parameter that has a column of its name.
+        substeps: `result.substeps` of an earlier call, a number for each gap, or `Euler(dt)`. By
+            default they are chosen, which needs concrete values.
+    """
+    require_float64()
+    for value, kind, remedy in (
+        (observation, Observation, 'Observation({"signal": "P"}, sd=1.0)'),
+        (data, Data, "the result of read_data or Observation.sample"),
+        (method, Filter, "method=EKF(), UKF(), RBPF() or JumpFilter()"),
+    ):
+        if not isinstance(value, kind):
+            raise ModelError(f"expected {remedy}, not {type(value).__name__}")
+    if isinstance(model, StateSpace):
+        if start is not None or process_noise is not None:
+            raise ModelError("a StateSpace has its own mean=, covariance= and noise=: set those")
+    else:
+        require_network(model)
+        if process_noise is not None:
+            process_noise = as_covariance(process_noise, model.species, "process_noise")
+    priors = as_priors(estimate)
+    problem = Problem(
+        model=model,
+        observation=observation,
+        data=data,
+        key=as_key(key) if isinstance(method, ParticleFilter) else None,
+        start=as_arrays(start),
+        process_noise=process_noise,
+        priors=tuple(priors.values()),
+        estimated=tuple(priors),
+        wiring=wire(model, observation, data, inputs),
+    )
+    require_suitable(problem, method)
+    require_usable_data(problem)
+    return solve(problem, method, substeps)
+
+
+def solve(
+    problem: Problem, method: Filter, substeps: int | Substeps | Euler | None, forecast: int = 0
+) -> Filtered:
+    """`run_filter` on a checked problem. Its last `forecast` times have no data."""
+    plan = _plan(problem, method)
+    steps = _substeps(plan, problem, substeps)
+    stepper, eager = stepper_of(steps), not is_traced(problem) and concrete(()) is not None
+    if not eager:
+        done = sweep(plan, problem, stepper)
+    elif isinstance(plan.method, ParticleFilter):
+        done = sweep_visibly(plan, problem, stepper)
+    else:
+        shared = flexible(steps.count, steps.doublings) if isinstance(steps, Substeps) else stepper
+        done = sweep(plan, problem, shared)
+
+    coarse: ArrayLike = False
+    if isinstance(steps, Substeps) and substeps is not None:
+        coarse = too_coarse(plan, problem, steps, done)
+    status = _status(problem, done, steps, coarse)
+    result = assemble(plan, problem, method, steps, done, status)
+    if eager:
+        _report(result if int(status) == Status.IMPOSSIBLE_DATA else result.checked())
+    return result
+
+
+def _plan(problem: Problem, method: Filter) -> Plan:
+    if not isinstance(method, ParticleFilter):
+        return Plan(method, gaussian_split(problem))
+    sampled = method.sampled if isinstance(method, RBPF) else "all"
+    names = (*problem.states, *problem.estimated) if sampled == "all" else sampled
+    split = find_split(
+        problem.model, problem.observation, problem.estimated, None if names is None else tuple(names)
+    )
+    if isinstance(method, JumpFilter):
+        return Plan(method, split._replace(linear_readings=False))
+    if split.sampled or any(channel.counts for channel in problem.observation.channels):
+        return Plan(method, split)
+    # With nothing to sample, every particle would be the same Kalman filter.
+    return Plan(EKF(), gaussian_split(problem)._replace(linear=split.linear))
+
+
+def _substeps(
+    plan: Plan, problem: Problem, given: int | Substeps | Euler | None
+) -> Substeps | Euler | None:
+    model, ts = problem.model, problem.data.ts
+    if isinstance(plan.method, JumpFilter):
+        if given is not None:
+            raise ModelError("JumpFilter simulates every firing, so it takes no substeps")
+        return None
+    if isinstance(model, StateSpace) and model.dt is not None:
+        given = Euler(model.dt) if given is None else given
+        if not (isinstance(given, Euler) and given.dt == model.dt):
+            raise ModelError("a model with transition= makes its own steps: leave substeps out")
+    if isinstance(given, Euler) and given.count is None:
+        if is_traced(ts):
+            raise ModelError(_needs_concrete("times"))
+        gaps = np.diff(np.asarray(ts), axis=-1, prepend=0.0)
+        return Euler(given.dt, int(np.nanmax(steps_needed(gaps, given.dt), initial=1)))
+    if given is not None:
+        return given if isinstance(given, Substeps | Euler) else Substeps(given)
+    known = concrete(problem)
+    if known is None:
+        raise ModelError(_needs_concrete("values"))
+    nonlinear = plan.split.sampled
+    if isinstance(plan.method, UKF):
+        nonlinear = find_split(model, problem.observation).sampled
+    return choose_substeps(plan, known, nonlinear)
+
+
+def _needs_concrete(what: str) -> str:
+    return (
+        f"choosing sub-steps needs concrete {what}: under jit or vmap pass substeps=, for example "
+        "substeps=run_filter(...).substeps from a call outside the transform"
+    )
+
+
+@jax.jit
+def _status(
+    problem: Problem, done: Sweep, steps: Substeps | Euler | None, coarse: ArrayLike
+) -> Int[Array, ""]:
+    terms, blocks = done.records.log_likelihood, done.courses.blocks
+    unusable = jnp.array([mask.any() for mask, _ in data_faults(problem)]).any()
+    short = False
+    if isinstance(steps, Euler):
+        short = jnp.any(steps_needed(blocks.end - blocks.start, steps.dt) > (steps.count or 1))
+    return first_failure(
+        (unusable | ~done.valid.all(), Status.INVALID_VALUES),
+        (short, Status.TOO_FEW_SUBSTEPS),
+        (~jnp.all(terms < jnp.inf), Status.DIVERGED),
+        (coarse, Status.TOO_FEW_SUBSTEPS),
+        (jnp.any(terms == -jnp.inf), Status.IMPOSSIBLE_DATA),
+    )
+
+
+def _report(result: Filtered) -> None:
+    """Warn of what makes a concrete result poor."""
+    data, message = result._problem.data, None
+    if result.ess is not None and result.collapsed:
+        ess = np.asarray(result.ess)
+        place = tuple(map(int, np.unravel_index(np.nanargmin(ess), ess.shape)))
+        message = (
+            f"the particle cloud collapsed {locate(data, place)}, to an effective size of "
+            f"{ess[place]:.1f}: use more particles, or look for an outlier, too small an sd or "
+            "parameters far from the data"
+        )
+        message = message if result.ok else f"{message}; the log-likelihood is -inf"
+    elif not result.ok:
+        message = Status.IMPOSSIBLE_DATA.message
+    elif isinstance(result.method, EKF) and (measures := result.separation):
+        if not max(measures) < TOLERANCE:
+            message = (
+                f"with {listing(result.method.fast)} fast, the timescales are poorly separated "
+                f"(ε1 = {measures.eps1:.2g}, ε2 = {measures.eps2:.2g}): leave fast= out"
+            )
+    if message:
+        warnings.warn(message, MesokinWarning, stacklevel=4)
