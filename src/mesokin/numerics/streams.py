@@ -38,10 +38,33 @@ def skip(stream: Stream, words: int, where: ArrayLike = True) -> Stream:
     return stream + jnp.where(where, np.uint64(words * _GOLDEN % 2**64), np.uint64(0))
 
 
+def branch(stream: Stream, count: int) -> UInt64[Array, "count *lanes"]:
+    """A stream of its own from each of the next `count` numbers, for draws that take many."""
+    words = np.arange(count, dtype=np.uint64) * np.uint64(_GOLDEN)
+    return _scramble(stream[None] + words.reshape(-1, *[1] * stream.ndim))
+
+
+def bits(stream: Stream, word: int = 0) -> Stream:
+    """The stream's `word`-th number, as 64 random bits."""
+    return _scramble(stream + np.uint64(word * _GOLDEN % 2**64))
+
+
 def uniform(stream: Stream, word: int = 0) -> Float[Array, "*lanes"]:
     """The stream's `word`-th number: uniform with 52 random bits, and never 0 or 1."""
-    bits = _scramble(stream + np.uint64(word * _GOLDEN % 2**64))
-    return _as_float((bits >> 12) | _ONE) - (1 - 2.0**-53)
+    return _to_unit(bits(stream, word))
+
+
+def uniform_pair(random: Stream) -> tuple[Float[Array, "*lanes"], Float[Array, "*lanes"]]:
+    """Two uniform numbers from 64 random bits, each with 52 bits of its own resolution.
+
+    The pairs fill the unit square as a lattice with a spacing of about 2^-32, which is as even as
+    2^64 points can. The multiplier is one of Steele and Vigna's spectrally good ones.
+    """
+    return _to_unit(random), _to_unit(random * np.uint64(0xD1342543DE82EF95))
+
+
+def _to_unit(random: Stream) -> Float[Array, "*lanes"]:
+    return _as_float((random >> 12) | _ONE) - (1 - 2.0**-53)
 
 
 def _scramble(z: Stream) -> Stream:
@@ -52,15 +75,15 @@ def _scramble(z: Stream) -> Stream:
 
 def exponential(stream: Stream, word: int = 0) -> Float[Array, "*lanes"]:
     """The stream's `word`-th number, exponential with mean 1."""
-    return -_log(uniform(stream, word))
+    return -log(uniform(stream, word))
 
 
-def _log(x: Array) -> Array:
+def log(x: Array) -> Array:
     """The logarithm of a positive number, to 1e-13. Unlike XLA's in float64, it vectorises."""
     # Split x into 2^exponent times a mantissa between √½ and √2, and sum the series of atanh.
-    bits = lax.bitcast_convert_type(x, jnp.uint64) + (_ONE - _ROOT_HALF)
-    exponent = _as_float((bits >> 52) | np.uint64(0x433 << 52)) - (2.0**52 + 1023)
-    mantissa = _as_float((bits & np.uint64(2**52 - 1)) + _ROOT_HALF)
+    pattern = lax.bitcast_convert_type(x, jnp.uint64) + (_ONE - _ROOT_HALF)
+    exponent = _as_float((pattern >> 52) | np.uint64(0x433 << 52)) - (2.0**52 + 1023)
+    mantissa = _as_float((pattern & np.uint64(2**52 - 1)) + _ROOT_HALF)
     s = (mantissa - 1) / (mantissa + 1)
     s2 = s * s
     s4 = s2 * s2
@@ -69,5 +92,5 @@ def _log(x: Array) -> Array:
     return exponent * math.log(2) + s * (low + (s4 * s4) * high)
 
 
-def _as_float(bits: Array) -> Array:
-    return lax.bitcast_convert_type(bits, jnp.float64)
+def _as_float(pattern: Array) -> Array:
+    return lax.bitcast_convert_type(pattern, jnp.float64)

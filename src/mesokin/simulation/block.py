@@ -17,7 +17,7 @@ from mesokin.simulation import score as scores
 from mesokin.simulation.lanes import Lanes, overrides_at, select
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.method import Method
-from mesokin.simulation.model import Model, pack, unpack
+from mesokin.simulation.model import Model
 from mesokin.simulation.modes import change_mode, fresh_mode
 
 # A run that needs more firings than this would take half a day or more on any device.
@@ -217,7 +217,7 @@ def _record(plan: Plan, model: Model, lanes: Lanes) -> Records:
 
     nothing = jnp.zeros((plan.lanes, 0))
     return Records(
-        unpack(lanes.counts, plan.recorded).T,
+        lanes.counts[np.array(plan.recorded, int)].T,
         nothing if lanes.mode is None else lanes.mode.triggers.parameters.array.T,
         jax.vmap(flat_score, -1)(lanes.score) if plan.scored else nothing,
     )
@@ -231,7 +231,6 @@ def _fresh_lanes(plan: Plan, chunk: Chunk, run: Int[Array, " lanes"]) -> tuple[M
     if model.varied:
         model = dataclasses.replace(model, numbers=jax.tree.map(of_run, model.numbers))
     counts = of_run(chunk.counts) if chunk.counts.ndim == 2 else chunk.counts[:, None] + zeros
-    counts = pack(plan.layout, counts)
     lanes = Lanes(
         counts=counts,
         t=zeros,

@@ -8,6 +8,7 @@ direct method. Rates that depend on time, and the table of a large network, make
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
+from mesokin.numerics.streams import Stream
 from mesokin.simulation import table
 from mesokin.simulation.lanes import Lanes, Mode, overrides_at, select
 from mesokin.simulation.layout import Layout, layout_of
@@ -28,8 +30,8 @@ from mesokin.simulation.score import accrue
 
 # A negative propensity worth fewer firings than this over the whole span is rounding error.
 _NEGLIGIBLE = 1e-6
-# The random numbers of one step: for its time, its reaction and the score.
-_WORDS = 3
+# The random numbers of one step: for its time and reaction, and for the score.
+_WORDS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,10 @@ class Exact(Method):
         # Inside the loop a reaction that is not due yet is held as its complement, a negative
         # number. One array then tells each species all it needs, which is a third faster.
         start = lanes._replace(reaction=jnp.where(due, lanes.reaction, ~lanes.reaction))
-        end = lax.fori_loop(0, steps, lambda _, lanes: jump(model, sums, horizon, lanes), start)
+        # Carrying the random bits along makes XLA compute them once, in a short loop of their own.
+        end, _ = lax.fori_loop(
+            0, steps, lambda _, state: jump(model, sums, horizon, state[0]), (start, start.stream)
+        )
         if not layout.thinned:
             # Every step but a run's first fired something, and the stream has counted them.
             taken = streams.distance(end.stream, start.stream) // _WORDS
@@ -65,19 +70,19 @@ class Exact(Method):
         return end._replace(reaction=jnp.maximum(end.reaction, ~end.reaction))
 
     def fresh_memory(self, model: Model, lanes: Lanes) -> Any:
-        return table.fresh_ceilings(jnp.asarray(lanes.counts)) if model.layout.sparse else None
+        return table.fresh_ceilings(lanes.counts) if model.layout.sparse else None
 
     def renewed_memory(self, model: Model, lanes: Lanes) -> Any:
         if not model.layout.sparse:
             return None
-        return table.raise_ceilings(model.layout, jnp.asarray(lanes.counts), lanes.memory)
+        return table.raise_ceilings(model.layout, lanes.counts, lanes.memory)
 
     def service_cost(self, layout: Layout) -> float:
         return 2.0 + len(layout.tabled) / 30
 
 
-def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) -> Lanes:
-    """Fire each lane's pending reaction, if it is due, and draw the next."""
+def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) -> tuple[Lanes, Stream]:
+    """Fire each lane's pending reaction, if it is due, and draw the next from the bits returned."""
     layout, active = model.layout, lanes.reaction >= 0
     fired = jnp.where(active, lanes.reaction, layout.none)
     if lanes.score is not None:
@@ -86,7 +91,7 @@ def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) ->
     if layout.thinned:
         lanes = lanes._replace(firings=lanes.firings + (fired != layout.none))
     lanes = lanes._replace(stream=streams.skip(lanes.stream, _WORDS, active))
-    if isinstance(lanes.counts, tuple):
+    if not layout.sparse:
         lanes = lanes._replace(counts=_fire(layout, lanes.counts, lanes.reaction))
     else:
         counts = table.fire(layout, lanes.counts, fired)
@@ -94,26 +99,34 @@ def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) ->
         lanes = halt(lanes._replace(counts=counts, memory=ceilings), stale)
     lanes = watch(model, lanes, active)
 
-    t, reaction = _draw(model, sums, horizon, lanes)
+    bits = streams.bits(lanes.stream)
+    t, reaction = _draw(model, sums, horizon, lanes, bits)
     t = jnp.where(active if lanes.mode is None else active & ~lanes.mode.halted, t, lanes.t)
     reaction = jnp.where(t < lanes.stop, reaction, ~reaction)
-    return lanes._replace(t=t, reaction=jnp.where(active, reaction, lanes.reaction))
+    return lanes._replace(t=t, reaction=jnp.where(active, reaction, lanes.reaction)), bits
 
 
-def _fire(layout: Layout, counts: tuple[Array, ...], fired: Int[Array, " lanes"]) -> Counts:
-    def change(row: np.ndarray) -> Any:
-        total: Any = 0.0
-        for amount in np.unique(row[row != 0]):
-            causes = (fired == int(j) for j in np.nonzero(row == amount)[0])
-            total = jnp.where(functools.reduce(operator.or_, causes), amount, total)
-        return total
+def _fire(layout: Layout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts:
+    """The counts after each lane's reaction, in one pass with no gather.
 
-    rows = layout.structure.stoichiometry
-    return tuple(n + change(row) if row.any() else n for n, row in zip(counts, rows, strict=True))
+    For each amount of change, a species has a word with one bit for each of 64 reactions. Shifting
+    the word by the reaction's number brings that bit to the sign; a shift out of range gives 0.
+    """
+    stoichiometry, change = layout.structure.stoichiometry, jnp.zeros_like(counts)
+    for amount in np.unique(stoichiometry[stoichiometry != 0]):
+        causes = np.pad(stoichiometry == amount, ((0, 0), (0, -layout.none % 64)))
+        words = np.packbits(causes, axis=1).view(">i8").astype(np.int64)
+        shifted = (
+            lax.shift_left(*jnp.broadcast_arrays(word[:, None], fired - 64 * i))
+            for i, word in enumerate(words.T)
+            if word.any()
+        )
+        change = jnp.where(functools.reduce(operator.or_, shifted) < 0, amount, change)
+    return counts + change
 
 
 def _draw(
-    model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes
+    model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes, bits: Stream
 ) -> tuple[Float[Array, " lanes"], Int[Array, " lanes"]]:
     """The time and the reaction of each lane's next candidate."""
     layout, structure = model.layout, model.structure
@@ -128,8 +141,8 @@ def _draw(
     else:
         bound = running_sum(lanes.t)[0][-1]
     total = bound if sums is None else bound + sums.total
-    t = lanes.t + streams.exponential(lanes.stream, 0) / total
-    target = streams.uniform(lanes.stream, 1) * total
+    waiting, choice = streams.uniform_pair(bits)
+    t, target = lanes.t - streams.log(waiting) / total, choice * total
 
     # With rates that depend on time, the candidate's own time decides what fires.
     cumulative, valid = running_sum(t if structure.clocks else lanes.t)
@@ -138,7 +151,7 @@ def _draw(
     reaction = sum(passed, jnp.zeros_like(lanes.reaction))
     if sums is not None:
         tabled = table.choose(
-            model, sums, jnp.asarray(lanes.counts), jnp.maximum(target - bound, 0)
+            model, sums, lanes.counts, jnp.maximum(target - bound, 0)
         )
         beyond = jnp.where(target >= bound, tabled, layout.none)
         reaction = jnp.where(reaction < len(layout.unrolled), reaction, beyond)
@@ -161,4 +174,9 @@ def _running_sum(
         if j in varying:
             valid &= propensities[place] * horizon >= -_NEGLIGIBLE
             propensities[place] = jnp.maximum(propensities[place], 0.0)
-    return [jnp.zeros(()), *itertools.accumulate(propensities)], valid
+    # Summing in groups keeps the chain of dependent additions short, and it limits the speed.
+    sums, size = [jnp.zeros(())], max(4, math.isqrt(len(propensities)))
+    for first in range(0, len(propensities), size):
+        before, within = sums[-1], itertools.accumulate(propensities[first : first + size])
+        sums += [before + part if first else part for part in within]
+    return sums, valid

@@ -21,8 +21,7 @@ from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
 from mesokin.simulation.layout import Layout
 
-# One scalar for each species or, in a sparse layout, one vector with a last entry of 1 as padding.
-Counts = tuple[Array, ...] | Float[Array, " species+1"]
+Counts = Float[Array, "species *lanes"]
 
 
 class Numbers(NamedTuple):
@@ -111,13 +110,13 @@ class Model(eqx.Module):
             propensities.append(propensity)
         return propensities
 
-    def tabled(self, counts: Float[Array, "species+1 *lanes"]) -> Float[Array, "tabled *lanes"]:
+    def tabled(self, counts: Counts) -> Float[Array, "tabled *lanes"]:
         """The propensity of each reaction in the table."""
         tables, rows = self.structure.tables, self.layout.tabled
-        scales = self.numbers.table_scales
+        scales, padded = self.numbers.table_scales, jnp.concatenate([counts, jnp.ones_like(counts[:1])])
         propensities = scales.reshape(scales.shape + (1,) * (counts.ndim - scales.ndim))
         for column, offset in zip(tables.factors[rows].T, tables.offsets[rows].T, strict=True):
-            factor = counts[column]
+            factor = padded[column]
             if offset.any():
                 factor = jnp.maximum(
                     factor - np.expand_dims(offset, tuple(range(1, counts.ndim))), 0
@@ -141,18 +140,3 @@ class _Values(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._sizes)
-
-
-def pack(layout: Layout, counts: Float[Array, "species *lanes"]) -> Counts:
-    """Counts in the form that the step keeps them in."""
-    if layout.sparse:
-        return jnp.concatenate([counts, jnp.ones_like(counts[:1])])
-    return tuple(counts)
-
-
-def unpack(counts: Counts, rows: Sequence[int] | None = None) -> Float[Array, "rows *lanes"]:
-    """The counts of these species, by default all, as one array."""
-    if not isinstance(counts, tuple):
-        return counts[:-1] if rows is None else counts[np.array(rows, int)]
-    chosen = counts if rows is None else [counts[i] for i in rows]
-    return jnp.stack(chosen) if chosen else jnp.zeros((0, *counts[0].shape))

@@ -13,7 +13,7 @@ from mesokin.network.triggers import Triggers
 from mesokin.numerics.interval import Interval, enclose, next_jump
 from mesokin.results.status import Status, first_failure
 from mesokin.simulation.lanes import Lanes, Mode, overrides_at, select
-from mesokin.simulation.model import Counts, Model, pack, unpack
+from mesokin.simulation.model import Counts, Model
 from mesokin.simulation.score import Score
 
 _MOST_EVENTS_AT_ONCE = 10_000
@@ -21,7 +21,7 @@ _MOST_EVENTS_AT_ONCE = 10_000
 
 def fresh_mode(model: Model, counts: Counts) -> Mode:
     """One lane's mode before t = 0. It is halted, so that the first service completes it."""
-    triggers = events.before_start(model, unpack(counts) / _sizes(model))
+    triggers = events.before_start(model, counts / _sizes(model))
     pieces = {name: course.piece_at(0.0) for name, course in model.inputs.items()}
     return Mode(jnp.zeros(()), jnp.array(True), triggers, pieces, jnp.array(jnp.inf), jnp.array(0))
 
@@ -77,10 +77,12 @@ def change_mode(
     if structure.events:
         triggers = events.look(model, model.values(counts), t, triggers)
         ends = model.layout.halts & triggers.pending[-1] & ~triggers.pending[:-1].any()
+        # The Langevin equation can leave a species below zero, which is not the event's fault.
+        lowest = jnp.where(counts < 0, -jnp.inf, 0.0)
         counts, triggers, score = _fire_first(model, counts, t, triggers, score)
         triggers = events.look(model, model.values(counts), t, triggers)
         status = first_failure(
-            (~jnp.all((unpack(counts) >= 0) & (unpack(counts) <= 2.0**53)), Status.OVERFLOW),
+            (~jnp.all((counts >= lowest) & (counts <= 2.0**53)), Status.OVERFLOW),
             (mode.rounds > _MOST_EVENTS_AT_ONCE, Status.ENDLESS_EVENTS),
         )
     more = triggers.pending.any()
@@ -93,7 +95,8 @@ def change_mode(
     )
     until = jnp.minimum(until, _next_trigger(model, counts, t, mode, jnp.minimum(until, horizon)))
     if structure.clocks:
-        fits, end, window = _try_window(model, counts, t, mode, jnp.minimum(until, 2 * horizon))
+        present = jnp.maximum(counts, 0.0)
+        fits, end, window = _try_window(model, present, t, mode, jnp.minimum(until, 2 * horizon))
         mode, until, more = mode._replace(window=window), end, more | ~fits
     mode = mode._replace(until=jnp.where(ends, jnp.inf, until), halted=more & ~ends)
     return counts, mode, score, ends, status
@@ -111,7 +114,7 @@ def _fire_first(
 ) -> tuple[Counts, Triggers, Score | None]:
     def fire(model: Model, assigned: Array) -> tuple[Array, Triggers]:
         current = triggers._replace(parameters=triggers.parameters.like(assigned))
-        values, after = events.fire_first(model, unpack(counts) / _sizes(model), t, current)
+        values, after = events.fire_first(model, counts / _sizes(model), t, current)
         return values * _sizes(model), after
 
     molecules, after = fire(model, triggers.parameters.array)
@@ -121,9 +124,9 @@ def _fire_first(
             lambda vector, assigned: fire(unflatten(vector), assigned)[1].parameters.array, (0, 1)
         )(vector, triggers.parameters.array)
         score = score._replace(assigned=direct + carried @ score.assigned)
-    untouched = jnp.isclose(molecules, unpack(counts), rtol=1e-14, atol=0)
+    untouched = jnp.isclose(molecules, counts, rtol=1e-14, atol=0)
     molecules = jnp.where(model.layout.whole, jnp.floor(molecules + 0.5), molecules)
-    return pack(model.layout, jnp.where(untouched, unpack(counts), molecules)), after, score
+    return jnp.where(untouched, counts, molecules), after, score
 
 
 def _next_trigger(model: Model, counts: Counts, t: Array, mode: Mode, horizon: Array) -> Array:
@@ -169,7 +172,7 @@ def _try_window(
     width = jnp.maximum(jnp.minimum(mode.window, latest - t), shortest)
     end = jnp.where(mode.window >= latest - t, jnp.maximum(latest, t + shortest), t + width)
     # One more of each species shows what the reactions that are idle now would waste later.
-    livelier = pack(model.layout, unpack(counts) + model.layout.whole)
+    livelier = counts + model.layout.whole
     waste, work = jnp.zeros(()), jnp.zeros(())
     for state in (counts, livelier):
         lo, hi = propensity_bounds(model, state, mode, t, end)

@@ -12,11 +12,11 @@ from mesokin.simulation.keep import Kept, recorded_species
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.method import Method
 
-# Few widths keep recompilation rare. Those between 64 and 512 are slow in some XLA versions.
-_CPU_WIDTHS = (1, 8, 64, 512)
+# Few widths keep recompilation rare. The widest still fits the first-level cache.
+_CPU_WIDTHS = (1, 8, 64, int(os.environ.get("W",256)))
 _CPU_CHUNK_BYTES = 2**26
 _CPU_TABLE_BYTES = 2**25
-_CPU_DEPTH = 16
+_CPU_DEPTH = 32
 _GPU_CHUNK_BYTES = 2**31
 _GPU_LANES = 2**20
 _GPU_STEPS = 32
@@ -61,7 +61,7 @@ def schedule(
     lane_bytes = 16 * len(layout.tabled) + 32 * len(structure.species)
     if (platform or jax.default_backend()) == "cpu":
         most = min(_CPU_CHUNK_BYTES * 2 // record_bytes, _CPU_TABLE_BYTES // lane_bytes)
-        widths = [w for w in _CPU_WIDTHS if w <= max(most, 1) and (w <= 64 or not layout.sparse)]
+        widths = [w for w in _CPU_WIDTHS if w <= max(most, 1)]
         # A wider block is faster even if some of its lanes stay empty.
         lanes = max(w for w in widths if w <= share * (1.4 if w > 64 else 3))
         deepest = max(1, min(_CPU_DEPTH, _CPU_CHUNK_BYTES * 2 // (record_bytes * lanes)))

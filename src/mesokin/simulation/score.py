@@ -50,7 +50,7 @@ def fresh_score(model: Model) -> Score:
 
 def accrue(model: Model, lanes: Lanes, until: Array, fired: Int[Array, " lanes"]) -> Score:
     """The score after holding the present counts `until` then, when `fired` fires."""
-    fraction = streams.uniform(lanes.stream, 2)
+    fraction = streams.uniform(lanes.stream, 1)
     return model.per_lane(_accrue, lanes.score, lanes.counts, lanes.mode, until, fired, fraction)
 
 
@@ -67,7 +67,7 @@ def _accrue(
     parameters = Named((), jnp.zeros(0)) if mode is None else mode.triggers.parameters
 
     def propensities(model: Model, parameters: Named, t: Array) -> list[Array]:
-        table = [model.tabled(jnp.asarray(counts))] if layout.sparse else []
+        table = [model.tabled(counts)] if layout.sparse else []
         return [*model.unrolled(counts, t, parameters), *table]
 
     def log_likelihood(model: Model, parameters: Named) -> Array:

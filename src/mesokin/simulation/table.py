@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.model import Model
 
-Matrix = Float[Array, "species+1 lanes"]
+Matrix = Float[Array, "species lanes"]
 Vector = Float[Array, " lanes"]
 Index = Int[Array, " lanes"]
 
@@ -53,7 +53,7 @@ def raise_ceilings(layout: Layout, counts: Matrix, old: Ceilings) -> Ceilings:
     headroom = jnp.where(old.credit < 0, old.headroom / 2, jnp.minimum(1.25 * old.headroom, 1.0))
     headroom = jnp.maximum(headroom, 1e-12)
     room = jnp.floor(headroom * (4 + 2 * jnp.sqrt(counts) + counts / 16))
-    ceilings = jnp.where(np.append(layout.whole, False)[:, None], counts + room, counts)
+    ceilings = jnp.where(layout.whole[:, None], counts + room, counts)
     return Ceilings(ceilings, headroom, jnp.full_like(headroom, _allowance(layout)))
 
 
@@ -117,20 +117,22 @@ def choose(model: Model, sums: Sums, counts: Matrix, target: Vector) -> Index:
     for column, offset in zip(
         tables.factors[layout.tabled].T, tables.offsets[layout.tabled].T, strict=True
     ):
-        factor = _pick(counts, _look_up(column, row))
-        propensity *= jnp.maximum(factor - _look_up(offset, row), 0) if offset.any() else factor
+        species = _look_up(column, row)
+        factor = _pick(counts, jnp.minimum(species, len(counts) - 1))
+        factor = jnp.maximum(factor - _look_up(offset, row), 0) if offset.any() else factor
+        propensity *= jnp.where(species < len(counts), factor, 1.0)
     return jnp.where(real & (rest < propensity), row + len(layout.unrolled), layout.none)
 
 
 def _changes(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """The species and changes of each reaction, gains first, with a last row for none."""
-    tables, padding = layout.structure.tables, len(layout.structure.species)
+    tables = layout.structure.tables
     changed, change = tables.changed[layout.order], tables.change[layout.order]
     order = np.argsort(-change, axis=1, kind="stable")
-    changed, change = (np.take_along_axis(x, order, axis=1) for x in (changed, change))
-    return np.pad(changed, ((0, 1), (0, 0)), constant_values=padding), np.pad(
-        change, ((0, 1), (0, 0))
-    )
+    # Padding becomes a change of zero in the first species.
+    columns = (np.take_along_axis(x, order, axis=1) for x in (changed * (change != 0), change))
+    changed, change = (np.pad(x, ((0, 1), (0, 0))) for x in columns)
+    return changed, change
 
 
 def fire(layout: Layout, counts: Matrix, reaction: Index) -> Matrix:

@@ -20,7 +20,6 @@ from mesokin.results.units import Units
 from mesokin.simulation import block as blocks
 from mesokin.simulation.block import Block, Plan
 from mesokin.simulation.jump import Exact
-from mesokin.simulation.model import unpack
 from mesokin.simulation.progress import Progress, require_finite_work
 from mesokin.simulation.runs import Problem, Runs, prepare
 from mesokin.simulation.schedule import require_room
@@ -76,7 +75,7 @@ def _begin(plan: Plan, problem: Problem, run: int) -> tuple[Runs, Block]:
 def _state(block: Block) -> tuple[Array, Array]:
     mode = block.lanes.mode
     parameters = jnp.zeros(0) if mode is None else mode.triggers.parameters.array[:, 0]
-    return unpack(block.lanes.counts)[:, 0], parameters
+    return block.lanes.counts[:, 0], parameters
 
 
 @functools.partial(jax.jit, static_argnums=0)
