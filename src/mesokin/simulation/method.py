@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from jaxtyping import Array, Float, Int
 
+from mesokin.network.named import Named
 from mesokin.network.structure import Structure
 from mesokin.simulation.lanes import Lanes
 from mesokin.simulation.layout import Layout
@@ -46,6 +47,10 @@ class Method(abc.ABC):
     def renewed_memory(self, model: Model, lanes: Lanes) -> Any:
         """`Lanes.memory` after a change of mode."""
         return lanes.memory
+
+    def review(self, structure: Structure, values: Named) -> None:
+        """Warn if concrete paths, shaped (runs, times, names), show that the method did not suit."""
+        return None
 
     def service_cost(self, layout: Layout) -> float:
         """The time that serving the lanes takes, in steps."""

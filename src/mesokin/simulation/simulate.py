@@ -122,6 +122,8 @@ def run_ensemble(
         edges = {name: jnp.array(cuts) for name, cuts in kept.streamed.histograms}
         return Summary(problem.ts, units, status, part, edges, n, method.title)
     values = Named(kept.names, part.values)
+    if not is_traced(values):
+        method.review(structure, values)
     return Ensemble(problem.ts, part.firings, units, status, values, part.log_weight, method.title)
 
 
