@@ -27,6 +27,8 @@ from mesokin.results.solution import Solution
 from mesokin.results.status import Status
 from mesokin.simulation.jump import Exact
 from mesokin.simulation.keep import Streamed
+from mesokin.simulation.langevin import Langevin
+from mesokin.simulation.leap import TauLeap
 from mesokin.simulation.passage import first_passage
 from mesokin.simulation.simulate import simulate
 from mesokin.simulation.stationary import stationary, stationary_timing
@@ -37,6 +39,7 @@ __all__ = [
     "Event",
     "Exact",
     "Input",
+    "Langevin",
     "MesokinError",
     "MesokinWarning",
     "ModelError",
@@ -49,6 +52,7 @@ __all__ = [
     "SolveError",
     "Status",
     "Streamed",
+    "TauLeap",
     "UnknownNameError",
     "first_passage",
     "has_reduced_master_equation",

@@ -1,0 +1,188 @@
+"""The chemical Langevin equation, in Itô's sense.
+
+A step is the weak trapezoidal rule of Anderson and Mattingly: two Euler-Maruyama half steps, the
+second with the propensities extrapolated through the midpoint. It is of weak order two and needs
+no derivative of the noise, which has none at zero.
+"""
+
+import dataclasses
+import functools
+import math
+import numbers
+import warnings
+from typing import ClassVar
+
+import diffrax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mesokin.errors import MesokinWarning, ModelError, listing
+from mesokin.network.named import Named
+from mesokin.network.structure import Structure
+from mesokin.numerics import streams
+from mesokin.numerics.streams import Stream
+from mesokin.simulation import stepsize
+from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies, channel_layout
+from mesokin.simulation.lanes import Lanes, select
+from mesokin.simulation.layout import Layout
+from mesokin.simulation.method import Method
+from mesokin.simulation.model import Model
+from mesokin.simulation.modes import watch
+
+# Below this many molecules a step's allowance stops shrinking, or zero would never be reached.
+_FEW = 8.0
+# Negative values draw a warning once they move a species' mean by this share of it.
+_TOLERATED = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Langevin(Method):
+    """The chemical Langevin equation, for networks in which every species is abundant.
+
+    Values are not rounded, and `firings` is zero. Near zero the equation itself fails, and shows
+    it: a species can turn negative. It is reported as it is, so that conserved totals hold, and
+    propensities read it as zero. A warning tells when this moves a mean by more than 2%.
+
+    Args:
+        epsilon: The relative change that a propensity may make in one step.
+        dt: A fixed step in place of the one that `epsilon` gives. It is still cut short at outputs
+            and events, and to the fastest relaxation time, beyond which it would be unstable.
+    """
+
+    epsilon: float = 0.03
+    dt: float | None = dataclasses.field(default=None, kw_only=True)
+
+    title: ClassVar[str] = "Langevin simulation"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", stepsize.checked_epsilon(self.epsilon))
+        if self.dt is not None:
+            if not (isinstance(self.dt, numbers.Real) and 0 < self.dt < math.inf):
+                raise ModelError(
+                    f"dt must be a plain positive number, not {self.dt!r}: "
+                    "leave it out to have the step chosen"
+                )
+            object.__setattr__(self, "dt", float(self.dt))
+
+    def layout(self, structure: Structure, halts: bool) -> Layout:
+        return _continuous(channel_layout(structure, halts))
+
+    def run(
+        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
+    ) -> Lanes:
+        if not model.structure.reactions:
+            return lanes._replace(t=jnp.maximum(lanes.t, lanes.stop))
+        channels = Channels.of(model, lanes.mode, horizon)
+        return lax.fori_loop(0, steps, lambda _, lanes: _step(channels, self, lanes), lanes)
+
+    def fresh_memory(self, model: Model, lanes: Lanes) -> PerLane:
+        """The longest step to try, which falls when the clock moves a rate too far within one."""
+        return jnp.full_like(lanes.t, jnp.inf)
+
+    def service_cost(self, layout: Layout) -> float:
+        return 1.0 if layout.has_modes else 0.25
+
+    def review(self, structure: Structure, values: Named) -> None:
+        def strays(x: np.ndarray) -> bool:
+            deficit = -np.minimum(x, 0).sum(axis=0)
+            return bool(np.any(deficit > _TOLERATED * np.abs(x.sum(axis=0))))
+
+        paths = np.moveaxis(np.asarray(values.array), -1, 0)
+        kept = zip(values.names, paths, strict=True)
+        if names := [name for name, x in kept if name in structure.index and strays(x)]:
+            warnings.warn(
+                f"{listing(names)} fell below zero: the Langevin equation does not hold for so few "
+                "molecules, so use TauLeap() or exact simulation",
+                MesokinWarning,
+                stacklevel=4,
+            )
+
+
+class _ContinuousLayout(Layout):
+    """A layout in which no species is counted in whole molecules."""
+
+    @functools.cached_property
+    def whole(self) -> np.ndarray:
+        return np.zeros(len(self.structure.species), bool)
+
+
+@functools.lru_cache(maxsize=128)
+def _continuous(layout: Layout) -> Layout:
+    return _ContinuousLayout(
+        **{f.name: getattr(layout, f.name) for f in dataclasses.fields(layout)}
+    )
+
+
+class _Firings(diffrax.AbstractTerm):
+    """dX = S (a dt + √a dW) for all lanes, with the propensities a as the argument.
+
+    Only whole columns of the stoichiometry S are added, which keeps every conserved total.
+    """
+
+    channels: Channels
+    normals: PerReaction
+
+    def vf(self, t: PerLane, y: PerSpecies, args: PerReaction) -> tuple[PerReaction, PerReaction]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return args, jnp.sqrt(jnp.maximum(args, 0.0))
+
+    def contr(self, t0: PerLane, t1: PerLane, **kwargs: object) -> tuple[PerLane, PerReaction]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return t1 - t0, jnp.sqrt(t1 - t0) * self.normals
+
+    def prod(self, vf: tuple[Array, Array], control: tuple[Array, Array]) -> PerSpecies:
+        return self.channels.change(vf[0] * control[0] + vf[1] * control[1])
+
+
+def _step(channels: Channels, method: Langevin, lanes: Lanes) -> Lanes:
+    active, counts, t = lanes.t < lanes.stop, lanes.counts, lanes.t
+    propensities, valid = channels.propensities(counts, t)
+    shortest = stepsize.shortest_step(t)
+    longest = jnp.minimum(_longest_step(channels, method, counts, t, propensities), lanes.memory)
+    tau = jnp.where(active, jnp.minimum(jnp.maximum(longest, shortest), lanes.stop - t), 0.0)
+    fits = jnp.ones_like(active)
+    if channels.structure.clocks and method.dt is None:
+        bounds = channels.bounds(counts, t, t + tau)
+        fits = stepsize.steady_in_time(bounds, tau, method.epsilon).all(axis=0) | (tau <= shortest)
+
+    size = len(propensities)
+    first, second = streams.branch(lanes.stream, 2 * size).reshape(2, size, -1)
+    counts = _euler(channels, first, counts, tau / 2, propensities)
+    midway, still_valid = channels.propensities(counts, t + tau / 2)
+    counts = _euler(channels, second, counts, tau / 2, 2 * midway - propensities)
+
+    valid &= ~fits | (still_valid & jnp.isfinite(counts).all(axis=0))
+    end = jnp.where(tau >= lanes.stop - t, lanes.stop, t + tau)
+    moved = lanes._replace(
+        counts=counts,
+        t=end,
+        stream=streams.skip(lanes.stream, 2 * size),
+    )
+    lanes = select(active & fits, moved, lanes)
+    lanes = lanes._replace(
+        t=jnp.where(active & ~valid, jnp.nan, lanes.t),
+        memory=jnp.where(active, stepsize.next_limit(lanes.memory, tau, fits), lanes.memory),
+    )
+    return watch(channels.model, lanes, active & fits & valid)
+
+
+def _longest_step(
+    channels: Channels, method: Langevin, counts: PerSpecies, t: PerLane, propensities: PerReaction
+) -> PerLane:
+    least = _FEW * method.epsilon
+    # Looking a little ahead finds the fast reactions whose reactants are only about to appear.
+    counts = jnp.maximum(counts, least * (channels.change(propensities, 2) > 0))
+    room = stepsize.leeway(channels, counts, t, method.epsilon)
+    if method.dt is not None:
+        relaxation = stepsize.fastest_relaxation(channels, counts, room.response)
+        return jnp.minimum(method.dt, 1 / relaxation)
+    room = room._replace(allowed=jnp.maximum(room.allowed, least))
+    return stepsize.longest_step(channels, counts, propensities, room, method.epsilon)
+
+
+def _euler(
+    channels: Channels, stream: Stream, counts: PerSpecies, dt: PerLane, propensities: PerReaction
+) -> PerSpecies:
+    term = _Firings(channels, math.sqrt(2) * lax.erf_inv(2 * streams.uniform(stream) - 1))
+    # Time runs from zero within the step, so that a late clock does not coarsen a short step.
+    return diffrax.Euler().step(term, 0.0, dt, counts, propensities, None, False)[0]

@@ -1,0 +1,178 @@
+"""Adaptive tau-leaping.
+
+Reactions that change only abundant species leap, by the weak trapezoidal rule of Anderson and
+Koyama. The others are critical: they fire singly, by thinning, and the first candidate ends the
+leap. With every reaction critical a step is an exact one.
+"""
+
+import dataclasses
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.network.structure import Structure
+from mesokin.numerics import streams
+from mesokin.numerics.interval import Interval
+from mesokin.numerics.poisson import poisson
+from mesokin.numerics.streams import Stream
+from mesokin.simulation import stepsize
+from mesokin.simulation.channels import (
+    Channels,
+    PerLane,
+    PerReaction,
+    PerSpecies,
+    channel_layout,
+    padded,
+)
+from mesokin.simulation.lanes import Lanes, select
+from mesokin.simulation.layout import Layout
+from mesokin.simulation.method import Method
+from mesokin.simulation.model import Model
+from mesokin.simulation.modes import watch
+
+Marks = Bool[Array, "reactions lanes"]
+
+# A leap that is expected to fire fewer reactions than this gives way to an exact step.
+_WORTHWHILE = 3.0
+# The multiples of epsilon by which a critical propensity can grow during a leap and still be seen.
+_MARGIN = 5.0
+
+
+@dataclasses.dataclass(frozen=True)
+class TauLeap(Method):
+    """Tau-leaping, for networks in which most firings involve only abundant species.
+
+    Counts stay whole and non-negative, and conserved totals exact. Where a leap would gain nothing
+    the steps are exact, though slower than those of `Exact`.
+
+    Args:
+        epsilon: The relative change that a propensity may make in one leap.
+    """
+
+    epsilon: float = 0.03
+
+    title: ClassVar[str] = "Tau-leaping"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", stepsize.checked_epsilon(self.epsilon))
+
+    def layout(self, structure: Structure, halts: bool) -> Layout:
+        return channel_layout(structure, halts)
+
+    def run(
+        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
+    ) -> Lanes:
+        if not model.structure.reactions:
+            return lanes._replace(t=jnp.maximum(lanes.t, lanes.stop))
+        channels = Channels.of(model, lanes.mode, horizon)
+        return lax.fori_loop(0, steps, lambda _, lanes: _step(channels, self.epsilon, lanes), lanes)
+
+    def fresh_memory(self, model: Model, lanes: Lanes) -> PerLane:
+        """The longest leap to try, which falls when one fails."""
+        return jnp.full_like(lanes.t, jnp.inf)
+
+    def service_cost(self, layout: Layout) -> float:
+        return 1.0 if layout.has_modes else 0.25
+
+
+def _step(channels: Channels, epsilon: float, lanes: Lanes) -> Lanes:
+    active, counts, t = lanes.t < lanes.stop, lanes.counts, lanes.t
+    propensities, valid = channels.propensities(counts, t)
+    leaping, longest = _partition(channels, counts, t, propensities, epsilon)
+    shortest = stepsize.shortest_step(t)
+    window = jnp.maximum(jnp.minimum(longest, lanes.memory), shortest)
+    window = jnp.where(active, jnp.minimum(window, lanes.stop - t), 0.0)
+    bounds = Interval(propensities, propensities)
+    if channels.structure.clocks:
+        bounds = channels.bounds(counts, t, t + window)
+    leaping &= jnp.sum(bounds.hi * leaping, axis=0) * window >= _WORTHWHILE
+    leaps = leaping.any(axis=0)
+    ceiling = jnp.where(leaping, 0.0, bounds.hi).sum(axis=0) * (1 + _MARGIN * epsilon * leaps)
+    fits = ceiling < jnp.inf
+    if channels.structure.clocks:
+        fits &= jnp.all(~leaping | stepsize.steady_in_time(bounds, window, epsilon), axis=0)
+
+    wait = streams.exponential(lanes.stream, 0) / ceiling
+    tau = jnp.where(fits & valid, jnp.minimum(wait, window), 0.0)
+    end = jnp.where(tau >= lanes.stop - t, lanes.stop, t + tau)
+    own = streams.skip(lanes.stream, 2)
+    counts, firings, sound = lax.cond(
+        leaps.any(),
+        lambda: _leap(channels, own, counts, t, tau, propensities, leaping),
+        lambda: (counts, jnp.zeros_like(t), jnp.ones_like(leaps)),
+    )
+    fits &= sound | ~leaps
+
+    # The state and the time at the end of the leap decide what the candidate fires, if anything.
+    propensities, still_valid = channels.propensities(counts, end)
+    target = jnp.where(wait < window, streams.uniform(lanes.stream, 1) * ceiling, jnp.inf)
+    single = _chosen(jnp.where(leaping, 0.0, propensities), target)
+    moved = lanes._replace(
+        counts=counts + channels.change(single),
+        t=end,
+        firings=lanes.firings + (firings + single.sum(axis=0)).astype(int),
+    )
+    # A rate need not be valid at the stop itself, where the mode may be about to change.
+    valid &= jnp.where(fits, still_valid | (end >= lanes.stop), window > shortest)
+    lanes = select(active & fits, moved, lanes)
+    lanes = lanes._replace(
+        t=jnp.where(active & ~valid, jnp.nan, lanes.t),
+        stream=streams.skip(lanes.stream, 2 + 2 * len(propensities), active),
+        memory=jnp.where(active, stepsize.next_limit(lanes.memory, window, fits), lanes.memory),
+    )
+    return watch(channels.model, lanes, active & fits & valid)
+
+
+def _partition(
+    channels: Channels, counts: PerSpecies, t: PerLane, propensities: PerReaction, epsilon: float
+) -> tuple[Marks, PerLane]:
+    """The reactions that may leap, and for how long. One firing of any other changes too much."""
+    tables, room = channels.structure.tables, stepsize.leeway(channels, counts, t, epsilon)
+    allowed, leaping = padded(room.allowed, jnp.inf), jnp.ones(propensities.shape, bool)
+    for column, change in zip(tables.changed.T, tables.change.T, strict=True):
+        leaping &= abs(change)[:, None] <= allowed[column]
+    propensities, room = propensities * leaping, room._replace(response=room.response * leaping)
+    longest = stepsize.longest_step(channels, counts, propensities, room, epsilon)
+    futile = propensities.sum(axis=0) * longest < _WORTHWHILE
+    return leaping & ~futile, jnp.where(futile, jnp.inf, longest)
+
+
+def _leap(
+    channels: Channels,
+    stream: Stream,
+    counts: PerSpecies,
+    t: PerLane,
+    tau: PerLane,
+    propensities: PerReaction,
+    leaping: Marks,
+) -> tuple[PerSpecies, PerLane, Bool[Array, " lanes"]]:
+    """The counts after a leap, its firings, and whether it kept to states that can occur."""
+    size = len(propensities)
+
+    def half(state: tuple, stream: Stream) -> tuple[tuple, None]:
+        counts, firings, sound, rates = state
+        fired = poisson(stream, jnp.where(leaping & sound, rates * (tau / 2), 0.0))
+        counts += channels.change(fired)
+        # Extrapolating through the midpoint cancels the first half's error in mean and variance.
+        midway, valid = channels.propensities(counts, t + tau / 2)
+        sound &= valid & jnp.all(counts >= 0, axis=0)
+        return (
+            counts,
+            firings + fired.sum(axis=0),
+            sound,
+            jnp.maximum(2 * midway - rates, 0),
+        ), None
+
+    start = (counts, jnp.zeros_like(t), jnp.ones(t.shape, bool), propensities)
+    halves = streams.branch(stream, 2 * size).reshape(2, size, -1)
+    return lax.scan(half, start, halves)[0][:3]
+
+
+def _chosen(propensities: PerReaction, target: PerLane) -> PerReaction:
+    """One firing of the reaction at `target` in the running sum, and none if that is past the end."""
+    beyond = (lax.associative_scan(jnp.add, propensities) > target) & (propensities > 0)
+    index = jnp.arange(len(propensities))[:, None]
+    first = jnp.where(beyond, index, len(propensities)).min(axis=0)
+    return (index == first).astype(float)

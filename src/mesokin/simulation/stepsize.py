@@ -1,0 +1,222 @@
+"""How long a step may be if the propensities are to change little during it.
+
+The bounds on the mean and the spread of each species' change are those of Cao, Gillespie and
+Petzold. They say nothing at a high-count equilibrium, where all changes are relatively small but a
+step longer than the relaxation time inflates the variance, so that time is a bound too.
+"""
+
+import functools
+import itertools
+import math
+import numbers
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from mesokin.errors import ModelError
+from mesokin.network.expression import COMPARISONS, Call, Expr
+from mesokin.network.structure import Structure
+from mesokin.numerics.interval import Interval
+from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies, padded, times
+from mesokin.simulation.lanes import Mode, overrides_at
+from mesokin.simulation.model import Model
+
+# The share of its distance from a threshold that a species is expected to cover in one step.
+_APPROACH = 0.25
+
+
+class Leeway(NamedTuple):
+    """What the state allows a step to do.
+
+    Attributes:
+        allowed: The molecules by which each species may change. Infinite if nothing depends on it.
+        response: How much each propensity changes, at most and to first order, if every count n
+            changes by n + 1.
+    """
+
+    allowed: PerSpecies
+    response: PerReaction
+
+
+class _Dependence(NamedTuple):
+    """Which species matter to a step, and how.
+
+    Attributes:
+        order: The highest mass-action order among the reactions that read each species; at least
+            1 if a law reads it or a reaction consumes it; 0 if no propensity depends on it.
+        changing: Whether some reaction changes each species.
+        readers: For each changing species, the reactions whose varying rate reads it.
+        thresholds: For each changing species, the comparisons in rates and events that read it.
+    """
+
+    order: Float[np.ndarray, " species"]
+    changing: Bool[np.ndarray, " species"]
+    readers: dict[int, tuple[int, ...]]
+    thresholds: dict[int, tuple[Call, ...]]
+
+
+def checked_epsilon(epsilon: object) -> float:
+    """The accuracy setting of an approximate method."""
+    if not (isinstance(epsilon, numbers.Real) and 0 < float(epsilon) < 1):
+        raise ModelError(
+            "epsilon is the relative change that a propensity may make in one step: it must be a "
+            f"plain number between 0 and 1, such as 0.03, not {epsilon!r}"
+        )
+    return float(epsilon)
+
+
+def leeway(channels: Channels, counts: PerSpecies, t: PerLane, epsilon: float) -> Leeway:
+    """The changes that move no propensity by more than `epsilon` of itself, and cross nothing."""
+    dependence, counts = _dependence(channels.structure), jnp.maximum(counts, 0.0)
+    response = _mass_action_response(channels, counts, t)
+    order = jnp.broadcast_to(dependence.order[:, None], counts.shape)
+    if dependence.readers:
+        law_response, law_order = _law_response(channels, counts, t)
+        response, order = response + law_response, jnp.maximum(order, law_order)
+    allowed = jnp.where(order > 0, epsilon * counts / order, jnp.inf)
+    for i, comparisons in dependence.thresholds.items():
+        measure = functools.partial(_distance, i, comparisons)
+        distance = channels.model.per_lane(measure, counts, channels.mode, t)
+        allowed = allowed.at[i].min(_APPROACH * distance)
+    return Leeway(allowed, response)
+
+
+def longest_step(
+    channels: Channels, counts: PerSpecies, propensities: PerReaction, room: Leeway, epsilon: float
+) -> PerLane:
+    """The step that keeps each species within its allowance and resolves the fastest relaxation."""
+    drift, variance = jnp.abs(channels.change(propensities)), channels.change(propensities, 2)
+    pace = jnp.maximum(drift / room.allowed, variance / room.allowed**2)
+    pace = jnp.where(variance > 0, pace, 0.0).max(axis=0)
+    # The step is of second order: h relaxation times leave a relative error of about h² / 6.
+    relaxation = fastest_relaxation(channels, counts, room.response) / math.sqrt(2 * epsilon)
+    return 1 / jnp.maximum(pace, relaxation)
+
+
+def fastest_relaxation(channels: Channels, counts: PerSpecies, response: PerReaction) -> PerLane:
+    """A bound on the Jacobian's eigenvalues: its largest row sum, with species scaled by count."""
+    matters = _dependence(channels.structure).order[:, None] > 0
+    rates = channels.change(response, 1) / (jnp.maximum(counts, 0.0) + 1)
+    return jnp.where(matters, rates, 0.0).max(axis=0)
+
+
+def steady_in_time(
+    bounds: Interval, step: PerLane, epsilon: float
+) -> Bool[Array, "reactions lanes"]:
+    """Whether the clock moves each propensity by at most `epsilon`, or by next to no firings."""
+    spread = bounds.hi - bounds.lo
+    return (spread <= epsilon * bounds.lo) | (spread * step <= 1e-3 * epsilon**2)
+
+
+def shortest_step(t: PerLane) -> PerLane:
+    """About the least that the clock can advance."""
+    return 4e-16 * t + 1e-100
+
+
+def next_limit(limit: PerLane, tried: PerLane, fitted: Bool[Array, " lanes"]) -> PerLane:
+    """The longest step to try next. A step cut short by something else says nothing of it."""
+    return jnp.where(fitted, jnp.maximum(limit, 1.25 * tried), tried / 2)
+
+
+def _mass_action_response(channels: Channels, counts: PerSpecies, t: PerLane) -> PerReaction:
+    factors, columns = channels.factors(counts), channels.structure.tables.factors.T
+    moves = jnp.where(_dependence(channels.structure).changing[:, None], counts + 1, 0.0)
+    response = jnp.zeros(())
+    for k, column in enumerate(columns):
+        others = factors[:k] + factors[k + 1 :]
+        response += math.prod(others, start=padded(moves, 0.0)[column])
+    rates = jnp.abs(channels.spread(channels.laws(counts, t)))
+    return _finite(response * channels.scales * rates)
+
+
+def _law_response(
+    channels: Channels, counts: PerSpecies, t: PerLane
+) -> tuple[PerReaction, PerSpecies]:
+    """The response through varying rates, and the highest order of those that read each species.
+
+    A law's order is the sum of its elasticities: 4 for the foot of a Hill function of exponent 4.
+    """
+    structure, readers = channels.structure, _dependence(channels.structure).readers
+    place = {j: k for k, j in enumerate(structure.varying)}
+    rows = {i: np.array([place[j] for j in reactions]) for i, reactions in readers.items()}
+    laws = channels.laws(counts, t)
+    slopes, elasticities = jnp.zeros_like(laws), jnp.zeros_like(laws)
+    for i, reactions in readers.items():
+        nudged, nudge = _nudged(counts, i)
+        slope = _finite(jnp.abs(channels.laws(nudged, t, reactions) - laws[rows[i]]) / nudge)
+        slopes = slopes.at[rows[i]].add(slope * (counts[i] + 1))
+        elasticity = times(slope * counts[i], 1 / jnp.abs(laws[rows[i]]))
+        elasticities = elasticities.at[rows[i]].add(elasticity)
+    orders = elasticities + _orders(structure)[list(structure.varying), None]
+    highest = jnp.stack([orders[row].max(axis=0) for row in rows.values()])
+    response = channels.combinations(counts) * channels.spread(slopes, 0.0)
+    return response, jnp.zeros_like(counts).at[np.array(list(readers))].set(highest)
+
+
+def _distance(
+    i: int, comparisons: tuple[Call, ...], model: Model, counts: Array, mode: Mode | None, t: Array
+) -> Float[Array, ""]:
+    """How many molecules of species `i` lie between one lane and the nearest of these flips."""
+
+    def gaps(counts: Array) -> Array:
+        scope = model.scope(model.values(counts), t, overrides_at(mode, t))
+        sides = jnp.array([[scope.value(x) for x in call.args] for call in comparisons], float)
+        return sides[:, 0] - sides[:, 1]
+
+    nudged, nudge = _nudged(counts, i)
+    gap = gaps(counts)
+    distances = jnp.abs(gap * nudge / (gaps(nudged) - gap))
+    return jnp.where(jnp.isnan(distances), jnp.inf, distances).min()
+
+
+def _nudged(counts: Array, i: int) -> tuple[Array, Array]:
+    """One molecule more of species `i`, or as many as stand out from rounding; and how many."""
+    nudge = jnp.maximum(1.0, 1e-7 * counts[i])
+    return counts.at[i].add(nudge), nudge
+
+
+def _finite(x: Array) -> Array:
+    # A rate that is undefined at a state is for the step to report, if it ever gets there.
+    return jnp.where(jnp.isfinite(x), x, 0.0)
+
+
+def _orders(structure: Structure) -> np.ndarray:
+    return np.sum(structure.tables.factors < len(structure.species), axis=1)
+
+
+@functools.lru_cache(maxsize=128)
+def _dependence(structure: Structure) -> _Dependence:
+    tables, order = structure.tables, np.zeros(len(structure.species) + 1)
+    order[tables.changed[tables.change < 0]] = 1
+    np.maximum.at(order, tables.factors, _orders(structure)[:, None])
+    changing = {structure.species[i] for i in np.unique(tables.changed[tables.change != 0])}
+
+    def by_species(items: dict) -> dict[int, tuple]:
+        found: dict[int, tuple] = {}
+        for item, expr in items.items():
+            for i in sorted(structure.index[name] for name in structure.reads([expr]) & changing):
+                found[i] = (*found.get(i, ()), item)
+        return found
+
+    readers = by_species({j: structure.rates[j] for j in structure.varying})
+    order[list(readers)] = np.maximum(order[list(readers)], 1)
+    roots = [structure.rates[j] for j in structure.varying]
+    roots += [event.condition for event in structure.events]
+    read = structure.reads(roots)
+    roots += [expr for name, expr in structure.running.items() if name in read]
+    thresholds = by_species({call: call for root in roots for call in _comparisons_in(root)})
+    changes = np.array([name in changing for name in structure.species])
+    return _Dependence(order[:-1], changes, readers, thresholds)
+
+
+def _comparisons_in(expr: Expr | object) -> Iterator[Call]:
+    if isinstance(expr, Call):
+        if expr.op in COMPARISONS:
+            yield expr
+        elif expr.op in ("min", "max"):
+            yield from (Call("<", pair) for pair in itertools.combinations(expr.args, 2))
+        for arg in expr.args:
+            yield from _comparisons_in(arg)
