@@ -123,7 +123,10 @@ def _relax(moving: Subsystem, problem: _Problem) -> _Search:
         # Each test alone can be fooled: stillness by a slow mode that has not begun to move,
         # balance by slow growth beside a fast exchange.
         still = (h >= t / 4) & (jnp.abs(step.end - levels) <= 1e-6 * size)
-        balanced = jnp.abs(problem.drift(levels)) <= 1e-13 * _turnover(problem, levels, jacobian)
+        turnover = _turnover(problem, levels, jacobian)
+        # An eliminated species inherits the rounding of those that it is computed from.
+        turnover = jnp.maximum(turnover, abs(link) @ pick @ turnover)
+        balanced = jnp.abs(problem.drift(levels)) <= 1e-13 * turnover
         extinct = size <= _EXTINCT * peak
         at_rest = accepted & jnp.all((still & balanced) | extinct | ~moving.mask)
         levels = jnp.where(accepted, step.end, levels)

@@ -93,6 +93,7 @@ class Block(NamedTuple):
         model: The model of each lane's present run.
         run: Each lane's present run. It is past the chunk's size when the lane has finished.
         slot: The next output of that run.
+        arrivals: The stops that each lane has reached since `steps` was last tuned.
         steps: How many steps to take before the next service.
     """
 
@@ -102,6 +103,7 @@ class Block(NamedTuple):
     slot: Int[Array, " lanes"]
     records: Records
     firings: Int[Array, " runs"]
+    arrivals: Int[Array, " lanes"]
     steps: Float[Array, ""]
     status: Int[Array, ""]
 
@@ -113,7 +115,9 @@ def begin(plan: Plan, chunk: Chunk) -> Block:
     rows = plan.capacity * len(chunk.ts)
     records = jax.tree.map(lambda x: jnp.zeros((rows, x.shape[1])), _record(plan, model, lanes))
     firings = jnp.zeros(plan.capacity, int)
-    return Block(lanes, model, run, slot, records, firings, jnp.array(4.0), chunk.status)
+    block = Block(lanes, model, run, slot, records, firings, slot, jnp.array(4.0), chunk.status)
+    # A weakly typed entry would turn strong in `advance`, which would then compile twice.
+    return jax.tree.map(lambda x: lax.convert_element_type(x, x.dtype), block)
 
 
 def unfinished(chunk: Chunk, block: Block) -> Bool[Array, ""]:
@@ -131,11 +135,23 @@ def advance(plan: Plan, chunk: Chunk, block: Block, budget: Int[Array, ""]) -> B
     """Work until the chunk is done or about `budget` steps are spent. No run depends on it."""
     cost = plan.method.service_cost(plan.layout)
 
+    # Refilling and tuning cost as much as a service, so runs with many outputs do them less often.
+    rounds = int(np.clip(len(chunk.ts) // 12, 1, 8))
+
     def cycle(state: tuple[Block, Array]) -> tuple[Block, Array]:
         block, spent = state
         steps = plan.fixed_steps or largest_of_members(block.steps.astype(int))
-        lanes = plan.method.run(block.model, block.lanes, chunk.ts[-1], steps)
-        return serve(plan, chunk, block._replace(lanes=lanes)), spent + steps + int(cost)
+
+        def round_(_: Array, block: Block) -> Block:
+            lanes = plan.method.run(block.model, block.lanes, chunk.ts[-1], steps)
+            return serve(plan, chunk, block._replace(lanes=lanes))
+
+        block = lax.fori_loop(0, rounds, round_, block)
+        arrived = block.arrivals.sum() / (rounds * jnp.maximum(jnp.sum(block.run < chunk.size), 1))
+        block = block._replace(
+            steps=_tuned(plan, block.steps, arrived), arrivals=0 * block.arrivals
+        )
+        return refill(plan, chunk, block), spent + rounds * (steps + int(cost))
 
     def going(state: tuple[Block, Array]) -> Array:
         return in_any_member(unfinished(chunk, state[0]) & (state[1] < budget))
@@ -161,9 +177,8 @@ def outcome(plan: Plan, chunk: Chunk, block: Block) -> Outcome:
 def serve(plan: Plan, chunk: Chunk, block: Block) -> Block:
     """Attend to the lanes that have reached their stop."""
     lanes, model, times = block.lanes, block.model, len(chunk.ts)
-    live = block.run < chunk.size
+    live, status = lanes.stop > -jnp.inf, block.status
     arrived = live & (lanes.t >= lanes.stop)
-    status = first_failure(block.status, (jnp.isnan(lanes.t).any(), Status.BAD_PROPENSITY))
     if plan.scored:
         none = jnp.full_like(lanes.reaction, plan.layout.none)
         score = select(arrived, scores.accrue(model, lanes, lanes.stop, none), lanes.score)
@@ -188,16 +203,13 @@ def serve(plan: Plan, chunk: Chunk, block: Block) -> Block:
     stop = chunk.ts[jnp.minimum(slot, times - 1)]
     if lanes.mode is not None:
         stop = jnp.where(lanes.mode.halted, lanes.stop, jnp.minimum(stop, lanes.mode.until))
-    block = block._replace(
-        lanes=lanes._replace(stop=jnp.where(live & (status == Status.OK), stop, -jnp.inf)),
+    return block._replace(
+        lanes=lanes._replace(stop=jnp.where(live & (slot < times), stop, -jnp.inf)),
         slot=slot,
-        records=None,
-        steps=_tuned(plan, block.steps, arrived.sum() / jnp.maximum(live.sum(), 1)),
+        records=records,
+        arrivals=block.arrivals + arrived,
         status=status,
     )
-    refill = functools.partial(_refill, plan, chunk)
-    block = lax.cond(in_any_member(jnp.any(slot == times)), refill, lambda x: x, block)
-    return block._replace(records=records)
 
 
 def _tuned(plan: Plan, steps: Array, arrived: Array) -> Array:
@@ -245,17 +257,19 @@ def _fresh_lanes(plan: Plan, chunk: Chunk, run: Int[Array, " lanes"]) -> tuple[M
     return model, lanes._replace(memory=plan.method.fresh_memory(model, lanes))
 
 
-def _refill(plan: Plan, chunk: Chunk, block: Block) -> Block:
-    """Give each lane that has made its last output its next run."""
+def refill(plan: Plan, chunk: Chunk, block: Block) -> Block:
+    """Give each lane that has made its last output its next run, and look for failures."""
     done = block.slot == len(chunk.ts)
-    firings = block.firings.at[jnp.where(done, block.run, plan.capacity)].set(
-        block.lanes.firings, mode="drop"
-    )
+    finished = jnp.where(done, block.run, plan.capacity)
     run = block.run + plan.lanes * done.astype(jnp.int32)
     model, fresh = _fresh_lanes(plan, chunk, run)
-    lanes = select(done, fresh, block.lanes)
     return block._replace(
-        lanes=lanes, model=model, run=run, slot=block.slot * ~done, firings=firings
+        lanes=select(done, fresh, block.lanes),
+        model=model,
+        run=run,
+        slot=block.slot * ~done,
+        firings=block.firings.at[finished].set(block.lanes.firings, mode="drop"),
+        status=first_failure(block.status, (jnp.isnan(block.lanes.t).any(), Status.BAD_PROPENSITY)),
     )
 
 

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import operator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,14 +55,11 @@ class Exact(Method):
         self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
     ) -> Lanes:
         layout, due = model.layout, lanes.t < lanes.stop
-        sums = table.running_sums(model, lanes.memory) if layout.sparse else None
+        sums = table.running_sums(model, lanes.memory.ceilings) if layout.sparse else None
         # Inside the loop a reaction that is not due yet is held as its complement, a negative
         # number. One array then tells each species all it needs, which is a third faster.
         start = lanes._replace(reaction=jnp.where(due, lanes.reaction, ~lanes.reaction))
-        # Carrying the random bits along makes XLA compute them once, in a short loop of their own.
-        end, _ = lax.fori_loop(
-            0, steps, lambda _, state: jump(model, sums, horizon, state[0]), (start, start.stream)
-        )
+        end = lax.fori_loop(0, steps, lambda _, lanes: jump(model, sums, horizon, lanes), start)
         if not layout.thinned:
             # Every step but a run's first fired something, and the stream has counted them.
             taken = streams.distance(end.stream, start.stream) // _WORDS
@@ -70,19 +67,28 @@ class Exact(Method):
         return end._replace(reaction=jnp.maximum(end.reaction, ~end.reaction))
 
     def fresh_memory(self, model: Model, lanes: Lanes) -> Any:
-        return table.fresh_ceilings(lanes.counts) if model.layout.sparse else None
+        ceilings = table.fresh_ceilings(lanes.counts) if model.layout.sparse else None
+        return _Memory(lanes.stream, ceilings)
 
     def renewed_memory(self, model: Model, lanes: Lanes) -> Any:
         if not model.layout.sparse:
-            return None
-        return table.raise_ceilings(model.layout, lanes.counts, lanes.memory)
+            return lanes.memory
+        ceilings = table.raise_ceilings(model.layout, lanes.counts, lanes.memory.ceilings)
+        return lanes.memory._replace(ceilings=ceilings)
 
     def service_cost(self, layout: Layout) -> float:
-        return 2.0 + len(layout.tabled) / 30
+        return 3.0 + len(layout.tabled) / 30
 
 
-def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) -> tuple[Lanes, Stream]:
-    """Fire each lane's pending reaction, if it is due, and draw the next from the bits returned."""
+class _Memory(NamedTuple):
+    # No later step reads the random bits. Keeping them makes XLA compute them once, in a short
+    # loop of their own, where it would otherwise repeat them at the head of two long ones.
+    bits: Stream
+    ceilings: table.Ceilings | None
+
+
+def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) -> Lanes:
+    """Fire each lane's pending reaction, if it is due, and draw the next."""
     layout, active = model.layout, lanes.reaction >= 0
     fired = jnp.where(active, lanes.reaction, layout.none)
     if lanes.score is not None:
@@ -95,15 +101,17 @@ def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) ->
         lanes = lanes._replace(counts=_fire(layout, lanes.counts, lanes.reaction))
     else:
         counts = table.fire(layout, lanes.counts, fired)
-        ceilings, stale = table.review(layout, lanes.memory, counts, fired, active)
-        lanes = halt(lanes._replace(counts=counts, memory=ceilings), stale)
+        ceilings, stale = table.review(layout, lanes.memory.ceilings, counts, fired, active)
+        lanes = halt(
+            lanes._replace(counts=counts, memory=lanes.memory._replace(ceilings=ceilings)), stale
+        )
     lanes = watch(model, lanes, active)
 
-    bits = streams.bits(lanes.stream)
-    t, reaction = _draw(model, sums, horizon, lanes, bits)
+    lanes = lanes._replace(memory=lanes.memory._replace(bits=streams.bits(lanes.stream)))
+    t, reaction = _draw(model, sums, horizon, lanes)
     t = jnp.where(active if lanes.mode is None else active & ~lanes.mode.halted, t, lanes.t)
     reaction = jnp.where(t < lanes.stop, reaction, ~reaction)
-    return lanes._replace(t=t, reaction=jnp.where(active, reaction, lanes.reaction)), bits
+    return lanes._replace(t=t, reaction=jnp.where(active, reaction, lanes.reaction))
 
 
 def _fire(layout: Layout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts:
@@ -126,7 +134,7 @@ def _fire(layout: Layout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts
 
 
 def _draw(
-    model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes, bits: Stream
+    model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes
 ) -> tuple[Float[Array, " lanes"], Int[Array, " lanes"]]:
     """The time and the reaction of each lane's next candidate."""
     layout, structure = model.layout, model.structure
@@ -141,7 +149,7 @@ def _draw(
     else:
         bound = running_sum(lanes.t)[0][-1]
     total = bound if sums is None else bound + sums.total
-    waiting, choice = streams.uniform_pair(bits)
+    waiting, choice = streams.uniform_pair(lanes.memory.bits)
     t, target = lanes.t - streams.log(waiting) / total, choice * total
 
     # With rates that depend on time, the candidate's own time decides what fires.
@@ -150,9 +158,7 @@ def _draw(
     passed = [(end <= target).astype(int) for end in ends]
     reaction = sum(passed, jnp.zeros_like(lanes.reaction))
     if sums is not None:
-        tabled = table.choose(
-            model, sums, lanes.counts, jnp.maximum(target - bound, 0)
-        )
+        tabled = table.choose(model, sums, lanes.counts, jnp.maximum(target - bound, 0))
         beyond = jnp.where(target >= bound, tabled, layout.none)
         reaction = jnp.where(reaction < len(layout.unrolled), reaction, beyond)
     if structure.varying:

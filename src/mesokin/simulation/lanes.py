@@ -46,7 +46,7 @@ class Lanes(NamedTuple):
         t: When the next reaction fires. It is NaN once a propensity has been invalid.
         reaction: Which one. It is drawn one step and applied the next, or XLA would recompute
             every propensity once for each species.
-        stop: The time past which the lane must not go unserved.
+        stop: The time past which the lane must not go unserved; -∞ once its run is over.
         stream: The run's random numbers.
         firings: The reactions fired so far.
         mode: None if the network has nothing to stop for but outputs.

@@ -1,8 +1,4 @@
-"""A network's numbers as the jump step reads them.
-
-Everything that the unrolled reactions need is a separate scalar. Across lanes each then becomes
-one contiguous array or one broadcast, and no step has to gather anything.
-"""
+"""A network's numbers as the jump step reads them."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,7 +31,7 @@ class Numbers(NamedTuple):
         sizes: The molecules per unit of the species that they read.
     """
 
-    scales: tuple[Array, ...]
+    scales: Float[Array, " unrolled"]
     table_scales: Float[Array, " tabled"]
     constants: dict[str, Array]
     sizes: dict[str, Array]
@@ -57,7 +53,7 @@ class Model(eqx.Module):
         scales = kinetics.volume * kinetics.coefficients / per_combination
         constants = {k: kinetics.constants[k] for k in structure.constants if k in layout.read}
         numbers = Numbers(
-            scales=tuple(scales[j] for j in layout.unrolled),
+            scales=scales[np.array(layout.unrolled, int)],
             table_scales=scales[layout.tabled],
             constants=constants | ({"volume": kinetics.volume} if "volume" in layout.read else {}),
             sizes={name: sizes[i] for name, i in structure.index.items() if name in layout.read},
@@ -95,7 +91,8 @@ class Model(eqx.Module):
         structure, tables, size = self.structure, self.structure.tables, len(self.structure.species)
         scope, varying = self.scope(self.values(counts), t, overrides), set(structure.varying)
         propensities = []
-        for j, propensity in zip(self.layout.unrolled, self.numbers.scales, strict=True):
+        scales = jnp.unstack(self.numbers.scales) if self.layout.unrolled else ()
+        for j, propensity in zip(self.layout.unrolled, scales, strict=True):
             for i, offset in zip(tables.factors[j], tables.offsets[j], strict=True):
                 if i < size:
                     factor = jnp.maximum(counts[i] - offset, 0.0) if offset else counts[i]
@@ -113,7 +110,10 @@ class Model(eqx.Module):
     def tabled(self, counts: Counts) -> Float[Array, "tabled *lanes"]:
         """The propensity of each reaction in the table."""
         tables, rows = self.structure.tables, self.layout.tabled
-        scales, padded = self.numbers.table_scales, jnp.concatenate([counts, jnp.ones_like(counts[:1])])
+        scales, padded = (
+            self.numbers.table_scales,
+            jnp.concatenate([counts, jnp.ones_like(counts[:1])]),
+        )
         propensities = scales.reshape(scales.shape + (1,) * (counts.ndim - scales.ndim))
         for column, offset in zip(tables.factors[rows].T, tables.offsets[rows].T, strict=True):
             factor = padded[column]

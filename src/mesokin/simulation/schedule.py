@@ -12,11 +12,12 @@ from mesokin.simulation.keep import Kept, recorded_species
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.method import Method
 
-# Few widths keep recompilation rare. The widest still fits the first-level cache.
-_CPU_WIDTHS = (1, 8, 64, int(os.environ.get("W",256)))
+# Few widths keep recompilation rare. The widest is no power of two, since rows of counts that far
+# apart would all compete for the same few cache sets.
+_CPU_WIDTHS = (1, 8, 64, 264)
 _CPU_CHUNK_BYTES = 2**26
 _CPU_TABLE_BYTES = 2**25
-_CPU_DEPTH = 32
+_CPU_DEPTH = 16
 _GPU_CHUNK_BYTES = 2**31
 _GPU_LANES = 2**20
 _GPU_STEPS = 32

@@ -95,10 +95,13 @@ def _search(
     table: Array, first: Index, stride: int, size: int, target: Vector
 ) -> tuple[Index, Vector]:
     """The last of `size` rows, `stride` apart, that is not above `target`; and what is left."""
-    row = first
-    for level in reversed(range(size.bit_length() - 1)):
-        further = row + (stride << level)
-        row = jnp.where(_pick(table, further) <= target, further, row)
+
+    # Unrolled, each level would repeat all the earlier ones; a `where` would become a branch.
+    def halve(level: Array, row: Index) -> Index:
+        step = jnp.int32(stride * size) >> jnp.int32(level + 1)
+        return row + step * (_pick(table, row + step) <= target)
+
+    row = lax.fori_loop(0, size.bit_length() - 1, halve, first)
     return row, target - _pick(table, row)
 
 

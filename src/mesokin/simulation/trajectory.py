@@ -86,10 +86,13 @@ def _log(plan: Plan, runs: Runs, block: Block) -> tuple[Block, tuple[Array, ...]
     def step(block: Block) -> Block:
         return block._replace(lanes=plan.method.run(block.model, block.lanes, chunk.ts[-1], 1))
 
+    def serve(block: Block) -> Block:
+        return blocks.refill(plan, chunk, blocks.serve(plan, chunk, block))
+
     def once(block: Block, _: None) -> tuple[Block, tuple[Array, ...]]:
         lanes = block.lanes
         due = (lanes.t < lanes.stop)[0]
-        after = lax.cond(due, step, functools.partial(blocks.serve, plan, chunk), block)
+        after = lax.cond(due, step, serve, block)
         reaction = jnp.where(due, jnp.asarray(numbers)[lanes.reaction[0]], -1)
         differs = [jnp.any(a != b) for a, b in zip(_state(block), _state(after), strict=True)]
         changed = (after.run[0] == 0) & ((reaction >= 0) | differs[0] | differs[1])
