@@ -8,8 +8,9 @@ direct method. Rates that depend on time, and the table of a large network, make
 import dataclasses
 import functools
 import itertools
+import math
 import operator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +19,7 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
+from mesokin.numerics.streams import Stream
 from mesokin.simulation import table
 from mesokin.simulation.lanes import Lanes, Mode, overrides_at, select
 from mesokin.simulation.layout import Layout, layout_of
@@ -28,8 +30,8 @@ from mesokin.simulation.score import accrue
 
 # A negative propensity worth fewer firings than this over the whole span is rounding error.
 _NEGLIGIBLE = 1e-6
-# The random numbers of one step: for its time, its reaction and the score.
-_WORDS = 3
+# The random numbers of one step: for its time and reaction, and for the score.
+_WORDS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Exact(Method):
         self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
     ) -> Lanes:
         layout, due = model.layout, lanes.t < lanes.stop
-        sums = table.running_sums(model, lanes.memory) if layout.sparse else None
+        sums = table.running_sums(model, lanes.memory.ceilings) if layout.sparse else None
         # Inside the loop a reaction that is not due yet is held as its complement, a negative
         # number. One array then tells each species all it needs, which is a third faster.
         start = lanes._replace(reaction=jnp.where(due, lanes.reaction, ~lanes.reaction))
@@ -65,15 +67,24 @@ class Exact(Method):
         return end._replace(reaction=jnp.maximum(end.reaction, ~end.reaction))
 
     def fresh_memory(self, model: Model, lanes: Lanes) -> Any:
-        return table.fresh_ceilings(jnp.asarray(lanes.counts)) if model.layout.sparse else None
+        ceilings = table.fresh_ceilings(lanes.counts) if model.layout.sparse else None
+        return _Memory(lanes.stream, ceilings)
 
     def renewed_memory(self, model: Model, lanes: Lanes) -> Any:
         if not model.layout.sparse:
-            return None
-        return table.raise_ceilings(model.layout, jnp.asarray(lanes.counts), lanes.memory)
+            return lanes.memory
+        ceilings = table.raise_ceilings(model.layout, lanes.counts, lanes.memory.ceilings)
+        return lanes.memory._replace(ceilings=ceilings)
 
     def service_cost(self, layout: Layout) -> float:
-        return 2.0 + len(layout.tabled) / 30
+        return 3.0 + len(layout.tabled) / 30
+
+
+class _Memory(NamedTuple):
+    # No later step reads the random bits. Keeping them makes XLA compute them once, in a short
+    # loop of their own, where it would otherwise repeat them at the head of two long ones.
+    bits: Stream
+    ceilings: table.Ceilings | None
 
 
 def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) -> Lanes:
@@ -86,30 +97,40 @@ def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) ->
     if layout.thinned:
         lanes = lanes._replace(firings=lanes.firings + (fired != layout.none))
     lanes = lanes._replace(stream=streams.skip(lanes.stream, _WORDS, active))
-    if isinstance(lanes.counts, tuple):
+    if not layout.sparse:
         lanes = lanes._replace(counts=_fire(layout, lanes.counts, lanes.reaction))
     else:
         counts = table.fire(layout, lanes.counts, fired)
-        ceilings, stale = table.review(layout, lanes.memory, counts, fired, active)
-        lanes = halt(lanes._replace(counts=counts, memory=ceilings), stale)
+        ceilings, stale = table.review(layout, lanes.memory.ceilings, counts, fired, active)
+        lanes = halt(
+            lanes._replace(counts=counts, memory=lanes.memory._replace(ceilings=ceilings)), stale
+        )
     lanes = watch(model, lanes, active)
 
+    lanes = lanes._replace(memory=lanes.memory._replace(bits=streams.bits(lanes.stream)))
     t, reaction = _draw(model, sums, horizon, lanes)
     t = jnp.where(active if lanes.mode is None else active & ~lanes.mode.halted, t, lanes.t)
     reaction = jnp.where(t < lanes.stop, reaction, ~reaction)
     return lanes._replace(t=t, reaction=jnp.where(active, reaction, lanes.reaction))
 
 
-def _fire(layout: Layout, counts: tuple[Array, ...], fired: Int[Array, " lanes"]) -> Counts:
-    def change(row: np.ndarray) -> Any:
-        total: Any = 0.0
-        for amount in np.unique(row[row != 0]):
-            causes = (fired == int(j) for j in np.nonzero(row == amount)[0])
-            total = jnp.where(functools.reduce(operator.or_, causes), amount, total)
-        return total
+def _fire(layout: Layout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts:
+    """The counts after each lane's reaction, in one pass with no gather.
 
-    rows = layout.structure.stoichiometry
-    return tuple(n + change(row) if row.any() else n for n, row in zip(counts, rows, strict=True))
+    For each amount of change, a species has a word with one bit for each of 64 reactions. Shifting
+    the word by the reaction's number brings that bit to the sign; a shift out of range gives 0.
+    """
+    stoichiometry, change = layout.structure.stoichiometry, jnp.zeros_like(counts)
+    for amount in np.unique(stoichiometry[stoichiometry != 0]):
+        causes = np.pad(stoichiometry == amount, ((0, 0), (0, -layout.none % 64)))
+        words = np.packbits(causes, axis=1).view(">i8").astype(np.int64)
+        shifted = (
+            lax.shift_left(*jnp.broadcast_arrays(word[:, None], fired - 64 * i))
+            for i, word in enumerate(words.T)
+            if word.any()
+        )
+        change = jnp.where(functools.reduce(operator.or_, shifted) < 0, amount, change)
+    return counts + change
 
 
 def _draw(
@@ -128,8 +149,8 @@ def _draw(
     else:
         bound = running_sum(lanes.t)[0][-1]
     total = bound if sums is None else bound + sums.total
-    t = lanes.t + streams.exponential(lanes.stream, 0) / total
-    target = streams.uniform(lanes.stream, 1) * total
+    waiting, choice = streams.uniform_pair(lanes.memory.bits)
+    t, target = lanes.t - streams.log(waiting) / total, choice * total
 
     # With rates that depend on time, the candidate's own time decides what fires.
     cumulative, valid = running_sum(t if structure.clocks else lanes.t)
@@ -137,9 +158,7 @@ def _draw(
     passed = [(end <= target).astype(int) for end in ends]
     reaction = sum(passed, jnp.zeros_like(lanes.reaction))
     if sums is not None:
-        tabled = table.choose(
-            model, sums, jnp.asarray(lanes.counts), jnp.maximum(target - bound, 0)
-        )
+        tabled = table.choose(model, sums, lanes.counts, jnp.maximum(target - bound, 0))
         beyond = jnp.where(target >= bound, tabled, layout.none)
         reaction = jnp.where(reaction < len(layout.unrolled), reaction, beyond)
     if structure.varying:
@@ -161,4 +180,9 @@ def _running_sum(
         if j in varying:
             valid &= propensities[place] * horizon >= -_NEGLIGIBLE
             propensities[place] = jnp.maximum(propensities[place], 0.0)
-    return [jnp.zeros(()), *itertools.accumulate(propensities)], valid
+    # Summing in groups keeps the chain of dependent additions short, and it limits the speed.
+    sums, size = [jnp.zeros(())], max(4, math.isqrt(len(propensities)))
+    for first in range(0, len(propensities), size):
+        before, within = sums[-1], itertools.accumulate(propensities[first : first + size])
+        sums += [before + part if first else part for part in within]
+    return sums, valid

@@ -1,8 +1,4 @@
-"""A network's numbers as the jump step reads them.
-
-Everything that the unrolled reactions need is a separate scalar. Across lanes each then becomes
-one contiguous array or one broadcast, and no step has to gather anything.
-"""
+"""A network's numbers as the jump step reads them."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,8 +17,7 @@ from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
 from mesokin.simulation.layout import Layout
 
-# One scalar for each species or, in a sparse layout, one vector with a last entry of 1 as padding.
-Counts = tuple[Array, ...] | Float[Array, " species+1"]
+Counts = Float[Array, "species *lanes"]
 
 
 class Numbers(NamedTuple):
@@ -36,7 +31,7 @@ class Numbers(NamedTuple):
         sizes: The molecules per unit of the species that they read.
     """
 
-    scales: tuple[Array, ...]
+    scales: Float[Array, " unrolled"]
     table_scales: Float[Array, " tabled"]
     constants: dict[str, Array]
     sizes: dict[str, Array]
@@ -58,7 +53,7 @@ class Model(eqx.Module):
         scales = kinetics.volume * kinetics.coefficients / per_combination
         constants = {k: kinetics.constants[k] for k in structure.constants if k in layout.read}
         numbers = Numbers(
-            scales=tuple(scales[j] for j in layout.unrolled),
+            scales=scales[np.array(layout.unrolled, int)],
             table_scales=scales[layout.tabled],
             constants=constants | ({"volume": kinetics.volume} if "volume" in layout.read else {}),
             sizes={name: sizes[i] for name, i in structure.index.items() if name in layout.read},
@@ -96,7 +91,8 @@ class Model(eqx.Module):
         structure, tables, size = self.structure, self.structure.tables, len(self.structure.species)
         scope, varying = self.scope(self.values(counts), t, overrides), set(structure.varying)
         propensities = []
-        for j, propensity in zip(self.layout.unrolled, self.numbers.scales, strict=True):
+        scales = jnp.unstack(self.numbers.scales) if self.layout.unrolled else ()
+        for j, propensity in zip(self.layout.unrolled, scales, strict=True):
             for i, offset in zip(tables.factors[j], tables.offsets[j], strict=True):
                 if i < size:
                     factor = jnp.maximum(counts[i] - offset, 0.0) if offset else counts[i]
@@ -111,13 +107,16 @@ class Model(eqx.Module):
             propensities.append(propensity)
         return propensities
 
-    def tabled(self, counts: Float[Array, "species+1 *lanes"]) -> Float[Array, "tabled *lanes"]:
+    def tabled(self, counts: Counts) -> Float[Array, "tabled *lanes"]:
         """The propensity of each reaction in the table."""
         tables, rows = self.structure.tables, self.layout.tabled
-        scales = self.numbers.table_scales
+        scales, padded = (
+            self.numbers.table_scales,
+            jnp.concatenate([counts, jnp.ones_like(counts[:1])]),
+        )
         propensities = scales.reshape(scales.shape + (1,) * (counts.ndim - scales.ndim))
         for column, offset in zip(tables.factors[rows].T, tables.offsets[rows].T, strict=True):
-            factor = counts[column]
+            factor = padded[column]
             if offset.any():
                 factor = jnp.maximum(
                     factor - np.expand_dims(offset, tuple(range(1, counts.ndim))), 0
@@ -141,18 +140,3 @@ class _Values(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._sizes)
-
-
-def pack(layout: Layout, counts: Float[Array, "species *lanes"]) -> Counts:
-    """Counts in the form that the step keeps them in."""
-    if layout.sparse:
-        return jnp.concatenate([counts, jnp.ones_like(counts[:1])])
-    return tuple(counts)
-
-
-def unpack(counts: Counts, rows: Sequence[int] | None = None) -> Float[Array, "rows *lanes"]:
-    """The counts of these species, by default all, as one array."""
-    if not isinstance(counts, tuple):
-        return counts[:-1] if rows is None else counts[np.array(rows, int)]
-    chosen = counts if rows is None else [counts[i] for i in rows]
-    return jnp.stack(chosen) if chosen else jnp.zeros((0, *counts[0].shape))

@@ -20,7 +20,6 @@ from mesokin.results.units import Units
 from mesokin.simulation import block as blocks
 from mesokin.simulation.block import Block, Plan
 from mesokin.simulation.jump import Exact
-from mesokin.simulation.model import unpack
 from mesokin.simulation.progress import Progress, require_finite_work
 from mesokin.simulation.runs import Problem, Runs, prepare
 from mesokin.simulation.schedule import require_room
@@ -76,7 +75,7 @@ def _begin(plan: Plan, problem: Problem, run: int) -> tuple[Runs, Block]:
 def _state(block: Block) -> tuple[Array, Array]:
     mode = block.lanes.mode
     parameters = jnp.zeros(0) if mode is None else mode.triggers.parameters.array[:, 0]
-    return unpack(block.lanes.counts)[:, 0], parameters
+    return block.lanes.counts[:, 0], parameters
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -87,10 +86,13 @@ def _log(plan: Plan, runs: Runs, block: Block) -> tuple[Block, tuple[Array, ...]
     def step(block: Block) -> Block:
         return block._replace(lanes=plan.method.run(block.model, block.lanes, chunk.ts[-1], 1))
 
+    def serve(block: Block) -> Block:
+        return blocks.refill(plan, chunk, blocks.serve(plan, chunk, block))
+
     def once(block: Block, _: None) -> tuple[Block, tuple[Array, ...]]:
         lanes = block.lanes
         due = (lanes.t < lanes.stop)[0]
-        after = lax.cond(due, step, functools.partial(blocks.serve, plan, chunk), block)
+        after = lax.cond(due, step, serve, block)
         reaction = jnp.where(due, jnp.asarray(numbers)[lanes.reaction[0]], -1)
         differs = [jnp.any(a != b) for a, b in zip(_state(block), _state(after), strict=True)]
         changed = (after.run[0] == 0) & ((reaction >= 0) | differs[0] | differs[1])
