@@ -11,6 +11,17 @@ from mesokin import models
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.steady import steady_state
 from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, UnknownNameError
+from mesokin.filtering.data import Data
+from mesokin.filtering.estimates import Estimates
+from mesokin.filtering.gaussian import EKF, UKF
+from mesokin.filtering.jumps import JumpFilter
+from mesokin.filtering.observation import Observation
+from mesokin.filtering.rbpf import RBPF
+from mesokin.filtering.result import Filtered
+from mesokin.filtering.run import run_filter
+from mesokin.filtering.state_space import StateSpace
+from mesokin.filtering.stepping import Euler, Substeps
+from mesokin.formats.data import read_data
 from mesokin.formats.load import load
 from mesokin.network.event import Event
 from mesokin.network.input import Input
@@ -35,10 +46,18 @@ from mesokin.simulation.stationary import stationary, stationary_timing
 from mesokin.simulation.trajectory import trajectory
 
 __all__ = [
+    "EKF",
+    "RBPF",
+    "UKF",
+    "Data",
     "Ensemble",
+    "Estimates",
+    "Euler",
     "Event",
     "Exact",
+    "Filtered",
     "Input",
+    "JumpFilter",
     "Langevin",
     "MesokinError",
     "MesokinWarning",
@@ -46,12 +65,15 @@ __all__ = [
     "Network",
     "Noise",
     "NoiseReport",
+    "Observation",
     "Reaction",
     "Sensitivity",
     "Solution",
     "SolveError",
+    "StateSpace",
     "Status",
     "Streamed",
+    "Substeps",
     "TauLeap",
     "UnknownNameError",
     "first_passage",
@@ -64,6 +86,8 @@ __all__ = [
     "noise_report",
     "ode",
     "pahlajani",
+    "read_data",
+    "run_filter",
     "sensitivity",
     "simulate",
     "solve_lyapunov",

@@ -87,8 +87,12 @@ def _scaled_jacobians(plan: Plan, problem: Problem, done: Sweep) -> Array:
 
     def individual(course: Course, ends: Array) -> Array:
         system, rows = system_of(plan, problem, course), course.rows
-        slopes = jax.vmap(jax.vmap(jax.jacfwd(system.drift)))(ends, jnp.stack([rows.start, rows.end]))
-        return slopes[..., : system.states, : system.states] * (rows.end - rows.start)[:, None, None]
+        slopes = jax.vmap(jax.vmap(jax.jacfwd(system.drift)))(
+            ends, jnp.stack([rows.start, rows.end])
+        )
+        return (
+            slopes[..., : system.states, : system.states] * (rows.end - rows.start)[:, None, None]
+        )
 
     jacobians = jax.vmap(individual)(done.courses, jnp.stack(done.records.extra, axis=1))
     return jacobians.reshape(-1, *jacobians.shape[-2:])

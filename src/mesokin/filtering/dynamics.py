@@ -85,7 +85,9 @@ class FunctionDynamics(Dynamics):
 
     def diffusion(self, x: State, t: Array) -> Covariance:
         model, t = self.model, t + (self.model.dt or 0.0)
-        noise = model.constant_noise if model.noise is None else model.noise(x, t, self._parameters(t))
+        noise = (
+            model.constant_noise if model.noise is None else model.noise(x, t, self._parameters(t))
+        )
         return as_covariance(noise, model.states, "noise") / (model.dt or 1.0)
 
     def scope(self, x: State, t: Array) -> Mapping[str, Any]:

@@ -31,7 +31,9 @@ class GaussianFilter(Filter):
     """A filter whose belief is one Gaussian. Its kinds differ in how they linearise."""
 
     @abc.abstractmethod
-    def transition(self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array) -> Affine:
+    def transition(
+        self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array
+    ) -> Affine:
         """Over one sub-step."""
 
     @abc.abstractmethod
@@ -101,7 +103,9 @@ class EKF(GaussianFilter):
         names = (self.fast,) if isinstance(self.fast, str) else tuple(self.fast)
         object.__setattr__(self, "fast", names)
 
-    def transition(self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array) -> Affine:
+    def transition(
+        self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array
+    ) -> Affine:
         return stepper.transition(system, x.mean, t, h)
 
     def reading(self, system: System, x: Gaussian, row: Row) -> Affine:
@@ -114,7 +118,9 @@ class UKF(GaussianFilter):
 
     title: ClassVar[str] = "Unscented Kalman filter"
 
-    def transition(self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array) -> Affine:
+    def transition(
+        self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array
+    ) -> Affine:
         def image(z: Point) -> tuple[Array, Array]:
             mean, _, noise = stepper.transition(system, z, t, h)
             return mean, noise

@@ -88,7 +88,10 @@ def _resumed(dynamics: NetworkDynamics, elapsed: Array) -> Network:
     clock = {"t": call("+", "t", _ELAPSED)}
     inputs = {k: Input(u.ts - elapsed, u.values, u.kind) for k, u in kinetics.inputs.items()}  # pyright: ignore[reportArgumentType]
     return Network(
-        [r if callable(r.rate) else r.with_rate(substitute(r.rate, clock)) for r in dynamics.net.reactions],
+        [
+            r if callable(r.rate) else r.with_rate(substitute(r.rate, clock))
+            for r in dynamics.net.reactions
+        ],
         {**kinetics.constants, **inputs, _ELAPSED: elapsed},
         volume=kinetics.volume,
         species=structure.species,

@@ -121,7 +121,9 @@ class Observation(eqx.Module):
         for name in changes.keys() - {*self.parameters}:
             raise unknown_name(name, self.parameters, "parameter")
         new = copy.copy(self)
-        object.__setattr__(new, "parameters", _checked(self.channels, {**self.parameters, **changes}))
+        object.__setattr__(
+            new, "parameters", _checked(self.channels, {**self.parameters, **changes})
+        )
         return new
 
     def evaluate(
@@ -147,7 +149,9 @@ class Observation(eqx.Module):
             raise ModelError("sample takes the result of simulate or ode, with output times")
         values = _draw_all(self, runs.ts, runs.values, net, as_key(key))
         if not is_traced(values):
-            for name, column in zip(self.names, np.moveaxis(np.asarray(values), -1, 0), strict=True):
+            for name, column in zip(
+                self.names, np.moveaxis(np.asarray(values), -1, 0), strict=True
+            ):
                 if not np.isfinite(column).all():
                     raise ModelError(
                         f"{name} cannot be drawn: an sd and a Poisson mean must not be negative, a "

@@ -90,7 +90,9 @@ class ParticleFilter(Filter):
         posterior, record = jax.checkpoint(_weigh)(system, prior, row)
 
         informed = row.present.any()
-        due = informed & ((self.resample_below == 1) | (record.extra < self.resample_below * self.particles))
+        due = informed & (
+            (self.resample_below == 1) | (record.extra < self.resample_below * self.particles)
+        )
         weights = lax.stop_gradient(jax.nn.softmax(posterior.log_weights))
         ancestors = jnp.where(due, systematic(keys[1], weights), jnp.arange(self.particles))
         # Resampling levels the weights' values but keeps their derivatives, discounted by α.
@@ -103,7 +105,9 @@ class ParticleFilter(Filter):
         )
         mean = jnp.where(informed, self.rejuvenate(system, cloud, keys[2]), cloud.particles.mean)
         history = History(posterior.particles, weights, ancestors) if lag else None
-        return cloud._replace(particles=Gaussian(mean, covariance)), record._replace(history=history)
+        return cloud._replace(particles=Gaussian(mean, covariance)), record._replace(
+            history=history
+        )
 
     def smooth(self, system: System, history: History, rows: Row) -> tuple[Array, Array]:
         return smooth_lineages(system, history, rows)

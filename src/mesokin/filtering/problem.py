@@ -93,7 +93,9 @@ def wire(
     if inputs is None:
         taken = {None, *measured, *covariates.values(), *outputs}
         found = {name: data.find(name) for name in parameters}
-        inputs = {k: v for k, v in found.items() if v and v not in taken and (v == k or v not in own)}
+        inputs = {
+            k: v for k, v in found.items() if v and v not in taken and (v == k or v not in own)
+        }
     for name in inputs.keys() - {*parameters}:
         raise unknown_name(name, parameters, "parameter in inputs=,")
     bound = tuple((name, _column(data, column, "the input")) for name, column in inputs.items())

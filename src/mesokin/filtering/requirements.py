@@ -57,7 +57,9 @@ def _require_estimable(problem: Problem, method: Filter, name: str) -> None:
     if isinstance(method, JumpFilter):
         raise ModelError("JumpFilter takes no estimate=: use RBPF, or maximise its likelihood")
     if name in problem.states:
-        raise ModelError(f"{name} is part of the state: make its initial value uncertain with start=")
+        raise ModelError(
+            f"{name} is part of the state: make its initial value uncertain with start="
+        )
     if name not in (known := (*parameters_of(model), *observation.parameters)):
         raise unknown_name(name, known, "parameter")
     if name in dict(problem.wiring.inputs) or (isinstance(model, Network) and name in model.inputs):

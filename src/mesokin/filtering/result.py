@@ -130,7 +130,9 @@ class Filtered(Result):
         self._require_single()
         if self._visited is None:
             return None
-        return separation(*map(np.asarray, _linearisations(self._plan, self._problem, self._visited)))
+        return separation(
+            *map(np.asarray, _linearisations(self._plan, self._problem, self._visited))
+        )
 
     def forecast(self, ts: ArrayLike) -> Estimates:
         """What `filtered` gives, at times from the last of the data on. Inputs keep their value."""
@@ -141,7 +143,9 @@ class Filtered(Result):
         past, values = np.asarray(data.ts), np.asarray(data.values)
         last = np.nanmax(past, axis=-1, keepdims=True)
         if times[0] < last.max():
-            raise ModelError(f"a forecast starts at the end of the data, t = {last.max():g}, or later")
+            raise ModelError(
+                f"a forecast starts at the end of the data, t = {last.max():g}, or later"
+            )
         future = np.broadcast_to(times, (*past.shape[:-1], len(times)))
         unseen = np.full((*future.shape, len(data.columns)), np.nan)
         longer = Data(
@@ -256,10 +260,14 @@ def _linearisations(plan: Plan, problem: Problem, visited: Array) -> tuple[Array
             return local.jacobian, local.fast_jacobian, local.storage
 
         padding = jnp.isnan(ts)
-        return jax.vmap(at)(jnp.where(padding, ts[0], ts), jnp.where(padding[:, None], means[0], means))
+        return jax.vmap(at)(
+            jnp.where(padding, ts[0], ts), jnp.where(padding[:, None], means[0], means)
+        )
 
     data = problem.data
-    return (individual if data.ts.ndim == 1 else jax.vmap(individual))(data.ts, data.values, visited)
+    return (individual if data.ts.ndim == 1 else jax.vmap(individual))(
+        data.ts, data.values, visited
+    )
 
 
 @jax.custom_jvp

@@ -128,7 +128,10 @@ def _plan(problem: Problem, method: Filter) -> Plan:
     sampled = method.sampled if isinstance(method, RBPF) else "all"
     names = (*problem.states, *problem.estimated) if sampled == "all" else sampled
     split = find_split(
-        problem.model, problem.observation, problem.estimated, None if names is None else tuple(names)
+        problem.model,
+        problem.observation,
+        problem.estimated,
+        None if names is None else tuple(names),
     )
     if isinstance(method, JumpFilter):
         return Plan(method, split._replace(linear_readings=False))

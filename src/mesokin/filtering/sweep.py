@@ -164,7 +164,9 @@ def sweep_visibly(plan: Plan, problem: Problem, stepper: Stepper) -> Sweep:
     for i, j in tqdm(work, "filtering", delay=_QUIET_SECONDS, leave=False, disable=None):
         course = jax.tree.map(lambda x, i=i: x[i], courses)
         if j == 0:
-            belief, ok = _begin(plan, problem, stepper, course, belief if problem.estimated else None)
+            belief, ok = _begin(
+                plan, problem, stepper, course, belief if problem.estimated else None
+            )
             valid.append(ok)
         block = jax.tree.map(lambda x, j=j: x[j], course.blocks)
         belief, record = _advance(plan, problem, stepper, course, belief, block)

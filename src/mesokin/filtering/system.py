@@ -169,7 +169,9 @@ class System(eqx.Module):
         for j, channel in enumerate(self.problem.observation.channels):
             y, signal = jnp.where(row.present[j], row.measured[j], 1.0), signals[j]
             if channel.noise != "normal":
-                total += jnp.where(row.present[j], _log_term(channel.noise, y, signal, spreads[j]), 0)
+                total += jnp.where(
+                    row.present[j], _log_term(channel.noise, y, signal, spreads[j]), 0
+                )
         return total
 
     def read(self, x: Gaussian, row: Row) -> tuple[Array, Array]:

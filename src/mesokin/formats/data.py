@@ -51,7 +51,9 @@ def read_data(
     if decimal not in (None, ".", ","):
         raise ModelError(f'decimal is "." or ",", not {decimal!r}')
     if not isinstance(source, str | os.PathLike | pd.DataFrame):
-        raise ModelError(f"read_data takes a file's path or a DataFrame, not {type(source).__name__}")
+        raise ModelError(
+            f"read_data takes a file's path or a DataFrame, not {type(source).__name__}"
+        )
 
     def is_time(name: str) -> bool:
         return _TIME.fullmatch(name) is not None if time is None else _same(name, time)
@@ -183,7 +185,9 @@ def _by_individual(
 ) -> tuple[list[Any], np.ndarray, np.ndarray]:
     """The individuals in order of appearance, and a padded row of times and values for each."""
     if (unlabelled := labels.isna().to_numpy().any(axis=1)).any():
-        raise ModelError(f"line {labels.index[unlabelled][0]}: {listing(labels.columns)} is missing")
+        raise ModelError(
+            f"line {labels.index[unlabelled][0]}: {listing(labels.columns)} is missing"
+        )
     keys = [tuple(map(_label, row)) for row in labels.to_numpy(object)]
     numbers = {key: i for i, key in enumerate(dict.fromkeys(keys))}
     owners = np.array([numbers[key] for key in keys])

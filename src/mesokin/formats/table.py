@@ -28,7 +28,9 @@ def read_grids(path: Path, sheet: str | int | None, encoding: str) -> dict[str, 
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         options: Any = {"header": None, "dtype": object, "keep_default_na": False}
         try:
-            sheets = pd.read_excel(path, sheet if sheet is None else [sheet], engine="openpyxl", **options)
+            sheets = pd.read_excel(
+                path, sheet if sheet is None else [sheet], engine="openpyxl", **options
+            )
         except (ValueError, KeyError, zipfile.BadZipFile) as error:
             raise ModelError(f"cannot be read as a workbook: {error}") from None
         return {f"sheet {name}": grid.set_axis(grid.index + 1) for name, grid in sheets.items()}
@@ -94,7 +96,9 @@ def _starts_as_number(cell: Any) -> bool:
 
 def decimal_mark(table: "pd.DataFrame", separator: str) -> str:
     """The decimal mark that the cells use, if they leave no doubt."""
-    texts = [(line, cell) for line, *row in table.itertuples() for cell in row if isinstance(cell, str)]
+    texts = [
+        (line, cell) for line, *row in table.itertuples() for cell in row if isinstance(cell, str)
+    ]
     found = {
         mark: [item for item in texts if re.fullmatch(_WITH_MARK.format(mark=f"[{mark}]"), item[1])]
         for mark in ",."

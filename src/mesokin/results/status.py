@@ -20,6 +20,9 @@ class Status(enum.IntEnum):
     OK = 0
     INVALID_VALUES = enum.auto()
     NOT_FINITE = enum.auto()
+    DIVERGED = enum.auto()
+    TOO_FEW_SUBSTEPS = enum.auto()
+    IMPOSSIBLE_DATA = enum.auto()
     TOO_MANY_STEPS = enum.auto()
     NO_REST = enum.auto()
     UNBOUNDED = enum.auto()
@@ -49,6 +52,18 @@ _MESSAGES = {
     Status.NOT_FINITE: (
         "the rate equations blow up or meet an undefined rate: look for unbounded growth, a "
         "division by zero, or a root or logarithm of a negative value"
+    ),
+    Status.DIVERGED: (
+        "the filter met a value that is not finite: look for unbounded growth, an undefined rate "
+        "or observable, a negative sd, a log-normal signal near zero, or too long a sub-step"
+    ),
+    Status.TOO_FEW_SUBSTEPS: (
+        "the sub-steps are too long for these values: raise substeps=, or leave it out to have "
+        "them chosen again"
+    ),
+    Status.IMPOSSIBLE_DATA: (
+        "a measurement is impossible in every state that the filter holds, so the likelihood is "
+        "zero: look for an outlier or an sd of zero, or use more particles"
     ),
     Status.TOO_MANY_STEPS: (
         "the solver ran out of steps: raise max_steps, loosen rtol or shorten the time span"
