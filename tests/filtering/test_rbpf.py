@@ -1,0 +1,173 @@
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from scipy import integrate, optimize, stats
+
+import mesokin as mk
+from filtering import cases
+from mesokin.filtering.particles import systematic
+
+KEY = jax.random.key(0)
+STATES = ["x1", "x2", "x3"]
+WALK = mk.StateSpace("x", transition=lambda x, t, p: x, noise=1.0)
+WALK_DATA = mk.Data([1, 2, 3], {"x": [0.5, -0.3, 1.1]})
+
+
+def over_keys(function, count):
+    return jax.jit(lambda keys: jax.lax.map(function, keys))(jax.random.split(KEY, count))
+
+
+@pytest.mark.parametrize(
+    ("options", "most_sd", "most_state_error"),
+    [
+        pytest.param({"sampled": "all", "adapted": False}, 1.5, 0.15, marks=pytest.mark.slow),
+        pytest.param({"sampled": "x1", "adapted": False}, 1.0, 0.08, marks=pytest.mark.slow),
+        ({"sampled": "x1"}, 0.4, 0.03),
+    ],
+    ids=["bootstrap", "plain", "adapted"],
+)
+def test_agreement_with_the_kalman_filter(options, most_sd, most_state_error):
+    def run(key):
+        result = cases.run_linear(mk.RBPF(500, **options), key=key)
+        return result.log_likelihood, result.mean.select(STATES).array
+
+    (likelihoods, means), (exact, exact_means, sds) = over_keys(run, 200), cases.kalman()
+    cases.assert_unbiased(likelihoods, exact)
+    assert likelihoods.std() < most_sd
+    assert np.sqrt(np.mean(((means - exact_means) / sds) ** 2)) < most_state_error
+
+
+def test_the_smoother_agrees_with_the_joint_gaussian():
+    smoothed = cases.run_linear(mk.RBPF(500, sampled="x1"), key=KEY).smoothed
+    means, sds = cases.smoothed_linear()
+    # At least 25 ancestors stand behind each mean, so its error is at most a fifth of the sd.
+    assert np.sqrt(np.mean(((smoothed.mean.select(STATES).array - means) / sds) ** 2)) < 0.2
+    assert np.mean(smoothed.sd.select(STATES).array / sds) == pytest.approx(1, abs=0.05)
+
+
+def maximum_likelihood():
+    best = optimize.minimize(lambda theta: -cases.kalman(theta)[0], cases.THETA).x
+    score = lambda x: cases.differences(lambda theta: cases.kalman(theta)[0], x)  # noqa: E731
+    return best, np.sqrt(np.diag(np.linalg.inv(-cases.differences(score, best, 1e-3))))
+
+
+def particle_score(alpha):
+    method = mk.RBPF(200, sampled="x1", alpha=alpha)
+    return jax.grad(lambda theta, key: cases.run_linear(method, theta, key).log_likelihood)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("alpha", "consistent"), [(1.0, True), (0.0, False)])
+def test_the_mop_gradient_is_the_score_and_the_naive_one_is_not(alpha, consistent):
+    best, errors = maximum_likelihood()
+    theta = best - [2 * errors[0], 0, 0]
+    gradients = over_keys(lambda key: particle_score(alpha)(theta, key), 200)
+    exact = cases.differences(lambda theta: cases.kalman(theta)[0], theta)
+    within = np.abs(gradients.mean(axis=0) - exact) < 4 * stats.sem(gradients)
+    assert within.all() if consistent else not within[0]
+
+
+@pytest.mark.slow
+def test_adam_on_the_default_gradient_finds_the_maximum():
+    import optax
+
+    adam, (best, errors) = optax.adam(0.03), maximum_likelihood()
+
+    def step(carry, key):
+        change, state = adam.update(-particle_score(0.9)(carry[0], key), carry[1])
+        return (carry[0] + change, state), carry[0]
+
+    start = cases.THETA + np.array([-0.2, 0.5, -0.5])
+    path = jax.lax.scan(step, (start, adam.init(start)), jax.random.split(KEY, 200))[1]
+    assert np.all(np.abs(path[100:].mean(axis=0) - best) < 0.25 * errors)
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.7, 1.0])
+def test_the_likelihood_is_right_at_any_resampling_threshold(threshold):
+    method = mk.RBPF(100, adapted=False, resample_below=threshold)
+    seen = mk.Observation("x", sd=1.0)
+    run = lambda key: mk.run_filter(WALK, seen, WALK_DATA, method=method, key=key)  # noqa: E731
+    cases.assert_unbiased(over_keys(lambda key: run(key).log_likelihood, 1000), -4.430060)
+
+
+def test_collapse_is_reported_and_a_transform_gives_the_same_numbers():
+    def run(sd):
+        seen, method = mk.Observation("x", sd=sd), mk.RBPF(100, adapted=False)
+        return mk.run_filter(WALK, seen, WALK_DATA, method=method, key=KEY)
+
+    with pytest.warns(mk.MesokinWarning, match="collapsed at t = 1.*-inf"):
+        impossible = run(0.0)
+    with pytest.warns(mk.MesokinWarning, match="collapsed at t = "):
+        poor = run(1e-3)
+    batch = jax.vmap(run)(np.array([0.0, 1e-3, 1.0]))
+    assert impossible.log_likelihood == -np.inf
+    assert impossible.status == mk.Status.IMPOSSIBLE_DATA
+    each = [result.log_likelihood for result in (impossible, poor, run(1.0))]
+    np.testing.assert_allclose(batch.log_likelihood, each, rtol=1e-10)
+    assert batch.collapsed.tolist() == [True, True, False]
+
+
+def test_singular_noise_keeps_a_conserved_total():
+    net = mk.Network.parse("A <-> B, 1, 2; B <-> C, 3, 1", initial={"A": 100, "B": 50, "C": 150})
+    data = mk.Data([0.5, 1.0, 2.0], {"A": [104.0, 92.0, 99.0]})
+    method = mk.RBPF(1000, sampled="all")
+    result = mk.run_filter(net, mk.Observation("A", sd=5.0), data, method=method, key=KEY)
+    np.testing.assert_allclose(result["A"] + result["B"] + result["C"], 300, rtol=1e-12)
+    rates = lambda x, t: [x[0], 2 * x[1], 3 * x[1], x[2]]  # noqa: E731
+    jumps = [[-1, 1, 0, 0], [1, -1, -1, 1], [0, 0, 1, -1]]
+    ts, ys = np.asarray(data.ts), np.asarray(data["A"])
+    exact = cases.restarted_lna(rates, jumps, [100, 50, 150], ts, ys, [[1, 0, 0]], 5.0)
+    error = np.sqrt(np.sum(1 / result.ess - 1 / 1000))
+    assert abs(result.log_likelihood - exact) < 4 * error
+    assert "Sampled: A, B, C. Linear: none." in repr(result)
+
+
+def test_poisson_counts_of_a_species_with_a_skewed_start():
+    """With no reaction at work, the counts are Poisson with one gamma-distributed mean."""
+    net, ys = mk.Network.parse("X -> 0, 0"), np.array([0.0, 3.0, 1.0])
+    seen, data = mk.Observation("X", noise="poisson"), mk.Data([0, 1, 2], {"X": ys})
+    options = {"method": mk.RBPF(200), "start": {"X": dist.Gamma(1.5, 0.5)}, "substeps": mk.Euler(1)}
+    density = lambda x: stats.gamma.pdf(x, 1.5, scale=2) * stats.poisson.pmf(ys, x).prod()  # noqa: E731
+    run = lambda key: mk.run_filter(net, seen, data, key=key, **options).log_likelihood  # noqa: E731
+    cases.assert_unbiased(over_keys(run, 200), np.log(integrate.quad(density, 0, 50)[0]))
+
+
+def test_a_shared_covariance_gives_the_numbers_of_separate_ones():
+    net, seen = mk.models.repressilator(), mk.Observation(["R1", "P3"], sd=2.0)
+    data = mk.Data([0.2, 0.4], {"R1": [29.0, 51.0], "P3": [3.0, 17.0]})
+    options = {"key": KEY, "process_noise": 1.0, "substeps": mk.Euler(0.1), "method": mk.RBPF(50)}
+    shared = mk.run_filter(net, seen, data, **options)
+    # To the reader of expressions this sd depends on the state, which rules the sharing out.
+    plain = {**options, "method": mk.RBPF(50, adapted=False)}
+    separate = mk.run_filter(net, mk.Observation(["R1", "P3"], sd="2 + 0 * P1"), data, **plain)
+    together = mk.run_filter(net, seen, data, **plain)
+    assert shared.sampled == ("P1", "P2", "P3")
+    assert together.log_likelihood == pytest.approx(separate.log_likelihood, abs=1e-10)
+    np.testing.assert_allclose(together.sd, separate.sd, rtol=1e-9)
+
+
+def test_liu_west_and_linear_parameters_find_a_conjugate_posterior():
+    model = mk.StateSpace("x", transition=lambda x, t, p: x, noise=0.0)
+    seen = mk.Observation({"y": "log(k)", "z": "v"}, sd=0.5, parameters={"k": 1.0, "v": 1.0})
+    ys = np.random.default_rng(0).normal(1.0, 0.5, (2, 5))
+    data = mk.Data(np.arange(1, 6), {"y": ys, "z": ys + 2})
+    priors = {"k": dist.LogNormal(0.5, 0.4), "v": dist.Gamma(25.0, 10.0)}
+    result = mk.run_filter(model, seen, data, method=mk.RBPF(4000), key=KEY, estimate=priors)
+    assert (result.sampled, result.linear) == (("x", "k"), ("v",))
+    assert result.parameters["v"] == pytest.approx((2.5 + (ys + 2).sum()) / 11)
+    precision = 1 / 0.4**2 + 10 / 0.5**2
+    mean = (0.5 / 0.4**2 + ys.sum() / 0.5**2) / precision
+    posterior = stats.lognorm(precision**-0.5, scale=np.exp(mean))
+    error = np.sqrt(np.sum(1 / result.ess))
+    assert abs(result.parameters["k"] - posterior.mean()) < 4 * error * posterior.std()
+    assert result.sd["k"][-1, -1] == pytest.approx(posterior.std(), rel=4 * error / np.sqrt(2))
+
+
+def test_systematic_resampling_rounds_each_share_up_or_down():
+    rng = np.random.default_rng(0)
+    weights = rng.dirichlet(np.full(30, 0.3), 200) * (rng.random((200, 30)) > 0.2)
+    shares = 30 * weights / weights.sum(axis=1, keepdims=True)
+    ancestors = jax.jit(jax.vmap(systematic))(jax.random.split(KEY, 200), weights)
+    offspring = np.array([np.bincount(row, minlength=30) for row in np.asarray(ancestors)])
+    assert np.all((np.floor(shares) <= offspring) & (offspring <= np.ceil(shares)))
