@@ -28,7 +28,9 @@ from mesokin.results.status import Status
 # The error allowed in a log-likelihood of N values is this times √N, and more for a poor fit.
 _TOLERANCE = 1e-3
 _PER_MISFIT = 1e-5
-# In multiples of it: what the noise of a particle filter hides, and what counts as a failure.
+# The error allowed in a state's mean and sd, as a fraction of that sd.
+_STATE_TOLERANCE = 5e-3
+# In multiples of them: what the noise of a particle filter hides, and what counts as a failure.
 _PARTICLE_SLACK = 5.0
 _FAILURE = 50.0
 
@@ -65,6 +67,16 @@ def _error(coarse: Float[Array, "individuals rows"], fine: Record) -> Float[Arra
     count, misfit = jnp.sum(~jnp.isnan(fine.residuals)), jnp.nansum(fine.residuals**2)
     allowed = _TOLERANCE * jnp.sqrt(jnp.maximum(count, 1)) + _PER_MISFIT * misfit
     return jnp.maximum(jnp.abs(change.sum()), jnp.sqrt(jnp.sum(change**2))) / allowed
+
+
+def _state_error(coarse: Record, fine: Record) -> float:
+    """Likewise for the filtered states, which the likelihood does not show where data are missing."""
+    (mean, variance), (rough_mean, rough_variance) = jax.device_get((fine.filtered, coarse.filtered))
+    with np.errstate(invalid="ignore", over="ignore"):
+        sd = np.sqrt(variance)
+        change = np.maximum(np.abs(rough_mean - mean), np.abs(np.sqrt(rough_variance) - sd)) * 4 / 3
+        largest = np.nan_to_num(np.abs(mean) + sd).max(axis=1, keepdims=True)
+        return float(np.nan_to_num(change / (sd + 0.02 * largest)).max()) / _STATE_TOLERANCE
 
 
 def too_coarse(plan: Plan, problem: Problem, substeps: Substeps, done: Sweep) -> Bool[Array, ""]:
@@ -129,7 +141,8 @@ def choose_substeps(plan: Plan, problem: Problem, nonlinear: tuple[str, ...]) ->
         return sweep(pilot, problem, flexible(count, doublings))
 
     def error(coarse: Sweep, fine: Sweep) -> float:
-        return float(_error(coarse.records.log_likelihood, fine.records))
+        of_likelihood = _error(coarse.records.log_likelihood, fine.records)
+        return float(np.maximum(of_likelihood, _state_error(coarse.records, fine.records)))
 
     count, doublings = 1, _MOST_DOUBLINGS // 2
     runs = [run(count, doublings)]

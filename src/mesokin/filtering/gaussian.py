@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
@@ -44,8 +45,13 @@ class GaussianFilter(Filter):
         theta = system.prior() if earlier is None else earlier.part(slice(system.states, None))
         return system.initial(theta)
 
-    def step(
-        self, system: System, stepper: Stepper, belief: Any, row: Row, key: PRNGKeyArray, lag: bool
+    def advance(
+        self, system: System, stepper: Stepper, belief: Any, rows: Row, key: PRNGKeyArray, lag: bool
+    ) -> tuple[Gaussian, Record]:
+        return lax.scan(functools.partial(self._step, system, stepper, lag), belief, rows)
+
+    def _step(
+        self, system: System, stepper: Stepper, lag: bool, belief: Gaussian, row: Row
     ) -> tuple[Gaussian, Record]:
         own = slice(system.size)
 

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.filtering.dynamics import NetworkDynamics
+from mesokin.filtering.guide import Guide
 from mesokin.filtering.kalman import Gaussian
 from mesokin.filtering.particles import Cloud, ParticleFilter
 from mesokin.filtering.rows import Row
@@ -46,8 +47,14 @@ class JumpFilter(ParticleFilter):
         return Cloud(particles, log_density + _unknown_derivative(values).sum(axis=1))
 
     def move(
-        self, system: System, stepper: Stepper, cloud: Cloud, row: Row, key: PRNGKeyArray
-    ) -> Cloud:
+        self,
+        system: System,
+        stepper: Stepper,
+        cloud: Cloud,
+        row: Row,
+        guide: Guide | None,
+        key: PRNGKeyArray,
+    ) -> tuple[Cloud, ArrayLike]:
         dynamics, (mean, covariance) = _dynamics(system), cloud.particles
         species, scale = system.problem.states, dynamics.kinetics.relative_volumes
         values = lax.stop_gradient(mean[:, : system.size] / scale)
@@ -63,7 +70,7 @@ class JumpFilter(ParticleFilter):
         levels = lax.stop_gradient(runs._values.array[:, 0]) * scale
         score = 0.0 if runs._log_weight is None else runs._log_weight[:, 0]
         moved = Gaussian(mean.at[:, : system.size].set(levels), covariance)
-        return Cloud(moved, cloud.log_weights + score + jnp.where(runs.ok, 0.0, jnp.nan))
+        return Cloud(moved, cloud.log_weights + score + jnp.where(runs.ok, 0.0, jnp.nan)), 0.0
 
 
 def _dynamics(system: System) -> NetworkDynamics:

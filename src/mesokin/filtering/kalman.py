@@ -55,30 +55,33 @@ def propagate(x: Gaussian, step: Affine, inputs: np.ndarray | None = None) -> Ga
     return join(x, step, np.arange(size) if inputs is None else inputs, slice(size, None))
 
 
-def _condition(x: Gaussian, j: Array, scale: Array, deviate: Array) -> Gaussian:
-    """Given that coordinate j is `deviate` sds from its mean. `scale` is 1 / sd, or 0 to skip."""
-    column = x.covariance[j] * scale
-    return Gaussian(x.mean + column * deviate, x.covariance - jnp.outer(column, column))
+def _pin(covariance: Array, j: Array, skip: Array) -> tuple[Array, Array, Array]:
+    """The covariance once coordinate j is known, how the mean moves for each sd of it, and 1 / sd."""
+    scale = jnp.where(skip, 0.0, lax.rsqrt(jnp.where(skip, 1.0, covariance[j, j])))
+    column = covariance[j] * scale
+    return covariance - jnp.outer(column, column), column, scale
 
 
-def _reciprocal_root(variance: Array, skip: Array) -> Array:
-    return jnp.where(skip, 0.0, lax.rsqrt(jnp.where(skip, 1.0, variance)))
+def loadings(
+    covariance: Float[Array, "size size"], sampled: Int[np.ndarray, " n"]
+) -> tuple[Float[Array, "size n"], Float[Array, "size size"]]:
+    """How standard normal draws of the `sampled` coordinates move the mean, and what is left."""
+    floor = _DETERMINED * jnp.abs(jnp.diag(covariance))
+
+    def one(covariance: Array, j: Array) -> tuple[Array, Array]:
+        return _pin(covariance, j, covariance[j, j] <= floor[j])[:2]
+
+    rest, columns = lax.scan(one, covariance, sampled)
+    free = ~np.isin(np.arange(len(covariance)), sampled)
+    return columns.T, rest * np.outer(free, free)
 
 
 def draw(x: Gaussian, sampled: Int[np.ndarray, " n"], normals: Float[Array, " n"]) -> Gaussian:
     """Draw the `sampled` coordinates, and condition the others on them."""
     if not len(sampled):
         return x
-    floor = _DETERMINED * jnp.abs(jnp.diag(x.covariance))
-
-    def one(x: Gaussian, item: tuple[Array, Array]) -> tuple[Gaussian, None]:
-        j, normal = item
-        variance = x.covariance[j, j]
-        return _condition(x, j, _reciprocal_root(variance, variance <= floor[j]), normal), None
-
-    x = lax.scan(one, x, (sampled, normals))[0]
-    free = ~np.isin(np.arange(len(x.mean)), sampled)
-    return Gaussian(x.mean, x.covariance * np.outer(free, free))
+    columns, covariance = loadings(x.covariance, sampled)
+    return Gaussian(x.mean + product(columns, normals), covariance)
 
 
 def observe(
@@ -93,13 +96,13 @@ def observe(
         variance, residual = joint.covariance[j, j], y[j] - joint.mean[j]
         certain = variance <= floor[j]
         skip = certain | ~present[j]
-        scale = _reciprocal_root(variance, skip)
+        covariance, column, scale = _pin(joint.covariance, j, skip)
         deviate = residual * scale
         density = -(deviate**2 + jnp.log(2 * math.pi * jnp.where(skip, 1.0, variance))) / 2
         # A value that was certain has probability 1, and any other has none.
         missed = present[j] & (jnp.abs(residual) > 1e-9 * jnp.abs(y[j]) + 1e-300)
         term = jnp.where(skip, jnp.where(missed, -jnp.inf, 0.0), density)
-        return _condition(joint, j, scale, deviate), term
+        return Gaussian(joint.mean + column * deviate, covariance), term
 
     posterior, terms = lax.scan(one, joint, jnp.arange(count))
     return posterior.part(slice(count, None)), terms.sum(), joint.part(slice(count))

@@ -43,10 +43,10 @@ class Filter(abc.ABC):
         """The belief at t = 0. The estimated parameters continue from an `earlier` one, if any."""
 
     @abc.abstractmethod
-    def step(
-        self, system: System, stepper: Stepper, belief: Any, row: Row, key: PRNGKeyArray, lag: bool
+    def advance(
+        self, system: System, stepper: Stepper, belief: Any, rows: Row, key: PRNGKeyArray, lag: bool
     ) -> tuple[Any, Record]:
-        """Cross one row and take in its data. With `lag`, keep the history."""
+        """Cross a block of rows and take in their data. With `lag`, keep the history."""
 
     @abc.abstractmethod
     def smooth(self, system: System, history: Any, rows: Row) -> tuple[Array, Array]:

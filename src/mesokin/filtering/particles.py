@@ -2,18 +2,18 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import logsumexp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.filtering import kalman
 from mesokin.filtering.gaussian import linear_reading
+from mesokin.filtering.guide import Guide
 from mesokin.filtering.kalman import Gaussian
 from mesokin.filtering.lineages import History, smooth_lineages
 from mesokin.filtering.method import Filter, Record, standardised, with_copy
@@ -72,49 +72,64 @@ class ParticleFilter(Filter):
 
     @abc.abstractmethod
     def move(
-        self, system: System, stepper: Stepper, cloud: Cloud, row: Row, key: PRNGKeyArray
-    ) -> Cloud:
-        """To the end of the row."""
+        self,
+        system: System,
+        stepper: Stepper,
+        cloud: Cloud,
+        row: Row,
+        guide: Guide | None,
+        key: PRNGKeyArray,
+    ) -> tuple[Cloud, ArrayLike]:
+        """The cloud at the end of the row, and the log-weights that undo the guide's pull."""
+
+    def guides(self, system: System, stepper: Stepper, cloud: Cloud, rows: Row) -> Guide | None:
+        """What steers the particles over these rows, if anything does."""
+        return None
 
     def rejuvenate(self, system: System, cloud: Cloud, key: PRNGKeyArray) -> Array:
         """The particles' means after a resampling."""
         return cloud.particles.mean
 
-    def step(
-        self, system: System, stepper: Stepper, belief: Any, row: Row, key: PRNGKeyArray, lag: bool
+    def advance(
+        self, system: System, stepper: Stepper, belief: Any, rows: Row, key: PRNGKeyArray, lag: bool
     ) -> tuple[Cloud, Record]:
-        keys = jax.random.split(jax.random.fold_in(key, row.number), 3)
-        if lag:
-            belief = belief._replace(particles=with_copy(belief.particles))
-        prior = self.move(system, stepper, belief, row, keys[0])
-        posterior, record = jax.checkpoint(_weigh)(system, prior, row)
+        def step(cloud: Cloud, item: tuple[Row, Guide | None]) -> tuple[Cloud, Record]:
+            row, guide = item
+            keys = jax.random.split(jax.random.fold_in(key, row.number), 3)
+            if lag:
+                cloud = cloud._replace(particles=with_copy(cloud.particles))
+            prior, correction = self.move(system, stepper, cloud, row, guide, keys[0])
+            posterior, weights, record = jax.checkpoint(_weigh)(system, prior, correction, row, guide)
+            informed = row.present.any()
+            uneven = (self.resample_below == 1) | (record.extra < self.resample_below * self.particles)
+            cloud, ancestors = self._resample(posterior, informed & uneven, keys[1])
+            mean, covariance = cloud.particles.part(slice(system.size))
+            moved = self.rejuvenate(system, cloud, keys[2])[:, : system.size]
+            cloud = cloud._replace(particles=Gaussian(jnp.where(informed, moved, mean), covariance))
+            history = History(posterior.particles, weights, ancestors) if lag else None
+            return cloud, record._replace(history=history)
 
-        informed = row.present.any()
-        due = informed & (
-            (self.resample_below == 1) | (record.extra < self.resample_below * self.particles)
-        )
-        weights = lax.stop_gradient(jax.nn.softmax(posterior.log_weights))
-        ancestors = jnp.where(due, systematic(keys[1], weights), jnp.arange(self.particles))
+        return lax.scan(step, belief, (rows, self.guides(system, stepper, belief, rows)))
+
+    def _resample(self, cloud: Cloud, due: Array, key: PRNGKeyArray) -> tuple[Cloud, Array]:
+        (mean, covariance), log_weights = cloud
+        chosen = systematic(key, jnp.exp(lax.stop_gradient(log_weights)))
+        ancestors = jnp.where(due, chosen, jnp.arange(self.particles))
         # Resampling levels the weights' values but keeps their derivatives, discounted by α.
-        finite = jnp.where(posterior.log_weights == -jnp.inf, 0.0, posterior.log_weights)
+        finite = jnp.where(log_weights == -jnp.inf, 0.0, log_weights)
         carried = self.alpha * (finite - lax.stop_gradient(finite))[ancestors]
-        mean, covariance = posterior.particles.part(slice(system.size))
-        covariance = covariance if shares_covariance(posterior.particles) else covariance[ancestors]
-        cloud = Cloud(
-            Gaussian(mean[ancestors], covariance), jnp.where(due, carried, posterior.log_weights)
-        )
-        mean = jnp.where(informed, self.rejuvenate(system, cloud, keys[2]), cloud.particles.mean)
-        history = History(posterior.particles, weights, ancestors) if lag else None
-        return cloud._replace(particles=Gaussian(mean, covariance)), record._replace(
-            history=history
-        )
+        covariance = covariance if shares_covariance(cloud.particles) else covariance[ancestors]
+        particles = Gaussian(mean[ancestors], covariance)
+        return Cloud(particles, jnp.where(due, carried, log_weights)), ancestors
 
     def smooth(self, system: System, history: History, rows: Row) -> tuple[Array, Array]:
         return smooth_lineages(system, history, rows)
 
 
-def _weigh(system: System, prior: Cloud, row: Row) -> tuple[Cloud, Record]:
-    """The cloud after the row's data."""
+def _weigh(
+    system: System, prior: Cloud, correction: ArrayLike, row: Row, guide: Guide | None
+) -> tuple[Cloud, Float[Array, " particles"], Record]:
+    """The cloud after the row's data, and its weights without the guide's view of later data."""
     (y, present), axes = system.measured(row), axes_of(prior.particles)
     reference = reference_of(prior.particles) if system.split.linear_readings else None
     certain = not system.split.linear and not system.split.linear_readings
@@ -130,14 +145,16 @@ def _weigh(system: System, prior: Cloud, row: Row) -> tuple[Cloud, Record]:
     particles, densities, *forecast = jax.vmap(update, (axes,), (axes, 0, 0, 0))(prior.particles)
     # If no particle can explain the data the likelihood is zero, and the weights stay as they were.
     impossible = jnp.all(prior.log_weights + densities == -jnp.inf)
-    log_weights = prior.log_weights + jnp.where(impossible, 0.0, densities)
-    total = logsumexp(log_weights)
-    before, after = jax.nn.softmax(prior.log_weights), jnp.exp(log_weights - total)
-    read: Callable = jax.vmap(system.read, (axes, None))
-    return Cloud(particles, log_weights - total), Record(
+    before = prior.log_weights + correction
+    after = before + jnp.where(impossible, 0.0, densities)
+    twisted = after if guide is None else after + guide.after(particles.mean)
+    before, after, total = jax.nn.softmax(before), jax.nn.softmax(after), logsumexp(twisted)
+    read = jax.vmap(system.read, (axes, None))
+    record = Record(
         log_likelihood=jnp.where(impossible, -jnp.inf, total - logsumexp(prior.log_weights)),
         filtered=kalman.mixture(after, *read(particles, row)),
         predicted=kalman.mixture(before, *read(prior.particles, row)),
         residuals=standardised(y, *kalman.mixture(before, *forecast), row),
-        extra=jnp.where(impossible, 0.0, 1 / jnp.sum(after**2)),
+        extra=jnp.where(impossible, 0.0, 1 / jnp.sum(jnp.exp(2 * (twisted - total)))),
     )
+    return Cloud(particles, twisted - total), after, record

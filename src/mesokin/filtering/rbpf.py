@@ -12,11 +12,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.filtering import kalman
 from mesokin.filtering.dynamics import NetworkDynamics
+from mesokin.filtering.guide import Guide, build_guide
 from mesokin.filtering.kalman import Gaussian
 from mesokin.filtering.particles import Cloud, ParticleFilter, axes_of, reference_of
 from mesokin.filtering.priors import draw_prior
@@ -40,11 +42,14 @@ class RBPF(ParticleFilter):
             is the naive one, whose bias no number of particles removes.
         resample_below: Resample when the effective sample size is below this fraction.
         adapted: Whether to draw after seeing the data, where they are linear in the state.
+        guided: Whether to steer the draws towards later data, for a likelihood and gradient that
+            need far fewer particles. Filtered states then need more.
         discount: The δ of the Liu-West moves of sampled parameters.
     """
 
     sampled: Iterable[str] | str | None = None
     adapted: bool = True
+    guided: bool = False
     discount: float = 0.98
 
     title: ClassVar[str] = "Rao-Blackwellised particle filter"
@@ -70,34 +75,59 @@ class RBPF(ParticleFilter):
         )
         return Cloud(particles, log_weights + (earlier.log_weights if earlier else 0.0))
 
+    def guides(self, system: System, stepper: Stepper, cloud: Cloud, rows: Row) -> Guide | None:
+        if not self.guided:
+            return None
+        if not (self.adapted and system.split.linear_readings) or system.problem.estimated:
+            raise ModelError(
+                "guided=True needs observables that are linear in the species, normal noise and "
+                "the adapted order, and takes no estimate="
+            )
+        (means, own), weights = lax.stop_gradient((cloud.particles, jax.nn.softmax(cloud.log_weights)))
+        own = own if own.ndim == 2 else jnp.tensordot(weights, own, 1)
+        deviations = means - weights @ means
+        whole = Gaussian(weights @ means, own + (deviations.T * weights) @ deviations)
+        return build_guide(system, stepper, _sampled_states(system), whole, own, rows)
+
     def move(
-        self, system: System, stepper: Stepper, cloud: Cloud, row: Row, key: PRNGKeyArray
-    ) -> Cloud:
+        self,
+        system: System,
+        stepper: Stepper,
+        cloud: Cloud,
+        row: Row,
+        guide: Guide | None,
+        key: PRNGKeyArray,
+    ) -> tuple[Cloud, ArrayLike]:
         sampled, linear = _sampled_states(system), system.places(system.split.linear)
         axes = axes_of(cloud.particles)
+        draw = jax.vmap(lambda x, normals: kalman.draw(x, sampled, normals), (axes, 0), axes)
 
-        def draw(particles: Gaussian, key: PRNGKeyArray) -> Gaussian:
-            normals = jax.random.normal(key, (self.particles, len(sampled)))
-            each = jax.vmap(lambda x, normals: kalman.draw(x, sampled, normals), (axes, 0), axes)
-            return each(particles, normals)
+        def normals(i: ArrayLike) -> Array:
+            return jax.random.normal(jax.random.fold_in(key, i), (self.particles, len(sampled)))
 
-        def substep(particles: Gaussian, i: Array, t: Array, h: Array) -> Gaussian:
+        def substep(carry: tuple[Gaussian, Array], i: Array, t: Array, h: Array) -> tuple:
+            (particles, correction), draws = carry, normals(i)
+            if guide is not None:
+                proposal = jax.tree.map(lambda x: x[i], guide.proposals)
+                draws, ratio = proposal(particles.mean, draws)
+                correction += ratio
+            particles = draw(particles, draws)
+            reference = reference_of(particles.part(slice(system.size)))
+
             def predict(x: Gaussian) -> Gaussian:
-                z = x.mean[: system.size]
-                step = stepper.transition(system, z, t, h, linear, reference)
+                step = stepper.transition(system, x.mean[: system.size], t, h, linear, reference)
                 return kalman.propagate(x, step, linear)
 
-            particles = draw(particles, jax.random.fold_in(key, i + stepper.count + 1))
-            reference = reference_of(particles)
-            reference = None if reference is None else reference[: system.size]
-            return jax.vmap(predict, (axes,), axes)(particles)
+            return jax.vmap(predict, (axes,), axes)(particles), correction
 
+        untwist = jnp.zeros(self.particles) if guide is None else -guide.before(cloud.particles.mean)
+        start = cloud.particles, untwist
+        end = stepper.cross(row, substep, start)
         # Data at t = 0 meet the starting distribution itself, before any of it is drawn.
-        moved = stepper.cross(row, substep, cloud.particles)
-        moved = jax.tree.map(lambda a, b: jnp.where(row.end > 0, a, b), moved, cloud.particles)
+        moved, correction = jax.tree.map(lambda a, b: jnp.where(row.end > 0, a, b), end, start)
         if not (self.adapted and system.split.linear_readings):
-            moved = draw(moved, jax.random.fold_in(key, 0))
-        return cloud._replace(particles=moved)
+            moved = draw(moved, normals(stepper.count))
+        return cloud._replace(particles=moved), correction
 
     def rejuvenate(self, system: System, cloud: Cloud, key: PRNGKeyArray) -> Array:
         """The move of Liu and West (2001), which keeps the parameters' mean and covariance."""

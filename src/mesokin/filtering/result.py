@@ -156,7 +156,7 @@ class Filtered(Result):
         )
         problem = dataclasses.replace(self._problem, data=longer)
         substeps = Euler(self.substeps.dt) if isinstance(self.substeps, Euler) else None
-        whole = solve(problem, self.method, substeps, forecast=len(times)).filtered
+        whole = solve(problem, self.method, substeps).filtered
         return jax.tree.map(lambda x: jnp.take(x, np.arange(-len(times), 0), past.ndim - 1), whole)
 
     def _title(self) -> str:
@@ -270,15 +270,21 @@ def _linearisations(plan: Plan, problem: Problem, visited: Array) -> tuple[Array
     )
 
 
+def _unless_failed(log_likelihood: Array, failed: Array, problem: Problem) -> Array:
+    """−∞ for a failure, with NaN for every derivative: an optimiser would take 0 for convergence."""
+    leaves = jax.tree.leaves((problem.model, problem.observation))
+    return _mask(log_likelihood, failed.astype(float), sum(leaf.sum() for leaf in leaves))
+
+
 @jax.custom_jvp
-def _unless_failed(log_likelihood: Array, failed: Array) -> Array:
-    """−∞ for a failure, with the derivative NaN: an optimiser would take 0 for convergence."""
-    return jnp.where(failed > 0, -jnp.inf, log_likelihood)
+def _mask(value: Array, failed: Array, witness: ArrayLike) -> Array:
+    return jnp.where(failed > 0, -jnp.inf, value)
 
 
-@_unless_failed.defjvp
-def _unless_failed_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return _unless_failed(*primals), tangents[0] * jnp.where(primals[1] > 0, jnp.nan, 1.0)
+@_mask.defjvp
+def _mask_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    spoilt = jnp.where(primals[1] > 0, jnp.nan, 0.0)
+    return _mask(*primals), tangents[0] * (1 + spoilt) + tangents[2] * spoilt
 
 
 @eqx.filter_jit
@@ -296,7 +302,7 @@ def assemble(
     terms = records.log_likelihood.sum(axis=1).reshape(problem.data.ts.shape[:-1])
     # Where some data are impossible, the other individuals' likelihoods still hold.
     failed = jnp.where(status == Status.IMPOSSIBLE_DATA, terms == -jnp.inf, status != Status.OK)
-    terms = _unless_failed(terms, failed.astype(float))
+    terms = _unless_failed(terms, failed, problem)
     states, signals = _estimates(plan, problem, courses, records.filtered, status)
     ess = None
     if isinstance(method, ParticleFilter):

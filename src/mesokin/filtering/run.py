@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from mesokin.errors import MesokinWarning, ModelError, listing
+from mesokin.errors import MesokinWarning, ModelError
 from mesokin.filtering.accuracy import choose_substeps, flexible, gaussian_split, too_coarse
 from mesokin.filtering.data import Data
 from mesokin.filtering.gaussian import EKF, UKF
@@ -98,9 +98,9 @@ def run_filter(
 
 
 def solve(
-    problem: Problem, method: Filter, substeps: int | Substeps | Euler | None, forecast: int = 0
+    problem: Problem, method: Filter, substeps: int | Substeps | Euler | None
 ) -> Filtered:
-    """`run_filter` on a checked problem. Its last `forecast` times have no data."""
+    """`run_filter` on a checked problem."""
     plan = _plan(problem, method)
     steps = _substeps(plan, problem, substeps)
     stepper, eager = stepper_of(steps), not is_traced(problem) and concrete(()) is not None
@@ -208,11 +208,10 @@ def _report(result: Filtered) -> None:
         message = message if result.ok else f"{message}; the log-likelihood is -inf"
     elif not result.ok:
         message = Status.IMPOSSIBLE_DATA.message
-    elif isinstance(result.method, EKF) and (measures := result.separation):
-        if not max(measures) < TOLERANCE:
-            message = (
-                f"with {listing(result.method.fast)} fast, the timescales are poorly separated "
-                f"(ε1 = {measures.eps1:.2g}, ε2 = {measures.eps2:.2g}): leave fast= out"
-            )
+    elif (measures := result.separation) and not max(measures) < TOLERANCE:
+        message = (
+            "the timescales of the fast and slow species are poorly separated "
+            f"(ε1 = {measures.eps1:.2g}, ε2 = {measures.eps2:.2g}): leave fast= out"
+        )
     if message:
         warnings.warn(message, MesokinWarning, stacklevel=4)

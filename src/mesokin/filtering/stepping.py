@@ -84,7 +84,7 @@ class Stepper(eqx.Module):
         def body(i: Array, carry: Carry) -> Carry:
             taken = i - (self.count - used)
             t = row.start + jnp.maximum(taken, 0) * h
-            return step(carry, taken.astype(int), t, jnp.where(taken < 0, 0.0, h))
+            return step(carry, i, t, jnp.where(taken < 0, 0.0, h))
 
         return lax.fori_loop(0, self.count, body, carry)
 

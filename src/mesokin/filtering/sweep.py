@@ -113,8 +113,7 @@ def _advance(
     plan: Plan, problem: Problem, stepper: Stepper, course: Course, belief: Any, block: Row
 ) -> tuple[Any, Record]:
     system, key = system_of(plan, problem, course), _keys(problem, course)[1]
-    step = functools.partial(plan.method.step, system, stepper, key=key, lag=plan.smooth)
-    return lax.scan(step, belief, block)
+    return plan.method.advance(system, stepper, belief, block, key, plan.smooth)
 
 
 def _individual(
@@ -126,10 +125,9 @@ def _individual(
     individuals = len(problem.data.individuals or [None])
     size = individuals * sum(8 * x.size for x in jax.tree.leaves(belief))
     if size * (substeps + 3) * course.blocks.end.size > _MOST_KEPT_BYTES:
-        belief, records = lax.scan(jax.checkpoint(advance), belief, course.blocks)
-        records = _joined(records)
-    else:
-        belief, records = advance(belief, course.rows)
+        advance = jax.checkpoint(advance)
+    belief, records = lax.scan(advance, belief, course.blocks)
+    records = _joined(records)
     if plan.smooth:
         moments = plan.method.smooth(system_of(plan, problem, course), records.history, course.rows)
         records = records._replace(history=moments)

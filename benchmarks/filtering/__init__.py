@@ -1,0 +1,1 @@
+"""The models and peers of the filter benchmarks."""

@@ -1,0 +1,153 @@
+"""Steering particles towards the data still to come: a twisted particle filter.
+
+Linearised about an EKF's path, a particle's mean follows a linear model whose inputs are its
+standard normal draws. One backward Riccati pass then gives the best proposal for each draw, and the
+likelihood of the later data as a function of the mean. Weights correct for both, so a poor guide
+costs variance but no bias.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from mesokin.filtering import kalman
+from mesokin.filtering.gaussian import linear_reading
+from mesokin.filtering.kalman import Gaussian
+from mesokin.filtering.rows import Row
+from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.system import System
+from mesokin.numerics.linalg import inverse, psd_factor
+
+Means = Float[Array, "particles size"]
+
+
+class Twist(NamedTuple):
+    """The log-likelihood of later data, up to a constant, near a mean of `centre`."""
+
+    centre: Float[Array, "*rows size"]
+    slope: Float[Array, "*rows size"]
+    curvature: Float[Array, "*rows size size"]
+
+    def __call__(self, means: Means) -> Float[Array, " particles"]:
+        deviations = means[:, : len(self.centre)] - self.centre
+        return jnp.sum(deviations * (self.slope - deviations @ self.curvature / 2), axis=1)
+
+
+class Proposal(NamedTuple):
+    """A sub-step's draws are `offset` − `gain` (mean − `centre`) + `root` times standard normals."""
+
+    centre: Float[Array, "*substeps size"]
+    offset: Float[Array, "*substeps sampled"]
+    gain: Float[Array, "*substeps sampled size"]
+    root: Float[Array, "*substeps sampled sampled"]
+
+    def __call__(self, means: Means, normals: Array) -> tuple[Array, Float[Array, " particles"]]:
+        """The draws, and the logarithm of their true density over the proposed one."""
+        deviations = means[:, : len(self.centre)] - self.centre
+        draws = self.offset - deviations @ self.gain.T + normals @ self.root.T
+        return draws, jnp.sum(normals**2 - draws**2, axis=1) / 2 + jnp.log(jnp.diag(self.root)).sum()
+
+
+class Guide(NamedTuple):
+    """For one row: the twist at its start and after its data, and a proposal for each sub-step."""
+
+    before: Twist
+    proposals: Proposal
+    after: Twist
+
+
+class _Substep(NamedTuple):
+    """Deviations from the path go to `slope` (deviation + `loading` draws)."""
+
+    centre: Array
+    loading: Array
+    slope: Array
+
+
+class _Update(NamedTuple):
+    """The data map a deviation to `slope` deviation + `shift`, and have the likelihood `own`."""
+
+    centre: Array
+    slope: Array
+    shift: Array
+    own: Twist
+
+
+def build_guide(
+    system: System, stepper: Stepper, sampled: np.ndarray, whole: Gaussian, own: Array, rows: Row
+) -> Guide:
+    """For `rows`, from the cloud as one Gaussian and a typical particle's `own` covariance."""
+
+    def forward(carry: tuple[Gaussian, Array], row: Row) -> tuple:
+        carry, substeps = _cross(system, stepper, sampled, carry, row)
+        carry, update = _take_in(system, *carry, row)
+        return carry, (substeps, update)
+
+    def backward(later: tuple[Array, Array], row: tuple[_Substep, _Update]) -> tuple:
+        substeps, update = row
+        slope, curvature = later
+        pulled = update.slope.T @ (slope - curvature @ update.shift) + update.own.slope
+        bent = update.slope.T @ curvature @ update.slope + update.own.curvature
+        earlier, proposals = lax.scan(_steer, (pulled, bent), substeps, reverse=True)
+        return earlier, (proposals, Twist(update.centre, *later))
+
+    path = lax.scan(forward, (whole, own), rows)[1]
+    flat = jnp.zeros(system.size), jnp.zeros((system.size,) * 2)
+    proposals, after = lax.scan(backward, flat, path, reverse=True)[1]
+    # Where the EKF fails, the particles go unguided.
+    usable = jnp.all(jnp.array([jnp.isfinite(x).all() for x in (*proposals, *after)]))
+    root = jnp.where(usable, proposals.root, np.eye(len(sampled)))
+    proposals, after = jax.tree.map(lambda x: jnp.where(usable, x, 0.0), (proposals, after))
+    before = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x[:-1]]), after)
+    return Guide(before, proposals._replace(root=root), after)
+
+
+def _cross(
+    system: System, stepper: Stepper, sampled: np.ndarray, carry: tuple[Gaussian, Array], row: Row
+) -> tuple[tuple[Gaussian, Array], _Substep]:
+    """The EKF and a particle's covariance at the end of the row, and each sub-step on the way."""
+
+    def substep(state: tuple, i: Array, t: Array, h: Array) -> tuple:
+        (whole, own), log = state
+        step = stepper.transition(system, whole.mean, t, h)
+        loading, own = kalman.loadings(own, sampled)
+        own = kalman.propagate(Gaussian(whole.mean, own), step).covariance
+        entry = _Substep(whole.mean, loading, step.slope)
+        return (kalman.propagate(whole, step), own), jax.tree.map(lambda a, b: a.at[i].set(b), log, entry)
+
+    size = system.size
+    shapes = ((size,), (size, len(sampled)), (size, size))
+    log = _Substep(*(jnp.zeros((stepper.count, *shape)) for shape in shapes))
+    moved, log = stepper.cross(row, substep, (carry, log))
+    moved = jax.tree.map(lambda a, b: jnp.where(row.end > 0, a, b), moved, carry)
+    return moved, log._replace(loading=log.loading * (row.end > 0))
+
+
+def _take_in(
+    system: System, whole: Gaussian, own: Array, row: Row
+) -> tuple[tuple[Gaussian, Array], _Update]:
+    y, present = system.measured(row)
+    reading = linear_reading(system, whole.mean, row)
+    posterior = kalman.observe(whole, reading, y, present)[0]
+    slope, residual = reading.slope * present[:, None], (y - reading.mean) * present
+    precision = inverse(slope @ own @ slope.T + reading.noise + jnp.diag(1.0 - present))
+    pull = slope.T @ precision
+    kept = np.eye(system.size) - own @ pull @ slope
+    shift = own @ pull @ residual - (posterior.mean - whole.mean)
+    update = _Update(posterior.mean, kept, shift, Twist(whole.mean, pull @ residual, pull @ slope))
+    return (posterior, kept @ own), update
+
+
+def _steer(later: tuple[Array, Array], step: _Substep) -> tuple[tuple[Array, Array], Proposal]:
+    """One sub-step back: the twist before its draws, and their distribution under the later one."""
+    slope, curvature = step.slope.T @ later[0], step.slope.T @ later[1] @ step.slope
+    coupling = curvature @ step.loading
+    covariance = inverse(np.eye(coupling.shape[1]) + step.loading.T @ coupling)
+    offset, gain = covariance @ (slope @ step.loading), covariance @ coupling.T
+    curvature = curvature - coupling @ gain
+    earlier = slope - coupling @ offset, (curvature + curvature.T) / 2
+    return earlier, Proposal(step.centre, offset, gain, psd_factor(covariance))
