@@ -88,13 +88,17 @@ def smoothed_linear():
     shocks = np.kron(np.eye(101), Q)
     shocks[:3, :3] = np.eye(3)
     prior = spread @ forcing, spread @ shocks @ spread.T
-    mean, covariance, _ = update(*prior, LINEAR_YS.ravel(), np.kron(np.eye(100), H), np.eye(200) / 2)
+    mean, covariance, _ = update(
+        *prior, LINEAR_YS.ravel(), np.kron(np.eye(100), H), np.eye(200) / 2
+    )
     return mean.reshape(100, 3), np.sqrt(np.diag(covariance)).reshape(100, 3)
 
 
 def differences(function, x, step=1e-5):
     """The gradient by central differences."""
-    return np.array([(function(x + d) - function(x - d)) / (2 * step) for d in step * np.eye(len(x))])
+    return np.array(
+        [(function(x + d) - function(x - d)) / (2 * step) for d in step * np.eye(len(x))]
+    )
 
 
 def restarted_lna(rates, stoichiometry, mean, ts, ys, h, sd, covariance=None):
@@ -115,7 +119,9 @@ def restarted_lna(rates, stoichiometry, mean, ts, ys, h, sd, covariance=None):
             options = {"method": "LSODA", "rtol": 1e-9, "atol": 1e-10}
             state = integrate.solve_ivp(velocity, (start, end), state, **options).y[:, -1]
         prior = state[:size], state[size:].reshape(size, size)
-        mean, covariance, term = update(*prior, np.atleast_1d(y), np.array(h), sd**2 * np.eye(len(h)))
+        mean, covariance, term = update(
+            *prior, np.atleast_1d(y), np.array(h), sd**2 * np.eye(len(h))
+        )
         total += term
     return total
 

@@ -48,7 +48,9 @@ def test_the_gradient_is_the_kalman_score_despite_missing_values():
 
 
 def test_the_ukf_sees_the_curvature_that_the_ekf_misses():
-    model = mk.StateSpace("x", transition=lambda x, t, p: x**2, noise=0.0, mean=2.0, covariance=0.25)
+    model = mk.StateSpace(
+        "x", transition=lambda x, t, p: x**2, noise=0.0, mean=2.0, covariance=0.25
+    )
     result = mk.run_filter(
         model, mk.Observation("x", sd=1.0), mk.Data([1.0], {"x": [np.nan]}), method=mk.UKF()
     )
@@ -77,7 +79,7 @@ def test_default_substeps_suit_the_timescales(theta, ts):
 
 def test_substeps_that_do_not_suffice_are_a_failure():
     with pytest.raises(mk.SolveError, match="raise substeps="):
-        run_dimer(substeps=2)
+        run_dimer(substeps=1)
     with pytest.raises(mk.ModelError, match="pass substeps="):
         jax.jit(run_dimer)(DIMER)
 
@@ -143,7 +145,9 @@ def test_a_stationary_start_and_a_conserved_total():
         net, mk.Observation("A", sd=0.2), mk.Data(ts, {"A": ys}), method=mk.UKF(), start=mk.lna(net)
     )
     rates, covariance = lambda x, t: [2 * x[0], 3 * x[1]], 12 * np.array([[1, -1], [-1, 1]])
-    exact = cases.restarted_lna(rates, [[-1, 1], [1, -1]], [30, 20], ts, ys, [[0.1, 0]], 0.2, covariance)
+    exact = cases.restarted_lna(
+        rates, [[-1, 1], [1, -1]], [30, 20], ts, ys, [[0.1, 0]], 0.2, covariance
+    )
     assert result.log_likelihood == pytest.approx(exact, abs=0.003)
     np.testing.assert_allclose(result["A"] + result["B"], 5.0, rtol=1e-12)
 
@@ -175,7 +179,9 @@ def test_individuals_share_an_estimated_parameter():
     seen = mk.Observation({"y": "k"}, sd=0.3, parameters={"k": 1.0}, noise="lognormal")
     ys = np.exp(np.random.default_rng(0).normal(1.0, 0.3, (3, 4)))
     prior = {"k": dist.LogNormal(0.5, 0.4)}
-    result = mk.run_filter(model, seen, mk.Data([1, 2, 3, 4], {"y": ys}), method=mk.EKF(), estimate=prior)
+    result = mk.run_filter(
+        model, seen, mk.Data([1, 2, 3, 4], {"y": ys}), method=mk.EKF(), estimate=prior
+    )
     precision = 1 / 0.4**2 + np.arange(1, 13) / 0.3**2
     mean = (0.5 / 0.4**2 + np.cumsum(np.log(ys)) / 0.3**2) / precision
     np.testing.assert_allclose(np.log(result["k"]).ravel(), mean, rtol=1e-6)

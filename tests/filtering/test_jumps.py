@@ -41,7 +41,9 @@ def test_the_gradient_is_the_exact_score():
         return mk.run_filter(model, seen, DATA, key=key, **options).log_likelihood
 
     theta = np.array([3.0, 1.0, 0.6])
-    gradients = jax.lax.map(lambda key: jax.grad(likelihood)(theta, key), jax.random.split(KEY, 100))
+    gradients = jax.lax.map(
+        lambda key: jax.grad(likelihood)(theta, key), jax.random.split(KEY, 100)
+    )
     exact = cases.differences(lambda theta: reference(*theta)[0], theta)
     assert np.all(np.abs(gradients.mean(axis=0) - exact) < 4 * stats.sem(gradients))
 

@@ -18,11 +18,12 @@ def over_keys(function, count):
     return jax.jit(lambda keys: jax.lax.map(function, keys))(jax.random.split(KEY, count))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "most_sd", "most_state_error"),
     [
-        pytest.param({"sampled": "all", "adapted": False}, 1.5, 0.15, marks=pytest.mark.slow),
-        pytest.param({"sampled": "x1", "adapted": False}, 1.0, 0.08, marks=pytest.mark.slow),
+        ({"sampled": "all", "adapted": False}, 1.5, 0.15),
+        ({"sampled": "x1", "adapted": False}, 1.0, 0.08),
         ({"sampled": "x1"}, 0.4, 0.03),
     ],
     ids=["bootstrap", "plain", "adapted"],
@@ -36,6 +37,55 @@ def test_agreement_with_the_kalman_filter(options, most_sd, most_state_error):
     cases.assert_unbiased(likelihoods, exact)
     assert likelihoods.std() < most_sd
     assert np.sqrt(np.mean(((means - exact_means) / sds) ** 2)) < most_state_error
+
+
+def test_the_adapted_order_is_unbiased():
+    method = mk.RBPF(50, sampled="x1")
+    likelihoods = over_keys(lambda key: cases.run_linear(method, key=key).log_likelihood, 100)
+    cases.assert_unbiased(likelihoods, cases.kalman()[0])
+
+
+def test_on_a_linear_model_the_guide_is_perfect():
+    """Within one block of rows every path then has the same weight: the exact likelihood."""
+    rng = np.random.default_rng(0)
+    data = mk.Data(
+        [0, 2, 3, 7], {"y1": [0.3, np.nan, *rng.normal(size=2)], "y2": rng.normal(size=4)}
+    )
+    guided, exact = (
+        mk.run_filter(cases.LINEAR, cases.LINEAR_SEEN, data, method=method, key=KEY).log_likelihood
+        for method in (mk.RBPF(1, sampled=["x1", "x3"], guided=True), mk.EKF())
+    )
+    np.testing.assert_allclose(guided, exact, rtol=1e-10)
+
+
+@pytest.mark.slow
+def test_the_guide_leaves_a_nonlinear_likelihood_and_its_gradient_unbiased():
+    ys, grid = np.array([1.5, -0.4, 2.2, 0.1]), np.linspace(-9, 9, 601)
+
+    def exact(a):
+        belief, total = stats.norm.pdf(grid), 0.0
+        for y in ys:
+            moves = stats.norm.pdf(grid[:, None], a[0] * np.sin(grid), 0.7)
+            belief = moves @ (belief / belief.sum()) * stats.norm.pdf(y, grid, 0.6)
+            total += np.log(belief.sum() * (grid[1] - grid[0]))
+        return total
+
+    model = mk.StateSpace(
+        "x",
+        transition=lambda x, t, p: p["a"] * jax.numpy.sin(x),
+        noise=0.49,
+        covariance=1.0,
+        parameters={"a": 1.0},
+    )
+    problem = mk.Observation("x", sd=0.6), mk.Data([1, 2, 3, 4], {"x": ys})
+
+    def likelihood(a, key):
+        method = mk.RBPF(2000, guided=True, alpha=1.0)
+        return mk.run_filter(model.set(a=a), *problem, method=method, key=key).log_likelihood
+
+    values, slopes = over_keys(lambda key: jax.value_and_grad(likelihood)(1.2, key), 200)
+    cases.assert_unbiased(values, exact([1.2]))
+    assert abs(slopes.mean() - cases.differences(exact, np.array([1.2]))[0]) < 4 * stats.sem(slopes)
 
 
 def test_the_smoother_agrees_with_the_joint_gaussian():
@@ -127,24 +177,30 @@ def test_poisson_counts_of_a_species_with_a_skewed_start():
     """With no reaction at work, the counts are Poisson with one gamma-distributed mean."""
     net, ys = mk.Network.parse("X -> 0, 0"), np.array([0.0, 3.0, 1.0])
     seen, data = mk.Observation("X", noise="poisson"), mk.Data([0, 1, 2], {"X": ys})
-    options = {"method": mk.RBPF(200), "start": {"X": dist.Gamma(1.5, 0.5)}, "substeps": mk.Euler(1)}
+    options = {
+        "method": mk.RBPF(200),
+        "start": {"X": dist.Gamma(1.5, 0.5)},
+        "substeps": mk.Euler(1),
+    }
     density = lambda x: stats.gamma.pdf(x, 1.5, scale=2) * stats.poisson.pmf(ys, x).prod()  # noqa: E731
     run = lambda key: mk.run_filter(net, seen, data, key=key, **options).log_likelihood  # noqa: E731
     cases.assert_unbiased(over_keys(run, 200), np.log(integrate.quad(density, 0, 50)[0]))
 
 
 def test_a_shared_covariance_gives_the_numbers_of_separate_ones():
-    net, seen = mk.models.repressilator(), mk.Observation(["R1", "P3"], sd=2.0)
-    data = mk.Data([0.2, 0.4], {"R1": [29.0, 51.0], "P3": [3.0, 17.0]})
-    options = {"key": KEY, "process_noise": 1.0, "substeps": mk.Euler(0.1), "method": mk.RBPF(50)}
-    shared = mk.run_filter(net, seen, data, **options)
-    # To the reader of expressions this sd depends on the state, which rules the sharing out.
-    plain = {**options, "method": mk.RBPF(50, adapted=False)}
-    separate = mk.run_filter(net, mk.Observation(["R1", "P3"], sd="2 + 0 * P1"), data, **plain)
-    together = mk.run_filter(net, seen, data, **plain)
-    assert shared.sampled == ("P1", "P2", "P3")
-    assert together.log_likelihood == pytest.approx(separate.log_likelihood, abs=1e-10)
-    np.testing.assert_allclose(together.sd, separate.sd, rtol=1e-9)
+    text = "0 => M, 9 / (1 + P^2); M -> M + P, 2; P -> 0, 1; M -> 0, 1 + {}"
+    seen, data = mk.Observation(["M", "P"], sd=1.0), mk.Data([0.2, 0.4], {"M": [2, 3], "P": [0, 1]})
+    options = {"key": KEY, "process_noise": 1.0, "substeps": mk.Euler(0.1)}
+    # The split is read from the expressions, so the second model is not known to be separable.
+    shared, separate = (
+        mk.run_filter(
+            mk.Network.parse(text.format(term)), seen, data, method=mk.RBPF(50), **options
+        )
+        for term in ("0", "0 * P")
+    )
+    assert shared.sampled == separate.sampled == ("P",)
+    np.testing.assert_allclose(shared.log_likelihood, separate.log_likelihood, rtol=1e-12)
+    np.testing.assert_allclose(shared.sd, separate.sd, rtol=1e-9)
 
 
 def test_liu_west_and_linear_parameters_find_a_conjugate_posterior():

@@ -32,7 +32,7 @@ _PER_MISFIT = 1e-5
 _STATE_TOLERANCE = 5e-3
 # In multiples of them: what the noise of a particle filter hides, and what counts as a failure.
 _PARTICLE_SLACK = 5.0
-_FAILURE = 50.0
+_FAILURE = 20.0
 
 _STEPS_PER_TIMESCALE = 4
 # A timescale that needs more sub-steps than this is averaged over, unless it is the slowest.
@@ -71,7 +71,9 @@ def _error(coarse: Float[Array, "individuals rows"], fine: Record) -> Float[Arra
 
 def _state_error(coarse: Record, fine: Record) -> float:
     """Likewise for the filtered states, which the likelihood does not show where data are missing."""
-    (mean, variance), (rough_mean, rough_variance) = jax.device_get((fine.filtered, coarse.filtered))
+    (mean, variance), (rough_mean, rough_variance) = jax.device_get(
+        (fine.filtered, coarse.filtered)
+    )
     with np.errstate(invalid="ignore", over="ignore"):
         sd = np.sqrt(variance)
         change = np.maximum(np.abs(rough_mean - mean), np.abs(np.sqrt(rough_variance) - sd)) * 4 / 3

@@ -49,7 +49,9 @@ class Proposal(NamedTuple):
         """The draws, and the logarithm of their true density over the proposed one."""
         deviations = means[:, : len(self.centre)] - self.centre
         draws = self.offset - deviations @ self.gain.T + normals @ self.root.T
-        return draws, jnp.sum(normals**2 - draws**2, axis=1) / 2 + jnp.log(jnp.diag(self.root)).sum()
+        return draws, jnp.sum(normals**2 - draws**2, axis=1) / 2 + jnp.log(
+            jnp.diag(self.root)
+        ).sum()
 
 
 class Guide(NamedTuple):
@@ -117,7 +119,9 @@ def _cross(
         loading, own = kalman.loadings(own, sampled)
         own = kalman.propagate(Gaussian(whole.mean, own), step).covariance
         entry = _Substep(whole.mean, loading, step.slope)
-        return (kalman.propagate(whole, step), own), jax.tree.map(lambda a, b: a.at[i].set(b), log, entry)
+        return (kalman.propagate(whole, step), own), jax.tree.map(
+            lambda a, b: a.at[i].set(b), log, entry
+        )
 
     size = system.size
     shapes = ((size,), (size, len(sampled)), (size, size))

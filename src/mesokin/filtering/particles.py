@@ -99,9 +99,13 @@ class ParticleFilter(Filter):
             if lag:
                 cloud = cloud._replace(particles=with_copy(cloud.particles))
             prior, correction = self.move(system, stepper, cloud, row, guide, keys[0])
-            posterior, weights, record = jax.checkpoint(_weigh)(system, prior, correction, row, guide)
+            posterior, weights, record = jax.checkpoint(_weigh)(
+                system, prior, correction, row, guide
+            )
             informed = row.present.any()
-            uneven = (self.resample_below == 1) | (record.extra < self.resample_below * self.particles)
+            uneven = (self.resample_below == 1) | (
+                record.extra < self.resample_below * self.particles
+            )
             cloud, ancestors = self._resample(posterior, informed & uneven, keys[1])
             mean, covariance = cloud.particles.part(slice(system.size))
             moved = self.rejuvenate(system, cloud, keys[2])[:, : system.size]

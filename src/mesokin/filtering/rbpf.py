@@ -83,7 +83,9 @@ class RBPF(ParticleFilter):
                 "guided=True needs observables that are linear in the species, normal noise and "
                 "the adapted order, and takes no estimate="
             )
-        (means, own), weights = lax.stop_gradient((cloud.particles, jax.nn.softmax(cloud.log_weights)))
+        (means, own), weights = lax.stop_gradient(
+            (cloud.particles, jax.nn.softmax(cloud.log_weights))
+        )
         own = own if own.ndim == 2 else jnp.tensordot(weights, own, 1)
         deviations = means - weights @ means
         whole = Gaussian(weights @ means, own + (deviations.T * weights) @ deviations)
@@ -120,7 +122,9 @@ class RBPF(ParticleFilter):
 
             return jax.vmap(predict, (axes,), axes)(particles), correction
 
-        untwist = jnp.zeros(self.particles) if guide is None else -guide.before(cloud.particles.mean)
+        untwist = (
+            jnp.zeros(self.particles) if guide is None else -guide.before(cloud.particles.mean)
+        )
         start = cloud.particles, untwist
         end = stepper.cross(row, substep, start)
         # Data at t = 0 meet the starting distribution itself, before any of it is drawn.

@@ -97,9 +97,7 @@ def run_filter(
     return solve(problem, method, substeps)
 
 
-def solve(
-    problem: Problem, method: Filter, substeps: int | Substeps | Euler | None
-) -> Filtered:
+def solve(problem: Problem, method: Filter, substeps: int | Substeps | Euler | None) -> Filtered:
     """`run_filter` on a checked problem."""
     plan = _plan(problem, method)
     steps = _substeps(plan, problem, substeps)

@@ -1,0 +1,118 @@
+"""The cost of a particle log-likelihood with an sd of 1, of its gradient, and the gradient's memory.
+
+python benchmarks/filters.py speed --particles-python OTHER_ENV/bin/python
+python benchmarks/filters.py gradient
+python benchmarks/filters.py memory
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from reporting import describe_machine, markdown_table
+from state_space import models, peers
+from state_space.cost import Cost, measure
+from state_space.problems import likelihood
+
+import mesokin as mk
+
+# Numbers of particles that give an sd near 1: guided, unguided, and in a bootstrap filter.
+PARTICLES = {"repressilator": (8, 600, 8000), "cascade": (1, 100, 2000)}
+
+
+def ours(name: str, method: mk.RBPF, runs: int) -> Cost:
+    function, net = likelihood(name, method)
+    compiled = jax.jit(lambda net, seed: function(net, jax.random.key(seed)))
+    return measure(lambda seed: compiled(net, seed), method.particles, runs)
+
+
+def at_unit_sd(cost: Cost) -> float:
+    """The variance falls as 1 / particles. Fixed costs are not scaled down."""
+    return cost.seconds * max(cost.sd**2, 1.0 if cost.particles < 100 else 0.0)
+
+
+def speed(names: list[str], runs: int, particles_python: str | None) -> None:
+    rows = []
+    for name in names:
+        (guided, unguided, bootstrap), model = PARTICLES[name], models.MODELS[name]()
+        cuthbert = peers.with_cuthbert(model, models.simulate(model, 0)[2], bootstrap)
+        costs = {
+            "RBPF, guided": ours(name, mk.RBPF(guided, guided=True), 3 * runs),
+            "RBPF": ours(name, mk.RBPF(unguided), runs),
+            "cuthbert": measure(cuthbert, bootstrap, runs),
+        }
+        if particles_python:
+            command = [particles_python, "-m", "state_space.peers", name, str(bootstrap), str(runs)]
+            printed = subprocess.check_output(command, cwd=Path(__file__).parent)
+            costs["particles"] = Cost(*json.loads(printed))
+        best = min(at_unit_sd(cost) for label, cost in costs.items() if "RBPF" not in label)
+        for label, cost in costs.items():
+            figures = f"{cost.mean:.1f} ± {cost.sd:.2f}", f"{cost.seconds:.3g}"
+            scaled = f"{at_unit_sd(cost):.3g}", f"{best / at_unit_sd(cost):.1f}"
+            rows.append([name, label, str(cost.particles), *figures, *scaled])
+    header = [
+        "model",
+        "filter",
+        "particles",
+        "log-likelihood",
+        "s per run",
+        "s at sd 1",
+        "speed-up",
+    ]
+    print(markdown_table(header, rows))
+
+
+def gradient(names: list[str]) -> None:
+    rows, key = [], jax.random.key(0)
+    for name in names:
+        for method in (mk.RBPF(PARTICLES[name][0], guided=True), mk.RBPF(PARTICLES[name][1])):
+            function, net = likelihood(name, method)
+            seconds = []
+            for compiled in (jax.jit(function), jax.jit(jax.value_and_grad(function))):
+                jax.block_until_ready(compiled(net, key))
+                seconds.append(np.median([timed(compiled, net, key) for _ in range(3)]))
+            figures = (f"{x:.3g}" for x in (*seconds, seconds[1] / seconds[0]))
+            rows.append([name, "RBPF, guided" if method.guided else "RBPF", *figures])
+    print(markdown_table(["model", "filter", "value, s", "with gradient, s", "ratio"], rows))
+
+
+def timed(function, *arguments) -> float:
+    began = time.perf_counter()
+    jax.block_until_ready(function(*arguments))
+    return time.perf_counter() - began
+
+
+def memory() -> None:
+    """Runs the repressilator's gradient, and asks the compiler what the cascade's would take."""
+    key = jax.random.key(0)
+    function, net = likelihood("repressilator", mk.RBPF(500), 10_000)
+    slope = jax.jit(jax.grad(function))(net, key).parameters["V1"]
+    assert np.isfinite(slope)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(f"Repressilator, 500 particles, 10,000 times: the process peaked at {peak:.2f} GB.")
+    function, net = likelihood("cascade", mk.RBPF(100), 10_000)
+    needs = jax.jit(jax.grad(function)).lower(net, key).compile().memory_analysis()
+    print(
+        f"Cascade, 100 particles, 10,000 times: {needs.temp_size_in_bytes / 1e9:.2f} GB of buffers."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("part", choices=["speed", "gradient", "memory"])
+    parser.add_argument("--model", choices=list(PARTICLES), action="append")
+    parser.add_argument("--runs", type=int, default=20, help="estimates behind each sd")
+    parser.add_argument("--particles-python", help="an interpreter that has `particles`")
+    options = parser.parse_args()
+    if options.part == "speed":
+        speed(options.model or list(PARTICLES), options.runs, options.particles_python)
+    elif options.part == "gradient":
+        gradient(options.model or list(PARTICLES))
+    else:
+        memory()
+    print(describe_machine(["jax", "cuthbert"]))

@@ -1,0 +1,56 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import mesokin as mk
+
+KEY = jax.random.key(0)
+NET = mk.Network.parse("P -> 0, g", {"g": 0.0}, {"P": 20})
+
+
+def test_samples_have_the_stated_distributions():
+    seen = mk.Observation(
+        {"a": "gain * P + t + g", "b": "P", "c": lambda v: v["P"] / 5, "d": "P"},
+        sd={"a": "P / 10", "b": 0.3},
+        noise={"b": "lognormal", "c": "poisson", "d": "binomial"},
+        probability=0.25,
+        parameters={"gain": 3.0},
+    )
+    data = seen.sample(mk.simulate(NET, [0.0, 2.0], key=KEY, n=2000), key=KEY, net=NET)
+    assert data.ts.shape == (2000, 2)
+    expected = (
+        stats.norm(62, 2),
+        stats.lognorm(0.3, scale=20),
+        stats.poisson(4),
+        stats.binom(20, 0.25),
+    )
+    for name, exact in zip("abcd", expected, strict=True):
+        values = np.asarray(data[name][:, 1])
+        squares = (values - exact.mean()) ** 2
+        assert abs(values.mean() - exact.mean()) < 4 * stats.sem(values)
+        assert abs(squares.mean() - exact.var()) < 4 * stats.sem(squares)
+    for first, second in ((data["a"][:, 0], data["a"][:, 1]), (data["a"][:, 0], data["b"][:, 0])):
+        assert abs(np.corrcoef(first, second)[0, 1]) < 4 / np.sqrt(2000)
+
+
+def test_a_numerical_sd_is_a_parameter():
+    seen = mk.Observation({"y": "gain * P"}, sd=0.5, parameters={"gain": 2.0}).set(y_sd=0.7)
+    assert dict(seen.parameters) == {"gain": 2.0, "y_sd": 0.7}
+    assert repr(seen).startswith("y ~ normal(gain * P, sd=y_sd)")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sd": -1.0}, "P_sd must be zero or more"),
+        ({"sd": {"p": 1.0}}, "did you mean 'P'"),
+        ({"sd": [0.1, 0.2]}, "in a column of the data"),
+        ({"noise": "poison"}, "did you mean 'poisson'"),
+        ({"noise": "poisson", "sd": 1.0}, "sd= does not apply"),
+        ({"noise": "binomial", "probability": 1.2}, "between 0 and 1"),
+    ],
+)
+def test_a_malformed_observation_is_refused(options, message):
+    with pytest.raises(mk.ModelError, match=message):
+        mk.Observation("P", **options)
