@@ -37,6 +37,7 @@ def test_the_stationary_distribution_is_that_of_the_ito_equation():
     assert stats.kstest(values, stats.gamma(4 * k, loc=-k, scale=0.5).cdf).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_a_stiff_network_with_long_gaps_keeps_its_total():
     runs = run(ISOMERS.set(A=1e6, f=30.0, r=30.0), LANGEVIN)
     np.testing.assert_allclose(runs["A"] + runs["B"], 1e6, rtol=1e-13)
@@ -130,6 +131,14 @@ def test_a_bimolecular_network_matches_exact_simulation():
     net = mk.Network.parse("0 -> A, 1000\n 2 A <-> B, 0.002, 1\n A + B -> 0, 0.001")
     paths = (np.asarray(run(net, m).values.array) for m in (LANGEVIN, mk.Exact()))
     assert_alike(*paths, bias=0.005)
+
+
+@pytest.mark.slow
+def test_large_bursts_near_zero_do_not_stall_the_step():
+    # Steps sized for single molecules would number in the billions here.
+    net = mk.Network.parse("0 -> 10000 X, 1\n X -> 0, 4")
+    with pytest.warns(mk.MesokinWarning, match="X fell below zero"):
+        run(net, LANGEVIN, n=64)
 
 
 @pytest.mark.slow

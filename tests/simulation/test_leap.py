@@ -56,6 +56,7 @@ def test_a_conserved_total_is_exact(total):
     assert_moments(runs["A"], *isomer_moments(total, 1.0), bias=0.002)
 
 
+@pytest.mark.slow
 def test_reckless_leaps_are_retried_and_not_clipped():
     runs = run(ISOMERS.set(A=12, r=0.2), mk.TauLeap(0.99), np.linspace(0, 50, 11))
     assert np.all(runs["A"] + runs["B"] == 12)

@@ -3,6 +3,7 @@
 Mass action is read from the index tables, so that the code does not grow with the network.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,24 +14,16 @@ from jaxtyping import Array, Bool, Float
 from mesokin.network.structure import Structure
 from mesokin.numerics.interval import Interval, enclose
 from mesokin.simulation.lanes import Mode, overrides_at
-from mesokin.simulation.layout import Layout, layout_of
 from mesokin.simulation.model import Model
 
 PerSpecies = Float[Array, "species lanes"]
 PerReaction = Float[Array, "reactions lanes"]
 PerLane = Float[Array, " lanes"]
 
-# Beyond this many reactions, the lanes' counts are better kept as one array than one per species.
-_MOST_UNROLLED = 30
 # Beyond this many entries, the stoichiometry is applied by index and not as a matrix.
 _DENSE_ENTRIES = 4000
 # A negative propensity worth fewer firings than this over the whole span is rounding error.
 _NEGLIGIBLE = 1e-6
-
-
-def channel_layout(structure: Structure, halts: bool) -> Layout:
-    """The layout that suits `Channels`."""
-    return layout_of(structure, len(structure.reactions) > _MOST_UNROLLED, halts)
 
 
 class Channels(NamedTuple):
@@ -51,7 +44,7 @@ class Channels(NamedTuple):
     @classmethod
     def of(cls, model: Model, mode: Mode | None, horizon: Array) -> "Channels":
         numbers = model.numbers
-        scales = jnp.concatenate([*(x[None] for x in numbers.scales), numbers.table_scales])
+        scales = jnp.concatenate([numbers.scales, numbers.table_scales])
         scales = scales[np.argsort(model.layout.order)]
         return cls(model, mode, scales if model.varied else scales[:, None], horizon)
 
@@ -103,7 +96,7 @@ class Channels(NamedTuple):
     ) -> Float[Array, "chosen lanes"]:
         """The rate constants or whole laws of these reactions, by default all that vary."""
         chosen = self.structure.varying if reactions is None else reactions
-        return self.model.per_lane(lambda *args: _laws(*args, chosen), counts, self.mode, t)
+        return self.model.per_lane(functools.partial(_laws, reactions=chosen), counts, self.mode, t)
 
     def spread(self, laws: Float[Array, "varying lanes"], fill: float = 1.0) -> PerReaction:
         """A row for every reaction, from one for each that varies."""

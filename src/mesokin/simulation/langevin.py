@@ -24,14 +24,14 @@ from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.streams import Stream
 from mesokin.simulation import stepsize
-from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies, channel_layout
+from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies
 from mesokin.simulation.lanes import Lanes, select
-from mesokin.simulation.layout import Layout
+from mesokin.simulation.layout import Layout, layout_of
 from mesokin.simulation.method import Method
 from mesokin.simulation.model import Model
 from mesokin.simulation.modes import watch
 
-# Below this many molecules a step's allowance stops shrinking, or zero would never be reached.
+# Within this many typical firings of zero a step stops shrinking, or zero would never be reached.
 _FEW = 8.0
 # Negative values draw a warning once they move a species' mean by this share of it.
 _TOLERATED = 0.02
@@ -67,7 +67,7 @@ class Langevin(Method):
             object.__setattr__(self, "dt", float(self.dt))
 
     def layout(self, structure: Structure, halts: bool) -> Layout:
-        return _continuous(channel_layout(structure, halts))
+        return _continuous(layout_of(structure, None, halts))
 
     def run(
         self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
@@ -169,9 +169,10 @@ def _step(channels: Channels, method: Langevin, lanes: Lanes) -> Lanes:
 def _longest_step(
     channels: Channels, method: Langevin, counts: PerSpecies, t: PerLane, propensities: PerReaction
 ) -> PerLane:
-    least = _FEW * method.epsilon
+    traffic, variance = channels.change(propensities, 1), channels.change(propensities, 2)
+    least = _FEW * method.epsilon * jnp.where(traffic > 0, variance / traffic, 1.0)
     # Looking a little ahead finds the fast reactions whose reactants are only about to appear.
-    counts = jnp.maximum(counts, least * (channels.change(propensities, 2) > 0))
+    counts = jnp.maximum(counts, least * (traffic > 0))
     room = stepsize.leeway(channels, counts, t, method.epsilon)
     if method.dt is not None:
         relaxation = stepsize.fastest_relaxation(channels, counts, room.response)

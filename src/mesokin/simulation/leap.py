@@ -18,16 +18,9 @@ from mesokin.numerics.interval import Interval
 from mesokin.numerics.poisson import poisson
 from mesokin.numerics.streams import Stream
 from mesokin.simulation import stepsize
-from mesokin.simulation.channels import (
-    Channels,
-    PerLane,
-    PerReaction,
-    PerSpecies,
-    channel_layout,
-    padded,
-)
+from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies, padded
 from mesokin.simulation.lanes import Lanes, select
-from mesokin.simulation.layout import Layout
+from mesokin.simulation.layout import Layout, layout_of
 from mesokin.simulation.method import Method
 from mesokin.simulation.model import Model
 from mesokin.simulation.modes import watch
@@ -59,7 +52,7 @@ class TauLeap(Method):
         object.__setattr__(self, "epsilon", stepsize.checked_epsilon(self.epsilon))
 
     def layout(self, structure: Structure, halts: bool) -> Layout:
-        return channel_layout(structure, halts)
+        return layout_of(structure, None, halts)
 
     def run(
         self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
@@ -158,12 +151,8 @@ def _leap(
         # Extrapolating through the midpoint cancels the first half's error in mean and variance.
         midway, valid = channels.propensities(counts, t + tau / 2)
         sound &= valid & jnp.all(counts >= 0, axis=0)
-        return (
-            counts,
-            firings + fired.sum(axis=0),
-            sound,
-            jnp.maximum(2 * midway - rates, 0),
-        ), None
+        rates = jnp.maximum(2 * midway - rates, 0.0)
+        return (counts, firings + fired.sum(axis=0), sound, rates), None
 
     start = (counts, jnp.zeros_like(t), jnp.ones(t.shape, bool), propensities)
     halves = streams.branch(stream, 2 * size).reshape(2, size, -1)
@@ -171,7 +160,7 @@ def _leap(
 
 
 def _chosen(propensities: PerReaction, target: PerLane) -> PerReaction:
-    """One firing of the reaction at `target` in the running sum, and none if that is past the end."""
+    """One firing of the reaction at `target` in the running sum; none if that is past its end."""
     beyond = (lax.associative_scan(jnp.add, propensities) > target) & (propensities > 0)
     index = jnp.arange(len(propensities))[:, None]
     first = jnp.where(beyond, index, len(propensities)).min(axis=0)
