@@ -49,7 +49,7 @@ class Method(abc.ABC):
         return lanes.memory
 
     def review(self, structure: Structure, values: Named) -> None:
-        """Warn if concrete paths, shaped (runs, times, names), show that the method did not suit."""
+        """Warn if concrete paths, shaped (runs, times, names), show the method to be unsuited."""
         return None
 
     def service_cost(self, layout: Layout) -> float:
