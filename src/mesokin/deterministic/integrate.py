@@ -20,7 +20,7 @@ from mesokin.deterministic.stepper import Controller, Interpolant, Memory, Stepp
 from mesokin.network.named import Named
 from mesokin.network.requirements import times_valid
 from mesokin.numerics.tracing import in_any_member
-from mesokin.results.status import Status, first_failure
+from mesokin.results.status import Status, blank_unless_ok, first_failure
 
 RTOL = 1e-8
 _MAX_STEPS = 200_000
@@ -76,7 +76,12 @@ def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     max_steps = -(-(max_steps or _MAX_DIFFERENTIATED_STEPS) // _BLOCK) * _BLOCK
     (states, _), status, step_ends = _solve(*lax.stop_gradient(problem), stepper, max_steps)
     step_ends = jnp.where(status == Status.OK, step_ends, jnp.inf)
-    outputs, change = eqx.filter_jvp(lambda p: _replay(*p, step_ends), (problem,), tangents[:1])
+
+    def replay(problem: tuple) -> Outputs:
+        # A failed solve replays no step, which on its own would give a gradient of zero.
+        return _replay(*blank_unless_ok(problem, status), step_ends)
+
+    outputs, change = eqx.filter_jvp(replay, (problem,), tangents[:1])
     # Rounding could flip a switch a step later in the replay; that must not pass unnoticed.
     strayed = ~(jnp.abs(outputs[0] - states).max() <= 1e-4 * jnp.abs(states).max())
     return (outputs, first_failure(status, (strayed, Status.NOT_FINITE))), (change, None)

@@ -122,10 +122,15 @@ _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "c
 _STEPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign"}
 _RISING = {
     *("add", "max", "min", "and", "or", "floor", "ceil", "round", "sign", "exp", "exp2", "expm1"),
-    *("log", "log1p", "sqrt", "cbrt", "tanh", "logistic", "erf", "atan", "asin", "sinh", "asinh"),
-    *("acosh", "atanh", "convert_element_type", "copy", "copy_p", "stop_gradient", "reduce_sum"),
-    *("reduce_max", "reduce_min", "broadcast_in_dim", "reshape", "squeeze", "concatenate"),
-    *("stack", "slice", "transpose"),
+    *("cbrt", "tanh", "logistic", "erf", "atan", "sinh", "asinh", "convert_element_type", "copy"),
+    *("stop_gradient", "reduce_sum", "reduce_max", "reduce_min", "broadcast_in_dim", "reshape"),
+    *("squeeze", "concatenate", "stack", "slice", "transpose"),
+}
+_DOMAINS = {
+    **dict.fromkeys(("log", "sqrt"), (0.0, jnp.inf)),
+    **dict.fromkeys(("asin", "atanh"), (-1.0, 1.0)),
+    "log1p": (-1.0, jnp.inf),
+    "acosh": (1.0, jnp.inf),
 }
 _FALLING = {"neg", "not", "acos", "rsqrt", "erfc"}
 
@@ -135,6 +140,10 @@ def _apply(
 ) -> Interval:
     x, y = args[0], args[-1]
     moves_data = name in ("gather", "dynamic_slice") and all(a.lo is a.hi for a in args[1:])
+    if name in _DOMAINS:
+        # Loose bounds may stray outside the domain where the value itself does not.
+        lo, hi = _DOMAINS[name]
+        return Interval(operation(jnp.clip(lo, x.lo, x.hi)), operation(jnp.clip(hi, x.lo, x.hi)))
     if name in _RISING or moves_data:
         return Interval(operation(*(a.lo for a in args)), operation(*(a.hi for a in args)))
     if name in _FALLING:
@@ -195,7 +204,7 @@ def _apply(
 def _hull(values: Sequence[Array]) -> Interval:
     if values[0].dtype == bool:
         return Interval(*(functools.reduce(f, values) for f in (jnp.logical_and, jnp.logical_or)))
-    return Interval(*(functools.reduce(f, values) for f in (jnp.minimum, jnp.maximum)))
+    return Interval(*(functools.reduce(f, values) for f in (jnp.fmin, jnp.fmax)))
 
 
 def _straddles(x: Interval) -> Array:

@@ -169,7 +169,7 @@ def outcome(plan: Plan, chunk: Chunk, block: Block) -> Outcome:
         *shape, 1 + parameters.shape[2], score.shape[2] // (1 + parameters.shape[2])
     )
     whole = plan.layout.whole[np.array(plan.recorded, int)]
-    status = first_failure(block.status, (jnp.any(whole & (counts > 2.0**53)), Status.OVERFLOW))
+    status = first_failure(block.status, (jnp.any(whole & (counts >= 2.0**53)), Status.OVERFLOW))
     scored = (score[:, :, 0], score[:, :, 1:]) if plan.scored else None
     return Outcome(counts, parameters, jnp.zeros(shape), scored, block.firings, status)
 

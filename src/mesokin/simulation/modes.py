@@ -82,7 +82,7 @@ def change_mode(
         counts, triggers, score = _fire_first(model, counts, t, triggers, score)
         triggers = events.look(model, model.values(counts), t, triggers)
         status = first_failure(
-            (~jnp.all((counts >= lowest) & (counts <= 2.0**53)), Status.OVERFLOW),
+            (~jnp.all((counts >= lowest) & (counts < 2.0**53)), Status.OVERFLOW),
             (mode.rounds > _MOST_EVENTS_AT_ONCE, Status.ENDLESS_EVENTS),
         )
     more = triggers.pending.any()

@@ -86,7 +86,7 @@ def prepare(plan: Plan, problem: Problem, first: Array, size: Array) -> Runs:
         counts = jnp.where(plan.layout.whole, jnp.floor(molecules + 0.5), molecules)
         vanished = False if differ else _vanishes(plan.layout, molecules, counts)
         valid = dataclasses.replace(kinetics, initial=initial).valid & times_valid(problem.ts)
-        too_many = jnp.any(plan.layout.whole & (counts > 2.0**53))
+        too_many = jnp.any(plan.layout.whole & (counts >= 2.0**53))
         status = first_failure(
             (~valid, Status.INVALID_VALUES),
             (too_many, Status.TOO_MANY_FIRINGS if plan.method.fires_singly else Status.OVERFLOW),

@@ -39,9 +39,14 @@ class Schedule:
         return np.int64(first), np.int64(min(self.size, self.n - first))
 
 
+def platform() -> str:
+    """The kind of device that computations go to."""
+    return jax.default_backend()
+
+
 def available_workers() -> int:
     """The devices if there are several or they are accelerators, otherwise the usable cores."""
-    if jax.device_count() > 1 or jax.default_backend() != "cpu":
+    if jax.device_count() > 1 or platform() != "cpu":
         return jax.device_count()
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -53,14 +58,13 @@ def schedule(
     n: int,
     times: int,
     workers: int,
-    platform: str | None = None,
 ) -> Schedule:
     """A CPU gets blocks that stay in its cache; a GPU gets as much of the ensemble as fits."""
     structure, share = layout.structure, -(-n // workers)
     recorded = recorded_species(structure, kept)
     record_bytes = 8 * (times * (len(recorded) + len(kept.names) + 1) + len(structure.species))
     lane_bytes = 16 * len(layout.tabled) + 32 * len(structure.species)
-    if (platform or jax.default_backend()) == "cpu":
+    if platform() == "cpu":
         most = min(_CPU_CHUNK_BYTES * 2 // record_bytes, _CPU_TABLE_BYTES // lane_bytes)
         widths = [w for w in _CPU_WIDTHS if w <= max(most, 1)]
         # A wider block is faster even if some of its lanes stay empty.

@@ -1,0 +1,74 @@
+"""Time and peak memory at the extremes: the largest network, the largest ensemble, and how the
+cost of a firing grows with the number of reactions. Each line is measured in a fresh process.
+"""
+
+import resource
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+
+import mesokin as mk
+from outside_data import MissingData, data_file
+from reporting import describe_machine
+
+KEY = jax.random.key(0)
+
+
+def largest_network():
+    net = mk.load(data_file("large-networks/fceri_gamma2.net"))
+    runs = mk.simulate(net, np.linspace(0, 1, 11), key=KEY, n=16)
+    return f"{len(net.reactions):,} reactions, {int(runs.firings.sum()):,} firings"
+
+
+def largest_ensemble():
+    net = mk.Network.parse("0 -> X, 10; X -> 0, 1")
+    keep = mk.Streamed(histograms={"X": np.arange(-0.5, 40)})
+    summary = mk.simulate(net, np.linspace(0, 5, 11), key=KEY, n=10**7, keep=keep)
+    return (
+        f"Fano factor {summary.fano['X'][-1]:.4f} ± {summary.stderr.fano['X'][-1]:.4f}, exactly 1"
+    )
+
+
+def ring(reactions):
+    """The ring networks of the side-by-side benchmark, at any size, started at their steady state."""
+    size, lines = reactions // 5, []
+    for i in range(size):
+        lines += [f"0 <-> A{i}, 10, 0.1", f"A{i} + A{(i + 1) % size} <-> C{i}, 0.001, 0.5"]
+        lines += [f"C{i} -> 0, 0.1", f"A{i} = 79", f"C{i} = 10"]
+    net, ts = mk.Network.parse("\n".join(lines)), np.array([4000 / reactions])
+    mk.simulate(net, ts / 1000, key=KEY, n=256)
+    started = time.perf_counter()
+    firings = int(mk.simulate(net, ts, key=KEY, n=256).firings.sum())
+    return f"{(time.perf_counter() - started) / firings * 1e9:.0f} ns a firing, once compiled"
+
+
+TASKS = {
+    "fceri_gamma2: load, compile and simulate 16 runs to t = 1": largest_network,
+    "Ten million runs with streamed moments and a histogram": largest_ensemble,
+    **{f"A ring of {n:,} reactions": lambda n=n: ring(n) for n in (250, 1000, 4000, 16000)},
+}
+
+
+def measure(task):
+    started = time.perf_counter()
+    try:
+        outcome = TASKS[task]()
+    except MissingData as reason:
+        return f"| {task} | | | skipped: {reason} |"
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    return f"| {task} | {time.perf_counter() - started:.0f} | {peak / 1e9:.2f} | {outcome} |"
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print(measure(sys.argv[1]))
+    else:
+        header = "| task | seconds | peak GB | outcome |\n|---|---|---|---|"
+        print(f"{describe_machine(['jax'])}\n\n{header}", flush=True)
+        for task in TASKS:
+            subprocess.run([sys.executable, __file__, task], check=True)

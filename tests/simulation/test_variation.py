@@ -1,0 +1,50 @@
+"""Runs that differ in their parameters or their start."""
+
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+import scipy.stats
+from helpers import KEY, assert_distributed, assert_moments, parse, poisson
+
+import mesokin as mk
+
+N = 20_000
+NET = parse("0 -> X, made; X -> 0, 1; made = 2 * k; k = 1; X = 3 * k")
+
+
+@pytest.mark.parametrize("method", [mk.Exact(), mk.Exact(sparse=True)])
+def test_an_array_gives_each_run_what_set_would(method):
+    values = np.tile([1.0, 50.0], 2000)
+    runs = mk.simulate(NET, [0.0, 1.0], key=KEY, n=4000, vary={"k": values}, method=method)
+    for first, k in enumerate((1.0, 50.0)):
+        same = mk.simulate(NET.set(k=k), [0.0, 1.0], key=KEY, n=4000, method=method)
+        np.testing.assert_array_equal(runs["X"][first::2], same["X"][first::2])
+
+
+def test_gamma_distributed_rates_give_a_negative_binomial():
+    vary = {"made": dist.Gamma(3.0, 0.5)}
+    runs = mk.simulate(NET, [30.0], key=KEY, n=N, vary=vary)
+    assert_distributed(runs["X"][:, 0], scipy.stats.nbinom.pmf(np.arange(60), 3, 1 / 3))
+    np.testing.assert_array_equal(
+        mk.simulate(NET, [30.0], key=KEY, n=5, vary=vary)["X"], runs["X"][:5]
+    )
+
+
+def test_a_poisson_start_stays_poisson():
+    runs = mk.simulate(NET, [0.0, 0.5], key=KEY, n=N, start={"X": dist.Poisson(9.0)})
+    assert_distributed(runs["X"][:, 0], poisson(9))
+    assert_distributed(runs["X"][:, 1], poisson(2 + 7 * np.exp(-0.5)))
+
+
+def test_an_invalid_draw_fails_the_ensemble():
+    with pytest.raises(mk.SolveError, match="negative"):
+        mk.simulate(NET, [0.0, 1.0], key=KEY, n=4000, vary={"k": np.linspace(1, -1e-9, 4000)})
+
+
+def test_a_gaussian_start_keeps_its_moments_and_whole_totals():
+    net = parse("2 A <-> B, 1, 2; B <-> C, 1, 3; A = 3; volume = 200")
+    noise = mk.lna(net)
+    runs = mk.simulate(net, [0.0], key=KEY, n=N, start=noise).counts()
+    np.testing.assert_allclose(runs["A"] + 2 * runs["B"] + 2 * runs["C"], 600, rtol=1e-14)
+    for name in ("A", "B", "C"):
+        assert_moments(runs, name, noise.counts().mean[name], noise.counts().variance[name])

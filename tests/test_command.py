@@ -1,0 +1,88 @@
+import re
+
+import pytest
+
+import mesokin as mk
+from mesokin.__main__ import main
+
+
+def row(output, section, species):
+    """The numbers in one row of the report."""
+    table = output.split(f"\n{section}\n")[1]
+    line = next(line for line in table.splitlines() if line.split()[0] == species)
+    return [float(x) for x in re.findall(r"(?<!\w)-?\d[\d.e+-]*", line[len(species) :])]
+
+
+def test_the_report_on_a_built_in_model(capsys, tmp_path):
+    figure = tmp_path / "noise.png"
+    assert main(["two_stage", "--volume", "0.5", "--runs", "64", "--figure", str(figure)]) == 0
+    output = capsys.readouterr().out
+    full, reduced, heuristic, simulated, stderr = row(output, "Fano factor", "P")
+    assert (full, reduced, heuristic) == pytest.approx((1 + 10 / 1.01, 11, 1), rel=1e-6)
+    assert abs(simulated - full) < 4 * stderr < 0.2 * full
+    assert row(output, "CV", "P")[1] == pytest.approx((11 / 1000) ** 0.5, rel=1e-6)
+    assert "P  ks +0.91   kdM -0.90" in output
+    assert "Fast: M" in output
+    assert figure.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_report_says_why_a_method_is_missing_or_doubtful(capsys, tmp_path):
+    path = tmp_path / "model.crn"
+    path.write_text(mk.models.text("two_stage").replace("kdP = 0.01", "kdP = 1"))
+    assert main([str(path), "--volume", "1e9"]) == 0
+    output = capsys.readouterr().out
+    assert "No ssLNA or hLNA: no species can be treated as fast" in output
+    assert re.search("No simulation: .*--volume", output)
+    assert main([str(path), "--fast", "M", "--runs", "0"]) == 0
+    assert "Warning: with M fast, the timescales are poorly separated" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("missing.crn", None, "No such file"),
+        ("bad.crn", "A B -> C, 1", "line 1"),
+        ("bad.xml", "<sbml", "bad.xml"),
+        ("growth.crn", "0 -> X, 1", "unbounded"),
+        ("enzime", None, "did you mean 'enzyme'"),
+    ],
+)
+def test_a_bad_model_gets_one_line_and_a_failing_status(
+    name, content, cause, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    if content:
+        (tmp_path / name).write_text(content)
+    assert main([name]) == 1
+    output = capsys.readouterr()
+    assert (output.out, output.err.count("\n")) == ("", 1)
+    assert cause in output.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("number", "volume", "species", "mean", "variance"),
+    [
+        (26, 1, "Mpp", 37.10128, 60.63744),
+        (30, 1, "Mpp", 698.5655, 4.251991),
+        (11, 1000, "MAPK", 0.2586063, 1.772668e-4),
+    ],
+)
+def test_biomodels(number, volume, species, mean, variance, capsys, data_dir):
+    path = data_dir / f"biomodels/BIOMD{number:010}.xml"
+    assert main([str(path), "--volume", str(volume), "--runs", "0"]) == 0
+    output = capsys.readouterr().out
+    assert row(output, "Mean", species)[0] == pytest.approx(mean, rel=1e-6)
+    assert row(output, "Variance", species)[0] == pytest.approx(variance, rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_well_separated_split_that_disagrees_with_the_lna_is_not_taken(data_dir):
+    net = mk.load(data_dir / "biomodels/BIOMD0000000405.xml", volume=1000)
+    assert mk.lna(net).variance["species_1"] == pytest.approx(3.597, abs=1e-3)
+    with pytest.warns(mk.MesokinWarning, match="where the full LNA gives"):
+        trap = mk.sslna(net, fast=["species_5"])
+    assert max(trap.separation) < 0.01
+    assert trap.variance["species_1"] == pytest.approx(7.218, abs=1e-3)
+    with pytest.raises(mk.SolveError, match="no species can be treated as fast"):
+        mk.sslna(net)
