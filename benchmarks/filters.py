@@ -1,4 +1,4 @@
-"""The cost of a particle log-likelihood with an sd of 1, of its gradient, and the gradient's memory.
+"""The cost of a particle log-likelihood with an sd of 1, and of its gradient.
 
 python benchmarks/filters.py speed --particles-python OTHER_ENV/bin/python
 python benchmarks/filters.py gradient
@@ -14,12 +14,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
+
+import mesokin as mk
 from reporting import describe_machine, markdown_table
 from state_space import models, peers
 from state_space.cost import Cost, measure
 from state_space.problems import likelihood
-
-import mesokin as mk
 
 # Numbers of particles that give an sd near 1: guided, unguided, and in a bootstrap filter.
 PARTICLES = {"repressilator": (8, 600, 8000), "cascade": (1, 100, 2000)}

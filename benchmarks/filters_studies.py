@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from numpyro.distributions import Uniform
-from outside_data import data_file
-from reporting import markdown_table
 from scipy import optimize
-from state_space import models
-from state_space.problems import as_data
 
 import mesokin as mk
+from outside_data import data_file
+from reporting import markdown_table
+from state_space import models
+from state_space.problems import as_data
 
 DATA_SETS = 10
 BOXES = {"V1": (140, 160), "V2": (70, 90), "V3": (90, 110)}

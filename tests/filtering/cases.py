@@ -1,4 +1,4 @@
-"""Problems with known answers, and references in plain NumPy that share no code with the filters."""
+"""Problems with known answers, and references in NumPy that share no code with the filters."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from filtering import cases
 from scipy import stats
 
 import mesokin as mk
-from filtering import cases
 
 STATES = ["x1", "x2", "x3"]
 

@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from filtering import cases
 from scipy import integrate, stats
 
 import mesokin as mk
-from filtering import cases
 
 KEY = jax.random.key(0)
 TS, YS = np.array([0.0, 0.5, 1.0, 2.5, 3.0]), np.array([1.0, 2.0, 0.0, 4.0, 3.0])

@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from filtering import cases
 from scipy import integrate, optimize, stats
 
 import mesokin as mk
-from filtering import cases
 from mesokin.filtering.particles import systematic
 
 KEY = jax.random.key(0)

@@ -130,3 +130,25 @@ def test_a_fast_species_adds_its_own_noise_and_poor_separation_is_reported():
     variances = np.array([2, 600 * (1 - np.exp(-1.4))]) + 0.25
     exact = stats.norm.logpdf([3, 120], [2, 100], np.sqrt(variances)).sum()
     assert result.log_likelihood == pytest.approx(exact, abs=1e-8)
+
+
+@pytest.mark.slow
+def test_a_stiff_enzyme_has_the_same_likelihood_and_gradient_in_the_slow_scale_form():
+    net = mk.Network.parse(
+        "0 -> S, kin; S + E <-> C, 100, 5000; C -> E, 5000",
+        {"kin": 50.0},
+        {"E": 0.02, "S": 100},
+        volume=100,
+    )
+    seen, data = mk.Observation("S", sd=1.0), mk.Data([1, 2, 4, 8], {"S": [101, 98, 103, 99]})
+
+    def full(kin):
+        return mk.run_filter(net.set(kin=kin), seen, data, method=mk.EKF()).log_likelihood
+
+    def slow(kin):
+        method, substeps = mk.EKF(fast=["E", "C"]), mk.Substeps(8, 4)
+        return mk.run_filter(net.set(kin=kin), seen, data, method=method, substeps=substeps)
+
+    value, slope = jax.jit(jax.value_and_grad(lambda kin: slow(kin).log_likelihood))(50.5)
+    assert value == pytest.approx(float(full(50.5)), abs=0.01)
+    assert slope == pytest.approx(float(full(50.501) - full(50.499)) / 0.002, rel=0.01)

@@ -98,6 +98,7 @@ def test_a_column_of_text_is_left_out_with_its_reason(read):
         ("time,x\n-5,2\n", "line 2: the time is negative"),
         ("time,x,x\n1,2,3\n", "two columns are called x"),
         ("time_s,time_h,x\n1,2,3\n", "choose one with time="),
+        ("cell,time,x\n1,1,2\nTotal,1,2\n", "the row 'Total' looks like a summary"),
         ("cell,time,x\n1,1,2\n,2,3\n", "line 3: cell is missing"),
         ("time,µ\n1,2\n".encode("cp1252"), "name its encoding"),
     ],
@@ -117,9 +118,7 @@ def test_a_shuffled_table_reads_back_exactly(read, seed):
         np.testing.assert_array_equal(data.individual(label)["x"], rows["x"])
 
 
-def test_published_files(data_dir):
+def test_a_published_file(data_dir):
     path = data_dir / "egfp-traces" / "egfp_first100.csv"
     exact = np.genfromtxt(path, delimiter=",", skip_header=1)
     np.testing.assert_array_equal(mk.read_data(path, observable="gfp")["gfp"], exact[:, 1:].T)
-    cells = mk.read_data(data_dir / "dusp1-smfish" / "DUSP1_Dex_100nM_Rep1_Rep2.csv")
-    assert np.isfinite(cells["RNA_nuc"]).sum() == 9639

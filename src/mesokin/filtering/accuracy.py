@@ -70,7 +70,7 @@ def _error(coarse: Float[Array, "individuals rows"], fine: Record) -> Float[Arra
 
 
 def _state_error(coarse: Record, fine: Record) -> float:
-    """Likewise for the filtered states, which the likelihood does not show where data are missing."""
+    """Likewise for the filtered states, whose error the likelihood hides where data are few."""
     (mean, variance), (rough_mean, rough_variance) = jax.device_get(
         (fine.filtered, coarse.filtered)
     )

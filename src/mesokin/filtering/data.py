@@ -54,7 +54,7 @@ class Data(eqx.Module):
         if len(shapes) != 1 or len(shape) not in (1, 2) or times.shape not in (shape, shape[-1:]):
             raise ModelError(
                 "data need columns of one shape, (times,) or (individuals, times), and a time for "
-                f"each value, not times of shape {times.shape} and columns of shapes {sorted(shapes)}"
+                f"each value, not times of shape {times.shape} and columns of {sorted(shapes)}"
             )
         if not all(shape):
             raise ModelError("the data have no rows")

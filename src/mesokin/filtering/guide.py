@@ -38,7 +38,7 @@ class Twist(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """A sub-step's draws are `offset` − `gain` (mean − `centre`) + `root` times standard normals."""
+    """The draws are `offset` − `gain` (mean − `centre`) + `root` times standard normals."""
 
     centre: Float[Array, "*substeps size"]
     offset: Float[Array, "*substeps sampled"]

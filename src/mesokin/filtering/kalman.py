@@ -56,7 +56,7 @@ def propagate(x: Gaussian, step: Affine, inputs: np.ndarray | None = None) -> Ga
 
 
 def _pin(covariance: Array, j: Array, skip: Array) -> tuple[Array, Array, Array]:
-    """The covariance once coordinate j is known, how the mean moves for each sd of it, and 1 / sd."""
+    """The covariance given coordinate j, how the mean moves for each sd of it, and 1 / sd."""
     scale = jnp.where(skip, 0.0, lax.rsqrt(jnp.where(skip, 1.0, covariance[j, j])))
     column = covariance[j] * scale
     return covariance - jnp.outer(column, column), column, scale

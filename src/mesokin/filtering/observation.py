@@ -30,7 +30,7 @@ _SPREAD = {"normal": "sd", "lognormal": "sd", "poisson": None, "binomial": "prob
 
 
 class Channel(NamedTuple):
-    """One observable: its noiseless signal, its kind of noise, and that noise's sd or probability."""
+    """One observable: its signal, its kind of noise, and that noise's sd or probability."""
 
     name: str
     signal: Signal

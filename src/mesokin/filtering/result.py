@@ -271,7 +271,7 @@ def _linearisations(plan: Plan, problem: Problem, visited: Array) -> tuple[Array
 
 
 def _unless_failed(log_likelihood: Array, failed: Array, problem: Problem) -> Array:
-    """−∞ for a failure, with NaN for every derivative: an optimiser would take 0 for convergence."""
+    """−∞ for a failure, with NaN derivatives: an optimiser would take 0 for convergence."""
     leaves = jax.tree.leaves((problem.model, problem.observation))
     return _mask(log_likelihood, failed.astype(float), sum(leaf.sum() for leaf in leaves))
 

@@ -175,7 +175,7 @@ class System(eqx.Module):
         return total
 
     def read(self, x: Gaussian, row: Row) -> tuple[Array, Array]:
-        """The means and variances of the problem's outputs, and then of the noiseless observables."""
+        """The means and variances of the outputs, and then of the noiseless observables."""
 
         def values(z: Point) -> Array:
             scope = self.at(z[self.states :])[0].scope(z[: self.states], row.end)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _UNIT = r"(?:ms|s|secs?|seconds?|mins?|minutes?|h|hrs?|hours?|d|days?)"
 _TIME = re.compile(rf"(?:t|times?|time[ _]?points?)(?:[ _/]+{_UNIT}|\s*[(\[].*[)\]])?", re.I)
 _CELL = re.compile(r"id|(?:cell|individual|subject|track|run)(?:[ _]?(?:id|number|no))?", re.I)
+_SUMMARY = re.compile(r"total|sum|mean|average|avg|median|sd|stdev|sem", re.I)
 
 
 def read_data(
@@ -144,14 +145,22 @@ def _arrange(
 
     values, order = np.stack(list(columns.values()), axis=-1), np.argsort(ts, kind="stable")
     if observable:
+        _refuse_summaries(columns, "column")
         return Data(ts[order], {observable: values[order].T}, list(columns), replicates)
     individuals = None
     if labels:
         individuals, ts, values = _by_individual(table.loc[:, labels], ts, values)
+        _refuse_summaries(individuals, "row")
     else:
         ts, values = ts[order], values[order]
     named = Named(tuple(columns), jnp.asarray(values), tuple(texts.items()))
     return Data(ts, named, individuals, replicates)
+
+
+def _refuse_summaries(individuals: Iterable[Any], kind: str) -> None:
+    for label in individuals:
+        if _SUMMARY.fullmatch(str(label)):
+            raise ModelError(f"the {kind} {label!r} looks like a summary, not a cell: delete it")
 
 
 def _named(name: str, names: list[str]) -> str:
