@@ -82,24 +82,18 @@ def gradient(names: list[str]) -> None:
 
 
 def timed(function, *arguments) -> float:
-    began = time.perf_counter()
+    began = time.process_time()
     jax.block_until_ready(function(*arguments))
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def memory() -> None:
-    """Runs the repressilator's gradient, and asks the compiler what the cascade's would take."""
     key = jax.random.key(0)
     function, net = likelihood("repressilator", mk.RBPF(500), 10_000)
     slope = jax.jit(jax.grad(function))(net, key).parameters["V1"]
     assert np.isfinite(slope)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"Repressilator, 500 particles, 10,000 times: the process peaked at {peak:.2f} GB.")
-    function, net = likelihood("cascade", mk.RBPF(100), 10_000)
-    needs = jax.jit(jax.grad(function)).lower(net, key).compile().memory_analysis()
-    print(
-        f"Cascade, 100 particles, 10,000 times: {needs.temp_size_in_bytes / 1e9:.2f} GB of buffers."
-    )
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ import optax
 from numpyro.distributions import Uniform
 from scipy import optimize
 
+from tqdm import tqdm
+
 import mesokin as mk
 from outside_data import data_file
 from reporting import markdown_table
@@ -106,7 +108,7 @@ def repressilator() -> None:
     def row(title: str, estimate, thresholds: tuple[float, ...]) -> list[str]:
         model, truth = models.repressilator(thresholds), np.array([*models.V, *thresholds])
         compiled, errors, covered, misses = jax.jit(estimate), [], [], []
-        for seed in range(DATA_SETS):
+        for seed in tqdm(range(DATA_SETS), title):
             first = np.random.default_rng([seed, 1]).random(6)
             ts, states, ys = models.simulate(model, seed, start=first)
             values, bands, means = compiled(as_data(net, model, ts, ys), jax.random.key(seed))

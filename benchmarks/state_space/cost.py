@@ -15,11 +15,11 @@ class Cost(NamedTuple):
 
 
 def measure(run: Callable[[int], float], particles: int, runs: int) -> Cost:
-    """The spread and median time of `runs` estimates, after one that pays for compilation."""
+    """The spread and median CPU time of `runs` estimates, after one that pays for compilation."""
     float(run(runs))
     values, times = [], []
     for seed in range(runs):
-        began = time.perf_counter()
+        began = time.process_time()
         values.append(float(run(seed)))
-        times.append(time.perf_counter() - began)
+        times.append(time.process_time() - began)
     return Cost(particles, np.mean(values), np.std(values, ddof=1), np.median(times))

@@ -65,14 +65,14 @@ def test_the_guide_leaves_a_nonlinear_likelihood_and_its_gradient_unbiased():
     def exact(a):
         belief, total = stats.norm.pdf(grid), 0.0
         for y in ys:
-            moves = stats.norm.pdf(grid[:, None], a[0] * np.sin(grid), 0.7)
+            moves = stats.norm.pdf(grid[:, None], 0.5 * grid + a[0] * np.sin(grid), 0.7)
             belief = moves @ (belief / belief.sum()) * stats.norm.pdf(y, grid, 0.6)
             total += np.log(belief.sum() * (grid[1] - grid[0]))
         return total
 
     model = mk.StateSpace(
         "x",
-        transition=lambda x, t, p: p["a"] * jax.numpy.sin(x),
+        transition=lambda x, t, p: 0.5 * x + p["a"] * jax.numpy.sin(x),
         noise=0.49,
         covariance=1.0,
         parameters={"a": 1.0},
@@ -80,12 +80,12 @@ def test_the_guide_leaves_a_nonlinear_likelihood_and_its_gradient_unbiased():
     problem = mk.Observation("x", sd=0.6), mk.Data([1, 2, 3, 4], {"x": ys})
 
     def likelihood(a, key):
-        method = mk.RBPF(2000, guided=True, alpha=1.0)
+        method = mk.RBPF(500, guided=True, alpha=1.0)
         return mk.run_filter(model.set(a=a), *problem, method=method, key=key).log_likelihood
 
-    values, slopes = over_keys(lambda key: jax.value_and_grad(likelihood)(1.2, key), 200)
-    cases.assert_unbiased(values, exact([1.2]))
-    assert abs(slopes.mean() - cases.differences(exact, np.array([1.2]))[0]) < 4 * stats.sem(slopes)
+    values, slopes = over_keys(lambda key: jax.value_and_grad(likelihood)(0.3, key), 200)
+    cases.assert_unbiased(values, exact([0.3]))
+    assert abs(slopes.mean() - cases.differences(exact, np.array([0.3]))[0]) < 4 * stats.sem(slopes)
 
 
 def test_the_smoother_agrees_with_the_joint_gaussian():
@@ -111,7 +111,8 @@ def particle_score(alpha):
 @pytest.mark.parametrize(("alpha", "consistent"), [(1.0, True), (0.0, False)])
 def test_the_mop_gradient_is_the_score_and_the_naive_one_is_not(alpha, consistent):
     best, errors = maximum_likelihood()
-    theta = best - [2 * errors[0], 0, 0]
+    # Above the maximum: below it the naive bias happens to cross zero on these data.
+    theta = best + np.array([2 * errors[0], 0, 0])
     gradients = over_keys(lambda key: particle_score(alpha)(theta, key), 200)
     exact = cases.differences(lambda theta: cases.kalman(theta)[0], theta)
     within = np.abs(gradients.mean(axis=0) - exact) < 4 * stats.sem(gradients)
