@@ -33,7 +33,7 @@ def largest_ensemble():
 
 
 def ring(reactions):
-    """The ring networks of the side-by-side benchmark, at any size, started at their steady state."""
+    """The ring of the side-by-side benchmark at any size, started near its steady state."""
     size, lines = reactions // 5, []
     for i in range(size):
         lines += [f"0 <-> A{i}, 10, 0.1", f"A{i} + A{(i + 1) % size} <-> C{i}, 0.001, 0.5"]

@@ -174,7 +174,7 @@ def _simulate(net: Network, full: Noise, key: PRNGKeyArray, n: int | None) -> St
         )
         if n * rate * (burn_in + duration) > _MOST_FIRINGS:
             raise SolveError(
-                f"each run needs about {float(full.firing_rate) * (burn_in + duration):.0e} firings; "
+                f"each run needs about {full.firing_rate * (burn_in + duration):.0e} firings; "
                 "lower volume= (--volume), or insist with a number of runs (--runs)"
             )
     return stationary(net, key=key, n=n, timing=Timing(burn_in, duration))

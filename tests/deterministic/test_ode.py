@@ -131,7 +131,7 @@ def test_the_gradient_through_an_event_that_resets_its_own_trigger():
     (value, resets), gradient = jax.value_and_grad(
         lambda net: tuple(mk.ode(net, [2.0]).values.array[0]), has_aux=True
     )(net)
-    assert (value, resets) == pytest.approx((exact(10.0, 5.0), 2), rel=1e-7)
+    assert (value, resets) == pytest.approx((float(exact(10.0, 5.0)), 2), rel=1e-7)
     slopes = [gradient.parameters["k"], gradient.parameters["H"]]
     np.testing.assert_allclose(slopes, jax.grad(exact, (0, 1))(10.0, 5.0), rtol=1e-6)
 

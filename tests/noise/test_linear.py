@@ -169,9 +169,9 @@ def test_no_split_is_invented_and_a_poor_one_is_reported():
     with pytest.warns(mk.MesokinWarning, match="poorly separated"):
         mk.sslna(TWO_STAGE.set(kdP=0.5), fast=["M"])
     storing = reference("enzyme_mm").set(kin=50, k1=100, km1=1e4, k3=1, EE=100, volume=1)
-    with pytest.warns(mk.MesokinWarning, match="ε2 = 0.25"):
+    with pytest.warns(mk.MesokinWarning, match=r"ε2 = 0\.25"):
         assert mk.sslna(storing, fast=["EE", "EES"]).variance["S"] == pytest.approx(200, rel=1e-3)
-    with pytest.raises(mk.SolveError, match="ε2 = 0.25"):
+    with pytest.raises(mk.SolveError, match=r"ε2 = 0\.25"):
         mk.sslna(storing)
 
 

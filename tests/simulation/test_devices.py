@@ -21,7 +21,8 @@ found = np.append(runs["X"], summary.variance["X"])
 
 
 def launch(setup, path):
-    code = f"import jax\n{setup}\n{SIMULATE}\nnp.save({str(path)!r}, np.append(found, jax.device_count()))"
+    save = f"np.save({str(path)!r}, np.append(found, jax.device_count()))"
+    code = "\n".join(["import jax", setup, SIMULATE, save])
     # A proxy must not come between two processes on this machine.
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     return subprocess.Popen(

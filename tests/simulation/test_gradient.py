@@ -79,7 +79,7 @@ def test_derivatives_that_would_be_wrong_are_refused():
     def runs(k):
         return mk.simulate(BIRTH.set(k=k), [2.0], key=KEY, n=4)
 
-    with pytest.raises(mk.ModelError, match="use runs.mean"):
+    with pytest.raises(mk.ModelError, match=r"use runs\.mean"):
         jax.grad(lambda k: runs(k)["X"].var())(5.0)
     with pytest.raises(mk.ModelError, match="first derivatives only"):
         jax.hessian(lambda k: runs(k).mean["X"][0])(5.0)

@@ -91,7 +91,7 @@ class RateFlow(Flow):
     def motion(self, t: Array, y: State, overrides: Overrides) -> State:
         slow = self.mass * self.velocity(t, y, overrides)
         if self.fast is None:
-            return slow
+            return jnp.asarray(slow)
         pick, link = self.fast.coordinates
         ageing, jacobian = jax.jacfwd(self.velocity, (0, 1))(t, y, overrides)
         return slow - link @ inverse(pick @ jacobian @ link) @ pick @ (ageing + jacobian @ slow)

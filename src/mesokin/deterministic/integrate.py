@@ -28,6 +28,8 @@ _MAX_STEPS = 200_000
 _MAX_DIFFERENTIATED_STEPS = 16_384
 _BLOCK = 64
 
+Carry = tuple[State, Mode]
+Problem = tuple[Flow, State, Array, Resumption | None]
 Outputs = tuple[Float[Array, "times size"], Named]
 
 
@@ -56,7 +58,7 @@ def integrate(
     valid = flow.kinetics.valid & times_valid(ts)
     problem = (flow, start, jnp.where(valid, ts, _origin(resume)), resume)
     outputs, status = _integrate(problem, rtol, atol, max_steps)
-    return Course(*outputs, first_failure((~valid, Status.INVALID_VALUES), status))
+    return Course(outputs[0], outputs[1], first_failure((~valid, Status.INVALID_VALUES), status))
 
 
 def _origin(resume: Resumption | None) -> Array:
@@ -64,20 +66,22 @@ def _origin(resume: Resumption | None) -> Array:
 
 
 @eqx.filter_custom_jvp
-def _integrate(problem: tuple, rtol: float, atol: Any, max_steps: Any) -> Any:
+def _integrate(problem: Problem, rtol: float, atol: Any, max_steps: Any) -> Any:
     stepper = Stepper(rtol, atol, probing=False)
     return _solve(*problem, stepper, max_steps or _MAX_STEPS)[:2]
 
 
 @_integrate.def_jvp
 def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    problem: Problem
     problem, rtol, atol, max_steps = primals
     stepper = Stepper(rtol, atol, probing=True)
     max_steps = -(-(max_steps or _MAX_DIFFERENTIATED_STEPS) // _BLOCK) * _BLOCK
-    (states, _), status, step_ends = _solve(*lax.stop_gradient(problem), stepper, max_steps)
+    fixed: Problem = lax.stop_gradient(problem)
+    (states, _), status, step_ends = _solve(*fixed, stepper, max_steps)
     step_ends = jnp.where(status == Status.OK, step_ends, jnp.inf)
 
-    def replay(problem: tuple) -> Outputs:
+    def replay(problem: Problem) -> Outputs:
         # A failed solve replays no step, which on its own would give a gradient of zero.
         return _replay(*blank_unless_ok(problem, status), step_ends)
 
@@ -140,7 +144,6 @@ def _replay(
     step_starts = jnp.append(_origin(resume), step_ends[:-1])
     taken = jnp.isfinite(step_ends) & (step_ends > step_starts)
     holders = jnp.searchsorted(step_ends, lax.stop_gradient(ts))
-    Carry = tuple[State, Mode]
 
     def step(carry: Carry, span: tuple[Array, Array, Array]) -> tuple[Carry, Interpolant]:
         (y, mode), (t0, t1, live) = carry, span
@@ -152,7 +155,7 @@ def _replay(
         interpolant = Interpolant(t0, t1, taken, mode.triggers.parameters, after)
         return (jnp.where(live, y1, y), new_mode), interpolant
 
-    def run_block(carry: Carry, first: Array, spans: tuple[Array, ...]) -> tuple[Carry, Outputs]:
+    def run_block(carry: Carry, first: Array, spans: Any) -> tuple[Carry, Outputs]:
         carry, interpolants = lax.scan(step, carry, spans)
 
         def output(t: Array, place: Array) -> tuple[State, Named]:

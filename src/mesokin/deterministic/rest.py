@@ -95,7 +95,7 @@ class _Search(NamedTuple):
 
 def _turnover(problem: _Problem, levels: Levels, jacobian: Array) -> Levels:
     """The size of the terms that cancel in each species' drift, which sets its rounding error."""
-    gross = abs(problem.kinetics.structure.stoichiometry) @ jnp.abs(problem.rates(levels))
+    gross = jnp.abs(problem.kinetics.structure.stoichiometry) @ jnp.abs(problem.rates(levels))
     return gross + jnp.abs(jacobian) @ jnp.abs(levels)
 
 

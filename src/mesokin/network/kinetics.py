@@ -118,7 +118,7 @@ class Kinetics(eqx.Module):
         """The stoichiometry times `extents`."""
         structure, size = self.structure, len(self.structure.species)
         if size * len(structure.reactions) <= _DENSE_ENTRIES:
-            return structure.stoichiometry @ extents
+            return jnp.matmul(structure.stoichiometry, extents)
         terms = structure.tables.change * extents[:, None]
         return jnp.zeros(size + 1).at[structure.tables.changed].add(terms)[:-1]
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from jaxtyping import Array, ArrayLike
 
@@ -127,6 +127,7 @@ class Reaction:
 
 
 def _side(side: SideLike) -> Side:
+    terms: Iterable[tuple[Any, float]]
     if isinstance(side, str):
         terms = _parse_side(side)
     elif isinstance(side, Mapping):
@@ -138,7 +139,7 @@ def _side(side: SideLike) -> Side:
         check_name(species)
         if not 0 < count < math.inf:
             raise ModelError(f"the number of {species} in a reaction must be positive, not {count}")
-        counts[species] = counts.get(species, 0.0) + float(count)
+        counts[str(species)] = counts.get(str(species), 0.0) + float(count)
     return tuple(counts.items())
 
 

@@ -74,7 +74,7 @@ def as_count(n: object, name: str = "n") -> int:
 def as_key(key: object) -> PRNGKeyArray:
     """One JAX random key, of either the typed or the raw kind."""
     if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(key)
+        return jax.random.wrap_key_data(jnp.asarray(key))
     if (
         isinstance(key, jax.Array)
         and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)

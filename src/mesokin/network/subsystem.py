@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +15,13 @@ from mesokin.numerics.exact import column_basis
 
 
 class Coordinates(NamedTuple):
-    """Independent species y = `pick` x. A change in them changes all species by `link` Δy."""
+    """Independent species y = `pick` x. A change in them changes all species by `link` Δy.
 
-    pick: Float[Array | np.ndarray, "independent species"]
-    link: Float[Array | np.ndarray, "species independent"]
+    They are NumPy matrices if they follow from the structure, and JAX ones if from the values.
+    """
+
+    pick: Any
+    link: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -106,7 +106,7 @@ def _require_reducible(split: Reduction) -> None:
 
 
 class _QuasiSteadyRate(eqx.Module):
-    """The summed rate of some of the full network's reactions, its fast species solved numerically."""
+    """The summed rate of some reactions of the full network, solving for its fast species."""
 
     split: Reduction = eqx.field(static=True)
     members: tuple[int, ...] = eqx.field(static=True)
@@ -155,4 +155,4 @@ def _jumps_around_steady_state(split: Reduction, net: Network) -> tuple[Array, A
         levels, status = come_to_rest(kinetics, split.fast, start)
         return split.linearise(kinetics, levels).jumps, jnp.where(found == Status.OK, status, found)
 
-    return jax.vmap(jumps_at)(3.0**exponents)
+    return jax.vmap(jumps_at)(jnp.asarray(3.0**exponents))

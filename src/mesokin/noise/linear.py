@@ -92,7 +92,7 @@ def pahlajani(
     rtol: float = RTOL,
     max_steps: int | None = None,
 ) -> Noise:
-    """The reduction of Pahlajani, Atzberger and Khammash: the ssLNA without the fast species' noise.
+    """The reduction of Pahlajani, Atzberger and Khammash: the ssLNA without the fast noise.
 
     It holds only where that noise is negligible, as for bursts much smaller than one molecule.
     Takes the arguments of `sslna`.
@@ -132,11 +132,8 @@ def _reduced(
     known = concrete((net, ts, *options))
     if fast is not None and known is not None and concrete(noise.ok):
         solver = _solver(*known)
-        ours = (
-            concrete(noise)
-            if method == "ssLNA"
-            else solver(reduction(structure, "ssLNA", names, stationary))
-        )
+        # Concrete values are solved again, since under `grad` the result itself is traced.
+        ours = solver(reduction(structure, "ssLNA", names, stationary))
         if fault := fault_of(ours, solver(reduction(structure, "LNA", (), stationary))):
             message = f"with {listing(names)} fast, {fault}: choose other fast species, or use lna"
             warnings.warn(message, MesokinWarning, stacklevel=3)

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from mesokin.network.expression import Call, Expr, call
 from mesokin.network.reaction import Reaction
 from mesokin.network.structure import Structure, Unit
@@ -42,7 +44,7 @@ def solve_fast(split: Reduction, starts: Mapping[str, str]) -> dict[str, Expr] |
         rows = structure.stoichiometry[fast.coordinates.pick.argmax(axis=1)]
         rates = {
             j: symbolic(rate_expression(structure.reactions[j]))
-            for j in rows.any(axis=0).nonzero()[0]
+            for j in np.flatnonzero(rows.any(axis=0))
         }
         equations = [
             sum(sympy.nsimplify(row[j]) * rate for j, rate in rates.items()) for row in rows

@@ -205,7 +205,7 @@ class Noise(Result, Moments):
         if self.ts is not None:
             return super().as_start()
         species = self._reduction.species
-        embed = np.array([[a == b for b in self.species] for a in species], float)
+        embed = jnp.array([[a == b for b in self.species] for a in species], float)
         return self._mean.select(species), embed @ self.covariance @ embed.T, self.units
 
     def _rescaled(self, factors: Named) -> Self:

@@ -112,12 +112,13 @@ def sensitivity(
     else:
         calls = [(part,) for part in jax.random.split(as_key(key), replicas)]
 
-    def scaled_gradient(*args: Any) -> tuple[Array, Array, Array]:
+    def scaled_gradient(*args: Any) -> tuple[Array, ...]:
         def statistic(net: Network) -> tuple[Array, Array]:
             value = f(net, *args)
             if isinstance(value, Result | Named):
                 raise ModelError('f must return a number or an array, such as lna(net).fano["P"]')
-            return (jnp.asarray(value, float),) * 2
+            value = jnp.asarray(value, float)
+            return value, value
 
         gradient, value = jax.jacrev(statistic, has_aux=True)(net)
         # Whatever the derivative at zero is, or if there is none, 1% of zero changes nothing.

@@ -1,4 +1,4 @@
-"""How well timescales separate, and which species could be fast. All on the host, with eigenvalues."""
+"""How well timescales separate, and which species could be fast: eigenvalues, on the host."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -56,7 +56,7 @@ def candidate_splits(
         left = np.hstack([np.eye(count), solve_sylvester(head, -tail, corner)]) @ basis.conj().T
         projector = link @ basis[:, :count] @ np.linalg.solve(head, left @ pick @ jacobian)
         fast: list[int] = []
-        for i in np.argsort(-np.diag(projector).real, kind="stable"):
+        for i in np.argsort(-np.real(np.diag(projector)), kind="stable"):
             if stoichiometry[i].any() and np.linalg.matrix_rank(stoichiometry[[*fast, i]]) <= count:
                 fast.append(int(i))
         yield sorted(fast)

@@ -19,7 +19,7 @@ def row_reduce(matrix: Float[np.ndarray, "rows columns"]) -> dict[int, Row]:
     entries: dict[int, dict[int, object]] = {}
     for i, j in zip(*np.nonzero(matrix), strict=True):
         # A stoichiometry of 0.1 means one tenth, not the binary number nearest to it.
-        exact = Fraction(matrix[i, j]).limit_denominator(10**9)
+        exact = Fraction(float(matrix[i, j])).limit_denominator(10**9)
         entries.setdefault(int(i), {})[int(j)] = QQ(exact.numerator, exact.denominator)
     reduced, pivots = DomainMatrix(entries, matrix.shape, QQ).rref()
     rows = reduced.to_dod()

@@ -14,6 +14,7 @@ from mesokin.numerics.linalg import congruence, inverse
 from mesokin.numerics.tracing import is_traced, require_float64
 
 _MOST_ITERATIONS = 60
+_State = tuple[Array, Array | None, Array, Array]
 
 
 def solve_lyapunov(jacobian: ArrayLike, diffusion: ArrayLike) -> Float[Array, "n n"]:
@@ -64,9 +65,8 @@ def _solve(jacobian: Array, source: Array) -> Array:
 
 def _sign_iteration(jacobian: Array, source: Array | None) -> tuple[Array, Array | None]:
     """Drive A to its sign. Each step keeps A C + C Aᵀ + Q = 0, so that Q = 2 C once A = -I."""
-    State = tuple[Array, Array | None, Array, Array]
 
-    def step(state: State) -> State:
+    def step(state: _State) -> _State:
         a, q, _, count = state
         a_inverse = inverse(a)
         scale = (jnp.sum(a_inverse**2) / jnp.sum(a**2)) ** 0.25

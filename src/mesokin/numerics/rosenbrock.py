@@ -6,7 +6,7 @@ supplies the linear solve and can exploit its own structure there.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,7 @@ SAMPLED_FRACTIONS = _NODES[[0, 2, 1, 5]]
 # for a stiff species however long the step is; the interpolant is not, and outputs come from it.
 _MIDPOINT = _WEIGHTS / 2 + np.array([1 / 4, 1 / 8, 1 / 16]) @ _DENSE
 _MIDPOINT_SLOPE = _WEIGHTS + np.array([0, 1 / 4, 1 / 4]) @ _DENSE
-_STAGES = (
+_STAGES: Any = (
     np.arange(9),
     np.vstack([_A, _MIDPOINT]),
     np.vstack([_C, -_MIDPOINT_SLOPE]),
@@ -85,7 +85,7 @@ class Step(NamedTuple):
     defect: Vector
     curvature: Float[Array, "3 size"]
 
-    def at(self, fraction: ArrayLike) -> Vector:
+    def at(self, fraction: Array | float) -> Vector:
         """The solution at this fraction of the step, to order 4."""
         bend = self.curvature[0] + fraction * (self.curvature[1] + fraction * self.curvature[2])
         return (1 - fraction) * self.start + fraction * (self.end + (1 - fraction) * bend)
@@ -118,7 +118,7 @@ def rosenbrock_step(
         return slopes.at[i].set(solve(velocity(t + node * h, y + a @ slopes[:8]) + forcing)), None
 
     slopes, _ = lax.scan(stage, jnp.zeros((9, len(y))), _STAGES)
-    return Step(y, y + _WEIGHTS @ slopes[:8], slopes[7], slopes[8], _DENSE @ slopes[:8])
+    return Step(y, y + _WEIGHTS @ slopes[:8], slopes[7], slopes[8], jnp.matmul(_DENSE, slopes[:8]))
 
 
 def error_ratio(error: Vector, tolerance: Vector) -> Float[Array, ""]:

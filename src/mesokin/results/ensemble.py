@@ -121,7 +121,7 @@ class Ensemble(Result, Moments):
 
         power, square = self.expect(periodogram)
         stderr = jnp.sqrt(jnp.maximum(square - power**2, 0.0) / (self.n - 1))
-        omega = 2 * np.pi * np.fft.rfftfreq(times) / spacing
+        omega = 2 * np.pi * jnp.fft.rfftfreq(times) / spacing
         return SampleSpectrum(omega, self._values.like(power), self._values.like(stderr))
 
     def _rescaled(self, factors: Named) -> Self:

@@ -19,10 +19,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class Result(eqx.Module):
-    """A pytree of named arrays with a status, which prints as a table."""
+class _HasStatus:
+    # Declared outside the dataclass, so that each result places the field itself or computes it.
+    status: Int[Array, ""]
 
-    status: eqx.AbstractVar[Int[Array, ""]]
+
+class Result(eqx.Module, _HasStatus):
+    """A pytree of named arrays with a status, which prints as a table."""
 
     @property
     def ok(self) -> Bool[Array, ""]:

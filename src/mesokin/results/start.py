@@ -46,7 +46,7 @@ def start_moments(
     species = kinetics.structure.species
     names, mean, covariance = _moments(kinetics, start)
     places = _places(kinetics, names)
-    embed = np.eye(len(species))[:, places] * kinetics.relative_volumes[:, None]
+    embed = jnp.eye(len(species))[:, places] * kinetics.relative_volumes[:, None]
     levels = kinetics.initial.at[places].set(mean) * kinetics.relative_volumes
     return levels, embed @ covariance @ embed.T
 

@@ -66,10 +66,9 @@ def run_concrete(
     schedule: Schedule, kept: Kept, problem: Problem, progress: Progress
 ) -> Paths | Tally:
     """All chunks, with a progress bar and a clean Ctrl-C. A failure raises."""
-    times = len(problem.ts)
-    if kept.streamed is None:
-        values = _aligned_empty((schedule.n, times, len(kept.names)))
-        firings = np.empty(schedule.n, np.int64)
+    stored = schedule.n if kept.streamed is None else 0
+    values = _aligned_empty((stored, len(problem.ts), len(kept.names)))
+    firings = np.empty(stored, np.int64)
 
     def store(chunk: int, part: Any) -> Tally | None:
         if kept.streamed is not None:

@@ -1,4 +1,4 @@
-"""What is kept of each chunk of runs: the paths, or statistics that do not grow with their number."""
+"""What is kept of each chunk of runs: the paths, or statistics of a fixed size."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -62,7 +62,7 @@ class Paths(NamedTuple):
     """The kept values of some runs."""
 
     values: Float[Array, "runs times names"]
-    log_weight: Float[Array, "runs times"]
+    log_weight: Float[Array, "runs times"] | None
     firings: Int[Array, " runs"]
 
 

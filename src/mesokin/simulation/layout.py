@@ -69,7 +69,7 @@ class Layout:
 
     @functools.cached_property
     def clocked_switches(self) -> tuple[Switch, ...]:
-        """The switches in event conditions that time can flip, in the form `pull_switches` gives."""
+        """The switches in event conditions that time can flip."""
         only_events = dataclasses.replace(self.structure, reactions=())
         return tuple(switch for switch in pull_switches(only_events)[1] if switch.reads_clock)
 
@@ -93,7 +93,7 @@ class Layout:
 def _tableable(structure: Structure) -> np.ndarray:
     varying = set(structure.varying)
     fixed = (r.mass_action and j not in varying for j, r in enumerate(structure.reactions))
-    return np.nonzero(list(fixed))[0]
+    return np.flatnonzero(np.fromiter(fixed, bool))
 
 
 @functools.lru_cache(maxsize=128)

@@ -57,7 +57,7 @@ def _bar(total: int, done: float) -> Any:
     from tqdm.auto import tqdm
 
     layout = "simulating {percentage:3.0f}%|{bar}| {remaining} left"
-    return tqdm(total=total, initial=min(done, total), bar_format=layout, leave=False, disable=None)
+    return tqdm(total=total, initial=min(done, total), bar_format=layout, leave=False)
 
 
 def require_finite_work(problem: Problem) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from mesokin.errors import ModelError, SolveError
+from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_count
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.start import Start
-from mesokin.results.status import Status
+from mesokin.results.status import raise_if_concrete
 from mesokin.results.trajectory import Trajectory
 from mesokin.results.units import Units
 from mesokin.simulation import block as blocks
@@ -43,7 +43,9 @@ def trajectory(
     structure = net.structure
     plan = Plan(Exact().layout(structure, False), Exact(), lanes=1, depth=1, recorded=())
     runs, block = _begin(plan, problem, run)
-    rows = [(np.zeros(1), np.full(1, -1), *(np.asarray(x)[None] for x in _state(block)))]
+    rows: list[tuple] = [
+        (np.zeros(1), np.full(1, -1), *(np.asarray(x)[None] for x in _state(block)))
+    ]
     length, width = 0, len(structure.outputs) + len(structure.species) + 2
     with Progress(1, functools.partial(require_finite_work, problem)) as progress:
         while blocks.unfinished(runs.chunk, block):
@@ -52,8 +54,7 @@ def trajectory(
             length += len(rows[-1][0])
             require_room(1, length, width, "shorten t_max, or use simulate with output times")
             progress.update(0, float(blocks.progress(plan, runs.chunk, block)))
-    if block.status != Status.OK:
-        raise SolveError(Status(int(block.status)).message)
+    raise_if_concrete(block.status, None)
 
     ts, reactions, counts, parameters = map(np.concatenate, zip(*rows, strict=True))
     kinetics = runs.kinetics
