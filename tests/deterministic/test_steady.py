@@ -94,7 +94,7 @@ def test_implicit_derivatives_to_third_order_by_a_rate_and_a_total():
     def derivative(f):
         return jax.jacfwd(jax.jacfwd(jax.grad(f, 1), 0), 0)(2.0, 3.0)
 
-    assert derivative(solved) == pytest.approx(derivative(exact), rel=1e-9)
+    assert derivative(solved) == pytest.approx(float(derivative(exact)), rel=1e-9)
 
 
 @pytest.mark.parametrize("name", ["enzyme_hill", "enzyme_hill_stiff"])

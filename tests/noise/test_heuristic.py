@@ -28,7 +28,7 @@ def test_fast_species_that_react_with_each_other_are_solved_numerically():
     )
     reduced = mk.heuristic_network(net, fast=["A"])
     np.testing.assert_allclose(
-        jax.jit(reduced.rates)(np.array([8.0, 100.0])), [1, 0.08, 0.4, 1], 1e-9
+        jax.jit(mk.Network.rates)(reduced, np.array([8.0, 100.0])), [1, 0.08, 0.4, 1], 1e-9
     )
 
 

@@ -132,7 +132,7 @@ def test_identities_on_random_networks(seed):
 
     for _ in range(10):
         (slow, full), slopes = identities(with_random_rates(wiring, rng))
-        assert slow == pytest.approx(full, rel=1e-9)
+        np.testing.assert_allclose(slow, full, rtol=1e-9)
         assert np.abs(slopes).max() > 0.1
         np.testing.assert_allclose(slopes.sum(axis=1), 0, atol=1e-9)
 

@@ -158,22 +158,41 @@ def _polish(moving: Subsystem, problem: _Problem, search: _Search) -> tuple[Leve
     response = link @ inverse(reduced) @ pick
 
     # A Jacobian that is singular but for rounding would amplify that rounding without limit.
-    doubt = jnp.abs(response) @ (1e-16 * _turnover(problem, levels, jacobian))
+    turnover = _turnover(problem, levels, jacobian)
+    doubt = jnp.abs(response) @ (1e-16 * turnover)
     isolated = jnp.all(doubt <= 1e-4 * jnp.abs(levels) + _EXTINCT * search.peak.max())
     levels = jnp.where(isolated, levels - response @ problem.drift(levels), levels)
     margin = jnp.where(isolated, 0.0, 1e-9 * jnp.abs(reduced).max() + 1e-100)
     stable = is_stable(reduced - margin * jnp.eye(moving.rank))
 
-    negative = jnp.any(moving.mask & (levels < -1e-6 * search.peak - 1e-12 * search.peak.max()))
-    exploded = jnp.abs(search.levels).max() > 1e6 * jnp.abs(problem.start).max()
-    out_of_steps = search.steps >= _MOST_STEPS
     status = first_failure(
-        (negative, Status.NEGATIVE),
-        (~search.at_rest & search.runaway, Status.UNBOUNDED),
-        (~search.at_rest & out_of_steps, Status.NO_REST),
-        (~search.at_rest & exploded, Status.UNBOUNDED),
-        (~search.at_rest, Status.NOT_FINITE),
+        _why_no_rest(moving, search),
+        (
+            jnp.any(moving.mask & (levels < -1e-6 * search.peak - 1e-12 * search.peak.max())),
+            Status.NEGATIVE,
+        ),
+        (~isolated & _loses_a_flux(moving, problem, levels, turnover), Status.UNBOUNDED),
         (~stable, Status.UNSTABLE),
         (~isolated, Status.NOT_ISOLATED),
     )
     return jnp.where(moving.mask, jnp.maximum(levels, 0.0), problem.start), status
+
+
+def _why_no_rest(moving: Subsystem, search: _Search) -> Int[Array, ""]:
+    levels = jnp.where(moving.mask, search.levels, 0.0)
+    largest = jnp.abs(levels).max()
+    growing = (search.t > 0) & (largest >= (1 - 1e-6) * jnp.max(search.peak * moving.mask))
+    cause = first_failure(
+        (levels.min() < -1e-3 * largest, Status.NEGATIVE),
+        (search.runaway | growing, Status.UNBOUNDED),
+        (search.steps >= _MOST_STEPS, Status.NO_REST),
+        Status.NOT_FINITE,
+    )
+    return jnp.where(search.at_rest, Status.OK, cause)
+
+
+def _loses_a_flux(moving: Subsystem, problem: _Problem, levels: Levels, turnover: Levels) -> Array:
+    """Whether a reaction runs but vanishes in rounding, as a feed does after enough growth."""
+    stoichiometry = problem.kinetics.structure.stoichiometry[moving.members]
+    fluxes = jnp.abs(problem.rates(levels) * stoichiometry)
+    return jnp.any((fluxes > 0) & (fluxes < 1e-12 * turnover[moving.members, None]))

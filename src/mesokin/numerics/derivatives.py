@@ -1,6 +1,5 @@
 """Derivatives that do not exist, kept from passing as zero."""
 
-import functools
 from typing import Any, TypeVar
 
 import jax
@@ -33,12 +32,20 @@ def spoil(tangent: Array) -> Array:
     return _spoil_p.bind(tangent)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def refuse_derivative(values: Tree, witness: Any, reason: str) -> Tree:
-    """`values`, unless they or the `witness` are being differentiated, which raises `reason`."""
-    return values
-
-
-@refuse_derivative.defjvp
-def _refuse(reason: str, primals: Any, tangents: Any) -> Any:
+def _refuse(primals: Any, tangents: Any, *, reason: str) -> Any:
     raise ModelError(reason)
+
+
+# A `custom_jvp` would not do: JAX drops its rule when it differentiates a loop, so that a second
+# derivative would get through.
+_refuse_p = Primitive("mesokin_refuse_derivative")
+_refuse_p.def_impl(lambda x, reason: x)
+_refuse_p.def_abstract_eval(lambda x, reason: x)
+ad.primitive_jvps[_refuse_p] = _refuse
+batching.defvectorized(_refuse_p)
+mlir.register_lowering(_refuse_p, lambda context, x, reason: [x])
+
+
+def refuse_derivative(values: Tree, reason: str) -> Tree:
+    """`values`, unless they are being differentiated, which raises `reason`."""
+    return jax.tree.map(lambda x: _refuse_p.bind(x, reason=reason), values)

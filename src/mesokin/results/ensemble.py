@@ -61,7 +61,8 @@ class Ensemble(Result, Moments):
         """The species and formulas in model units, shaped (runs, times, names)."""
         if self._log_weight is None or not is_traced(self):
             return self._values
-        return refuse_derivative(self._values, self._log_weight, _NO_PATH_DERIVATIVE)
+        values, zeros = refuse_derivative((self._values, self._log_weight), _NO_PATH_DERIVATIVE)
+        return values.like(values.array + zeros[..., None])
 
     def __getitem__(self, name: str) -> Float[Array, "runs times"]:
         return self.values[name]

@@ -51,7 +51,7 @@ def _run_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Outcome, Outc
     if not plan.method.fires_singly:
         raise ModelError(f"{plan.method.title} has no gradient: use exact simulation, or lna")
     reason = "simulation has first derivatives only: for higher ones use lna"
-    model, ts, _, rest = refuse_derivative(primals, None, reason)
+    model, ts, _, rest = refuse_derivative(primals, reason)
     change, ts_change, molecules_change, _ = tangents
     outcome = _to_end(dataclasses.replace(plan, scored=True), rest._replace(model=model, ts=ts))
 

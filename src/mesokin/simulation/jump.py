@@ -105,7 +105,7 @@ def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) ->
         lanes = halt(
             lanes._replace(counts=counts, memory=lanes.memory._replace(ceilings=ceilings)), stale
         )
-    lanes = watch(model, lanes, active)
+    lanes = watch(model, lanes, fired != layout.none)
 
     lanes = lanes._replace(memory=lanes.memory._replace(bits=streams.bits(lanes.stream)))
     t, reaction = _draw(model, sums, horizon, lanes)
