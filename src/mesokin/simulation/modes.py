@@ -98,6 +98,8 @@ def change_mode(
         present = jnp.maximum(counts, 0.0)
         fits, end, window = _try_window(model, present, t, mode, jnp.minimum(until, 2 * horizon))
         mode, until, more = mode._replace(window=window), end, more | ~fits
+    if score is not None:
+        score = score._replace(since=jnp.where(ends, horizon, score.since))
     mode = mode._replace(until=jnp.where(ends, jnp.inf, until), halted=more & ~ends)
     return counts, mode, score, ends, status
 

@@ -63,7 +63,7 @@ def _accrue(
     fired: Array,
     fraction: Array,
 ) -> Score:
-    layout, span = model.layout, until - score.since
+    layout, span = model.layout, jnp.maximum(until - score.since, 0.0)
     parameters = Named((), jnp.zeros(0)) if mode is None else mode.triggers.parameters
 
     def propensities(model: Model, parameters: Named, t: Array) -> list[Array]:
@@ -101,4 +101,4 @@ def _accrue(
         derivative(log_likelihood),
         derivative(dormant),
     )
-    return score._replace(gradient=gradient, since=until)
+    return score._replace(gradient=gradient, since=jnp.maximum(score.since, until))
