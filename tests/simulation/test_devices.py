@@ -76,7 +76,6 @@ COMPUTATIONS = {
     ).mean["P"][0],
     "ssLNA": lambda net: mk.sslna(net, fast=["M"]).fano["P"],
     "ssLNA spectrum": lambda net: mk.sslna(net, fast=["M"]).spectrum(1.0)["P"],
-    "rate equations": lambda net: mk.ode(net, [1.0])["P"][0],
     "large Lyapunov solve": lambda net: mk.solve_lyapunov(-net["k0"] * np.eye(40), np.eye(40))[
         0, 0
     ],

@@ -56,9 +56,11 @@ def integrate(
     Without `atol`, each component gets one from its own largest value.
     """
     valid = flow.kinetics.valid & times_valid(ts)
+    invalid = first_failure((~valid, Status.INVALID_VALUES))
+    flow, start = blank_unless_ok((flow, start), invalid)
     problem = (flow, start, jnp.where(valid, ts, _origin(resume)), resume)
     outputs, status = _integrate(problem, rtol, atol, max_steps)
-    return Course(outputs[0], outputs[1], first_failure((~valid, Status.INVALID_VALUES), status))
+    return Course(outputs[0], outputs[1], first_failure(invalid, status))
 
 
 def _origin(resume: Resumption | None) -> Array:

@@ -103,6 +103,10 @@ def _relax(moving: Subsystem, problem: _Problem) -> _Search:
     pick, link = moving.coordinates
     fastest = jnp.abs(pick @ jax.jacfwd(problem.drift)(problem.start) @ link).max()
     first_step = 0.1 / jnp.where(fastest > 0, fastest, 1e3)
+    # Species that rise from zero cannot meet a purely relative tolerance. The floor for them stays
+    # fixed, or a species that grows without bound would end the error control of all the others.
+    scale = jnp.abs(problem.start) + first_step * jnp.abs(problem.drift(problem.start))
+    floor = 1e-12 * jnp.max(scale * moving.mask)
 
     def advance(search: _Search) -> _Search:
         levels, t, h = search.levels, search.t, search.h
@@ -116,8 +120,7 @@ def _relax(moving: Subsystem, problem: _Problem) -> _Search:
         step = rosenbrock_step(lambda _, y: problem.drift(y), linear_solver, t, levels, h)
         size = jnp.maximum(jnp.abs(levels), jnp.abs(step.end))
         peak = jnp.maximum(search.peak, size)
-        floor = 1e-6 * peak + 1e-12 * jnp.max(peak * moving.mask)
-        ratio = error_ratio(step.error, _RTOL * (size + floor))
+        ratio = error_ratio(step.error, _RTOL * (size + 1e-6 * peak + floor))
         accepted = ratio <= 1
 
         # Each test alone can be fooled: stillness by a slow mode that has not begun to move,

@@ -219,7 +219,10 @@ def _on_devices(
 ) -> Iterator[Any]:
     mesh = Mesh(np.array(jax.devices()), ("chunks",))
     stages, count = _compiled(schedule.plan, kept, mesh), jax.device_count()
-    problem = jax.device_put(problem, NamedSharding(mesh, PartitionSpec()))
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    problem = jax.tree.map(
+        lambda x: jax.make_array_from_callback(np.shape(x), everywhere, lambda _: x), problem
+    )
     for first in range(0, schedule.chunks, count):
         spans = zip(*map(schedule.span, range(first, first + count)), strict=True)
         report = lambda done, first=first: progress.update(first, float(done.sum()))  # noqa: E731
