@@ -132,7 +132,7 @@ def test_identities_on_random_networks(seed):
 
     for _ in range(10):
         (slow, full), slopes = identities(with_random_rates(wiring, rng))
-        assert slow == pytest.approx(full, rel=1e-9)
+        np.testing.assert_allclose(slow, full, rtol=1e-9)
         assert np.abs(slopes).max() > 0.1
         np.testing.assert_allclose(slopes.sum(axis=1), 0, atol=1e-9)
 
@@ -169,9 +169,9 @@ def test_no_split_is_invented_and_a_poor_one_is_reported():
     with pytest.warns(mk.MesokinWarning, match="poorly separated"):
         mk.sslna(TWO_STAGE.set(kdP=0.5), fast=["M"])
     storing = reference("enzyme_mm").set(kin=50, k1=100, km1=1e4, k3=1, EE=100, volume=1)
-    with pytest.warns(mk.MesokinWarning, match="ε2 = 0.25"):
+    with pytest.warns(mk.MesokinWarning, match=r"ε2 = 0\.25"):
         assert mk.sslna(storing, fast=["EE", "EES"]).variance["S"] == pytest.approx(200, rel=1e-3)
-    with pytest.raises(mk.SolveError, match="ε2 = 0.25"):
+    with pytest.raises(mk.SolveError, match=r"ε2 = 0\.25"):
         mk.sslna(storing)
 
 

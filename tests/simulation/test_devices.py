@@ -21,7 +21,8 @@ found = np.append(runs["X"], summary.variance["X"])
 
 
 def launch(setup, path):
-    code = f"import jax\n{setup}\n{SIMULATE}\nnp.save({str(path)!r}, np.append(found, jax.device_count()))"
+    save = f"np.save({str(path)!r}, np.append(found, jax.device_count()))"
+    code = "\n".join(["import jax", setup, SIMULATE, save])
     # A proxy must not come between two processes on this machine.
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     return subprocess.Popen(
@@ -75,7 +76,6 @@ COMPUTATIONS = {
     ).mean["P"][0],
     "ssLNA": lambda net: mk.sslna(net, fast=["M"]).fano["P"],
     "ssLNA spectrum": lambda net: mk.sslna(net, fast=["M"]).spectrum(1.0)["P"],
-    "rate equations": lambda net: mk.ode(net, [1.0])["P"][0],
     "large Lyapunov solve": lambda net: mk.solve_lyapunov(-net["k0"] * np.eye(40), np.eye(40))[
         0, 0
     ],

@@ -95,7 +95,7 @@ class _Search(NamedTuple):
 
 def _turnover(problem: _Problem, levels: Levels, jacobian: Array) -> Levels:
     """The size of the terms that cancel in each species' drift, which sets its rounding error."""
-    gross = abs(problem.kinetics.structure.stoichiometry) @ jnp.abs(problem.rates(levels))
+    gross = jnp.abs(problem.kinetics.structure.stoichiometry) @ jnp.abs(problem.rates(levels))
     return gross + jnp.abs(jacobian) @ jnp.abs(levels)
 
 
@@ -103,6 +103,10 @@ def _relax(moving: Subsystem, problem: _Problem) -> _Search:
     pick, link = moving.coordinates
     fastest = jnp.abs(pick @ jax.jacfwd(problem.drift)(problem.start) @ link).max()
     first_step = 0.1 / jnp.where(fastest > 0, fastest, 1e3)
+    # Species that rise from zero cannot meet a purely relative tolerance. The floor for them stays
+    # fixed, or a species that grows without bound would end the error control of all the others.
+    scale = jnp.abs(problem.start) + first_step * jnp.abs(problem.drift(problem.start))
+    floor = 1e-12 * jnp.max(scale * moving.mask)
 
     def advance(search: _Search) -> _Search:
         levels, t, h = search.levels, search.t, search.h
@@ -116,8 +120,7 @@ def _relax(moving: Subsystem, problem: _Problem) -> _Search:
         step = rosenbrock_step(lambda _, y: problem.drift(y), linear_solver, t, levels, h)
         size = jnp.maximum(jnp.abs(levels), jnp.abs(step.end))
         peak = jnp.maximum(search.peak, size)
-        floor = 1e-6 * peak + 1e-12 * jnp.max(peak * moving.mask)
-        ratio = error_ratio(step.error, _RTOL * (size + floor))
+        ratio = error_ratio(step.error, _RTOL * (size + 1e-6 * peak + floor))
         accepted = ratio <= 1
 
         # Each test alone can be fooled: stillness by a slow mode that has not begun to move,
@@ -158,22 +161,41 @@ def _polish(moving: Subsystem, problem: _Problem, search: _Search) -> tuple[Leve
     response = link @ inverse(reduced) @ pick
 
     # A Jacobian that is singular but for rounding would amplify that rounding without limit.
-    doubt = jnp.abs(response) @ (1e-16 * _turnover(problem, levels, jacobian))
+    turnover = _turnover(problem, levels, jacobian)
+    doubt = jnp.abs(response) @ (1e-16 * turnover)
     isolated = jnp.all(doubt <= 1e-4 * jnp.abs(levels) + _EXTINCT * search.peak.max())
     levels = jnp.where(isolated, levels - response @ problem.drift(levels), levels)
     margin = jnp.where(isolated, 0.0, 1e-9 * jnp.abs(reduced).max() + 1e-100)
     stable = is_stable(reduced - margin * jnp.eye(moving.rank))
 
-    negative = jnp.any(moving.mask & (levels < -1e-6 * search.peak - 1e-12 * search.peak.max()))
-    exploded = jnp.abs(search.levels).max() > 1e6 * jnp.abs(problem.start).max()
-    out_of_steps = search.steps >= _MOST_STEPS
     status = first_failure(
-        (negative, Status.NEGATIVE),
-        (~search.at_rest & search.runaway, Status.UNBOUNDED),
-        (~search.at_rest & out_of_steps, Status.NO_REST),
-        (~search.at_rest & exploded, Status.UNBOUNDED),
-        (~search.at_rest, Status.NOT_FINITE),
+        _why_no_rest(moving, search),
+        (
+            jnp.any(moving.mask & (levels < -1e-6 * search.peak - 1e-12 * search.peak.max())),
+            Status.NEGATIVE,
+        ),
+        (~isolated & _loses_a_flux(moving, problem, levels, turnover), Status.UNBOUNDED),
         (~stable, Status.UNSTABLE),
         (~isolated, Status.NOT_ISOLATED),
     )
     return jnp.where(moving.mask, jnp.maximum(levels, 0.0), problem.start), status
+
+
+def _why_no_rest(moving: Subsystem, search: _Search) -> Int[Array, ""]:
+    levels = jnp.where(moving.mask, search.levels, 0.0)
+    largest = jnp.abs(levels).max()
+    growing = (search.t > 0) & (largest >= (1 - 1e-6) * jnp.max(search.peak * moving.mask))
+    cause = first_failure(
+        (levels.min() < -1e-3 * largest, Status.NEGATIVE),
+        (search.runaway | growing, Status.UNBOUNDED),
+        (search.steps >= _MOST_STEPS, Status.NO_REST),
+        Status.NOT_FINITE,
+    )
+    return jnp.where(search.at_rest, Status.OK, cause)
+
+
+def _loses_a_flux(moving: Subsystem, problem: _Problem, levels: Levels, turnover: Levels) -> Array:
+    """Whether a reaction runs but vanishes in rounding, as a feed does after enough growth."""
+    stoichiometry = problem.kinetics.structure.stoichiometry[moving.members]
+    fluxes = jnp.abs(problem.rates(levels) * stoichiometry)
+    return jnp.any((fluxes > 0) & (fluxes < 1e-12 * turnover[moving.members, None]))

@@ -61,7 +61,8 @@ class Ensemble(Result, Moments):
         """The species and formulas in model units, shaped (runs, times, names)."""
         if self._log_weight is None or not is_traced(self):
             return self._values
-        return refuse_derivative(self._values, self._log_weight, _NO_PATH_DERIVATIVE)
+        values, zeros = refuse_derivative((self._values, self._log_weight), _NO_PATH_DERIVATIVE)
+        return values.like(values.array + zeros[..., None])
 
     def __getitem__(self, name: str) -> Float[Array, "runs times"]:
         return self.values[name]
@@ -121,7 +122,7 @@ class Ensemble(Result, Moments):
 
         power, square = self.expect(periodogram)
         stderr = jnp.sqrt(jnp.maximum(square - power**2, 0.0) / (self.n - 1))
-        omega = 2 * np.pi * np.fft.rfftfreq(times) / spacing
+        omega = 2 * np.pi * jnp.fft.rfftfreq(times) / spacing
         return SampleSpectrum(omega, self._values.like(power), self._values.like(stderr))
 
     def _rescaled(self, factors: Named) -> Self:

@@ -66,10 +66,9 @@ def run_concrete(
     schedule: Schedule, kept: Kept, problem: Problem, progress: Progress
 ) -> Paths | Tally:
     """All chunks, with a progress bar and a clean Ctrl-C. A failure raises."""
-    times = len(problem.ts)
-    if kept.streamed is None:
-        values = _aligned_empty((schedule.n, times, len(kept.names)))
-        firings = np.empty(schedule.n, np.int64)
+    stored = schedule.n if kept.streamed is None else 0
+    values = _aligned_empty((stored, len(problem.ts), len(kept.names)))
+    firings = np.empty(stored, np.int64)
 
     def store(chunk: int, part: Any) -> Tally | None:
         if kept.streamed is not None:
@@ -220,7 +219,10 @@ def _on_devices(
 ) -> Iterator[Any]:
     mesh = Mesh(np.array(jax.devices()), ("chunks",))
     stages, count = _compiled(schedule.plan, kept, mesh), jax.device_count()
-    problem = jax.device_put(problem, NamedSharding(mesh, PartitionSpec()))
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    problem = jax.tree.map(
+        lambda x: jax.make_array_from_callback(np.shape(x), everywhere, lambda _: x), problem
+    )
     for first in range(0, schedule.chunks, count):
         spans = zip(*map(schedule.span, range(first, first + count)), strict=True)
         report = lambda done, first=first: progress.update(first, float(done.sum()))  # noqa: E731
