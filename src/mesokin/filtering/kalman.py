@@ -38,10 +38,17 @@ class Affine(NamedTuple):
     noise: Float[Array, "outputs outputs"]
 
 
+def _as_slice(places: np.ndarray) -> slice | np.ndarray:
+    """A slice if there is one: the derivative of a gather is a scatter, which is slow."""
+    consecutive = len(places) and np.all(np.diff(places) == 1)
+    return slice(int(places[0]), int(places[-1]) + 1) if consecutive else places
+
+
 def join(x: Gaussian, y: Affine, inputs: np.ndarray, kept: slice) -> Gaussian:
     """The joint distribution of y, a function of x's `inputs`, and the `kept` part of x."""
-    cross = product(y.slope, x.covariance[inputs])
-    own = product(cross[:, inputs], y.slope.T) + y.noise
+    read = _as_slice(inputs)
+    cross = product(y.slope, x.covariance[read])
+    own = product(cross[:, read], y.slope.T) + y.noise
     own, rest = (own + own.T) / 2, x.part(kept)
     if not rest.mean.size:
         return Gaussian(y.mean, own)
@@ -81,7 +88,7 @@ def draw(x: Gaussian, sampled: Int[np.ndarray, " n"], normals: Float[Array, " n"
     if not len(sampled):
         return x
     columns, covariance = loadings(x.covariance, sampled)
-    return Gaussian(x.mean + product(columns, normals), covariance)
+    return Gaussian(x.mean + columns @ normals, covariance)
 
 
 def observe(
