@@ -31,6 +31,7 @@ from mesokin.simulation.schedule import Schedule
 
 # Compiled code cannot be interrupted, so it is given work in slices of about this many seconds.
 _SLICE = 0.1
+_EACH, _SAME = PartitionSpec("chunks"), PartitionSpec()
 
 
 @eqx.filter_jit
@@ -118,26 +119,27 @@ def _compiled(plan: Plan, kept: Kept, mesh: Mesh | None) -> tuple[Callable, Call
     """`_begin`, `_advance` and `_finish`; with a mesh, for one chunk on each of its devices."""
     begin, advance = functools.partial(_begin, plan), functools.partial(_advance, plan)
     finish = functools.partial(_finish, plan, kept)
-    if mesh is not None:
-        each, same = PartitionSpec("chunks"), PartitionSpec()
-        everywhere = functools.partial(jax.device_put, device=NamedSharding(mesh, same))
+    if mesh is None:
+        return jax.jit(begin), jax.jit(advance, donate_argnums=1), jax.jit(finish)
+    each, same = NamedSharding(mesh, _EACH), NamedSharding(mesh, _SAME)
+    # Reports and results go to every host, so that all take the same decisions.
+    advance = _sharded(mesh, advance, _EACH, _EACH, _SAME)
+    return (
+        jax.jit(_sharded(mesh, begin, _SAME, _EACH, _EACH)),
+        jax.jit(advance, donate_argnums=1, out_shardings=(each, same)),
+        jax.jit(_sharded(mesh, finish, _EACH, _EACH), out_shardings=same),
+    )
 
-        def sharded(function: Callable, *specs: PartitionSpec) -> Callable:
-            def local(*args: Any) -> Any:
-                own = (
-                    jax.tree.map(lambda x: x[0], a) if s == each else a
-                    for a, s in zip(args, specs, strict=True)
-                )
-                return jax.tree.map(lambda x: x[None], function(*own))
 
-            return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=each, check_vma=False)
+def _sharded(mesh: Mesh, function: Callable, *specs: PartitionSpec) -> Callable:
+    """`function` on every device. What differs between them has a first axis of devices."""
 
-        begin = sharded(begin, same, each, each)
-        on_each, finish_each = sharded(advance, each, each, same), sharded(finish, each, each)
-        # Reports and results go to every host, so that all take the same decisions.
-        advance = lambda *args: (lambda block, report: (block, everywhere(report)))(*on_each(*args))  # noqa: E731
-        finish = lambda *args: everywhere(finish_each(*args))  # noqa: E731
-    return jax.jit(begin), jax.jit(advance, donate_argnums=1), jax.jit(finish)
+    def local(*args: Any) -> Any:
+        pairs = zip(args, specs, strict=True)
+        own = (jax.tree.map(lambda x: x[0], arg) if spec == _EACH else arg for arg, spec in pairs)
+        return jax.tree.map(lambda x: x[None], function(*own))
+
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=_EACH, check_vma=False)
 
 
 def _work(
@@ -192,7 +194,7 @@ def _on_threads(
         try:
             if chunk:
                 compiled.wait()  # or every thread would compile the same code
-            report(np.zeros(())) if chunk else None
+                report(np.zeros(()))
             return store(chunk, _work(stages, problem, schedule.span(chunk), report))
         except BaseException as error:
             failures.append(error)
@@ -219,7 +221,7 @@ def _on_devices(
 ) -> Iterator[Any]:
     mesh = Mesh(np.array(jax.devices()), ("chunks",))
     stages, count = _compiled(schedule.plan, kept, mesh), jax.device_count()
-    everywhere = NamedSharding(mesh, PartitionSpec())
+    everywhere = NamedSharding(mesh, _SAME)
     problem = jax.tree.map(
         lambda x: jax.make_array_from_callback(np.shape(x), everywhere, lambda _: x), problem
     )
