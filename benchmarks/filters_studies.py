@@ -12,7 +12,6 @@ import numpy as np
 import optax
 from numpyro.distributions import Uniform
 from scipy import optimize
-
 from tqdm import tqdm
 
 import mesokin as mk
