@@ -19,7 +19,7 @@ KEY = jax.random.key(0)
 
 def largest_network():
     net = mk.load(data_file("large-networks/fceri_gamma2.net"))
-    runs = mk.simulate(net, np.linspace(0, 1, 11), key=KEY, n=16)
+    runs = mk.simulate(net, np.linspace(0, 0.1, 11), key=KEY, n=16)
     return f"{len(net.reactions):,} reactions, {int(runs.firings.sum()):,} firings"
 
 
@@ -46,9 +46,9 @@ def ring(reactions):
 
 
 TASKS = {
-    "fceri_gamma2: load, compile and simulate 16 runs to t = 1": largest_network,
+    "fceri_gamma2: load, compile and simulate 16 runs to t = 0.1": largest_network,
     "Ten million runs with streamed moments and a histogram": largest_ensemble,
-    **{f"A ring of {n:,} reactions": lambda n=n: ring(n) for n in (250, 1000, 4000, 16000)},
+    **{f"A ring of {n:,} reactions": lambda n=n: ring(n) for n in (250, 1000, 4000)},
 }
 
 

@@ -116,6 +116,13 @@ def test_inputs_stand_in_for_parameters_also_in_derived_ones():
             mk.Input(ts, values)
 
 
+def test_a_long_sum_of_species_with_repeats_or_other_terms():
+    names = [f"X{i}" for i in range(40)]
+    total = " + ".join([*names, "3 * X7"])
+    net = parse(f"species {' '.join(names)}; 0 => X0, {total}; 0 => X0, {total} + k; k = 0.5")
+    assert net.rates(np.arange(40.0)).tolist() == [780 + 21, 780 + 21.5]
+
+
 def test_conservation_laws_read_as_moiety_totals():
     assert mk.models.gene_feedback().conservation_laws == [
         {"G": 1, "GP": 1, "GP2": 1},

@@ -5,11 +5,15 @@ from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PyTree
 
 from mesokin.errors import unknown_name
-from mesokin.network.expression import Expr, evaluate
+from mesokin.network.expression import Call, Expr, evaluate
 from mesokin.network.functions import Function
+from mesokin.network.named import Named
+
+_MOST_TERMS = 16
 
 
 class Scope(Mapping[str, Any]):
@@ -35,7 +39,26 @@ class Scope(Mapping[str, Any]):
 
     def value(self, rate: Expr | Function) -> Any:
         """The value of an expression or a rate function."""
-        return rate(self) if isinstance(rate, Function) else evaluate(rate, self, self._xp)
+        if isinstance(rate, Function):
+            return rate(self)
+        total = self._long_sum(rate)
+        return evaluate(rate, self, self._xp) if total is None else total
+
+    def _long_sum(self, expr: Expr) -> Any:
+        """A long weighted sum of one array's entries, as a single product; otherwise None.
+
+        The observables of rule-based models have thousands of terms, too many to compile singly.
+        """
+        if not (isinstance(expr, Call) and expr.op == "+" and len(expr.args) > _MOST_TERMS):
+            return None
+        terms = list(map(_weighted_name, expr.args))
+        holders = [next((s for s in self._sources if name in s), None) for _, name in terms]
+        source = holders[0]
+        if not isinstance(source, Named) or any(holder is not source for holder in holders):
+            return None
+        weights = np.zeros(len(source))
+        np.add.at(weights, [source.position(name) for _, name in terms], [w for w, _ in terms])
+        return source.array @ weights
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._known:
@@ -55,3 +78,13 @@ class Scope(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def _weighted_name(term: Expr) -> tuple[float, str]:
+    """The weight and name of a term such as `2 * A`. Any other kind of term gets no name."""
+    match term:
+        case str():
+            return 1.0, term
+        case Call("*", (float(weight), str(name))):
+            return weight, name
+    return 0.0, ""
