@@ -35,6 +35,7 @@ def test_robertson_keeps_its_total_and_matches_published_values():
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_random_networks_agree_with_scipy(seed):
     net, ts = random_network(seed), np.linspace(0, 5, 11)
     drift = jax.jit(lambda t, x: net.stoichiometry @ net.rates(x))
@@ -48,6 +49,7 @@ def test_the_derivative_by_an_exponent_is_finite_at_base_zero():
     assert (value, gradient.parameters["n"]) == pytest.approx((0.214602, -0.065284), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_failed_solve_raises_or_is_nan_beside_good_members():
     net = parse("2 X -> 3 X, k; k = 1; X = 1")
     with pytest.raises(mk.SolveError, match="blow up"):
@@ -99,6 +101,7 @@ def test_brief_pulses_are_never_stepped_over():
     np.testing.assert_allclose(mk.ode(net, [100.0]).values.array[0], expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_pulse_in_a_rate_function_is_not_stepped_over():
     law = lambda v: jnp.where(jnp.abs(v["t"] - 7) < 1e-4, 1e4, 0.0)  # noqa: E731
     assert mk.ode(mk.Network([mk.Reaction("0", "X", law=law)]), [100.0])["X"][0] == pytest.approx(2)
@@ -122,6 +125,7 @@ def test_a_timed_event_shows_at_its_own_time_and_may_come_at_the_start():
     )
 
 
+@pytest.mark.slow
 def test_the_gradient_through_an_event_that_resets_its_own_trigger():
     net = parse("0 -> X, k; X -> 0, 1; species C; when X >= H: X = 0, C = C + 1; k = 10; H = 5")
 

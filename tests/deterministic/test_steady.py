@@ -82,6 +82,7 @@ def test_accumulating_species_are_left_out_with_the_reason():
         rest["P"]
 
 
+@pytest.mark.slow
 def test_implicit_derivatives_to_third_order_by_a_rate_and_a_total():
     net = parse("2 A <-> B, k, 1; k = 2; A = 3")
 

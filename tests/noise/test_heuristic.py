@@ -43,6 +43,7 @@ def test_fractional_jumps_are_refused():
         mk.heuristic_network(parse("0 -> S, 1; S <-> 2 F, 1, 100; F -> 0, 1"), fast=["F"])
 
 
+@pytest.mark.slow
 def test_whether_a_reduced_master_equation_exists():
     bursts = reference("two_stage")
     assert mk.has_reduced_master_equation(bursts, fast=["M"])

@@ -210,6 +210,7 @@ def test_a_failed_member_of_a_sweep_is_nan_in_value_and_gradient():
     assert np.isfinite([values, slopes]).tolist() == [[True, False, False]] * 2
 
 
+@pytest.mark.slow
 def test_second_derivatives():
     curvature = jax.hessian(lambda k: mk.lna(TWO_STAGE.set(kdM=k)).fano["P"])(1.0)
     assert curvature == pytest.approx(2 * 10 / 1.01**3)

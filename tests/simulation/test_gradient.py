@@ -18,6 +18,7 @@ def slopes(f, net):
     )
 
 
+@pytest.mark.slow
 def test_mean_and_fano_factor_of_a_linear_network():
     net = parse("0 -> M, 2; M -> 0, 1; M -> M + P, k; P -> 0, 0.5; k = 3")
 
@@ -75,6 +76,7 @@ def test_what_has_no_derivative_is_nan_and_spoils_nothing_else(transform):
     assert np.isnan([gradient.parameters["off"], gradient.initial["Y"], gradient.volume]).all()
 
 
+@pytest.mark.slow
 def test_derivatives_that_would_be_wrong_are_refused():
     def runs(k):
         return mk.simulate(BIRTH.set(k=k), [2.0], key=KEY, n=4)

@@ -9,7 +9,10 @@ from helpers import KEY, assert_distributed, assert_moments, parse, poisson
 import mesokin as mk
 
 N = 20_000
-METHODS = [pytest.param(mk.Exact(), id="direct"), pytest.param(mk.Exact(sparse=True), id="sparse")]
+METHODS = [
+    pytest.param(mk.Exact(), id="direct"),
+    pytest.param(mk.Exact(sparse=True), id="sparse", marks=pytest.mark.slow),
+]
 
 
 def test_a_rate_in_time_gives_the_same_runs_on_any_grid():

@@ -42,6 +42,7 @@ def test_standard_errors_match_the_scatter_between_ensembles():
         assert_within(stderr["P"].mean(axis=0), scatter / np.sqrt(2 * 400), scatter)
 
 
+@pytest.mark.slow
 def test_stationary_statistics_spectrum_and_use_as_a_start():
     noise, runs = mk.lna(NET), mk.stationary(NET, key=KEY, n=1024)
     for statistic, stderr in runs.stderr._asdict().items():
@@ -61,6 +62,7 @@ def test_stationary_statistics_spectrum_and_use_as_a_start():
     assert_distributed(resumed["M"][:, 0], poisson(8))
 
 
+@pytest.mark.slow
 def test_too_short_a_burn_in_is_reported():
     with pytest.warns(mk.MesokinWarning, match="have not settled"):
         mk.stationary(NET, key=KEY, n=1024, timing=(0.0, 5.0))

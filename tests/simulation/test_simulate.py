@@ -130,6 +130,7 @@ def test_a_rare_reaction_beside_a_fast_one():
 
 
 @pytest.mark.parametrize("size", [70, 200])
+@pytest.mark.slow
 def test_a_long_chain_in_either_layout(size):
     net = parse("\n".join(f"X{i} -> X{i + 1}, 1" for i in range(size)), initial={"X0": 50})
     runs = mk.simulate(net, [size - 10.0], key=KEY, n=600)

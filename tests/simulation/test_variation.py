@@ -41,6 +41,7 @@ def test_an_invalid_draw_fails_the_ensemble():
         mk.simulate(NET, [0.0, 1.0], key=KEY, n=4000, vary={"k": np.linspace(1, -1e-9, 4000)})
 
 
+@pytest.mark.slow
 def test_a_gaussian_start_keeps_its_moments_and_whole_totals():
     net = parse("2 A <-> B, 1, 2; B <-> C, 1, 3; A = 3; volume = 200")
     noise = mk.lna(net)
