@@ -75,12 +75,11 @@ def _integrate(problem: Problem, rtol: float, atol: Any, max_steps: Any) -> Any:
 
 @_integrate.def_jvp
 def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
-    problem: Problem
     problem, rtol, atol, max_steps = primals
     stepper = Stepper(rtol, atol, probing=True)
     max_steps = -(-(max_steps or _MAX_DIFFERENTIATED_STEPS) // _BLOCK) * _BLOCK
-    fixed: Problem = lax.stop_gradient(problem)
-    (states, _), status, step_ends = _solve(*fixed, stepper, max_steps)
+    flow, start, ts, resume = lax.stop_gradient(problem)
+    (states, _), status, step_ends = _solve(flow, start, ts, resume, stepper, max_steps)
     step_ends = jnp.where(status == Status.OK, step_ends, jnp.inf)
 
     def replay(problem: Problem) -> Outputs:
