@@ -58,14 +58,14 @@ class Data(eqx.Module):
             )
         if not all(shape):
             raise ModelError("the data have no rows")
-        if individuals is not None and (len(shape) == 1 or len(individuals) != shape[0]):
+        if individuals is not None and (len(individuals),) != shape[:-1]:
             raise ModelError(f"{len(individuals)} individuals do not fit columns of shape {shape}")
         if not is_traced(times):
             _check_times(np.asarray(times))
         self.ts = jnp.asarray((jnp if is_traced(ts) else np).broadcast_to(times, shape))
         absent = values.absent if isinstance(values, Named) else ()
         self.values = Named(tuple(values), jnp.asarray(xp.stack(columns, -1)), absent)
-        labels = range(shape[0]) if individuals is None else individuals
+        labels = range(len(self.ts)) if individuals is None else individuals
         self.individuals = tuple(labels) if len(shape) == 2 else None
         self.replicates = replicates
 

@@ -177,7 +177,7 @@ class SlowDynamics(NetworkDynamics):
         return self.reduction.linearise(self.kinetics, _not_negative(settled), t)
 
     def drift(self, x: State, t: Array) -> State:
-        return ~self.reduction.fast.mask * super().drift(self.settle(x, t), t)
+        return super().drift(self.settle(x, t), t) * ~self.reduction.fast.mask
 
     def diffusion(self, x: State, t: Array) -> Covariance:
         local = self.linearise(self.settle(x, t), t)

@@ -140,7 +140,7 @@ def _take_in(
     slope, residual = reading.slope * present[:, None], (y - reading.mean) * present
     precision = inverse(slope @ own @ slope.T + reading.noise + jnp.diag(1.0 - present))
     pull = slope.T @ precision
-    kept = np.eye(system.size) - own @ pull @ slope
+    kept = jnp.eye(system.size) - own @ pull @ slope
     shift = own @ pull @ residual - (posterior.mean - whole.mean)
     update = _Update(posterior.mean, kept, shift, Twist(whole.mean, pull @ residual, pull @ slope))
     return (posterior, kept @ own), update

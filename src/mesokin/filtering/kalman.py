@@ -78,7 +78,7 @@ def loadings(
     def one(covariance: Array, j: Array) -> tuple[Array, Array]:
         return _pin(covariance, j, covariance[j, j] <= floor[j])[:2]
 
-    rest, columns = lax.scan(one, covariance, sampled)
+    rest, columns = lax.scan(one, covariance, jnp.asarray(sampled))
     free = ~np.isin(np.arange(len(covariance)), sampled)
     return columns.T, rest * np.outer(free, free)
 

@@ -104,7 +104,7 @@ class Observation(eqx.Module):
                 spread = f"{name}_{option}" if option else 0.0
             else:
                 spread = as_expression(spread)
-            signal = signals[name]
+            signal: Any = signals[name]
             signal = signal if callable(signal) else as_expression(signal)
             channels.append(Channel(name, signal, kinds[name], spread))
         self.channels = tuple(channels)
@@ -179,7 +179,9 @@ def _for_each(given: Any, names: list[str], kind: str = "observable") -> dict[st
 
 def _checked(channels: tuple[Channel, ...], values: Mapping[str, Any]) -> Named:
     for name, value in values.items():
-        if not isinstance(value, numbers.Real | np.ndarray | jax.Array) or np.ndim(value):
+        if not isinstance(value, numbers.Real | np.ndarray | jax.Array) or getattr(
+            value, "ndim", 0
+        ):
             raise ModelError(
                 f"{name} must be one number, not {value!r}: put values that differ from point to "
                 "point in a column of the data"

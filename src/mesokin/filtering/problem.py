@@ -120,7 +120,9 @@ def data_faults(problem: Problem) -> list[tuple[Any, str]]:
     ts, table = xp.asarray(data.ts), xp.asarray(data.values.array)
     columns = {name: table[..., i] for i, name in enumerate(data.columns)}
     gaps = xp.diff(ts, axis=-1, prepend=-np.inf)
-    faults = [((ts < 0) | (gaps < 0), "the times must not be negative or out of order")]
+    faults: list[tuple[Any, str]] = [
+        ((ts < 0) | (gaps < 0), "the times must not be negative or out of order")
+    ]
     if not data.replicates:
         cause = (
             "a time is repeated: if the rows are different cells, name their column with cell= in "

@@ -149,7 +149,7 @@ def _flow(
 ) -> _Flow:
     """By a series over a short span, which is then doubled."""
     span = h * 0.5**doublings
-    z1, identity = span * jacobian, np.eye(len(b))
+    z1, identity = span * jacobian, jnp.eye(len(b))
     z2 = product(z1, z1)
     z3 = product(z2, z1)
     phi1, phi2 = identity + z1 / 2 + z2 / 6 + z3 / 24, identity / 2 + z1 / 6 + z2 / 24
@@ -178,4 +178,4 @@ def _exponential(system: System, z: Point, t: Array, h: Array, doublings: int | 
     # The two linearisations err in the ratio 4 : 1, so extrapolation gains the mean an order.
     mean = z + (4 * whole.shift - _doubled(half).shift) / 3
     assert whole.noise is not None
-    return Affine(mean, np.eye(len(z)) + whole.excess, whole.noise)
+    return Affine(mean, jnp.eye(len(z)) + whole.excess, whole.noise)

@@ -149,7 +149,7 @@ def sweep(plan: Plan, problem: Problem, stepper: Stepper) -> Sweep:
         parts = lax.map(lambda course: individual(None, course)[1], courses)
     else:
         parts = jax.vmap(lambda course: individual(None, course)[1])(courses)
-    return Sweep(courses, *parts)
+    return Sweep._make((courses, *parts))
 
 
 def sweep_visibly(plan: Plan, problem: Problem, stepper: Stepper) -> Sweep:

@@ -195,7 +195,7 @@ def _by_individual(
     """The individuals in order of appearance, and a padded row of times and values for each."""
     if (unlabelled := labels.isna().to_numpy().any(axis=1)).any():
         raise ModelError(
-            f"line {labels.index[unlabelled][0]}: {listing(labels.columns)} is missing"
+            f"line {labels.index[int(np.argmax(unlabelled))]}: {listing(labels.columns)} is missing"
         )
     keys = [tuple(map(_label, row)) for row in labels.to_numpy(object)]
     numbers = {key: i for i, key in enumerate(dict.fromkeys(keys))}
