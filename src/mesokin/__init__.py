@@ -10,8 +10,10 @@ if "JAX_ENABLE_X64" not in os.environ:
 from mesokin import models
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.steady import steady_state
-from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, UnknownNameError
+from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, TooLargeError, UnknownNameError, UnreliableError
 from mesokin.formats.load import load
+from mesokin.master.equation import master_equation
+from mesokin.master.result import Distribution
 from mesokin.network.event import Event
 from mesokin.network.input import Input
 from mesokin.network.network import Network
@@ -33,6 +35,7 @@ from mesokin.simulation.stationary import stationary, stationary_timing
 from mesokin.simulation.trajectory import trajectory
 
 __all__ = [
+    "Distribution",
     "Ensemble",
     "Event",
     "Exact",
@@ -49,13 +52,16 @@ __all__ = [
     "SolveError",
     "Status",
     "Streamed",
+    "TooLargeError",
     "UnknownNameError",
+    "UnreliableError",
     "first_passage",
     "has_reduced_master_equation",
     "heuristic_network",
     "hlna",
     "lna",
     "load",
+    "master_equation",
     "models",
     "noise_report",
     "ode",

@@ -16,6 +16,18 @@ class SolveError(MesokinError, RuntimeError):
     """A method failed on these values. Under a transform it gives NaN and a status instead."""
 
 
+class TooLargeError(ModelError):
+    """The master equation needs more states or more work than its limits allow."""
+
+
+class UnreliableError(SolveError):
+    """An estimate failed its diagnostics, which `diagnostics` holds."""
+
+    def __init__(self, message: str, diagnostics: object = None) -> None:
+        super().__init__(message)
+        self.diagnostics = diagnostics
+
+
 class UnknownNameError(ModelError, KeyError):
     """A name is not in the network or result."""
 

@@ -33,6 +33,10 @@ class Status(enum.IntEnum):
     ENDLESS_EVENTS = enum.auto()
     NO_MOLECULES = enum.auto()
     NO_LOGARITHM = enum.auto()
+    TRUNCATED = enum.auto()
+    SEVERAL_FATES = enum.auto()
+    NEGATIVE_BIAS = enum.auto()
+    UNRELIABLE = enum.auto()
 
     @property
     def message(self) -> str:
@@ -95,6 +99,22 @@ _MESSAGES = {
     ),
     Status.NO_LOGARITHM: (
         "the statistic is zero or not finite, so d ln f / d ln k is undefined: use jax.grad"
+    ),
+    Status.TRUNCATED: (
+        "the states that were passed in do not suffice for these values, so the error bound is "
+        "above the tolerance: choose them again, at values that spread at least as far"
+    ),
+    Status.SEVERAL_FATES: (
+        "the network can end in more than one closed set of states, so it has no single "
+        "stationary distribution: pass ts for a time course"
+    ),
+    Status.NEGATIVE_BIAS: (
+        'the guide asked for a negative rate, which repair="rescale" cannot turn into a valid '
+        'process: use repair="reset", or no method at all'
+    ),
+    Status.UNRELIABLE: (
+        "the estimate failed its diagnostics: raise the budget or, if you chose a method, "
+        "leave the choice to rare_event"
     ),
     Status.ENDLESS_EVENTS: "events keep triggering each other at one instant",
 }

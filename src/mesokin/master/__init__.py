@@ -1,0 +1,1 @@
+"""The chemical master equation, by finite state projection."""

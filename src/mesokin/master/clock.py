@@ -1,0 +1,140 @@
+"""The times at which a solution with time-dependent rates must stop: knots, switches and a mesh."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.errors import TooLargeError
+from mesokin.master.states import ALTERNATIVES
+from mesokin.network.expression import COMPARISONS, Call, Expr, call, walk
+from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.structure import Structure
+from mesokin.numerics.interval import hides_detail, next_jump
+
+_MOST_TIMES = 4096
+_SAMPLES = np.linspace(1e-9, 1 - 1e-9, 5)
+
+
+def is_stepwise(kinetics: Kinetics) -> bool:
+    """Whether the rates are constant between the knots of the inputs."""
+    inputs = kinetics.inputs
+    return all(name in inputs and inputs[name].kind == "step" for name in kinetics.structure.clocks)
+
+
+@functools.lru_cache(maxsize=128)
+def _switches(structure: Structure) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+    """What the clock alone can make jump inside the rates, and the smooth value behind each."""
+    rates = [structure.rates[j] for j in structure.varying]
+    read = structure.reads(rates)
+    exprs = [*rates, *(expr for name, expr in structure.running.items() if name in read)]
+    found: dict[Expr, Expr] = {}
+    for part in (part for expr in exprs if not callable(expr) for part in walk(expr)):
+        if not isinstance(part, Call):
+            continue
+        names = structure.reads([part])
+        if names.isdisjoint(structure.clocks) or not names.isdisjoint(structure.species):
+            continue
+        if part.op in COMPARISONS:
+            found[part] = call("-", *part.args)
+        elif part.op in ("floor", "ceil"):
+            found[part] = part.args[0]
+        elif part.op == "mod":
+            found[call("floor", call("/", *part.args))] = call("/", *part.args)
+    # Inner switches first: where one makes an outer one jump, it is the cause.
+    return tuple(found)[::-1], tuple(found.values())[::-1]
+
+
+def _values(exprs: tuple[Expr, ...], kinetics: Kinetics, t: Array) -> Float[Array, " exprs"]:
+    return stack_values(exprs, kinetics.scope(kinetics.initial, t))
+
+
+def switch_times(kinetics: Kinetics, end: Array, count: int) -> Float[Array, " count"]:
+    """The first `count` times at which a rate law jumps; infinity for those after `end`."""
+    outcomes, causes = _switches(kinetics.structure)
+    if not outcomes or not count:
+        return jnp.zeros(0)
+    frozen, end = lax.stop_gradient((kinetics, end))
+    outcome = functools.partial(_values, outcomes, frozen)
+
+    def find(t: Array, _: None) -> tuple[Array, Array]:
+        return (next_jump(outcome, jnp.minimum(t, end), end),) * 2
+
+    def with_derivative(found: Array) -> Array:
+        # By the implicit function theorem, or the time of a switch would have a gradient of zero.
+        t = jnp.minimum(found, end)
+        flips = outcome(t) != outcome(t * (1 - 1e-12))
+        speeds = jax.jvp(functools.partial(_values, causes, frozen), (t,), (jnp.ones(()),))[1]
+        which = jnp.argmax(flips & (speeds != 0))
+        cause, speed = _values(causes, kinetics, t)[which], speeds[which]
+        moves = flips[which] & (speed != 0)
+        return found - moves * (cause - lax.stop_gradient(cause)) / jnp.where(moves, speed, 1.0)
+
+    return jax.vmap(with_derivative)(lax.scan(find, jnp.zeros(()), length=count)[1])
+
+
+def stops(
+    kinetics: Kinetics, ts: Float[Array, " times"], mesh: Float[Array, " mesh"], switches: int
+) -> tuple[Float[Array, " stops"], Int[Array, " times"], Bool[Array, ""]]:
+    """All stops in order from 0, where the outputs stand, and whether a switch may be missing."""
+    end, clocks = lax.stop_gradient(ts[-1]), kinetics.structure.clocks
+    jumps = switch_times(kinetics, end, switches)
+    knots = [course.ts for name, course in kinetics.inputs.items() if name in clocks]
+    extra = jnp.concatenate([jnp.zeros(1), *knots, jumps, mesh])
+    extra = jnp.where(extra < 0, 0.0, jnp.where(extra > end, end, extra))
+    # A stable sort puts a knot before an output at the same time, which its derivative needs.
+    times = jnp.concatenate([extra, ts])
+    order = jnp.argsort(lax.stop_gradient(times), stable=True)
+    return times[order], jnp.argsort(order)[len(extra) :], jnp.any(jumps[-1:] < end)
+
+
+def too_coarse(
+    kinetics: Kinetics, counts: Float[Array, " species"], start: Array, end: Array
+) -> Bool[Array, ""]:
+    """Whether a rate may have a brief pulse between two stops that a few samples would miss."""
+    if "t" not in kinetics.structure.clocks:
+        return jnp.array(False)
+    kinetics, counts, start, end = lax.stop_gradient((kinetics, counts, start, end))
+    structure, values = kinetics.structure, counts / kinetics.molecules_per_unit
+    timed = [rate for rate in structure.rates if "t" in structure.reads([rate])]
+
+    def laws(t: Array) -> Array:
+        pieces = {name: u.piece_at((start + end) / 2)(t) for name, u in kinetics.inputs.items()}
+        return stack_values(timed, kinetics.scope(values, t, pieces))
+
+    return hides_detail(laws, start + (end - start) * _SAMPLES) & (end - start > 1e-6 * end)
+
+
+def choose_stops(
+    kinetics: Kinetics, counts: Float[np.ndarray, " species"], ts: Float[np.ndarray, " times"]
+) -> tuple[Float[np.ndarray, " mesh"], int]:
+    """The mesh and the room for switches that these values need."""
+    if is_stepwise(kinetics):
+        return np.zeros(0), 0
+    switches = 4
+    while (found := _stops(kinetics, ts, np.zeros(0), switches))[2]:
+        switches = _within_limit(4 * switches)
+    times, mesh = np.unique(found[0]), []
+    pending = list(zip(times[:-1], times[1:], strict=True))
+    while pending:
+        start, end = pending.pop()
+        if _too_coarse(kinetics, counts, start, end):
+            mesh.append((start + end) / 2)
+            pending += [(start, mesh[-1]), (mesh[-1], end)]
+            _within_limit(len(mesh))
+    return np.array(mesh), switches
+
+
+_stops = jax.jit(stops, static_argnums=3)
+_too_coarse = jax.jit(too_coarse)
+
+
+def _within_limit(count: int) -> int:
+    if count > _MOST_TIMES:
+        raise TooLargeError(
+            f"the rates switch or turn more than {_MOST_TIMES:,} times: {ALTERNATIVES}"
+        )
+    return count

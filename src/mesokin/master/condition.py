@@ -1,0 +1,55 @@
+"""Conditions on species, read at many states at once."""
+
+from types import ModuleType
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from mesokin.errors import ModelError, unknown_name
+from mesokin.network.expression import Expr, holds, is_condition, names_in
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
+from mesokin.network.scope import Scope
+from mesokin.network.structure import Structure
+from mesokin.network.syntax import as_expression, format_expression
+
+
+def as_condition(structure: Structure, text: Expr) -> Expr:
+    """A checked condition that reads species and does not read the clock."""
+    if not isinstance(text, str | tuple):
+        raise ModelError(f'a condition is text such as "P >= 80", not {text!r}')
+    condition = as_expression(text)
+    shown = repr(format_expression(condition))
+    if not is_condition(condition):
+        raise ModelError(f'{shown} is not a condition: write one such as "P >= 80"')
+    known = {*structure.species, *structure.constants, *structure.running, *structure.inputs}
+    for name in names_in(condition):
+        if name not in {*known, "t", "volume"}:
+            raise unknown_name(name, known)
+    read = structure.reads([condition])
+    if not read.isdisjoint({"t", *structure.inputs}):
+        raise ModelError(f"{shown} depends on time: the condition must be one on species alone")
+    if read.isdisjoint(structure.species):
+        raise ModelError(f"{shown} names no species")
+    return condition
+
+
+def scope_at(kinetics: Kinetics, counts: Float[Any, "*states species"], xp: ModuleType) -> Scope:
+    """All names at these molecule counts. With NumPy, `kinetics` must be on the host."""
+    structure = kinetics.structure
+    species = Named(structure.species, counts / kinetics.molecules_per_unit)
+    sources = (species, {"volume": kinetics.volume}, kinetics.constants)
+    return Scope(sources, structure.running, xp=xp)
+
+
+def satisfied(
+    condition: Expr | None,
+    kinetics: Kinetics,
+    counts: Float[Any, "*states species"],
+    xp: ModuleType = jnp,
+) -> Bool[Array, "*states"]:
+    """Where the condition holds. None holds nowhere."""
+    if condition is None:
+        return xp.zeros(counts.shape[:-1], bool)
+    return holds(condition, scope_at(kinetics, counts, xp), xp)

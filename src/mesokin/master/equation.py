@@ -1,0 +1,202 @@
+"""The chemical master equation."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from mesokin.errors import ModelError, listing, unknown_name
+from mesokin.master.condition import as_condition
+from mesokin.master.generator import Chain, arrivals, inflow
+from mesokin.master.initial import without_derivative
+from mesokin.master.moves import moves_of
+from mesokin.master.projection import Goal, Projection, Task, project, solve
+from mesokin.master.result import Distribution
+from mesokin.master.states import States
+from mesokin.network.expression import Expr
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.network.requirements import (
+    as_count,
+    as_times,
+    require_autonomous,
+    require_network,
+    require_separate_directions,
+)
+from mesokin.network.structure import Structure
+from mesokin.network.subsystem import lasting
+from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.results.start import Start, as_arrays
+from mesokin.results.status import blank_unless_ok
+from mesokin.results.units import Units
+
+
+def master_equation(
+    net: Network,
+    ts: ArrayLike | None = None,
+    *,
+    start: Start = None,
+    until: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    tol: float = 1e-8,
+    states: States | None = None,
+    max_states: int = Goal._field_defaults["most_states"],
+) -> Distribution:
+    """The exact distribution of the molecule counts at the times `ts`, or the stationary one.
+
+    ```python
+    master_equation(net, ts).marginal("P")
+    master_equation(net, ts, until="P >= 80").passed
+    ```
+
+    Args:
+        net: The network. Its initial values are rounded to whole molecules.
+        ts: The output times.
+        start: Where to start, if not from the initial values.
+        until: A condition on species at which paths stop, for the first-passage distribution.
+        keep: The species and formulas of interest. What cannot influence them is left out.
+        tol: The largest error bound to accept. Where it is cheap, the truncation goes on to 1e-30.
+        states: The `states` of an earlier result, which `jit` and `vmap` need.
+        max_states: The most states to try.
+    """
+    require_network(net)
+    if not (isinstance(tol, numbers.Real) and 1e-280 <= tol < 1):  # pyright: ignore[reportOperatorIssue]
+        raise ModelError(f"tol must be a number from 1e-280 to below 1, not {tol!r}")
+    condition = None if until is None else as_condition(net.structure, until)
+    watched = _watched(net.structure, keep, stationary=ts is None)
+    task = pose(net, ts, start, condition, watched)
+    goal = Goal(float(tol), most_states=as_count(max_states, "max_states"))
+    states, found = solve_or_project(task, goal, states, "states=result.states")
+    return dataclasses.replace(_describe(task, found), states=states).checked()
+
+
+def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary: bool) -> Sequence:
+    if keep is None:
+        names = lasting(structure) if stationary else structure.species
+        if not names:
+            raise ModelError("every species only accumulates, so none is stationary: pass ts")
+        return names
+    names = [keep] if isinstance(keep, str) else list(keep)
+    for name in names:
+        if name not in structure.outputs:
+            raise unknown_name(name, structure.outputs, "species or formula")
+    if structure.reads(names).isdisjoint(structure.species):
+        raise ModelError("keep must name at least one species")
+    return names
+
+
+def pose(
+    net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
+) -> Task:
+    """The checked arguments of a master equation."""
+    structure = net.structure
+    require_separate_directions(structure)
+    if ts is None:
+        require_autonomous(structure)
+        if until is not None:
+            raise ModelError("a first passage is a time course: pass ts with until")
+    if structure.events:
+        raise ModelError(
+            f"the master equation does not take events such as `{structure.events[0]}`: "
+            "write a change of rate as an Input or with piecewise, or use simulate"
+        )
+    moves = moves_of(structure, [*watched, *structure.reads([] if until is None else [until])])
+    times = None if ts is None else as_times(ts)
+    return Task(_kinetics(net), times, as_arrays(start), moves, until)
+
+
+_kinetics = jax.jit(Network.kinetics)
+
+
+def solve_or_project(
+    task: Task,
+    goal: Goal,
+    states: States | None,
+    option: str,
+    toward: Float[np.ndarray, " species"] | None = None,
+) -> tuple[States, Projection]:
+    """Solve on the `states` given or, if the values are known, on those that they need."""
+    if states is not None:
+        _require_match(task, states)
+        return states, solve(task, states, goal, differentiable=True)
+    known = concrete(task)
+    if known is None:
+        raise ModelError(
+            "the states depend on the values, which jit and vmap hide: "
+            f"solve once outside them and pass {option}"
+        )
+    states, found = project(known, goal, toward)
+    return states, solve(task, states, goal, differentiable=True) if is_traced(task) else found
+
+
+def _require_match(task: Task, states: States) -> None:
+    if not isinstance(states, States):
+        raise ModelError(f"states must be those of an earlier result, not {type(states).__name__}")
+    differences = {
+        "another network": states.structure != task.kinetics.structure,
+        "another condition": states.until != task.until,
+        "a stationary solve" if states.stationary else "a time course": (
+            states.stationary != (task.ts is None)
+        ),
+        "another keep": not np.array_equal(states.moves.known, task.moves.known),
+    }
+    if found := [what for what, differs in differences.items() if differs]:
+        raise ModelError(f"these states were chosen for {listing(found[:2])}: choose them again")
+
+
+@jax.jit
+def _describe(task: Task, found: Projection) -> Distribution:
+    chain, kinetics, structure = found.chain, task.kinetics, task.kinetics.structure
+    left_out = {name for name, known in zip(structure.species, task.moves.known, strict=True) if not known}
+    names = [name for name in structure.outputs if left_out.isdisjoint(structure.reads([name]))]
+    reason = "was left out: it is not needed for keep, or it only accumulates and ts is not given"
+    absent = tuple((name, reason) for name in structure.outputs if name not in names)
+    ts = jnp.zeros(1) if task.ts is None else task.ts
+    p = blank_unless_ok(found.solved.probabilities, found.status)
+    rows = lax.map(lambda row: _statistics(chain, names, task.until, *row), (ts, p))
+    p, mean, variance, passed, passing = (x[0] if task.ts is None else x for x in (p, *rows))
+    return Distribution(
+        ts=task.ts,
+        probabilities=p,
+        error_bound=found.error.max(),
+        units=Units.of(kinetics, names),
+        status=found.status,
+        _mean=Named(names, mean, absent),
+        _variance=Named(names, variance, absent),
+        _counts=chain.counts,
+        _passed=passed,
+        _passing=passing,
+        _kinetics=kinetics,
+        states=None,  # pyright: ignore[reportArgumentType]
+    )
+
+
+def _statistics(
+    chain: Chain, names: list[str], until: Expr | None, t: Array, p: Float[Array, " states"]
+) -> tuple[Array, Array, Array, Array]:
+    """The means, the variances, the probability of having passed and its rate, at one time."""
+    kinetics, graph = chain.kinetics, chain.graph
+    values = jax.vmap(lambda counts: kinetics.read(names, counts / kinetics.volume, t))(chain.counts)
+    # A formula may be undefined at a state that is never visited.
+    values = jnp.where((p == 0)[:, None] & ~jnp.isfinite(values), 0.0, values)
+    mean = p @ values
+    variance = p @ (values - mean) ** 2
+    if until is None:
+        return mean, variance, jnp.zeros(()), jnp.zeros(())
+    arriving = inflow(graph, arrivals(graph, chain.rates(t).values), p)
+    factor = threshold_factor(kinetics, until)
+    return tuple(x * factor for x in (mean, variance, p @ chain.passed, arriving @ chain.passed))
+
+
+def threshold_factor(kinetics: Kinetics, until: Expr) -> Float[Array, ""]:
+    """1, with NaN for its derivative by what the condition reads, which moves it in whole steps."""
+    read = kinetics.structure.reads([until])
+    constants = [kinetics.constants[name] for name in kinetics.constants if name in read]
+    unknown = without_derivative(jnp.array([kinetics.volume, *constants])).sum()
+    return 1 + (unknown - lax.stop_gradient(unknown))

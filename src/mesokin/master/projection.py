@@ -1,0 +1,265 @@
+"""Finite state projection: solve on a set of states, and widen it until the error is small."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mesokin.errors import SolveError, TooLargeError
+from mesokin.master import clock, initial
+from mesokin.master.box import Box, mean_path
+from mesokin.master.condition import satisfied
+from mesokin.master.generator import Chain
+from mesokin.master.moves import Moves
+from mesokin.master.states import ALTERNATIVES, Graph, States, adjacency, explore, reachable
+from mesokin.master.stationary import choose_anchor, narrowed, solve_stationary
+from mesokin.master.transient import Solved, Stepping, solve_transient
+from mesokin.master.uniformisation import terms_needed
+from mesokin.network.expression import Expr
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.requirements import times_valid
+from mesokin.results.start import Start
+from mesokin.results.status import Status, first_failure
+
+# While a solve takes less work than this, the truncation is pushed down to the deep bound.
+_CHEAP_WORK = 2e7
+_DEEP_BOUND = 1e-30
+# Rates can grow this many times over before a series outgrows the room kept under a transform.
+_HEADROOM = 16
+_MOST_STORED = 2e8
+_MOST_SUBSTEPS = 2**16
+_UNDERFLOW = 1e-290
+# Starting probabilities add up to 1 only this closely.
+_ROUNDING = 1e-11
+
+
+class Task(eqx.Module):
+    """A master equation as the user posed it. Without `ts` it is stationary."""
+
+    kinetics: Kinetics
+    ts: Float[Array, " times"] | None
+    start: Start
+    moves: Moves = eqx.field(static=True)
+    until: Expr | None = eqx.field(static=True)
+
+
+class Goal(NamedTuple):
+    """When a solution is good enough, and when to give up.
+
+    Attributes:
+        relative: Whether `tol` is a fraction of the probability of having passed by the last time.
+        most_work: The most multiplications in one solve.
+    """
+
+    tol: float
+    relative: bool = False
+    most_states: int = 2_000_000
+    most_work: float = 5e10
+
+
+class Projection(NamedTuple):
+    """A solution with its error bound at each time."""
+
+    chain: Chain
+    solved: Solved
+    error: Float[Array, " times"]
+    status: Int[Array, ""]
+
+
+def solve(task: Task, states: States, goal: Goal, *, differentiable: bool) -> Projection:
+    """The solution on these states. Its status says whether they sufficed."""
+    chain = _chain(task, states.graph)
+    if task.ts is None:
+        solved, trapped = solve_stationary(chain, np.int64(states.anchor), states.bandwidth)
+    else:
+        substeps = states.substeps if differentiable else np.array(states.substeps)
+        capacity = states.terms if differentiable else None
+        stepping = Stepping(np.array(states.depth), states.mesh, states.switches, substeps, capacity)  # pyright: ignore[reportArgumentType]
+        solved, trapped = solve_transient(chain, task.ts, stepping), np.False_
+    error, status = _judge(task, chain, solved, trapped, goal.tol, goal.relative)
+    return Projection(chain, solved, error, status)
+
+
+@jax.jit
+def _chain(task: Task, graph: Graph) -> Chain:
+    kinetics, moves = task.kinetics, task.moves
+    fixed = initial.rounded(kinetics, initial.mean_molecules(kinetics, task.start))
+    p = initial.initial_probabilities(kinetics, moves, graph, task.start)
+    return Chain.of(kinetics, moves, graph, fixed, p, task.until)
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _judge(
+    task: Task, chain: Chain, solved: Solved, trapped: Array, tol: Array, relative: bool
+) -> tuple[Array, Array]:
+    chain, solved = jax.lax.stop_gradient((chain, solved))
+    missing = 1 - chain.initial.sum()
+    stepping = solved.passing if relative else solved.stepping
+    error = solved.lost.sum(axis=1) + solved.tail + stepping
+    error += jnp.where(jnp.abs(missing) < _ROUNDING, 0.0, jnp.abs(missing))
+    scale = jnp.sum(solved.probabilities[-1] * chain.passed) if relative else 1.0
+    status = first_failure(
+        _validity(task),
+        (solved.invalid, Status.BAD_PROPENSITY),
+        (trapped, Status.SEVERAL_FATES),
+        (~(error.max() <= tol * scale), Status.TRUNCATED),
+    )
+    return error, status
+
+
+@jax.jit
+def _validity(task: Task) -> Int[Array, ""]:
+    molecules = initial.mean_molecules(task.kinetics, task.start)
+    valid = dataclasses.replace(task.kinetics, initial=molecules).valid
+    reacting = jnp.where(task.moves.counted, molecules, 0.0)
+    return first_failure(
+        (~valid | (False if task.ts is None else ~times_valid(task.ts)), Status.INVALID_VALUES),
+        (jnp.any(reacting > 2.0**53), Status.OVERFLOW),
+    )
+
+
+def project(
+    task: Task, goal: Goal, toward: Float[np.ndarray, " species"] | None = None
+) -> tuple[States, Projection]:
+    """Choose states for concrete values, and solve. The first box reaches as far as `toward`."""
+    if status := int(_validity(task)):
+        raise SolveError(Status(status).message)
+    moves, host = task.moves, jax.tree.map(np.asarray, task.kinetics)
+    mean, fixed = map(np.asarray, _starting_counts(task))
+
+    def stopped(counts: np.ndarray) -> Any:
+        with np.errstate(all="ignore"):
+            return satisfied(task.until, host, np.where(moves.counted, counts, fixed), np)
+
+    seeds = initial.starting_states(task.kinetics, moves, task.start, goal.most_states)
+    end = None if task.ts is None else float(np.asarray(task.ts)[-1])
+    path = mean_path(task.kinetics, moves, mean, end, stopped)
+    box = Box.around(np.concatenate([path, np.floor(fixed * moves.counted)[None]]))
+    for corner in (seeds.min(axis=0), seeds.max(axis=0), *([] if toward is None else [toward])):
+        box = box.including(corner * moves.counted)
+
+    def graph_in(box: Box) -> Graph:
+        inside = lambda x: box.contains(x) if task.until is None else box.contains(x) & ~stopped(x)  # noqa: E731
+        graph = explore(moves, seeds, inside, goal.most_states)
+        return narrowed(moves, graph) if task.ts is None else graph
+
+    states = States(task.kinetics.structure, moves, graph_in(box), task.until, task.ts is None)
+    if task.ts is not None:
+        mesh, switches = clock.choose_stops(task.kinetics, fixed + 1, np.asarray(task.ts))
+        states = dataclasses.replace(states, mesh=mesh, switches=switches)
+    enough = None
+    while True:
+        try:
+            states, work = _prepared(task, states, goal, path[-1])
+            found = solve(task, states, goal, differentiable=False)
+            if int(found.status) not in (Status.OK, Status.TRUNCATED):
+                raise SolveError(Status(int(found.status)).message)
+            enough = (states, found) if int(found.status) == Status.OK else None
+            if goal.relative and _never_passes(task, states, found):
+                return states, found._replace(error=found.error * 0, status=found.status * 0)
+            wider, finer = _refined(box, states, found, goal, work)
+            if wider is box and finer is states:
+                return states, found
+            states = finer if wider is box else dataclasses.replace(finer, graph=graph_in(wider))
+            box = wider
+        except TooLargeError:
+            if enough is None:
+                raise
+            return enough
+
+
+@jax.jit
+def _starting_counts(task: Task) -> tuple[Array, Array]:
+    molecules = initial.mean_molecules(task.kinetics, task.start)
+    return molecules, initial.rounded(task.kinetics, molecules)
+
+
+def _prepared(task: Task, states: States, goal: Goal, near: np.ndarray) -> tuple[States, float]:
+    """The states with their anchor or their room for terms, and the work of one solve."""
+    chain, size = _chain(task, states.graph), len(states.graph.inner)
+    if task.ts is None:
+        work, stored = size * float(states.bandwidth) ** 2, 4 * size * states.bandwidth
+    else:
+        means = np.asarray(_mean_firings(chain, task.ts, states.mesh, states.switches))
+        parts = 1 if clock.is_stepwise(task.kinetics) else 2 * states.substeps
+        terms = parts * terms_needed(means / parts, states.depth, np).sum()
+        # However few the states, a term costs about as much as a thousand multiplications.
+        work, stored = terms * (size * (len(states.moves.change) + 1) + 1000), size * len(means)
+        room = terms_needed(_HEADROOM * means.max() / parts, states.depth, np)
+        states = dataclasses.replace(states, terms=int(room))
+    if not (work <= goal.most_work and stored <= _MOST_STORED):
+        raise TooLargeError(
+            f"on {len(states):,} states the master equation needs {work:.0e} operations and "
+            f"{stored:.0e} numbers in memory, and the limits are {goal.most_work:.0e} and "
+            f"{_MOST_STORED:.0e}: {ALTERNATIVES}"
+        )
+    if task.ts is None:
+        rates, start = np.asarray(_rates(chain)), np.asarray(chain.initial)
+        states = dataclasses.replace(states, anchor=choose_anchor(states.graph, rates, start, near))
+    return states, work
+
+
+@jax.jit
+def _rates(chain: Chain) -> Array:
+    return chain.rates().values
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _mean_firings(chain: Chain, ts: Array, mesh: Array, switches: int) -> Array:
+    """For each span between stops, roughly the most firings to expect from any one state."""
+    times, *_ = clock.stops(chain.kinetics, ts, mesh, switches)
+    spans = jnp.diff(times)
+
+    def fastest(t: Array) -> Array:
+        return chain.rates(t).values.sum(axis=0).max()
+
+    if not chain.kinetics.structure.clocks:
+        return spans * fastest(times[0])
+    samples = times[:-1, None] + spans[:, None] * jnp.array([0.1, 0.5, 0.9])
+    return spans * jax.lax.map(fastest, samples.ravel()).reshape(-1, 3).max(axis=1)
+
+
+def _never_passes(task: Task, states: States, found: Projection) -> bool:
+    """Whether no firings lead from the start to the condition, or out of the truncation."""
+    graph, chain = states.graph, found.chain
+    if np.asarray(found.solved.probabilities)[-1, np.asarray(chain.passed)].any():
+        return False
+    possible = np.True_ if task.kinetics.structure.clocks else np.asarray(_rates(chain)) > 0
+    reached = reachable(adjacency(graph, possible), np.asarray(chain.initial) > 0)  # pyright: ignore[reportArgumentType]
+    return not np.any(reached & ~graph.inner)
+
+
+def _refined(
+    box: Box, states: States, found: Projection, goal: Goal, work: float
+) -> tuple[Box, States]:
+    """A remedy for each source of error that is too large. They are unchanged if there is none."""
+    solved, graph = jax.tree.map(np.asarray, found.solved), states.graph
+    passed = solved.probabilities[-1, np.asarray(found.chain.passed)].sum()
+    # Staying well inside the tolerance leaves room for other values on the same states.
+    allowed = goal.tol / 10 * (max(passed, _UNDERFLOW) if goal.relative else 1.0)
+    lossless = allowed if goal.relative or work > _CHEAP_WORK else min(allowed, _DEEP_BOUND)
+    wider, finer, lost = box, states, solved.lost[-1]
+    if lost.sum() > lossless:
+        wider = box.grown(graph.counts[lost > 0], lost[lost > 0], lossless)
+    if solved.tail[-1] > allowed and states.depth < (depth := 20 - np.log(allowed)):
+        finer = dataclasses.replace(finer, depth=min(depth, 4 * states.depth))
+    excess = (solved.passing[-1] if goal.relative else solved.stepping.max()) / allowed
+    if excess > 1 and wider is box and finer is states:
+        substeps = 2 * int(np.ceil(states.substeps / 2 * min(1.2 * excess**0.25, 16)))
+        if substeps > _MOST_SUBSTEPS:
+            raise TooLargeError(f"the rates change too abruptly for the tolerance: {ALTERNATIVES}")
+        finer = dataclasses.replace(finer, substeps=substeps)
+    if wider is box and finer is states:
+        if goal.relative and passed < _UNDERFLOW:
+            raise TooLargeError(f"the probability is below {_UNDERFLOW:g}: sample it with Steered()")
+        if int(found.status) != Status.OK:
+            raise TooLargeError(
+                f"the error bound stays at {float(found.error.max()):.1e}, for the start has a "
+                f"heavy tail or the rates have very brief pulses: raise tol, or {ALTERNATIVES}"
+            )
+    return wider, finer

@@ -1,0 +1,109 @@
+"""The master equation along a time course."""
+
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.master import clock
+from mesokin.master.generator import Chain
+from mesokin.master.uniformisation import propagate
+
+_GAUSS = (0.5 - math.sqrt(3) / 6, 0.5 + math.sqrt(3) / 6)
+_NEAR, _FAR = 0.25 + math.sqrt(3) / 6, 0.25 - math.sqrt(3) / 6
+
+
+class Solved(NamedTuple):
+    """A solution on a fixed set of states. A stationary one has a single time.
+
+    Attributes:
+        lost: The error that each state of the rim stands for.
+        tail: A bound on the mass that the series left out.
+        stepping: The estimated error of the time steps, summed over the states.
+        passing: The same for the probability of having passed.
+        invalid: Whether probability reached a state with an invalid propensity.
+    """
+
+    probabilities: Float[Array, "times states"]
+    lost: Float[Array, "times states"]
+    tail: Float[Array, " times"]
+    stepping: Float[Array, " times"]
+    passing: Float[Array, " times"]
+    invalid: Bool[Array, ""]
+
+
+class Stepping(NamedTuple):
+    """The fields of `States` that drive a time course. Whole numbers that are arrays can change
+    without compiling, but only plain ones can be differentiated through."""
+
+    depth: Float[Array, ""]
+    mesh: Float[Array, " mesh"]
+    switches: int
+    substeps: int | Int[Array, ""]
+    capacity: int | None
+
+
+@eqx.filter_jit
+def solve_transient(chain: Chain, ts: Float[Array, " times"], stepping: Stepping) -> Solved:
+    """The distribution at each time. Time steps are checked against half as many."""
+    times, outputs, unseen = clock.stops(chain.kinetics, ts, stepping.mesh, stepping.switches)
+    p, tail, invalid = _march(chain, times, stepping)
+    p, tail, change = p[outputs - 1], tail[outputs - 1], jnp.zeros((len(ts), 1))
+    if not clock.is_stepwise(chain.kinetics):
+        halved = stepping._replace(substeps=stepping.substeps // 2, capacity=None)
+        # The work of a series without a capacity is bounded only if the one with it sufficed.
+        frozen = lax.stop_gradient((chain, times * (tail[-1] < 1e-3)))
+        coarse = _march(*frozen, halved)[0][outputs - 1]
+        # Halving the step divides the error by 16 or, in stiff modes, by 4.
+        change = lax.stop_gradient(p - coarse) / 3
+        check = jax.vmap(clock.too_coarse, (None, None, 0, 0))
+        parts = _quarters(times)
+        unseen |= check(chain.kinetics, chain.counts[0], parts[:-1], parts[1:]).any()
+    errors = (jnp.abs(change).sum(axis=1), jnp.abs(jnp.sum(change * chain.passed, axis=1)))
+    return Solved(p * ~chain.lost, p * chain.lost, tail + unseen, *errors, invalid)
+
+
+def _quarters(times: Float[Array, " stops"]) -> Float[Array, " parts"]:
+    """The spans that the nodes of the time steps sample at least as finely as `too_coarse` does."""
+    starts = times[:-1, None] + jnp.diff(times)[:, None] * jnp.arange(4) / 4
+    return jnp.append(starts, times[-1])
+
+
+def _march(
+    chain: Chain, times: Float[Array, " stops"], stepping: Stepping
+) -> tuple[Float[Array, "intervals states"], Float[Array, " intervals"], Bool[Array, ""]]:
+    constant = None if chain.kinetics.structure.clocks else chain.rates()
+
+    def hold(state: tuple, rates: Array, invalid: Array) -> tuple:
+        p, tail = propagate(chain.graph, rates, state[0], stepping.depth, stepping.capacity)
+        return p, state[1] + tail, state[2] | jnp.any(invalid & (p > 0))
+
+    @jax.checkpoint
+    def cross(state: tuple, span: tuple[Array, Array]) -> tuple[tuple, tuple]:
+        start, end = span
+        if clock.is_stepwise(chain.kinetics):
+            rates = chain.rates(start) if constant is None else constant
+            state = hold(state, rates.values * (end - start), rates.invalid & (end > start))
+            return state, state[:2]
+        h = (end - start) / stepping.substeps
+        last = lax.stop_gradient(jnp.maximum(start, end * (1 - 2.0**-52)))
+
+        # The fourth-order commutator-free Magnus method takes two exponentials per step.
+        @jax.checkpoint
+        def half_step(i: Array, state: tuple) -> tuple:
+            fractions = jnp.where(i % 2, jnp.array(_GAUSS[::-1]), jnp.array(_GAUSS))
+            nodes = start + h * (i // 2 + fractions)
+            rates = jax.vmap(chain.rates)(jnp.where(nodes > last, last, nodes))
+            mixed = _NEAR * rates.values[0] + _FAR * rates.values[1]
+            return hold(state, h * jnp.where(mixed < 0, 0.0, mixed), rates.invalid[0] & (h > 0))
+
+        state = lax.fori_loop(0, 2 * stepping.substeps, half_step, state)
+        return state, state[:2]
+
+    start = (chain.initial, jnp.zeros(()), jnp.array(False))
+    final, (p, tail) = lax.scan(cross, start, (times[:-1], times[1:]))
+    return p, tail, final[2]

@@ -1,0 +1,1 @@
+"""Probabilities of rare events: exactly, or by weighted simulation."""
