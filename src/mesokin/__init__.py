@@ -23,6 +23,11 @@ from mesokin.noise.linear import hlna, lna, pahlajani, sslna
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.numerics.lyapunov import solve_lyapunov
+from mesokin.rare.event import rare_event
+from mesokin.rare.exact import MasterEquation
+from mesokin.rare.published import SWSSA, WSSA, GuidedWSSA
+from mesokin.rare.result import RareEvent
+from mesokin.rare.steered import Steered
 from mesokin.report import NoiseReport, noise_report
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.solution import Solution
@@ -41,7 +46,14 @@ __all__ = [
     "Ensemble",
     "Event",
     "Exact",
+    "GuidedWSSA",
     "Input",
+    "MasterEquation",
+    "RareEvent",
+    "SWSSA",
+    "Steered",
+    "WSSA",
+    "rare_event",
     "Langevin",
     "MesokinError",
     "MesokinWarning",

@@ -36,6 +36,7 @@ class Status(enum.IntEnum):
     TRUNCATED = enum.auto()
     SEVERAL_FATES = enum.auto()
     NEGATIVE_BIAS = enum.auto()
+    LONG_PATHS = enum.auto()
     UNRELIABLE = enum.auto()
 
     @property
@@ -111,6 +112,10 @@ _MESSAGES = {
     Status.NEGATIVE_BIAS: (
         'the guide asked for a negative rate, which repair="rescale" cannot turn into a valid '
         'process: use repair="reset", or no method at all'
+    ),
+    Status.LONG_PATHS: (
+        "single paths take too much of the budget of firings: raise budget, lower volume= (the "
+        "molecules per unit), or shorten t_max"
     ),
     Status.UNRELIABLE: (
         "the estimate failed its diagnostics: raise the budget or, if you chose a method, "

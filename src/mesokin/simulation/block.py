@@ -186,7 +186,7 @@ def serve(plan: Plan, chunk: Chunk, block: Block) -> Block:
     ready = arrived
     if lanes.mode is not None:
         due = arrived & (lanes.mode.halted | (lanes.stop >= lanes.mode.until))
-        change = functools.partial(_change_mode, plan, chunk.ts[-1], model, due)
+        change = functools.partial(change_modes, plan, chunk.ts[-1], model, due)
         lanes, verdict = lax.cond(
             in_any_member(due.any()), change, lambda x: (x, jnp.int32(0)), lanes
         )
@@ -273,9 +273,10 @@ def refill(plan: Plan, chunk: Chunk, block: Block) -> Block:
     )
 
 
-def _change_mode(
+def change_modes(
     plan: Plan, horizon: Array, model: Model, due: Bool[Array, " lanes"], lanes: Lanes
 ) -> tuple[Lanes, Int[Array, ""]]:
+    """The lanes after those that are `due` have changed their mode, and a status."""
     # Lanes that are not due still go through the motions, at a time that ends any search at once.
     now = jnp.where(due, lanes.stop, horizon)
     counts, mode, score, ends, status = model.per_lane(

@@ -59,7 +59,7 @@ def _run_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Outcome, Outc
     score, assigned = outcome.score
     counted = (jnp.arange(plan.capacity) < rest.size)[:, None, None]
     # Scaling by a mask would spread a NaN cotangent to every entry, so entries are selected.
-    missing = _undifferentiable(model, plan.capacity) | jnp.any(
+    missing = undifferentiable(model, plan.capacity) | jnp.any(
         counted & ~jnp.isfinite(score), axis=(0, 1)
     )
     usable = jnp.where(missing, 0.0, direction)
@@ -93,7 +93,7 @@ def _read_species(layout: Layout) -> np.ndarray:
     return np.array([name in layout.read for name in layout.structure.species])
 
 
-def _undifferentiable(model: Model, runs: int) -> np.ndarray:
+def undifferentiable(model: Model, runs: int) -> np.ndarray:
     """Which of the model's numbers move a jump in time or in whole molecules, as a flat mask."""
     structure = model.structure
     assignments = [pair for event in structure.events for pair in event.assignments]

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import operator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +34,18 @@ _NEGLIGIBLE = 1e-6
 _WORDS = 2
 
 
+class Bias(Protocol):
+    """The hook for weighted simulation, on a layout that is not sparse."""
+
+    def added(self, model: Model, lanes: Lanes, horizon: Array) -> Float[Array, "reactions lanes"]:
+        """What to add to each propensity until the next candidate."""
+        ...
+
+    def weigh(self, model: Model, lanes: Lanes, added: Array, t: Array, reaction: Array) -> Any:
+        """`memory.weight` once the candidate is drawn, with the lanes as they were before it."""
+        ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Exact(Method):
     """Exact simulation, the default.
@@ -52,14 +64,14 @@ class Exact(Method):
         return layout_of(structure, self.sparse, halts)
 
     def run(
-        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
+        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""], bias: Bias | None = None,
     ) -> Lanes:
         layout, due = model.layout, lanes.t < lanes.stop
         sums = table.running_sums(model, lanes.memory.ceilings) if layout.sparse else None
         # Inside the loop a reaction that is not due yet is held as its complement, a negative
         # number. One array then tells each species all it needs, which is a third faster.
         start = lanes._replace(reaction=jnp.where(due, lanes.reaction, ~lanes.reaction))
-        end = lax.fori_loop(0, steps, lambda _, lanes: jump(model, sums, horizon, lanes), start)
+        end = lax.fori_loop(0, steps, lambda _, x: jump(model, sums, horizon, x, bias), start)
         if not layout.thinned:
             # Every step but a run's first fired something, and the stream has counted them.
             taken = streams.distance(end.stream, start.stream) // _WORDS
@@ -85,9 +97,10 @@ class _Memory(NamedTuple):
     # loop of their own, where it would otherwise repeat them at the head of two long ones.
     bits: Stream
     ceilings: table.Ceilings | None
+    weight: Any = None
 
 
-def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) -> Lanes:
+def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes, bias: Bias | None) -> Lanes:
     """Fire each lane's pending reaction, if it is due, and draw the next."""
     layout, active = model.layout, lanes.reaction >= 0
     fired = jnp.where(active, lanes.reaction, layout.none)
@@ -108,7 +121,11 @@ def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes) ->
     lanes = watch(model, lanes, active)
 
     lanes = lanes._replace(memory=lanes.memory._replace(bits=streams.bits(lanes.stream)))
-    t, reaction = _draw(model, sums, horizon, lanes)
+    added = None if bias is None else bias.added(model, lanes, horizon)
+    t, reaction = _draw(model, sums, horizon, lanes, added)
+    if bias is not None and added is not None:
+        weight = bias.weigh(model, lanes, added, t, reaction)
+        lanes = lanes._replace(memory=lanes.memory._replace(weight=weight))
     t = jnp.where(active if lanes.mode is None else active & ~lanes.mode.halted, t, lanes.t)
     reaction = jnp.where(t < lanes.stop, reaction, ~reaction)
     return lanes._replace(t=t, reaction=jnp.where(active, reaction, lanes.reaction))
@@ -134,18 +151,20 @@ def _fire(layout: Layout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts
 
 
 def _draw(
-    model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes
+    model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes, added: Array | None
 ) -> tuple[Float[Array, " lanes"], Int[Array, " lanes"]]:
     """The time and the reaction of each lane's next candidate."""
     layout, structure = model.layout, model.structure
 
     def running_sum(t: Array) -> tuple[list[Array], Array]:
-        return model.per_lane(functools.partial(_running_sum, horizon), lanes.counts, lanes.mode, t)
+        one = functools.partial(_running_sum, horizon)
+        return model.per_lane(one, lanes.counts, lanes.mode, t, added)
 
     if structure.clocks:
         assert lanes.mode is not None
         window = (lanes.t, jnp.minimum(lanes.mode.until, horizon))
         bound = model.per_lane(propensity_bounds, lanes.counts, lanes.mode, *window).hi
+        bound = bound if added is None else bound + added.sum(axis=0)
     else:
         bound = running_sum(lanes.t)[0][-1]
     total = bound if sums is None else bound + sums.total
@@ -171,7 +190,7 @@ def _draw(
 
 
 def _running_sum(
-    horizon: Array, model: Model, counts: Counts, mode: Mode | None, t: Array
+    horizon: Array, model: Model, counts: Counts, mode: Mode | None, t: Array, added: Array | None
 ) -> tuple[list[Array], Array]:
     """The running sum of the unrolled propensities from 0, and whether all are valid."""
     varying, valid = set(model.structure.varying), jnp.array(True)
@@ -180,6 +199,8 @@ def _running_sum(
         if j in varying:
             valid &= propensities[place] * horizon >= -_NEGLIGIBLE
             propensities[place] = jnp.maximum(propensities[place], 0.0)
+    if added is not None:
+        propensities = [a + more for a, more in zip(propensities, added, strict=True)]
     # Summing in groups keeps the chain of dependent additions short, and it limits the speed.
     sums, size = [jnp.zeros(())], max(4, math.isqrt(len(propensities)))
     for first in range(0, len(propensities), size):

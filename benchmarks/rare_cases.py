@@ -1,0 +1,65 @@
+"""Rare events whose probabilities are known."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import mesokin as mk
+
+REFERENCE = Path(__file__).parents[1] / "tests" / "reference" / "rare-events.json"
+
+
+class Case(NamedTuple):
+    """An event, and its probability unless the master equation is to give it."""
+
+    net: mk.Network
+    event: str
+    t_max: float
+    probability: float | None = None
+
+    def solve(self, **options) -> mk.RareEvent:
+        return mk.rare_event(self.net, self.event, t_max=self.t_max, **options)
+
+    def truth(self) -> float:
+        return self.probability or float(self.solve(method=mk.MasterEquation()).probability)
+
+
+def reference() -> dict[str, Case]:
+    """The cases of the reference file."""
+    return {
+        case["name"]: Case(
+            mk.Network.parse("\n".join(case["reactions"]), case["parameters"], case["initial"]),
+            case["event"],
+            case["t_max"],
+            case["probability"],
+        )
+        for case in json.loads(REFERENCE.read_text())
+    }
+
+
+def _deep_switch(steps: int, rate: float) -> Case:
+    chain = "; ".join(f"G{i} -> G{i + 1}, s" for i in range(steps))
+    text = f"0 -> X, 10; X -> 0, 1; {chain}; G{steps} -> G{steps} + X, 30; X = 10; G0 = 1"
+    return Case(mk.Network.parse(text, {"s": rate}), "X >= 42", 10.0)
+
+
+def hard() -> dict[str, Case]:
+    """Cases built to break the method, which it was then developed on."""
+    parse = mk.Network.parse
+    dimers = parse("0 -> M, 10; M -> 0, 1; 2 M <-> D, 0.05, 1; D -> 0, 0.2; M = 9; D = 3")
+    closed = parse("2 M <-> D, 0.002, 1; M = 100")
+    two = parse("0 -> A, 10; A -> 0, 1; 0 -> B, 4; B -> 0, 0.5; A = 10; B = 8")
+    counter = "0 -> G, 0.02; 0 => X, 10 + piecewise(30, G >= 7, 0); X -> 0, 1; X = 10"
+    return {
+        "dimers": Case(dimers, "D >= 32", 10.0),
+        "dimers_total": Case(dimers, "M + 2 * D >= 85", 10.0),
+        "dimers_monomer": Case(dimers, "M >= 42", 10.0),
+        "dimers_closed": Case(closed, "D >= 39", 5.0),
+        "switch_8_steps": _deep_switch(8, 0.04),
+        "switch_12_steps": _deep_switch(12, 0.12),
+        "counter_7_steps": Case(parse(counter), "X >= 45", 10.0),
+        "both": Case(two, "A <= 0 and B > 18", 5.0),
+        "either": Case(two, "A >= 36 or B >= 31", 5.0),
+        "product": Case(two, "A * B >= 550", 5.0),
+        "far": Case(parse("0 -> X, 3000; X -> 0, 0.2"), "X >= 3050", 1.0),
+    }

@@ -1,0 +1,117 @@
+"""The probability of a rare event."""
+
+import numbers
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from mesokin.errors import ModelError, TooLargeError
+from mesokin.master import equation
+from mesokin.master.condition import as_condition, satisfied
+from mesokin.master.moves import moves_of
+from mesokin.network.expression import Expr
+from mesokin.network.network import Network
+from mesokin.network.requirements import as_count, require_network
+from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.rare.estimate import Stop
+from mesokin.rare.exact import CHEAP, FULL, MasterEquation, by_inspection, solve_exactly
+from mesokin.rare.feasible import Feasibility, feasibility
+from mesokin.rare.result import RareEvent
+from mesokin.rare.sampled import sample, starting_point
+from mesokin.rare.steered import Steered
+from mesokin.rare.target import clauses_of
+from mesokin.rare.weights import Sampler
+from mesokin.results.start import Start, as_arrays, is_random
+from mesokin.simulation.jump import Exact
+from mesokin.simulation.simulate import pose
+
+Method: TypeAlias = MasterEquation | Steered | Sampler | Exact
+
+
+def rare_event(
+    net: Network,
+    event: str,
+    *,
+    t_max: ArrayLike,
+    key: PRNGKeyArray | None = None,
+    rtol: float = 0.05,
+    budget: float = 1e9,
+    n: int | None = None,
+    method: Method | None = None,
+    start: Start = None,
+) -> RareEvent:
+    """The probability that a condition on species holds at some time up to `t_max`.
+
+    ```python
+    rare_event(net, "P >= 80", t_max=100.0, key=key).probability
+    ```
+
+    An estimate that fails its diagnostics raises an `UnreliableError`. Gradients flow through the
+    result's `probability` and `log_probability`.
+
+    Args:
+        net: The network.
+        event: The condition, such as `"A + 2 * B >= 40"` or `"X <= 0 and Y > 5"`.
+        t_max: The end of the time span.
+        key: A JAX random key. Only `MasterEquation()` needs none.
+        rtol: Sampling stops once the 95% interval is within this fraction of the estimate.
+        budget: It also stops after about this many firings. With `rtol=0` it spends them all.
+        n: A number of runs to stop at, in place of `rtol`.
+        method: By default the master equation if it is cheap, and otherwise `Steered()`. Also
+            `MasterEquation()`, `WSSA(...)`, `SWSSA(...)`, `GuidedWSSA()` or, for plain
+            simulation, `Exact()`. Under `jit` and `vmap`, pass an earlier result's `choice`.
+        start: Where to start, if not from the initial values.
+    """
+    require_network(net)
+    if not (method is None or isinstance(method, MasterEquation | Steered | Sampler | Exact)):
+        raise ModelError(
+            "method must be Steered(), MasterEquation(), WSSA(...), SWSSA(...), GuidedWSSA() or "
+            f"Exact(), not {method!r}"
+        )
+    condition, ts = as_condition(net.structure, event), _as_span(t_max)
+    stop, start = _as_stop(rtol, budget, n), as_arrays(start)
+    problem = None if isinstance(method, MasterEquation) else pose(net, ts, key, 1, start, None)  # pyright: ignore[reportArgumentType]
+
+    holds, (possible, nearest) = _inspect(net, condition, start)
+    if holds or not possible:
+        return by_inspection(holds, net.kinetics(), start, condition)
+    if isinstance(method, MasterEquation):
+        return solve_exactly(equation.pose(net, ts, start, condition, ()), FULL, method, nearest)
+    if method is None and not net.structure.events:
+        try:
+            task = equation.pose(net, ts, start, condition, ())
+            return solve_exactly(task, CHEAP, MasterEquation(), nearest)
+        except TooLargeError:
+            pass
+    assert problem is not None
+    return sample(problem, condition, Steered() if method is None else method, stop)
+
+
+def _inspect(net: Network, condition: Expr, start: Start) -> tuple[bool, Feasibility]:
+    """Whether the condition surely holds at the start, and whether it ever can."""
+    known, structure = concrete((net, start)), net.structure
+    if known is None or is_random(start):
+        return False, Feasibility(True, None)
+    kinetics, counts = jax.tree.map(np.asarray, starting_point(*known))
+    with np.errstate(all="ignore"):
+        if (holds := bool(satisfied(condition, kinetics, counts, np))) or structure.events:
+            return holds, Feasibility(True, None)
+        moves = moves_of(structure, structure.reads([condition]))
+        return False, feasibility(kinetics, moves, clauses_of(structure, condition), counts)
+
+
+def _as_span(t_max: ArrayLike) -> Float[Array, " 1"]:
+    is_number = isinstance(t_max, numbers.Real | jax.Array | np.ndarray) and not np.ndim(t_max)
+    if not (is_number and (is_traced(t_max) or 0 <= float(t_max) < np.inf)):  # pyright: ignore[reportArgumentType]
+        raise ModelError(f"t_max must be one finite number that is not negative, not {t_max!r}")
+    return jnp.asarray(t_max, float)[None] if is_traced(t_max) else np.array([t_max], float)  # pyright: ignore[reportReturnType]
+
+
+def _as_stop(rtol: float, budget: float, n: int | None) -> Stop:
+    if not (isinstance(rtol, numbers.Real) and 0 <= rtol < 1):  # pyright: ignore[reportOperatorIssue]
+        raise ModelError(f"rtol must be a fraction from 0 to below 1, such as 0.05, not {rtol!r}")
+    limits = (rtol, as_count(budget, "budget"), 0 if n is None else as_count(n))
+    return Stop(*map(np.float64, limits))  # pyright: ignore[reportArgumentType]

@@ -1,0 +1,78 @@
+"""The probability of an event without sampling: by inspection, or from the master equation."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mesokin.master.equation import solve_or_project, threshold_factor
+from mesokin.master.initial import mean_molecules, without_derivative
+from mesokin.master.projection import Goal, Projection, Task
+from mesokin.master.states import States
+from mesokin.network.expression import Expr
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.syntax import format_expression
+from mesokin.rare.result import RareEvent
+from mesokin.results.start import Start
+from mesokin.results.status import Status, blank_unless_ok
+
+FULL = Goal(1e-6, relative=True)
+# About what sampling would take: a second or two for each solve.
+CHEAP = FULL._replace(most_states=200_000, most_work=1e9)
+
+
+class MasterEquation(eqx.Module):
+    """The exact probability, to a relative error of 1e-6, even where sampling would be quicker.
+
+    Args:
+        states: The states of an earlier result: `result.choice` holds them.
+    """
+
+    states: States | None = None
+
+
+def solve_exactly(
+    task: Task, goal: Goal, method: MasterEquation, toward: Float[np.ndarray, " species"] | None
+) -> RareEvent:
+    """The probability of `task.until` by the last time."""
+    assert task.until is not None
+    states, found = solve_or_project(task, goal, method.states, "method=result.choice", toward)
+    p, error = _passed(task, found), found.error[-1]
+    return _certain(p, error, found.status, MasterEquation(states), "master equation", task.until)
+
+
+@jax.jit
+def _passed(task: Task, found: Projection) -> Float[Array, ""]:
+    assert task.until is not None
+    p = found.solved.probabilities[-1] @ found.chain.passed
+    return blank_unless_ok(p * threshold_factor(task.kinetics, task.until), found.status)
+
+
+def by_inspection(holds: bool, kinetics: Kinetics, start: Start, event: Expr) -> RareEvent:
+    """1 for an event that holds at the start, and 0 for one that no firings lead to."""
+    p = _constant(float(holds), kinetics, start) + (threshold_factor(kinetics, event) - 1)
+    ok = jnp.int32(Status.OK)
+    return _certain(p, jnp.zeros(()), ok, None, "inspection", event)
+
+
+@jax.jit
+def _constant(p: Array, kinetics: Kinetics, start: Start) -> Float[Array, ""]:
+    """`p`, with no derivative by the starting counts or by a rate that is switched off."""
+    asleep = jnp.where(kinetics.coefficients == 0, kinetics.coefficients, 0.0)
+    unknown = without_derivative(jnp.append(mean_molecules(kinetics, start), asleep)).sum()
+    return p + (unknown - lax.stop_gradient(unknown))
+
+
+def _certain(
+    p: Array, error: Array, status: Int[Array, ""], choice: object, method: str, event: Expr
+) -> RareEvent:
+    numbers = _numbers(p, error)
+    return RareEvent(*numbers, None, choice, status, method, format_expression(event)).checked()
+
+
+@jax.jit
+def _numbers(p: Array, error: Array) -> tuple[Array, Array, Array, tuple[Array, Array], Array]:
+    interval = (jnp.maximum(p - error, 0.0), jnp.minimum(p + error, 1.0))
+    return p, jnp.log(p), 0 * p, interval, jnp.zeros((), int)

@@ -1,0 +1,156 @@
+"""Fitting the guide of one clause to the backward master equation.
+
+V = log h obeys −∂V/∂t = Σ_j a_j (exp(V(after j) − V) − 1). From the last knot to the first, an
+implicit Euler step of it is made to hold on average at the sampled states (Galerkin's method). The
+equation knows of every reaction, also of those that no path has fired.
+
+The systems are small and change size from fit to fit, so NumPy is done before XLA has compiled.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from mesokin.rare.guide import NODES, PLANES, STAGES, Ladder, Value, largest_factor
+
+Around = Float[np.ndarray, "states 1+moves"]
+Vector = Float[np.ndarray, " unknowns"]
+
+_MOST_ITERATIONS = 25
+_LONGEST_STEP = 1.5
+_SETTLED = 0.1
+# How strongly the curve and the planes are held to those of the next knot.
+_CURVE_RIDGE, _PLANE_RIDGE = 1e-3, 1e-2
+
+
+class Frame(NamedTuple):
+    """The planes' coordinates: counts less their trend along the level, in units of their spread."""
+
+    species: Int[np.ndarray, " coordinates"]
+    centre: Float[np.ndarray, " coordinates"]
+    trend: Float[np.ndarray, " coordinates"]
+    spread: Float[np.ndarray, " coordinates"]
+
+    def coordinates(self, counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        return (counts[..., self.species] - self.centre - levels[..., None] * self.trend) / self.spread
+
+    def planes(self, slopes: np.ndarray, species: int) -> Float[np.ndarray, "*planes species+2"]:
+        """Slopes along the coordinates as coefficients of the counts, the level and 1."""
+        planes, slopes = np.zeros((*slopes.shape[:-1], species + 2)), slopes / self.spread
+        planes[..., self.species] = slopes
+        planes[..., -2], planes[..., -1] = -slopes @ self.trend, -slopes @ self.centre
+        return planes
+
+
+class Stage(NamedTuple):
+    """The sampled states of one stage. A second axis holds each state and then its neighbours.
+
+    Attributes:
+        firings: The propensities times the length of the stage.
+        steadiness: For each node, how strongly the curve is held to that of the next knot.
+    """
+
+    node: Int[np.ndarray, "states 1+moves"]
+    fraction: Around
+    shares: Float[np.ndarray, "states 1+moves planes"]
+    coordinates: Float[np.ndarray, "states 1+moves coordinates"]
+    open: Bool[np.ndarray, "states 1+moves"]
+    firings: Float[np.ndarray, "states moves"]
+    weights: Float[np.ndarray, " states"]
+    steadiness: Float[np.ndarray, " nodes"]
+
+    @classmethod
+    def of(
+        cls,
+        ladder: Ladder,
+        levels: Around,
+        coordinates: np.ndarray,
+        firings: np.ndarray,
+        weights: np.ndarray,
+        steadiness: np.ndarray,
+    ) -> "Stage":
+        position = ladder.position(levels, np)
+        node = np.minimum(position.astype(int), int(ladder.last) - 1)
+        shares = np.stack(ladder.shares(levels, np), axis=-1)
+        return cls(node, position - node, shares, coordinates, levels > 0, firings, weights, steadiness)
+
+    def log_odds(self, unknowns: Vector) -> Around:
+        curve, slopes = np.split(unknowns, [len(self.steadiness)])
+        flat = self.coordinates.reshape(self.node.size, -1) @ slopes.reshape(PLANES, -1).T
+        planes = np.einsum("smp,smp->sm", flat.reshape(self.shares.shape), self.shares)
+        return curve[self.node] + self.fraction * np.diff(curve)[self.node] + planes
+
+    def features(self, mix: Around) -> Float[np.ndarray, "states unknowns"]:
+        """The derivative of the log-odds, summed over the first neighbours with these weights."""
+        (states, width), nodes = mix.shape, len(self.steadiness)
+        places = (self.node[:, :width] + nodes * np.arange(states)[:, None]).ravel()
+        upper = (mix * self.fraction[:, :width]).ravel()
+        curve = np.bincount(
+            np.append(places, places + 1), np.append(mix.ravel() - upper, upper), states * nodes
+        )
+        planes = (self.shares[:, :width] * mix[..., None]).mT @ self.coordinates[:, :width]
+        return np.hstack([curve.reshape(states, nodes), planes.reshape(states, -1)])
+
+
+def fit_value(
+    stages: list[Stage], ladder: Ladder, frame: Frame, species: int, steepness: float
+) -> tuple[Value, int]:
+    """The fit, and the number of knots at which it failed and kept the next one's values.
+
+    At the last knot h is 0 off the target, which log-odds cannot express. They fall by `steepness`
+    per level instead.
+    """
+    nodes = int(ladder.last) + 1
+    curve = -steepness * ladder.level(np.arange(nodes))
+    solved, failures = [np.append(curve, np.zeros(PLANES * len(frame.species)))], 0
+    with np.errstate(all="ignore"):
+        for stage in reversed(stages):
+            unknowns = _step_back(stage, solved[-1])
+            failures += unknowns is None
+            solved.append(solved[-1] if unknowns is None else unknowns)
+    curves, slopes = np.split(np.array(solved[::-1]), [nodes], axis=1)
+    planes = frame.planes(slopes.reshape(STAGES + 1, PLANES, -1), species)
+    return Value(ladder, np.pad(curves, ((0, 0), (0, NODES + 1 - nodes)), "edge"), planes), failures
+
+
+def _step_back(stage: Stage, later: Vector) -> Vector | None:
+    """The unknowns one knot earlier, by a damped Newton's method."""
+    from scipy import sparse
+
+    nodes = len(stage.steadiness)
+    tests = stage.features(stage.weights[:, None]).T
+    curve_tests, plane_tests = sparse.csr_array(tests[:nodes]), tests[nodes:]
+    ridge = np.append(_CURVE_RIDGE * stage.steadiness, np.full(len(later) - nodes, _PLANE_RIDGE))
+    limit, active = np.log(largest_factor(stage.firings, np)), stage.firings > 0
+    unknowns, odds = later, stage.log_odds(later)
+    goal = (value := _log_chance(stage, odds))[:, 0]
+    for _ in range(_MOST_ITERATIONS):
+        gain = value[:, 1:] - value[:, :1]
+        # Past the limit on the factors the exponential goes on as a line, which keeps it solvable.
+        flow = stage.firings * np.exp(np.minimum(gain, limit))
+        change = np.sum(flow * (1 + np.maximum(gain - limit, 0)) - stage.firings, axis=1)
+        mix = np.column_stack([1 + flow.sum(axis=1), -flow]) * -np.expm1(value)
+        slopes = stage.features(mix)
+        jacobian = np.vstack([curve_tests @ slopes, plane_tests @ slopes]) + np.diag(ridge)
+        residual = tests @ (value[:, 0] - goal - change) + ridge * (unknowns - later)
+        try:
+            step = -np.linalg.solve(jacobian, residual)
+        except np.linalg.LinAlgError:
+            return None
+        shift = stage.log_odds(step)
+        tried = _log_chance(stage, odds + shift)
+        moved = np.maximum(tried[:, 1:] - tried[:, :1], -5) - np.maximum(gain, -5)
+        length = max(np.abs(moved * active).max(initial=0), np.abs(step[:nodes]).max() / 20)
+        if not np.isfinite(length):
+            return None
+        damping = min(1.0, _LONGEST_STEP / (length + 1e-300))
+        unknowns, odds = unknowns + damping * step, odds + damping * shift
+        if length < _SETTLED:
+            return unknowns
+        value = tried if damping == 1 else _log_chance(stage, odds)
+    return None
+
+
+def _log_chance(stage: Stage, odds: Around) -> Around:
+    return (np.minimum(odds, 0) - np.log1p(np.exp(-np.abs(odds)))) * stage.open

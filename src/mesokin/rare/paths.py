@@ -1,0 +1,222 @@
+"""One block of weighted paths, run on the jump step from t = 0 to the event or to `t_max`."""
+
+import functools
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import logsumexp
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.numerics import streams
+from mesokin.rare.guide import KNOTS, STAGES, Guide
+from mesokin.rare.resample import replica_logsumexp, resample
+from mesokin.rare.tally import Tally, blend
+from mesokin.rare.target import Target
+from mesokin.rare.weights import Sampler, Weight, Weighting, levels_around
+from mesokin.results.status import Status, first_failure
+from mesokin.simulation import score as scores
+from mesokin.simulation.block import Plan, begin, change_modes
+from mesokin.simulation.jump import Exact
+from mesokin.simulation.lanes import Lanes, select
+from mesokin.simulation.layout import Layout
+from mesokin.simulation.model import Model
+from mesokin.simulation.runs import Problem, prepare
+
+LANES = 256 if jax.default_backend() == "cpu" else 4096
+# Resampling a path, and waiting for the others, costs about as much as this many firings.
+WORK_PER_STAGE = 4
+_STEPS_BETWEEN_CHECKS = 4 if jax.default_backend() == "cpu" else 32
+_STEPS_BEFORE_AUDIT = 20_000
+
+
+class Experiment(eqx.Module):
+    """A network whose last event is the rare one, and the way to sample it."""
+
+    problem: Problem
+    target: Target
+    sampler: Sampler
+    layout: Layout = eqx.field(static=True)
+
+
+class Batch(NamedTuple):
+    """`runs` independent runs of `size` paths each, in one block.
+
+    Attributes:
+        number: It alone picks the random streams.
+        allowance: The firings that one path may take.
+    """
+
+    number: Int[Array, ""]
+    runs: Int[Array, ""]
+    size: Int[Array, ""]
+    allowance: Float[Array, ""]
+
+
+class Trail(NamedTuple):
+    """The paths at the end of each stage, before they are resampled."""
+
+    counts: Float[Array, "stages species lanes"]
+    assigned: Float[Array, "stages assigned lanes"]
+    log_weight: Float[Array, "stages lanes"]
+
+
+class _Bank(NamedTuple):
+    """The weight that has reached the event through each lane, and its mean score."""
+
+    logs: Float[Array, " lanes"]
+    gradient: Float[Array, " numbers"]
+    hits: Int[Array, ""]
+    status: Int[Array, ""]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally, Trail]:
+    """The tally of a batch, and where its paths went."""
+    plan = Plan(experiment.layout, Exact(sparse=False), LANES, 1, (), scored=scored)
+    chunk = prepare(plan, experiment.problem, batch.number * LANES, jnp.array(LANES)).chunk
+    model, lanes = chunk.model, begin(plan, chunk).lanes
+    guide = experiment.sampler if isinstance(experiment.sampler, Guide) else None
+    knots = chunk.ts[-1] * (np.array([0.0, 1.0]) if guide is None else KNOTS)
+    replica = jnp.arange(LANES) // batch.size
+    logs = jnp.where(replica < batch.runs, -jnp.log(batch.size), -jnp.inf)
+    lanes = _with_weight(lanes, Weight(logs, jnp.zeros(LANES, bool)))
+
+    def stage(state: tuple[Lanes, _Bank], k: Array) -> tuple[tuple[Lanes, _Bank], Trail]:
+        lanes, bank = state
+        lanes, status = _cross(plan, experiment, model, lanes, knots, k, batch.allowance, bank.status)
+        lanes, bank = _bank_hits(experiment.target, model, lanes, bank._replace(status=status))
+        assert lanes.mode is not None
+        trail = Trail(lanes.counts, lanes.mode.triggers.parameters.array, lanes.memory.weight.log)
+        if guide is not None:
+            lanes = _resampled(guide, experiment.target, model, lanes, k + 1, batch.size)
+        return (lanes, bank), trail
+
+    gradient = jnp.zeros(len(scores.flat(model)) if scored else 0)
+    bank = _Bank(jnp.full(LANES, -jnp.inf), gradient, jnp.zeros((), int), chunk.status)
+    (lanes, bank), trail = lax.scan(stage, (lanes, bank), jnp.arange(len(knots) - 1))
+    runs, firings = replica_logsumexp(bank.logs, replica), lanes.firings.sum().astype(float)
+    least = batch.runs * batch.size * (1 if guide is None else WORK_PER_STAGE * STAGES)
+    sums = (logsumexp(runs), logsumexp(2 * runs), runs.max(), bank.hits.astype(float))
+    work = jnp.maximum(firings, least)
+    return Tally(batch.runs.astype(float), *sums, firings, work, bank.gradient, bank.status), trail
+
+
+def _with_weight(lanes: Lanes, weight: Weight) -> Lanes:
+    return lanes._replace(memory=lanes.memory._replace(weight=weight))
+
+
+def _levels(target: Target, model: Model, lanes: Lanes) -> list[Float[Array, "1 lanes"]]:
+    return levels_around(target, model, lanes, np.zeros((len(lanes.counts), 0)))
+
+
+def _has_met(target: Target, model: Model, lanes: Lanes) -> Bool[Array, " lanes"]:
+    return functools.reduce(jnp.minimum, _levels(target, model, lanes))[0] == 0
+
+
+def _is_quiet(layout: Layout) -> bool:
+    """Whether nothing but a firing ever changes a lane."""
+    return len(layout.structure.events) == 1 and not layout.structure.clocks
+
+
+def _cross(
+    plan: Plan,
+    experiment: Experiment,
+    model: Model,
+    lanes: Lanes,
+    knots: Float[Array, " knots"],
+    k: Int[Array, ""],
+    allowance: Array,
+    status: Int[Array, ""],
+) -> tuple[Lanes, Int[Array, ""]]:
+    """Take the living lanes through stage `k`. Those that meet the event halt there."""
+    start, end, t_max = knots[k], knots[k + 1], knots[-1]
+    bias = Weighting(experiment.sampler, experiment.target, t_max, k, end - start)
+    method, quiet = Exact(sparse=False), _is_quiet(plan.layout)
+    alive, none = lanes.memory.weight.log > -jnp.inf, jnp.full_like(lanes.reaction, plan.layout.none)
+
+    def scored_until_stop(lanes: Lanes, which: Array) -> Lanes:
+        if lanes.score is None:
+            return lanes
+        score = scores.accrue(model, lanes, lanes.stop, none)
+        return lanes._replace(score=select(which, score, lanes.score))
+
+    def due(lanes: Lanes) -> Bool[Array, " lanes"]:
+        assert lanes.mode is not None
+        stale = lanes.mode.halted | (lanes.stop >= lanes.mode.until)
+        return alive & (lanes.t >= lanes.stop) & stale & ~_has_met(experiment.target, model, lanes)
+
+    def serve(lanes: Lanes) -> tuple[Lanes, Array]:
+        which = due(lanes)
+        lanes, status = change_modes(plan, t_max, model, which, scored_until_stop(lanes, which))
+        assert lanes.mode is not None
+        going = which & ~lanes.mode.halted
+        stop = jnp.where(going, jnp.minimum(end, lanes.mode.until), lanes.stop)
+        return lanes._replace(stop=stop), status
+
+    def advance(state: tuple[Lanes, Array]) -> tuple[Lanes, Array]:
+        lanes, served = method.run(model, state[0], end, _STEPS_BETWEEN_CHECKS, bias), Status.OK
+        if not quiet:
+            lanes, served = lax.cond(due(lanes).any(), serve, lambda x: (x, jnp.int32(0)), lanes)
+        return lanes, first_failure(
+            (lanes.memory.weight.negative.any(), Status.NEGATIVE_BIAS),
+            served,
+            (_is_hopeless(lanes, t_max, allowance), Status.LONG_PATHS),
+        )
+
+    def going(state: tuple[Lanes, Array]) -> Array:
+        lanes, status = state
+        waiting = False if quiet else due(lanes)
+        return jnp.any((lanes.t < lanes.stop) | waiting) & (status == Status.OK)
+
+    # The factors change here, so the pending reaction is dropped: waiting times have no memory.
+    mode = lanes.mode
+    assert mode is not None
+    if quiet:
+        mode = mode._replace(halted=jnp.zeros(LANES, bool), until=jnp.full(LANES, jnp.inf))
+    stop = jnp.where(alive, jnp.minimum(end, mode.until), start)
+    lanes = lanes._replace(t=jnp.full(LANES, start), reaction=none, stop=stop, mode=mode)
+    lanes, status = lax.while_loop(going, advance, (lanes, status))
+    invalid = jnp.isnan(lanes.t) | jnp.isnan(lanes.memory.weight.log)
+    return scored_until_stop(lanes, alive), first_failure(status, (invalid.any(), Status.BAD_PROPENSITY))
+
+
+def _is_hopeless(lanes: Lanes, t_max: Array, allowance: Array) -> Bool[Array, ""]:
+    """Whether a path has used up its allowance, or at its pace would need a hundred of them."""
+    # An opening burst is fast too, but it is over once it has used up its molecules.
+    lasting = lanes.firings > _STEPS_BEFORE_AUDIT + 10 * jnp.minimum(sum(lanes.counts), 1e5)
+    slow = lasting & (lanes.firings * t_max > 100 * allowance * lanes.t)
+    return jnp.any(slow | (lanes.firings > allowance))
+
+
+def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> tuple[Lanes, _Bank]:
+    """Move the weight of the lanes that have met the event to the bank, and drop dead ends."""
+    weight = lanes.memory.weight
+    hit = _has_met(target, model, lanes) & (weight.log > -jnp.inf)
+    logs, gradient = jnp.where(hit, weight.log, -jnp.inf), bank.gradient
+    if lanes.score is not None:
+        score = jax.vmap(scores.flat, -1, -1)(lanes.score.gradient)
+        mean = jnp.sum(jnp.where(hit, score * jnp.exp(logs - logsumexp(logs)), 0.0), axis=1)
+        gradient = blend(logsumexp(bank.logs), gradient, logsumexp(logs), mean)
+    ended = hit | ((lanes.t == jnp.inf) & _is_quiet(model.layout))
+    lanes = _with_weight(lanes, weight._replace(log=jnp.where(ended, -jnp.inf, weight.log)))
+    return lanes, _Bank(jnp.logaddexp(bank.logs, logs), gradient, bank.hits + hit.sum(), bank.status)
+
+
+def _resampled(
+    guide: Guide, target: Target, model: Model, lanes: Lanes, knot: Array, size: Array
+) -> Lanes:
+    levels, weight = _levels(target, model, lanes), lanes.memory.weight
+    worth = weight.log + guide.log_chance(knot, lanes.counts, levels)
+    worth = jnp.where(weight.log > -jnp.inf, worth, -jnp.inf)
+    # A lane keeps its own stream, whose next two numbers nothing else has read.
+    stream = streams.skip(lanes.stream, 2)
+    uniforms = streams.uniform(stream)
+    parents, log_copies = resample(worth, guide.rungs(levels), size, guide.evenness, uniforms)
+    inherited = (lanes.counts, lanes.mode, lanes.score, weight.log)
+    counts, mode, score, logs = jax.tree.map(lambda x: x[..., parents], inherited)
+    lanes = lanes._replace(counts=counts, mode=mode, score=score, stream=stream)
+    return _with_weight(lanes, weight._replace(log=logs - log_copies))

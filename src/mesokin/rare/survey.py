@@ -1,0 +1,109 @@
+"""From the trail of a pilot to the sampled equations that the fit solves."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from mesokin.master.condition import scope_at
+from mesokin.master.moves import Moves
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
+from mesokin.rare.fit import Frame, Stage
+from mesokin.rare.guide import KNOTS, Ladder
+from mesokin.rare.probes import PER_NODE, Scouts, States, Visits, representatives, walked
+from mesokin.rare.target import Target
+
+_CHUNK = 2048
+# The weight of a node that no path was near, against that of the busiest.
+_LEAST_WEIGHT = 0.02
+
+
+class Terrain(NamedTuple):
+    """A network and one clause of its event, on the host."""
+
+    kinetics: Kinetics
+    moves: Moves
+    target: Target
+    clause: int
+    t_max: float
+
+    def levels(self, counts: States) -> Float[np.ndarray, "*states"]:
+        with np.errstate(all="ignore"):
+            levels = self.target.levels(scope_at(self.kinetics, counts, np), np)[self.clause]
+        return np.broadcast_to(levels, counts.shape[:-1])
+
+    def around(self, counts: States) -> Float[np.ndarray, "*states 1+moves species"]:
+        """Each state, and then where each move would take it."""
+        return counts[..., None, :] + np.pad(self.moves.change, ((1, 0), (0, 0)))
+
+    def propensities(
+        self, counts: Float[np.ndarray, "states species"], t: float, assigned: np.ndarray
+    ) -> Float[np.ndarray, "states moves"]:
+        """With 0 for one that is invalid, as it may well be at a probe."""
+        padded = np.pad(counts, ((0, -len(counts) % _CHUNK), (0, 0)), "edge")
+        chunks = padded.reshape(-1, _CHUNK, counts.shape[1])
+        found = [_propensities(self.kinetics, chunk, float(t), assigned) for chunk in chunks]
+        values = np.concatenate(found)[: len(counts), self.moves.reactions]
+        return np.where((values > 0) & (values < np.inf), values, 0.0)
+
+
+@jax.jit
+def _propensities(kinetics: Kinetics, counts: Array, t: Array, assigned: Array) -> Array:
+    overrides = Named(kinetics.structure.assigned, assigned)
+    return jax.vmap(kinetics.propensities, (0, None, None))(counts, t, overrides)
+
+
+def survey(
+    terrain: Terrain,
+    visits: Visits,
+    assigned: Float[np.ndarray, "stages assigned"],
+    scouts: Scouts,
+    ladder: Ladder,
+    rng: np.random.Generator,
+) -> tuple[list[Stage], Frame]:
+    """The sampled equations of each stage, and the coordinates that they are written in."""
+    trend = _trend(terrain, visits)
+    frame = _frame(terrain, visits, trend)
+    visited, busy = representatives(visits, ladder, trend, rng)
+    kinds = [visited, walked(terrain.moves, visited, rng)]
+    kinds += [scouts.planted(visited)] if len(scouts.counts) else []
+    knots, stages = KNOTS * terrain.t_max, []
+    for k, importance in enumerate(_LEAST_WEIGHT + (1 - _LEAST_WEIGHT) * busy):
+        counts = np.stack([kind[k] for kind in kinds]).reshape(-1, visited.shape[-1])
+        rates = terrain.propensities(counts, knots[k : k + 2].mean(), assigned[k])
+        # A probe counts for less if it is shorter-lived than the state that it came from.
+        pace = rates.sum(axis=1).reshape(len(kinds), -1) + 1 / terrain.t_max
+        weights = np.minimum(1.0, pace[0] / pace) * np.repeat(importance / PER_NODE, PER_NODE)
+        around = terrain.around(counts)
+        levels = terrain.levels(around)
+        kept = (levels[:, 0] > 0) & (levels[:, 0] <= ladder.level(ladder.last) + 0.5)
+        levels, firings = levels[kept], rates[kept] * (knots[k + 1] - knots[k])
+        coordinates = frame.coordinates(around[kept], levels)
+        weights = weights.ravel()[kept]
+        stages.append(Stage.of(ladder, levels, coordinates, firings, weights, importance))
+    return stages, frame
+
+
+def _trend(terrain: Terrain, visits: Visits) -> Float[np.ndarray, " species"]:
+    """How the counts change per level. It respects every conservation law, as the visits do.
+
+    The moves themselves count a little too, for the case that no path has changed its level.
+    """
+    levels = terrain.levels(terrain.around(visits.counts[0]))
+    steps = np.where(levels[1:] < 1e15, levels[1:] - levels[0], 0.0)
+    offsets = visits.levels - visits.levels.mean()
+    together = offsets @ (visits.counts - visits.counts.mean(axis=0)) + steps @ terrain.moves.change
+    return together * terrain.moves.counted / (offsets @ offsets + steps @ steps + 1e-300)
+
+
+def _frame(terrain: Terrain, visits: Visits, trend: Float[np.ndarray, " species"]) -> Frame:
+    """Coordinates for the species that the level does not determine."""
+    rest = visits.counts - visits.levels[:, None] * trend
+    around = terrain.around(visits.counts[0])
+    nearby = around - terrain.levels(around)[:, None] * trend
+    free = np.maximum(rest.std(axis=0), np.ptp(nearby, axis=0)) > 1e-6
+    (species,) = np.nonzero(free & terrain.moves.counted)
+    rest = rest[:, species]
+    return Frame(species, rest.mean(axis=0), trend[species], np.maximum(rest.std(axis=0), 1.0))

@@ -1,0 +1,124 @@
+"""Biased firing, and the weight that undoes the bias.
+
+A sampler fires reaction j at the rate γ_j a_j. Holding a state for a time τ then multiplies the
+weight by exp(τ Σ (γ_j − 1) a_j), and firing j divides it by γ_j. Where a_j moves with time, only
+its lower bound over the wait is multiplied, so the integral is still a product and stays exact.
+"""
+
+import abc
+from typing import ClassVar, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.network.structure import Structure
+from mesokin.numerics import streams
+from mesokin.numerics.interval import enclose
+from mesokin.rare.target import Target
+from mesokin.simulation.lanes import Lanes, Mode, overrides_at
+from mesokin.simulation.model import Counts, Model
+
+Matrix = Float[Array, "reactions lanes"]
+Vector = Float[Array, " lanes"]
+
+
+class Situation(NamedTuple):
+    """What a sampler may look at.
+
+    Attributes:
+        levels: For each clause, the level now and then after each reaction.
+        left: The time until `t_max`.
+        stage: The number of the present stretch of time.
+        span: Its length.
+    """
+
+    structure: Structure
+    counts: Counts
+    propensities: Matrix
+    levels: list[Float[Array, "1+reactions lanes"]]
+    left: Vector
+    stage: Int[Array, ""]
+    span: Float[Array, ""]
+
+
+class Sampler(eqx.Module):
+    """A rule for the factors γ. Its numbers are leaves, so new ones compile nothing."""
+
+    title: ClassVar[str]
+
+    @abc.abstractmethod
+    def factors(self, now: Situation) -> Matrix:
+        """γ for each reaction. One that is negative fails the run."""
+
+
+class Weight(NamedTuple):
+    """The log of each lane's weight, and whether it has met a negative factor."""
+
+    log: Vector
+    negative: Bool[Array, " lanes"]
+
+
+class Weighting(NamedTuple):
+    """A sampler as the jump step's `Bias`, during one stretch of time."""
+
+    sampler: Sampler
+    target: Target
+    t_max: Float[Array, ""]
+    stage: Int[Array, ""]
+    span: Float[Array, ""]
+
+    def added(self, model: Model, lanes: Lanes, horizon: Array) -> Matrix:
+        assert lanes.mode is not None
+        end = jnp.minimum(lanes.mode.until, horizon)
+        floors = model.per_lane(_floors, lanes.counts, lanes.mode, lanes.t, end)
+        levels = levels_around(self.target, model, lanes, model.structure.stoichiometry)
+        timing = (self.t_max - lanes.t, self.stage, self.span)
+        factors = self.sampler.factors(
+            Situation(model.structure, lanes.counts, floors, levels, *timing)
+        )
+        return jnp.where(floors > 0, jnp.where(factors < 0, -jnp.inf, factors - 1) * floors, 0.0)
+
+    def weigh(self, model: Model, lanes: Lanes, added: Matrix, t: Vector, reaction: Array) -> Weight:
+        assert lanes.mode is not None
+        when = t if model.structure.clocks else lanes.t
+        true = model.per_lane(_propensities, lanes.counts, lanes.mode, when)
+        fires = (t < lanes.stop) & (reaction < model.layout.none)
+        a, more, total = 1.0, 0.0, 0.0
+        for j in range(len(added)):
+            a, more = jnp.where(reaction == j, true[j], a), jnp.where(reaction == j, added[j], more)
+            total += added[j]
+        change = total * (jnp.minimum(t, lanes.stop) - lanes.t)
+        change -= streams.log(jnp.where(fires, (a + more) / a, 1.0))
+        weight, drawn = lanes.memory.weight, (lanes.reaction >= 0) & ~lanes.mode.halted
+        negative = weight.negative | (drawn & (total == -jnp.inf))
+        return Weight(jnp.where(drawn, weight.log + change, weight.log), negative)
+
+
+def levels_around(
+    target: Target, model: Model, lanes: Lanes, change: Float[np.ndarray, "species moves"]
+) -> list[Float[Array, "1+moves lanes"]]:
+    """Each clause's level in each lane, now and after each of these changes."""
+    steps = np.pad(change, ((0, 0), (1, 0)))
+
+    def one(model: Model, counts: Counts, mode: Mode, t: Array) -> list[Array]:
+        scope = model.scope(model.values(counts[:, None] + steps), t, overrides_at(mode, t))
+        return [jnp.broadcast_to(level, steps.shape[1]) for level in target.levels(scope)]
+
+    return model.per_lane(one, lanes.counts, lanes.mode, lanes.t)
+
+
+def _propensities(model: Model, counts: Counts, mode: Mode, t: Array) -> list[Array]:
+    return [jnp.maximum(a, 0.0) for a in model.unrolled(counts, t, overrides_at(mode, t))]
+
+
+def _floors(model: Model, counts: Counts, mode: Mode, start: Array, end: Array) -> Array:
+    """Lower bounds on one lane's propensities over a window of time."""
+
+    def at(t: Array) -> Array:
+        return jnp.stack(_propensities(model, counts, mode, t))
+
+    if not model.structure.clocks:
+        return at(start)
+    return enclose(at, start, jnp.maximum(start, end)).bounds.lo
