@@ -17,11 +17,15 @@ from mesokin.rare.guide import NODES, PLANES, STAGES, Ladder, Value, largest_fac
 Around = Float[np.ndarray, "states 1+moves"]
 Vector = Float[np.ndarray, " unknowns"]
 
-_MOST_ITERATIONS = 25
+_MOST_ITERATIONS = 10
+_MOST_HALVINGS = 2
+STAT = [0, 0]
 _LONGEST_STEP = 1.5
 _SETTLED = 0.1
 # How strongly the curve and the planes are held to those of the next knot.
 _CURVE_RIDGE, _PLANE_RIDGE = 1e-3, 1e-2
+# How strongly each plane is held to its neighbours, which settles those that few paths inform.
+_PLANE_TIE = 0.1
 
 
 class Frame(NamedTuple):
@@ -94,46 +98,53 @@ class Stage(NamedTuple):
 
 
 def fit_value(
-    stages: list[Stage], ladder: Ladder, frame: Frame, species: int, steepness: float
-) -> tuple[Value, int]:
-    """The fit, and the number of knots at which it failed and kept the next one's values.
-
-    At the last knot h is 0 off the target, which log-odds cannot express. They fall by `steepness`
-    per level instead.
-    """
-    nodes = int(ladder.last) + 1
-    curve = -steepness * ladder.level(np.arange(nodes))
-    solved, failures = [np.append(curve, np.zeros(PLANES * len(frame.species)))], 0
+    stages: list[Stage], ladder: Ladder, frame: Frame, species: int, last: Float[np.ndarray, " nodes"]
+) -> Value:
+    """The fit, from the curve at the `last` knot backwards."""
+    solved = [np.append(last, np.zeros(PLANES * len(frame.species)))]
     with np.errstate(all="ignore"):
         for stage in reversed(stages):
-            unknowns = _step_back(stage, solved[-1])
-            failures += unknowns is None
-            solved.append(solved[-1] if unknowns is None else unknowns)
-    curves, slopes = np.split(np.array(solved[::-1]), [nodes], axis=1)
+            curve, slopes = np.split(_step_back(stage, solved[-1]), [len(last)])
+            # A curve that rose away from the target would feed on itself through its open end.
+            solved.append(np.append(np.minimum.accumulate(curve), slopes))
+    curves, slopes = np.split(np.array(solved[::-1]), [len(last)], axis=1)
     planes = frame.planes(slopes.reshape(STAGES + 1, PLANES, -1), species)
-    return Value(ladder, np.pad(curves, ((0, 0), (0, NODES + 1 - nodes)), "edge"), planes), failures
+    return Value(ladder, np.pad(curves, ((0, 0), (0, NODES - len(last))), "edge"), planes)
 
 
-def _step_back(stage: Stage, later: Vector) -> Vector | None:
-    """The unknowns one knot earlier, by a damped Newton's method."""
+def _step_back(stage: Stage, later: Vector, halvings: int = _MOST_HALVINGS) -> Vector:
+    """The unknowns one stage earlier. A step that fails is halved and, in the end, left out."""
+    earlier = _newton(stage, later, 2.0 ** (halvings - _MOST_HALVINGS))
+    STAT[0] += earlier is None
+    if earlier is None and halvings:
+        return _step_back(stage, _step_back(stage, later, halvings - 1), halvings - 1)
+    return later if earlier is None else earlier
+
+
+def _newton(stage: Stage, later: Vector, part: float) -> Vector | None:
+    """One implicit step over this part of the stage, by a damped Newton's method."""
     from scipy import sparse
 
-    nodes = len(stage.steadiness)
+    nodes, firings = len(stage.steadiness), part * stage.firings
     tests = stage.features(stage.weights[:, None]).T
     curve_tests, plane_tests = sparse.csr_array(tests[:nodes]), tests[nodes:]
     ridge = np.append(_CURVE_RIDGE * stage.steadiness, np.full(len(later) - nodes, _PLANE_RIDGE))
-    limit, active = np.log(largest_factor(stage.firings, np)), stage.firings > 0
+    bends = np.diff(np.eye(PLANES), axis=0)
+    tie = np.pad(np.kron(bends.T @ bends, np.eye(stage.coordinates.shape[-1])), (nodes, 0))
+    tie *= part * _PLANE_TIE
+    limit = np.log(largest_factor(stage.firings, np))
     unknowns, odds = later, stage.log_odds(later)
     goal = (value := _log_chance(stage, odds))[:, 0]
     for _ in range(_MOST_ITERATIONS):
+        STAT[1] += 1
         gain = value[:, 1:] - value[:, :1]
         # Past the limit on the factors the exponential goes on as a line, which keeps it solvable.
-        flow = stage.firings * np.exp(np.minimum(gain, limit))
-        change = np.sum(flow * (1 + np.maximum(gain - limit, 0)) - stage.firings, axis=1)
+        flow = firings * np.exp(np.minimum(gain, limit))
+        change = np.sum(flow * (1 + np.maximum(gain - limit, 0)) - firings, axis=1)
         mix = np.column_stack([1 + flow.sum(axis=1), -flow]) * -np.expm1(value)
         slopes = stage.features(mix)
-        jacobian = np.vstack([curve_tests @ slopes, plane_tests @ slopes]) + np.diag(ridge)
-        residual = tests @ (value[:, 0] - goal - change) + ridge * (unknowns - later)
+        jacobian = np.vstack([curve_tests @ slopes, plane_tests @ slopes]) + np.diag(ridge) + tie
+        residual = tests @ (value[:, 0] - goal - change) + ridge * (unknowns - later) + tie @ unknowns
         try:
             step = -np.linalg.solve(jacobian, residual)
         except np.linalg.LinAlgError:
@@ -141,7 +152,7 @@ def _step_back(stage: Stage, later: Vector) -> Vector | None:
         shift = stage.log_odds(step)
         tried = _log_chance(stage, odds + shift)
         moved = np.maximum(tried[:, 1:] - tried[:, :1], -5) - np.maximum(gain, -5)
-        length = max(np.abs(moved * active).max(initial=0), np.abs(step[:nodes]).max() / 20)
+        length = max(np.abs(moved * (firings > 0)).max(initial=0), np.abs(step[:nodes]).max() / 20)
         if not np.isfinite(length):
             return None
         damping = min(1.0, _LONGEST_STEP / (length + 1e-300))

@@ -7,6 +7,7 @@ the log-odds of h are a curve in the level plus a plane in the counts that tilts
 
 import functools
 import math
+from itertools import pairwise
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,10 +20,11 @@ from mesokin.rare.weights import Matrix, Sampler, Situation
 
 STAGES = 32
 NODES = 96
-PLANES = 5
+PLANES = 8
 # The knots, as fractions of the time span. They crowd towards the end, where h changes fastest.
 KNOTS = 1 - np.linspace(1, 0, STAGES + 1) ** 2
 
+POWER = 3
 _LEAST_FACTOR = math.exp(-4)
 
 
@@ -37,48 +39,50 @@ def largest_factor(firings: Any, xp: ModuleType = jnp) -> Any:
 class Ladder(NamedTuple):
     """Where the nodes of the curve stand: on every level or, for a far target, ever further apart.
 
-    Node i is at level 1 + i + `stretch` i². The planes are spread evenly up to level `start`.
+    Node i is at level 1 + i + `stretch` i². The planes stand at the levels `posts`, which crowd
+    towards the target: there the curve bends most, and fast reactions need the planes to follow it.
     """
 
     last: Any
     stretch: Any
-    start: Any
+    posts: Float[Any, " planes"]
 
     @classmethod
     def spanning(cls, highest: float, start: float) -> "Ladder":
         last = float(np.clip(np.ceil(highest - 1 - 1e-6), 1, NODES - 1))
-        return cls(last, max(highest - 1 - last, 0.0) / last**2, max(start, 2.0))
+        posts = 1 + np.arange(PLANES) + max(start - PLANES, 0.0) * np.linspace(0, 1, PLANES) ** POWER
+        return cls(last, max(highest - 1 - last, 0.0) / last**2, posts)
 
     def level(self, node: Any) -> Any:
         return 1 + node + self.stretch * node**2
 
     def position(self, level: Any, xp: ModuleType = jnp) -> Any:
-        """The place of a level among the nodes."""
+        """The place of a level among the nodes. The curve goes on straight for a few beyond."""
         above = xp.maximum(level - 1, 0.0)
-        return xp.minimum(2 * above / (1 + xp.sqrt(1 + 4 * self.stretch * above)), self.last)
+        return xp.minimum(2 * above / (1 + xp.sqrt(1 + 4 * self.stretch * above)), self.last + 3)
 
     def shares(self, level: Any, xp: ModuleType = jnp) -> list[Any]:
         """How much each plane counts at a level."""
-        place = xp.clip((level - 1) * ((PLANES - 1) / (self.start - 1)), 0, PLANES - 1)
-        return [xp.maximum(1 - xp.abs(place - m), 0.0) for m in range(PLANES)]
+        passed = [xp.clip((level - low) * (1 / (high - low)), 0, 1) for low, high in pairwise(self.posts)]
+        return [before - after for before, after in pairwise([1.0, *passed, 0.0])]
 
 
 class Value(NamedTuple):
     """The log-odds of meeting one clause.
 
     Attributes:
-        curve: The value at each node, and a spare entry.
+        curve: The value at each node.
         planes: The coefficients of the counts, of the level and of 1.
     """
 
     ladder: Ladder
-    curve: Float[Any, "*knots nodes+1"]
+    curve: Float[Any, "*knots nodes"]
     planes: Float[Any, "*knots planes species+2"]
 
     @classmethod
     def flat(cls, ladder: Ladder, species: int) -> "Value":
         knots = STAGES + 1
-        return cls(ladder, np.zeros((knots, NODES + 1)), np.zeros((knots, PLANES, species + 2)))
+        return cls(ladder, np.zeros((knots, NODES)), np.zeros((knots, PLANES, species + 2)))
 
     def between(self, first: Int[Array, ""], second: Int[Array, ""]) -> "Value":
         """The average of two knots."""
@@ -92,14 +96,13 @@ class Value(NamedTuple):
     ) -> Float[Array, "1+moves lanes"]:
         """The value at one knot, now and after each change."""
         position = self.ladder.position(levels)
-        node = position.astype(jnp.int32)
+        node = jnp.minimum(position, self.ladder.last - 1).astype(jnp.int32)
         below, above = (
             x.at[node].get(mode="promise_in_bounds", wrap_negative_indices=False)
             for x in (self.curve[:-1], self.curve[1:])
         )
         slopes, by_level, constant = self.planes[:, :-2], self.planes[:, -2], self.planes[:, -1]
-        now = sum((slopes[:, i, None] * row for i, row in enumerate(counts)), constant[:, None])
-        steps = slopes @ np.pad(change, ((0, 0), (1, 0)))
+        now, steps = slopes @ counts, slopes @ np.pad(change, ((0, 0), (1, 0))) + constant[:, None]
         total = below + (position - node) * (above - below)
         for m, share in enumerate(self.ladder.shares(levels)):
             total += share * (now[m] + steps[m, :, None] + by_level[m] * levels)
@@ -156,7 +159,7 @@ class Guide(Sampler):
     def rungs(self, levels: list[Array]) -> Float[Array, " lanes"]:
         """The place of each lane on the ladder of its nearest clause."""
         places = (v.ladder.position(x[0]) for v, x in zip(self.values, levels, strict=True))
-        return functools.reduce(jnp.minimum, map(jnp.add, places, self.ignored))
+        return functools.reduce(jnp.minimum, map(jnp.add, places, self.ignored), NODES - 1.0)
 
     def on_device(self) -> "Guide":
         """The guide with arrays of one type for all its numbers, so that it compiles once."""

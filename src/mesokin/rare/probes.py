@@ -40,7 +40,7 @@ def representatives(
     A node that no path reached borrows from the nearest, moved along the `trend` per level.
     """
     nodes = np.arange(int(ladder.last) + 1)
-    node = np.round(ladder.position(visits.levels, np)).astype(int)
+    node = np.round(ladder.position(visits.levels, np)).astype(int).clip(0, nodes[-1])
     place = node * (STAGES + 1) + visits.knots
     order = np.argsort(place + rng.random(len(place)))
     cells = np.bincount(place, minlength=len(nodes) * (STAGES + 1)).reshape(len(nodes), -1)
@@ -116,6 +116,6 @@ def scout(
     route = set()
     for step in awake.argmax(axis=0)[awake.any(axis=0)]:
         while parents[step] >= 0:
-            route.add(step)
+            route |= {step, parents[step]}
             step = parents[step]
     return Scouts(quiet, np.array(found)[sorted(route)])

@@ -28,6 +28,8 @@ _ROUNDS, _MOST_ROUNDS = 3, 6
 _ROUND_SHARE = 1 / 12
 _STEEPEST = 4.0
 _AGREEMENT = 1.5
+# log p, until a pilot has met the event.
+_FIRST_GUESS = -20.0
 _PILOT_EVENNESS, _EVENNESS = 0.2, 0.1
 DEBUG = False
 
@@ -47,6 +49,7 @@ class _Round(NamedTuple):
 
     counts: np.ndarray
     knots: np.ndarray
+    log_weights: np.ndarray
     assigned: np.ndarray
     log_estimate: float
     firings_per_path: float
@@ -82,6 +85,7 @@ class Pilots:
         return _Round(
             np.moveaxis(np.asarray(trail.counts), 2, 3)[alive],
             np.nonzero(alive)[1] + 1,
+            np.asarray(trail.log_weight)[alive],
             typical / np.maximum(alive.sum(axis=(0, 2)), 1)[:, None],
             float(np.logaddexp.reduce(tally.log_sum) - np.log(count)),
             float(tally.firings.sum()) / paths,
@@ -125,40 +129,71 @@ def _fit_clause(
     """Run a pilot and fit to its states, in turns. The first has no guide, and only spreads out."""
     only = np.where(np.arange(len(guide.values)) == terrain.clause, 0.0, np.inf)
     guide = dataclasses.replace(guide, ignored=only)
-    distance, scouts, pool = max(float(terrain.levels(start)), 1.0), None, []
-    value, forecast, best, boost = guide.values[terrain.clause], 0.0, -np.inf, 1.0
+    level, scouts, distance, pool = max(float(terrain.levels(start)), 1.0), None, 1.0, []
+    fit, best = _Fit(guide.values[terrain.clause], 0.0, 1.0), -np.inf
     for number in range(1, _MOST_ROUNDS + 1):
         paths = int(np.clip(share / (last.firings_per_path + 1), _FEWEST_PATHS, _MOST_PATHS))
         last = pilots.run(guide, paths)
         best = max(best, last.log_estimate)
-        agreed = abs(forecast - last.log_estimate) < _AGREEMENT
         pool = [last] if last.log_estimate > -np.inf else [*pool, last]
         visits = _visits(terrain, start, pool)
         if scouts is None:
-            scouts = _scouts(terrain, visits, last)
-        ladder = Ladder.spanning(max(visits.levels[visits.levels < 1e15].max(initial=1), distance) + 2, distance)
-        stages, frame = survey(terrain, visits, last.assigned, scouts, ladder, rng)
-
-        # The fall at the last knot must be steeper than that of the true probabilities.
-        known = best if best > -np.inf else forecast
-        steepness = 1.0 if number == 1 and best == -np.inf else 3 * max(-known, 3.0) / distance
-        tried = []
-        while True:
-            kappa = min(boost * steepness, _STEEPEST)
-            value, failures = fit_value(stages, ladder, frame, len(start), kappa)
-            forecast = _forecast(value, terrain, start)
+            scouts, distance = _scouts(terrain, visits, last), min(_usual_level(terrain, last), level)
+        ladder = Ladder.spanning(max(visits.levels[visits.levels < 1e15].max(initial=1), level), level)
+        surprise = -(best if best > -np.inf else fit.forecast if number > 1 else _FIRST_GUESS)
+        tried, earlier = [], fit
+        for boost in earlier.boost * np.array([1.0, 2.0, 0.5]):
+            stages, frame = survey(terrain, visits, last.assigned, scouts, ladder, rng)
+            curve = _last_curve(ladder, boost * max(surprise, 3.0), distance)
+            value = fit_value(stages, ladder, frame, len(start), curve)
+            tried.append(_Fit(value, _forecast(value, terrain, start), boost))
             if DEBUG:
-                print(f"  round {number} paths {paths} est {last.log_estimate:.2f} kappa {kappa:.2f} V0 {forecast:.2f} fail {failures} nodes {ladder.last} scouts {len(scouts.counts)}")
-            tried.append((abs(forecast - best), len(tried), value, forecast, boost))
-            if forecast - best < _AGREEMENT or kappa == _STEEPEST or best == -np.inf or number == 1:
+                from mesokin.rare.fit import STAT
+                print(f"  round {number} paths {paths} est {last.log_estimate:.2f} boost {boost:.2f} d {distance:.0f} V0 {tried[-1].forecast:.2f} {STAT} nodes {ladder.last} scouts {len(scouts.counts)}")
+                STAT[:] = 0, 0
+            if number == 1 or best == -np.inf or _agrees(tried[-1].forecast, best):
                 break
-            boost *= 2.5
-        _, _, value, forecast, boost = min(tried)
-        values = tuple(value if out == 0 else v for v, out in zip(guide.values, only, strict=True))
+        proven = number > 1 and _agrees(earlier.forecast, last.log_estimate)
+        fit = min(tried, key=lambda x, best=best: abs(x.forecast - best))
+        if proven and not _agrees(fit.forecast, best):
+            fit = earlier
+        values = tuple(fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True))
         guide = dataclasses.replace(guide, values=values, evenness=_PILOT_EVENNESS)
-        if number >= _ROUNDS and agreed:
+        if number >= _ROUNDS and proven:
             break
-    return value, forecast, last
+    return fit.value, fit.forecast, last
+
+
+class _Fit(NamedTuple):
+    """A fitted value, its log h at the start, and how much the last curve had to be steepened."""
+
+    value: Value
+    forecast: float
+    boost: float
+
+
+def _agrees(forecast: float, log_estimate: float) -> bool:
+    """Coarse steps in time leave a sound fit a little low. One that has run away is high."""
+    return -_AGREEMENT + 0.1 * forecast < forecast - log_estimate < _AGREEMENT
+
+
+def _last_curve(ladder: Ladder, surprise: float, distance: float) -> np.ndarray:
+    """What stands for h = 0 at the last knot, given −log p and the level at which paths end.
+
+    It must fall faster than the probability of ending at a level rises, or the paths that end
+    short of the target would outweigh those that meet it. Much steeper, and the fit runs away.
+    """
+    x = ladder.level(np.arange(ladder.last + 1)) / distance
+    return -min(2 * surprise, _STEEPEST * distance) * np.where(x < 1, x, 1 + np.log(x))
+
+
+def _usual_level(terrain: Terrain, pilot: _Round) -> float:
+    """The median level at which the paths that miss the event end."""
+    final = pilot.knots == STAGES
+    if not final.any():
+        return np.inf
+    levels, logs = terrain.levels(pilot.counts[final]), pilot.log_weights[final]
+    return float(np.quantile(levels, 0.5, weights=np.exp(logs - logs.max()), method="inverted_cdf"))
 
 
 def _visits(terrain: Terrain, start: np.ndarray, rounds: list[_Round]) -> Visits:

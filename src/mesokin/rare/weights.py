@@ -72,7 +72,7 @@ class Weighting(NamedTuple):
     def added(self, model: Model, lanes: Lanes, horizon: Array) -> Matrix:
         assert lanes.mode is not None
         end = jnp.minimum(lanes.mode.until, horizon)
-        floors = model.per_lane(_floors, lanes.counts, lanes.mode, lanes.t, end)
+        floors = jnp.stack(model.per_lane(_floors, lanes.counts, lanes.mode, lanes.t, end))
         levels = levels_around(self.target, model, lanes, model.structure.stoichiometry)
         timing = (self.t_max - lanes.t, self.stage, self.span)
         factors = self.sampler.factors(
@@ -100,25 +100,25 @@ def levels_around(
     target: Target, model: Model, lanes: Lanes, change: Float[np.ndarray, "species moves"]
 ) -> list[Float[Array, "1+moves lanes"]]:
     """Each clause's level in each lane, now and after each of these changes."""
-    steps = np.pad(change, ((0, 0), (1, 0)))
-
-    def one(model: Model, counts: Counts, mode: Mode, t: Array) -> list[Array]:
-        scope = model.scope(model.values(counts[:, None] + steps), t, overrides_at(mode, t))
-        return [jnp.broadcast_to(level, steps.shape[1]) for level in target.levels(scope)]
-
-    return model.per_lane(one, lanes.counts, lanes.mode, lanes.t)
+    assert lanes.mode is not None
+    # Mapping over the lanes would put them first, and XLA vectorises only along the last axis.
+    steps, parameters = np.pad(change, ((0, 0), (1, 0))), lanes.mode.triggers.parameters
+    counts = [row + step[:, None] for row, step in zip(lanes.counts, steps, strict=True)]
+    assigned = dict(zip(parameters, parameters.array, strict=True))
+    scope = model.scope(model.values(counts), 0.0, assigned)  # pyright: ignore[reportArgumentType]
+    return [jnp.broadcast_to(level, counts[0].shape) for level in target.levels(scope)]
 
 
 def _propensities(model: Model, counts: Counts, mode: Mode, t: Array) -> list[Array]:
     return [jnp.maximum(a, 0.0) for a in model.unrolled(counts, t, overrides_at(mode, t))]
 
 
-def _floors(model: Model, counts: Counts, mode: Mode, start: Array, end: Array) -> Array:
+def _floors(model: Model, counts: Counts, mode: Mode, start: Array, end: Array) -> list[Array]:
     """Lower bounds on one lane's propensities over a window of time."""
+    if not model.structure.clocks:
+        return _propensities(model, counts, mode, start)
 
     def at(t: Array) -> Array:
         return jnp.stack(_propensities(model, counts, mode, t))
 
-    if not model.structure.clocks:
-        return at(start)
-    return enclose(at, start, jnp.maximum(start, end)).bounds.lo
+    return list(enclose(at, start, jnp.maximum(start, end)).bounds.lo)
