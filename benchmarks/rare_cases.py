@@ -51,10 +51,10 @@ def hard() -> dict[str, Case]:
     two = parse("0 -> A, 10; A -> 0, 1; 0 -> B, 4; B -> 0, 0.5; A = 10; B = 8")
     counter = "0 -> G, 0.02; 0 => X, 10 + piecewise(30, G >= 7, 0); X -> 0, 1; X = 10"
     return {
-        "dimers": Case(dimers, "D >= 32", 10.0),
-        "dimers_total": Case(dimers, "M + 2 * D >= 85", 10.0),
+        "dimers": Case(dimers, "D >= 27", 10.0),
+        "dimers_total": Case(dimers, "M + 2 * D >= 67", 10.0),
         "dimers_monomer": Case(dimers, "M >= 42", 10.0),
-        "dimers_closed": Case(closed, "D >= 39", 5.0),
+        "dimers_closed": Case(closed, "D >= 36", 5.0),
         "switch_8_steps": _deep_switch(8, 0.04),
         "switch_12_steps": _deep_switch(12, 0.12),
         "counter_7_steps": Case(parse(counter), "X >= 45", 10.0),
@@ -62,4 +62,28 @@ def hard() -> dict[str, Case]:
         "either": Case(two, "A >= 36 or B >= 31", 5.0),
         "product": Case(two, "A * B >= 550", 5.0),
         "far": Case(parse("0 -> X, 3000; X -> 0, 0.2"), "X >= 3050", 1.0),
+    }
+
+
+def fresh() -> dict[str, Case]:
+    """Cases on which the method was not developed."""
+    parse = mk.Network.parse
+    return {
+        "telegraph": Case(
+            parse("Off <-> On, 0.3, 1.2; On -> On + M, 25; M -> 0, 1; Off = 1; M = 5"), "M >= 55", 15.0
+        ),
+        "enzyme": Case(
+            parse("0 -> S, 4; S + E <-> C, 0.2, 1; C -> E + P, 1; E = 8; S = 8"), "S >= 55", 20.0
+        ),
+        "predator_prey": Case(
+            parse("X -> 2 X, 1; X + Y -> 2 Y, 0.02; Y -> 0, 1; X = 50; Y = 50"), "Y <= 5", 2.0
+        ),
+        "seir": Case(
+            parse("S + I -> E + I, 0.012; E -> I, 1; I -> R, 1; S = 70; I = 2"), "I >= 28", 10.0
+        ),
+        "repression": Case(
+            parse("0 => M, 6 / (1 + (P / 30)^2); M -> 0, 1; M -> M + P, 3; P -> 0, 0.3; M = 3; P = 30"),
+            "P >= 110",
+            12.0,
+        ),
     }

@@ -18,8 +18,7 @@ Around = Float[np.ndarray, "states 1+moves"]
 Vector = Float[np.ndarray, " unknowns"]
 
 _MOST_ITERATIONS = 10
-_MOST_HALVINGS = 2
-STAT = [0, 0]
+_MOST_HALVINGS = 1
 _LONGEST_STEP = 1.5
 _SETTLED = 0.1
 # How strongly the curve and the planes are held to those of the next knot.
@@ -115,7 +114,6 @@ def fit_value(
 def _step_back(stage: Stage, later: Vector, halvings: int = _MOST_HALVINGS) -> Vector:
     """The unknowns one stage earlier. A step that fails is halved and, in the end, left out."""
     earlier = _newton(stage, later, 2.0 ** (halvings - _MOST_HALVINGS))
-    STAT[0] += earlier is None
     if earlier is None and halvings:
         return _step_back(stage, _step_back(stage, later, halvings - 1), halvings - 1)
     return later if earlier is None else earlier
@@ -136,7 +134,6 @@ def _newton(stage: Stage, later: Vector, part: float) -> Vector | None:
     unknowns, odds = later, stage.log_odds(later)
     goal = (value := _log_chance(stage, odds))[:, 0]
     for _ in range(_MOST_ITERATIONS):
-        STAT[1] += 1
         gain = value[:, 1:] - value[:, :1]
         # Past the limit on the factors the exponential goes on as a line, which keeps it solvable.
         flow = firings * np.exp(np.minimum(gain, limit))

@@ -24,7 +24,6 @@ PLANES = 8
 # The knots, as fractions of the time span. They crowd towards the end, where h changes fastest.
 KNOTS = 1 - np.linspace(1, 0, STAGES + 1) ** 2
 
-POWER = 3
 _LEAST_FACTOR = math.exp(-4)
 
 
@@ -50,7 +49,7 @@ class Ladder(NamedTuple):
     @classmethod
     def spanning(cls, highest: float, start: float) -> "Ladder":
         last = float(np.clip(np.ceil(highest - 1 - 1e-6), 1, NODES - 1))
-        posts = 1 + np.arange(PLANES) + max(start - PLANES, 0.0) * np.linspace(0, 1, PLANES) ** POWER
+        posts = 1 + np.arange(PLANES) + max(start - PLANES, 0.0) * np.linspace(0, 1, PLANES) ** 3
         return cls(last, max(highest - 1 - last, 0.0) / last**2, posts)
 
     def level(self, node: Any) -> Any:

@@ -21,7 +21,8 @@ _LONGEST_WALK = 5
 _QUIET_RANGE = 2
 _MOST_SCOUTS = 2048
 _FURTHEST_COUNT = 64
-_WAKING = 10.0
+# A reaction has woken if it is this many times faster than at any usual state.
+_WAKING = 1.5
 
 
 class Visits(NamedTuple):
@@ -113,9 +114,12 @@ def scout(
 
     fastest = propensities(usual[:: 1 + len(usual) // 2048]).max(axis=0)
     awake = propensities(np.array(found)) > _WAKING * fastest
-    route = set()
+    route: set[int] = set()
     for step in awake.argmax(axis=0)[awake.any(axis=0)]:
         while parents[step] >= 0:
-            route |= {step, parents[step]}
+            route.add(step)
             step = parents[step]
-    return Scouts(quiet, np.array(found)[sorted(route)])
+    if not route:
+        return Scouts(quiet, usual[:0])
+    # Steered paths leave the usual states early, and the guide must not lose sight of them.
+    return Scouts(quiet, np.unique(np.vstack([usual, np.array(found)[[*route]]]) * quiet, axis=0))

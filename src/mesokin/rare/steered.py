@@ -12,7 +12,7 @@ from mesokin.errors import SolveError, UnreliableError
 from mesokin.master.moves import Moves
 from mesokin.network.kinetics import Kinetics
 from mesokin.rare.fit import fit_value
-from mesokin.rare.guide import PLANES, STAGES, Guide, Ladder, Value
+from mesokin.rare.guide import STAGES, Guide, Ladder, Value
 from mesokin.rare.paths import LANES, Batch, Experiment, Trail, run_batch
 from mesokin.rare.probes import Scouts, Visits, scout
 from mesokin.rare.survey import Terrain, survey
@@ -29,9 +29,8 @@ _ROUND_SHARE = 1 / 12
 _STEEPEST = 4.0
 _AGREEMENT = 1.5
 # log p, until a pilot has met the event.
-_FIRST_GUESS = -20.0
+_FIRST_GUESS = -15.0
 _PILOT_EVENNESS, _EVENNESS = 0.2, 0.1
-DEBUG = False
 
 
 class Steered(eqx.Module):
@@ -140,17 +139,14 @@ def _fit_clause(
         if scouts is None:
             scouts, distance = _scouts(terrain, visits, last), min(_usual_level(terrain, last), level)
         ladder = Ladder.spanning(max(visits.levels[visits.levels < 1e15].max(initial=1), level), level)
-        surprise = -(best if best > -np.inf else fit.forecast if number > 1 else _FIRST_GUESS)
+        # Until a path has met the event, it is safer to take it for rarer than it seems.
+        surprise = -(best if best > -np.inf else 1.5 * min(fit.forecast, _FIRST_GUESS))
         tried, earlier = [], fit
         for boost in earlier.boost * np.array([1.0, 2.0, 0.5]):
             stages, frame = survey(terrain, visits, last.assigned, scouts, ladder, rng)
             curve = _last_curve(ladder, boost * max(surprise, 3.0), distance)
             value = fit_value(stages, ladder, frame, len(start), curve)
             tried.append(_Fit(value, _forecast(value, terrain, start), boost))
-            if DEBUG:
-                from mesokin.rare.fit import STAT
-                print(f"  round {number} paths {paths} est {last.log_estimate:.2f} boost {boost:.2f} d {distance:.0f} V0 {tried[-1].forecast:.2f} {STAT} nodes {ladder.last} scouts {len(scouts.counts)}")
-                STAT[:] = 0, 0
             if number == 1 or best == -np.inf or _agrees(tried[-1].forecast, best):
                 break
         proven = number > 1 and _agrees(earlier.forecast, last.log_estimate)
