@@ -82,7 +82,7 @@ def change_mode(
         counts, triggers, score = _fire_first(model, counts, t, triggers, score)
         triggers = events.look(model, model.values(counts), t, triggers)
         status = first_failure(
-            (~jnp.all((counts >= lowest) & (counts <= 2.0**53)), Status.OVERFLOW),
+            (~jnp.all((counts >= lowest) & (counts < 2.0**53)), Status.OVERFLOW),
             (mode.rounds > _MOST_EVENTS_AT_ONCE, Status.ENDLESS_EVENTS),
         )
     more = triggers.pending.any()
@@ -98,6 +98,8 @@ def change_mode(
         present = jnp.maximum(counts, 0.0)
         fits, end, window = _try_window(model, present, t, mode, jnp.minimum(until, 2 * horizon))
         mode, until, more = mode._replace(window=window), end, more | ~fits
+    if score is not None:
+        score = score._replace(since=jnp.where(ends, horizon, score.since))
     mode = mode._replace(until=jnp.where(ends, jnp.inf, until), halted=more & ~ends)
     return counts, mode, score, ends, status
 
