@@ -170,7 +170,7 @@ def estimate(experiment: Experiment, stop: Stop) -> Tally:
 @estimate.defjvp
 def _estimate_jvp(primals: tuple, tangents: tuple) -> tuple[Tally, Tally]:
     reason = "a sampled probability has first derivatives only: use MasterEquation()"
-    experiment, stop = refuse_derivative(primals, None, reason)
+    experiment, stop = refuse_derivative(primals, reason)
     scored = _run(experiment, stop, True)
     tally = scored._replace(gradient=scored.gradient[:0])
     change = _log_change(experiment, tangents[0], scored.gradient)

@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+from helpers import parse
+from scipy import stats
+
+import mesokin as mk
+
+
+def test_a_rate_that_depends_on_time():
+    found = mk.master_equation(parse("0 => X, 2 * t"), [1.0, 5.0])
+    exact = stats.poisson.pmf(np.arange(80), [[1.0], [25.0]])
+    np.testing.assert_allclose(found.marginal("X")[1, :80], exact[1], rtol=1e-7)
+    np.testing.assert_allclose(found.marginal("X")[0, :20], exact[0, :20], rtol=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["step", pytest.param("linear", marks=pytest.mark.slow)])
+def test_inputs_match_the_rate_equations(kind):
+    net = parse("0 -> X, u; X -> 0, 1", {"u": mk.Input([0, 1, 1.1, 2], [1, 30, 2, 0], kind)})
+    found, mean = mk.master_equation(net, [1.0, 3.0]), mk.ode(net, [1.0, 3.0])["X"]
+    np.testing.assert_allclose(found.mean["X"], mean, rtol=1e-5)
+    np.testing.assert_allclose(found.fano["X"], 1, rtol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_brief_pulse_is_not_missed():
+    net = parse("0 => X, 500 * exp(-((t - 3.21) / 0.01)^2)")
+    assert mk.master_equation(net, [10.0])["X"][0] == pytest.approx(5 * np.sqrt(np.pi), rel=1e-7)
+
+
+@pytest.mark.slow
+def test_the_time_of_a_switch_has_a_derivative():
+    net = parse("0 => X, piecewise(k, t > T, 0); X -> 0, 1; k = 5; T = 1")
+    gradient = jax.grad(lambda net: mk.master_equation(net, [1.0, 3.0])["X"][1])(net).parameters
+    np.testing.assert_allclose([gradient["k"], gradient["T"]], [1 - np.exp(-2), -5 * np.exp(-2)], rtol=1e-7)

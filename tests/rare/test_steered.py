@@ -1,0 +1,110 @@
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from helpers import KEY, assert_within, parse
+from rare_helpers import CASES, network, solve
+from scipy import stats
+
+import mesokin as mk
+
+BIRTH_DEATH = "birth_death_105"
+
+
+def assert_matches(net, event, t_max, exact=None, **options):
+    """Steered sampling against a known probability or, without one, the master equation."""
+    if exact is None:
+        exact = mk.rare_event(net, event, t_max=t_max, method=mk.MasterEquation(), **options).probability
+    found = mk.rare_event(net, event, t_max=t_max, key=KEY, method=mk.Steered(), **options)
+    assert_within(found.probability, found.stderr, exact)
+    assert found.diagnostics.converged
+
+
+@pytest.fixture(scope="module")
+def steered():
+    return solve(BIRTH_DEATH, key=KEY, method=mk.Steered())
+
+
+def test_a_probability_of_1e_minus_16(steered):
+    assert_within(steered.probability, steered.stderr, CASES[BIRTH_DEATH]["probability"])
+    width = stats.t.ppf(0.975, steered.diagnostics.runs - 1) * steered.stderr
+    np.testing.assert_allclose(steered.interval, steered.probability + np.array([-1, 1]) * width, rtol=1e-6)
+    assert width <= 0.05 * steered.probability
+    assert steered.method == "steered sampling"
+
+
+def test_the_guide_can_be_passed_back(steered):
+    again = solve(BIRTH_DEATH, key=KEY, method=steered.choice)
+    assert again.probability == steered.probability
+    assert again.firings < steered.firings
+
+
+def test_intervals_cover_the_truth_within_a_small_budget(steered):
+    keys, exact = jax.random.split(KEY, 40), CASES[BIRTH_DEATH]["probability"]
+    found = [solve(BIRTH_DEATH, key=k, method=steered.choice, rtol=0, budget=2e5) for k in keys]
+    assert sum(x.interval[0] <= exact <= x.interval[1] for x in found) >= stats.binom.ppf(1e-3, 40, 0.95)
+    assert max(x.firings for x in found) <= 2e5
+    assert not found[0].diagnostics.converged
+
+
+def test_a_route_eight_unlikely_steps_deep():
+    chain = "; ".join(f"G{i} -> G{i + 1}, 0.04" for i in range(8))
+    net = parse(f"0 -> X, 10; X -> 0, 1; {chain}; G8 -> G8 + X, 30; X = 10; G0 = 1")
+    assert_matches(net, "X >= 42", 10.0)
+
+
+@pytest.mark.slow
+def test_a_seeded_sample_of_the_coverage_study():
+    ratios, covered = [], 0
+    for name in ("futile_25", "sirs", "hidden_switch"):
+        exact = CASES[name]["probability"]
+        for key in jax.random.split(KEY, 2):
+            found = solve(name, key=key, method=mk.Steered(), rtol=0, budget=4e6)
+            ratios.append(found.probability / exact)
+            covered += found.interval[0] <= exact <= found.interval[1]
+    assert np.median(np.abs(np.array(ratios) - 1)) <= 0.05
+    assert all(0.5 < ratio < 2 for ratio in ratios)
+    assert covered >= stats.binom.ppf(0.01, len(ratios), 0.95)
+
+
+@pytest.mark.slow
+def test_sampled_sensitivities(steered):
+    def probability(net, key):
+        return solve(BIRTH_DEATH, net, key=key, method=steered.choice, budget=3e5).probability
+
+    found = mk.sensitivity(probability, network(BIRTH_DEATH), key=KEY)
+    exact = list(CASES[BIRTH_DEATH]["dlogp_dlogk"].values())
+    assert_within(found.parameters.array, found.stderr.array, exact)
+    assert (found.stderr.array < 0.5).all()
+    assert np.isnan(found["X"])
+
+
+@pytest.mark.slow
+def test_jit_gives_the_same_numbers(steered):
+    traced = jax.jit(lambda net: solve(BIRTH_DEATH, net, key=KEY, method=steered.choice))
+    assert traced(network(BIRTH_DEATH)).log_probability == pytest.approx(steered.log_probability)
+
+
+@pytest.mark.slow
+def test_both_alternatives_of_an_event_count():
+    net = parse("0 -> A, 10; 0 -> B, 4")
+    exact = stats.poisson.sf(44, 20) + stats.poisson.sf(24, 8)
+    assert_matches(net, "A >= 45 or B >= 25", 2.0, exact)
+
+
+@pytest.mark.slow
+def test_a_threshold_thousands_of_counts_away():
+    assert_matches(parse("0 -> X, 2000"), "X >= 2250", 1.0, stats.poisson.sf(2249, 2000))
+
+
+@pytest.mark.slow
+def test_time_dependent_rates_events_and_a_random_start():
+    net = parse("0 => X, k * t; k = 2; when t >= 2: k = 6")
+    assert_matches(net, "X >= 55", 3.0, stats.poisson.sf(54, 20), start={"X": dist.Poisson(1.0)})
+
+
+@pytest.mark.slow
+def test_the_default_samples_what_is_too_large_to_solve():
+    found = solve("pipeline", key=KEY, rtol=0.1)
+    assert found.method == "steered sampling"
+    assert_within(found.probability, found.stderr, CASES["pipeline"]["probability"])
