@@ -70,7 +70,9 @@ def fresh() -> dict[str, Case]:
     parse = mk.Network.parse
     return {
         "telegraph": Case(
-            parse("Off <-> On, 0.3, 1.2; On -> On + M, 25; M -> 0, 1; Off = 1; M = 5"), "M >= 55", 15.0
+            parse("Off <-> On, 0.3, 1.2; On -> On + M, 25; M -> 0, 1; Off = 1; M = 5"),
+            "M >= 55",
+            15.0,
         ),
         "enzyme": Case(
             parse("0 -> S, 4; S + E <-> C, 0.2, 1; C -> E + P, 1; E = 8; S = 8"), "S >= 55", 20.0
@@ -82,7 +84,9 @@ def fresh() -> dict[str, Case]:
             parse("S + I -> E + I, 0.012; E -> I, 1; I -> R, 1; S = 70; I = 2"), "I >= 28", 10.0
         ),
         "repression": Case(
-            parse("0 => M, 6 / (1 + (P / 30)^2); M -> 0, 1; M -> M + P, 3; P -> 0, 0.3; M = 3; P = 30"),
+            parse(
+                "0 => M, 6 / (1 + (P / 30)^2); M -> 0, 1; M -> M + P, 3; P -> 0, 0.3; M = 3; P = 30"
+            ),
             "P >= 110",
             12.0,
         ),

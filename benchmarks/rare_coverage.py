@@ -1,8 +1,8 @@
 """How accurate steered sampling is with no settings, and how often its intervals cover the truth.
 
-    python benchmarks/rare_coverage.py reference --seeds 16
-    python benchmarks/rare_coverage.py hard
-    python benchmarks/rare_coverage.py fresh
+python benchmarks/rare_coverage.py reference --seeds 16
+python benchmarks/rare_coverage.py hard
+python benchmarks/rare_coverage.py fresh
 """
 
 import argparse
@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+
+import mesokin as mk
 import rare_cases
 from rare_cases import Case
 from reporting import describe_machine, markdown_table
-
-import mesokin as mk
 
 SUITES = {"reference": rare_cases.reference, "hard": rare_cases.hard, "fresh": rare_cases.fresh}
 HEADER = ("case", "p", "median error", "worst error", "covered", "refused", "CPU s")

@@ -10,7 +10,15 @@ if "JAX_ENABLE_X64" not in os.environ:
 from mesokin import models
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.steady import steady_state
-from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, TooLargeError, UnknownNameError, UnreliableError
+from mesokin.errors import (
+    MesokinError,
+    MesokinWarning,
+    ModelError,
+    SolveError,
+    TooLargeError,
+    UnknownNameError,
+    UnreliableError,
+)
 from mesokin.formats.load import load
 from mesokin.master.equation import master_equation
 from mesokin.master.result import Distribution
@@ -42,30 +50,29 @@ from mesokin.simulation.stationary import stationary, stationary_timing
 from mesokin.simulation.trajectory import trajectory
 
 __all__ = [
+    "SWSSA",
+    "WSSA",
     "Distribution",
     "Ensemble",
     "Event",
     "Exact",
     "GuidedWSSA",
     "Input",
-    "MasterEquation",
-    "RareEvent",
-    "SWSSA",
-    "Steered",
-    "WSSA",
-    "rare_event",
     "Langevin",
+    "MasterEquation",
     "MesokinError",
     "MesokinWarning",
     "ModelError",
     "Network",
     "Noise",
     "NoiseReport",
+    "RareEvent",
     "Reaction",
     "Sensitivity",
     "Solution",
     "SolveError",
     "Status",
+    "Steered",
     "Streamed",
     "TauLeap",
     "TooLargeError",
@@ -82,6 +89,7 @@ __all__ = [
     "noise_report",
     "ode",
     "pahlajani",
+    "rare_event",
     "sensitivity",
     "simulate",
     "solve_lyapunov",

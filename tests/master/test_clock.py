@@ -32,4 +32,6 @@ def test_a_brief_pulse_is_not_missed():
 def test_the_time_of_a_switch_has_a_derivative():
     net = parse("0 => X, piecewise(k, t > T, 0); X -> 0, 1; k = 5; T = 1")
     gradient = jax.grad(lambda net: mk.master_equation(net, [1.0, 3.0])["X"][1])(net).parameters
-    np.testing.assert_allclose([gradient["k"], gradient["T"]], [1 - np.exp(-2), -5 * np.exp(-2)], rtol=1e-7)
+    np.testing.assert_allclose(
+        [gradient["k"], gradient["T"]], [1 - np.exp(-2), -5 * np.exp(-2)], rtol=1e-7
+    )

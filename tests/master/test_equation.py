@@ -33,7 +33,9 @@ def test_a_time_course_is_right_far_into_the_tails(course):
         assert exact[exact > 1e-22].sum() == pytest.approx(1, abs=1e-12)
         np.testing.assert_allclose(found[exact > 1e-22], exact[exact > 1e-22], rtol=1e-7)
     np.testing.assert_allclose(course.variance["P"], 40 * (1 - np.exp(-0.05 * TS)), atol=1e-10)
-    assert course.probability("P > 90")[-1] == pytest.approx(birth_death(100)[91:].sum(), rel=1e-9, abs=0)
+    assert course.probability("P > 90")[-1] == pytest.approx(
+        birth_death(100)[91:].sum(), rel=1e-9, abs=0
+    )
     assert course.error_bound < 1e-30
 
 
@@ -116,7 +118,9 @@ def test_bad_input_is_named(course):
     calls = {
         "max_states=1,000": lambda: mk.master_equation(NET.set(volume=1e6), TS, max_states=1000),
         "operations": lambda: mk.master_equation(NET, [0.0, 1.0, 1e12]),
-        "does not take events": lambda: mk.master_equation(parse("0 -> X, 1; when t > 1: X = 0"), TS),
+        "does not take events": lambda: mk.master_equation(
+            parse("0 -> X, 1; when t > 1: X = 0"), TS
+        ),
         "no stationary state": lambda: mk.master_equation(parse("0 => X, t; X -> 0, 1")),
         "only accumulates": lambda: mk.master_equation(parse("0 -> X, 1")),
         "pass ts with until": lambda: mk.master_equation(NET, until="P > 50"),
@@ -164,7 +168,9 @@ def test_starts():
     settled = mk.master_equation(NET.set(k=0.5))
     for start in (settled, {"P": dist.Poisson(20.0)}):
         found = np.asarray(mk.master_equation(NET, TS, start=start).marginal("P"))[:, :70]
-        np.testing.assert_allclose(found, stats.poisson.pmf(np.arange(70), relaxed[:, None]), rtol=1e-7)
+        np.testing.assert_allclose(
+            found, stats.poisson.pmf(np.arange(70), relaxed[:, None]), rtol=1e-7
+        )
     gaussian = mk.master_equation(NET, TS, start=mk.lna(NET.set(k=0.5)))
     np.testing.assert_allclose(gaussian.variance["P"], relaxed, rtol=1e-3)
     runs = mk.simulate(NET, [0.0], key=KEY, n=2000, start=settled)

@@ -9,7 +9,15 @@ from scipy import stats
 import mesokin as mk
 
 QUICK = ["futile_40", "futile_25", "futile_10", "birth_death_105"]
-SLOW = ["isomerisation", "sirs", "schlogl", "toggle", "motility", "gene_expression", "hidden_switch"]
+SLOW = [
+    "isomerisation",
+    "sirs",
+    "schlogl",
+    "toggle",
+    "motility",
+    "gene_expression",
+    "hidden_switch",
+]
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)])
@@ -28,7 +36,9 @@ def test_a_probability_of_1e_minus_200_keeps_its_digits():
     plt.close("all")
 
 
-@pytest.mark.parametrize("name", ["birth_death_105", pytest.param("futile_25", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["birth_death_105", pytest.param("futile_25", marks=pytest.mark.slow)]
+)
 def test_exact_sensitivities(name):
     found = mk.sensitivity(lambda net: solve(name, net, key=KEY).probability, network(name))
     for parameter, exact in CASES[name]["dlogp_dlogk"].items():

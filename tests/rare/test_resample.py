@@ -14,5 +14,7 @@ def test_resampling_keeps_every_weight_on_average_and_replicas_apart():
     assert (parents // 7 == np.arange(lanes) // 7).all()
     alive = np.isfinite(worth)
     assert alive[parents[:, :14]].all()
-    kept = np.einsum("dl,dlp->dp", np.exp(-log_copies), np.eye(lanes)[parents])[:, :14][:, alive[:14]]
+    kept = np.einsum("dl,dlp->dp", np.exp(-log_copies), np.eye(lanes)[parents])[:, :14][
+        :, alive[:14]
+    ]
     assert_within(kept.mean(axis=0), kept.std(axis=0) / draws**0.5, 1.0)

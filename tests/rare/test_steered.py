@@ -14,7 +14,9 @@ BIRTH_DEATH = "birth_death_105"
 def assert_matches(net, event, t_max, exact=None, **options):
     """Steered sampling against a known probability or, without one, the master equation."""
     if exact is None:
-        exact = mk.rare_event(net, event, t_max=t_max, method=mk.MasterEquation(), **options).probability
+        exact = mk.rare_event(
+            net, event, t_max=t_max, method=mk.MasterEquation(), **options
+        ).probability
     found = mk.rare_event(net, event, t_max=t_max, key=KEY, method=mk.Steered(), **options)
     assert_within(found.probability, found.stderr, exact)
     assert found.diagnostics.converged
@@ -28,7 +30,9 @@ def steered():
 def test_a_probability_of_1e_minus_16(steered):
     assert_within(steered.probability, steered.stderr, CASES[BIRTH_DEATH]["probability"])
     width = stats.t.ppf(0.975, steered.diagnostics.runs - 1) * steered.stderr
-    np.testing.assert_allclose(steered.interval, steered.probability + np.array([-1, 1]) * width, rtol=1e-6)
+    np.testing.assert_allclose(
+        steered.interval, steered.probability + np.array([-1, 1]) * width, rtol=1e-6
+    )
     assert width <= 0.05 * steered.probability
     assert steered.method == "steered sampling"
 
@@ -42,7 +46,9 @@ def test_the_guide_can_be_passed_back(steered):
 def test_intervals_cover_the_truth_within_a_small_budget(steered):
     keys, exact = jax.random.split(KEY, 40), CASES[BIRTH_DEATH]["probability"]
     found = [solve(BIRTH_DEATH, key=k, method=steered.choice, rtol=0, budget=2e5) for k in keys]
-    assert sum(x.interval[0] <= exact <= x.interval[1] for x in found) >= stats.binom.ppf(1e-3, 40, 0.95)
+    assert sum(x.interval[0] <= exact <= x.interval[1] for x in found) >= stats.binom.ppf(
+        1e-3, 40, 0.95
+    )
     assert max(x.firings for x in found) <= 2e5
     assert not found[0].diagnostics.converged
 

@@ -47,6 +47,8 @@ class Box(NamedTuple):
         """Wider on each side through which more than its share of the `allowed` loss went."""
         leaks = np.einsum("fsk,s->fk", self.beyond(rim), lost)
         leaking = leaks > allowed / max(np.count_nonzero(leaks), 1)
+        if not leaking.any():
+            return self
         # A tail falls at least exponentially, so the margin needed goes with the log of the loss.
         wanted = np.log(max(allowed, 1e-300) / 100) / np.log(np.clip(leaks, 1e-300, 0.5))
         return self._replace(margins=self.margins * np.where(leaking, wanted.clip(1.25, 2), 1))

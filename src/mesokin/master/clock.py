@@ -1,6 +1,7 @@
 """The times at which a solution with time-dependent rates must stop: knots, switches and a mesh."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -118,7 +119,7 @@ def choose_stops(
     while (found := _stops(kinetics, ts, np.zeros(0), switches))[2]:
         switches = _within_limit(4 * switches)
     times, mesh = np.unique(found[0]), []
-    pending = list(zip(times[:-1], times[1:], strict=True))
+    pending = list(itertools.pairwise(times))
     while pending:
         start, end = pending.pop()
         if _too_coarse(kinetics, counts, start, end):

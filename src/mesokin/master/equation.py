@@ -153,7 +153,9 @@ def _require_match(task: Task, states: States) -> None:
 @jax.jit
 def _describe(task: Task, found: Projection) -> Distribution:
     chain, kinetics, structure = found.chain, task.kinetics, task.kinetics.structure
-    left_out = {name for name, known in zip(structure.species, task.moves.known, strict=True) if not known}
+    left_out = {
+        name for name, known in zip(structure.species, task.moves.known, strict=True) if not known
+    }
     names = [name for name in structure.outputs if left_out.isdisjoint(structure.reads([name]))]
     reason = "was left out: it is not needed for keep, or it only accumulates and ts is not given"
     absent = tuple((name, reason) for name in structure.outputs if name not in names)
@@ -182,7 +184,9 @@ def _statistics(
 ) -> tuple[Array, Array, Array, Array]:
     """The means, the variances, the probability of having passed and its rate, at one time."""
     kinetics, graph = chain.kinetics, chain.graph
-    values = jax.vmap(lambda counts: kinetics.read(names, counts / kinetics.volume, t))(chain.counts)
+    values = jax.vmap(lambda counts: kinetics.read(names, counts / kinetics.volume, t))(
+        chain.counts
+    )
     # A formula may be undefined at a state that is never visited.
     values = jnp.where((p == 0)[:, None] & ~jnp.isfinite(values), 0.0, values)
     mean = p @ values

@@ -87,7 +87,9 @@ def _joint_mass(distribution: Any, counts: Array, sizes: Array) -> Array:
 
 def _gaussian_mass(kinetics: Kinetics, moves: Moves, graph: Graph, start: Result) -> Vector:
     """The Gaussian's density at the states that keep its conserved totals, normalised."""
-    mean, covariance = (x * kinetics.volume**k for k, x in enumerate(start_moments(kinetics, start), 1))
+    mean, covariance = (
+        x * kinetics.volume**k for k, x in enumerate(start_moments(kinetics, start), 1)
+    )
     covariance = covariance * np.outer(moves.counted, moves.counted)
     offsets = (graph.counts - mean) * moves.counted
     scaled = offsets @ jnp.linalg.pinv(covariance, rtol=1e-10, hermitian=True)
@@ -156,7 +158,9 @@ def starting_states(kinetics: Kinetics, moves: Moves, start: Start, most: int) -
     mean, variance = map(np.asarray, _count_moments(kinetics, start))
     if not np.isfinite(variance).all():
         raise ModelError("the master equation needs a start with a finite mean and variance")
-    reach = np.where(variance > 0, np.ceil(20 * np.sqrt(variance) + 40 * variance / (mean + 1e-9)), 0)
+    reach = np.where(
+        variance > 0, np.ceil(20 * np.sqrt(variance) + 40 * variance / (mean + 1e-9)), 0
+    )
     reach, centre = (reach + 20 * (reach > 0)) * moves.counted, np.floor(mean + 0.5) * moves.counted
     _require_few(reach.max(), most)
     axes = [np.arange(max(c - r, 0), c + r + 1) for c, r in zip(centre, reach, strict=True)]

@@ -79,7 +79,9 @@ def solve(task: Task, states: States, goal: Goal, *, differentiable: bool) -> Pr
     else:
         substeps = states.substeps if differentiable else np.array(states.substeps)
         capacity = states.terms if differentiable else None
-        stepping = Stepping(np.array(states.depth), states.mesh, states.switches, substeps, capacity)  # pyright: ignore[reportArgumentType]
+        stepping = Stepping(
+            np.array(states.depth), states.mesh, states.switches, substeps, capacity
+        )  # pyright: ignore[reportArgumentType]
         solved, trapped = solve_transient(chain, task.ts, stepping), np.False_
     error, status = _judge(task, chain, solved, trapped, goal.tol, goal.relative)
     return Projection(chain, solved, error, status)
@@ -256,7 +258,9 @@ def _refined(
         finer = dataclasses.replace(finer, substeps=substeps)
     if wider is box and finer is states:
         if goal.relative and passed < _UNDERFLOW:
-            raise TooLargeError(f"the probability is below {_UNDERFLOW:g}: sample it with Steered()")
+            raise TooLargeError(
+                f"the probability is below {_UNDERFLOW:g}: sample it with Steered()"
+            )
         if int(found.status) != Status.OK:
             raise TooLargeError(
                 f"the error bound stays at {float(found.error.max()):.1e}, for the start has a "

@@ -91,7 +91,9 @@ def keys_of(counts: Float[Any, "*states species"]) -> UInt64[Any, "*states"]:
     return (counts.astype(np.int64).astype(np.uint64) * weights).sum(axis=-1)
 
 
-def explore(moves: Moves, seeds: Counts, inside: Callable[[Counts], np.ndarray], most: int) -> Graph:
+def explore(
+    moves: Moves, seeds: Counts, inside: Callable[[Counts], np.ndarray], most: int
+) -> Graph:
     """All states that moves reach from the seeds without passing through one not `inside`.
 
     Following moves keeps every conservation law, so no impossible state is ever visited.

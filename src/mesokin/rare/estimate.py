@@ -71,7 +71,9 @@ def _first_round(experiment: Experiment, stop: Stop) -> tuple[Int[Array, ""], In
         # The largest replicas that the budget allows and that fill a block.
         size = jnp.maximum(LANES // jnp.ceil(LANES / paths), _FEWEST_PATHS_IN_A_REPLICA)
         runs = FEWEST_REPLICAS
-    return jnp.where(stop.runs > 0, jnp.minimum(runs, stop.runs), runs).astype(int), size.astype(int)
+    return jnp.where(stop.runs > 0, jnp.minimum(runs, stop.runs), runs).astype(int), size.astype(
+        int
+    )
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -108,14 +110,19 @@ def _run_concrete(experiment: Experiment, stop: Stop, scored: bool) -> Tally:
     def work(batch: Batch) -> Tally:
         return jax.block_until_ready(run_batch(experiment, batch, scored)[0])
 
-    with Progress(int(host.budget), None) as progress, ThreadPoolExecutor(available_workers()) as pool:
+    with (
+        Progress(int(host.budget), None) as progress,
+        ThreadPoolExecutor(available_workers()) as pool,
+    ):
         while runs > 0:
             count = -(-runs // (LANES // size))
             done = 0
             while done < count:
                 # The first batch goes alone, or every thread would compile the same code.
                 some = range(done, min(count, done + (1 if total is None else _BATCHES_AT_ONCE)))
-                for tally in pool.map(work, [_batch(first, np.int64(i), runs, size, host, np) for i in some]):
+                for tally in pool.map(
+                    work, [_batch(first, np.int64(i), runs, size, host, np) for i in some]
+                ):
                     total = tally if total is None else _merge(total, tally)
                     progress.update(0, float(total.work))
                     if total.status.item() != Status.OK:

@@ -76,7 +76,8 @@ def rare_event(
     problem = None if isinstance(method, MasterEquation) else pose(net, ts, key, 1, start, None)  # pyright: ignore[reportArgumentType]
 
     holds, (possible, nearest) = _inspect(net, condition, start)
-    if holds or not possible:
+    no_time = not is_traced(ts) and ts[0] == 0 and nearest is not None
+    if holds or no_time or not possible:
         return by_inspection(holds, net.kinetics(), start, condition)
     if isinstance(method, MasterEquation):
         return solve_exactly(equation.pose(net, ts, start, condition, ()), FULL, method, nearest)

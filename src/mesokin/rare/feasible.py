@@ -37,7 +37,9 @@ def feasibility(
     change = np.pad(change, ((0, 0), (0, 1)))  # the solver needs at least one unknown
     possible, nearest, fewest = False, None, np.inf
     for clause in clauses:
-        linear = [_linear(kinetics, bound, start) for bound in clause if _is_affine(kinetics, bound.gap)]
+        linear = [
+            _linear(kinetics, bound, start) for bound in clause if _is_affine(kinetics, bound.gap)
+        ]
         limits = [LinearConstraint(slopes @ change, -np.inf, most) for slopes, most in linear]
         ones = np.ones(change.shape[1])
         found = milp(
@@ -70,7 +72,9 @@ def _is_affine(kinetics: Kinetics, expr: Expr) -> bool:
     if not isinstance(expr, Call) or not varies(expr):
         return True
     varying = list(filter(varies, expr.args))
-    scaling = (expr.op == "*" and len(varying) == 1) or (expr.op == "/" and not varies(expr.args[1]))
+    scaling = (expr.op == "*" and len(varying) == 1) or (
+        expr.op == "/" and not varies(expr.args[1])
+    )
     parts = all(_is_affine(kinetics, part) for part in varying)
     return parts and (scaling or expr.op in ("+", "-", "neg"))
 

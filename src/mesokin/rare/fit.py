@@ -28,7 +28,7 @@ _PLANE_TIE = 0.1
 
 
 class Frame(NamedTuple):
-    """The planes' coordinates: counts less their trend along the level, in units of their spread."""
+    """The planes' coordinates: counts less their trend along the level, over their spread."""
 
     species: Int[np.ndarray, " coordinates"]
     centre: Float[np.ndarray, " coordinates"]
@@ -36,7 +36,9 @@ class Frame(NamedTuple):
     spread: Float[np.ndarray, " coordinates"]
 
     def coordinates(self, counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        return (counts[..., self.species] - self.centre - levels[..., None] * self.trend) / self.spread
+        return (
+            counts[..., self.species] - self.centre - levels[..., None] * self.trend
+        ) / self.spread
 
     def planes(self, slopes: np.ndarray, species: int) -> Float[np.ndarray, "*planes species+2"]:
         """Slopes along the coordinates as coefficients of the counts, the level and 1."""
@@ -76,7 +78,9 @@ class Stage(NamedTuple):
         position = ladder.position(levels, np)
         node = np.minimum(position.astype(int), int(ladder.last) - 1)
         shares = np.stack(ladder.shares(levels, np), axis=-1)
-        return cls(node, position - node, shares, coordinates, levels > 0, firings, weights, steadiness)
+        return cls(
+            node, position - node, shares, coordinates, levels > 0, firings, weights, steadiness
+        )
 
     def log_odds(self, unknowns: Vector) -> Around:
         curve, slopes = np.split(unknowns, [len(self.steadiness)])
@@ -97,7 +101,11 @@ class Stage(NamedTuple):
 
 
 def fit_value(
-    stages: list[Stage], ladder: Ladder, frame: Frame, species: int, last: Float[np.ndarray, " nodes"]
+    stages: list[Stage],
+    ladder: Ladder,
+    frame: Frame,
+    species: int,
+    last: Float[np.ndarray, " nodes"],
 ) -> Value:
     """The fit, from the curve at the `last` knot backwards."""
     solved = [np.append(last, np.zeros(PLANES * len(frame.species)))]
@@ -141,7 +149,9 @@ def _newton(stage: Stage, later: Vector, part: float) -> Vector | None:
         mix = np.column_stack([1 + flow.sum(axis=1), -flow]) * -np.expm1(value)
         slopes = stage.features(mix)
         jacobian = np.vstack([curve_tests @ slopes, plane_tests @ slopes]) + np.diag(ridge) + tie
-        residual = tests @ (value[:, 0] - goal - change) + ridge * (unknowns - later) + tie @ unknowns
+        residual = (
+            tests @ (value[:, 0] - goal - change) + ridge * (unknowns - later) + tie @ unknowns
+        )
         try:
             step = -np.linalg.solve(jacobian, residual)
         except np.linalg.LinAlgError:

@@ -62,7 +62,9 @@ class Ladder(NamedTuple):
 
     def shares(self, level: Any, xp: ModuleType = jnp) -> list[Any]:
         """How much each plane counts at a level."""
-        passed = [xp.clip((level - low) * (1 / (high - low)), 0, 1) for low, high in pairwise(self.posts)]
+        passed = [
+            xp.clip((level - low) * (1 / (high - low)), 0, 1) for low, high in pairwise(self.posts)
+        ]
         return [before - after for before, after in pairwise([1.0, *passed, 0.0])]
 
 

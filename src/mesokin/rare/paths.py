@@ -87,7 +87,9 @@ def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally
 
     def stage(state: tuple[Lanes, _Bank], k: Array) -> tuple[tuple[Lanes, _Bank], Trail]:
         lanes, bank = state
-        lanes, status = _cross(plan, experiment, model, lanes, knots, k, batch.allowance, bank.status)
+        lanes, status = _cross(
+            plan, experiment, model, lanes, knots, k, batch.allowance, bank.status
+        )
         lanes, bank = _bank_hits(experiment.target, model, lanes, bank._replace(status=status))
         assert lanes.mode is not None
         trail = Trail(lanes.counts, lanes.mode.triggers.parameters.array, lanes.memory.weight.log)
@@ -136,7 +138,10 @@ def _cross(
     start, end, t_max = knots[k], knots[k + 1], knots[-1]
     bias = Weighting(experiment.sampler, experiment.target, t_max, k, end - start)
     method, quiet = Exact(sparse=False), _is_quiet(plan.layout)
-    alive, none = lanes.memory.weight.log > -jnp.inf, jnp.full_like(lanes.reaction, plan.layout.none)
+    alive, none = (
+        lanes.memory.weight.log > -jnp.inf,
+        jnp.full_like(lanes.reaction, plan.layout.none),
+    )
 
     def scored_until_stop(lanes: Lanes, which: Array) -> Lanes:
         if lanes.score is None:
@@ -181,7 +186,9 @@ def _cross(
     lanes = lanes._replace(t=jnp.full(LANES, start), reaction=none, stop=stop, mode=mode)
     lanes, status = lax.while_loop(going, advance, (lanes, status))
     invalid = jnp.isnan(lanes.t) | jnp.isnan(lanes.memory.weight.log)
-    return scored_until_stop(lanes, alive), first_failure(status, (invalid.any(), Status.BAD_PROPENSITY))
+    return scored_until_stop(lanes, alive), first_failure(
+        status, (invalid.any(), Status.BAD_PROPENSITY)
+    )
 
 
 def _is_hopeless(lanes: Lanes, t_max: Array, allowance: Array) -> Bool[Array, ""]:
@@ -203,7 +210,9 @@ def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> tuple
         gradient = blend(logsumexp(bank.logs), gradient, logsumexp(logs), mean)
     ended = hit | ((lanes.t == jnp.inf) & _is_quiet(model.layout))
     lanes = _with_weight(lanes, weight._replace(log=jnp.where(ended, -jnp.inf, weight.log)))
-    return lanes, _Bank(jnp.logaddexp(bank.logs, logs), gradient, bank.hits + hit.sum(), bank.status)
+    return lanes, _Bank(
+        jnp.logaddexp(bank.logs, logs), gradient, bank.hits + hit.sum(), bank.status
+    )
 
 
 def _resampled(

@@ -52,7 +52,9 @@ def representatives(
     middle = (ends - cells // 2)[lender, :STAGES].T - first
     window = np.clip(middle - PER_NODE // 2, 0, np.maximum(total - PER_NODE, 0))
     chosen = order[first[:, None] + (window[..., None] + np.arange(PER_NODE)) % total[:, None]]
-    wanted = ladder.level(nodes[:, None] + rng.uniform(-0.5, 0.5, chosen.shape) * (ladder.stretch > 0))
+    wanted = ladder.level(
+        nodes[:, None] + rng.uniform(-0.5, 0.5, chosen.shape) * (ladder.stretch > 0)
+    )
     distance = np.where((lender != nodes)[:, None], wanted - visits.levels[chosen], 0.0)
     counts = np.maximum(visits.counts[chosen] + np.round(distance[..., None] * trend), 0.0)
 

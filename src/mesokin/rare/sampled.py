@@ -105,7 +105,10 @@ def _piloted(experiment: Experiment, event: Expr, stop: Stop) -> tuple[Guide, fl
 
 def _require_match(guide: Guide, experiment: Experiment) -> None:
     shape = (len(experiment.target.clauses), len(experiment.layout.structure.species) + 2)
-    if not isinstance(guide, Guide) or (len(guide.values), guide.values[0].planes.shape[-1]) != shape:
+    if (
+        not isinstance(guide, Guide)
+        or (len(guide.values), guide.values[0].planes.shape[-1]) != shape
+    ):
         raise ModelError("this is not a guide for this network and event: use Steered()")
 
 

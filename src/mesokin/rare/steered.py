@@ -69,7 +69,9 @@ class Pilots:
         count, results = -(-paths // LANES), []
         for _ in range(count):
             numbers = map(np.int64, (_FIRST_BATCH + self.batches, 1, paths // count))
-            results.append(run_batch(experiment, Batch(*numbers, np.float64(self.allowance)), False))
+            results.append(
+                run_batch(experiment, Batch(*numbers, np.float64(self.allowance)), False)
+            )
             self.batches += 1
         tally: Tally
         trail: Trail
@@ -137,8 +139,13 @@ def _fit_clause(
         pool = [last] if last.log_estimate > -np.inf else [*pool, last]
         visits = _visits(terrain, start, pool)
         if scouts is None:
-            scouts, distance = _scouts(terrain, visits, last), min(_usual_level(terrain, last), level)
-        ladder = Ladder.spanning(max(visits.levels[visits.levels < 1e15].max(initial=1), level), level)
+            scouts, distance = (
+                _scouts(terrain, visits, last),
+                min(_usual_level(terrain, last), level),
+            )
+        ladder = Ladder.spanning(
+            max(visits.levels[visits.levels < 1e15].max(initial=1), level), level
+        )
         # Until a path has met the event, it is safer to take it for rarer than it seems.
         surprise = -(best if best > -np.inf else 1.5 * min(fit.forecast, _FIRST_GUESS))
         tried, earlier = [], fit
@@ -153,7 +160,9 @@ def _fit_clause(
         fit = min(tried, key=lambda x, best=best: abs(x.forecast - best))
         if proven and not _agrees(fit.forecast, best):
             fit = earlier
-        values = tuple(fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True))
+        values = tuple(
+            fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True)
+        )
         guide = dataclasses.replace(guide, values=values, evenness=_PILOT_EVENNESS)
         if number >= _ROUNDS and proven:
             break

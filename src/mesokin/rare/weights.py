@@ -80,7 +80,9 @@ class Weighting(NamedTuple):
         )
         return jnp.where(floors > 0, jnp.where(factors < 0, -jnp.inf, factors - 1) * floors, 0.0)
 
-    def weigh(self, model: Model, lanes: Lanes, added: Matrix, t: Vector, reaction: Array) -> Weight:
+    def weigh(
+        self, model: Model, lanes: Lanes, added: Matrix, t: Vector, reaction: Array
+    ) -> Weight:
         assert lanes.mode is not None
         when = t if model.structure.clocks else lanes.t
         true = model.per_lane(_propensities, lanes.counts, lanes.mode, when)

@@ -64,7 +64,12 @@ class Exact(Method):
         return layout_of(structure, self.sparse, halts)
 
     def run(
-        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""], bias: Bias | None = None,
+        self,
+        model: Model,
+        lanes: Lanes,
+        horizon: Float[Array, ""],
+        steps: int | Int[Array, ""],
+        bias: Bias | None = None,
     ) -> Lanes:
         layout, due = model.layout, lanes.t < lanes.stop
         sums = table.running_sums(model, lanes.memory.ceilings) if layout.sparse else None
@@ -100,7 +105,9 @@ class _Memory(NamedTuple):
     weight: Any = None
 
 
-def jump(model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes, bias: Bias | None) -> Lanes:
+def jump(
+    model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes, bias: Bias | None
+) -> Lanes:
     """Fire each lane's pending reaction, if it is due, and draw the next."""
     layout, active = model.layout, lanes.reaction >= 0
     fired = jnp.where(active, lanes.reaction, layout.none)
