@@ -34,7 +34,7 @@ def exact_variance(method: Sampler) -> float:
     net = FUTILE.net
     pairs = [(a, b) for a in (0, 1) for b in (0, 1)]
     states = [
-        (1 - a, s2, a, 1 - b, 100 - s2 - a - b, b) for a, b in pairs for s2 in range(60 - a - b)
+        (1 - a, s2, a, 100 - s2 - a - b, 1 - b, b) for a, b in pairs for s2 in range(60 - a - b)
     ]
     index, counts = {state: i for i, state in enumerate(states)}, np.array(states, float)
     rates = np.asarray(jax.vmap(net.propensities)(counts)).T
@@ -43,7 +43,7 @@ def exact_variance(method: Sampler) -> float:
     for j, i in zip(*np.nonzero(rates), strict=True):
         after = index.get(tuple(counts[i] + net.stoichiometry[:, j]), -1)
         generator[i, after] += rates[j, i] / factors[j, i]
-    return expm(FUTILE.t_max * generator)[index[1, 50, 0, 1, 50, 0], -1] - FUTILE.probability**2
+    return expm(FUTILE.t_max * generator)[index[1, 50, 0, 50, 1, 0], -1] - FUTILE.probability**2
 
 
 def sampled(method: object, runs: int) -> list[str]:

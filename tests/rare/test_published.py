@@ -24,7 +24,7 @@ def swssa(maximum):
 def exact_moment(method, power):
     """E[w^power] on the futile cycle, from a master equation whose jumps carry the weights."""
     states = [
-        (1 - a, 100 - s5 - a - b, a, 1 - b, s5, b)
+        (1 - a, 100 - s5 - a - b, a, s5, 1 - b, b)
         for s5 in range(41, 101)
         for a in (0, 1)
         for b in (0, 1)
@@ -37,7 +37,7 @@ def exact_moment(method, power):
     for j, i in zip(*np.nonzero(a), strict=True):
         after = index.get(tuple(x[:, i] + FUTILE.stoichiometry[:, j]), -1)
         generator[i, after] += a[j, i] * factors[j, i] ** (1 - power)
-    return scipy.linalg.expm(100 * generator)[index[1, 50, 0, 1, 50, 0], -1]
+    return scipy.linalg.expm(100 * generator)[index[1, 50, 0, 50, 1, 0], -1]
 
 
 @pytest.mark.parametrize(

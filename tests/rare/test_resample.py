@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 from helpers import assert_within
 
@@ -7,9 +8,9 @@ from mesokin.rare.resample import resample
 
 def test_resampling_keeps_every_weight_on_average_and_replicas_apart():
     rng, lanes, draws = np.random.default_rng(0), 24, 4000
-    worth, rungs = 2 * rng.normal(size=lanes), rng.integers(4, size=lanes).astype(float)
+    worth, rungs = rng.normal(size=lanes), rng.integers(4, size=lanes).astype(float)
     worth[[1, 5, 9]] = worth[14:21] = -np.inf
-    many = jax.jit(jax.vmap(lambda u: resample(worth, rungs, 7, 0.3, u)))
+    many = jax.jit(jax.vmap(lambda u: resample(jnp.array(worth), rungs, 7, 0.3, u)))
     parents, log_copies = map(np.asarray, many(rng.random((draws, lanes))))
     assert (parents // 7 == np.arange(lanes) // 7).all()
     alive = np.isfinite(worth)
