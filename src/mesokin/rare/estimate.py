@@ -2,7 +2,7 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,16 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.network.network import Network
 from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.tracing import concrete
 from mesokin.rare.guide import STAGES, Guide
 from mesokin.rare.paths import LANES, WORK_PER_STAGE, Batch, Experiment, run_batch
 from mesokin.rare.tally import Tally, merge, t_quantile
-from mesokin.results.start import start_moments
+from mesokin.results.start import Start, start_moments
 from mesokin.results.status import Status
 from mesokin.simulation.gradient import undifferentiable
+from mesokin.simulation.layout import Layout
 from mesokin.simulation.model import Model
 from mesokin.simulation.progress import Progress
 from mesokin.simulation.schedule import available_workers
@@ -91,7 +93,7 @@ def _next_round(tally: Tally, stop: Stop, resampled: bool) -> Int[Array, ""]:
     return (jnp.minimum(wanted, affordable) * (tally.status == Status.OK)).astype(int)
 
 
-def _batch(first: Array, i: Array, runs: Array, size: Array, stop: Stop, xp=jnp) -> Batch:
+def _batch(first: Array, i: Array, runs: Array, size: Array, stop: Stop, xp: Any = jnp) -> Batch:
     """Batch `i` of a round of `runs` that begins with batch number `first`."""
     room = LANES // size
     allowance = stop.budget / FEWEST_REPLICAS
@@ -187,17 +189,18 @@ def _estimate_jvp(primals: tuple, tangents: tuple) -> tuple[Tally, Tally]:
 
 def _log_change(experiment: Experiment, tangent: Experiment, score: Array) -> Float[Array, ""]:
     """The change in log p, which is NaN where it moves a whole count or a jump in time."""
-    layout, problem = experiment.layout, experiment.problem
-
-    def numbers(net, start, ts) -> tuple[Array, Array]:
-        kinetics = net.kinetics()
-        mean, covariance = start_moments(kinetics, start)
-        whole = jnp.concatenate([mean * kinetics.volume, covariance.ravel(), ts])
-        return flat(Model.of(kinetics, layout)), whole
-
-    parts = [(x.net, x.start, x.ts) for x in (problem, tangent.problem)]
-    direction, unknown = jax.jvp(jax.jit(numbers), *parts)[1]
-    model = Model.of(problem.net.kinetics(), layout)
-    missing = undifferentiable(model, 1) | ~jnp.isfinite(score)
+    parts = [(x.net, x.start, x.ts) for x in (experiment.problem, tangent.problem)]
+    numbers = functools.partial(_numbers, experiment.layout)
+    (model, _), (change, unknown) = jax.jvp(numbers, *parts)
+    missing, direction = undifferentiable(model, 1) | ~jnp.isfinite(score), flat(change)
     known = jnp.where(missing, 0.0, score) @ jnp.where(missing, 0.0, direction)
     return known + spoil(jnp.where(missing, direction, 0.0)).sum() + spoil(unknown).sum()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _numbers(layout: Layout, net: Network, start: Start, ts: Array) -> tuple[Model, Array]:
+    """The numbers that the score covers, and those that it does not."""
+    kinetics = net.kinetics()
+    mean, covariance = start_moments(kinetics, start)
+    others = jnp.concatenate([mean * kinetics.volume, covariance.ravel(), ts])
+    return Model.of(kinetics, layout), others

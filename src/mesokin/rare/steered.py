@@ -17,6 +17,7 @@ from mesokin.rare.paths import LANES, Batch, Experiment, Trail, run_batch
 from mesokin.rare.probes import Scouts, Visits, scout
 from mesokin.rare.survey import Terrain, survey
 from mesokin.rare.tally import Tally
+from mesokin.rare.target import FAR
 from mesokin.results.status import Status
 
 # The pilots' batches are numbered from here, so they share no random numbers with the estimate.
@@ -27,6 +28,8 @@ _ROUNDS, _MOST_ROUNDS = 3, 6
 # What one round may take of the budget, for all clauses together.
 _ROUND_SHARE = 1 / 12
 _STEEPEST = 4.0
+# A fit that disagrees with the pilots is tried again with a steeper last curve, then a softer one.
+_BOOSTS = np.array([1.0, 2.0, 0.5])
 _AGREEMENT = 1.5
 # log p, until a pilot has met the event.
 _FIRST_GUESS = -15.0
@@ -118,6 +121,14 @@ def fit_guide(
     return Guide(values, guide.ignored, _EVENNESS, forecast, firings).on_device(), pilots
 
 
+class _Fit(NamedTuple):
+    """A fitted value, its log h at the start, and how much its last curve was steepened."""
+
+    value: Value
+    forecast: float
+    boost: float
+
+
 def _fit_clause(
     pilots: Pilots,
     guide: Guide,
@@ -136,45 +147,34 @@ def _fit_clause(
         paths = int(np.clip(share / (last.firings_per_path + 1), _FEWEST_PATHS, _MOST_PATHS))
         last = pilots.run(guide, paths)
         best = max(best, last.log_estimate)
+        # Earlier pilots went elsewhere, and help only while the latest has not met the event.
         pool = [last] if last.log_estimate > -np.inf else [*pool, last]
         visits = _visits(terrain, start, pool)
         if scouts is None:
-            scouts, distance = (
-                _scouts(terrain, visits, last),
-                min(_usual_level(terrain, last), level),
-            )
-        ladder = Ladder.spanning(
-            max(visits.levels[visits.levels < 1e15].max(initial=1), level), level
-        )
+            scouts = _scouts(terrain, visits, last)
+            distance = min(_usual_level(terrain, last), level)
+        ladder = Ladder.spanning(visits.levels[visits.levels < FAR].max(initial=level), level)
         # Until a path has met the event, it is safer to take it for rarer than it seems.
         surprise = -(best if best > -np.inf else 1.5 * min(fit.forecast, _FIRST_GUESS))
-        tried, earlier = [], fit
-        for boost in earlier.boost * np.array([1.0, 2.0, 0.5]):
+
+        tried = []
+        for boost in fit.boost * _BOOSTS:
             stages, frame = survey(terrain, visits, last.assigned, scouts, ladder, rng)
             curve = _last_curve(ladder, boost * max(surprise, 3.0), distance)
             value = fit_value(stages, ladder, frame, len(start), curve)
             tried.append(_Fit(value, _forecast(value, terrain, start), boost))
             if number == 1 or best == -np.inf or _agrees(tried[-1].forecast, best):
                 break
-        proven = number > 1 and _agrees(earlier.forecast, last.log_estimate)
-        fit = min(tried, key=lambda x, best=best: abs(x.forecast - best))
-        if proven and not _agrees(fit.forecast, best):
-            fit = earlier
-        values = tuple(
-            fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True)
-        )
-        guide = dataclasses.replace(guide, values=values, evenness=_PILOT_EVENNESS)
-        if number >= _ROUNDS and proven:
+        closest = tried[np.argmin([abs(x.forecast - best) for x in tried])]
+        # A guide that its own pilot has borne out gives way only to one that agrees as well.
+        proven = number > 1 and _agrees(fit.forecast, last.log_estimate)
+        if not proven or _agrees(closest.forecast, best):
+            fit = closest
+        if proven and number >= _ROUNDS:
             break
+        values = (fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True))
+        guide = dataclasses.replace(guide, values=tuple(values), evenness=_PILOT_EVENNESS)
     return fit.value, fit.forecast, last
-
-
-class _Fit(NamedTuple):
-    """A fitted value, its log h at the start, and how much the last curve had to be steepened."""
-
-    value: Value
-    forecast: float
-    boost: float
 
 
 def _agrees(forecast: float, log_estimate: float) -> bool:

@@ -13,7 +13,7 @@ from mesokin.network.named import Named
 from mesokin.rare.fit import Frame, Stage
 from mesokin.rare.guide import KNOTS, Ladder
 from mesokin.rare.probes import PER_NODE, Scouts, States, Visits, representatives, walked
-from mesokin.rare.target import Target
+from mesokin.rare.target import FAR, Target
 
 _CHUNK = 2048
 # The weight of a node that no path was near, against that of the busiest.
@@ -92,7 +92,7 @@ def _trend(terrain: Terrain, visits: Visits) -> Float[np.ndarray, " species"]:
     The moves themselves count a little too, for the case that no path has changed its level.
     """
     levels = terrain.levels(terrain.around(visits.counts[0]))
-    steps = np.where(levels[1:] < 1e15, levels[1:] - levels[0], 0.0)
+    steps = np.where(levels[1:] < FAR, levels[1:] - levels[0], 0.0)
     offsets = visits.levels - visits.levels.mean()
     together = offsets @ (visits.counts - visits.counts.mean(axis=0)) + steps @ terrain.moves.change
     return together * terrain.moves.counted / (offsets @ offsets + steps @ steps + 1e-300)

@@ -19,6 +19,8 @@ from mesokin.network.structure import Structure
 
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _MOST_CLAUSES = 16
+# The level of a state at which a gap is undefined or infinite.
+FAR = 1e15
 
 
 class Bound(NamedTuple):
@@ -130,8 +132,7 @@ class Target(eqx.Module):
         def missing(bound: Bound) -> Any:
             i = next(places)
             level = scope.value(bound.gap) * self.scales[i] + self.offsets[i]
-            # A gap that is undefined or infinite is far from closing.
-            level = xp.where(level < 1e15, xp.maximum(level, 1.0), 1e15)
+            level = xp.where(level < FAR, xp.maximum(level, 1.0), FAR)
             return xp.where(holds(bound.condition, scope, xp), 0.0, level)
 
         return [functools.reduce(xp.add, map(missing, clause)) for clause in self.clauses]
