@@ -146,8 +146,8 @@ def test_an_invalid_rate_counts_only_where_it_is_reached():
 def test_a_network_with_several_fates_has_no_stationary_distribution():
     net = parse("A -> B, 1; A -> C, k; k = 1; A = 3")
     with pytest.raises(mk.SolveError, match="more than one closed set"):
-        mk.master_equation(net)
-    assert mk.master_equation(net.set(k=0.0))["B"] == pytest.approx(3)
+        mk.master_equation(net, keep="B")
+    assert mk.master_equation(net.set(k=0.0), keep="B")["B"] == pytest.approx(3)
 
 
 @pytest.mark.slow
