@@ -99,7 +99,7 @@ def test_a_sweep_under_vmap_gives_the_same_numbers_and_blanks_failures():
         return solve("futile_40", key=KEY, method=wssa(delta), n=2000)
 
     swept = jax.vmap(one)(jnp.array([0.6, 0.2]))
-    assert swept.probability[0] == pytest.approx(one(0.6).probability, rel=1e-12)
+    assert swept.probability[0] == pytest.approx(float(one(0.6).probability), rel=1e-12)
     assert swept.status[1] == mk.Status.UNRELIABLE
     assert np.isnan(swept.probability[1])
     assert np.isfinite(swept.diagnostics.estimate[1])

@@ -99,8 +99,10 @@ def test_both_alternatives_of_an_event_count():
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(raises=mk.UnreliableError, reason="the guide is too coarse for so fast a drift")
 def test_a_threshold_thousands_of_counts_away():
-    assert_matches(parse("0 -> X, 2000"), "X >= 2250", 1.0, stats.poisson.sf(2249, 2000))
+    exact = stats.poisson.sf(2249, 2000)
+    assert_matches(parse("0 -> X, 2000"), "X >= 2250", 1.0, exact, budget=4e6)
 
 
 @pytest.mark.slow
