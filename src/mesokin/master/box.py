@@ -41,7 +41,7 @@ class Box(NamedTuple):
         return np.stack([counts < self.low - self.margins[0], counts > self.high + self.margins[1]])
 
     def contains(self, counts: Float[np.ndarray, "*states species"]) -> Bool[np.ndarray, "*states"]:
-        return ~self.beyond(counts).any(axis=(0, -1))
+        return np.asarray(~self.beyond(counts).any(axis=(0, -1)))
 
     def grown(self, rim: Counts, lost: Float[np.ndarray, " states"], allowed: float) -> "Box":
         """Wider on each side through which more than its share of the `allowed` loss went."""
@@ -72,7 +72,7 @@ def mean_path(
         return np.nan_to_num(values[moves.reactions], posinf=0.0).clip(0)
 
     if end is None:
-        end = _ASTRONOMICAL / max(rates(0.0, start).sum(), 1e-12)
+        end = float(_ASTRONOMICAL / max(rates(0.0, start).sum(), 1e-12))
     longest = end / 50 if kinetics.structure.clocks else np.inf
     path = [start]
     if end > 0:

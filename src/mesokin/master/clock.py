@@ -62,7 +62,8 @@ def switch_times(kinetics: Kinetics, end: Array, count: int) -> Float[Array, " c
     outcome = functools.partial(_values, outcomes, frozen)
 
     def find(t: Array, _: None) -> tuple[Array, Array]:
-        return (next_jump(outcome, jnp.minimum(t, end), end),) * 2
+        found = next_jump(outcome, jnp.minimum(t, end), end)
+        return found, found
 
     def with_derivative(found: Array) -> Array:
         # By the implicit function theorem, or the time of a switch would have a gradient of zero.

@@ -181,7 +181,7 @@ def _describe(task: Task, found: Projection) -> Distribution:
 
 def _statistics(
     chain: Chain, names: list[str], until: Expr | None, t: Array, p: Float[Array, " states"]
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, ...]:
     """The means, the variances, the probability of having passed and its rate, at one time."""
     kinetics, graph = chain.kinetics, chain.graph
     values = jax.vmap(lambda counts: kinetics.read(names, counts / kinetics.volume, t))(

@@ -72,7 +72,7 @@ def _mass(distribution: Any, counts: Array, size: Array) -> Array:
     return jnp.exp(distribution.log_prob(values)) * possible
 
 
-def _joint_mass(distribution: Any, counts: Array, sizes: Array) -> Array:
+def _joint_mass(distribution: Any, counts: Any, sizes: Any) -> Array:
     if not distribution.support.is_discrete:
         raise ModelError(
             "the master equation cannot round a continuous distribution over all species: "
@@ -177,7 +177,7 @@ def _extend(counts: Counts, axis: np.ndarray) -> Counts:
     return np.column_stack([np.repeat(counts, len(axis), axis=0), np.tile(axis, len(counts))])
 
 
-def _require_few(count: float, most: int) -> None:
+def _require_few(count: float | np.floating, most: int) -> None:
     if count > most:
         raise TooLargeError(f"the start alone spans more than {most:,} states: {ALTERNATIVES}")
 

@@ -1,7 +1,7 @@
 """The master equation along a time course."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -40,10 +40,10 @@ class Stepping(NamedTuple):
     """The fields of `States` that drive a time course. Whole numbers that are arrays can change
     without compiling, but only plain ones can be differentiated through."""
 
-    depth: Float[Array, ""]
-    mesh: Float[Array, " mesh"]
+    depth: Float[Any, ""]
+    mesh: Float[Any, " mesh"]
     switches: int
-    substeps: int | Int[Array, ""]
+    substeps: int | Int[Any, ""]
     capacity: int | None
 
 

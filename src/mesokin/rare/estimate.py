@@ -44,9 +44,9 @@ class Stop(NamedTuple):
         runs: The exact number of runs, or 0 to go by `rtol`.
     """
 
-    rtol: Float[Array, ""]
-    budget: Float[Array, ""]
-    runs: Float[Array, ""]
+    rtol: Float[Any, ""]
+    budget: Float[Any, ""]
+    runs: Float[Any, ""]
 
 
 def is_reliable(tally: Tally, resampled: bool) -> Bool[Array, ""]:
@@ -93,7 +93,7 @@ def _next_round(tally: Tally, stop: Stop, resampled: bool) -> Int[Array, ""]:
     return (jnp.minimum(wanted, affordable) * (tally.status == Status.OK)).astype(int)
 
 
-def _batch(first: Array, i: Array, runs: Array, size: Array, stop: Stop, xp: Any = jnp) -> Batch:
+def _batch(first: Any, i: Any, runs: Any, size: Any, stop: Stop, xp: Any = jnp) -> Batch:
     """Batch `i` of a round of `runs` that begins with batch number `first`."""
     room = LANES // size
     allowance = stop.budget / FEWEST_REPLICAS
@@ -191,7 +191,7 @@ def _log_change(experiment: Experiment, tangent: Experiment, score: Array) -> Fl
     """The change in log p, which is NaN where it moves a whole count or a jump in time."""
     parts = [(x.net, x.start, x.ts) for x in (experiment.problem, tangent.problem)]
     numbers = functools.partial(_numbers, experiment.layout)
-    (model, _), (change, unknown) = jax.jvp(numbers, *parts)
+    (model, _), (change, unknown) = jax.jvp(numbers, parts[0], parts[1])
     missing, direction = undifferentiable(model, 1) | ~jnp.isfinite(score), flat(change)
     known = jnp.where(missing, 0.0, score) @ jnp.where(missing, 0.0, direction)
     return known + spoil(jnp.where(missing, direction, 0.0)).sum() + spoil(unknown).sum()

@@ -69,7 +69,14 @@ def _certain(
     p: Array, error: Array, status: Int[Array, ""], choice: object, method: str, event: Expr
 ) -> RareEvent:
     numbers = _numbers(p, error)
-    return RareEvent(*numbers, None, choice, status, method, format_expression(event)).checked()
+    return RareEvent(
+        *numbers,
+        diagnostics=None,
+        choice=choice,
+        status=status,
+        method=method,
+        event=format_expression(event),
+    ).checked()
 
 
 @jax.jit

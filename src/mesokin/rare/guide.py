@@ -160,7 +160,8 @@ class Guide(Sampler):
     def rungs(self, levels: list[Array]) -> Float[Array, " lanes"]:
         """The place of each lane on the ladder of its nearest clause."""
         places = (v.ladder.position(x[0]) for v, x in zip(self.values, levels, strict=True))
-        return functools.reduce(jnp.minimum, map(jnp.add, places, self.ignored), NODES - 1.0)
+        nearest = functools.reduce(jnp.minimum, map(jnp.add, places, self.ignored))
+        return jnp.minimum(nearest, NODES - 1.0)
 
     def on_device(self) -> "Guide":
         """The guide with arrays of one type for all its numbers, so that it compiles once."""

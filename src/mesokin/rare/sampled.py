@@ -55,7 +55,9 @@ def sample(
     tally = estimate(dataclasses.replace(experiment, sampler=sampler), stop)
     forecast = sampler.forecast if isinstance(sampler, Guide) else np.float64(np.nan)
     *numbers, status = _numbers(tally, stop.rtol, spent, forecast, isinstance(sampler, Guide))
-    result = RareEvent(*numbers, method, status, sampler.title, format_expression(event))
+    result = RareEvent(
+        *numbers, choice=method, status=status, method=sampler.title, event=format_expression(event)
+    )
     if not is_traced(result) and int(status) == Status.UNRELIABLE:
         raise UnreliableError(_complaint(result), result.diagnostics)
     return result.checked()
@@ -118,12 +120,13 @@ def _numbers(tally: Tally, rtol: Array, spent: Array, forecast: Array, resampled
     status = first_failure(tally.status, (~is_reliable(tally, resampled), Status.UNRELIABLE))
     log_p, width = blank_unless_ok((tally.log_mean, half_width(tally)), status)
     p, mean = jnp.exp(log_p), jnp.exp(tally.log_mean)
-    raw = (mean, tally.relative_error, tally.relative_variance * mean**2)
-    weights = (tally.effective_runs, tally.largest_share)
     diagnostics = Diagnostics(
-        *map(without_derivative, raw),
+        without_derivative(mean),
+        without_derivative(tally.relative_error),
+        without_derivative(tally.relative_variance * mean**2),
         tally.runs.astype(int),
-        *map(without_derivative, weights),
+        without_derivative(tally.effective_runs),
+        without_derivative(tally.largest_share),
         tally.hits.astype(int),
         forecast,
         width <= rtol,

@@ -73,7 +73,7 @@ class Pilots:
         for _ in range(count):
             numbers = map(np.int64, (_FIRST_BATCH + self.batches, 1, paths // count))
             results.append(
-                run_batch(experiment, Batch(*numbers, np.float64(self.allowance)), False)
+                run_batch(experiment, Batch._make([*numbers, np.float64(self.allowance)]), False)
             )
             self.batches += 1
         tally: Tally
@@ -221,5 +221,5 @@ def _forecast(value: Value, terrain: Terrain, start: np.ndarray) -> float:
     """log h at the start."""
     level, ladder = terrain.levels(start), value.ladder
     curve = np.interp(ladder.position(level, np), np.arange(value.curve.shape[1]), value.curve[0])
-    planes = value.planes[0] @ np.append(start, [level, 1.0])
+    planes = value.planes[0] @ np.append(start, [float(level), 1.0])
     return float(-np.logaddexp(0.0, -curve - planes @ ladder.shares(level, np)))
