@@ -10,7 +10,15 @@ if "JAX_ENABLE_X64" not in os.environ:
 from mesokin import models
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.steady import steady_state
-from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, UnknownNameError
+from mesokin.errors import (
+    MesokinError,
+    MesokinWarning,
+    ModelError,
+    SolveError,
+    TooLargeError,
+    UnknownNameError,
+    UnreliableError,
+)
 from mesokin.filtering.data import Data
 from mesokin.filtering.estimates import Estimates
 from mesokin.filtering.gaussian import EKF, UKF
@@ -23,6 +31,8 @@ from mesokin.filtering.state_space import StateSpace
 from mesokin.filtering.stepping import Euler, Substeps
 from mesokin.formats.data import read_data
 from mesokin.formats.load import load
+from mesokin.master.equation import master_equation
+from mesokin.master.result import Distribution
 from mesokin.network.event import Event
 from mesokin.network.input import Input
 from mesokin.network.network import Network
@@ -32,6 +42,11 @@ from mesokin.noise.linear import hlna, lna, pahlajani, sslna
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.numerics.lyapunov import solve_lyapunov
+from mesokin.rare.event import rare_event
+from mesokin.rare.exact import MasterEquation
+from mesokin.rare.published import SWSSA, WSSA, GuidedWSSA
+from mesokin.rare.result import RareEvent
+from mesokin.rare.steered import Steered
 from mesokin.report import NoiseReport, noise_report
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.solution import Solution
@@ -48,17 +63,22 @@ from mesokin.simulation.trajectory import trajectory
 __all__ = [
     "EKF",
     "RBPF",
+    "SWSSA",
     "UKF",
+    "WSSA",
     "Data",
+    "Distribution",
     "Ensemble",
     "Estimates",
     "Euler",
     "Event",
     "Exact",
     "Filtered",
+    "GuidedWSSA",
     "Input",
     "JumpFilter",
     "Langevin",
+    "MasterEquation",
     "MesokinError",
     "MesokinWarning",
     "ModelError",
@@ -66,26 +86,32 @@ __all__ = [
     "Noise",
     "NoiseReport",
     "Observation",
+    "RareEvent",
     "Reaction",
     "Sensitivity",
     "Solution",
     "SolveError",
     "StateSpace",
     "Status",
+    "Steered",
     "Streamed",
     "Substeps",
     "TauLeap",
+    "TooLargeError",
     "UnknownNameError",
+    "UnreliableError",
     "first_passage",
     "has_reduced_master_equation",
     "heuristic_network",
     "hlna",
     "lna",
     "load",
+    "master_equation",
     "models",
     "noise_report",
     "ode",
     "pahlajani",
+    "rare_event",
     "read_data",
     "run_filter",
     "sensitivity",
