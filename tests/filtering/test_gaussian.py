@@ -188,3 +188,16 @@ def test_individuals_share_an_estimated_parameter():
     upper = mean + stats.norm.ppf(0.975) / np.sqrt(precision)
     np.testing.assert_allclose(np.log(result.band("k")[1]).ravel(), upper, rtol=1e-6)
     assert result.parameters["k"] == pytest.approx(np.exp(mean[-1]))
+
+
+def test_substeps_passed_back_under_jit_when_the_rows_do_not_fill_whole_blocks():
+    net = mk.Network.parse("0 -> P, 20; P -> 0, 1")
+    data = mk.Data(np.arange(1.0, 18), {"P": 20 + 3 * np.sin(np.arange(17))})
+
+    def log_likelihood(net, substeps):
+        result = mk.run_filter(net, DIMER_SEEN, data, method=mk.EKF(), substeps=substeps)
+        return result.log_likelihood
+
+    steps = mk.Substeps(32, 10)
+    compiled = jax.jit(log_likelihood, static_argnums=1)(net, steps)
+    np.testing.assert_allclose(compiled, log_likelihood(net, steps), rtol=1e-10)

@@ -63,7 +63,10 @@ def flexible(count: int, doublings: int) -> Stepper:
 @jax.jit
 def _error(coarse: Float[Array, "individuals rows"], fine: Record) -> Float[Array, ""]:
     """Of the `coarse` terms, in tolerances. With twice the steps, `fine` has a quarter of it."""
-    change = jnp.where(coarse == fine.log_likelihood, 0.0, coarse - fine.log_likelihood) * 4 / 3
+    # Sweeps that are cut into different blocks end in different numbers of empty rows.
+    rows = min(coarse.shape[1], fine.log_likelihood.shape[1])
+    coarse, better = coarse[:, :rows], fine.log_likelihood[:, :rows]
+    change = jnp.where(coarse == better, 0.0, coarse - better) * 4 / 3
     count, misfit = jnp.sum(~jnp.isnan(fine.residuals)), jnp.nansum(fine.residuals**2)
     allowed = _TOLERANCE * jnp.sqrt(jnp.maximum(count, 1)) + _PER_MISFIT * misfit
     return jnp.maximum(jnp.abs(change.sum()), jnp.sqrt(jnp.sum(change**2))) / allowed
