@@ -1,9 +1,10 @@
 """The linear noise approximation and its reductions to the slow species."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from jax.tree_util import Partial
 from jaxtyping import ArrayLike
 
 from mesokin.deterministic.integrate import RTOL
@@ -129,11 +130,11 @@ def _reduced(
     noise = solver(split).checked()
     if method == "hLNA":
         split.warn_if_heuristic_is_ambiguous()
-    known = concrete((net, ts, *options))
-    if fast is not None and known is not None and concrete(noise.ok):
-        solver = _solver(*known)
-        # Concrete values are solved again, since under `grad` the result itself is traced.
-        ours = solver(reduction(structure, "ssLNA", names, stationary))
+    # Under `grad` alone the values are known, and with them the steady state already found.
+    if fast is not None and (known := concrete((solver, noise))) and known[1].ok:
+        solver, ours = known
+        if method != "ssLNA":
+            ours = solver(reduction(structure, "ssLNA", names, stationary))
         if fault := fault_of(ours, solver(reduction(structure, "LNA", (), stationary))):
             message = f"with {listing(names)} fast, {fault}: choose other fast species, or use lna"
             warnings.warn(message, MesokinWarning, stacklevel=3)
@@ -143,18 +144,21 @@ def _reduced(
 def _solver(
     net: Network, ts: ArrayLike | None, start: Start, rtol: float, max_steps: int | None
 ) -> Solver:
-    """Check the network, and return what computes its noise under any reduction."""
+    """Check the network, and return what computes its noise under any reduction, as a pytree."""
     require_network(net)
     require_separate_directions(net.structure)
     if ts is not None:
         _require_timed_switches(net.structure)
         times, start = as_times(ts), as_arrays(start)
-        return lambda split: solve.time_course(split, net, times, start, rtol, max_steps)
+        return Partial(_last_first(solve.time_course), net, times, start, rtol, max_steps)
     if start is not None:
         raise ModelError("start= applies to a time course: pass ts as well")
     require_stationary(net)
-    steady = steady_levels(net)
-    return lambda split: solve.stationary(split, net, *steady)
+    return Partial(_last_first(solve.stationary), net, *steady_levels(net))
+
+
+def _last_first(function: Callable[..., Noise]) -> Callable[..., Noise]:
+    return lambda *args: function(args[-1], *args[:-1])
 
 
 def _require_timed_switches(structure: Structure) -> None:
