@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from helpers import KEY
 
 import mesokin as mk
 from mesokin.__main__ import main
@@ -23,7 +24,18 @@ def test_the_report_on_a_built_in_model(capsys, tmp_path):
     assert row(output, "CV", "P")[1] == pytest.approx((11 / 1000) ** 0.5, rel=1e-6)
     assert "P  ks +0.91   kdM -0.90" in output
     assert "Fast: M" in output
+    assert row(output, "Estimated error of the LNA", "P") == [0, 0]
     assert figure.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_report_estimates_the_error_of_the_lna():
+    net = mk.Network.parse("0 -> X, 3; 2 X -> Y, 1; X + Y -> Y, 1; Y -> 0, 1", volume=10)
+    report = mk.noise_report(net, key=KEY, n=0)
+    assert row(f"\n{report}", "Estimated error of the LNA", "X") == [0.95, 0.75]
+    assert report.to_dataframe().loc["Y", ("mean_error", "LNA")] == pytest.approx(1 / 420)
+    assert "above 10%" not in repr(report)
+    assert "above 10% for X" in repr(mk.noise_report(net.set(volume=0.5), key=KEY, n=0))
 
 
 def test_the_report_says_why_a_method_is_missing_or_doubtful(capsys, tmp_path):

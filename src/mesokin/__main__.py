@@ -18,10 +18,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mesokin",
         description="How noisy each species of a model is, by LNA, ssLNA, hLNA and exact "
-        "simulation, and which rate constants control that noise.",
+        "simulation, how far to trust the LNA, and which rate constants control that noise.",
     )
     add = parser.add_argument
-    add("model", help=f"a .crn, SBML or .net file, or one of: {', '.join(models.names())}")
+    add(
+        "model", help=f"a .crn, SBML, Antimony or .net file, or one of: {', '.join(models.names())}"
+    )
     add("--fast", nargs="+", metavar="SPECIES", help="the fast species (default: chosen for you)")
     add("--volume", type=float, help="molecules per unit (default: the model's own)")
     add("--runs", type=int, help="runs to simulate, 0 for none (default: what takes seconds)")

@@ -10,6 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinError, MesokinWarning, SolveError, listing
 from mesokin.network.network import Network
+from mesokin.noise.corrected import Corrected
 from mesokin.noise.linear import hlna, lna, sslna
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
@@ -26,6 +27,7 @@ _RUNS = 128
 _FIRINGS = 5e8
 _MOST_FIRINGS = 4e9
 _EXPLAINED_SPECIES = 5
+_ERRORS = {"mean_error": "mean", "variance_error": "variance"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,11 +36,13 @@ class NoiseReport:
 
     Attributes:
         results: The result of each method, under "LNA", "ssLNA", "hLNA" and "simulation".
+        corrected: The LNA to the next order, which estimates its error.
         sensitivities: Of the LNA's Fano factor, for the noisiest species.
         notes: Why a method is missing, and any doubts about those present.
     """
 
     results: dict[str, Noise | Stationary]
+    corrected: Corrected | None
     sensitivities: dict[str, Sensitivity]
     notes: list[str]
 
@@ -51,6 +55,8 @@ class NoiseReport:
         import pandas as pd
 
         tables = {method: result.to_dataframe() for method, result in self.results.items()}
+        if self.corrected is not None:
+            tables["LNA"] = tables["LNA"].join(self.corrected.to_dataframe()[list(_ERRORS)])
         return pd.concat(tables, axis=1).swaplevel(axis=1).loc[list(self.species)]
 
     def _cells(self, statistic: str) -> str:
@@ -73,6 +79,10 @@ class NoiseReport:
     def __repr__(self) -> str:
         titles = {"mean": "Mean", "variance": "Variance", "fano": "Fano factor", "cv": "CV"}
         sections = [f"{title}\n{self._cells(statistic)}" for statistic, title in titles.items()]
+        if self.corrected is not None:
+            errors = self.corrected.to_dataframe().loc[list(self.species), list(_ERRORS)]
+            table = errors.rename(columns=_ERRORS).to_string(col_space=12, float_format=_percent)
+            sections.append(f"Estimated error of the LNA\n{table}")
         if self.sensitivities:
             width, lines = max(map(len, self.sensitivities)), []
             for name, result in self.sensitivities.items():
@@ -107,6 +117,10 @@ class NoiseReport:
         for name, result in list(self.sensitivities.items())[:1]:
             result.plot(ax=right).set_xlabel(f"d ln Fano({name}) / d ln k")
         return figure
+
+
+def _percent(fraction: float) -> str:
+    return f"{float(f'{100 * fraction:.2g}'):g}%"
 
 
 def _cell(value: Any, error: Any) -> str:
@@ -145,6 +159,8 @@ def noise_report(
         notes.extend(doubt for doubt in doubts if doubt not in notes)
         return result
 
+    if corrected := attempt("estimate of the LNA's error", full.corrected, MesokinError):
+        notes.extend(corrected._notes())
     if reduced := attempt("ssLNA or hLNA", lambda: sslna(net, fast=fast)):
         eps1, eps2 = reduced.separation
         notes.append(f"Fast: {listing(reduced.fast, 30)} (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})")
@@ -160,7 +176,7 @@ def noise_report(
     noisy = [name for name in full.species if full.fano[name] > 0]
     noisiest = sorted(noisy, key=lambda name: -float(full.fano[name]))[:_EXPLAINED_SPECIES]
     sensitivities = {k: sensitivity(lambda net, k=k: lna(net).fano[k], net) for k in noisiest}
-    return NoiseReport(results, sensitivities if len(net.parameters) else {}, notes)
+    return NoiseReport(results, corrected, sensitivities if len(net.parameters) else {}, notes)
 
 
 def _simulate(net: Network, full: Noise, key: PRNGKeyArray, n: int | None) -> Stationary:

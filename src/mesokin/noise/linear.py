@@ -1,7 +1,7 @@
 """The linear noise approximation and its reductions to the slow species."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from jax.tree_util import Partial
@@ -103,27 +103,27 @@ def pahlajani(
 
 def fast_species(net: Network, fast: Fast = None) -> tuple[str, ...]:
     """The fast species as given or, by default, as chosen at the steady state."""
-    return _fast_names(net, None, fast, None, RTOL, None)
+    if fast is None:
+        return _chosen(net.structure, _solver(net, None, None, RTOL, None), stationary=True)
+    return (fast,) if isinstance(fast, str) else tuple(fast)
 
 
-def _fast_names(net: Network, ts: ArrayLike | None, fast: Fast, *options: Any) -> tuple[str, ...]:
-    if fast is not None:
-        return (fast,) if isinstance(fast, str) else tuple(fast)
-    known = concrete((net, ts, *options))
+def _chosen(structure: Structure, solver: Solver, stationary: bool) -> tuple[str, ...]:
+    known = concrete(solver)
     if known is None:
         raise ModelError(
             "choosing fast species needs concrete values: under jit or vmap pass fast=, "
             "for example fast=sslna(net).fast from a call outside the transform"
         )
-    solver = _solver(*known)
-    return choose_fast(solver(reduction(net.structure, "LNA", (), ts is None)).checked(), solver)
+    return choose_fast(known(reduction(structure, "LNA", (), stationary)).checked(), known)
 
 
 def _reduced(
     method: Method, net: Network, ts: ArrayLike | None, fast: Fast, *options: Any
 ) -> Noise:
     solver = _solver(net, ts, *options)
-    names, structure, stationary = _fast_names(net, ts, fast, *options), net.structure, ts is None
+    structure, stationary = net.structure, ts is None
+    names = _chosen(structure, solver, stationary) if fast is None else fast_species(net, fast)
     split = reduction(structure, method, names, stationary)
     if not stationary:
         _require_events_on_slow(structure, names)
@@ -150,15 +150,11 @@ def _solver(
     if ts is not None:
         _require_timed_switches(net.structure)
         times, start = as_times(ts), as_arrays(start)
-        return Partial(_last_first(solve.time_course), net, times, start, rtol, max_steps)
+        return Partial(solve.time_course, net, times, start, rtol, max_steps)
     if start is not None:
         raise ModelError("start= applies to a time course: pass ts as well")
     require_stationary(net)
-    return Partial(_last_first(solve.stationary), net, *steady_levels(net))
-
-
-def _last_first(function: Callable[..., Noise]) -> Callable[..., Noise]:
-    return lambda *args: function(args[-1], *args[:-1])
+    return Partial(solve.stationary, net, *steady_levels(net))
 
 
 def _require_timed_switches(structure: Structure) -> None:

@@ -12,9 +12,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
+from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.requirements import as_count, as_key, as_times
 from mesokin.noise import paths, spectrum
+from mesokin.noise.corrected import Corrected
+from mesokin.noise.expansion import next_order
 from mesokin.noise.reduction import Linearisation, Reduction
 from mesokin.noise.spectrum import Peak, Process
 from mesokin.noise.timescales import Separation, separation
@@ -24,11 +27,14 @@ from mesokin.results.ensemble import Ensemble
 from mesokin.results.moments import Moments
 from mesokin.results.result import Result
 from mesokin.results.solution import accumulation_note
+from mesokin.results.status import Status, blank_unless_ok, first_failure
 from mesokin.results.units import Units, aligned, scaled
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
+
+_MOST_CORRECTED = 150
 
 
 class Noise(Result, Moments):
@@ -50,6 +56,7 @@ class Noise(Result, Moments):
     _local: Linearisation
     _volume: Float[Array, ""]
     _dynamics: Process | paths.Dynamics
+    _rest: tuple[Kinetics, Float[Array, " species"]] | None
     _reduction: Reduction = eqx.field(static=True)
 
     @property
@@ -186,6 +193,19 @@ class Noise(Result, Moments):
         process = process._replace(readout=process.readout[..., row : row + 1, :])
         return self._over_members(_peak)(process)
 
+    def corrected(self) -> Corrected:
+        """The stationary LNA to the next order in 1 / volume, with the LNA's estimated errors."""
+        rank = self._process("next-order corrections").drift.shape[-1]
+        if self.fast:
+            raise ModelError("the corrections belong to the full LNA: use lna(net).corrected()")
+        if rank > _MOST_CORRECTED:
+            raise ModelError(
+                f"the corrections take at most {_MOST_CORRECTED} independent species, since their "
+                f"cost grows as the fourth power, and this network has {rank}"
+            )
+        result = self._over_members(_corrected)(self)
+        return result if self.status.ndim else result.checked()
+
     def sample(self, ts: ArrayLike | None = None, *, key: PRNGKeyArray, n: int = 1) -> Ensemble:
         """Paths of the linear Langevin equation, in exact steps whose cost ignores the volume.
 
@@ -244,6 +264,21 @@ class Noise(Result, Moments):
 
 
 _peak = jax.jit(spectrum.peak)
+
+
+@jax.jit
+def _corrected(noise: Noise) -> Corrected:
+    assert noise._rest is not None
+    assert isinstance(noise._dynamics, Process)
+    (kinetics, levels), mean, variance = noise._rest, noise.mean, noise.variance
+    coordinates = noise._reduction.slow.coordinates_at(levels)
+    to_mean, to_variance = next_order(kinetics, levels, coordinates, noise._dynamics, mean.names)
+    undefined = ~jnp.isfinite(mean.like(to_mean + to_variance).select(noise.species).array).all()
+    status = first_failure(noise.status, (undefined, Status.NOT_FINITE))
+    # The LNA's result may have been converted from the model's units.
+    scale = Units.of(kinetics, mean.names).molecules.array / noise.units.molecules.array
+    parts = mean, variance, mean.like(to_mean * scale), variance.like(to_variance * scale**2)
+    return Corrected(noise.units, status, *blank_unless_ok(parts, status))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -26,9 +26,9 @@ from mesokin.results.status import Status, blank_unless_ok, first_failure
 from mesokin.results.units import Units
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnames="reduction")
 def stationary(
-    reduction: Reduction, net: Network, levels: Float[Array, " species"], status: Int[Array, ""]
+    net: Network, levels: Float[Array, " species"], status: Int[Array, ""], reduction: Reduction
 ) -> Noise:
     """The noise about the full network's steady `levels`, which were found with `status`."""
     kinetics, slow = net.kinetics(), reduction.slow
@@ -46,17 +46,18 @@ def stationary(
     )
     variance = jnp.sum((process.readout @ process.covariance) * process.readout, axis=1)
     covariance = congruence(link, process.covariance)
-    return _noise(reduction, kinetics, None, status, (mean, variance, covariance, local, process))
+    parts = (mean, variance, covariance, local, process, (kinetics, levels))
+    return _noise(reduction, kinetics, None, status, parts)
 
 
 @eqx.filter_jit
 def time_course(
-    reduction: Reduction,
     net: Network,
     ts: Float[Array, " times"],
     start: Start,
     rtol: float,
     max_steps: int | None,
+    reduction: Reduction,
 ) -> Noise:
     """The noise from t = 0. Fast species begin at their quasi-steady state."""
     kinetics, slow = net.kinetics(), reduction.slow.members
@@ -85,7 +86,7 @@ def time_course(
         (~jax.vmap(is_stable)(local.fast_jacobian).all(), Status.FAST_UNSTABLE),
     )
     dynamics = Dynamics(flow, course.states, course.parameters, readout)
-    return _noise(reduction, kinetics, ts, status, (*parts, local, dynamics))
+    return _noise(reduction, kinetics, ts, status, (*parts, local, dynamics, None))
 
 
 def _has_negative_rate(local: Linearisation, typical: Array) -> Array:
@@ -125,7 +126,7 @@ def _read(
 def _noise(
     reduction: Reduction, kinetics: Kinetics, ts: Array | None, status: Array, parts: tuple
 ) -> Noise:
-    mean, variance, covariance, local, dynamics = blank_unless_ok(parts, status)
+    mean, variance, covariance, local, dynamics, rest = blank_unless_ok(parts, status)
     no_mean, no_variance = _outputs(reduction)
     mean = _named(reduction, mean, no_mean)
     return Noise(
@@ -138,5 +139,6 @@ def _noise(
         _local=local,
         _volume=kinetics.volume,
         _dynamics=dynamics,
+        _rest=rest,
         _reduction=reduction,
     )
