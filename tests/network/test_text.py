@@ -137,3 +137,45 @@ def test_powers_have_finite_derivatives_at_base_zero():
         hessian = jax.hessian(lambda v: evaluate(power, {"x": v[0], "n": v[1]}))(np.array([0.0, n]))
         assert np.isfinite(hessian).all()
     assert jax.grad(lambda x: evaluate(power, {"x": x, "n": jax.numpy.array(1.0)}))(0.0) == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "A' = -k * A",
+        "A => B, k * (A - B), net",
+        "0 => (-k) A, k * B",
+        "when A > 1, delay = max(k, 1), priority = 2, persistent = false, "
+        "values_at_trigger = true, held_before_start = false, name = dose: A = 0",
+    ],
+)
+def test_a_line_prints_as_it_was_written(line):
+    net = mk.Network.parse(f"species A B; k = 1; {line}")
+    assert [repr(part) for part in (*net.reactions, *net.structure.events)] == [line]
+
+
+def test_a_computed_stoichiometry_is_a_reaction_of_its_own():
+    net = mk.Network.parse("step: 2 A + (n + 1) B => (n)C, 3 * A; n = 4; A = 1")
+    assert [reaction.name for reaction in net.reactions] == ["step"] * 3
+    assert (net.stoichiometry @ net.rates({"A": 1})).tolist() == [-6, -15, 12]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("A' = 1; A -> 0, 1", "A has a rate rule"),
+        ("A' = 1; A' = 2", "A has a rate rule"),
+        ("A'' = 1", "write a rate rule as"),
+        ("A -> (2) B, 1", "needs the whole rate law"),
+        ("species A; when t > 1, wait = 2: A = 0", "line 1: cannot read 'wait = 2'"),
+        ("species A; when t > 1, persistent = 0: A = 0", "true or false"),
+        ("species A; when t > 1, delay = -1: A = 0", "delay .* is negative"),
+        ("species A; when t > 1, delay = d: A = 0", "d has no value"),
+        ("species A; unit B: amount = 2", "B has a unit"),
+        ("A -> 0, 1; unit A: relative_volume = 1 + t", "changes size"),
+        ("A => 0, r; readout r := A", "r has no value"),
+    ],
+)
+def test_faults_in_rules_options_and_units(text, message):
+    with pytest.raises(mk.ModelError, match=message):
+        mk.Network.parse(text)

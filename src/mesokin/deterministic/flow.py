@@ -123,4 +123,11 @@ class RateFlow(Flow):
         return jnp.abs(y)
 
     def largest(self, magnitude: State) -> ArrayLike:
-        return magnitude.max()
+        structure = self.kinetics.structure
+        if not structure.ruled:
+            return magnitude.max(initial=0.0)
+        # A rule's variable has a unit of its own, as a size of 1e-15 litres has beside counts.
+        # Only one that rises from zero needs to borrow a scale.
+        ruled = np.isin(structure.species, structure.ruled)
+        own = jnp.where(self.kinetics.initial == 0, magnitude.max(), 0.0)
+        return jnp.where(ruled, own, jnp.max(magnitude * ~ruled))

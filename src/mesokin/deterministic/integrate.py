@@ -88,14 +88,15 @@ def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
 
     outputs, change = eqx.filter_jvp(replay, (problem,), tangents[:1])
     # Rounding could flip a switch a step later in the replay; that must not pass unnoticed.
-    strayed = ~(jnp.abs(outputs[0] - states).max() <= 1e-4 * jnp.abs(states).max())
+    gap, size = (jnp.abs(x).max(initial=0.0) for x in (outputs[0] - states, states))
+    strayed = ~(gap <= 1e-4 * size)
     return (outputs, first_failure(status, (strayed, Status.NOT_FINITE))), (change, None)
 
 
 def _solve(
     flow: Flow, start: State, ts: Array, resume: Resumption | None, stepper: Stepper, max_steps: int
 ) -> tuple[Outputs, Int[Array, ""], Float[Array, " steps"]]:
-    jumps, t0 = Jumps(flow, ts[-1]), _origin(resume)
+    jumps, t0 = Jumps(flow, ts[-1], reversible=stepper.probing), _origin(resume)
     start, mode, status = jumps.begin(start, resume)
     saves = [diffrax.SubSaveAt(ts=ts)]
     saves += [diffrax.SubSaveAt(steps=True, fn=_nothing)] if stepper.probing else []
@@ -140,7 +141,7 @@ def _replay(
     step_ends: Float[Array, " steps"],
 ) -> Outputs:
     """Take the steps that end at `step_ends`, which is padded with infinity."""
-    jumps = Jumps(flow, lax.stop_gradient(ts[-1]))
+    jumps = Jumps(flow, lax.stop_gradient(ts[-1]), reversible=True)
     start, mode, _ = jumps.begin(start, resume)
     step_starts = jnp.append(_origin(resume), step_ends[:-1])
     taken = jnp.isfinite(step_ends) & (step_ends > step_starts)

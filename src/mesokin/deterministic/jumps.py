@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.deterministic.flow import Flow, Overrides, State
 from mesokin.network import triggers as events
@@ -42,10 +42,16 @@ class Mode(NamedTuple):
 
 
 class Jumps(eqx.Module):
-    """The discontinuities of a flow up to the time `horizon`."""
+    """The discontinuities of a flow up to the time `horizon`.
+
+    Attributes:
+        reversible: Whether to fire events in a loop of fixed length, as reverse-mode derivatives
+            need. It allows fewer firings at one instant.
+    """
 
     flow: Flow
     horizon: Float[Array, ""]
+    reversible: bool = eqx.field(static=True)
 
     @property
     def switches(self) -> tuple[Switch, ...]:
@@ -112,7 +118,8 @@ class Jumps(eqx.Module):
         fixed, y, frozen = lax.stop_gradient((self, y, mode))
         knot = jnp.min(jnp.array([jnp.inf, *(piece.end for piece in frozen.pieces.values())]))
         jump = next_jump(fixed._clockwork(y, frozen), now, jnp.minimum(knot, fixed.horizon))
-        return mode._replace(until=jnp.minimum(knot, jump))
+        firing = jnp.min(jnp.array([jnp.inf, *_next_firing(frozen)]))
+        return mode._replace(until=jnp.minimum(jnp.minimum(knot, jump), firing))
 
     def begin(self, y: State, resume: Resumption | None) -> tuple[State, Mode, Int[Array, ""]]:
         """The state and mode at t = 0 after any events there, or where a solve resumes."""
@@ -122,25 +129,34 @@ class Jumps(eqx.Module):
             return self._enter(jnp.zeros(()), y, triggers)
         # Whatever holds at that time has already fired.
         t, parameters = resume
-        return self._enter(t, y, Triggers(parameters, ~triggers.pending, triggers.pending))
+        return self._enter(t, y, triggers._replace(parameters=parameters, held=~triggers.pending))
 
     def _enter(self, t: Array, y: State, triggers: Triggers) -> tuple[State, Mode, Int[Array, ""]]:
         kinetics = self.flow.kinetics
 
         def fire(levels: Array) -> tuple[Array, Triggers]:
-            def round_(_: Array, carry: tuple[Array, Triggers]) -> tuple[Array, Triggers]:
+            def round_(_: ArrayLike, carry: tuple[Array, Triggers]) -> tuple[Array, Triggers]:
                 values, triggers = events.fire_first(kinetics, carry[0], t, carry[1])
                 return values, events.look(kinetics, values, t, triggers)
 
             values = levels / kinetics.relative_volumes
             start = (values, events.look(kinetics, values, t, triggers))
-            values, after = lax.fori_loop(0, 2 * len(triggers.held) + 8, round_, start)
+            if self.reversible:
+                values, after = lax.fori_loop(0, 2 * len(triggers.held) + 8, round_, start)
+            else:
+                _, (values, after) = lax.while_loop(
+                    lambda loop: loop[1][1].pending.any() & (loop[0] < events.MOST_AT_ONCE),
+                    lambda loop: (loop[0] + 1, round_(*loop)),
+                    (0, start),
+                )
             return values * kinetics.relative_volumes, after
 
         if kinetics.structure.events:
             y, triggers = self.flow.moved(y, lambda x: fire(x)[0]), fire(self.flow.levels(y))[1]
         y, status = self.flow.settle(t, y, dict(triggers.parameters))
-        status = first_failure((triggers.pending.any(), Status.ENDLESS_EVENTS), status)
+        status = first_failure(
+            (triggers.pending.any() | triggers.failed, Status.ENDLESS_EVENTS), status
+        )
         return y, self._mode(t, y, triggers), status
 
     def too_coarse(self, t0: Array, t1: Array, y: State, mode: Mode) -> Bool[Array, ""]:
@@ -178,8 +194,10 @@ class Jumps(eqx.Module):
         unchanged = (y, mode, jnp.array(Status.OK, jnp.int32))
         if not self.possible:
             return unchanged
-        due = wanted & ((t >= mode.until) | self._flipped_by_state(t, y, mode))
-        return lax.cond(due, lambda: self._cross(t, y, mode), lambda: unchanged)
+        due = (t >= mode.until) | self._flipped_by_state(t, y, mode)
+        if mode.triggers.agenda is not None:
+            due |= mode.triggers.agenda.due(t).any()
+        return lax.cond(wanted & due, lambda: self._cross(t, y, mode), lambda: unchanged)
 
     def _flipped_by_state(self, t: Array, y: State, mode: Mode) -> Bool[Array, ""]:
         watched = np.array([switch.reads_species for switch in self.switches], bool)
@@ -213,18 +231,27 @@ class Jumps(eqx.Module):
     def _gap(self, t: Array, y: State, mode: Mode) -> Callable[[Array, State], Array]:
         """The smooth function whose crossing of a fixed level is the discontinuity at `t`."""
         flipped = self._outcomes(t, y, self.within(mode, t)[1]).array != mode.switches.array
-        at_knot = [piece.end == t for piece in mode.pieces.values()]
-        cause = jnp.argmax(jnp.concatenate([jnp.array(at_knot, bool), flipped, jnp.ones(1, bool)]))
+        known = [*(piece.end for piece in mode.pieces.values()), *_next_firing(mode)]
+        reached = jnp.array([time == t for time in known], bool)
+        if mode.triggers.agenda is not None:
+            reached = reached.at[-1].set(mode.triggers.agenda.due(t).any())
+        cause = jnp.argmax(jnp.concatenate([reached, flipped, jnp.ones(1, bool)]))
 
         def gap(t: Array, y: State) -> Array:
             scope = self._scope(t, y, self.within(mode, t)[1])
-            gaps = [t - jnp.nan_to_num(piece.end, posinf=0.0) for piece in mode.pieces.values()]
+            gaps = [t - jnp.nan_to_num(time, posinf=0.0) for time in known]
             for switch in self.switches:
                 sides = [scope.value(arg) for arg in switch.expr.args]
                 gaps.append(sides[0] - sides[1] if switch.expr.op in COMPARISONS else sides[0])
             return jnp.array([*gaps, t])[cause]
 
         return gap
+
+
+def _next_firing(mode: Mode) -> list[Array]:
+    """The time of the first delayed firing, if the network can have any."""
+    agenda = mode.triggers.agenda
+    return [] if agenda is None else [agenda.times.ravel()[jnp.argmin(agenda.times)]]
 
 
 def _before(t: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from mesokin.deterministic.flow import RateFlow
@@ -12,6 +13,7 @@ from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_times, require_network
 from mesokin.network.structure import Structure
+from mesokin.results.readings import Readings
 from mesokin.results.solution import Solution
 from mesokin.results.start import Start, as_arrays, start_moments
 from mesokin.results.status import blank_unless_ok
@@ -41,14 +43,20 @@ def ode(
     """
     require_network(net)
     _require_crossable_conditions(net.structure)
+    if start is not None and net.structure.resized:
+        raise ModelError(
+            f"start= is ambiguous for {net.structure.resized[0]}, whose compartment changes size: "
+            "give the initial values with net.set"
+        )
     return _solve(net, as_times(ts), as_arrays(start), rtol, atol, max_steps).checked()
 
 
 def _require_crossable_conditions(structure: Structure) -> None:
+    flowing = {name for reaction in structure.reactions for name in reaction.change}
     for event in structure.events:
         for node in walk(event.condition):
             is_equality = isinstance(node, Call) and node.op in ("==", "!=")
-            if is_equality and not structure.reads([node]).isdisjoint(structure.species):
+            if is_equality and not structure.reads([node]).isdisjoint(flowing):
                 raise ModelError(
                     f"the event `{event}` tests a species for equality, which continuous values "
                     "pass straight through: use >= or <="
@@ -67,8 +75,18 @@ def _solve(
     kinetics, names = net.kinetics(), net.structure.outputs
     levels, _ = start_moments(kinetics, start)
     course = integrate(RateFlow(kinetics), levels, ts, rtol=rtol, atol=atol, max_steps=max_steps)
-    values = jax.vmap(lambda *point: kinetics.read(names, *point))(
-        course.states, ts, course.parameters
+    points = (course.states, ts, course.parameters)
+    values = Named(names, jax.vmap(lambda *point: kinetics.read(names, *point))(*points))
+
+    def units_at(levels: Array, t: Array, parameters: Named) -> Units:
+        scope = kinetics.scope(levels / kinetics.relative_volumes, t, parameters)
+        return Units.of(kinetics, names, scope)
+
+    units = jax.vmap(units_at)(*points) if net.structure.resized else Units.of(kinetics, names)
+    inputs = [jax.vmap(given)(ts) for given in net.inputs.values()]
+    changing = Named(
+        ("t", *net.inputs, *course.parameters),
+        jnp.column_stack([ts, *inputs, course.parameters.array]),
     )
-    named = blank_unless_ok(Named(names, values), course.status)
-    return Solution(ts, named, Units.of(kinetics, names), course.status, net.species)
+    values, readings = blank_unless_ok((values, Readings.of(kinetics, changing)), course.status)
+    return Solution(ts, values, readings, units, course.status, net.species)

@@ -11,6 +11,7 @@ from mesokin.network.network import Network
 from mesokin.network.requirements import require_autonomous, require_network
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import accumulating, lasting, subsystem
+from mesokin.results.readings import Readings
 from mesokin.results.solution import Solution
 from mesokin.results.status import Status, blank_unless_ok, first_failure
 from mesokin.results.units import Units
@@ -68,6 +69,7 @@ def _solution(net: Network, levels: Float[Array, " species"], status: Int[Array,
     # Where a continuum of steady states leaves noise undefined, the state reached is still right.
     status = jnp.where(status == Status.NOT_ISOLATED, Status.OK, status)
     values = Named(names, kinetics.read(names, levels), tuple(absent.items()))
-    units = Units.of(kinetics, names)
+    units = Units.of(kinetics, names, kinetics.scope(levels / kinetics.relative_volumes))
+    readings = Readings.of(kinetics, Named((), jnp.zeros(0)))
     species = (lasting(net.structure), accumulating(net.structure))
-    return Solution(None, blank_unless_ok(values, status), units, status, *species)
+    return Solution(None, *blank_unless_ok((values, readings), status), units, status, *species)

@@ -115,7 +115,7 @@ class Stepper(diffrax.AbstractSolver):
         ratios = [jnp.where(jumps.too_coarse(t0, t1, y, mode), 100.0, 0.0)]
         if self.probing:
             step, tangent = jax.jvp(lambda y: advance(jumps, t0, t1, y, mode), (y,), (probe,))
-            length = jnp.maximum(1.0, jnp.abs(tangent.end).max())
+            length = jnp.abs(tangent.end).max(initial=1.0)
             probe = tangent.end / length
             ratios.append(error_ratio(tangent.error, 30 * self.rtol * length))
         else:

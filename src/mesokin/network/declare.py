@@ -1,5 +1,6 @@
 """From what a user declares to a checked structure."""
 
+import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -19,6 +20,8 @@ from mesokin.network.syntax import as_expression, unused_name
 from mesokin.numerics.tracing import is_traced
 
 Value: TypeAlias = ArrayLike | Expr | Input
+
+NO_SPECIES = "the network has no species: write a reaction such as A -> B, k"
 
 
 def as_value(name: str, value: Value) -> Any:
@@ -53,6 +56,8 @@ def declare(
     formulas: Mapping[str, Expr],
     events: Iterable[Event],
     units: Mapping[str, Unit],
+    readouts: Mapping[str, Expr],
+    uncounted: str | None,
 ) -> tuple[Structure, dict[str, Any], tuple[PyTree, ...]]:
     """The structure, every value that is no expression, and the arrays of the rate functions."""
     reactions, events = list(reactions), tuple(events)
@@ -61,15 +66,19 @@ def declare(
     on_sides = (name for r in reactions for name, _ in (*r.reactants, *r.products))
     species = tuple(dict.fromkeys((*species, *on_sides)))
     formulas = {name: as_expression(expr) for name, expr in formulas.items()}
-    _check_declarations(species, parameters, initial, formulas)
+    readouts = {name: as_expression(expr) for name, expr in readouts.items()}
+    units = {name: Unit(*map(as_expression, unit)) for name, unit in units.items()}
+    if twice := formulas.keys() & readouts.keys():
+        raise ModelError(f"{min(twice)} cannot be both a formula and a readout")
+    _check_declarations(species, parameters, initial, formulas | readouts)
 
     given = {**parameters, **dict.fromkeys(species, 0.0), **initial, "volume": volume}
     values = {name: as_value(name, value) for name, value in given.items()}
     known = dict.fromkeys((*values, *formulas, "t"))
     derived = {name: value for name, value in values.items() if isinstance(value, str | Call)}
-    _check_references(known, reactions, events, {**derived, **formulas})
+    _check_references(known, reactions, events, {**derived, **formulas, **readouts}, units)
 
-    values |= _name_literal_rates(reactions, known)
+    values |= _name_literal_rates(reactions, known | dict.fromkeys(readouts))
     modules = _split_functions(reactions, known)
     inputs = tuple(name for name, value in values.items() if isinstance(value, Input))
     if misplaced := [name for name in inputs if name not in parameters]:
@@ -83,8 +92,11 @@ def declare(
         formulas=formulas,
         events=events,
         inputs=inputs,
-        units=dict(units),
+        units=units,
+        readouts=readouts,
+        uncounted=uncounted,
     )
+    _check_motion(structure)
     constants = set(structure.constants)  # this also refuses circular definitions
     for target in structure.assigned:
         if target not in constants:
@@ -98,8 +110,8 @@ def _check_declarations(
     initial: Mapping[str, Value],
     formulas: Mapping[str, Expr],
 ) -> None:
-    if not species:
-        raise ModelError("the network has no species: write a reaction such as A -> B, k")
+    if not (species or parameters or formulas):
+        raise ModelError(NO_SPECIES)
     for name in (*species, *parameters, *formulas):
         check_name(name)
     is_species = set(species)
@@ -114,17 +126,30 @@ def _check_declarations(
             raise ModelError(f"{name} is a formula, so it cannot also be a species or a parameter")
 
 
+def _check_motion(structure: Structure) -> None:
+    changes = collections.Counter(k for r in structure.reactions for k in r.change)
+    for name in structure.ruled:
+        if changes[name] > 1:
+            raise ModelError(f"{name} has a rate rule, so no reaction or other rule may change it")
+    for reaction in (r for r in structure.reactions if r.mass_action):
+        if any(name in structure.dilution for name, _ in reaction.reactants):
+            raise ModelError(
+                f"a reactant of {reaction.label} is in a compartment that changes size: "
+                "give the whole rate law with =>"
+            )
+
+
 def _check_references(
     known: Mapping[str, None],
     reactions: Sequence[Reaction],
     events: Sequence[Event],
     definitions: Mapping[str, Expr],
+    units: Mapping[str, Unit],
 ) -> None:
     users: list[tuple[object, Expr]] = [(r, r.rate) for r in reactions if not callable(r.rate)]
     users += definitions.items()
-    for event in events:
-        parts = (event.condition, *(part for pair in event.assignments for part in pair))
-        users += [(event, part) for part in parts]
+    users += [(event, expr) for event in events for expr in event.expressions]
+    users += [(f"unit {name}", expr) for name, unit in units.items() for expr in unit]
     missing = {name: user for user, expr in users for name in read_by(expr) if name not in known}
     if missing:
         name, user = next(iter(missing.items()))

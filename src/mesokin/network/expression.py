@@ -48,7 +48,7 @@ _MANY = (1, math.inf)
 
 # The least and the most arguments of each operator.
 ARITY: dict[str, tuple[int, float]] = {
-    **dict.fromkeys((*_ELEMENTARY, "sqrt", "neg", "not"), (1, 1)),
+    **dict.fromkeys((*_ELEMENTARY, "sqrt", "factorial", "neg", "not"), (1, 1)),
     **dict.fromkeys((*COMPARISONS, "-", "/", "^", "mod"), (2, 2)),
     **dict.fromkeys(("+", "*", "min", "max", "and", "or", "xor"), _MANY),
     "piecewise": (3, math.inf),
@@ -140,7 +140,19 @@ def apply(op: str, args: list[Any], xp: ModuleType = jnp) -> Any:
         if isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 64:
             return base ** int(exponent)  # multiplications, which vectorise where pow does not
         return _power(base, exponent)
+    if op == "factorial":
+        return _factorial(args[0], xp)
     return getattr(xp, op)(args[0])
+
+
+def _factorial(x: Any, xp: ModuleType) -> Any:
+    if xp is np:
+        from scipy.special import gamma
+
+        return np.where(x >= 0, gamma(x + 1), np.nan)
+    # Dropping the last bits makes the factorial of a small whole number exact.
+    value = jax.lax.reduce_precision(jnp.exp(jax.lax.lgamma(x + 1.0)), 11, 40)
+    return jnp.where(x >= 0, value, jnp.nan)
 
 
 @jax.custom_jvp

@@ -18,7 +18,7 @@ from mesokin.network.functions import Function
 from mesokin.network.input import Input
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
-from mesokin.network.structure import Structure, Unit
+from mesokin.network.structure import Structure, Unit, first_size, undiluted
 
 # Above this many entries the stoichiometry is applied by index, not as a dense matrix.
 _DENSE_ENTRIES = 20_000
@@ -31,7 +31,7 @@ class Kinetics(eqx.Module):
         constants: The parameters at t = 0, derived ones included.
         initial: The initial values in model units.
         volume: Molecules per level.
-        relative_volumes: Levels per model unit, for each species.
+        relative_volumes: Levels per model unit, for each species, at t = 0.
         coefficients: The rate constant or law of each reaction, or 1 if it varies.
     """
 
@@ -57,7 +57,11 @@ class Kinetics(eqx.Module):
         """Whether the values make sense. Under a transform nothing has checked them yet."""
         mass_action = np.array([reaction.mass_action for reaction in self.structure.reactions])
         constants = jnp.where(mass_action.astype(bool), self.coefficients, 0.0)
-        values = jnp.concatenate([constants, self.initial, self.molecules_per_unit])
+        signed = self.structure.signed
+        initial = (
+            jnp.where(signed, abs(self.initial), self.initial) if signed.any() else self.initial
+        )
+        values = jnp.concatenate([constants, initial, self.molecules_per_unit])
         return jnp.all(jnp.isfinite(values) & (values >= 0)) & jnp.all(self.molecules_per_unit > 0)
 
     def scope(
@@ -66,13 +70,29 @@ class Kinetics(eqx.Module):
         t: ArrayLike = 0.0,
         overrides: Mapping[str, Any] | None = None,
     ) -> Scope:
-        """All names at time `t`, given the species in model units and any changed parameters."""
-        species = values if isinstance(values, Mapping) else Named(self.structure.species, values)
+        """All names at time `t`, given the species in model units and any changed parameters.
+
+        An array holds levels over `relative_volumes`, which a change of size has yet to dilute.
+        """
+        species = values if isinstance(values, Mapping) else self._named(values)
         clock = {"t": t, "volume": self.volume}
+        for name in self.structure.dilution:
+            clock[first_size(name)] = self.relative_volumes[self.structure.index[name]]
         overrides = {} if overrides is None else overrides
         inputs = {name: u(t) for name, u in self.inputs.items() if name not in overrides}
         sources = (overrides, species, clock, inputs, self.constants)
         return Scope(sources, self.structure.running, self.modules)
+
+    def _named(self, values: Float[Array, "*batch species"]) -> Named:
+        names, diluted = self.structure.species, self.structure.dilution
+        return Named([undiluted(k) if k in diluted else k for k in names], values)
+
+    def levels(self, values: Float[Array, " species"], t: ArrayLike) -> Float[Array, " species"]:
+        """The levels at which the species have these values at time `t`."""
+        structure = self.structure
+        scope = self.scope(Named(structure.species, values), t)
+        factors = stack_values([structure.dilution.get(k, 1.0) for k in structure.species], scope)
+        return values * self.relative_volumes / factors
 
     def _coefficients_at(
         self, values: Float[Array, " species"], t: ArrayLike, overrides: Mapping[str, Any] | None
@@ -139,7 +159,7 @@ class Kinetics(eqx.Module):
         overrides: Mapping[str, Any] | None = None,
     ) -> Float[Array, " names"]:
         """The values of species and formulas, in model units."""
-        values = Named(self.structure.species, levels / self.relative_volumes)
+        values = self._named(levels / self.relative_volumes)
         return stack_values(names, self.scope(values, t, overrides), values)
 
 
@@ -168,7 +188,8 @@ def build_kinetics(
     constants = Named(structure.constants, stack_values(structure.constants, start, parameters))
     varying = set(structure.varying)
     fixed = [1.0 if j in varying else rate for j, rate in enumerate(structure.rates)]
-    units = [structure.units.get(name, Unit()) for name in structure.species]
+    ruled = dict.fromkeys(structure.ruled, Unit())
+    units = [ruled.get(name) or structure.units.get(name, Unit()) for name in structure.species]
     return Kinetics(
         constants=constants,
         initial=stack_values(structure.species, start, initial),

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from mesokin.errors import ModelError, NamedValueError, unknown_name
 from mesokin.network.conservation import conservation_laws
-from mesokin.network.declare import Value, as_value, declare
+from mesokin.network.declare import NO_SPECIES, Value, as_value, declare
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr
 from mesokin.network.functions import Function
@@ -40,7 +40,10 @@ class Network(eqx.Module):
         species: Species to declare first, or that are in no reaction.
         formulas: Running formulas, usable in rates and readable from results.
         events: Events, in order of precedence.
-        units: For importers: the species whose unit is not the network's one concentration.
+        units: The names whose unit is not the network's one concentration.
+        readouts: Formulas that nothing reads, which a result computes only when asked by name.
+        uncounted: For importers: why the number of molecules per unit is not known. The noise
+            methods then refuse the network until its volume is set.
 
     Attributes:
         parameters: The parameters that have a value of their own. `net[name]` reads any value.
@@ -67,6 +70,8 @@ class Network(eqx.Module):
         formulas: Mapping[str, Expr] | None = None,
         events: Iterable[Event] = (),
         units: Mapping[str, Unit] | None = None,
+        readouts: Mapping[str, Expr] | None = None,
+        uncounted: str | None = None,
     ) -> None:
         structure, values, self.modules = declare(
             reactions,
@@ -77,6 +82,8 @@ class Network(eqx.Module):
             formulas or {},
             events,
             units or {},
+            readouts or {},
+            uncounted,
         )
         absent = tuple(
             (name, f"is not a free value but {what}: read it as net[{name!r}]")
@@ -108,6 +115,8 @@ class Network(eqx.Module):
         ```
         """
         found = read_text(text)
+        if not (found.species or found.formulas or found.events or found.readouts):
+            raise ModelError(NO_SPECIES)
         in_text = dict(found.values)
         volume_in_text = in_text.pop("volume", 1.0)
         parameters, initial = dict(parameters or {}), dict(initial or {})
@@ -123,6 +132,9 @@ class Network(eqx.Module):
                 species=found.species,
                 formulas=found.formulas,
                 events=found.events,
+                units=found.units,
+                readouts=found.readouts,
+                uncounted=found.uncounted if volume is None else None,
             )
         except NamedValueError as error:
             if error.name not in found.lines:
@@ -138,7 +150,8 @@ class Network(eqx.Module):
         changes = {
             name: as_value(name, value) for name, value in {**(values or {}), **more}.items()
         }
-        free = {*self.parameters, *self.initial, *(() if self._volume is None else ("volume",))}
+        has_volume = self._volume is not None and not self.structure.uncounted
+        free = {*self.parameters, *self.initial, *(("volume",) if has_volume else ())}
         if any(k not in free or isinstance(v, str | Call | Input) for k, v in changes.items()):
             return self._redeclare(changes)
         new = copy.copy(self)
@@ -153,7 +166,7 @@ class Network(eqx.Module):
     def _redeclare(self, changes: Mapping[str, Any]) -> "Network":
         values = self.declared_values()
         for name in changes:
-            if name in self.structure.formulas:
+            if name in self.structure.formulas or name in self.structure.readouts:
                 raise ModelError(f"{name} is a running formula, which cannot be set")
             if name not in values:
                 raise unknown_name(name, values)
@@ -174,6 +187,8 @@ class Network(eqx.Module):
             formulas=structure.formulas,
             events=(*structure.events, *events),
             units=structure.units,
+            readouts=structure.readouts,
+            uncounted=None if "volume" in (parameters or ()) else structure.uncounted,
         )
 
     def declared_values(self) -> dict[str, Value]:
@@ -228,7 +243,8 @@ class Network(eqx.Module):
     def _start(self) -> Scope:
         fixed = {"t": 0.0} | ({} if self._volume is None else {"volume": self._volume})
         inputs = {name: course(0.0) for name, course in self.inputs.items()}
-        definitions = {**self.structure.derived, **self.structure.formulas}
+        structure = self.structure
+        definitions = {**structure.derived, **structure.formulas, **structure.readouts}
         return Scope((self.parameters, self.initial, fixed, inputs), definitions, self.modules)
 
     def kinetics(self) -> Kinetics:
@@ -241,7 +257,7 @@ class Network(eqx.Module):
     ) -> Float[Array, " reactions"]:
         """The macroscopic rate of each reaction at the values `x`, in model units."""
         kinetics = self.kinetics()
-        return kinetics.rates(self._state(x) * kinetics.relative_volumes, t)
+        return kinetics.rates(kinetics.levels(self._state(x), t), t)
 
     def propensities(
         self, n: ArrayLike | Mapping[str, ArrayLike], t: ArrayLike = 0.0

@@ -4,12 +4,12 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from jaxtyping import Array, ArrayLike
 
 from mesokin.errors import ModelError
-from mesokin.network.expression import Expr, names_in
+from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.syntax import (
     NAME,
     RESERVED,
@@ -22,6 +22,7 @@ from mesokin.network.syntax import (
 RateFunction: TypeAlias = Callable[[Mapping[str, Array]], ArrayLike]
 Side: TypeAlias = tuple[tuple[str, float], ...]
 SideLike: TypeAlias = str | Mapping[str, float] | Iterable[str | tuple[str, float]]
+Role: TypeAlias = Literal["rate rule", "stoichiometry"]
 
 MAX_ORDER = 32
 _TERM = re.compile(rf"(?:(?P<count>[0-9]+(?:\.[0-9]+)?)\s*\*?\s*)?(?P<name>{NAME})")
@@ -48,6 +49,10 @@ class Reaction:
         name: What messages and tables call the reaction.
         net_rate: Whether the law is a forward minus a backward rate. That is enough for the rate
             equations, but it does not say how often the reaction fires, so noise methods refuse it.
+
+    Attributes:
+        role: What it stands for, if `rate_rule` or `computed_stoichiometry` made it. Either is a
+            net rate that makes one species from nothing, which is all that the solvers see.
     """
 
     reactants: Side
@@ -56,6 +61,7 @@ class Reaction:
     mass_action: bool
     name: str | None
     net_rate: bool
+    role: Role | None
 
     def __init__(
         self,
@@ -77,8 +83,26 @@ class Reaction:
         assign(self, "mass_action", law is None)
         assign(self, "name", name)
         assign(self, "net_rate", net_rate)
+        assign(self, "role", None)
         if self.mass_action:
             self._check_mass_action()
+
+    @classmethod
+    def rate_rule(cls, name: str, derivative: Expr | RateFunction) -> "Reaction":
+        """`name' = derivative`, for a variable that no reaction changes."""
+        return cls((), [name], law=derivative, net_rate=True)._as("rate rule")
+
+    @classmethod
+    def computed_stoichiometry(
+        cls, species: str, count: Expr, law: Expr, *, name: str | None = None
+    ) -> "Reaction":
+        """The part of a reaction that makes `count` of a species, or uses it up if negative."""
+        rate = call("*", as_expression(count), as_expression(law))
+        return cls((), [species], law=rate, name=name, net_rate=True)._as("stoichiometry")
+
+    def _as(self, role: Role | None) -> "Reaction":
+        object.__setattr__(self, "role", role)
+        return self
 
     def _check_mass_action(self) -> None:
         order = sum(count for _, count in self.reactants)
@@ -100,7 +124,7 @@ class Reaction:
         constant, law = (rate, None) if self.mass_action else (None, rate)
         return Reaction(
             self.reactants, self.products, constant, law=law, name=self.name, net_rate=self.net_rate
-        )
+        )._as(self.role)
 
     @property
     def change(self) -> dict[str, float]:
@@ -123,7 +147,13 @@ class Reaction:
 
     def __repr__(self) -> str:
         rate = "<function>" if callable(self.rate) else format_expression(self.rate)
-        return f"{self.equation}, {rate}"
+        match self.role, self.rate:
+            case "rate rule", _:
+                return f"{self.products[0][0]}' = {rate}"
+            case "stoichiometry", Call("*", (count, law)):
+                made = f"({format_expression(count)}) {self.products[0][0]}"
+                return f"0 => {made}, {format_expression(law)}"
+        return f"{self.equation}, {rate}" + (", net" if self.net_rate else "")
 
 
 def _side(side: SideLike) -> Side:

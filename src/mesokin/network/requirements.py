@@ -1,6 +1,7 @@
 """What a method may need of a network, each with the refusal that names the obstacle."""
 
 import numbers
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
+from mesokin.network.agenda import exposed
+from mesokin.network.expression import names_in
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
+from mesokin.network.triggers import can_tie
 from mesokin.numerics.tracing import is_traced, require_float64
 
 
@@ -36,12 +40,43 @@ def require_autonomous(structure: Structure) -> None:
 
 
 def require_separate_directions(structure: Structure) -> None:
-    """Every rate counts firings in one direction, as any account of noise needs."""
+    """The network is molecules that change by one-way firings, as any account of noise needs.
+
+    All that only the rate equations can follow is refused here.
+    """
+    for obstacle in _obstacles_to_noise(structure):
+        raise ModelError(obstacle)
+
+
+def _obstacles_to_noise(structure: Structure) -> Iterator[str]:
+    only_ode = "which only the rate equations can follow: use ode"
+    if structure.ruled:
+        yield f"a rate rule changes {listing(structure.ruled, 3)}, {only_ode}, or write reactions"
+    for name in structure.resized:
+        read = {k for expr in structure.units[name] for k in names_in(expr)} - {"volume"}
+        yield f"the compartment {listing(sorted(read))} of {name} changes size, {only_ode}"
+    for reaction in (r for r in structure.reactions if r.role == "stoichiometry"):
+        where = f"{reaction.products[0][0]} in {reaction.name or f'`{reaction}`'}"
+        yield f"the stoichiometry of {where} is computed, {only_ode}, or make it a number"
     if net_rates := [reaction.label for reaction in structure.reactions if reaction.net_rate]:
-        raise ModelError(
+        yield (
             f"the law of {listing(net_rates, 3)} is a net rate that cannot be split into its two "
             "directions, so its noise is undefined: write it as two reactions"
         )
+    for event in structure.events:
+        if event.delay is not None:
+            yield f"the event `{event}` has a delay, {only_ode}"
+        if not isinstance(event.priority, float | None):
+            yield f"the event `{event}` has a computed priority, {only_ode}, or make it a number"
+    if can_tie(structure) and exposed(structure):
+        yield (
+            f"the event `{structure.events[exposed(structure)[0]]}` depends on the order of events "
+            "with equal priorities, which is random: give them different priorities"
+        )
+    if structure.uncounted:
+        yield f"{structure.uncounted}, so noise has no scale: set volume=, the molecules per unit"
+    if not structure.species:
+        yield "the network has no species, so it has no noise: use ode"
 
 
 def as_times(ts: ArrayLike) -> Float[Array, " times"]:

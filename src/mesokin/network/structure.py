@@ -11,16 +11,17 @@ import numpy as np
 
 from mesokin.errors import ModelError
 from mesokin.network.event import Event
-from mesokin.network.expression import Expr, names_in
+from mesokin.network.expression import Expr, call, names_in
 from mesokin.network.functions import Function
 from mesokin.network.reaction import Reaction
 from mesokin.network.tables import Tables, build_tables
 
 
 class Unit(NamedTuple):
-    """What one unit of a species' value is, as expressions in the parameters.
+    """What one unit of a species' value is, as expressions.
 
-    The default is a concentration in the network's one volume.
+    The default is a concentration in the network's one volume. If `relative_volume` changes along
+    a run, the molecules stay and the value is diluted.
 
     Attributes:
         relative_volume: Molecules per unit, divided by the network's `volume`.
@@ -56,7 +57,9 @@ class Structure:
         formulas: Expressions that are evaluated all along.
         events: The events, in order of precedence.
         inputs: The parameters that follow a time course.
-        units: The unit of each species that does not have the default.
+        units: The unit of each name that does not have the default.
+        readouts: Formulas that nothing reads, which a result computes only when asked by name.
+        uncounted: Why the values stand for no known number of molecules, if they do not.
     """
 
     species: tuple[str, ...]
@@ -67,6 +70,8 @@ class Structure:
     events: tuple[Event, ...]
     inputs: tuple[str, ...]
     units: Mapping[str, Unit]
+    readouts: Mapping[str, Expr]
+    uncounted: str | None
 
     @functools.cached_property
     def functions(self) -> tuple[Function, ...]:
@@ -77,9 +82,10 @@ class Structure:
     @functools.cached_property
     def digest(self) -> str:
         reactions = list(map(_fields, self.reactions))
-        events = [(e.condition, e.assignments, e.held_before_start, e.name) for e in self.events]
+        events = list(map(vars, self.events))
         parts = (self.species, reactions, self.parameters, self.derived, self.formulas, events)
-        return hashlib.sha256(repr((*parts, self.inputs, self.units)).encode()).hexdigest()
+        more = (self.inputs, self.units, self.readouts, self.uncounted)
+        return hashlib.sha256(repr((*parts, *more)).encode()).hexdigest()
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -105,6 +111,17 @@ class Structure:
         return (*self.species, *self.formulas)
 
     @functools.cached_property
+    def ruled(self) -> tuple[str, ...]:
+        """The species that follow a rate rule. Their levels are their values."""
+        return tuple(r.products[0][0] for r in self.reactions if r.role == "rate rule")
+
+    @functools.cached_property
+    def signed(self) -> np.ndarray:
+        """Which species may start below zero: those that a net rate changes."""
+        names = {name for r in self.reactions if r.net_rate for name in r.change}
+        return np.array([name in names for name in self.species], bool)
+
+    @functools.cached_property
     def tables(self) -> Tables:
         return build_tables(self.reactions, self.index)
 
@@ -119,13 +136,7 @@ class Structure:
     @functools.cached_property
     def evaluation_order(self) -> tuple[str, ...]:
         """Derived values and formulas, each after all that it reads."""
-        definitions = {**self.derived, **self.formulas}
-        graph = {name: names_in(expr) for name, expr in definitions.items()}
-        try:
-            order = tuple(graphlib.TopologicalSorter(graph).static_order())
-        except graphlib.CycleError as error:
-            raise ModelError(f"circular definition: {' -> '.join(error.args[1])}") from None
-        return tuple(name for name in order if name in definitions)
+        return tuple(in_order({**self.derived, **self.formulas}))
 
     @functools.cached_property
     def assigned(self) -> tuple[str, ...]:
@@ -135,7 +146,42 @@ class Structure:
 
     @functools.cached_property
     def running(self) -> dict[str, Expr]:
-        """Formulas, and the derived parameters that follow an input, in evaluation order."""
+        """All that is computed from the state along a run, in evaluation order."""
+        diluted = {k: call("*", undiluted(k), factor) for k, factor in self.dilution.items()}
+        running = in_order(self._following | diluted) if diluted else self._following
+        return {**running, **self.readouts}
+
+    @functools.cached_property
+    def resized(self) -> tuple[str, ...]:
+        """The names whose unit changes along a run, as it does in a growing compartment."""
+        moving = self._moving
+        varies = {
+            unit: not moving.isdisjoint(_closure(unit, self._following))
+            for unit in set(self.units.values())
+        }
+        return tuple(name for name, unit in self.units.items() if varies[unit])
+
+    @functools.cached_property
+    def dilution(self) -> dict[str, Expr]:
+        """For each species that a change of size dilutes, the factor by which it has since t = 0.
+
+        The methods hold such a species `undiluted`, so that its level stays a molecule number.
+        """
+        sizes = {k: self.units[k].relative_volume for k in self.resized if k in self.index}
+        return {
+            name: call("/", first_size(name), size)
+            for name, size in sizes.items()
+            if name not in self.ruled
+            and not self._moving.isdisjoint(_closure([size], self._following))
+        }
+
+    @functools.cached_property
+    def _moving(self) -> set[str]:
+        return {*self.species, *self.inputs, *self.assigned, "t"}
+
+    @functools.cached_property
+    def _following(self) -> dict[str, Expr]:
+        """Formulas, and the derived parameters that follow an input."""
         driven, running = set(self.inputs), {}
         for name in self.evaluation_order:
             if name in self.formulas:
@@ -150,17 +196,12 @@ class Structure:
     @functools.cached_property
     def constants(self) -> tuple[str, ...]:
         """The parameters, free and then derived, whose value is fixed at t = 0."""
-        others = {*self.species, *self.running, "volume"}
+        others = {*self.species, *self._following, "volume"}
         return (*self.parameters, *(name for name in self.derived if name not in others))
 
     def reads(self, rates: Iterable[Expr | Function]) -> set[str]:
         """Every name that `rates` read, directly or through formulas."""
-        names = {name for rate in rates for name in read_by(rate)}
-        if names & self.running.keys():
-            for name in reversed(self.running):
-                if name in names:
-                    names.update(names_in(self.running[name]))
-        return names
+        return _closure(rates, self.running)
 
     @functools.cached_property
     def rates(self) -> tuple[Expr | Function, ...]:
@@ -170,7 +211,7 @@ class Structure:
     @functools.cached_property
     def varying(self) -> tuple[int, ...]:
         """The reactions whose rate constant or law can change along a run."""
-        moving = {*self.species, *self.inputs, *self.assigned, "t"}
+        moving = self._moving
         varies = {rate: not moving.isdisjoint(self.reads([rate])) for rate in set(self.rates)}
         return tuple(j for j, rate in enumerate(self.rates) if varies[rate])
 
@@ -181,6 +222,37 @@ class Structure:
         return tuple(name for name in ("t", *self.inputs) if name in read)
 
 
+def undiluted(species: str) -> str:
+    """The name, which no user can write, of a species' value at the size of t = 0."""
+    return f"#undiluted {species}"
+
+
+def first_size(species: str) -> str:
+    """Likewise, of its relative volume at t = 0."""
+    return f"#size {species}"
+
+
+def in_order(definitions: Mapping[str, Expr]) -> dict[str, Expr]:
+    """The definitions, each after all that it reads."""
+    graph = {name: names_in(expr) for name, expr in definitions.items()}
+    try:
+        order = tuple(graphlib.TopologicalSorter(graph).static_order())
+    except graphlib.CycleError as error:
+        raise ModelError(f"circular definition: {' -> '.join(error.args[1])}") from None
+    return {name: definitions[name] for name in order if name in definitions}
+
+
+def _closure(rates: Iterable[Expr | Function], definitions: Mapping[str, Expr]) -> set[str]:
+    names: set[str] = set()
+    pending = [name for rate in rates for name in read_by(rate)]
+    while pending:
+        if (name := pending.pop()) not in names:
+            names.add(name)
+            pending += names_in(definitions[name]) if name in definitions else ()
+    return names
+
+
 def _fields(reaction: Reaction) -> tuple:
     sides = reaction.reactants, reaction.products
-    return *sides, reaction.rate, reaction.mass_action, reaction.name, reaction.net_rate
+    kind = reaction.mass_action, reaction.net_rate, reaction.role
+    return *sides, reaction.rate, reaction.name, *kind

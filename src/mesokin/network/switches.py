@@ -5,7 +5,7 @@ import functools
 from typing import NamedTuple
 
 from mesokin.network.expression import COMPARISONS, Call, Expr, call, names_in
-from mesokin.network.structure import Structure
+from mesokin.network.structure import Structure, undiluted
 
 
 class Switch(NamedTuple):
@@ -32,6 +32,7 @@ def pull_switches(structure: Structure) -> tuple[Structure, tuple[Switch, ...]]:
     """
     switches: dict[Call, Switch] = {}
     on_species, on_clock = set(structure.species), {"t", *structure.inputs}
+    on_species.update(map(undiluted, structure.dilution))
 
     def pull(expr: Expr) -> Expr:
         if not isinstance(expr, Call):
@@ -59,7 +60,7 @@ def pull_switches(structure: Structure) -> tuple[Structure, tuple[Switch, ...]]:
     formulas = dict(structure.formulas)
     for name, expr in structure.running.items():
         if name in used:
-            formulas[name] = pull(expr)
+            formulas |= {} if name in structure.dilution else {name: pull(expr)}
             note(name, expr)
     reactions = list(structure.reactions)
     for j in structure.varying:

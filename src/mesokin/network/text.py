@@ -2,22 +2,25 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from mesokin.errors import ModelError
 from mesokin.network.declare import as_value
-from mesokin.network.event import Event
-from mesokin.network.expression import Expr, names_in
+from mesokin.network.event import OPTIONS, Event
+from mesokin.network.expression import Expr, call, names_in
 from mesokin.network.reaction import Reaction, check_name
-from mesokin.network.syntax import parse_expression
+from mesokin.network.structure import Unit
+from mesokin.network.syntax import NAME, parse_expression
 
 # What word processors and papers make of the plain characters.
 _TYPOGRAPHY = str.maketrans(
     {"→": "->", "⟶": "->", "↔": "<->", "⇌": "<->", "⇄": "<->", "⇒": "=>", "≥": ">=", "≤": "<="}
-    | {"−": "-", "–": "-", "×": "*", "·": "*", "\ufeff": " "}
+    | {"−": "-", "–": "-", "×": "*", "·": "*", "\ufeff": " ", "’": "'", "′": "'"}
 )
 _ARROW = re.compile(r"(<=>|<->|->|=>)")
 _ASSIGNMENT = re.compile(r"([^=:<>!]*)(:?=)(?!=)(.*)")
+_COMPUTED = re.compile(rf"\s*(\(.*\))\s*\*?\s*({NAME})\s*")
 
 
 @dataclasses.dataclass
@@ -29,6 +32,9 @@ class Declarations:
     values: dict[str, Expr] = dataclasses.field(default_factory=dict)
     formulas: dict[str, Expr] = dataclasses.field(default_factory=dict)
     events: list[Event] = dataclasses.field(default_factory=list)
+    units: dict[str, Unit] = dataclasses.field(default_factory=dict)
+    readouts: dict[str, Expr] = dataclasses.field(default_factory=dict)
+    uncounted: str | None = None
     lines: dict[str, int] = dataclasses.field(default_factory=dict)
     """The line that defines each name or, failing that, first uses it."""
 
@@ -41,6 +47,8 @@ def read_text(text: str) -> Declarations:
             _read_statement(statement, number, found)
         except ModelError as error:
             raise ModelError(f"line {number}: {error}") from None
+    for name in found.units.keys() - found.species.keys() - found.formulas.keys():
+        raise ModelError(f"{name} has a unit, but is neither a species nor a formula")
     return found
 
 
@@ -55,8 +63,8 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
     used: list[Expr] = []
     if match := re.fullmatch(r"when\b(.*)", statement):
         found.events.append(event := _event(match[1]))
-        used = [event.condition, *(part for pair in event.assignments for part in pair)]
-    elif _ARROW.search(statement):
+        used = list(event.expressions)
+    elif _ARROW.search(statement) or re.match(rf"{NAME}\s*'", statement):
         for reaction in _reactions(statement):
             found.reactions.append(reaction)
             found.species |= {name: None for name, _ in (*reaction.reactants, *reaction.products)}
@@ -65,15 +73,19 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
         for name in match[1].replace(",", " ").split():
             check_name(name)
             found.species[name] = None
+    elif match := re.fullmatch(r"unit\s+([^\s=:][^=:]*):(?!=)(.*)", statement):
+        options = _options(_split_outside_brackets(match[2], ","), Unit._fields)
+        unit = Unit(**{key: parse_expression(text) for key, text in options.items()})
+        found.units |= dict.fromkeys(match[1].replace(",", " ").split(), unit)
+        used = list(unit)
+    elif match := re.fullmatch(rf"readout\s+({NAME})\s*:=(.*)", statement):
+        used = [_define(match[1], match[2], found.readouts, line, found)]
+    elif re.fullmatch(r"volume\s*=\s*\?", statement):
+        _define("volume", "1", found.values, line, found)
+        found.uncounted = "the volume is not known"
     elif match := _ASSIGNMENT.fullmatch(statement):
-        name, is_formula = match[1].strip(), match[2] == ":="
-        if name != "volume" or is_formula:
-            check_name(name)
-        if name in found.values or name in found.formulas:
-            raise ModelError(f"{name} was already defined on line {found.lines[name]}")
-        used = [parse_expression(match[3])]
-        (found.formulas if is_formula else found.values)[name] = used[0]
-        found.lines[name] = line
+        kind = found.formulas if match[2] == ":=" else found.values
+        used = [_define(match[1].strip(), match[3], kind, line, found)]
     else:
         raise ModelError(
             f"cannot read {statement[:60]!r}: expected a reaction (A -> B, k), a value (k = 1), "
@@ -84,15 +96,34 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
             found.lines.setdefault(name, line)
 
 
+def _define(name: str, text: str, kind: dict[str, Expr], line: int, found: Declarations) -> Expr:
+    if name != "volume" or kind is not found.values:
+        check_name(name)
+    if name in found.values or name in found.formulas or name in found.readouts:
+        raise ModelError(f"{name} was already defined on line {found.lines[name]}")
+    kind[name], found.lines[name] = parse_expression(text), line
+    return kind[name]
+
+
 def _reactions(statement: str) -> list[Reaction]:
+    if match := re.fullmatch(rf"({NAME})\s*'\s*=(?!>)(.*)", statement):
+        return [Reaction.rate_rule(match[1], parse_expression(match[2]))]
+    if not _ARROW.search(statement):
+        raise ModelError("write a rate rule as `V' = g * V`")
+    name = None
+    if match := re.fullmatch(rf"({NAME})\s*:(?!=)(.*)", statement):
+        name, statement = match.groups()
     left, arrow, rest, *more = _ARROW.split(statement)
     if more:
         raise ModelError("a line holds one arrow: write each step of a chain on its own line")
     if arrow == "<=>":
         raise ModelError("write <-> for mass action both ways, or two => lines for whole laws")
-    right, *rates = _split_at_commas(rest)
+    right, *rates = _split_outside_brackets(rest, ",")
+    if net := (arrow == "=>" and len(rates) == 2 and rates[1].strip() == "net"):
+        rates.pop()
+    (left, used), (right, made) = _computed_terms(left), _computed_terms(right)
     # The sides come first, so that `A B -> C` is told about its sides whatever its rates are.
-    sides = Reaction(left, right, law=0.0)
+    sides = Reaction(left, right, law=0.0, name=name, net_rate=net)
     if not (left.strip() and right.strip()):
         raise ModelError("a side of the reaction is blank: write 0 for nothing")
     expected = 2 if arrow == "<->" else 1
@@ -100,11 +131,26 @@ def _reactions(statement: str) -> list[Reaction]:
         hint = " (write decimals with a point)" if re.search(r"\d,\d", rest) else ""
         wanted = "a forward and a backward rate" if expected == 2 else "one rate"
         raise ModelError(f"{arrow} takes {wanted} after a comma, not {len(rates)}{hint}")
-    forward, *backward = map(_rate, rates)
+    counts = [*((species, call("neg", count)) for species, count in used), *made]
+    forward, *backward = map(parse_expression if net or counts else _rate, rates)
     if arrow == "=>":
-        return [sides.with_rate(forward)]
-    reverse = [Reaction(sides.products, sides.reactants, rate) for rate in backward]
-    return [Reaction(sides.reactants, sides.products, forward), *reverse]
+        parts = [Reaction.computed_stoichiometry(k, n, forward, name=name) for k, n in counts]
+        fixed = sides.reactants or sides.products or not parts
+        return [sides.with_rate(forward), *parts] if fixed else parts
+    if counts:
+        raise ModelError("a stoichiometry in brackets needs the whole rate law, after =>")
+    back = name and f"{name}_backward"
+    reverse = [Reaction(sides.products, sides.reactants, rate, name=back) for rate in backward]
+    return [Reaction(sides.reactants, sides.products, forward, name=name), *reverse]
+
+
+def _computed_terms(side: str) -> tuple[str, list[tuple[str, Expr]]]:
+    """A side without its terms such as `(2 * n) A`, and the species and count of each of those."""
+    if "(" not in side:
+        return side, []
+    terms = [(term, _COMPUTED.fullmatch(term)) for term in _split_outside_brackets(side, "+")]
+    computed = [(match[2], parse_expression(match[1])) for _, match in terms if match]
+    return "+".join(term for term, match in terms if not match) or "0", computed
 
 
 def _rate(text: str) -> Expr:
@@ -115,22 +161,43 @@ def _rate(text: str) -> Expr:
 
 
 def _event(text: str) -> Event:
-    condition, colon, changes = text.partition(":")
-    matches = [_ASSIGNMENT.fullmatch(change.strip()) for change in _split_at_commas(changes)]
+    head, colon, changes = text.partition(":")
+    condition, *options = _split_outside_brackets(head, ",")
+    matches = [
+        _ASSIGNMENT.fullmatch(change.strip()) for change in _split_outside_brackets(changes, ",")
+    ]
     if not colon or not all(match and match[2] == "=" for match in matches):
         raise ModelError("write an event as `when t >= 5: A = 0, k = 2 * k`")
     assignments = {match[1].strip(): parse_expression(match[3]) for match in matches if match}
     if len(assignments) < len(matches):
         raise ModelError("the event assigns the same name twice")
-    return Event(parse_expression(condition), assignments)
+    given: dict[str, Any] = _options(options, OPTIONS)
+    for flag in given.keys() - {"delay", "priority", "name"}:
+        if given[flag] not in ("true", "false"):
+            raise ModelError(f"{flag} is true or false, not {given[flag]!r}")
+        given[flag] = given[flag] == "true"
+    return Event(parse_expression(condition), assignments, **given)
 
 
-def _split_at_commas(text: str) -> list[str]:
-    """Split at the commas that are outside all brackets."""
+def _options(parts: list[str], known: Collection[str]) -> dict[str, str]:
+    """The text after each `option =`."""
+    options = {}
+    for part in parts:
+        key, equals, value = map(str.strip, part.partition("="))
+        if not equals or key not in known or key in options:
+            raise ModelError(
+                f"cannot read {part.strip()!r}: expected `option = value`, once at most for "
+                f"each of {', '.join(known)}"
+            )
+        options[key] = value
+    return options
+
+
+def _split_outside_brackets(text: str, separator: str) -> list[str]:
     parts, depth, start = [], 0, 0
     for i, character in enumerate(text):
         depth += (character == "(") - (character == ")")
-        if character == "," and depth == 0:
+        if character == separator and depth == 0:
             parts.append(text[start:i])
             start = i + 1
     return [*parts, text[start:]]

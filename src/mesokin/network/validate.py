@@ -43,8 +43,8 @@ def _check(structure: Structure, start: Scope) -> None:
             raise NamedValueError(name, f"the value of {name} is not a number")
     if not 0 < start["volume"] < math.inf:
         raise NamedValueError("volume", f"the volume must be positive, not {start['volume']}")
-    for name in structure.species:
-        if not 0 <= start[name] < math.inf:
+    for name, signed in zip(structure.species, structure.signed, strict=True):
+        if not 0 <= (abs(start[name]) if signed else start[name]) < math.inf:
             message = f"the initial value of {name} must be finite and not negative"
             raise NamedValueError(name, f"{message}, not {start[name]}")
     signed = (j for j, reaction in enumerate(structure.reactions) if reaction.net_rate)

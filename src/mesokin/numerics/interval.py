@@ -124,7 +124,7 @@ _RISING = {
     *("add", "max", "min", "and", "or", "floor", "ceil", "round", "sign", "exp", "exp2", "expm1"),
     *("cbrt", "tanh", "logistic", "erf", "atan", "sinh", "asinh", "convert_element_type", "copy"),
     *("stop_gradient", "reduce_sum", "reduce_max", "reduce_min", "broadcast_in_dim", "reshape"),
-    *("squeeze", "concatenate", "stack", "slice", "transpose"),
+    *("squeeze", "concatenate", "stack", "slice", "transpose", "reduce_precision"),
 }
 _DOMAINS = {
     **dict.fromkeys(("log", "sqrt"), (0.0, jnp.inf)),
@@ -177,6 +177,9 @@ def _apply(
         return _unbounded_if(
             _straddles(x) & (params.get("y", 0) < 0), _hull(list(map(operation, bases)))
         )
+    if name == "lgamma":
+        # For positive arguments it falls to one minimum and then rises.
+        return _hull(list(map(operation, (*x, jnp.clip(1.4616321449683623, x.lo, x.hi)))))
     if name in ("sin", "cos"):
         crest = jnp.pi / 2 if name == "sin" else 0.0
         ends = _hull(list(map(operation, x)))

@@ -7,9 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mesokin.errors import listing
+from mesokin.errors import listing, unknown_name
 from mesokin.network.named import Named
 from mesokin.results import plots, tables
+from mesokin.results.readings import Readings
 from mesokin.results.result import Result
 from mesokin.results.units import Convertible, Units, scaled
 
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 
 class Solution(Result, Convertible):
-    """A time course of the rate equations, or their steady state. Index it by name.
+    """A time course of the rate equations, or their steady state.
+
+    Index it by the name of a species, a formula, a parameter or a readout.
 
     Attributes:
         ts: The output times, or None for a steady state.
@@ -30,16 +33,23 @@ class Solution(Result, Convertible):
 
     ts: Float[Array, " times"] | None
     values: Named
+    readings: Readings
     units: Units
     status: Int[Array, ""]
     species: tuple[str, ...] = eqx.field(static=True)
     accumulating: tuple[str, ...] = eqx.field(static=True, default=())
 
     def __getitem__(self, name: str) -> Array:
-        return self.values[name]
+        if name in self.values or name in dict(self.values.absent):
+            return self.values[name]
+        if name not in self.readings.names:
+            raise unknown_name(name, (*self.values, *self.readings.names))
+        return self.readings.read(name, self.values)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.values
+        if name in self.values:
+            return True
+        return name in self.readings.names and name not in dict(self.values.absent)
 
     def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
         if self.ts is not None:
@@ -47,8 +57,12 @@ class Solution(Result, Convertible):
         return self.values.select(self.species), jnp.zeros((len(self.species),) * 2), self.units
 
     def _rescaled(self, factors: Named) -> Self:
-        values = scaled(self.values, factors)
-        return dataclasses.replace(self, values=values, units=self.units.after(factors))
+        values, units, readings = scaled(self.values, factors), self.units, self.readings
+        if readings.unconverted is None:
+            readings = dataclasses.replace(readings, unconverted=self.values)
+        return dataclasses.replace(
+            self, values=values, readings=readings, units=units.after(factors)
+        )
 
     def _title(self) -> str:
         return "Steady state" if self.ts is None else "Rate equations"

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named
+from mesokin.network.scope import Scope
 from mesokin.network.structure import Unit
 
 
@@ -19,9 +20,9 @@ class Units(eqx.Module):
     concentration: Named
 
     @classmethod
-    def of(cls, kinetics: Kinetics, names: Sequence[str]) -> Self:
-        """The model's own units for these species and formulas."""
-        scope = kinetics.scope(kinetics.initial)
+    def of(cls, kinetics: Kinetics, names: Sequence[str], scope: Scope | None = None) -> Self:
+        """The model's own units for these species and formulas, at the start or in `scope`."""
+        scope = kinetics.scope(kinetics.initial) if scope is None else scope
         units = [kinetics.structure.units.get(name, Unit()) for name in names]
         relative_volume, amount, concentration = (
             stack_values([unit[i] for unit in units], scope) for i in range(3)

@@ -7,16 +7,17 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.errors import ModelError
 from mesokin.network import triggers as events
+from mesokin.network.agenda import queued
 from mesokin.network.expression import COMPARISONS, Call, Expr
+from mesokin.network.structure import Structure
 from mesokin.network.triggers import Triggers
 from mesokin.numerics.interval import Interval, enclose, next_jump
 from mesokin.results.status import Status, first_failure
 from mesokin.simulation.lanes import Lanes, Mode, overrides_at, select
 from mesokin.simulation.model import Counts, Model
 from mesokin.simulation.score import Score
-
-_MOST_EVENTS_AT_ONCE = 10_000
 
 
 def fresh_mode(model: Model, counts: Counts) -> Mode:
@@ -83,7 +84,7 @@ def change_mode(
         triggers = events.look(model, model.values(counts), t, triggers)
         status = first_failure(
             (~jnp.all((counts >= lowest) & (counts < 2.0**53)), Status.OVERFLOW),
-            (mode.rounds > _MOST_EVENTS_AT_ONCE, Status.ENDLESS_EVENTS),
+            ((mode.rounds > events.MOST_AT_ONCE) | triggers.failed, Status.ENDLESS_EVENTS),
         )
     more = triggers.pending.any()
     pieces = {name: course.piece_at(t) for name, course in model.inputs.items()}
@@ -121,6 +122,7 @@ def _fire_first(
 
     molecules, after = fire(model, triggers.parameters.array)
     if score is not None and len(triggers.parameters):
+        _require_values_of_the_moment(model.structure)
         vector, unflatten = ravel_pytree(model)
         direct, carried = jax.jacrev(
             lambda vector, assigned: fire(unflatten(vector), assigned)[1].parameters.array, (0, 1)
@@ -129,6 +131,17 @@ def _fire_first(
     untouched = jnp.isclose(molecules, counts, rtol=1e-14, atol=0)
     molecules = jnp.where(model.layout.whole, jnp.floor(molecules + 0.5), molecules)
     return jnp.where(untouched, counts, molecules), after, score
+
+
+def _require_values_of_the_moment(structure: Structure) -> None:
+    """The score follows an assigned parameter through its firing, and not from an earlier time."""
+    for event in (structure.events[i] for i in queued(structure)):
+        values = (value for target, value in event.assignments if target not in structure.index)
+        if event.values_at_trigger and structure.reads(values):
+            raise ModelError(
+                f"a simulation cannot be differentiated through `{event}`, which sets a parameter "
+                "from values that another event may have changed since its trigger"
+            )
 
 
 def _next_trigger(model: Model, counts: Counts, t: Array, mode: Mode, horizon: Array) -> Array:
