@@ -23,6 +23,15 @@ def chosen(names: Names, available: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+def literal(name: str) -> str:
+    """A label that shows `name` as it is.
+
+    Matplotlib takes text between dollar signs for mathematics, and a legend leaves out a label
+    that starts with an underscore.
+    """
+    return ("\N{ZERO WIDTH SPACE}" if name.startswith("_") else "") + name.replace("$", r"\$")
+
+
 def axes(ax: "Axes | None") -> "Axes":
     """`ax`, or new axes."""
     import matplotlib.pyplot as plt
@@ -42,7 +51,7 @@ def time_course(
     ax, times = axes(ax), np.asarray(ts)
     for name in centres:
         centre = np.asarray(centres[name])
-        colour = ax.plot(times, centre, label=name)[0].get_color()
+        colour = ax.plot(times, centre, label=literal(name))[0].get_color()
         if spreads is not None:
             spread = np.asarray(spreads[name])
             ax.fill_between(times, centre - spread, centre + spread, color=colour, alpha=0.2, lw=0)
@@ -63,7 +72,8 @@ def bars(
     ax = axes(ax)
     lengths = np.array([values[name] for name in values], float)
     xerr = None if errors is None else np.array([errors[name] for name in values], float)
-    ax.barh(list(values), lengths, xerr=xerr, color=np.where(lengths < 0, "C3", "C0"))
+    labels = list(map(literal, values))
+    ax.barh(labels, lengths, xerr=xerr, color=np.where(lengths < 0, "C3", "C0"))
     ax.axvline(0, color="black", lw=0.8)
     ax.yaxis.set_inverted(True)
     ax.set_xlabel(xlabel)

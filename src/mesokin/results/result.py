@@ -12,6 +12,7 @@ from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.numerics.lattice import whole_gaussian
 from mesokin.numerics.tracing import is_traced
+from mesokin.results import tables
 from mesokin.results.status import Status, raise_if_concrete
 from mesokin.results.units import Units
 
@@ -72,7 +73,7 @@ class Result(eqx.Module, _HasStatus):
     def to_dataframe(self) -> "pd.DataFrame":
         """The result as a pandas table."""
         self._require_single()
-        return self._table()
+        return tables.keeping_text(self._table())
 
     def __repr__(self) -> str:
         kind = type(self).__name__

@@ -28,3 +28,10 @@ def statistics(ts: ArrayLike | None, columns: Mapping[str, Named]) -> "pd.DataFr
         return pd.concat({title: by_time(ts, named) for title, named in columns.items()}, axis=1)
     series = {k: pd.Series(np.asarray(v), index=pd.Index(v.names)) for k, v in columns.items()}
     return pd.concat(series, axis=1, sort=False)
+
+
+def keeping_text(table: "pd.DataFrame") -> "pd.DataFrame":
+    """The same table, whose labels stay text when it is written to a spreadsheet or a page."""
+    from mesokin.results.frame import Frame
+
+    return Frame(table)
