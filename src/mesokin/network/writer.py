@@ -1,0 +1,127 @@
+"""A network as the text that `Network.parse` reads back."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from mesokin.errors import ModelError, listing
+from mesokin.network.event import OPTIONS, Event
+from mesokin.network.expression import Call, Expr, call
+from mesokin.network.input import Input
+from mesokin.network.network import Network
+from mesokin.network.reaction import Reaction, Side
+from mesokin.network.requirements import require_network
+from mesokin.network.structure import Unit
+from mesokin.network.syntax import format_expression, is_name
+from mesokin.numerics.tracing import is_traced
+
+_NAMES_PER_LINE = 10
+
+
+def write_text(net: Network) -> str:
+    """The whole network in the text form, with every digit of its values."""
+    structure, values = net.structure, written_values(net)
+    rows = range(0, len(net.species), _NAMES_PER_LINE)
+    sections = (
+        (f"species {' '.join(net.species[i : i + _NAMES_PER_LINE])}" for i in rows),
+        itertools.starmap(_reaction, reversible_pairs(structure.reactions)),
+        (f"{k} := {format_expression(v)}" for k, v in structure.formulas.items()),
+        (f"readout {k} := {format_expression(v)}" for k, v in structure.readouts.items()),
+        (_event(event) for event in structure.events if event.assignments),
+        _values(net, values),
+        _units(structure.units),
+    )
+    return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
+
+
+def written_values(net: Network) -> dict[str, Expr | Input]:
+    """The declared values, parameters first, of a network that a file can hold."""
+    require_network(net)
+    if functions := [r.label for r in net.structure.reactions if callable(r.rate)]:
+        raise ModelError(
+            f"the rate of {listing(functions, 3)} is a Python function, which a file cannot "
+            "hold: give it as an expression"
+        )
+    if is_traced(net):
+        raise ModelError("writing a network needs concrete values: do it outside jit, vmap or grad")
+    values, last = net.declared_values(), dict.fromkeys((*net.species, "volume"))
+    ordered = ((k, values[k]) for k in (*(k for k in values if k not in last), *last))
+    return {k: v if isinstance(v, str | Call | Input) else float(v) for k, v in ordered}  # pyright: ignore[reportArgumentType]
+
+
+def reversible_pairs(reactions: Sequence[Reaction]) -> Iterator[tuple[Reaction, Reaction | None]]:
+    """The reactions, each with the next if one `<->` stands for both."""
+    pending = list(reversed(reactions))
+    while pending:
+        first = pending.pop()
+        paired = pending and _undoes(pending[-1], first)
+        yield first, pending.pop() if paired else None
+
+
+def _undoes(second: Reaction, first: Reaction) -> bool:
+    return (
+        first.mass_action
+        and second.mass_action
+        and (second.reactants, second.products) == (first.products, first.reactants)
+        and second.name == (first.name and f"{first.name}_backward")
+    )
+
+
+def input_formula(course: Input) -> Expr:
+    """An input as a function of `t`."""
+    ts, values = np.asarray(course.ts).tolist(), np.asarray(course.values).tolist()
+    pieces: list[Expr] = [values[0], call("<", "t", ts[0])]
+    for (start, end), (first, last) in zip(*map(itertools.pairwise, (ts, values)), strict=True):
+        rise = call("*", (last - first) / (end - start), call("-", "t", start))
+        is_flat = course.kind == "step" or first == last
+        pieces += [first if is_flat else call("+", first, rise), call("<", "t", end)]
+    return call("piecewise", *pieces, values[-1])
+
+
+def as_name(label: str) -> str:
+    """A name for a reaction or an event, whose label can be any text."""
+    name = "".join(c if is_name(f"_{c}") else "_" for c in re.sub(r"\W+", "_", label))
+    return name if is_name(name) else f"_{name}"
+
+
+def _reaction(reaction: Reaction, back: Reaction | None) -> str:
+    prefix = f"{as_name(reaction.name)}: " if reaction.name else ""
+    if reaction.role:
+        return f"{prefix}{reaction!r}"
+    arrow = "<->" if back else "->" if reaction.mass_action else "=>"
+    parts = [f"{_side(reaction.reactants)} {arrow} {_side(reaction.products)}"]
+    parts += [format_expression(r.rate) for r in (reaction, back) if r and not callable(r.rate)]
+    return prefix + ", ".join(parts) + (", net" if reaction.net_rate else "")
+
+
+def _side(side: Side) -> str:
+    # A count takes no exponent, since `2E1` is two of E1.
+    counts = ((k, np.format_float_positional(count, trim="-")) for k, count in side)
+    return " + ".join(k if count == "1" else f"{count} {k}" for k, count in counts) or "0"
+
+
+def _event(event: Event) -> str:
+    options = {option: getattr(event, option) for option in OPTIONS}
+    options["name"] = as_name(event.name) if event.name else None
+    return repr(Event(event.condition, dict(event.assignments), **options))
+
+
+def _values(net: Network, values: Mapping[str, Expr | Input]) -> Iterator[str]:
+    structure = net.structure
+    for name, value in values.items():
+        if isinstance(value, Input):
+            yield f"{name} := {format_expression(input_formula(value))}"
+        elif name == "volume" and structure.uncounted:
+            yield "volume = ?"
+        elif name in structure.running and name not in structure.index:  # it follows an input
+            yield f"{name} := {format_expression(value)}"
+        elif name not in structure.index or value != 0:
+            yield f"{name} = {format_expression(value)}"
+
+
+def _units(units: Mapping[str, Unit]) -> Iterable[str]:
+    for unit, names in itertools.groupby(units, units.__getitem__):
+        parts = (f"{k} = {format_expression(v)}" for k, v in unit._asdict().items())
+        yield f"unit {' '.join(names)}: {', '.join(parts)}"
