@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import mesokin as mk
+from mesokin.formats.load import loads
 
 TEXT = "0 -> α, k\nα -> 0, 0.5\nk = 3\nvolume = 10\n"
 
@@ -36,6 +37,19 @@ def test_volume_replaces_that_of_the_file(load_text):
 def test_a_failure_is_one_line_with_the_file_and_the_cause(load_text, name, content, cause):
     with pytest.raises(mk.ModelError, match=rf"\A.*{name}: .*{cause}.*\Z"):
         load_text(name, content)
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "model.xml").open("wb") as file:
+        file.truncate(300_000_000)
+    with pytest.raises(mk.ModelError, match=r"300\.0 MB, and the limit is 200 MB"):
+        mk.load(tmp_path / "model.xml")
+
+
+def test_strings():
+    assert loads(TEXT, "crn", volume=2).propensities([4]).tolist() == pytest.approx([6, 2])
+    with pytest.raises(mk.ModelError, match="did you mean 'antimony'"):
+        loads(TEXT, "antimoni")
 
 
 def test_paths_that_are_no_files(tmp_path):

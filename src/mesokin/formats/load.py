@@ -1,17 +1,29 @@
-"""Reading a model file, by its suffix."""
+"""Reading a model from a file, by its suffix, or from a string."""
 
 import os
 from pathlib import Path
 
 from jaxtyping import ArrayLike
 
-from mesokin.errors import ModelError
+from mesokin.errors import ModelError, unknown_name
+from mesokin.formats.antimony import antimony_to_sbml
 from mesokin.formats.bionetgen import read_net
+from mesokin.formats.sbml.export.annotation import read_annotated
 from mesokin.network.network import Network
+
+MAX_MEGABYTES = 200
+SUFFIXES = {
+    ".crn": "crn",
+    ".xml": "sbml",
+    ".sbml": "sbml",
+    ".ant": "antimony",
+    ".antimony": "antimony",
+    ".net": "net",
+}
 
 
 def load(path: str | os.PathLike[str], *, volume: ArrayLike | None = None) -> Network:
-    """Read a network from SBML (`.xml`, `.sbml`), BioNetGen (`.net`) or the text form (`.crn`).
+    """Read SBML (`.xml`, `.sbml`), Antimony (`.ant`), BioNetGen (`.net`) or the text form (`.crn`).
 
     ```python
     net = mesokin.load("model.xml", volume=1000)
@@ -26,9 +38,10 @@ def load(path: str | os.PathLike[str], *, volume: ArrayLike | None = None) -> Ne
     """
     path = Path(path)
     try:
-        if (reader := _READERS.get(path.suffix.lower())) is None:
-            raise ModelError(f"unknown kind of file: the name must end in {', '.join(_READERS)}")
-        return reader(path.read_text(encoding="utf-8-sig"), volume)
+        if (format := SUFFIXES.get(path.suffix.lower())) is None:
+            raise ModelError(f"unknown kind of file: the name must end in {', '.join(SUFFIXES)}")
+        _require_within_limit(path.stat().st_size)
+        return loads(path.read_text(encoding="utf-8-sig"), format, volume=volume)
     except FileNotFoundError:
         raise
     except OSError as error:
@@ -36,11 +49,30 @@ def load(path: str | os.PathLike[str], *, volume: ArrayLike | None = None) -> Ne
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"line {line} is not UTF-8 text: save the file as UTF-8"
-    except RecursionError:
-        cause = "its expressions or definitions are nested too deeply"
     except ModelError as error:
         cause = " ".join(str(error).split())
     raise ModelError(f"{path}: {cause}")
+
+
+def loads(text: str, format: str, *, volume: ArrayLike | None = None) -> Network:
+    """Read a model from a string. `format` is `"antimony"`, `"sbml"`, `"net"` or `"crn"`.
+
+    ```python
+    net = mesokin.loads("S -> P; k * S; k = 0.1; S = 10", "antimony")
+    ```
+    """
+    _require_within_limit(len(text))
+    if format.lower() not in _READERS:
+        raise unknown_name(format, _READERS, "format")
+    try:
+        return _READERS[format.lower()](text, volume)
+    except RecursionError:
+        raise ModelError("the model's expressions or definitions are nested too deeply") from None
+
+
+def _require_within_limit(size: int) -> None:
+    if size > MAX_MEGABYTES * 1e6:
+        raise ModelError(f"the model has {size / 1e6:,.1f} MB, and the limit is {MAX_MEGABYTES} MB")
 
 
 def _read_crn(text: str, volume: ArrayLike | None) -> Network:
@@ -48,10 +80,16 @@ def _read_crn(text: str, volume: ArrayLike | None) -> Network:
 
 
 def _read_sbml(text: str, volume: ArrayLike | None) -> Network:
+    if (net := read_annotated(text, volume)) is not None:
+        return net
     # libsbml takes most of a second to import, which only its users should pay.
     from mesokin.formats.sbml.model import read_sbml
 
     return read_sbml(text, volume)
 
 
-_READERS = {".crn": _read_crn, ".xml": _read_sbml, ".sbml": _read_sbml, ".net": read_net}
+def _read_antimony(text: str, volume: ArrayLike | None) -> Network:
+    return _read_sbml(antimony_to_sbml(text), volume)
+
+
+_READERS = {"crn": _read_crn, "sbml": _read_sbml, "antimony": _read_antimony, "net": read_net}
