@@ -91,6 +91,7 @@ class Model:
         unit.setScale(scale)
         unit.setExponent(1)
         unit.setMultiplier(1)
+        return definition
 
     @property
     def text(self):

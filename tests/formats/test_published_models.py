@@ -6,7 +6,8 @@ import pytest
 
 import mesokin as mk
 
-REFUSED = {"BIOMD0000000040": "stoichiometries", "BIOMD0000000140": "rate rules"}
+# The evaluator of libsbml knows neither computed stoichiometries nor rate rules.
+BEYOND_LIBSBML = ("BIOMD0000000040", "BIOMD0000000140")
 
 
 def reference_derivative(path, values):
@@ -59,11 +60,8 @@ def test_biomodels(data_dir):
     paths = sorted((data_dir / "biomodels").glob("*.xml"))
     assert paths
     with_net_rates = []
-    for path in paths:
-        if path.stem in REFUSED:
-            with pytest.raises(mk.ModelError, match=REFUSED[path.stem]):
-                mk.load(path)
-        elif any(reaction.net_rate for reaction in assert_same_rate_equations(path).reactions):
+    for path in (path for path in paths if path.stem not in BEYOND_LIBSBML):
+        if any(reaction.net_rate for reaction in assert_same_rate_equations(path).reactions):
             with_net_rates.append(path.stem)
     assert with_net_rates == ["BIOMD0000000175"]
 
@@ -88,7 +86,7 @@ def test_semantic_suite_loads_or_is_refused_by_name(data_dir):
         except mk.ModelError as error:
             causes.append(str(error))
     assert len(causes) < len(paths) / 2
-    assert [c for c in causes if "not supported (" not in c and "no species" not in c] == []
+    assert [cause for cause in causes if "not supported (" not in cause] == []
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 import math
 
 import jax
+import libsbml
 import pytest
 
 import mesokin as mk
@@ -78,12 +79,15 @@ def test_repeated_and_fractional_stoichiometry(model):
 def test_events(model):
     model.species(A=1.0)
     model.parameters(k=1.0)
-    model.event("time >= 5", A="0", k="2 * k")
+    model.event("time >= 5", delay="k", priority="-1", A="0", k="2 * k")
     model.event("true", held=False, A="3")
-    assert model.load().structure.events == (
-        mk.Event("t >= 5", {"A": 0, "k": "2 * k"}, held_before_start=True, name="E1"),
-        mk.Event("1 != 0", {"A": 3}, held_before_start=False, name="E2"),
-    )
+    model.model.getEvent(0).setUseValuesFromTriggerTime(False)
+    model.model.getEvent(0).getTrigger().setPersistent(False)
+    assert list(map(repr, model.load().structure.events)) == [
+        "when t >= 5, delay = k, priority = -1, persistent = false, held_before_start = true, "
+        "name = E1: A = 0, k = 2 * k",
+        "when 1 != 0, values_at_trigger = true, held_before_start = false, name = E2: A = 3",
+    ]
 
 
 MATHEMATICS = {
@@ -101,6 +105,9 @@ MATHEMATICS = {
     "xor(true, x > 0, true) + 2 * implies(x > 1, false) + 4 * !(x != 1)": 3.0,
     "plus() + times() + 1.1e-3": 1.0011,
     "avogadro": 6.02214179e23,
+    "(factorial(10 * x) == 120) + factorial(0)": 2.0,
+    "1 - x - 2 + (3 - x) - 4 + -x": -3.5,
+    "(x && 2) + 2 * !x + piecewise(4, x - 0.5, 8)": 9.0,
 }
 
 
@@ -116,8 +123,8 @@ def test_mathematics(model):
 
 def test_a_long_sum_is_not_too_deep(model):
     model.species(A=1.0)
-    model.reaction("-> A", " + ".join(["A"] * 1200))
-    assert model.load().rates([2.0]).tolist() == [2400]
+    model.reaction("-> A", " + ".join(["A"] * 1200) + " - 1" * 500)
+    assert model.load().rates([2.0]).tolist() == [1900]
 
 
 @pytest.mark.parametrize("level", [2, 3])
@@ -195,18 +202,99 @@ def test_reactions_may_each_have_their_own_substance_unit(model):
 
 
 @pytest.mark.parametrize("unit", ["gram", "mole"])
-def test_units_that_give_no_molecule_numbers_need_a_volume(model, unit):
+def test_noise_needs_a_volume_where_the_units_give_no_molecule_numbers(model, unit):
     model.species(A=1.0)
     model.species(B=0.0).setSubstanceUnits(unit)
     model.reaction("A -> B", "2 * A")
+    net = model.load()
     with pytest.raises(mk.ModelError, match=r"(species B|reaction R1).*volume="):
-        model.load()
-    assert derivative(model.load(volume=10)) == {"A": -2, "B": 2}
+        mk.lna(net)
+    assert derivative(net) == {"A": -2, "B": 2}
+    for counted in (model.load(volume=10), net.set(volume=10)):
+        assert counted.propensities([10, 0]).tolist() == [20]
+        assert not counted.structure.uncounted
 
 
-def computed_stoichiometry(model):
-    model.reaction("A ->", "A").getReactant(0).setId("n")
-    model.initially("n", "2")
+def test_a_unit_whose_litres_cancel_counts_molecules(model):
+    definition = model.unit("product", "mole", -6)
+    for exponent, scale in ((-1, 0), (1, -15)):
+        unit = definition.getUnit(0).clone()
+        unit.setKind(libsbml.UNIT_KIND_LITRE), unit.setExponent(exponent), unit.setScale(scale)
+        definition.addUnit(unit)
+    model.species(A=1.0).setSubstanceUnits("product")
+    assert model.load().volume == pytest.approx(602.214076)
+
+
+def test_a_conversion_factor_between_units_keeps_one_molecule_a_firing(model):
+    model.unit("thousand", "item", 3)
+    model.parameters(f=1e-3)
+    model.species(A=50.0)
+    converted = model.species(B=0.0)
+    converted.setSubstanceUnits("thousand"), converted.setConversionFactor("f")
+    model.reaction("A -> B", "2 * A")
+    net = model.load()
+    assert (net.stoichiometry.tolist(), net.propensities([50, 0])) == ([[-1], [1]], 100)
+    assert net.kinetics().molecules_per_unit.tolist() == [1, 1000]
+    assert derivative(net.set(f=0.5)) == pytest.approx({"A": -100, "B": 50})
+
+
+def test_any_other_conversion_factor_is_a_computed_stoichiometry(model):
+    model.parameters(f=3.0)
+    model.species(A=50.0)
+    model.species(B=0.0).setConversionFactor("f")
+    model.reaction("A -> 2 B", "A")
+    net = model.load()
+    assert derivative(net) == {"A": -50, "B": 300}
+    with pytest.raises(mk.ModelError, match="stoichiometry of B in R1"):
+        mk.lna(net)
+
+
+def test_a_stoichiometry_is_a_number_unless_it_reads_something(model):
+    model.species(A=1.0, B=0.0, C=0.0)
+    model.parameters(k=3.0)
+    reaction = model.reaction("A -> B + C", "5 * A")
+    for reference, name in zip(reaction.getListOfProducts(), "nm", strict=True):
+        reference.setId(name)
+    model.initially("n", "1 + 1")
+    model.initially("m", "n * k")
+    net = model.load()
+    assert [reaction.equation for reaction in net.reactions] == ["A -> 2 B", "0 => C"]
+    assert derivative(net.set(k=4.0)) == {"A": -5, "B": 10, "C": 40}
+    with pytest.raises(mk.ModelError, match="n is a running formula"):
+        net.set(n=3.0)
+
+
+def test_stoichiometry_math_of_level_2(new_model):
+    model = new_model(level=2)
+    model.species(A=3.0, B=0.0)
+    reaction = model.reaction("A -> B", "2")
+    for reference, formula in ((reaction.getReactant(0), "A"), (reaction.getProduct(0), "1 / 4")):
+        reference.createStoichiometryMath().setMath(libsbml.parseL3Formula(formula))
+    assert derivative(model.load()) == {"A": -6, "B": 0.5}
+
+
+def test_rate_of_a_concentration_in_a_growing_compartment(new_model):
+    model = new_model(size=2.0)
+    model.species(A=3.0)
+    model.parameters(k=5.0, slope=None, still=None)
+    model.function("speed", "lambda(x, rateOf(x))")
+    model.rule("cell", "4", "Rate")
+    model.rule("slope", "speed(A)")
+    model.rule("still", "rateOf(k)")
+    model.reaction("2 A ->", "k")
+    net = model.load()
+    assert (net["slope"], net["still"]) == ((-10 - 3 * 4) / 2, 0)
+
+
+def test_negative_values_are_for_the_rate_equations_only(model):
+    model.species(A=-2.0)
+    model.species(Level=-3.0, boundary=True)
+    model.reaction("A ->", "A * Level")
+    net = model.load()
+    assert derivative(net) == {"A": -6, "Level": 0}
+    assert net.kinetics().valid
+    with pytest.raises(mk.ModelError, match="R1"):
+        mk.lna(net)
 
 
 def runaway_functions(model):
@@ -214,27 +302,34 @@ def runaway_functions(model):
     model.reaction("A ->", "f(f(f(f(f(f(f(f(f(f(f(f(A))))))))))))")
 
 
-def hierarchical(model):
+def qualitative(model):
     model.document.enablePackage(
-        "http://www.sbml.org/sbml/level3/version1/comp/version1", "comp", True
+        "http://www.sbml.org/sbml/level3/version1/qual/version1", "qual", True
     )
-    model.document.setPackageRequired("comp", True)
+    model.document.setPackageRequired("qual", True)
+
+
+def random_function(model):
+    model.function("draw", "lambda(m, s, m)")
+    model.model.getFunctionDefinition(0).setAnnotation(
+        '<distribution xmlns="http://sbml.org/annotations/distribution"/>'
+    )
+    model.initially("k", "draw(1, 2)")
 
 
 REFUSALS = {
-    r"rate rules.*for k": lambda m: m.rule("k", "1", "Rate"),
     r"algebraic rules.*line \d+": lambda m: m.rule("k", "k - 1", "Algebraic"),
-    r"event delays.*E1": lambda m: m.event("time > 1", delay="1", A="0"),
-    r"event priorities.*E1": lambda m: m.event("time > 1", priority="1", A="0"),
-    r"change size.*cell": lambda m: m.rule("cell", "1 + time"),
-    r"change size.*compartment cell": lambda m: m.event("time > 1", cell="2"),
-    r"conversion factors.*species A": lambda m: m.model.getSpecies(0).setConversionFactor("k"),
-    r"computed stoichiometries.*A in reaction R1": computed_stoichiometry,
+    r"a rule and reaction R1 change A": lambda m: (
+        m.rule("A", "1", "Rate"),
+        m.reaction("A ->", "k"),
+    ),
+    r"assignment rule and an event set k": lambda m: (m.rule("k", "1"), m.event("A > 1", k="2")),
+    r"R1 is a reaction": lambda m: (m.reaction("A ->", "k"), m.rule("R1", "1")),
+    r"random distributions.*draw": random_function,
     r"without a kinetic law.*R1": lambda m: m.reaction("A ->", "A").unsetKineticLaw(),
     r"delay\(\).*R1": lambda m: m.reaction("A ->", "delay(A, 1)"),
-    r"rateOf\(\).*for k": lambda m: m.rule("k", "rateOf(A)"),
-    r"factorial.*R1": lambda m: m.reaction("A ->", "factorial(A)"),
-    r"package comp": hierarchical,
+    r"rateOf\(\).*\(k\)": lambda m: (m.rule("k", "time"), m.initially("A", "rateOf(k)")),
+    r"package qual": qualitative,
     r"R1 uses q": lambda m: m.reaction("A ->", "q * A"),
     r"R1 refers to Z": lambda m: m.reaction("Z ->", "k"),
     r"R1 calls g": lambda m: m.reaction("A ->", "g(A)"),

@@ -69,7 +69,7 @@ def test_literal_rates_do_not_take_a_users_name():
         ("when X > 1 k = 1", "write an event as"),
         ("hello world", "expected a reaction"),
         ("1000 A -> B, k", "at most 32"),
-        pytest.param("A => B, " + "(" * 500 + "k" + ")" * 500, "cannot read", id="deep nesting"),
+        pytest.param("A => B, " + "(" * 500 + "k" + ")" * 500, "too deeply", id="deep nesting"),
     ],
 )
 def test_an_error_gives_the_line_and_the_cause(line, cause):

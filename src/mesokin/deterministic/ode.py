@@ -1,5 +1,7 @@
 """The rate equations along time."""
 
+from collections.abc import Iterable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from mesokin.deterministic.flow import RateFlow
 from mesokin.deterministic.integrate import RTOL, integrate
 from mesokin.errors import ModelError
-from mesokin.network.expression import Call, walk
+from mesokin.network.expression import Call, Expr, is_condition, walk
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_times, require_network
@@ -55,12 +57,25 @@ def _require_crossable_conditions(structure: Structure) -> None:
     flowing = {name for reaction in structure.reactions for name in reaction.change}
     for event in structure.events:
         for node in walk(event.condition):
-            is_equality = isinstance(node, Call) and node.op in ("==", "!=")
-            if is_equality and not structure.reads([node]).isdisjoint(flowing):
+            if not (isinstance(node, Call) and node.op in ("==", "!=")):
+                continue
+            if not flowing.isdisjoint(_read_smoothly(structure, node.args)):
                 raise ModelError(
                     f"the event `{event}` tests a species for equality, which continuous values "
                     "pass straight through: use >= or <="
                 )
+
+
+def _read_smoothly(structure: Structure, expressions: Iterable[Expr]) -> set[str]:
+    """The names that the expressions read other than through a comparison or a rounding."""
+    names, pending = set(), list(expressions)
+    while pending:
+        if isinstance(expr := pending.pop(), str) and expr not in names:
+            names.add(expr)
+            pending.append(structure.running.get(expr, 0.0))
+        elif isinstance(expr, Call) and not (is_condition(expr) or expr.op in ("floor", "ceil")):
+            pending += expr.args
+    return names
 
 
 @eqx.filter_jit

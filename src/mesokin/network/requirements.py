@@ -53,8 +53,9 @@ def _obstacles_to_noise(structure: Structure) -> Iterator[str]:
     if structure.ruled:
         yield f"a rate rule changes {listing(structure.ruled, 3)}, {only_ode}, or write reactions"
     for name in structure.resized:
-        read = {k for expr in structure.units[name] for k in names_in(expr)} - {"volume"}
-        yield f"the compartment {listing(sorted(read))} of {name} changes size, {only_ode}"
+        # Amounts are counted as well in a compartment that grows as in one that does not.
+        for size in filter(structure.changes, structure.units[name][:2]):
+            yield f"the compartment {listing(names_in(size))} of {name} changes size, {only_ode}"
     for reaction in (r for r in structure.reactions if r.role == "stoichiometry"):
         where = f"{reaction.products[0][0]} in {reaction.name or f'`{reaction}`'}"
         yield f"the stoichiometry of {where} is computed, {only_ode}, or make it a number"

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mesokin.errors import unknown_name
-from mesokin.network.expression import Call, Expr, evaluate
+from mesokin.network.expression import Call, Expr, evaluate, names_in
 from mesokin.network.functions import Function
 from mesokin.network.named import Named
 
@@ -61,9 +61,24 @@ class Scope(Mapping[str, Any]):
         return source.array @ weights
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._known:
-            self._known[name] = self._look_up(name)
+        # Working from the far end keeps a long chain of definitions off the stack.
+        pending = [name]
+        while pending:
+            if (last := pending[-1]) in self._known:
+                pending.pop()
+            elif self._awaits(last) and (first := self._awaited(self._definitions[last])):
+                pending += first
+            else:
+                self._known[last] = self._look_up(last)
         return self._known[name]
+
+    def _awaits(self, name: str) -> bool:
+        """Whether `name` has a definition that has yet to be evaluated."""
+        is_open = name in self._definitions and name not in self._known
+        return is_open and not any(name in source for source in self._sources)
+
+    def _awaited(self, expr: Expr) -> list[str]:
+        return list(filter(self._awaits, names_in(expr)))
 
     def _look_up(self, name: str) -> Any:
         for source in self._sources:

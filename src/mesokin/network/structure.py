@@ -154,12 +154,12 @@ class Structure:
     @functools.cached_property
     def resized(self) -> tuple[str, ...]:
         """The names whose unit changes along a run, as it does in a growing compartment."""
-        moving = self._moving
-        varies = {
-            unit: not moving.isdisjoint(_closure(unit, self._following))
-            for unit in set(self.units.values())
-        }
+        varies = {unit: any(map(self.changes, unit)) for unit in set(self.units.values())}
         return tuple(name for name, unit in self.units.items() if varies[unit])
+
+    def changes(self, expr: Expr) -> bool:
+        """Whether `expr` can change along a run."""
+        return not self._moving.isdisjoint(_closure([expr], self._following))
 
     @functools.cached_property
     def dilution(self) -> dict[str, Expr]:
@@ -171,8 +171,7 @@ class Structure:
         return {
             name: call("/", first_size(name), size)
             for name, size in sizes.items()
-            if name not in self.ruled
-            and not self._moving.isdisjoint(_closure([size], self._following))
+            if name not in self.ruled and self.changes(size)
         }
 
     @functools.cached_property

@@ -7,6 +7,7 @@ from collections.abc import Container
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.expression import ARITY, COMPARISONS, Call, Expr, call
+from mesokin.network.limits import MAX_TERMS, check_extent, too_deep
 
 NAME = r"[^\W\d]\w*"
 NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
@@ -56,8 +57,10 @@ def parse_expression(text: str) -> Expr:
     # Python's grammar supplies the precedence rules. Names and numbers go through it as
     # placeholders, so that `lambda` is an ordinary name and no Python literal gets in.
     atoms: dict[str, Expr] = {}
-    pieces = []
+    pieces, where = [], f"the expression {text.strip()[:40]!r}..."
     for token in _TOKEN.finditer(text):
+        if len(atoms) > MAX_TERMS:
+            raise ModelError(f"{where} has more than {MAX_TERMS:,} terms")
         if token.lastgroup == "other":
             raise ModelError(f"cannot read {token[0]!r} in {text.strip()!r}")
         if token.lastgroup == "symbol" or token[0] in KEYWORDS:
@@ -66,11 +69,15 @@ def parse_expression(text: str) -> Expr:
             pieces.append(f"_{len(atoms)}")
             atoms[pieces[-1]] = float(token[0]) if token.lastgroup == "number" else token[0]
     try:
-        return _convert(ast.parse(" ".join(pieces), mode="eval").body, atoms)
-    except SyntaxError:
+        expr = _convert(ast.parse(" ".join(pieces), mode="eval").body, atoms)
+    except SyntaxError as error:
+        if "nested" in str(error):
+            raise too_deep(where) from None
         raise ModelError(f"cannot read {text.strip()!r}: {_likely_cause(text)}") from None
     except (RecursionError, MemoryError):
-        raise ModelError(f"the expression {text.strip()[:40]!r}... is nested too deeply") from None
+        raise too_deep(where) from None
+    check_extent(expr, where)
+    return expr
 
 
 def _likely_cause(text: str) -> str:

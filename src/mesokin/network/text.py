@@ -9,6 +9,7 @@ from mesokin.errors import ModelError
 from mesokin.network.declare import as_value
 from mesokin.network.event import OPTIONS, Event
 from mesokin.network.expression import Expr, call, names_in
+from mesokin.network.limits import check_length
 from mesokin.network.reaction import Reaction, check_name
 from mesokin.network.structure import Unit
 from mesokin.network.syntax import NAME, parse_expression
@@ -41,6 +42,7 @@ class Declarations:
 
 def read_text(text: str) -> Declarations:
     """Read the text form. An error gives the line and the cause."""
+    check_length(text)
     found = Declarations()
     for number, statement in _statements(text):
         try:

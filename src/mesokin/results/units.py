@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Self
 
 import equinox as eqx
+import jax
 from jaxtyping import Array, Float
 
+from mesokin.errors import ModelError
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
@@ -13,27 +15,49 @@ from mesokin.network.structure import Unit
 
 
 class Units(eqx.Module):
-    """What one unit of each value is in molecules, as an amount, and as a concentration."""
+    """What one unit of each value is in molecules, as an amount, and as a concentration.
+
+    Attributes:
+        unknown: Pairs of a field that means nothing for this result, and the reason.
+    """
 
     molecules: Named
     amount: Named
     concentration: Named
+    unknown: tuple[tuple[str, str], ...] = eqx.field(static=True, default=())
 
     @classmethod
     def of(cls, kinetics: Kinetics, names: Sequence[str], scope: Scope | None = None) -> Self:
         """The model's own units for these species and formulas, at the start or in `scope`."""
-        scope = kinetics.scope(kinetics.initial) if scope is None else scope
-        units = [kinetics.structure.units.get(name, Unit()) for name in names]
+        structure, unknown = kinetics.structure, {}
+        if structure.uncounted:
+            unknown["molecules"] = f"{structure.uncounted}: set volume=, the molecules per unit"
+        if scope is None:
+            scope = kinetics.scope(kinetics.initial)
+            if resized := [name for name in structure.resized if name in names]:
+                unknown["concentration"] = (
+                    f"the compartment of {resized[0]} changes size, which this result does not "
+                    "record: divide by a formula for the size"
+                )
+        units = [structure.units.get(name, Unit()) for name in names]
         relative_volume, amount, concentration = (
             stack_values([unit[i] for unit in units], scope) for i in range(3)
         )
         molecules = kinetics.volume * relative_volume
-        return cls(*(Named(names, x) for x in (molecules, amount, concentration)))
+        molecules, amount, concentration = (
+            Named(names, x) for x in (molecules, amount, concentration)
+        )
+        return cls(molecules, amount, concentration, tuple(unknown.items()))
 
     def after(self, factors: Named) -> Self:
         """The units once each value has been multiplied by its factor."""
-        parts = (self.molecules, self.amount, self.concentration)
-        return type(self)(*(part.like(part.array / factors.array) for part in parts))
+        return jax.tree.map(lambda part: part / factors.array, self)
+
+    def factors(self, field: str) -> Named:
+        """One of the three, unless it is unknown."""
+        if reason := dict(self.unknown).get(field):
+            raise ModelError(reason)
+        return getattr(self, field)
 
 
 class Convertible:
@@ -46,15 +70,15 @@ class Convertible:
 
     def counts(self) -> Self:
         """The same result in molecules."""
-        return self._rescaled(self.units.molecules)
+        return self._rescaled(self.units.factors("molecules"))
 
     def amounts(self) -> Self:
         """The same result as amounts: in an SBML file's substance units, otherwise molecules."""
-        return self._rescaled(self.units.amount)
+        return self._rescaled(self.units.factors("amount"))
 
     def concentrations(self) -> Self:
         """The same result as concentrations."""
-        return self._rescaled(self.units.concentration)
+        return self._rescaled(self.units.factors("concentration"))
 
 
 def scaled(values: Named, factors: Named, power: int = 1) -> Named:

@@ -40,6 +40,8 @@ class Splitter:
 
     def split(self, law: Expr, change: Mapping[str, float], reversible: bool) -> Directions:
         """The directions of a reaction with this law and this net change of species."""
+        if not self._quantities.can_analyse(law):
+            return Directions(law, net=reversible)
         parts = self._signs.difference(law)
         if parts and parts.minus is None:
             return Directions(law)

@@ -17,9 +17,11 @@ def as_mass_action(
     Args:
         law: The rate of one direction.
         reactants: The species that the reaction lists on its left.
-        moving: All species that reactions may change.
+        moving: The species that reactions may change and that nothing dilutes.
         quantities: The model's values.
     """
+    if not quantities.can_analyse(law):
+        return None
     above, below = _fraction(law, moving, quantities)
     species = [x for x in above if isinstance(x, str) and x in moving]
     constant = _product([x for x in above if x not in species])

@@ -1,43 +1,77 @@
 """The values of a model's compartments, parameters and species, and what each depends on."""
 
-import graphlib
-import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from mesokin.errors import ModelError
 from mesokin.formats.sbml.document import Element, describe
-from mesokin.formats.sbml.symbols import Symbols
-from mesokin.network.expression import Expr, call, names_in
+from mesokin.formats.sbml.symbols import Symbols, stoichiometry
+from mesokin.network.expression import Expr, call, evaluate, names_in
+from mesokin.network.limits import Extent, extent
 from mesokin.network.scope import Scope
+from mesokin.network.structure import in_order
+
+# Laws are analysed with their formulas written out. Past this extent one is taken as it stands.
+_ANALYSED = Extent(terms=20_000, depth=100)
 
 
-def is_concentration(species: Element) -> bool:
-    """Whether the symbol of a species means its amount over its compartment's size."""
-    compartment = species.getModel().getCompartment(species.getCompartment())
-    if compartment is None:
-        raise ModelError(f"{describe(species)} is in no compartment of the model")
-    is_point = compartment.getSpatialDimensionsAsDouble() == 0 and not compartment.isSetSize()
-    return not (species.getHasOnlySubstanceUnits() or is_point)
+class Species(NamedTuple):
+    """What the file says of a species, in the network's names.
+
+    Attributes:
+        is_concentration: Whether its symbol means its amount over its compartment's size.
+        reacts: Whether reactions may change it.
+        conversion: The parameter that turns a reaction's extent into its amount, if there is one.
+    """
+
+    element: Element
+    compartment: str
+    is_concentration: bool
+    reacts: bool
+    conversion: str | None
+
+    @property
+    def amount(self) -> Expr:
+        """The amount per unit of its value."""
+        return self.compartment if self.is_concentration else 1.0
 
 
-def declared_values(model: Element, symbols: Symbols) -> dict[str, Expr]:
-    """The value at t = 0 of every compartment, parameter and species. NaN where there is none."""
+def read_species(model: Element, symbols: Symbols) -> dict[str, Species]:
+    """All species, by name."""
+    compartments = {c.getId(): c for c in model.getListOfCompartments()}
+    found = {}
+    for species in model.getListOfSpecies():
+        if (inside := compartments.get(species.getCompartment())) is None:
+            raise ModelError(f"{describe(species)} is in no compartment of the model")
+        is_point = inside.getSpatialDimensionsAsDouble() == 0 and not inside.isSetSize()
+        factor = species.getConversionFactor() or model.getConversionFactor()
+        found[symbols.names[species.getId()]] = Species(
+            species,
+            compartment=symbols.names[inside.getId()],
+            is_concentration=not (species.getHasOnlySubstanceUnits() or is_point),
+            reacts=not (species.getBoundaryCondition() or species.getConstant()),
+            conversion=symbols.name(factor, species) if factor else None,
+        )
+    return found
+
+
+def declared_values(
+    model: Element, symbols: Symbols, species: Mapping[str, Species]
+) -> dict[str, Expr | None]:
+    """The value at t = 0 of each compartment, parameter, stoichiometry and species, or None."""
     names = symbols.names
-    values: dict[str, Expr] = {}
+    values: dict[str, Expr | None] = {}
     for compartment in model.getListOfCompartments():
         # Models in molecule numbers often give no size, and every tool then takes 1.
-        values[names[compartment.getId()]] = (
-            compartment.getSize() if compartment.isSetSize() else 1.0
-        )
+        size = compartment.getSize() if compartment.isSetSize() else 1.0
+        values[names[compartment.getId()]] = size
     for parameter in model.getListOfParameters():
-        value = parameter.getValue() if parameter.isSetValue() else math.nan
-        values[names[parameter.getId()]] = value
+        values[names[parameter.getId()]] = parameter.getValue() if parameter.isSetValue() else None
     values |= symbols.local_values
-    for species in model.getListOfSpecies():
-        size = symbols.name(species.getCompartment(), species)
-        values[names[species.getId()]] = _initial_value(species, size)
+    values |= {name: stoichiometry(reference) for name, reference in symbols.references.items()}
+    values |= {name: _initial_value(each) for name, each in species.items()}
     return values | assignments(model.getListOfInitialAssignments(), symbols)
 
 
@@ -53,14 +87,23 @@ def assignments(elements: Iterable[Element], symbols: Symbols) -> dict[str, Expr
     return found
 
 
-def _initial_value(species: Element, size: str) -> Expr:
-    if species.isSetInitialAmount():
-        amount = species.getInitialAmount()
-        return call("/", amount, size) if amount and is_concentration(species) else amount
-    if species.isSetInitialConcentration():
-        value = species.getInitialConcentration()
-        return call("*", value, size) if value and not is_concentration(species) else value
-    return math.nan
+def folded(expr: Expr) -> Expr:
+    """`expr`, as one number if it reads no name."""
+    if names_in(expr):
+        return expr
+    with np.errstate(all="ignore"):
+        return float(evaluate(expr, {}, np))
+
+
+def _initial_value(species: Species) -> Expr | None:
+    element, size = species.element, species.compartment
+    if element.isSetInitialAmount():
+        amount = element.getInitialAmount()
+        return call("/", amount, size) if amount and species.is_concentration else amount
+    if element.isSetInitialConcentration():
+        value = element.getInitialConcentration()
+        return call("*", value, size) if value and not species.is_concentration else value
+    return None
 
 
 class Quantities:
@@ -80,14 +123,11 @@ class Quantities:
         definitions = {**values, **formulas}
         self._start = Scope([{"t": np.float64(0.0)}], definitions, xp=np)
         self._reads: dict[str, set[str]] = {}
-        graph = {name: names_in(expr) for name, expr in definitions.items()}
-        try:
-            order = list(graphlib.TopologicalSorter(graph).static_order())
-        except graphlib.CycleError as error:
-            raise ModelError(f"circular definition: {' -> '.join(error.args[1])}") from None
-        for name in order:
+        self._extents: dict[str, Extent] = {}
+        for name, expr in in_order(definitions).items():
             if name in formulas:
-                self._reads[name] = self.reads(formulas[name])
+                self._reads[name] = self.reads(expr)
+                self._extents[name] = extent(call("+", expr), self._extents)
 
     def at_start(self, expr: Expr) -> float:
         """The value at t = 0."""
@@ -101,3 +141,8 @@ class Quantities:
     def is_constant(self, expr: Expr) -> bool:
         """Whether `expr` keeps its value along a run."""
         return self._changing.isdisjoint(self.reads(expr))
+
+    def can_analyse(self, expr: Expr) -> bool:
+        """Whether `expr` is small enough to be taken apart with its formulas written out."""
+        terms, depth = extent(expr, self._extents)
+        return terms <= _ANALYSED.terms and depth <= _ANALYSED.depth

@@ -2,70 +2,108 @@
 
 import collections
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
 from mesokin.errors import ModelError
 from mesokin.formats.sbml.directions import Directions
 from mesokin.formats.sbml.document import Element, describe
 from mesokin.formats.sbml.mass_action import as_mass_action
-from mesokin.formats.sbml.quantities import Quantities
-from mesokin.formats.sbml.symbols import Symbols
+from mesokin.formats.sbml.quantities import Quantities, Species, folded
+from mesokin.formats.sbml.symbols import Symbols, stoichiometry
 from mesokin.formats.sbml.units import divided
-from mesokin.network.expression import Expr
+from mesokin.network.expression import Expr, call
 from mesokin.network.reaction import Reaction
 
 
 class Step(NamedTuple):
-    """A reaction as the file has it, less the species that reactions do not change."""
+    """A reaction as the file has it, less the species that reactions do not change.
+
+    Attributes:
+        computed: The net change of each species whose stoichiometry is not a plain number.
+    """
 
     name: str
     reactants: dict[str, float]
     products: dict[str, float]
+    computed: dict[str, Expr]
     law: Expr
     reversible: bool
 
     @property
     def change(self) -> dict[str, float]:
-        """The net change of each species that the step alters."""
+        """The net change of each species on the two sides that the step alters."""
         names = self.reactants | self.products
         change = {k: self.products.get(k, 0.0) - self.reactants.get(k, 0.0) for k in names}
         return {name: count for name, count in change.items() if count}
 
+    @property
+    def counts(self) -> dict[str, Expr]:
+        """The net change of every species that the step alters."""
+        return {**self.change, **self.computed}
 
-def read_step(reaction: Element, symbols: Symbols, moving: Set[str]) -> Step:
-    """One reaction. `moving` holds the species that reactions may change."""
-    sides = collections.defaultdict(float), collections.defaultdict(float)
-    listed = reaction.getListOfReactants(), reaction.getListOfProducts()
-    for side, references in enumerate(listed):
+    def converted(self, factors: Mapping[str, str]) -> "Step":
+        """The step with the change of some species multiplied by a factor."""
+        scaled = {k: call("*", factors[k], n) for k, n in self.counts.items() if k in factors}
+        reactants, products = (
+            {name: count for name, count in side.items() if name not in scaled}
+            for side in (self.reactants, self.products)
+        )
+        return self._replace(
+            reactants=reactants, products=products, computed=self.computed | scaled
+        )
+
+
+def read_step(
+    reaction: Element, symbols: Symbols, species: Mapping[str, Species], fixed: Mapping[str, float]
+) -> Step:
+    """One reaction. `fixed` holds the stoichiometries with an id that are plain numbers."""
+    counts: dict[str, list[Expr]] = collections.defaultdict(list)
+    listed = (-1.0, reaction.getListOfReactants()), (1.0, reaction.getListOfProducts())
+    for sign, references in listed:
         for reference in references:
-            name, count = (
-                symbols.name(reference.getSpecies(), reaction),
-                reference.getStoichiometry(),
-            )
-            species = reaction.getModel().getSpecies(reference.getSpecies())
-            if species is None:
+            if (name := symbols.name(reference.getSpecies(), reaction)) not in species:
                 raise ModelError(f"{describe(reaction)} lists {name}, which is not a species")
-            if species.getBoundaryCondition() or species.getConstant():
+            if not species[name].reacts:
                 continue
-            if name not in moving:
-                raise ModelError(f"both a rule and {describe(reaction)} change {name}")
-            if not math.isfinite(count):
+            count = _count(reference, reaction, symbols, fixed)
+            if count is None or (isinstance(count, float) and not math.isfinite(count)):
                 raise ModelError(f"{describe(reaction)} gives no stoichiometry for {name}")
-            if count:
-                sides[side if count > 0 else 1 - side][name] += abs(count)
+            counts[name].append(count if sign > 0 else folded(call("neg", count)))
+    reactants, products, computed = {}, {}, {}
+    for name, terms in counts.items():
+        if len(numbers := [term for term in terms if isinstance(term, float)]) < len(terms):
+            computed[name] = call("+", *terms) if len(terms) > 1 else terms[0]
+            continue
+        for side, sign in ((reactants, -1), (products, 1)):
+            if total := sum(max(sign * number, 0.0) for number in numbers):
+                side[name] = total
     name, law = symbols.names[reaction.getId()], symbols.law(reaction)
-    return Step(name, dict(sides[0]), dict(sides[1]), law, reaction.getReversible())
+    return Step(name, reactants, products, computed, law, reaction.getReversible())
+
+
+def _count(
+    reference: Element, reaction: Element, symbols: Symbols, fixed: Mapping[str, float]
+) -> Expr | None:
+    if reference.isSetStoichiometryMath() and reference.getStoichiometryMath().isSetMath():
+        return folded(symbols.math(reference.getStoichiometryMath(), reaction))
+    if reference.getLevel() > 2 and reference.isSetId():
+        name = symbols.names[reference.getId()]
+        return fixed.get(name, name)
+    return stoichiometry(reference)
 
 
 def one_way_reactions(
     step: Step,
     directions: Directions,
-    amount_per_level: float,
+    extent_per_level: float,
     moving: Set[str],
     quantities: Quantities,
 ) -> Iterator[Reaction]:
-    """A reaction for each direction of a step, with its rate in levels per time."""
+    """A reaction for each direction of a step, with its rate in levels per time.
+
+    `moving` holds the species that can be the factors of mass action.
+    """
     ways = (
         (step.name, step.reactants, step.products, directions.forward),
         (f"{step.name}_backward", step.products, step.reactants, directions.backward),
@@ -73,12 +111,12 @@ def one_way_reactions(
     for name, left, right, law in ways:
         if law is None:
             continue
-        found = as_mass_action(law, left, moving, quantities)
+        found = None if directions.net else as_mass_action(law, left, moving, quantities)
         # What is negative from the start is no firing rate, whatever its form and its mark.
         net = directions.net or quantities.at_start(law if found is None else found[0]) < 0
         if net or found is None:
-            yield Reaction(left, right, law=divided(law, amount_per_level), name=name, net_rate=net)
+            yield Reaction(left, right, law=divided(law, extent_per_level), name=name, net_rate=net)
         else:
             constant, catalysts = found
             sides = ([*side.items(), *catalysts] for side in (left, right))
-            yield Reaction(*sides, rate=divided(constant, amount_per_level), name=name)
+            yield Reaction(*sides, rate=divided(constant, extent_per_level), name=name)

@@ -2,18 +2,21 @@
 
 import collections
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import libsbml
+import numpy as np
 
 from mesokin.errors import ModelError
 from mesokin.formats.sbml.document import Element, describe
-from mesokin.formats.sbml.quantities import Quantities, is_concentration
+from mesokin.formats.sbml.quantities import Quantities, Species
 from mesokin.network.expression import Expr, call
 from mesokin.network.structure import Unit
 
 AVOGADRO = 6.02214076e23
+# The unit of what is no species, and so stays as it is in every conversion of a result.
+PLAIN = Unit(call("/", 1.0, "volume"), 1.0, 1.0)
 _MOLECULES = {"mole": AVOGADRO, "avogadro": AVOGADRO, "item": 1.0, "dimensionless": 1.0}
 
 
@@ -22,54 +25,76 @@ class Scale(NamedTuple):
 
     Attributes:
         volume: Molecules per level, which is per unit of value for the reference species.
-        amount_per_level: For each species, in its own substance unit. Kinetic laws are in amount
-            per time, so this is what they are divided by.
+        extent_per_level: For each species. Kinetic laws are in extent per time, so this is what
+            they are divided by.
         units: The unit of each species.
+        multipliers: The conversion factor of each species for which it is no change of unit, and
+            so changes the number of molecules that a firing makes.
+        fault: Why the file's units give no molecule numbers, if they do not.
     """
 
     volume: float
-    amount_per_level: dict[str, float]
+    extent_per_level: dict[str, float]
     units: dict[str, Unit]
+    multipliers: dict[str, str]
+    fault: str | None
 
 
 def molecule_scale(
-    species: Mapping[str, Element],
-    compartments: Mapping[str, str],
+    model: Element,
+    species: Mapping[str, Species],
     changes: Mapping[str, Collection[str]],
     quantities: Quantities,
-    volume_given: bool,
 ) -> Scale:
     """Take as the reference the size and substance unit that most reacting species share.
 
     Args:
+        model: The model.
         species: The species, by name.
-        compartments: The name of the compartment of each.
         changes: The species that each reaction changes.
         quantities: The model's values.
-        volume_given: Whether the user says how many molecules a unit is.
     """
-    amounts: dict[str, Expr] = {
-        name: compartments[name] if is_concentration(s) else 1.0 for name, s in species.items()
-    }
-    sizes = {name: _size(amount, quantities) for name, amount in amounts.items()}
-    molecules = {name: _molecules_per_amount(s) for name, s in species.items()}
-    if fault := _unit_fault(species, molecules, changes):
-        if not volume_given:
-            raise ModelError(f"{fault}: give the number of molecules per unit as volume=")
-        molecules = dict.fromkeys(species, 1.0)
     changed = {name for names in changes.values() for name in names}
-    reacting = [name for name in species if name in changed] or list(species)
-    size, per_amount = _commonest([(sizes[name], molecules[name]) for name in reacting])
-    per_level = {name: size * (per_amount / molecules[name]) for name in species}
+    substances = {name: _substance_unit(model, each.element) for name, each in species.items()}
+    per_unit = {unit: _molecules(model, unit) for unit in set(substances.values())}
+    molecules = {name: per_unit[unit] for name, unit in substances.items()}
+    extents: dict[str, Expr] = {name: each.amount for name, each in species.items()}
+    per_extent = _molecules(model, model.getExtentUnits() or model.getSubstanceUnits() or "item")
+    multipliers = {}
+    for name, each in species.items():
+        if (factor := each.conversion) is None or name not in changed:
+            continue
+        if _converts_units(factor, molecules[name], per_extent, quantities):
+            extents[name], molecules[name] = call("/", each.amount, factor), per_extent
+        else:
+            multipliers[name] = factor
+    if fault := _unit_fault(species, substances, molecules, changes):
+        molecules = dict.fromkeys(species, 1.0)
+
+    counted = [name for name in species if 0 < molecules[name] < math.inf]
+    sizes = {name: quantities.at_start(extent) for name, extent in extents.items()}
+    for name, each in species.items():
+        if not 0 < sizes[name] < math.inf:
+            raise ModelError(
+                f"the size of compartment {each.compartment} must be positive, "
+                f"not {quantities.at_start(each.compartment):g}"
+            )
+    reacting = [name for name in counted if name in changed] or counted
+    classes = collections.Counter((sizes[name], molecules[name]) for name in reacting)
+    size, per_amount = classes.most_common(1)[0][0] if classes else (1.0, 1.0)
+    # A fixed species in grams, say, has no bearing on noise, and any scale will do for it.
+    per_level = dict.fromkeys(species, size) | {
+        name: size * (per_amount / molecules[name]) for name in counted
+    }
     units = {
         name: Unit(
-            relative_volume=divided(amount, per_level[name]),
-            amount=amount,
-            concentration=call("/", 1.0, compartments[name]) if amount == 1.0 else 1.0,
+            relative_volume=divided(extents[name], per_level[name]),
+            amount=each.amount,
+            concentration=1.0 if each.is_concentration else call("/", 1.0, each.compartment),
         )
-        for name, amount in amounts.items()
+        for name, each in species.items()
     }
-    return Scale(size * per_amount, per_level, units)
+    return Scale(size * per_amount, per_level, units, multipliers, fault)
 
 
 def divided(expr: Expr, divisor: float) -> Expr:
@@ -79,47 +104,54 @@ def divided(expr: Expr, divisor: float) -> Expr:
     return expr if divisor == 1 else call("/", expr, divisor)
 
 
-def _commonest(classes: Sequence[tuple[float, float]]) -> tuple[float, float]:
-    return collections.Counter(classes).most_common(1)[0][0]
+def _converts_units(
+    factor: str, per_amount: float, per_extent: float, quantities: Quantities
+) -> bool:
+    """Whether one molecule of extent, times this factor, is one molecule of the species."""
+    value = quantities.at_start(factor)
+    if not (quantities.is_constant(factor) and 0 < value * per_extent < math.inf):
+        return False
+    # The tolerance allows for an Avogadro constant of another year. Grams convert by any factor.
+    return math.isnan(per_amount) or math.isclose(value * per_amount, per_extent, rel_tol=1e-3)
 
 
-def _size(amount: Expr, quantities: Quantities) -> float:
-    if not 0 < (size := quantities.at_start(amount)) < math.inf:
-        raise ModelError(f"the size of compartment {amount} must be positive, not {size:g}")
-    return size
-
-
-def _substance_unit(species: Element) -> str:
-    model = species.getModel()
+def _substance_unit(model: Element, species: Element) -> str:
     if model.getLevel() < 3:
         return species.getSubstanceUnits() or "substance"
     return species.getSubstanceUnits() or model.getSubstanceUnits() or "item"
 
 
-def _molecules_per_amount(species: Element) -> float:
-    """Molecules per substance unit, or NaN for a unit such as the gram."""
-    name = _substance_unit(species)
-    if (definition := species.getModel().getUnitDefinition(name)) is None:
-        is_default = name == "substance" and species.getLevel() < 3
+def _molecules(model: Element, name: str) -> float:
+    """Molecules per unit of substance, or NaN for a unit such as the gram."""
+    if (definition := model.getUnitDefinition(name)) is None:
+        is_default = name == "substance" and model.getLevel() < 3
         return AVOGADRO if is_default else _MOLECULES.get(name, math.nan)
-    molecules = 1.0
+    # Kinds may cancel, as the litre does in micromolar times litre.
+    powers: dict[str, float] = collections.defaultdict(float)
+    factors = []
     for unit in definition.getListOfUnits():
-        base = _MOLECULES.get(libsbml.UnitKind_toString(unit.getKind()), math.nan)
-        factor = unit.getMultiplier() * float(f"1e{unit.getScale()}") * base
-        molecules *= factor if unit.getExponentAsDouble() == 1 else math.nan
-    return molecules
+        kind, power = libsbml.UnitKind_toString(unit.getKind()), unit.getExponentAsDouble()
+        factor = unit.getMultiplier() * float(f"1e{unit.getScale()}") * _MOLECULES.get(kind, 1.0)
+        factors.append((factor, power))
+        powers["count" if kind in ("mole", "item") else kind] += power
+    dimensions = {k: p for k, p in powers.items() if p and k not in _MOLECULES}
+    if dimensions not in ({}, {"count": 1}):
+        return math.nan
+    with np.errstate(all="ignore"):
+        return float(math.prod(np.power(factor, power) for factor, power in factors))
 
 
 def _unit_fault(
-    species: Mapping[str, Element],
+    species: Mapping[str, Species],
+    substances: Mapping[str, str],
     molecules: Mapping[str, float],
     changes: Mapping[str, Collection[str]],
 ) -> str | None:
-    """Why the file's units give no molecule numbers, if they do not."""
-    for name, element in species.items():
-        if not 0 < molecules[name] < math.inf:
-            return f"the unit {_substance_unit(element)} of {describe(element)} counts no molecules"
     for reaction, names in changes.items():
+        for name in names:
+            if not 0 < molecules[name] < math.inf:
+                where = describe(species[name].element)
+                return f"the unit {substances[name]} of {where} counts no molecules"
         # SBML converts nothing between the two sides, so a firing would not be whole molecules.
         factors = [molecules[name] for name in names]
         if factors and not math.isclose(min(factors), max(factors)):
