@@ -32,7 +32,12 @@ def layout(structure: Structure, volume: Expr) -> Layout:
     """The network's own compartments if its units name such, and else amounts in molecules."""
     ruled = set(structure.ruled)
     counted = {k: structure.units.get(k, Unit()) for k in structure.species if k not in ruled}
-    units = counted | dict(structure.units)
+    # A formula or a rule's variable that is the same as amount and as concentration is no species.
+    units = counted | {
+        name: unit
+        for name, unit in structure.units.items()
+        if not unit.amount == unit.concentration == 1 or name in structure.resized
+    }
     places = {k: place for k, unit in units.items() if (place := _own_place(unit))}
     scales = [_amount_per_level(unit) for unit in counted.values()] or [1.0]
     if (
