@@ -25,7 +25,9 @@ end
 """
 
 
-@pytest.mark.parametrize("text", [ENZYME, "\ufeff" + ENZYME.replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    "text", [ENZYME, "\ufeff" + ENZYME.replace("\n", "\r\n").replace(" = ", "\xa0= ")]
+)
 def test_a_file(load_text, text):
     net = load_text("enzyme.ant", text)
     assert (net["S"], net["P"], net.set(K=1)["total"], net.volume) == (6, 0, 3, 2)

@@ -42,7 +42,7 @@ def test_a_failure_is_one_line_with_the_file_and_the_cause(load_text, name, cont
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "model.xml").open("wb") as file:
         file.truncate(300_000_000)
-    with pytest.raises(mk.ModelError, match=r"300\.0 MB, and the limit is 200 MB"):
+    with pytest.raises(mk.ModelError, match=r"300,000,000 bytes, and the limit is 200,000,000"):
         mk.load(tmp_path / "model.xml")
 
 

@@ -21,7 +21,7 @@ _LOCK = threading.Lock()
 
 def antimony_to_sbml(text: str) -> str:
     """The main model as flat SBML, in which a species with no initial value starts at 0."""
-    text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"[^\S\n]", " ", re.sub(r"\r\n?", "\n", text))
     code = _PROSE.sub(_blanked, text)
     _check_words(text, code)
     _check_size(code)

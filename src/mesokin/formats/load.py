@@ -9,9 +9,9 @@ from mesokin.errors import ModelError, unknown_name
 from mesokin.formats.antimony import antimony_to_sbml
 from mesokin.formats.bionetgen import read_net
 from mesokin.formats.sbml.export.annotation import read_annotated
+from mesokin.network.limits import MAX_CHARACTERS, check_length
 from mesokin.network.network import Network
 
-MAX_MEGABYTES = 200
 SUFFIXES = {
     ".crn": "crn",
     ".xml": "sbml",
@@ -40,7 +40,8 @@ def load(path: str | os.PathLike[str], *, volume: ArrayLike | None = None) -> Ne
     try:
         if (format := SUFFIXES.get(path.suffix.lower())) is None:
             raise ModelError(f"unknown kind of file: the name must end in {', '.join(SUFFIXES)}")
-        _require_within_limit(path.stat().st_size)
+        if (size := path.stat().st_size) > MAX_CHARACTERS:
+            raise ModelError(f"it has {size:,} bytes, and the limit is {MAX_CHARACTERS:,}")
         return loads(path.read_text(encoding="utf-8-sig"), format, volume=volume)
     except FileNotFoundError:
         raise
@@ -61,18 +62,13 @@ def loads(text: str, format: str, *, volume: ArrayLike | None = None) -> Network
     net = mesokin.loads("S -> P; k * S; k = 0.1; S = 10", "antimony")
     ```
     """
-    _require_within_limit(len(text))
+    check_length(text)
     if format.lower() not in _READERS:
         raise unknown_name(format, _READERS, "format")
     try:
         return _READERS[format.lower()](text, volume)
     except RecursionError:
         raise ModelError("the model's expressions or definitions are nested too deeply") from None
-
-
-def _require_within_limit(size: int) -> None:
-    if size > MAX_MEGABYTES * 1e6:
-        raise ModelError(f"the model has {size / 1e6:,.1f} MB, and the limit is {MAX_MEGABYTES} MB")
 
 
 def _read_crn(text: str, volume: ArrayLike | None) -> Network:

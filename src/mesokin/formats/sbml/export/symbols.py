@@ -45,7 +45,6 @@ class Symbols:
         self.ids = Ids(self.own)
 
         self._structure = structure
-        self._moving = {*structure.species, *structure.inputs, *structure.assigned, "t"}
         numbers = {k: np.float64(v) for k, v in values.items() if isinstance(v, float)}
         definitions = collections.ChainMap(self.derived, self.formulas)
         self._start = Scope([{"t": np.float64(0.0)}, numbers], definitions, xp=np)
@@ -59,12 +58,11 @@ class Symbols:
         identifier = self.ids.new(wanted)
         name = f"#{identifier}"
         self.ids.of[name] = identifier
-        is_fixed = self._moving.isdisjoint(self._structure.reads([expr]))
-        (self.derived if is_fixed else self.formulas)[name] = expr
+        (self.formulas if self._structure.changes(expr) else self.derived)[name] = expr
         return name
 
     def is_constant(self, name: str) -> bool:
-        return name not in self._moving and name not in self.formulas
+        return not (name in self.formulas or self._structure.changes(name))
 
     def start_value(self, name: str) -> float:
         with np.errstate(all="ignore"):
