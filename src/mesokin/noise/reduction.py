@@ -135,7 +135,7 @@ class Reduction:
         transfer = -full[slow] @ link @ relaxation
         if self.method == "hLNA":
             jumps = jnp.asarray(self.heuristic_jumps)
-        elif self.method == "Pahlajani":
+        elif self.method == "Pahlajani" or not self.fast_names:
             jumps = jnp.asarray(stoichiometry[slow])
         else:
             jumps = stoichiometry[slow] + transfer @ stoichiometry
