@@ -30,13 +30,15 @@ from mesokin.filtering.run import run_filter
 from mesokin.filtering.state_space import StateSpace
 from mesokin.filtering.stepping import Euler, Substeps
 from mesokin.formats.data import read_data
-from mesokin.formats.load import load
+from mesokin.formats.load import load, loads
+from mesokin.formats.save import dumps, save
 from mesokin.master.equation import master_equation
 from mesokin.master.result import Distribution
 from mesokin.network.event import Event
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
+from mesokin.noise.corrected import Corrected
 from mesokin.noise.heuristic import has_reduced_master_equation, heuristic_network
 from mesokin.noise.linear import hlna, lna, pahlajani, sslna
 from mesokin.noise.result import Noise
@@ -66,6 +68,7 @@ __all__ = [
     "SWSSA",
     "UKF",
     "WSSA",
+    "Corrected",
     "Data",
     "Distribution",
     "Ensemble",
@@ -100,12 +103,14 @@ __all__ = [
     "TooLargeError",
     "UnknownNameError",
     "UnreliableError",
+    "dumps",
     "first_passage",
     "has_reduced_master_equation",
     "heuristic_network",
     "hlna",
     "lna",
     "load",
+    "loads",
     "master_equation",
     "models",
     "noise_report",
@@ -114,6 +119,7 @@ __all__ = [
     "rare_event",
     "read_data",
     "run_filter",
+    "save",
     "sensitivity",
     "simulate",
     "solve_lyapunov",

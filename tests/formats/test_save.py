@@ -12,7 +12,7 @@ import mesokin as mk
 from mesokin.formats.load import loads
 from mesokin.formats.save import dumps, save
 from mesokin.network.expression import ARITY, Call, evaluate
-from mesokin.network.syntax import format_expression
+from mesokin.network.syntax import format_expression, parse_expression
 
 SPECIES = ["α", "alpha", "time", "E1", "net", "avogadro", "蛋白", "_x"]
 PARAMETERS = ["pi", "lambda", "λ", "exp", "INF", "R1", "compartment", "unit", "é", "substance"]
@@ -111,10 +111,14 @@ def test_what_only_the_rate_equations_follow_is_kept_too(name):
 
 @pytest.mark.parametrize("form", ["crn", "sbml"])
 def test_inputs_are_kept(form):
-    again = loads(dumps(DRIVEN, form), form)
-    for t in (0.0, 0.2, 0.6, 0.7, 0.9, 2.0):
-        expected = np.asarray(DRIVEN.propensities([4], t))
-        assert np.asarray(again.propensities([4], t)) == pytest.approx(expected, rel=1e-14)
+    assert_same(DRIVEN, loads(dumps(DRIVEN, form), form))
+
+
+def test_a_long_sum_and_the_truth_of_one_value_read_back():
+    total = Call("+", tuple(Call("*", (float(i), "A")) for i in range(5000)))
+    net = mk.Network([], initial={"A": 5}, species="A", formulas={"total": total})
+    assert_same(net, loads(dumps(net, "crn"), "crn"))
+    assert evaluate(parse_expression(format_expression(Call("and", (5.0,)))), {}, np) == 1
 
 
 @pytest.mark.slow

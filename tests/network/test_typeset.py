@@ -25,7 +25,8 @@ def test_expressions(text, expected):
 
 
 def test_reactions_and_rate_equations():
-    shown = typeset(parse("2 A <-> B, k, g; B => 0, B / (1 + B); V' = -V; k = 1; g = 2; A = 3"))
+    net = parse("2 A <-> B, k, g; B => 0, B / (1 + B); V' = -V; k = 1; g = 2; A = 3")
+    shown = net._repr_latex_()
     for row in (
         r"2\,A &\underset{g}{\overset{k}{\rightleftharpoons}} B",
         r"B &\Longrightarrow \emptyset, \quad \mathcal{V}_{3} = \frac{B}{1 + B}",

@@ -43,6 +43,12 @@ def test_a_result_gives_such_a_table():
     assert type(result.to_dataframe()) is type(table())
 
 
+def test_data_with_such_labels():
+    data = mk.Data([1], {r"=$\unknown$": [[2.0]]}, ["@cell"])
+    assert data.to_dataframe().to_csv(index=False).split()[1] == "'@cell,1.0,2.0"
+    data.plot().figure.canvas.draw()
+
+
 def test_plots_show_names_as_they_are():
     names = ["_hidden", r"$\unknown$"]
     lines = plots.time_course([0, 1], {name: [0, 1] for name in names}, None, "value")

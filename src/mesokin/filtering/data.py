@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.network.named import Named
 from mesokin.numerics.tracing import is_traced
-from mesokin.results import plots
+from mesokin.results import plots, tables
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -102,7 +102,7 @@ class Data(eqx.Module):
         ax = plots.axes(ax)
         for i, name in enumerate(plots.chosen(names, self.columns)):
             lines = ax.plot(np.asarray(self.ts).T, np.asarray(self[name]).T, f"C{i}.-", lw=0.5)
-            lines[0].set_label(name)
+            lines[0].set_label(plots.literal(name))
         ax.set(xlabel="time", ylabel="measurement")
         ax.legend(frameon=False)
         return ax
@@ -143,4 +143,4 @@ def long_table(ts: Array, individuals: tuple[Any, ...] | None, values: Named) ->
     if individuals is not None:
         labels = [label for label in individuals for _ in range(ts.shape[-1])]
         table.insert(0, "cell", pd.Series(labels), allow_duplicates=True)
-    return table.loc[~np.isnan(times)].reset_index(drop=True)
+    return tables.keeping_text(table.loc[~np.isnan(times)].reset_index(drop=True))

@@ -73,9 +73,9 @@ class Estimates(eqx.Module):
         row, ax = self.row_of(individual), plots.axes(ax)
         ts = np.asarray(self.ts)[row]
         for name in plots.chosen(names, self.mean.names):
-            colour = ax.plot(ts, np.asarray(self[name])[row], label=name)[0].get_color()
+            line = ax.plot(ts, np.asarray(self[name])[row], label=plots.literal(name))[0]
             low, high = (np.asarray(end)[row] for end in self.band(name))
-            ax.fill_between(ts, low, high, color=colour, alpha=0.2, lw=0)
+            ax.fill_between(ts, low, high, color=line.get_color(), alpha=0.2, lw=0)
         ax.set(xlabel="time", ylabel="mean and 95% band")
         ax.legend(frameon=False)
         return ax

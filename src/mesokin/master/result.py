@@ -174,7 +174,7 @@ class Distribution(Result, Moments):
             p = np.asarray(self.marginal(name))
             first, last = np.nonzero(p > 1e-4 * p.max())[0][[0, -1]]
             edges = (np.arange(first, last + 2) - 0.5) / float(self.units.molecules[name])
-            ax.stairs(p[first : last + 1], edges, label=name)
+            ax.stairs(p[first : last + 1], edges, label=plots.literal(name))
         ax.set(xlabel="value", ylabel="probability")
         ax.legend(frameon=False)
         return ax

@@ -275,6 +275,11 @@ class Network(eqx.Module):
             raise ModelError(f"expected one value per species {self.species}, not {array.shape}")
         return array
 
+    def _repr_latex_(self) -> str | None:
+        from mesokin.network.typeset import typeset  # which imports this module
+
+        return typeset(self)
+
     def __repr__(self) -> str:
         structure = self.structure
         lines = [*map(repr, structure.reactions), *map(repr, structure.events)]

@@ -69,7 +69,8 @@ def parse_expression(text: str) -> Expr:
             pieces.append(f"_{len(atoms)}")
             atoms[pieces[-1]] = float(token[0]) if token.lastgroup == "number" else token[0]
     try:
-        expr = _convert(ast.parse(" ".join(pieces), mode="eval").body, atoms)
+        terms = [_convert(ast.parse(term, mode="eval").body, atoms) for term in _summands(pieces)]
+        expr = terms[0] if len(terms) == 1 else call("+", *terms)
     except SyntaxError as error:
         if "nested" in str(error):
             raise too_deep(where) from None
@@ -78,6 +79,21 @@ def parse_expression(text: str) -> Expr:
         raise too_deep(where) from None
     check_extent(expr, where)
     return expr
+
+
+def _summands(pieces: list[str]) -> list[str]:
+    """The terms of a plain sum, or else the whole. Python's parser gives up on a few thousand."""
+    terms: list[list[str]] = [[]]
+    depth = 0
+    for piece in pieces:
+        depth += (piece == "(") - (piece == ")")
+        if depth == 0 and piece in ("-", *COMPARISONS, *KEYWORDS):
+            return [" ".join(pieces)]
+        if depth == 0 and piece == "+" and terms[-1] and terms[-1][-1] not in ("+", "*", "/", "**"):
+            terms.append([])
+        else:
+            terms[-1].append(piece)
+    return [" ".join(term) for term in terms]
 
 
 def _likely_cause(text: str) -> str:
@@ -160,6 +176,8 @@ def format_expression(expr: Expr, context: int = 0) -> str:
         return expr
     if not isinstance(expr, Call):
         return f"({format_number(expr)})" if expr < 0 and context > 7 else format_number(expr)
+    if expr.op in ("and", "or") and len(expr.args) == 1:  # the truth of one value
+        return format_expression(call("xor", *expr.args))
     if expr.op not in _PRECEDENCE:
         return f"{expr.op}({', '.join(map(format_expression, expr.args))})"
     level = _PRECEDENCE[expr.op]

@@ -5,14 +5,17 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
+
 from mesokin.errors import ModelError
 from mesokin.network.declare import as_value
 from mesokin.network.event import OPTIONS, Event
 from mesokin.network.expression import Expr, call, names_in
+from mesokin.network.input import Input
 from mesokin.network.limits import check_length
 from mesokin.network.reaction import Reaction, check_name
 from mesokin.network.structure import Unit
-from mesokin.network.syntax import NAME, parse_expression
+from mesokin.network.syntax import NAME, NUMBER, parse_expression
 
 # What word processors and papers make of the plain characters.
 _TYPOGRAPHY = str.maketrans(
@@ -30,7 +33,7 @@ class Declarations:
 
     species: dict[str, None] = dataclasses.field(default_factory=dict)
     reactions: list[Reaction] = dataclasses.field(default_factory=list)
-    values: dict[str, Expr] = dataclasses.field(default_factory=dict)
+    values: dict[str, Expr | Input] = dataclasses.field(default_factory=dict)
     formulas: dict[str, Expr] = dataclasses.field(default_factory=dict)
     events: list[Event] = dataclasses.field(default_factory=list)
     units: dict[str, Unit] = dataclasses.field(default_factory=dict)
@@ -81,13 +84,17 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
         found.units |= dict.fromkeys(match[1].replace(",", " ").split(), unit)
         used = list(unit)
     elif match := re.fullmatch(rf"readout\s+({NAME})\s*:=(.*)", statement):
-        used = [_define(match[1], match[2], found.readouts, line, found)]
+        used = [parse_expression(match[2])]
+        _define(match[1], used[0], found.readouts, line, found)
     elif re.fullmatch(r"volume\s*=\s*\?", statement):
-        _define("volume", "1", found.values, line, found)
+        _define("volume", 1.0, found.values, line, found)
         found.uncounted = "the volume is not known"
+    elif match := re.fullmatch(rf"({NAME})\s*=\s*(step|linear)\s*\((.*)\)", statement):
+        _define(match[1], _input(match[2], match[3]), found.values, line, found)
     elif match := _ASSIGNMENT.fullmatch(statement):
         kind = found.formulas if match[2] == ":=" else found.values
-        used = [_define(match[1].strip(), match[3], kind, line, found)]
+        used = [parse_expression(match[3])]
+        _define(match[1].strip(), used[0], kind, line, found)
     else:
         raise ModelError(
             f"cannot read {statement[:60]!r}: expected a reaction (A -> B, k), a value (k = 1), "
@@ -98,13 +105,21 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
             found.lines.setdefault(name, line)
 
 
-def _define(name: str, text: str, kind: dict[str, Expr], line: int, found: Declarations) -> Expr:
+def _define(name: str, value: Expr | Input, kind: dict, line: int, found: Declarations) -> None:
     if name != "volume" or kind is not found.values:
         check_name(name)
     if name in found.values or name in found.formulas or name in found.readouts:
         raise ModelError(f"{name} was already defined on line {found.lines[name]}")
-    kind[name], found.lines[name] = parse_expression(text), line
-    return kind[name]
+    kind[name], found.lines[name] = value, line
+
+
+def _input(kind: Any, text: str) -> Input:
+    point = rf"\s*([-+]?{NUMBER})\s*:\s*([-+]?{NUMBER})\s*"
+    matches = [re.fullmatch(point, part) for part in text.split(",")]
+    if not all(matches):
+        raise ModelError(f"write an input as times and values, as in {kind}(0: 1, 10: 2.5)")
+    ts, values = np.array([match.groups() for match in matches if match], float).T
+    return Input(ts, values, kind)
 
 
 def _reactions(statement: str) -> list[Reaction]:

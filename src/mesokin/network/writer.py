@@ -8,13 +8,13 @@ import numpy as np
 
 from mesokin.errors import ModelError, listing
 from mesokin.network.event import OPTIONS, Event
-from mesokin.network.expression import Call, Expr, call
+from mesokin.network.expression import Call, Expr
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction, Side
 from mesokin.network.requirements import require_network
 from mesokin.network.structure import Unit
-from mesokin.network.syntax import format_expression, is_name
+from mesokin.network.syntax import format_expression, format_number, is_name
 from mesokin.numerics.tracing import is_traced
 
 _NAMES_PER_LINE = 10
@@ -69,17 +69,6 @@ def _undoes(second: Reaction, first: Reaction) -> bool:
     )
 
 
-def input_formula(course: Input) -> Expr:
-    """An input as a function of `t`."""
-    ts, values = np.asarray(course.ts).tolist(), np.asarray(course.values).tolist()
-    pieces: list[Expr] = [values[0], call("<", "t", ts[0])]
-    for (start, end), (first, last) in zip(*map(itertools.pairwise, (ts, values)), strict=True):
-        rise = call("*", (last - first) / (end - start), call("-", "t", start))
-        is_flat = course.kind == "step" or first == last
-        pieces += [first if is_flat else call("+", first, rise), call("<", "t", end)]
-    return call("piecewise", *pieces, values[-1])
-
-
 def as_name(label: str) -> str:
     """A name for a reaction or an event, whose label can be any text."""
     name = "".join(c if is_name(f"_{c}") else "_" for c in re.sub(r"\W+", "_", label))
@@ -112,11 +101,11 @@ def _values(net: Network, values: Mapping[str, Expr | Input]) -> Iterator[str]:
     structure = net.structure
     for name, value in values.items():
         if isinstance(value, Input):
-            yield f"{name} := {format_expression(input_formula(value))}"
+            times, levels = (map(format_number, x.tolist()) for x in (value.ts, value.values))
+            points = ", ".join(f"{t}: {level}" for t, level in zip(times, levels, strict=True))
+            yield f"{name} = {value.kind}({points})"
         elif name == "volume" and structure.uncounted:
             yield "volume = ?"
-        elif name in structure.running and name not in structure.index:  # it follows an input
-            yield f"{name} := {format_expression(value)}"
         elif name not in structure.index or value != 0:
             yield f"{name} = {format_expression(value)}"
 

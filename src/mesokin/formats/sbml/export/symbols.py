@@ -1,17 +1,18 @@
 """Everything that has a value in the SBML of a network, and how it gets that value."""
 
 import collections
+import itertools
 
 import numpy as np
 
 from mesokin.formats.sbml.export.ids import Ids
 from mesokin.formats.sbml.export.layout import layout
-from mesokin.network.expression import Expr, holds
+from mesokin.network.expression import Expr, call, holds
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure, in_order
-from mesokin.network.writer import input_formula, written_values
+from mesokin.network.writer import written_values
 
 
 class Symbols:
@@ -27,7 +28,7 @@ class Symbols:
 
     def __init__(self, net: Network) -> None:
         structure, declared = net.structure, written_values(net)
-        inputs = {k: input_formula(v) for k, v in declared.items() if isinstance(v, Input)}
+        inputs = {k: _in_time(v) for k, v in declared.items() if isinstance(v, Input)}
         values = {k: v for k, v in declared.items() if not isinstance(v, Input)}
         self.layout = layout(structure, values["volume"])
         # The id of a reaction already stands for its rate.
@@ -75,6 +76,17 @@ class Symbols:
             values = {name: self._start[name] for name in fixed} | {"t": np.float64(-1e-300)}
             scope = Scope([values], self.formulas, xp=np)
             return bool(holds(condition, scope, np))
+
+
+def _in_time(course: Input) -> Expr:
+    """An input as a function of `t`."""
+    ts, values = np.asarray(course.ts).tolist(), np.asarray(course.values).tolist()
+    pieces: list[Expr] = [values[0], call("<", "t", ts[0])]
+    for (start, end), (first, last) in zip(*map(itertools.pairwise, (ts, values)), strict=True):
+        rise = call("*", (last - first) / (end - start), call("-", "t", start))
+        is_flat = course.kind == "step" or first == last
+        pieces += [first if is_flat else call("+", first, rise), call("<", "t", end)]
+    return call("piecewise", *pieces, values[-1])
 
 
 def _reads_volume(structure: Structure) -> bool:
