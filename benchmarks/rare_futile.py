@@ -38,7 +38,7 @@ def exact_variance(method: Sampler) -> float:
     ]
     index, counts = {state: i for i, state in enumerate(states)}, np.array(states, float)
     rates = np.asarray(jax.vmap(net.propensities)(counts)).T
-    factors = np.asarray(method.factors(Situation(net.structure, counts.T, rates, [], 0, 0, 0)))
+    factors = np.asarray(method.factors(Situation(net.structure, counts.T, rates, [], 0, 0, 0, 0)))
     generator = -np.diag(np.append(rates.sum(axis=0), 0.0))
     for j, i in zip(*np.nonzero(rates), strict=True):
         after = index.get(tuple(counts[i] + net.stoichiometry[:, j]), -1)

@@ -32,7 +32,7 @@ def exact_moment(method, power):
     ]
     index, x = {state: i for i, state in enumerate(states)}, np.array(states, float).T
     a = np.array([x[0] * x[1], x[2], 0.1 * x[2], x[3] * x[4], x[5], 0.1 * x[5]])
-    factors = np.asarray(method.factors(Situation(FUTILE.structure, x, a, [], 0.0, 0, 0.0)))
+    factors = np.asarray(method.factors(Situation(FUTILE.structure, x, a, [], 0.0, 0.0, 0, 0.0)))
     generator = -np.diag(np.append(a.sum(axis=0), 0.0))
     for j, i in zip(*np.nonzero(a), strict=True):
         after = index.get(tuple(x[:, i] + FUTILE.stoichiometry[:, j]), -1)
@@ -74,7 +74,7 @@ def test_a_sweep_compiles_once_and_a_bad_setting_is_refused():
 def test_guided_factors_and_their_repairs():
     # Births at 1 and deaths at 4 must make up 7 in a unit of time, so α = 1 ± 10 / 5.
     levels = [jnp.array([[7.0], [6.0], [8.0]])]
-    now = Situation(None, None, jnp.array([[1.0], [4.0]]), levels, 1.0, 0, 0.0)
+    now = Situation(None, None, jnp.array([[1.0], [4.0]]), levels, 0.0, 1.0, 0, 0.0)
     np.testing.assert_allclose(mk.GuidedWSSA().factors(now)[:, 0], [3, 1])
     np.testing.assert_allclose(mk.GuidedWSSA("shift").factors(now)[:, 0], [4.01, 0.01])
     later = now._replace(left=7.0)

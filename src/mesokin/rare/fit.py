@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mesokin.rare.guide import NODES, PLANES, STAGES, Ladder, Value, largest_factor
+from mesokin.rare.guide import RUNGS, STAGES
+from mesokin.rare.value import PLANES, Ladder, Marks, Value, largest_factor
 
 Around = Float[np.ndarray, "states 1+moves"]
 Vector = Float[np.ndarray, " unknowns"]
@@ -28,24 +29,26 @@ _PLANE_TIE = 0.1
 
 
 class Frame(NamedTuple):
-    """The planes' coordinates: counts less their trend along the level, over their spread."""
+    """The planes' coordinates: counts less their trend along the level, over their spread, and
+    then the marks."""
 
-    species: Int[np.ndarray, " coordinates"]
-    centre: Float[np.ndarray, " coordinates"]
-    trend: Float[np.ndarray, " coordinates"]
-    spread: Float[np.ndarray, " coordinates"]
+    species: Int[np.ndarray, " varying"]
+    centre: Float[np.ndarray, " varying"]
+    trend: Float[np.ndarray, " varying"]
+    spread: Float[np.ndarray, " varying"]
+    marks: Marks
 
     def coordinates(self, counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        return (
-            counts[..., self.species] - self.centre - levels[..., None] * self.trend
-        ) / self.spread
+        rest = counts[..., self.species] - self.centre - levels[..., None] * self.trend
+        return np.concatenate([rest / self.spread, self.marks.passed(counts)], axis=-1)
 
-    def planes(self, slopes: np.ndarray, species: int) -> Float[np.ndarray, "*planes species+2"]:
-        """Slopes along the coordinates as coefficients of the counts, the level and 1."""
-        planes, slopes = np.zeros((*slopes.shape[:-1], species + 2)), slopes / self.spread
+    def value(self, ladder: Ladder, curves: np.ndarray, slopes: np.ndarray) -> Value:
+        """The value with these slopes along the coordinates."""
+        slopes, steps = np.split(slopes, [len(self.species)], axis=-1)
+        planes, slopes = np.zeros((*slopes.shape[:-1], self.marks.species.shape[1] + 2)), slopes / self.spread
         planes[..., self.species] = slopes
         planes[..., -2], planes[..., -1] = -slopes @ self.trend, -slopes @ self.centre
-        return planes
+        return Value(ladder, self.marks, curves, planes, steps)
 
 
 class Stage(NamedTuple):
@@ -104,19 +107,18 @@ def fit_value(
     stages: list[Stage],
     ladder: Ladder,
     frame: Frame,
-    species: int,
     last: Float[np.ndarray, " nodes"],
 ) -> Value:
     """The fit, from the curve at the `last` knot backwards."""
-    solved = [np.append(last, np.zeros(PLANES * len(frame.species)))]
+    solved = [np.append(last, np.zeros(PLANES * stages[0].coordinates.shape[-1]))]
     with np.errstate(all="ignore"):
         for stage in reversed(stages):
             curve, slopes = np.split(_step_back(stage, solved[-1]), [len(last)])
             # A curve that rose away from the target would feed on itself through its open end.
             solved.append(np.append(np.minimum.accumulate(curve), slopes))
     curves, slopes = np.split(np.array(solved[::-1]), [len(last)], axis=1)
-    planes = frame.planes(slopes.reshape(STAGES + 1, PLANES, -1), species)
-    return Value(ladder, np.pad(curves, ((0, 0), (0, NODES - len(last))), "edge"), planes)
+    curves = np.pad(curves, ((0, 0), (0, RUNGS - len(last))), "edge")
+    return frame.value(ladder, curves, slopes.reshape(STAGES + 1, PLANES, -1))
 
 
 def _step_back(stage: Stage, later: Vector, halvings: int = _MOST_HALVINGS) -> Vector:

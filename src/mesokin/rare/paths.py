@@ -94,7 +94,7 @@ def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally
         assert lanes.mode is not None
         trail = Trail(lanes.counts, lanes.mode.triggers.parameters.array, lanes.memory.weight.log)
         if guide is not None:
-            lanes = _resampled(guide, experiment.target, model, lanes, k + 1, batch.size)
+            lanes = _resampled(guide, experiment.target, model, lanes, k + 1, knots[k + 1], batch.size)
         return (lanes, bank), trail
 
     gradient = jnp.zeros(len(scores.flat(model)) if scored else 0)
@@ -216,10 +216,10 @@ def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> tuple
 
 
 def _resampled(
-    guide: Guide, target: Target, model: Model, lanes: Lanes, knot: Array, size: Array
+    guide: Guide, target: Target, model: Model, lanes: Lanes, knot: Array, t: Array, size: Array
 ) -> Lanes:
     levels, weight = _levels(target, model, lanes), lanes.memory.weight
-    worth = weight.log + guide.log_chance(knot, lanes.counts, levels)
+    worth = weight.log + guide.log_chance(knot, t, lanes.counts, levels)
     worth = jnp.where(weight.log > -jnp.inf, worth, -jnp.inf)
     # A lane keeps its own stream, whose next two numbers nothing else has read.
     stream = streams.skip(lanes.stream, 2)

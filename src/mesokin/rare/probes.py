@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mesokin.master.moves import Moves
-from mesokin.rare.guide import STAGES, Ladder
-
-States = Float[np.ndarray, "*states species"]
+from mesokin.rare.guide import STAGES
+from mesokin.rare.terrain import States
+from mesokin.rare.value import Ladder, Marks
 
 PER_NODE = 8
 _LONGEST_WALK = 5
@@ -21,6 +21,7 @@ _LONGEST_WALK = 5
 _QUIET_RANGE = 2
 _MOST_SCOUTS = 2048
 _FURTHEST_COUNT = 64
+_MOST_MARKS = 32
 # A reaction has woken if it is this many times faster than at any usual state.
 _WAKING = 1.5
 
@@ -79,6 +80,14 @@ class Scouts(NamedTuple):
 
     quiet: Bool[np.ndarray, " species"]
     counts: Float[np.ndarray, "scouts species"]
+
+    @property
+    def marks(self) -> Marks:
+        """The counts along the routes that climb one species, on which h need not be log-linear."""
+        climbed = [(i, np.unique(column)) for i, column in enumerate(self.counts.T)]
+        pairs = [(i, n) for i, found in climbed if len(found) > _QUIET_RANGE + 2 for n in found[1:]]
+        species, counts = np.reshape(pairs[:: 1 + len(pairs) // _MOST_MARKS], (-1, 2)).T
+        return Marks(np.eye(len(self.quiet))[species.astype(int)], counts)
 
     def planted(self, counts: States) -> States:
         """These states, each with the quiet species of the next scout in turn."""

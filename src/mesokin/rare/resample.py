@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import ops
 from jaxtyping import Array, Float, Int
 
-from mesokin.rare.guide import NODES
+from mesokin.rare.guide import RUNGS
 
 Vector = Float[Array, " lanes"]
 Index = Int[Array, " lanes"]
@@ -28,10 +28,10 @@ def resample(
     """
     lanes = jnp.arange(len(rungs))
     replica, alive = lanes // size, log_worth > -jnp.inf
-    rungs = jnp.where(alive, rungs, NODES)
-    order = jnp.argsort(replica * (NODES + 2.0) + rungs)
+    rungs = jnp.where(alive, rungs, RUNGS)
+    order = jnp.argsort(replica * (RUNGS + 2.0) + rungs)
     log_worth, alive = log_worth[order], alive[order]
-    label = replica * (NODES + 2) + jnp.round(rungs[order]).astype(int)
+    label = replica * (RUNGS + 2) + jnp.round(rungs[order]).astype(int)
     rung = jnp.cumsum(jnp.diff(label, prepend=label[0]) != 0)
 
     def shares(groups: Index) -> Vector:

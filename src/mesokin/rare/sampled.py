@@ -24,7 +24,7 @@ from mesokin.rare.guide import Guide
 from mesokin.rare.paths import Experiment
 from mesokin.rare.published import Plain
 from mesokin.rare.result import Diagnostics, RareEvent
-from mesokin.rare.steered import Steered, fit_guide
+from mesokin.rare.steered import Steered, choose_guide
 from mesokin.rare.tally import Tally
 from mesokin.rare.target import Clause, Target, clauses_of
 from mesokin.rare.weights import Sampler
@@ -101,16 +101,13 @@ def _piloted(experiment: Experiment, event: Expr, stop: Stop) -> tuple[Guide, fl
     # An event of the network's own can tie any species to any other.
     watched = structure.species if len(structure.events) > 1 else structure.reads([event])
     moves = moves_of(structure, watched)
-    guide, pilots = fit_guide(known[0], kinetics, moves, start, float(known[1].budget))
+    guide, pilots = choose_guide(known[0], kinetics, moves, start, float(known[1].budget))
     return guide, float(pilots.firings), float(pilots.work)
 
 
 def _require_match(guide: Guide, experiment: Experiment) -> None:
-    shape = (len(experiment.target.clauses), len(experiment.layout.structure.species) + 2)
-    if (
-        not isinstance(guide, Guide)
-        or (len(guide.values), guide.values[0].planes.shape[-1]) != shape
-    ):
+    shape = (len(experiment.target.clauses), len(experiment.layout.structure.species))
+    if not isinstance(guide, Guide) or guide.shape != shape:
         raise ModelError("this is not a guide for this network and event: use Steered()")
 
 

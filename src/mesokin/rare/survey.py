@@ -1,58 +1,17 @@
 """From the trail of a pilot to the sampled equations that the fit solves."""
 
-from typing import NamedTuple
-
-import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from mesokin.master.condition import scope_at
-from mesokin.master.moves import Moves
-from mesokin.network.kinetics import Kinetics
-from mesokin.network.named import Named
 from mesokin.rare.fit import Frame, Stage
-from mesokin.rare.guide import KNOTS, Ladder
-from mesokin.rare.probes import PER_NODE, Scouts, States, Visits, representatives, walked
-from mesokin.rare.target import FAR, Target
+from mesokin.rare.guide import KNOTS
+from mesokin.rare.probes import PER_NODE, Scouts, Visits, representatives, walked
+from mesokin.rare.target import FAR
+from mesokin.rare.terrain import Terrain
+from mesokin.rare.value import Ladder, Marks
 
-_CHUNK = 2048
 # The weight of a node that no path was near, against that of the busiest.
 _LEAST_WEIGHT = 0.02
-
-
-class Terrain(NamedTuple):
-    """A network and one clause of its event, on the host."""
-
-    kinetics: Kinetics
-    moves: Moves
-    target: Target
-    clause: int
-    t_max: float
-
-    def levels(self, counts: States) -> Float[np.ndarray, "*states"]:
-        with np.errstate(all="ignore"):
-            levels = self.target.levels(scope_at(self.kinetics, counts, np), np)[self.clause]
-        return np.broadcast_to(levels, counts.shape[:-1])
-
-    def around(self, counts: States) -> Float[np.ndarray, "*states 1+moves species"]:
-        """Each state, and then where each move would take it."""
-        return counts[..., None, :] + np.pad(self.moves.change, ((1, 0), (0, 0)))
-
-    def propensities(
-        self, counts: Float[np.ndarray, "states species"], t: float, assigned: np.ndarray
-    ) -> Float[np.ndarray, "states moves"]:
-        """With 0 for one that is invalid, as it may well be at a probe."""
-        padded = np.pad(counts, ((0, -len(counts) % _CHUNK), (0, 0)), "edge")
-        chunks = padded.reshape(-1, _CHUNK, counts.shape[1])
-        found = [_propensities(self.kinetics, chunk, float(t), assigned) for chunk in chunks]
-        values = np.concatenate(found)[: len(counts), self.moves.reactions]
-        return np.where((values > 0) & (values < np.inf), values, 0.0)
-
-
-@jax.jit
-def _propensities(kinetics: Kinetics, counts: Array, t: Array, assigned: Array) -> Array:
-    overrides = Named(kinetics.structure.assigned, assigned)
-    return jax.vmap(kinetics.propensities, (0, None, None))(counts, t, overrides)
 
 
 def survey(
@@ -65,7 +24,7 @@ def survey(
 ) -> tuple[list[Stage], Frame]:
     """The sampled equations of each stage, and the coordinates that they are written in."""
     trend = _trend(terrain, visits)
-    frame = _frame(terrain, visits, trend)
+    frame = _frame(terrain, visits, trend, scouts.marks)
     visited, busy = representatives(visits, ladder, trend, rng)
     kinds = [visited, walked(terrain.moves, visited, rng)]
     kinds += [scouts.planted(visited)] if len(scouts.counts) else []
@@ -98,7 +57,7 @@ def _trend(terrain: Terrain, visits: Visits) -> Float[np.ndarray, " species"]:
     return together * terrain.moves.counted / (offsets @ offsets + steps @ steps + 1e-300)
 
 
-def _frame(terrain: Terrain, visits: Visits, trend: Float[np.ndarray, " species"]) -> Frame:
+def _frame(terrain: Terrain, visits: Visits, trend: Float[np.ndarray, " species"], marks: Marks) -> Frame:
     """Coordinates for the species that the level does not determine."""
     rest = visits.counts - visits.levels[:, None] * trend
     around = terrain.around(visits.counts[0])
@@ -106,4 +65,4 @@ def _frame(terrain: Terrain, visits: Visits, trend: Float[np.ndarray, " species"
     free = np.maximum(rest.std(axis=0), np.ptp(nearby, axis=0)) > 1e-6
     (species,) = np.nonzero(free & terrain.moves.counted)
     rest = rest[:, species]
-    return Frame(species, rest.mean(axis=0), trend[species], np.maximum(rest.std(axis=0), 1.0))
+    return Frame(species, rest.mean(axis=0), trend[species], np.maximum(rest.std(axis=0), 1.0), marks)

@@ -125,14 +125,22 @@ class Target(eqx.Module):
         whole = xp.where(strict, xp.floor(level + 1e-9) + 1, xp.ceil(level - 1e-9))
         return cls(scales, whole - level, clauses)
 
-    def levels(self, scope: Scope, xp: ModuleType = jnp) -> list[Any]:
-        """The level of each clause, shaped like the species in `scope`."""
+    def missing(self, scope: Scope) -> list[list[Any]]:
+        """For each bound of each clause, its gap in levels."""
         places = itertools.count()
 
-        def missing(bound: Bound) -> Any:
+        def gap(bound: Bound) -> Any:
             i = next(places)
-            level = scope.value(bound.gap) * self.scales[i] + self.offsets[i]
-            level = xp.where(level < FAR, xp.maximum(level, 1.0), FAR)
-            return xp.where(holds(bound.condition, scope, xp), 0.0, level)
+            return scope.value(bound.gap) * self.scales[i] + self.offsets[i]
 
-        return [functools.reduce(xp.add, map(missing, clause)) for clause in self.clauses]
+        return [[gap(bound) for bound in clause] for clause in self.clauses]
+
+    def levels(self, scope: Scope, xp: ModuleType = jnp) -> list[Any]:
+        """The level of each clause, shaped like the species in `scope`."""
+
+        def level(bound: Bound, gap: Any) -> Any:
+            gap = xp.where(gap < FAR, xp.maximum(gap, 1.0), FAR)
+            return xp.where(holds(bound.condition, scope, xp), 0.0, gap)
+
+        pairs = zip(self.clauses, self.missing(scope), strict=True)
+        return [functools.reduce(xp.add, map(level, clause, gaps)) for clause, gaps in pairs]

@@ -29,6 +29,7 @@ class Situation(NamedTuple):
 
     Attributes:
         levels: For each clause, the level now and then after each reaction.
+        t: The time of the last firing or stop.
         left: The time until `t_max`.
         stage: The number of the present stretch of time.
         span: Its length.
@@ -38,6 +39,7 @@ class Situation(NamedTuple):
     counts: Counts
     propensities: Matrix
     levels: list[Float[Array, "1+reactions lanes"]]
+    t: Vector
     left: Vector
     stage: Int[Array, ""]
     span: Float[Array, ""]
@@ -74,7 +76,7 @@ class Weighting(NamedTuple):
         end = jnp.minimum(lanes.mode.until, horizon)
         floors = jnp.stack(model.per_lane(_floors, lanes.counts, lanes.mode, lanes.t, end))
         levels = levels_around(self.target, model, lanes, model.structure.stoichiometry)
-        timing = (self.t_max - lanes.t, self.stage, self.span)
+        timing = (lanes.t, self.t_max - lanes.t, self.stage, self.span)
         factors = self.sampler.factors(
             Situation(model.structure, lanes.counts, floors, levels, *timing)
         )

@@ -1,0 +1,63 @@
+"""A network and one clause of its event, as the host sees them while it builds a guide."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from mesokin.master.condition import scope_at
+from mesokin.master.moves import Moves
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
+from mesokin.rare.target import Target
+
+States = Float[np.ndarray, "*states species"]
+
+
+class Terrain(NamedTuple):
+    """The levels and the propensities at any states."""
+
+    kinetics: Kinetics
+    moves: Moves
+    target: Target
+    clause: int
+    t_max: float
+
+    def levels(self, counts: States) -> Float[np.ndarray, "*states"]:
+        with np.errstate(all="ignore"):
+            levels = self.target.levels(scope_at(self.kinetics, counts, np), np)[self.clause]
+        return np.broadcast_to(levels, counts.shape[:-1])
+
+    def missing(self, counts: States) -> Float[np.ndarray, "*states bounds"]:
+        """The levels by which each bound fails, which are negative where it holds with room."""
+        missing = self.target.missing(scope_at(self.kinetics, counts, np))[self.clause]
+        return np.stack([np.broadcast_to(x, counts.shape[:-1]) for x in missing], axis=-1)
+
+    def around(self, counts: States) -> Float[np.ndarray, "*states 1+moves species"]:
+        """Each state, and then where each move would take it."""
+        return counts[..., None, :] + np.pad(self.moves.change, ((1, 0), (0, 0)))
+
+    def propensities(
+        self, counts: Float[np.ndarray, "states species"], t: float, assigned: np.ndarray
+    ) -> Float[np.ndarray, "states moves"]:
+        """With 0 for one that is invalid, as it may well be at a probe."""
+        setting = (self.kinetics, float(t), assigned)
+        values = in_chunks(_propensities, setting, 2048, counts)[:, self.moves.reactions]
+        return np.where((values > 0) & (values < np.inf), values, 0.0)
+
+
+def in_chunks(function: Callable, shared: Any, size: int, *rows: np.ndarray) -> Any:
+    """`function(shared, *rows)` on `size` rows at a time, so that it compiles once."""
+    count = len(rows[0])
+    chunks = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+    found = [function(shared, *(x[chunk] for x in rows)) for chunk in chunks]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *found)
+
+
+@jax.jit
+def _propensities(setting: tuple[Kinetics, Array, Array], counts: Array) -> Array:
+    kinetics, t, assigned = setting
+    overrides = Named(kinetics.structure.assigned, assigned)
+    return jax.vmap(kinetics.propensities, (0, None, None))(counts, t, overrides)
