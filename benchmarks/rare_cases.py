@@ -50,6 +50,9 @@ def hard() -> dict[str, Case]:
     closed = parse("2 M <-> D, 0.002, 1; M = 100")
     two = parse("0 -> A, 10; A -> 0, 1; 0 -> B, 4; B -> 0, 0.5; A = 10; B = 8")
     counter = "0 -> G, 0.02; 0 => X, 10 + piecewise(30, G >= 7, 0); X -> 0, 1; X = 10"
+    chains = "; ".join(f"{g}{i} -> {g}{i + 1}, 0.03" for g in "GH" for i in range(4))
+    joined = f"0 -> X, 10; X -> 0, 1; {chains}; G4 + H4 -> G4 + H4 + X, 30; X = 10; G0 = 1; H0 = 1"
+    gate = "0 -> G, 0.4; G -> 0, 0.1; 0 => X, 10 + piecewise(40, G >= 19, 0); X -> 0, 1; G = 4"
     return {
         "dimers": Case(dimers, "D >= 27", 10.0),
         "dimers_total": Case(dimers, "M + 2 * D >= 67", 10.0),
@@ -58,6 +61,8 @@ def hard() -> dict[str, Case]:
         "switch_8_steps": _deep_switch(8, 0.04),
         "switch_12_steps": _deep_switch(12, 0.12),
         "counter_7_steps": Case(parse(counter), "X >= 45", 10.0),
+        "two_chains": Case(parse(joined), "X >= 42", 10.0),
+        "noisy_gate": Case(parse(gate), "X >= 45", 10.0),
         "both": Case(two, "A <= 0 and B > 18", 5.0),
         "either": Case(two, "A >= 36 or B >= 31", 5.0),
         "product": Case(two, "A * B >= 550", 5.0),

@@ -17,7 +17,7 @@ STAGES = 32
 # The knots, as fractions of the time span. They crowd towards the end, where h changes fastest.
 KNOTS = 1 - np.linspace(1, 0, STAGES + 1) ** 2
 RUNGS = 96
-EVENNESS = 0.1
+EVENNESS = 0.2
 
 
 class Guide(Sampler):

@@ -15,19 +15,27 @@ from mesokin.results.status import Status
 # The pilots' batches are numbered from here, so they share no random numbers with the estimate.
 _FIRST_BATCH = 2**40
 _TRIAL_PATHS = 4
+_REPLICAS = 16
 _FEWEST_PATHS, _MOST_PATHS = 16, 1024
 # What one round may take of the budget, for all clauses together.
 _ROUND_SHARE = 1 / 12
 
 
 class Round(NamedTuple):
-    """What the paths of a pilot did."""
+    """What the paths of a pilot did.
+
+    Attributes:
+        error: The relative standard error of the estimate, which is 1 if a single replica met it.
+        variance: What that implies for one path, over the square of the estimate.
+    """
 
     counts: np.ndarray
     knots: np.ndarray
     log_weights: np.ndarray
     assigned: np.ndarray
     log_estimate: float
+    error: float
+    variance: float
     firings_per_path: float
 
 
@@ -41,35 +49,46 @@ class Pilots:
     firings: float = 0.0
     work: float = 0.0
 
-    def run(self, guide: Guide, last: Round | None) -> Round:
-        """A round of as many paths as the `last` one shows to be affordable, or a trial of a few."""
-        paths, allowance = _TRIAL_PATHS, np.float64(self.budget / _FEWEST_PATHS)
+    def run(self, guide: Guide, last: Round | None, spread: bool = False) -> Round:
+        """As many paths as the `last` round shows to be affordable or, without one, a trial.
+
+        To `spread` furthest they form as few replicas as they can, and so give no error.
+        """
+        paths = _TRIAL_PATHS
         if last is not None:
             share = _ROUND_SHARE * self.budget / guide.shape[0]
             paths = int(np.clip(share / (last.firings_per_path + 1), _FEWEST_PATHS, _MOST_PATHS))
+        count = -(-paths // LANES)
+        runs = 1 if spread else min(-(-_REPLICAS // count), paths // _TRIAL_PATHS)
+        size = paths // (count * runs)
         experiment = dataclasses.replace(self.experiment, sampler=guide.on_device())
-        count, results = -(-paths // LANES), []
-        for _ in range(count):
-            numbers = map(np.int64, (_FIRST_BATCH + self.batches, 1, paths // count))
-            results.append(
-                run_batch(experiment, Batch._make([*numbers, allowance]), False)
-            )
-            self.batches += 1
+        allowance = np.float64(self.budget / _FEWEST_PATHS)
+        numbers = _FIRST_BATCH + self.batches + np.arange(count)
+        batches = [Batch(n, np.int64(runs), np.int64(size), allowance) for n in numbers]  # pyright: ignore[reportArgumentType]
+        results = [run_batch(experiment, batch, False) for batch in batches]
         tally: Tally
         trail: Trail
         tally, trail = jax.tree.map(lambda *xs: np.stack(xs), *results)
         if tally.status.any():
             raise SolveError(Status(int(tally.status.max())).message)
+        self.batches += count
         self.firings += tally.firings.sum()
         self.work += tally.work.sum()
+
         alive = np.asarray(trail.log_weight) > -np.inf
         assigned = np.moveaxis(np.asarray(trail.assigned), 2, 3)
         typical = (assigned * alive[..., None]).sum(axis=(0, 2))
+        total, squares = (np.logaddexp.reduce(x) for x in (tally.log_sum, tally.log_squares))
+        share = np.exp(squares - 2 * total) if total > -np.inf else 1.0
+        replicas = count * runs
+        relative = max(replicas * share - 1, 0.0) / max(replicas - 1, 1)
         return Round(
             np.moveaxis(np.asarray(trail.counts), 2, 3)[alive],
             np.nonzero(alive)[1] + 1,
             np.asarray(trail.log_weight)[alive],
             typical / np.maximum(alive.sum(axis=(0, 2)), 1)[:, None],
-            float(np.logaddexp.reduce(tally.log_sum) - np.log(count)),
-            float(tally.firings.sum()) / paths,
+            float(total - np.log(replicas)),
+            float(np.sqrt(relative)),
+            float(relative * replicas * size),
+            float(tally.firings.sum()) / (replicas * size),
         )

@@ -4,26 +4,18 @@ Probes move by what can fire, not by what is likely to. That is how the guide le
 that no path has taken.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from mesokin.master.moves import Moves
 from mesokin.rare.guide import STAGES
 from mesokin.rare.terrain import States
-from mesokin.rare.value import Ladder, Marks
+from mesokin.rare.value import Ladder
 
 PER_NODE = 8
 _LONGEST_WALK = 5
-# A species is quiet if nearly all paths keep it within this many molecules.
-_QUIET_RANGE = 2
-_MOST_SCOUTS = 2048
-_FURTHEST_COUNT = 64
-_MOST_MARKS = 32
-# A reaction has woken if it is this many times faster than at any usual state.
-_WAKING = 1.5
 
 
 class Visits(NamedTuple):
@@ -73,64 +65,3 @@ def walked(moves: Moves, counts: States, rng: np.random.Generator) -> States:
         move = np.argmax(rng.random(enabled.shape) + enabled, axis=-1)
         counts = counts + moves.change[move] * (enabled.any(axis=-1) & (step < lengths))[..., None]
     return counts
-
-
-class Scouts(NamedTuple):
-    """The counts of the quiet species at each step of the routes that wake a dormant reaction."""
-
-    quiet: Bool[np.ndarray, " species"]
-    counts: Float[np.ndarray, "scouts species"]
-
-    @property
-    def marks(self) -> Marks:
-        """The counts along the routes that climb one species, on which h need not be log-linear."""
-        climbed = [(i, np.unique(column)) for i, column in enumerate(self.counts.T)]
-        pairs = [(i, n) for i, found in climbed if len(found) > _QUIET_RANGE + 2 for n in found[1:]]
-        species, counts = np.reshape(pairs[:: 1 + len(pairs) // _MOST_MARKS], (-1, 2)).T
-        return Marks(np.eye(len(self.quiet))[species.astype(int)], counts)
-
-    def planted(self, counts: States) -> States:
-        """These states, each with the quiet species of the next scout in turn."""
-        turn = np.arange(counts[..., 0].size).reshape(counts.shape[:-1]) % len(self.counts)
-        return np.where(self.quiet, self.counts[turn], counts)
-
-
-def scout(
-    moves: Moves,
-    visited: Float[np.ndarray, "visits species"],
-    watched: Bool[np.ndarray, " species"],
-    propensities: Callable[[States], Float[np.ndarray, "states moves"]],
-) -> Scouts:
-    """Search for routes of any depth through the quiet species, such as the states of a gene.
-
-    A state is followed only if it gives some quiet species a count that it has not had yet, so
-    the search takes time in proportion to the depth, where a random walk would take exponentially
-    long. The `watched` species are left to the levels.
-    """
-    low, high = np.quantile(visited, [0.02, 0.98], axis=0, method="nearest")
-    quiet = moves.counted & (high - low <= _QUIET_RANGE) & ~watched
-    usual = visited[np.all(~quiet | ((visited >= low) & (visited <= high)), axis=1)]
-    usual = usual if len(usual) else visited
-    (species,) = np.nonzero(quiet)
-    seen = {(i, n) for i in species for n in np.arange(low[i], high[i] + 1)}
-    found = list(usual[np.linspace(0, len(usual) - 1, 16).astype(int)])
-    parents = [-1] * len(found)
-    for parent, state in enumerate(found):
-        for after in state + moves.change[moves.enabled(state)]:
-            new = {(i, after[i]) for i in species if after[i] <= high[i] + _FURTHEST_COUNT} - seen
-            if new and len(found) < _MOST_SCOUTS:
-                seen |= new
-                found.append(after)
-                parents.append(parent)
-
-    fastest = propensities(usual[:: 1 + len(usual) // 2048]).max(axis=0)
-    awake = propensities(np.array(found)) > _WAKING * fastest
-    route: set[int] = set()
-    for step in awake.argmax(axis=0)[awake.any(axis=0)]:
-        while parents[step] >= 0:
-            route.add(step)
-            step = parents[step]
-    if not route:
-        return Scouts(quiet, usual[:0])
-    # Steered paths leave the usual states early, and the guide must not lose sight of them.
-    return Scouts(quiet, np.unique(np.vstack([usual, np.array(found)[[*route]]]) * quiet, axis=0))

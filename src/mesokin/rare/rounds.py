@@ -11,20 +11,22 @@ from mesokin.errors import UnreliableError
 from mesokin.rare.fit import fit_value
 from mesokin.rare.guide import EVENNESS, STAGES
 from mesokin.rare.pilots import Pilots, Round
-from mesokin.rare.probes import Scouts, Visits, scout
-from mesokin.rare.survey import survey
+from mesokin.rare.probes import Visits
+from mesokin.rare.scouts import Scouts, scout
+from mesokin.rare.survey import marks_for, survey
 from mesokin.rare.target import FAR
 from mesokin.rare.terrain import Terrain
 from mesokin.rare.value import FittedGuide, Ladder, Value
 
-_ROUNDS, _MOST_ROUNDS = 3, 6
+_FITS, _MOST_FITS = 3, 5
+# The variance of a path, over p², at which a guide is good enough.
+_GOOD = 2.0
 _STEEPEST = 4.0
 # A fit that disagrees with the pilots is tried again with a steeper last curve, then a softer one.
 _BOOSTS = np.array([1.0, 2.0, 0.5])
 _AGREEMENT = 1.5
 # log p, until a pilot has met the event.
 _FIRST_GUESS = -15.0
-_PILOT_EVENNESS = 0.2
 
 
 def fitted_guide(pilots: Pilots, terrains: list[Terrain], start: np.ndarray) -> FittedGuide:
@@ -34,8 +36,9 @@ def fitted_guide(pilots: Pilots, terrains: list[Terrain], start: np.ndarray) -> 
     guide = FittedGuide(1.0, 0.0, 0.0, flat, np.zeros(len(flat)))
     trial = pilots.run(guide, None)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(pilots.experiment.problem.key)))
-    fits = [_fit_clause(pilots, guide, terrain, start, trial, rng) for terrain in terrains]
-    values, forecasts, rounds = zip(*fits, strict=True)
+    found = [_fit_clause(pilots, guide, terrain, start, trial, rng) for terrain in terrains]
+    fits, rounds = zip(*found, strict=True)
+    values, forecasts, _ = zip(*fits, strict=True)
     if max(last.log_estimate for last in rounds) == -np.inf:
         raise UnreliableError(
             "no path met the event, even when steered towards it: it may be impossible, or the "
@@ -59,45 +62,56 @@ def _fit_clause(
     guide: FittedGuide,
     terrain: Terrain,
     start: np.ndarray,
-    last: Round,
+    trial: Round,
     rng: np.random.Generator,
-) -> tuple[Value, float, Round]:
-    """Run a pilot and fit to its states, in turns. The first has no guide, and only spreads out."""
+) -> tuple[_Fit, Round]:
+    """The fit that did best in a pilot, and that pilot. The first has no guide, and spreads out."""
     only = np.where(np.arange(len(guide.values)) == terrain.clause, 0.0, np.inf)
-    guide = dataclasses.replace(guide, ignored=only)
-    level, scouts, distance, pool = max(float(terrain.levels(start)), 1.0), None, 1.0, []
-    fit, best = _Fit(guide.values[terrain.clause], 0.0, 1.0), -np.inf
-    for number in range(1, _MOST_ROUNDS + 1):
-        last = pilots.run(guide, last)
-        best = max(best, last.log_estimate)
-        # Earlier pilots went elsewhere, and help only while the latest has not met the event.
-        pool = [last] if last.log_estimate > -np.inf else [*pool, last]
-        visits = _visits(terrain, start, pool)
-        if scouts is None:
-            scouts = _scouts(terrain, visits, last)
-            distance = min(_usual_level(terrain, last), level)
+    last = pilots.run(dataclasses.replace(guide, ignored=only), trial, spread=True)
+    pool, level = [last], max(float(terrain.levels(start)), 1.0)
+    visits = _visits(terrain, start, pool)
+    scouts, distance = _scouts(terrain, visits, last), min(_usual_level(terrain, last), level)
+    marks, bends = marks_for(terrain, visits, scouts, bends=False), False
+    fits, rounds = [_Fit(guide.values[terrain.clause], 0.0, 1.0)], [last]
+    for number in range(1, _MOST_FITS + 1):
+        fit, best = fits[-1], rounds[_best(rounds)].log_estimate
         ladder = Ladder.spanning(visits.levels[visits.levels < FAR].max(initial=level), level)
+        stages, frame = survey(terrain, visits, last.assigned, scouts, marks, ladder, rng)
         # Until a path has met the event, it is safer to take it for rarer than it seems.
         surprise = -(best if best > -np.inf else 1.5 * min(fit.forecast, _FIRST_GUESS))
-
         tried = []
         for boost in fit.boost * _BOOSTS:
-            stages, frame = survey(terrain, visits, last.assigned, scouts, ladder, rng)
             curve = _last_curve(ladder, boost * max(surprise, 3.0), distance)
             value = fit_value(stages, ladder, frame, curve)
             tried.append(_Fit(value, _forecast(value, terrain, start), boost))
             if number == 1 or best == -np.inf or _agrees(tried[-1].forecast, best):
                 break
-        closest = tried[np.argmin([abs(x.forecast - best) for x in tried])]
-        # A guide that its own pilot has borne out gives way only to one that agrees as well.
-        proven = number > 1 and _agrees(fit.forecast, last.log_estimate)
-        if not proven or _agrees(closest.forecast, best):
-            fit = closest
-        if proven and number >= _ROUNDS:
+        fit = min(tried, key=lambda x: abs(x.forecast - best))
+        values = tuple(fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True))
+        last = pilots.run(FittedGuide(EVENNESS, 0.0, 0.0, values, only), last)
+        fits, rounds = [*fits, fit], [*rounds, last]
+        variance = rounds[_best(rounds)].variance
+        if number >= _FITS and variance < _GOOD:
             break
-        values = (fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True))
-        guide = dataclasses.replace(guide, values=tuple(values), evenness=_PILOT_EVENNESS)
-    return fit.value, fit.forecast, last
+        # Earlier pilots went elsewhere, and help only while the latest has not met the event.
+        pool = [last] if last.log_estimate > -np.inf else [*pool, last]
+        visits = _visits(terrain, start, pool)
+        # Bends cost time and can make a fit less steady, so they wait for planes to do poorly.
+        if number > 1 and variance > _GOOD and not bends:
+            marks, bends = marks_for(terrain, visits, scouts, bends=True), True
+    chosen = 1 + _best(rounds[1:])
+    return fits[chosen], rounds[chosen]
+
+
+def _best(rounds: list[Round]) -> int:
+    """The place of the pilot with the least variance, the latest among equals.
+
+    A guide that misses a route has a small variance too, but a low estimate gives it away.
+    """
+    # One lucky path proves little, yet an unbiased estimate is rarely hundreds of times too high.
+    least = max(x.log_estimate + 3 * np.log(max(1 - x.error, 0.1)) for x in rounds)
+    whole = [i for i, x in enumerate(rounds) if x.log_estimate + 3 * x.error >= least]
+    return min(reversed(whole), key=lambda i: rounds[i].variance)
 
 
 def _agrees(forecast: float, log_estimate: float) -> bool:
@@ -133,11 +147,12 @@ def _visits(terrain: Terrain, start: np.ndarray, rounds: list[Round]) -> Visits:
 def _scouts(terrain: Terrain, visits: Visits, pilot: Round) -> Scouts:
     structure = terrain.kinetics.structure
     read = structure.reads([bound.gap for bound in terrain.target.clauses[terrain.clause]])
-    watched = np.array([name in read for name in structure.species])
+    in_laws = structure.reads([structure.rates[j] for j in structure.varying])
+    watched, regulators = (np.isin(structure.species, [*names]) for names in (read, in_laws))
     propensities = functools.partial(
         terrain.propensities, t=terrain.t_max / 2, assigned=pilot.assigned[STAGES // 2]
     )
-    return scout(terrain.moves, visits.counts, watched, propensities)
+    return scout(terrain.moves, visits.counts, watched, regulators, propensities)
 
 
 def _forecast(value: Value, terrain: Terrain, start: np.ndarray) -> float:

@@ -1,17 +1,23 @@
 """From the trail of a pilot to the sampled equations that the fit solves."""
 
+import itertools
+
 import numpy as np
 from jaxtyping import Float
 
 from mesokin.rare.fit import Frame, Stage
 from mesokin.rare.guide import KNOTS
-from mesokin.rare.probes import PER_NODE, Scouts, Visits, representatives, walked
+from mesokin.rare.probes import PER_NODE, Visits, representatives, walked
+from mesokin.rare.scouts import Scouts
 from mesokin.rare.target import FAR
 from mesokin.rare.terrain import Terrain
 from mesokin.rare.value import Ladder, Marks
 
 # The weight of a node that no path was near, against that of the busiest.
 _LEAST_WEIGHT = 0.02
+# A species gets this many marks if its standard deviation at a level is wide.
+_PIECES, _WIDE = 4, 1.5
+_MOST_BENT = 3
 
 
 def survey(
@@ -19,12 +25,13 @@ def survey(
     visits: Visits,
     assigned: Float[np.ndarray, "stages assigned"],
     scouts: Scouts,
+    marks: Marks,
     ladder: Ladder,
     rng: np.random.Generator,
 ) -> tuple[list[Stage], Frame]:
     """The sampled equations of each stage, and the coordinates that they are written in."""
     trend = _trend(terrain, visits)
-    frame = _frame(terrain, visits, trend, scouts.marks)
+    frame = _frame(terrain, visits, trend, marks)
     visited, busy = representatives(visits, ladder, trend, rng)
     kinds = [visited, walked(terrain.moves, visited, rng)]
     kinds += [scouts.planted(visited)] if len(scouts.counts) else []
@@ -66,3 +73,23 @@ def _frame(terrain: Terrain, visits: Visits, trend: Float[np.ndarray, " species"
     (species,) = np.nonzero(free & terrain.moves.counted)
     rest = rest[:, species]
     return Frame(species, rest.mean(axis=0), trend[species], np.maximum(rest.std(axis=0), 1.0), marks)
+
+
+def marks_for(terrain: Terrain, visits: Visits, scouts: Scouts, bends: bool) -> Marks:
+    """Marks along what the scouts climb and, with `bends`, along what varies most at a level.
+
+    Where h is the sum of two chances, such as that of a dash now and that of a fresh try later,
+    its logarithm bends sharply. A plane would miss one of them, and give its paths huge weights.
+    """
+    directions, edges = np.vstack([np.eye(len(scouts.species)), scouts.progress]), {}
+    for i, column in enumerate(directions @ scouts.counts.T):
+        if len(column) and (depth := np.ptp(column)) >= _PIECES:
+            edges[i] = np.linspace(column.min(), column.max(), min(round(depth), 3 * _PIECES) + 1)
+    spread = np.std(visits.counts - visits.levels[:, None] * _trend(terrain, visits), axis=0)
+    for i in np.argsort(-spread)[: _MOST_BENT * bends]:
+        if spread[i] >= _WIDE and terrain.moves.counted[i]:
+            low, high = np.quantile(visits.counts[:, i], [0.01, 0.999])
+            edges.setdefault(i, np.linspace(low, max(high, low + 1), _PIECES + 1))
+    rows = [(i, *pair) for i, along in edges.items() for pair in itertools.pairwise(along)]
+    which, low, high = np.reshape(rows, (-1, 3)).T
+    return Marks(directions[which.astype(int)], low, high)

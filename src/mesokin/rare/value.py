@@ -64,13 +64,15 @@ class Ladder(NamedTuple):
 
 
 class Marks(NamedTuple):
-    """Counts of single species, at each of which the log-odds may take a step of their own."""
+    """Ranges of a count, or of a weighted sum of counts, across each of which the log-odds may bend."""
 
-    species: Float[Any, "marks species"]
-    counts: Float[Any, " marks"]
+    weights: Float[Any, "marks species"]
+    low: Float[Any, " marks"]
+    high: Float[Any, " marks"]
 
     def passed(self, counts: Float[Any, "*states species"]) -> Float[Any, "*states marks"]:
-        return 1.0 * (counts @ self.species.T >= self.counts)
+        """How much of each range lies below the count."""
+        return ((counts @ self.weights.T - self.low) / (self.high - self.low)).clip(0.0, 1.0)
 
 
 class Value(NamedTuple):
@@ -91,7 +93,7 @@ class Value(NamedTuple):
     @classmethod
     def flat(cls, ladder: Ladder, species: int) -> "Value":
         shapes = ((RUNGS,), (PLANES, species + 2), (PLANES, 0))
-        marks = Marks(np.zeros((0, species)), np.zeros(0))
+        marks = Marks(np.zeros((0, species)), np.zeros(0), np.ones(0))
         return cls(ladder, marks, *(np.zeros((STAGES + 1, *shape)) for shape in shapes))
 
     def between(self, first: Int[Array, ""], second: Int[Array, ""]) -> "Value":
@@ -114,7 +116,7 @@ class Value(NamedTuple):
         slopes, by_level, constant = self.planes[:, :-2], self.planes[:, -2], self.planes[:, -1]
         change = np.pad(change, ((0, 0), (1, 0)))
         now, moved = slopes @ counts, (slopes @ change + constant[:, None])[..., None]
-        if len(self.marks.counts):
+        if len(self.marks.low):
             passed = self.marks.passed(counts.T + change.T[:, None])
             moved += jnp.einsum("pk,mlk->pml", self.steps, passed)
         total = below + (position - node) * (above - below)
@@ -135,7 +137,7 @@ class FittedGuide(Guide):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.values), self.values[0].marks.species.shape[1]
+        return len(self.values), self.values[0].marks.weights.shape[1]
 
     def factors(self, now: Situation) -> Matrix:
         knots, change = (now.stage, now.stage + 1), now.structure.stoichiometry
