@@ -4,6 +4,9 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from scipy import stats
+
 import mesokin as mk
 
 REFERENCE = Path(__file__).parents[1] / "tests" / "reference" / "rare-events.json"
@@ -66,7 +69,20 @@ def hard() -> dict[str, Case]:
         "both": Case(two, "A <= 0 and B > 18", 5.0),
         "either": Case(two, "A >= 36 or B >= 31", 5.0),
         "product": Case(two, "A * B >= 550", 5.0),
-        "far": Case(parse("0 -> X, 3000; X -> 0, 0.2"), "X >= 3050", 1.0),
+    }
+
+
+def far() -> dict[str, Case]:
+    """Thresholds hundreds to thousands of counts away. The method was developed on these too."""
+    parse, poisson, made = mk.Network.parse, stats.poisson.sf, 2000 * (2 + np.expm1(-4) / 2)
+    epidemic = parse("S + I -> 2 I, 0.003; I -> 0, 1; S = 1000; I = 20")
+    grown = stats.nbinom.sf(2994, 5, np.exp(-4.5))
+    return {
+        "births": Case(parse("0 -> X, 2000"), "X >= 3000", 1.0, poisson(2999, 2000)),
+        "conversion": Case(parse("0 -> A, 2000; A -> B, 2"), "B >= 3300", 2.0, poisson(3299, made)),
+        "growth": Case(parse("X -> 2 X, 1; X = 5"), "X >= 3000", 4.5, grown),
+        "extinction": Case(parse("X -> 0, 1; X = 3000"), "X <= 0", 5.0, (1 - np.exp(-5)) ** 3000),
+        "epidemic_peak": Case(epidemic, "I >= 430", 20.0),
     }
 
 

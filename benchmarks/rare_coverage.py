@@ -1,8 +1,9 @@
 """How accurate steered sampling is with no settings, and how often its intervals cover the truth.
 
 python benchmarks/rare_coverage.py reference --seeds 16
-python benchmarks/rare_coverage.py hard
-python benchmarks/rare_coverage.py fresh
+python benchmarks/rare_coverage.py hard --seeds 8
+python benchmarks/rare_coverage.py far --seeds 8
+python benchmarks/rare_coverage.py fresh --seeds 8
 """
 
 import argparse
@@ -18,7 +19,7 @@ import rare_cases
 from rare_cases import Case
 from reporting import describe_machine, markdown_table
 
-SUITES = {"reference": rare_cases.reference, "hard": rare_cases.hard, "fresh": rare_cases.fresh}
+SUITES = ("reference", "hard", "far", "fresh")
 HEADER = ("case", "p", "median error", "worst error", "covered", "refused", "CPU s")
 
 
@@ -27,6 +28,7 @@ class Run(NamedTuple):
 
     ratio: float
     covered: bool
+    stderr: float
     seconds: float
 
 
@@ -35,13 +37,14 @@ def run(case: Case, truth: float, seed: int, budget: float) -> Run:
     try:
         found = case.solve(key=jax.random.key(seed), method=mk.Steered(), rtol=0, budget=budget)
     except mk.UnreliableError:
-        return Run(np.inf, False, time.process_time() - started)
+        return Run(np.inf, False, np.nan, time.process_time() - started)
     covered = bool(found.interval[0] <= truth <= found.interval[1])
-    return Run(float(found.probability) / truth, covered, time.process_time() - started)
+    ratio, stderr = float(found.probability) / truth, float(found.stderr) / truth
+    return Run(ratio, covered, stderr, time.process_time() - started)
 
 
 def row(name: str, probability: str, runs: list[Run]) -> list[str]:
-    ratios, covered, seconds = np.array(runs).T
+    ratios, covered, _, seconds = np.array(runs).T
     errors, refused = np.abs(ratios - 1), np.isinf(ratios)
     return [
         name,
@@ -61,7 +64,9 @@ def main() -> None:
     parser.add_argument("--budget", type=float, default=4e6)
     parser.add_argument("--cases", nargs="*")
     options = parser.parse_args()
-    cases = {k: v for k, v in SUITES[options.suite]().items() if k in (options.cases or [k])}
+    cases = {
+        k: v for k, v in getattr(rare_cases, options.suite)().items() if k in (options.cases or [k])
+    }
     truths = {name: case.truth() for name, case in cases.items()}
     runs: dict[str, list[Run]] = {name: [] for name in cases}
     for seed in range(options.seeds):

@@ -45,7 +45,10 @@ class Frame(NamedTuple):
     def value(self, ladder: Ladder, curves: np.ndarray, slopes: np.ndarray) -> Value:
         """The value with these slopes along the coordinates."""
         slopes, steps = np.split(slopes, [len(self.species)], axis=-1)
-        planes, slopes = np.zeros((*slopes.shape[:-1], self.marks.weights.shape[1] + 2)), slopes / self.spread
+        planes, slopes = (
+            np.zeros((*slopes.shape[:-1], self.marks.weights.shape[1] + 2)),
+            slopes / self.spread,
+        )
         planes[..., self.species] = slopes
         planes[..., -2], planes[..., -1] = -slopes @ self.trend, -slopes @ self.centre
         return Value(ladder, self.marks, curves, planes, steps)

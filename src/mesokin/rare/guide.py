@@ -35,10 +35,9 @@ class Guide(Sampler):
 
     title: ClassVar[str] = "steered sampling"
 
-    @property
     @abc.abstractmethod
-    def shape(self) -> tuple[int, int]:
-        """The numbers of clauses and of species that it is for."""
+    def suits(self, clauses: int, species: int) -> bool:
+        """Whether it has the shape for such an event and network."""
 
     @abc.abstractmethod
     def log_chance(

@@ -5,9 +5,8 @@ the end λ is the pull of a penalty on what the clause still misses. The penalty
 the path is that of the rate equations, and stiffens until the path arrives.
 """
 
-import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +19,6 @@ from mesokin.rare.terrain import Terrain, in_chunks
 Vector = Float[np.ndarray, " species"]
 Course = Float[np.ndarray, "times species"]
 
-# A path whose action is this much above the least has a negligible share of the probability.
-NEGLIGIBLE = 7.0
-_END_TIMES = 1 - np.linspace(1, 0, 13)[1:] ** 2
 _MOST_NODES = 1024
 _MOST_SOLVES = 40
 _STIFFENING, _LEAST_STIFFENING = 8.0, 1.2
@@ -30,11 +26,16 @@ _ARRIVED = 0.1
 
 
 class Instanton(NamedTuple):
-    """A path, whose probability is about exp(−action)."""
+    """A path, whose probability is about exp(−action).
 
-    ts: Float[np.ndarray, " times"]
-    at: Callable[[np.ndarray], tuple[Course, Course]]
+    Attributes:
+        at: Its counts and tilts at any times. It is None if the path was not found, and the action
+            is then a lower bound.
+    """
+
+    end: float
     action: float
+    at: Callable[[np.ndarray], tuple[Course, Course]] | None
 
 
 class Flow(NamedTuple):
@@ -79,52 +80,24 @@ def _rates_and_slopes(kinetics: Kinetics, counts: Array, ts: Array) -> tuple[Arr
     return jax.vmap(rates)(counts, ts), jax.vmap(jax.jacfwd(rates))(counts, ts)
 
 
-def instantons(terrain: Terrain, start: Vector) -> list[Instanton]:
-    """The paths that matter among those that arrive at a range of times, the likeliest first.
-
-    The list is empty if the path for a time that might matter could not be found.
-    """
+def usual_course(terrain: Terrain, start: Vector) -> Any:
+    """SciPy's solution of the rate equations. It needs no compiling, and its steps make a mesh."""
     from scipy.integrate import solve_ivp
-    from scipy.optimize import minimize_scalar
 
     def drift(t: float, counts: Vector) -> Vector:
         return flow(terrain, np.array([t]), counts[None], 0 * counts[None]).drift[0]
 
-    found: dict[float, Instanton | float] = {}
-
-    def action(end: float) -> float:
-        least = min((x.action for x in found.values() if isinstance(x, Instanton)), default=np.inf)
-        path = found[end] = _arriving(terrain, usual.t, usual.sol, end, least + NEGLIGIBLE)
-        return path.action if isinstance(path, Instanton) else path
-
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        span = (0.0, terrain.t_max)
-        usual = solve_ivp(drift, span, start, "LSODA", dense_output=True, rtol=1e-4, atol=1e-2)
-        if not usual.success:
-            return []
-        closest = usual.t[1:][np.argmin(terrain.levels(usual.y.T[1:]))]
-        ends = np.unique([closest, *terrain.t_max * _END_TIMES])
-        actions = {end: action(end) for end in sorted(ends, key=lambda end: abs(end - closest))}
-        best = int(np.argmin([actions[end] for end in ends]))
-        if best < len(ends) - 1:
-            bounds = (ends[best - 1] if best else 0.0, ends[best + 1])
-            minimize_scalar(action, bounds=bounds, options={"xatol": 0.01 * ends[best]})
-    paths = sorted((x for x in found.values() if isinstance(x, Instanton)), key=lambda x: x.action)
-    limit = paths[0].action + NEGLIGIBLE if paths else np.inf
-    if any(not isinstance(x, Instanton) and x < limit for x in found.values()):
-        return []
-    return [path for path in paths if path.action < limit]
+    span = (0.0, terrain.t_max)
+    return solve_ivp(drift, span, start, "LSODA", dense_output=True, rtol=1e-4, atol=1e-2)
 
 
-def _arriving(
-    terrain: Terrain, steps: np.ndarray, usual: Callable, end: float, hopeless: float
-) -> Instanton | float:
-    """The path that arrives at `end` or, failing that, a lower bound on its action."""
+def arriving(terrain: Terrain, usual: Any, end: float, hopeless: float) -> Instanton:
+    """The path that arrives at `end`, unless its action turns out to be above `hopeless`."""
     from scipy.integrate import simpson, solve_bvp
 
-    early = steps[steps < end / 16]
+    early = usual.t[usual.t < end / 16]
     mesh = np.union1d(early[:: 1 + len(early) // 16] / end, np.linspace(0, 1, 17))
-    counts = usual(mesh * end).T
+    counts = usual.sol(mesh * end).T
     start, scale = counts[0], np.sqrt(counts.max(axis=0) + 1)
     # In these units counts and tilts both move by about 1 for each standard deviation.
     state = np.hstack([counts / scale, 0 * counts]).T
@@ -159,8 +132,8 @@ def _arriving(
         if cost > hopeless:
             break
         if missing < _ARRIVED:
-            return Instanton(mesh * end, lambda ts, f=solved.sol: parts(f(ts / end)), float(cost))
-    return float(cost)
+            return Instanton(end, float(cost), lambda ts, f=solved.sol: parts(f(ts / end)))
+    return Instanton(end, float(cost), None)
 
 
 def _penalty(terrain: Terrain, counts: Vector) -> tuple[float, Vector]:

@@ -94,7 +94,9 @@ def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally
         assert lanes.mode is not None
         trail = Trail(lanes.counts, lanes.mode.triggers.parameters.array, lanes.memory.weight.log)
         if guide is not None:
-            lanes = _resampled(guide, experiment.target, model, lanes, k + 1, knots[k + 1], batch.size)
+            lanes = _resampled(
+                guide, experiment.target, model, lanes, k + 1, knots[k + 1], batch.size
+            )
         return (lanes, bank), trail
 
     gradient = jnp.zeros(len(scores.flat(model)) if scored else 0)

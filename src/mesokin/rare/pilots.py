@@ -56,7 +56,7 @@ class Pilots:
         """
         paths = _TRIAL_PATHS
         if last is not None:
-            share = _ROUND_SHARE * self.budget / guide.shape[0]
+            share = _ROUND_SHARE * self.budget / len(self.experiment.target.clauses)
             paths = int(np.clip(share / (last.firings_per_path + 1), _FEWEST_PATHS, _MOST_PATHS))
         count = -(-paths // LANES)
         runs = 1 if spread else min(-(-_REPLICAS // count), paths // _TRIAL_PATHS)
@@ -92,3 +92,14 @@ class Pilots:
             float(relative * replicas * size),
             float(tally.firings.sum()) / (replicas * size),
         )
+
+
+def best_of(rounds: list[Round]) -> int:
+    """The place of the pilot with the least variance, the latest among equals.
+
+    A guide that misses a route has a small variance too, but a low estimate gives it away.
+    """
+    # One lucky path proves little, yet an unbiased estimate is rarely hundreds of times too high.
+    least = max(x.log_estimate + 3 * np.log(max(1 - x.error, 0.1)) for x in rounds)
+    whole = [i for i, x in enumerate(rounds) if x.log_estimate + 3 * x.error >= least]
+    return min(reversed(whole), key=lambda i: rounds[i].variance)

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from mesokin.errors import UnreliableError
 from mesokin.rare.fit import fit_value
 from mesokin.rare.guide import EVENNESS, STAGES
-from mesokin.rare.pilots import Pilots, Round
+from mesokin.rare.pilots import Pilots, Round, best_of
 from mesokin.rare.probes import Visits
 from mesokin.rare.scouts import Scouts, scout
 from mesokin.rare.survey import marks_for, survey
@@ -29,8 +28,10 @@ _AGREEMENT = 1.5
 _FIRST_GUESS = -15.0
 
 
-def fitted_guide(pilots: Pilots, terrains: list[Terrain], start: np.ndarray) -> FittedGuide:
-    """A guide that is fitted clause by clause."""
+def fitted_guide(
+    pilots: Pilots, terrains: list[Terrain], start: np.ndarray
+) -> tuple[FittedGuide, Round]:
+    """A guide that is fitted clause by clause, and the pilot of the likeliest clause."""
     levels = [float(terrain.levels(start)) for terrain in terrains]
     flat = tuple(Value.flat(Ladder.spanning(1.5 * x + 8, x), len(start)) for x in levels)
     guide = FittedGuide(1.0, 0.0, 0.0, flat, np.zeros(len(flat)))
@@ -39,14 +40,10 @@ def fitted_guide(pilots: Pilots, terrains: list[Terrain], start: np.ndarray) -> 
     found = [_fit_clause(pilots, guide, terrain, start, trial, rng) for terrain in terrains]
     fits, rounds = zip(*found, strict=True)
     values, forecasts, _ = zip(*fits, strict=True)
-    if max(last.log_estimate for last in rounds) == -np.inf:
-        raise UnreliableError(
-            "no path met the event, even when steered towards it: it may be impossible, or the "
-            "budget too small"
-        )
     firings = max(last.firings_per_path for last in rounds)
     forecast = min(np.logaddexp.reduce(forecasts), 0.0)
-    return FittedGuide(EVENNESS, forecast, firings, values, guide.ignored)
+    guide = FittedGuide(EVENNESS, forecast, firings, values, guide.ignored)
+    return guide, max(rounds, key=lambda last: last.log_estimate)
 
 
 class _Fit(NamedTuple):
@@ -74,7 +71,7 @@ def _fit_clause(
     marks, bends = marks_for(terrain, visits, scouts, bends=False), False
     fits, rounds = [_Fit(guide.values[terrain.clause], 0.0, 1.0)], [last]
     for number in range(1, _MOST_FITS + 1):
-        fit, best = fits[-1], rounds[_best(rounds)].log_estimate
+        fit, best = fits[-1], rounds[best_of(rounds)].log_estimate
         ladder = Ladder.spanning(visits.levels[visits.levels < FAR].max(initial=level), level)
         stages, frame = survey(terrain, visits, last.assigned, scouts, marks, ladder, rng)
         # Until a path has met the event, it is safer to take it for rarer than it seems.
@@ -87,10 +84,12 @@ def _fit_clause(
             if number == 1 or best == -np.inf or _agrees(tried[-1].forecast, best):
                 break
         fit = min(tried, key=lambda x: abs(x.forecast - best))
-        values = tuple(fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True))
+        values = tuple(
+            fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True)
+        )
         last = pilots.run(FittedGuide(EVENNESS, 0.0, 0.0, values, only), last)
         fits, rounds = [*fits, fit], [*rounds, last]
-        variance = rounds[_best(rounds)].variance
+        variance = rounds[best_of(rounds)].variance
         if number >= _FITS and variance < _GOOD:
             break
         # Earlier pilots went elsewhere, and help only while the latest has not met the event.
@@ -99,19 +98,8 @@ def _fit_clause(
         # Bends cost time and can make a fit less steady, so they wait for planes to do poorly.
         if number > 1 and variance > _GOOD and not bends:
             marks, bends = marks_for(terrain, visits, scouts, bends=True), True
-    chosen = 1 + _best(rounds[1:])
+    chosen = 1 + best_of(rounds[1:])
     return fits[chosen], rounds[chosen]
-
-
-def _best(rounds: list[Round]) -> int:
-    """The place of the pilot with the least variance, the latest among equals.
-
-    A guide that misses a route has a small variance too, but a low estimate gives it away.
-    """
-    # One lucky path proves little, yet an unbiased estimate is rarely hundreds of times too high.
-    least = max(x.log_estimate + 3 * np.log(max(1 - x.error, 0.1)) for x in rounds)
-    whole = [i for i, x in enumerate(rounds) if x.log_estimate + 3 * x.error >= least]
-    return min(reversed(whole), key=lambda i: rounds[i].variance)
 
 
 def _agrees(forecast: float, log_estimate: float) -> bool:

@@ -107,7 +107,7 @@ def _piloted(experiment: Experiment, event: Expr, stop: Stop) -> tuple[Guide, fl
 
 def _require_match(guide: Guide, experiment: Experiment) -> None:
     shape = (len(experiment.target.clauses), len(experiment.layout.structure.species))
-    if not isinstance(guide, Guide) or guide.shape != shape:
+    if not (isinstance(guide, Guide) and guide.suits(*shape)):
         raise ModelError("this is not a guide for this network and event: use Steered()")
 
 

@@ -69,7 +69,9 @@ def scout(
             # Two chains can advance in any order, so every state before the end is on a route.
             routes.append(found[: ends.max() + 1])
             depths = [len(_lineage(parents, i)) for i in range(ends.max() + 1)]
-            progress = np.linalg.lstsq((routes[-1] - found[0]) * searched, np.subtract(depths, 1.0))[0]
+            progress = np.linalg.lstsq(
+                (routes[-1] - found[0]) * searched, np.subtract(depths, 1.0)
+            )[0]
     steps = np.concatenate(routes)
     species = quiet | (searched & np.any((steps < low) | (steps > high), axis=0))
     if not len(steps):

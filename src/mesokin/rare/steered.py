@@ -1,25 +1,23 @@
 """Steered sampling, and the choice of its guide."""
 
-import dataclasses
-
 import equinox as eqx
 import jax
 import numpy as np
 
+from mesokin.errors import UnreliableError
 from mesokin.master.moves import Moves
 from mesokin.network.kinetics import Kinetics
-from mesokin.rare.guide import EVENNESS, Guide
-from mesokin.rare.instanton import instantons
+from mesokin.rare.arrivals import tilted_guide
+from mesokin.rare.guide import Guide
 from mesokin.rare.paths import Experiment
-from mesokin.rare.pilots import Pilots
+from mesokin.rare.pilots import Pilots, best_of
 from mesokin.rare.rounds import fitted_guide
 from mesokin.rare.terrain import Terrain
-from mesokin.rare.tilt import TiltedGuide, serves, tilt_along
 
-# From this level on, a count can drift further in a stage than a fitted value can follow.
-_MANY = 250
-# How far the log of a pilot's estimate may be from a tilted guide's forecast.
-_AGREEMENT = 2.5
+# From about this level on, a count can drift further in a stage than a fitted value can follow.
+_FAR = 250
+# A guide whose paths have less variance than this, over p², needs no rival.
+_USABLE = 10.0
 
 
 class Steered(eqx.Module):
@@ -38,25 +36,17 @@ def choose_guide(
     """A guide for concrete values, and the pilots that it took."""
     target, t_max = jax.tree.map(np.asarray, experiment.target), float(experiment.problem.ts[-1])
     terrains = [Terrain(kinetics, moves, target, c, t_max) for c in range(len(target.clauses))]
-    pilots = Pilots(experiment, budget)
-    guide = _tilted_guide(pilots, terrains, start) or fitted_guide(pilots, terrains, start)
-    return guide.on_device(), pilots
-
-
-def _tilted_guide(pilots: Pilots, terrains: list[Terrain], start: np.ndarray) -> Guide | None:
-    """A guide along the most likely paths, if the event is far and a pilot bears them out."""
-    distance = max(float(terrain.levels(start)) for terrain in terrains)
-    if distance < _MANY or len(terrains[0].kinetics.structure.events) > 1:
-        return None
-    found = []
-    for terrain in terrains:
-        paths = instantons(terrain, start)
-        if not (paths and all(serves(terrain, paths[0], other) for other in paths[1:])):
-            return None
-        found.append(tilt_along(terrain, paths[0]))
-    tilts, forecasts = zip(*found, strict=True)
-    guide = TiltedGuide(EVENNESS, np.logaddexp.reduce(forecasts), 0.0, tilts, distance)
-    last = pilots.run(guide, pilots.run(guide, None))
-    if not abs(last.log_estimate - guide.forecast) < _AGREEMENT:
-        return None
-    return dataclasses.replace(guide, firings=last.firings_per_path)
+    pilots, found = Pilots(experiment, budget), []
+    far = max(terrain.levels(start) for terrain in terrains) >= _FAR
+    for build in (tilted_guide, fitted_guide) if far else (fitted_guide, tilted_guide):
+        if (built := build(pilots, terrains, start)) and built[1].log_estimate > -np.inf:
+            found.append(built)
+            if built[1].variance < _USABLE:
+                break
+    if not found:
+        raise UnreliableError(
+            "no path met the event, even when steered towards it: it may be impossible, or the "
+            "budget too small"
+        )
+    guides, rounds = zip(*found, strict=True)
+    return guides[best_of([*rounds])].on_device(), pilots

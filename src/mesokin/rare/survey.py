@@ -64,7 +64,9 @@ def _trend(terrain: Terrain, visits: Visits) -> Float[np.ndarray, " species"]:
     return together * terrain.moves.counted / (offsets @ offsets + steps @ steps + 1e-300)
 
 
-def _frame(terrain: Terrain, visits: Visits, trend: Float[np.ndarray, " species"], marks: Marks) -> Frame:
+def _frame(
+    terrain: Terrain, visits: Visits, trend: Float[np.ndarray, " species"], marks: Marks
+) -> Frame:
     """Coordinates for the species that the level does not determine."""
     rest = visits.counts - visits.levels[:, None] * trend
     around = terrain.around(visits.counts[0])
@@ -72,7 +74,9 @@ def _frame(terrain: Terrain, visits: Visits, trend: Float[np.ndarray, " species"
     free = np.maximum(rest.std(axis=0), np.ptp(nearby, axis=0)) > 1e-6
     (species,) = np.nonzero(free & terrain.moves.counted)
     rest = rest[:, species]
-    return Frame(species, rest.mean(axis=0), trend[species], np.maximum(rest.std(axis=0), 1.0), marks)
+    return Frame(
+        species, rest.mean(axis=0), trend[species], np.maximum(rest.std(axis=0), 1.0), marks
+    )
 
 
 def marks_for(terrain: Terrain, visits: Visits, scouts: Scouts, bends: bool) -> Marks:

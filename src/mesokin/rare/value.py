@@ -135,9 +135,8 @@ class FittedGuide(Guide):
     values: tuple[Value, ...]
     ignored: Float[Any, " clauses"]
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.values), self.values[0].marks.weights.shape[1]
+    def suits(self, clauses: int, species: int) -> bool:
+        return (len(self.values), self.values[0].marks.weights.shape[1]) == (clauses, species)
 
     def factors(self, now: Situation) -> Matrix:
         knots, change = (now.stage, now.stage + 1), now.structure.stoichiometry
