@@ -91,7 +91,7 @@ def _search(
     """States in order of depth, and the place of the one that each came from.
 
     A state is followed only if `width` of its species have counts that they have not had together
-    yet. That takes time in proportion to a power of the depth, and a random walk exponentially long.
+    yet. The time taken then goes with a power of the depth, where a random walk's is exponential.
     """
     (species,) = np.nonzero(searched)
 

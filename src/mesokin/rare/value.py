@@ -64,7 +64,7 @@ class Ladder(NamedTuple):
 
 
 class Marks(NamedTuple):
-    """Ranges of a count, or of a weighted sum of counts, across each of which the log-odds may bend."""
+    """Ranges of a count, or of a weighted sum of counts. The log-odds may bend at their ends."""
 
     weights: Float[Any, "marks species"]
     low: Float[Any, " marks"]
