@@ -115,7 +115,7 @@ def observe(
     return posterior.part(slice(count, None)), terms.sum(), joint.part(slice(count))
 
 
-def _whitener(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def whitener(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """A generalised inverse of a triangular factor that may have zero columns."""
     dead = jnp.diag(factor) == 0
     return inverse(factor + jnp.diag(dead.astype(float))) * ~dead[:, None]
@@ -134,7 +134,7 @@ def unscented(function: Callable[[Array], tuple[Array, Array]], x: Gaussian) -> 
     images, noises = jax.vmap(function)(x.mean + jnp.vstack([jnp.zeros(size), offsets, -offsets]))
     centre, above, below = images[0], images[1 : size + 1], images[size + 1 :]
     mean = images[1:].mean(axis=0)
-    slope = (above - below).T / (2 * math.sqrt(size)) @ _whitener(factor)
+    slope = (above - below).T / (2 * math.sqrt(size)) @ whitener(factor)
     bends, shift = (above + below) / 2 - mean, centre - mean
     return Affine(mean, slope, bends.T @ bends / size + 2 * jnp.outer(shift, shift) + noises[0])
 
@@ -142,9 +142,9 @@ def unscented(function: Callable[[Array], tuple[Array, Array]], x: Gaussian) -> 
 def backward(joint: Gaussian) -> Affine:
     """The second half of `joint` as a function of the first. The mean is its value at zero."""
     size = len(joint.mean) // 2
-    whitener = _whitener(psd_factor(joint.covariance[:size, :size]))
-    explained = joint.covariance[size:, :size] @ whitener.T
-    gain = explained @ whitener
+    whiten = whitener(psd_factor(joint.covariance[:size, :size]))
+    explained = joint.covariance[size:, :size] @ whiten.T
+    gain = explained @ whiten
     noise = joint.covariance[size:, size:] - explained @ explained.T
     return Affine(joint.mean[size:] - gain @ joint.mean[:size], gain, noise)
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.filtering.data import Data
+from mesokin.filtering.measurement import Measurement
 from mesokin.network.expression import Call, Expr, evaluate, names_in
 from mesokin.network.named import Named
 from mesokin.network.network import Network
@@ -115,6 +116,10 @@ class Observation(eqx.Module):
         """The observables."""
         return tuple(channel.name for channel in self.channels)
 
+    @property
+    def measurement(self) -> Measurement:
+        return Measurement(tuple(channel.noise for channel in self.channels))
+
     def set(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> "Observation":
         """A new observation with other values of its parameters."""
         changes = {**(values or {}), **more}
@@ -210,11 +215,7 @@ def _draw_all(
                     f"sample has no value for {name}: give it in sd= or parameters=, or pass net= "
                     "if it is one of the network's"
                 )
-        signals, spreads = observation.evaluate(values, model)
-        return jnp.stack([
-            _draw(channel.noise, signals[j], spreads[j], jax.random.fold_in(key, j))
-            for j, channel in enumerate(observation.channels)
-        ])  # fmt: skip
+        return observation.measurement.draw(key, *observation.evaluate(values, model))
 
     def run(number: ArrayLike, path: Named) -> Array:
         return jax.vmap(point)(ts, path, jax.random.split(jax.random.fold_in(key, number), len(ts)))
@@ -222,19 +223,3 @@ def _draw_all(
     if paths.array.ndim == 2:
         return run(0, paths)
     return jax.vmap(run)(jnp.arange(len(paths.array)), paths)
-
-
-def _draw(noise: str, signal: Array, spread: Array, key: PRNGKeyArray) -> Array:
-    if noise == "poisson":
-        return jnp.where(signal >= 0, jax.random.poisson(key, signal), jnp.nan)
-    if noise == "binomial":
-        return jax.random.binomial(key, whole(signal), spread)
-    error = jnp.where(spread >= 0, spread, jnp.nan) * jax.random.normal(key)
-    if noise == "lognormal":
-        return jnp.where(signal > 0, signal, jnp.nan) * jnp.exp(error)
-    return signal + error
-
-
-def whole(trials: Array) -> Array:
-    """A number of trials without its rounding error, or NaN if it is not whole."""
-    return jnp.where(jnp.abs(trials - jnp.round(trials)) < 1e-6, jnp.round(trials), jnp.nan)

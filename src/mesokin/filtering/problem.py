@@ -113,9 +113,8 @@ def _column(data: Data, name: str, role: str) -> str:
     return column
 
 
-def data_faults(problem: Problem) -> list[tuple[Any, str]]:
+def data_faults(observation: Observation, data: Data, wiring: Wiring) -> list[tuple[Any, str]]:
     """Each way in which the data can be unusable: a mask of where they are, and the cause."""
-    data, wiring = problem.data, problem.wiring
     xp = jnp if is_traced(data) else np
     ts, table = xp.asarray(data.ts), xp.asarray(data.values.array)
     columns = {name: table[..., i] for i, name in enumerate(data.columns)}
@@ -129,7 +128,7 @@ def data_faults(problem: Problem) -> list[tuple[Any, str]]:
             "read_data; if they measure one state several times, pass replicates=True there"
         )
         faults.append((gaps == 0, cause))
-    for channel, column in zip(problem.observation.channels, wiring.measured, strict=True):
+    for channel, column in zip(observation.channels, wiring.measured, strict=True):
         y, name = columns[column], channel.name
         faults.append((xp.isinf(y), f"{name} is infinite"))
         if channel.noise == "lognormal":
@@ -148,10 +147,9 @@ def data_faults(problem: Problem) -> list[tuple[Any, str]]:
     return faults
 
 
-def require_usable_data(problem: Problem) -> None:
+def require_usable_data(observation: Observation, data: Data, wiring: Wiring) -> None:
     """Raise for the first fault in concrete data, and say where it is."""
-    data = problem.data
-    for mask, cause in [] if is_traced(data) else data_faults(problem):
+    for mask, cause in [] if is_traced(data) else data_faults(observation, data, wiring):
         if mask.any():
             raise ModelError(f"{locate(data, tuple(np.argwhere(mask)[0]))}, {cause}")
 

@@ -270,10 +270,10 @@ def _linearisations(plan: Plan, problem: Problem, visited: Array) -> tuple[Array
     )
 
 
-def _unless_failed(log_likelihood: Array, failed: Array, problem: Problem) -> Array:
-    """−∞ for a failure, with NaN derivatives: an optimiser would take 0 for convergence."""
-    leaves = jax.tree.leaves((problem.model, problem.observation))
-    return _mask(log_likelihood, failed.astype(float), sum(leaf.sum() for leaf in leaves))
+def unless_failed(log_likelihood: Array, failed: Array, inputs: Any) -> Array:
+    """−∞ for a failure, with NaN derivatives by `inputs`, where 0 would pass for convergence."""
+    witness = sum((leaf.sum() for leaf in jax.tree.leaves(inputs)), 0.0)
+    return _mask(log_likelihood, failed.astype(float), witness)
 
 
 @jax.custom_jvp
@@ -302,7 +302,7 @@ def assemble(
     terms = records.log_likelihood.sum(axis=1).reshape(problem.data.ts.shape[:-1])
     # Where some data are impossible, the other individuals' likelihoods still hold.
     failed = jnp.where(status == Status.IMPOSSIBLE_DATA, terms == -jnp.inf, status != Status.OK)
-    terms = _unless_failed(terms, failed, problem)
+    terms = unless_failed(terms, failed, (problem.model, problem.observation))
     states, signals = _estimates(plan, problem, courses, records.filtered, status)
     ess = None
     if isinstance(method, ParticleFilter):

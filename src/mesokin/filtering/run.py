@@ -65,6 +65,22 @@ def run_filter(
         substeps: `result.substeps` of an earlier call, a number for each gap, or `Euler(dt)`. By
             default they are chosen, which needs concrete values.
     """
+    problem = pose(model, observation, data, method, key, start, process_noise, estimate, inputs)
+    return solve(problem, method, substeps)
+
+
+def pose(
+    model: Network | StateSpace,
+    observation: Observation,
+    data: Data,
+    method: Filter,
+    key: PRNGKeyArray | None,
+    start: Start,
+    process_noise: Any,
+    estimate: Mapping[str, Any] | None,
+    inputs: Mapping[str, str] | None,
+) -> Problem:
+    """The checked arguments of `run_filter`."""
     require_float64()
     for value, kind, remedy in (
         (observation, Observation, 'Observation({"signal": "P"}, sd=1.0)'),
@@ -93,8 +109,15 @@ def run_filter(
         wiring=wire(model, observation, data, inputs),
     )
     require_suitable(problem, method)
-    require_usable_data(problem)
-    return solve(problem, method, substeps)
+    require_usable_data(problem.observation, data, problem.wiring)
+    return problem
+
+
+def substeps_for(
+    problem: Problem, method: Filter, given: int | Substeps | Euler | None
+) -> Substeps | Euler | None:
+    """The sub-steps that `solve` would take."""
+    return _substeps(_plan(problem, method), problem, given)
 
 
 def solve(problem: Problem, method: Filter, substeps: int | Substeps | Euler | None) -> Filtered:
@@ -179,7 +202,8 @@ def _status(
     problem: Problem, done: Sweep, steps: Substeps | Euler | None, coarse: ArrayLike
 ) -> Int[Array, ""]:
     terms, blocks = done.records.log_likelihood, done.courses.blocks
-    unusable = jnp.array([mask.any() for mask, _ in data_faults(problem)]).any()
+    faults = data_faults(problem.observation, problem.data, problem.wiring)
+    unusable = jnp.array([mask.any() for mask, _ in faults]).any()
     short = False
     if isinstance(steps, Euler):
         short = jnp.any(steps_needed(blocks.end - blocks.start, steps.dt) > (steps.count or 1))

@@ -3,12 +3,12 @@
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import stats
 from jaxtyping import Array, Bool, Float
 
 from mesokin.filtering.dynamics import Dynamics, FunctionDynamics, NetworkDynamics, SlowDynamics
 from mesokin.filtering.kalman import Affine, Gaussian, join, propagate, with_slope
-from mesokin.filtering.observation import Observation, whole
+from mesokin.filtering.measurement import log_term
+from mesokin.filtering.observation import Observation
 from mesokin.filtering.priors import prior_moments
 from mesokin.filtering.problem import Problem
 from mesokin.filtering.rows import Row, column_input
@@ -135,15 +135,14 @@ class System(eqx.Module):
         return self._signals(z, row.end, jnp.nan_to_num(row.covariates, nan=1.0))
 
     def _has(self, *noises: str) -> Bool[np.ndarray, " observables"]:
-        return np.array([c.noise in noises for c in self.problem.observation.channels])
+        return self.problem.observation.measurement.has(*noises)
 
     def measured(self, row: Row) -> tuple[Readings, Bool[Array, " observables"]]:
         """The data on the scale of `expected`, and which of them get the Kalman update."""
         y = jnp.where(row.present, row.measured, 1.0)
         if self.rough:
             return y, row.present
-        logged = self._has("lognormal")
-        y = jnp.where(logged, jnp.log(jnp.where(logged, y, 1.0)), y)
+        y = self.problem.observation.measurement.scaled(y)
         return y, row.present & self._has("normal", "lognormal")
 
     def expected(self, z: Point, row: Row) -> tuple[Readings, Readings]:
@@ -151,14 +150,11 @@ class System(eqx.Module):
         signal, spread = self._row_signals(z, row)
         signal = jnp.where(row.present, signal, 1.0)
         spread = jnp.where(row.present, jnp.where(spread < 0, jnp.nan, spread), 0.0)
-        logged, counts, thinned = map(self._has, ("lognormal", "poisson", "binomial"))
-        mean = jnp.where(thinned, signal * spread, signal)
-        if self.rough:
-            y = self.measured(row)[0]
-            variance = jnp.where(logged, y * spread, spread) ** 2
-            return mean, jnp.where(counts | thinned, y + 1, variance)
-        variance = jnp.where(counts | thinned, mean * (1 - spread), spread**2)
-        return jnp.where(logged, jnp.log(jnp.where(logged & (mean > 0), mean, 1.0)), mean), variance
+        if not self.rough:
+            return self.problem.observation.measurement.moments(signal, spread)
+        y, mean = self.measured(row)[0], jnp.where(self._has("binomial"), signal * spread, signal)
+        variance = jnp.where(self._has("lognormal"), y * spread, spread) ** 2
+        return mean, jnp.where(self._has("poisson", "binomial"), y + 1, variance)
 
     def log_weight(self, z: Point, row: Row) -> Float[Array, ""]:
         """The part of the data's log-density that the Kalman update leaves out."""
@@ -170,7 +166,7 @@ class System(eqx.Module):
             y, signal = jnp.where(row.present[j], row.measured[j], 1.0), signals[j]
             if channel.noise != "normal":
                 total += jnp.where(
-                    row.present[j], _log_term(channel.noise, y, signal, spreads[j]), 0
+                    row.present[j], log_term(channel.noise, y, signal, spreads[j]), 0
                 )
         return total
 
@@ -189,14 +185,3 @@ class System(eqx.Module):
         mean, slope = with_slope(values, x.mean)
         variance = jnp.sum((slope @ x.covariance) * slope, axis=1)
         return mean, jnp.where(variance < 0, 0 * variance, variance)
-
-
-def _log_term(noise: str, y: Array, signal: Array, spread: Array) -> Array:
-    if noise == "lognormal":
-        return jnp.where(signal <= 0, -jnp.inf, -jnp.log(y))
-    if noise == "poisson":
-        density = stats.poisson.logpmf(y, jnp.where(signal <= 0, 1.0, signal))
-        return jnp.where(signal <= 0, jnp.where(y == 0, 0.0, -jnp.inf), density)
-    trials = whole(signal)
-    density = stats.binom.logpmf(y, jnp.maximum(trials, y), spread)
-    return jnp.where(trials < y, -jnp.inf, density)
