@@ -32,6 +32,15 @@ from mesokin.filtering.stepping import Euler, Substeps
 from mesokin.formats.data import read_data
 from mesokin.formats.load import load, loads
 from mesokin.formats.save import dumps, save
+from mesokin.inference.case import Experiment
+from mesokin.inference.draws import Posterior
+from mesokin.inference.fit import fit
+from mesokin.inference.information import Information, fisher_information
+from mesokin.inference.likelihood import Likelihood, likelihood
+from mesokin.inference.posterior import posterior
+from mesokin.inference.result import Fit
+from mesokin.inference.statistics import Statistics
+from mesokin.inference.theories import HLNA, LNA, SSLNA, RateEquations
 from mesokin.master.equation import master_equation
 from mesokin.master.result import Distribution
 from mesokin.network.event import Event
@@ -64,7 +73,10 @@ from mesokin.simulation.trajectory import trajectory
 
 __all__ = [
     "EKF",
+    "HLNA",
+    "LNA",
     "RBPF",
+    "SSLNA",
     "SWSSA",
     "UKF",
     "WSSA",
@@ -76,11 +88,15 @@ __all__ = [
     "Euler",
     "Event",
     "Exact",
+    "Experiment",
     "Filtered",
+    "Fit",
     "GuidedWSSA",
+    "Information",
     "Input",
     "JumpFilter",
     "Langevin",
+    "Likelihood",
     "MasterEquation",
     "MesokinError",
     "MesokinWarning",
@@ -89,12 +105,15 @@ __all__ = [
     "Noise",
     "NoiseReport",
     "Observation",
+    "Posterior",
     "RareEvent",
+    "RateEquations",
     "Reaction",
     "Sensitivity",
     "Solution",
     "SolveError",
     "StateSpace",
+    "Statistics",
     "Status",
     "Steered",
     "Streamed",
@@ -105,9 +124,12 @@ __all__ = [
     "UnreliableError",
     "dumps",
     "first_passage",
+    "fisher_information",
+    "fit",
     "has_reduced_master_equation",
     "heuristic_network",
     "hlna",
+    "likelihood",
     "lna",
     "load",
     "loads",
@@ -116,6 +138,7 @@ __all__ = [
     "noise_report",
     "ode",
     "pahlajani",
+    "posterior",
     "rare_event",
     "read_data",
     "run_filter",

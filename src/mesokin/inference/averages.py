@@ -1,0 +1,93 @@
+"""Population averages: the rate equations, with measurement noise."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mesokin.filtering.data import Data
+from mesokin.filtering.rows import column_input
+from mesokin.inference.readings import Readings, Rows, Table, signals
+from mesokin.inference.term import Outcome, Setting, normal_root
+from mesokin.network.input import Input
+from mesokin.network.named import Named
+
+
+class Averages(Rows):
+    """Individuals are replicates of one solution, unless each has inputs of its own."""
+
+    def signals(self, setting: Setting) -> tuple[Table, Table, Int[Array, ""]]:
+        """The signal and the spread of each row, and the status."""
+        readings, data = self.readings, self.data
+        rows = (readings.places, readings.times, readings.covariates)
+        if not readings.wiring.inputs:
+            return self._course(setting, *rows)
+
+        def individual(ts: Array, columns: Named, *rows: Array) -> tuple[Table, Table, Array]:
+            kinds = {name: course.kind for name, course in setting.model.inputs.items()}
+            inputs: dict[str, Input] = {
+                name: column_input(ts, columns[column], kinds.get(name, "linear"))
+                for name, column in readings.wiring.inputs
+            }
+            return self._course(setting._replace(model=setting.model.set(inputs)), *rows)
+
+        if data.ts.ndim == 1:
+            return individual(data.ts, data.values, *rows)
+        rows = tuple(x.reshape(*data.ts.shape, *x.shape[1:]) for x in rows)
+        signal, spread, status = jax.lax.map(
+            lambda x: individual(*x), (data.ts, data.values, *rows)
+        )
+        return jnp.concatenate(signal), jnp.concatenate(spread), status.max()
+
+    def _course(
+        self, setting: Setting, places: Array, times: Array, covariates: Array
+    ) -> tuple[Table, Table, Int[Array, ""]]:
+        found, kinetics = self.solve(setting), setting.model.kinetics()
+
+        def row(values: Array, t: Array, covariates: Array) -> tuple[Array, Array]:
+            scope = kinetics.scope(found.values.like(values), t)
+            return signals(setting.observation, self.readings.wiring, covariates, scope)
+
+        values = jnp.atleast_2d(found.values.array)[places]
+        return *jax.vmap(row)(values, times, covariates), found.status
+
+    def densely(self) -> "Averages":
+        """The design with many more times, for drawing curves. Inputs keep their own knots."""
+        data, wiring = self.data, self.readings.wiring
+        ts = np.atleast_2d(data.ts)[: None if wiring.inputs or wiring.covariates else 1]
+        grid = np.linspace(0, np.nanmax(data.ts), 300)
+        times = np.hstack([ts, np.tile(grid, (len(ts), 1))])
+        order, columns = np.argsort(times, axis=1, kind="stable"), {}
+        for name in data.columns:
+            old = np.atleast_2d(data[name])[: len(ts)]
+            new = np.full((len(ts), len(grid)), np.nan)
+            for i, known in enumerate(~np.isnan(old + ts)):
+                if known.any() and name not in self.driven.values():
+                    new[i] = np.interp(grid, ts[i, known], old[i, known])
+            columns[name] = np.take_along_axis(np.hstack([old, new]), order, axis=1)
+        dense = Data(np.take_along_axis(times, order, axis=1), columns)
+        readings, ts = Readings.of(dense, wiring, self.settled)
+        return Averages(self.theory, ts, self.settled, readings)
+
+    def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
+        signal, spread, status = self.signals(setting)
+        terms = setting.observation.measurement.log_density(self.readings.measured, signal, spread)
+        return Outcome(terms.sum(), status)
+
+    def _moments(self, setting: Setting) -> tuple[Table, Table]:
+        return setting.observation.measurement.moments(*self.signals(setting)[:2])
+
+    def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
+        return self.readings.residuals(setting.observation, *self._moments(setting))
+
+    def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
+        measurement = setting.observation.measurement
+        return self.readings.filled(measurement.draw(key, *self.signals(setting)[:2]))
+
+    def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
+        mean, variance = self._moments(setting)
+        counted = self.readings.wanted & (variance != 0)
+        shifts, scales = normal_root(mean, jnp.where(counted, variance, 1.0))
+        # A Poisson count's variance tells nothing that its mean does not.
+        scales *= np.invert(setting.observation.measurement.has("poisson"))
+        return jnp.append(shifts * counted, scales)

@@ -1,0 +1,166 @@
+"""Snapshots of small numbers: each cell is a draw from the master equation's solution."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mesokin.filtering.data import Data
+from mesokin.filtering.measurement import matches
+from mesokin.filtering.observation import Observation
+from mesokin.inference.readings import Readings, Rows, signals
+from mesokin.inference.term import Outcome, Setting
+from mesokin.master.result import Distribution
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+
+_OUTCOMES_AT_ONCE = 256
+# For the Fisher information, the noise on each state is sampled this many times.
+_NOISE_DRAWS = 32
+# Its doublings stay just below the powers of two to which a set of states is padded.
+_LEAST_CORNER = 29
+
+
+class Tally(NamedTuple):
+    """The distinct rows of the data, and how many cells show each at each time.
+
+    Attributes:
+        times: The time of each, if an observable reads it.
+        rows: Which of them each row of the data is.
+    """
+
+    measured: Float[Array, "outcomes observables"]
+    times: Float[Array, " outcomes"]
+    covariates: Float[Array, "outcomes covariates"]
+    cells: Float[Array, "times outcomes"]
+    rows: Int[Array, " rows"]
+
+    @classmethod
+    def of(cls, readings: Readings, timed: bool) -> "Tally":
+        parts = [readings.measured, readings.times[:, None] * timed, readings.covariates]
+        table = np.nan_to_num(np.hstack(parts), nan=np.inf)
+        distinct, rows = np.unique(table, axis=0, return_inverse=True)
+        # Padded, so that other data of the same shape seldom need another compilation.
+        size = min(max(64, 2 ** (len(distinct) - 1).bit_length()), len(table))
+        distinct = np.pad(distinct, ((0, size - len(distinct)), (0, 0)), "edge")
+        distinct[np.isinf(distinct)] = np.nan
+        places, count = np.asarray(readings.places), readings.measured.shape[1]
+        cells = np.zeros((places.max() + 1, size))
+        np.add.at(cells, (places, rows), ~np.isnan(readings.measured).all(axis=1))
+        parts = (distinct[:, :count], distinct[:, count], distinct[:, count + 1 :], cells, rows)
+        return cls(*map(jnp.asarray, parts))
+
+
+class Counts(Rows):
+    """The measurement noise is summed over all states. It is `exact` if there is none."""
+
+    tally: Tally
+    exact: bool = eqx.field(static=True)
+
+    def _solved(self, setting: Setting) -> tuple[Float[Array, "times states"], Callable, Array]:
+        """The probabilities, what gives the signals and spreads of states, and the status."""
+        found: Distribution = self.solve(setting)
+        kinetics = setting.model.kinetics()
+        values = found.molecules.array / found.units.molecules.select(found.species).array
+
+        def read(t: Array, covariates: Array, states: Any = slice(None)) -> tuple[Array, Array]:
+            def one(state: Array) -> tuple[Array, Array]:
+                scope = kinetics.scope(Named(found.species, state), t)
+                return signals(setting.observation, self.readings.wiring, covariates, scope)
+
+            return jax.vmap(one)(values[states])
+
+        return jnp.atleast_2d(found.probabilities), read, found.status
+
+    def _log_chance(self, setting: Setting, p: Array, y: Array, *given: Array) -> Array:
+        """Of the row `y`, for each distribution in `p`, `given` the states' signals and spreads."""
+        if self.exact:
+            chance, shift = jnp.all(matches(y, given[0]) | jnp.isnan(y), axis=1), 0.0
+        else:
+            logs = setting.observation.measurement.log_density(y, *given)
+            shift = jnp.nan_to_num(lax.stop_gradient(logs.max()), neginf=0.0)
+            chance = jnp.exp(logs - shift)
+        total = p @ chance
+        return jnp.where(total == 0, -jnp.inf, jnp.log(jnp.where(total == 0, 1.0, total)) + shift)
+
+    def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
+        (p, read, status), tally = self._solved(setting), self.tally
+
+        @jax.checkpoint
+        def outcome(row: tuple[Array, Array, Array]) -> Float[Array, " times"]:
+            return self._log_chance(setting, p, row[0], *read(*row[1:]))
+
+        logs = lax.map(outcome, tally[:3], batch_size=_OUTCOMES_AT_ONCE).T
+        return Outcome(jnp.sum(tally.cells * jnp.where(tally.cells > 0, logs, 0.0)), status)
+
+    def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
+        p, read, _ = self._solved(setting)
+
+        def moments(row: tuple[Array, Array]) -> tuple[Array, Array]:
+            mean, variance = setting.observation.measurement.moments(*read(*row))
+            return p @ mean, p @ (variance + mean**2) - (p @ mean) ** 2
+
+        found = lax.map(moments, self.tally[1:3], batch_size=_OUTCOMES_AT_ONCE)
+        mean, variance = (x[self.tally.rows, self.readings.places] for x in found)
+        return self.readings.residuals(setting.observation, mean, variance)
+
+    def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
+        (p, read, _), readings = self._solved(setting), self.readings
+        first, second = jax.random.split(key)
+        # One search serves all times, since each one's probabilities add up to one more.
+        ladder = jnp.cumsum(p / p.sum(axis=1, keepdims=True))
+        heights = readings.places + jax.random.uniform(first, readings.places.shape)
+        states = jnp.searchsorted(ladder, heights)[:, None] % p.shape[1]
+        signal, spread = jax.vmap(read)(readings.times, readings.covariates, states)
+        drawn = setting.observation.measurement.draw(second, signal[:, 0], spread[:, 0])
+        return readings.filled(drawn + 0 * ladder[-1])
+
+    def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
+        """The score of a cell in each state, weighted by how many are expected there."""
+        (p, read, _), readings = self._solved(setting), self.readings
+        draws = 1 if self.exact else _NOISE_DRAWS
+        cells = jnp.zeros(len(p)).at[readings.places].add(readings.wanted.any(axis=1))
+        typical = jnp.argmax(
+            (readings.places == jnp.arange(len(p))[:, None]) * readings.wanted.sum(axis=1), axis=1
+        )
+
+        def at_time(moment: tuple[Array, ...]) -> Array:
+            p, cells, row, key = moment
+            given = read(readings.times[row], readings.covariates[row])
+            repeated = (jnp.tile(x, (draws, 1)) for x in lax.stop_gradient(given))
+            ys = setting.observation.measurement.draw(key, *repeated)
+            ys = jnp.where(readings.wanted[row], ys, jnp.nan)
+            logs = lax.map(
+                lambda y: self._log_chance(setting, p, y, *given), ys, batch_size=_OUTCOMES_AT_ONCE
+            )
+            weights = jnp.tile(lax.stop_gradient(p), draws) * cells / draws
+            return jnp.sqrt(weights) * jnp.where(weights < 1e-30, 0.0, logs)
+
+        return lax.map(at_time, (p, cells, typical, jax.random.split(key, len(p)))).ravel()
+
+
+def corner_of(net: Network, observation: Observation, readings: Readings) -> np.ndarray:
+    """Molecule counts that would give the largest measurements, however unlikely they are."""
+    kinetics = net.kinetics()
+
+    def mean(counts: Array) -> Array:
+        scope = kinetics.scope(counts / kinetics.molecules_per_unit, readings.times[0])
+        signal, spread = signals(observation, readings.wiring, readings.covariates[0], scope)
+        return signal * jnp.where(observation.measurement.has("binomial"), spread, 1.0)
+
+    base = kinetics.initial * kinetics.molecules_per_unit + 1
+    steps = jnp.vstack([jnp.zeros(len(base)), jnp.eye(len(base)), 2 * jnp.eye(len(base))])
+    at_base, once, twice = np.split(np.asarray(jax.vmap(mean)(base + steps)), [1, len(base) + 1])
+    slopes = once - at_base
+    linear = (slopes > 0) & np.isclose(twice - once, slopes, rtol=1e-6, atol=0)
+    largest = np.nan_to_num(readings.measured).max(axis=0)
+    counts = np.asarray(base)[:, None] + (largest - at_base) / np.where(linear, slopes, 1.0)
+    needed = np.where(linear, counts, 0.0).max(axis=1)
+    # In coarse steps, so that similar data get the same states.
+    steps = np.ceil(2 * np.log2(np.maximum(needed / _LEAST_CORNER, 1.0)))
+    return np.where(linear.any(axis=1), np.ceil(_LEAST_CORNER * 2 ** (steps / 2)), 0.0)

@@ -1,0 +1,174 @@
+"""Draws from a posterior, with their diagnostics."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from mesokin.errors import ModelError, listing
+from mesokin.inference import figures
+from mesokin.inference.case import WEIGHTS, settable
+from mesokin.inference.likelihood import Likelihood
+from mesokin.inference.samplers import Chains
+from mesokin.inference.space import Space
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.network.requirements import as_count, as_key
+from mesokin.results import plots, tables
+from mesokin.results.status import Status
+from mesokin.simulation.simulate import simulate
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_LARGEST_R_HAT = 1.05
+# A rare divergence is a step that was too long for a tail. More mean a region that was missed.
+_MOST_FAILED = 0.01
+
+
+class Posterior:
+    """Index it by name for an array of shape (chains, draws).
+
+    Attributes:
+        draws: Those arrays.
+        mean: By name, as are `sd`, the split `r_hat` and the effective sample size `ess`.
+        interval: The central 95% of the draws, as `(low, high)` by name.
+        sampler: `"NUTS"` or `"PMMH"`.
+        divergences: The divergent transitions, or the proposals that needed more sub-steps.
+        faults: What is wrong with the chains, if anything.
+    """
+
+    def __init__(self, model: Any, likelihood: Likelihood, space: Space, chains: Chains) -> None:
+        from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+
+        self._model, self._space, self._chains, self.likelihood = model, space, chains, likelihood
+        values, x = space.scalars(chains.x, np), chains.x[..., : len(space.names)]
+        self.draws = Named(space.names, values)
+        self.mean, self.sd = (self.draws.like(f(values, axis=(0, 1))) for f in (np.mean, np.std))
+        ends = np.quantile(values, [0.025, 0.975], axis=(0, 1)).T.tolist()
+        self.interval = dict(zip(space.names, map(tuple, ends), strict=True))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            self.r_hat = self.draws.like(jnp.asarray(split_gelman_rubin(x)))
+            self.ess = self.draws.like(jnp.asarray(effective_sample_size(x)))
+        self.sampler = "PMMH" if likelihood.random else "NUTS"
+        self.divergences, self.acceptance = (
+            int(chains.failed.sum()),
+            float(chains.acceptance.mean()),
+        )
+
+    def __getitem__(self, name: str) -> Array:
+        return self.draws[name]
+
+    @property
+    def faults(self) -> list[str]:
+        faults, random = [], self.likelihood.random
+        if unmixed := [name for name, r in self.r_hat.items() if not r < _LARGEST_R_HAT]:
+            remedy = "more particles, draws or warmup" if random else "more draws or warmup"
+            faults.append(f"the chains disagree on {listing(unmixed)} (see r_hat): use {remedy}")
+        if self._chains.failed.mean() > _MOST_FAILED:
+            what = (
+                "needed more sub-steps: raise substeps="
+                if random
+                else "diverged: narrow the priors"
+            )
+            faults.append(
+                f"part of the posterior may be missing, as {self.divergences} steps {what}"
+            )
+        return faults
+
+    @property
+    def converged(self) -> bool:
+        return not self.faults
+
+    @property
+    def status(self) -> Status:
+        return Status.OK if self.converged else Status.UNRELIABLE
+
+    def _some(self, key: PRNGKeyArray, n: int) -> np.ndarray:
+        x = self._chains.x.reshape(-1, self._chains.x.shape[-1])
+        return x[np.asarray(jax.random.randint(key, (as_count(n),), 0, len(x)))]
+
+    def predictive(self, *, key: PRNGKeyArray, n: int = 200) -> Any:
+        """Replicates of the data, each at a random draw: by name, arrays with a first axis of n.
+
+        For a list of experiments, a list of them.
+        """
+        first, second = jax.random.split(as_key(key))
+        x = self._some(first, n)
+        found = _replicates(self.likelihood, self._space, x, jax.random.split(second, len(x)))
+        return found if self.likelihood.listed else found[0]
+
+    def simulate(self, ts: ArrayLike, *, key: PRNGKeyArray, n: int = 200, **options: Any) -> Any:
+        """`mesokin.simulate`, with each run at a random draw."""
+        if not isinstance(self._model, Network) or self._space.weights is not None:
+            raise ModelError("simulate needs a network whose weights are fixed: use predictive")
+        first, second = jax.random.split(as_key(key))
+        values = self.draws.like(self._space.scalars(self._some(first, n)))
+        vary = {name: values[name] for name in values if name in settable(self._model)}
+        return simulate(self._model, ts, key=second, n=n, vary=vary, **options)
+
+    def to_arviz(self) -> Any:
+        """ArviZ's own form of the draws. It needs the extra `mesokin[arviz]`."""
+        import arviz
+
+        chains, draws = self._chains, dict(self.draws)
+        if self._space.weights is not None:
+            draws[WEIGHTS] = chains.x[..., len(self.draws) :]  # pyright: ignore[reportArgumentType]
+        statistics = {"lp": chains.log_density, "acceptance_rate": chains.acceptance}
+        groups = {"posterior": draws, "sample_stats": {**statistics, "diverging": chains.failed}}
+        from_dict: Any = arviz.from_dict
+        return from_dict(**groups) if arviz.__version__.startswith("0.") else from_dict(groups)
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row for each draw."""
+        import pandas as pd
+
+        chains, draws, names = self.draws.array.shape
+        index = pd.MultiIndex.from_product([range(chains), range(draws)], names=["chain", "draw"])
+        table = pd.DataFrame(self.draws.array.reshape(-1, names), index, pd.Index(self.draws.names))
+        return tables.keeping_text(table)
+
+    def summary(self) -> "pd.DataFrame":
+        """A row for each parameter."""
+        import pandas as pd
+
+        low, high = np.reshape(list(self.interval.values()), (-1, 2)).T
+        columns = {"mean": self.mean, "sd": self.sd, "low": low, "high": high}
+        columns |= {"ess": self.ess, "r_hat": self.r_hat}
+        table = {title: np.asarray(column) for title, column in columns.items()}
+        return tables.keeping_text(pd.DataFrame(table, pd.Index(self.draws.names)))
+
+    def plot(self, names: plots.Names = None) -> "Figure":
+        """Draw each parameter's histogram, chain by chain."""
+        names = plots.chosen(names, self.draws.names)
+        return figures.marginals({name: np.asarray(self[name]) for name in names})
+
+    def __repr__(self) -> str:
+        chains, draws = self._chains.failed.shape
+        title = self.likelihood.cases[0].term.title
+        return "\n".join([
+            f"Posterior by {self.sampler} on the {title}: {chains} chains of {draws:,} draws",
+            self.summary().to_string(float_format="{:.5g}".format),
+            f"95% intervals. Acceptance {self.acceptance:.2f}, {self.divergences} divergences.",
+            *(f"Warning: {fault}." for fault in self.faults),
+        ])  # fmt: skip
+
+
+@jax.jit
+def _replicates(likelihood: Likelihood, space: Space, x: Array, keys: PRNGKeyArray) -> list[dict]:
+    def one(draw: tuple[Array, PRNGKeyArray]) -> list[dict]:
+        found = likelihood.sample(space.values(draw[0]), key=draw[1])
+        pairs = zip(likelihood.cases, found if likelihood.listed else [found], strict=True)
+        return [
+            {
+                name: data[name]
+                for name in (case.observation.names if case.observation else data.values)
+            }
+            for case, data in pairs
+        ]
+
+    return lax.map(one, (jnp.asarray(x), keys))

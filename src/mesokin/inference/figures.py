@@ -1,0 +1,220 @@
+"""The figures of a fit and of a posterior."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from mesokin.filtering.data import Data
+from mesokin.inference.averages import Averages
+from mesokin.inference.case import Case
+from mesokin.inference.courses import Courses
+from mesokin.inference.likelihood import Likelihood, Values
+from mesokin.inference.statistics import Summaries
+from mesokin.results.plots import literal
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Panel = tuple[str, Callable[["Axes"], Any]]
+
+_DATA, _MODEL = "0.45", "C3"
+_MOST_TIMES, _MOST_BINS, _MOST_TRACES = 16, 50, 100
+# The model's histogram at each time is of about this many simulated cells.
+_SIMULATED = 50_000
+
+
+def _grid(panels: Sequence[Panel]) -> "Figure":
+    import matplotlib.pyplot as plt
+
+    columns = len(panels) if len(panels) <= 3 else min(4, math.ceil(len(panels) ** 0.5))
+    rows = math.ceil(len(panels) / columns)
+    width, height = (4.6, 3.4) if len(panels) <= 2 else (3.2, 2.4)
+    figure = plt.figure(figsize=(width * columns, height * rows), layout="constrained")
+    for i, (title, draw) in enumerate(panels):
+        ax = figure.add_subplot(rows, columns, i + 1)
+        draw(ax)
+        ax.set_title(literal(title), fontsize="medium")
+    if figure.axes[0].get_legend_handles_labels()[0]:
+        figure.axes[0].legend(frameon=False)
+    return figure
+
+
+def _numbered(groups: Sequence[Sequence[Panel]]) -> "Figure":
+    prefix = "experiment {}: " if len(groups) > 1 else ""
+    panels = ((i, panel) for i, group in enumerate(groups, 1) for panel in group)
+    return _grid([(prefix.format(i) + title, draw) for i, (title, draw) in panels])
+
+
+def fit(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> "Figure":
+    kinds = {Averages: _averages, Courses: _courses, Summaries: _summaries}
+    draw = (kinds.get(type(case.term), _snapshots) for case in likelihood.cases)
+    return _numbered([[*f(c, values, key)] for f, c in zip(draw, likelihood.cases, strict=True)])
+
+
+def _observed(case: Case, data: Data) -> Iterator[tuple[str, np.ndarray]]:
+    assert case.observation is not None
+    return ((name, np.asarray(data[name])) for name in case.observation.names)
+
+
+def _averages(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+    term, setting = case.term, case.setting(values)
+    assert isinstance(term, Averages)
+    smooth, ts = term.densely(), np.asarray(term.data.ts)
+    times = np.asarray(smooth.data.ts)
+    curves = np.asarray(smooth.signals(setting)[0]).reshape(*times.shape, -1)
+    signal, spread, _ = term.signals(setting)
+    sds = np.sqrt(setting.observation.measurement.moments(signal, spread)[1])
+    logged = setting.observation.measurement.has("lognormal")
+    for j, (name, y) in enumerate(_observed(case, term.data)):
+        y, sd = y.ravel(), sds[:, j]
+        errors = [y - y * np.exp(-sd), y * np.exp(sd) - y] if logged[j] else sd
+
+        def draw(ax: "Axes", y: Any = y, errors: Any = errors, curve: Any = curves[..., j]) -> None:
+            ax.errorbar(ts.ravel(), y, errors, fmt=".", color=_DATA, lw=0.8, label="data ± sd")
+            ax.plot(times.T, curve.T, color=_MODEL)[0].set_label("model")
+            ax.set_xlabel("time")
+
+        yield name, draw
+
+
+def _courses(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+    term = case.term
+    assert isinstance(term, Courses)
+    ts, copies = (
+        np.atleast_2d(term.data.ts),
+        _simulated(case, values, key, 400, term.data.ts.shape[:-1]),
+    )
+    # Cells have times of their own, so the band is of those at like times.
+    edges = np.unique(np.nanquantile(ts, np.linspace(0, 1, 2 * ts.shape[1]), method="lower"))
+    groups = np.where(np.isnan(ts), -1, np.searchsorted(edges, ts))
+    centres = [ts[groups == i].mean() for i in range(len(edges))]
+    for name, y in _observed(case, term.data):
+        drawn = np.asarray(copies[name]).reshape(-1, *ts.shape)
+        pools = (x[~np.isnan(x)] for x in (drawn[:, groups == i] for i in range(len(edges))))
+        band = np.array([np.quantile(x if x.size else np.nan, [0.025, 0.5, 0.975]) for x in pools])
+
+        def draw(ax: "Axes", y: Any = y, band: Any = band.T) -> None:
+            lines = ax.plot(
+                ts[:_MOST_TRACES].T, np.atleast_2d(y)[:_MOST_TRACES].T, ".-", c=_DATA, lw=0.4, ms=1
+            )
+            lines[0].set_label("data")
+            ax.plot(centres, band[1], color=_MODEL, label="model: median, 95% of cells")
+            ax.fill_between(centres, band[0], band[2], color=_MODEL, alpha=0.2, lw=0)
+            ax.set_xlabel("time")
+
+        yield name, draw
+
+
+def _simulated(case: Case, values: Values, key: PRNGKeyArray, cells: int, each: Any) -> Data:
+    """Copies of the data, each of which has `each` cells, with about `cells` in all."""
+    return _copies(case, values, jax.random.split(key, math.ceil(cells / np.prod(each))))
+
+
+@jax.jit
+def _copies(case: Case, values: Values, keys: PRNGKeyArray) -> Data:
+    return jax.vmap(case.term.sample, (None, 0))(case.setting(values), keys)
+
+
+def _snapshots(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+    ts = np.asarray(case.term.data.ts)
+    times = np.unique(ts[~np.isnan(ts)])
+    copies = _simulated(case, values, key, _SIMULATED, ts.size / len(times))
+    shown = times[np.unique(np.linspace(0, len(times) - 1, _MOST_TIMES).round().astype(int))]
+    for name, y in _observed(case, case.term.data):
+        for t in shown:
+            here = (ts == t) & ~np.isnan(y)
+            if here.any():
+                cells = y[here], np.asarray(copies[name])[:, here].ravel()
+                yield f"{name} at t = {t:g}", lambda ax, cells=cells: _histograms(ax, *cells)
+
+
+def _histograms(ax: "Axes", measured: np.ndarray, simulated: np.ndarray) -> None:
+    low, high = measured.min(), measured.max()
+    bins = min(_MOST_BINS, math.ceil(1.5 * len(measured) ** 0.5))
+    if np.all(measured == measured.round()):
+        width = math.ceil((high - low + 1) / bins)
+        edges = np.arange(low - 0.5, high + width, width)
+    else:
+        edges = np.histogram_bin_edges(measured, bins)
+    for cells, style in (
+        (measured, {"fill": True, "color": "0.75", "label": "data"}),
+        (simulated, {"color": _MODEL, "lw": 1.5, "label": "model", "baseline": None}),
+    ):
+        ax.stairs(np.histogram(cells, edges)[0] / len(cells) / np.diff(edges), edges, **style)
+    ax.set_ylabel("density")
+
+
+def _summaries(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+    term = case.term
+    assert isinstance(term, Summaries)
+    for label, model in term.predicted(case.setting(values))[0].items():
+
+        def draw(ax: "Axes", label: str = label, model: Any = model) -> None:
+            data, along = term.data, term.data.along(label)
+            x = 0.0 if along is None else np.asarray(along)
+            errors = np.where(np.isinf(data.errors[label]), np.nan, data.errors[label])
+            ax.errorbar(x, data[label], errors, fmt="o", color=_DATA, ms=4, label="data ± s.e.")
+            ax.plot(x, model, "_" if along is None else "-", color=_MODEL, ms=40, label="model")
+            if along is None:
+                ax.set_xticks([])
+            elif along is data.omega:
+                ax.set(xlabel="angular frequency", xscale="log", yscale="log")
+            else:
+                ax.set_xlabel("time")
+
+        yield label, draw
+
+
+def residuals(likelihood: Likelihood, found: Sequence[Mapping[str, Any]]) -> "Figure":
+    def panels(case: Case, by_name: Mapping[str, Any]) -> Iterator[Panel]:
+        data = case.term.data
+        for name, values in by_name.items():
+            along = data.ts if isinstance(data, Data) else data.along(name)
+            x, y = np.ravel(0.0 if along is None else along), np.ravel(values)
+            xlabel = "angular frequency" if name.startswith("spectrum ") else "time"
+
+            def draw(ax: "Axes", x: Any = x, y: Any = y, xlabel: str = xlabel) -> None:
+                ax.axhspan(-2, 2, color=_MODEL, alpha=0.1, lw=0)
+                ax.plot(x, y, ".", color=_DATA, ms=6 if len(x) < 500 else 1)
+                ax.set(xlabel=xlabel, ylabel="residual (sd)")
+
+            yield name, draw
+        yield "all residuals", lambda ax: _against_normal(ax, by_name)
+
+    return _numbered([[*panels(*pair)] for pair in zip(likelihood.cases, found, strict=True)])
+
+
+def _against_normal(ax: "Axes", by_name: Mapping[str, Any]) -> None:
+    values, z = np.concatenate([np.ravel(x) for x in by_name.values()]), np.linspace(-4, 4, 101)
+    ax.hist(values[~np.isnan(values)], "sqrt", density=True, color="0.75")
+    ax.plot(z, np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5, color=_MODEL)
+    ax.set(xlabel="residual (sd)", ylabel="density")
+
+
+def profiles(found: Mapping[str, Any], logged: Sequence[str], best: float, drop: float) -> "Figure":
+    def draw(ax: "Axes", name: str) -> None:
+        values, log_likelihood = found[name]
+        ax.plot(values, log_likelihood - best, ".-")
+        ax.axhline(-drop, color=_MODEL, ls="--", lw=1)
+        wide = name in logged and values[-1] > 10 * values[0]
+        ax.set(xscale="log" if wide else "linear", ylabel="Δ log-likelihood")
+        ax.set_ylim(-2 * drop, max(drop / 5, 1.2 * (log_likelihood.max() - best)))
+
+    return _grid([(name, lambda ax, name=name: draw(ax, name)) for name in found])
+
+
+def marginals(draws: Mapping[str, np.ndarray]) -> "Figure":
+    """A histogram for each chain."""
+
+    def draw(ax: "Axes", chains: np.ndarray) -> None:
+        edges = np.histogram_bin_edges(chains, 30, tuple(np.quantile(chains, [0.001, 0.999])))
+        for i, chain in enumerate(chains, 1):
+            ax.hist(chain, edges.tolist(), density=True, histtype="step", label=f"chain {i}")
+        ax.set_ylabel("density")
+
+    return _grid([(name, lambda ax, x=x: draw(ax, x)) for name, x in draws.items()])

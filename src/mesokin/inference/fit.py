@@ -1,0 +1,130 @@
+"""The one call that fits any kind of data."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from mesokin.errors import MesokinWarning, ModelError, listing
+from mesokin.filtering.observation import Observation
+from mesokin.filtering.state_space import StateSpace
+from mesokin.inference.adam import keys_from
+from mesokin.inference.lbfgs import Minimum
+from mesokin.inference.likelihood import Experiments
+from mesokin.inference.prepare import Options
+from mesokin.inference.profiles import Intervals, Profiles
+from mesokin.inference.result import Fit
+from mesokin.inference.search import best_start, optimum, set_up
+from mesokin.inference.space import REACH, Space
+from mesokin.inference.surface import Point, Surface
+from mesokin.network.network import Network
+from mesokin.network.requirements import as_count, as_key
+from mesokin.results.start import Start
+from mesokin.results.status import Status
+
+_MOST_RESTARTS = 4
+
+
+def fit(
+    model: Network | StateSpace,
+    observation: Observation | None,
+    data: Experiments,
+    *,
+    free: Iterable[str] | str,
+    method: Any = None,
+    key: PRNGKeyArray | None = None,
+    start: Start = None,
+    bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+    priors: Mapping[str, Any] | None = None,
+    starts: int = 1,
+    level: float = 0.95,
+    max_steps: int = 2000,
+    inputs: Mapping[str, str] | None = None,
+    process_noise: Any = None,
+    substeps: Any = None,
+) -> Fit:
+    """Estimate parameters by maximum likelihood, starting from the model's own values.
+
+    ```python
+    found = fit(net, seen, data, free=["k", "gain"], method=EKF())
+    found.parameters["k"], found.interval["k"], found.network
+    ```
+
+    Args:
+        model: A network or, for a filter, a model written as functions.
+        observation: What was measured, or None for `Statistics`.
+        data: `Data`, `Statistics`, an `Experiment` with conditions of its own, or a list of them.
+        free: Parameters of the model or the observation, species for their initial values,
+            `"volume"`, and `"weights"` for the arrays of all rate functions.
+        method: The likelihood. Leave it out for a list of the choices.
+        key: A JAX random key, for a particle filter or several starts.
+        start: Where cells are at t = 0, if not at the initial values: `"stationary"` for the
+            model's own stationary distribution, a function from the network to a start, or a start.
+        bounds: `(low, high)` for some names. What starts positive otherwise stays positive.
+        priors: A range or a NumPyro distribution for some names, which joins the likelihood.
+        starts: The number of starting points. All but the first are random.
+        level: That of the intervals.
+        max_steps: The most steps of the optimiser.
+        inputs: As in `run_filter`, for any method.
+        process_noise: As in `run_filter`.
+        substeps: As in `run_filter`.
+    """
+    starts, max_steps = as_count(starts, "starts"), as_count(max_steps, "max_steps")
+    if not 0 < level < 1:
+        raise ModelError(f"level must be between 0 and 1, such as 0.95, not {level}")
+    options = Options(method, start, inputs, process_noise, substeps)
+    likelihood, space = set_up(model, observation, data, options, free, bounds, priors)
+    keys = keys_from(as_key(key) if likelihood.random or starts > 1 else jax.random.key(0))
+    surface = Surface(likelihood, space)
+    with surface.showing("fitting"):
+        point, ends = best_start(surface, starts, max_steps, keys)
+        found, intervals, fault = _settle(surface, point, max_steps, level, keys)
+
+    values, key = space.values(found.point.x), next(keys)
+    likelihood = likelihood.with_choices_of(surface.likelihood)
+    for case in likelihood.cases:
+        case.review(values, key)
+    if fault:
+        warnings.warn(f"the fit did not converge: {fault}", MesokinWarning, stacklevel=2)
+    return Fit(model, observation, likelihood, intervals, level, found.steps, ends, fault, key)
+
+
+def _settle(
+    surface: Surface, point: Point, max_steps: int, level: float, keys: Iterator[PRNGKeyArray]
+) -> tuple[Minimum, Intervals, str | None]:
+    """The optimum, its intervals, and why it is no optimum, if it is none."""
+    noisy, restarts = surface.likelihood.random, 0
+    while True:
+        found = optimum(surface, point, max_steps, keys)
+        fault = _fault(surface.space, found, max_steps, noisy)
+        intervals = (Intervals if noisy else Profiles)(surface, found, level)
+        # A parameter with no effect here may have a better one far off: its profile finds out.
+        for i in intervals.loose if isinstance(intervals, Profiles) and not fault else ():
+            intervals.sides(i)
+        if intervals.better is None:
+            return found, intervals, fault
+        if (restarts := restarts + 1) > _MOST_RESTARTS:
+            return found, intervals, "its profiles keep finding better optima: try several starts="
+        point = surface.reach(intervals.better.x)
+
+
+def _fault(space: Space, found: Minimum, max_steps: int, noisy: bool) -> str | None:
+    if runaway := space.held_back(found.point.x, found.point.gradient):
+        return (
+            f"{listing(runaway)} moved by a factor of {REACH:g} with the likelihood still rising: "
+            "start nearer, or set bounds="
+        )
+    if found.converged:
+        return None
+    if found.point.status == Status.TRUNCATED:
+        return "the master equation needs too many states there: set bounds=, or use LNA()"
+    if found.steps >= max_steps:
+        return f"it ran out of its {max_steps} steps: raise max_steps, or start from fit.network"
+    if noisy:
+        return "the gradient is too noisy: use more particles, or start from a fit with EKF()"
+    return (
+        "no step improves it although the gradient is not zero, as beside a kink or values at "
+        "which the model fails: set bounds=, or try several starts="
+    )

@@ -1,0 +1,155 @@
+"""The expected Fisher information of a planned experiment."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from mesokin.errors import ModelError, SolveError, listing
+from mesokin.filtering.data import Data
+from mesokin.filtering.observation import Observation
+from mesokin.filtering.state_space import StateSpace
+from mesokin.inference.case import Experiment
+from mesokin.inference.combinations import combination_note, determined_products
+from mesokin.inference.curvature import whitening
+from mesokin.inference.likelihood import Experiments, Likelihood
+from mesokin.inference.prepare import Options
+from mesokin.inference.search import set_up
+from mesokin.inference.space import Space
+from mesokin.inference.statistics import Statistics
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.network.requirements import as_count, as_key, as_times
+from mesokin.results import plots, tables
+from mesokin.results.result import Result
+from mesokin.results.start import Start
+from mesokin.results.status import Status
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+# A parameter whose logarithm has a larger sd is undetermined.
+_LARGEST_SD = 3.0
+
+
+class Information(Result):
+    """What an experiment would tell of the parameters, if they have these values.
+
+    Attributes:
+        matrix: The Fisher information, in the order and the units of `parameters`.
+        stderr: The smallest standard errors possible. An undetermined parameter's is infinite.
+        combinations: The products of undetermined parameters that would be determined.
+    """
+
+    parameters: Named
+    matrix: Float[Array, "names names"]
+    stderr: Named
+    status: Int[Array, ""]
+    undetermined: tuple[str, ...] = eqx.field(static=True)
+    combinations: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def relative(self) -> Named:
+        """Each standard error over its parameter's size."""
+        return self.stderr.like(self.stderr.array / jnp.abs(self.parameters.array))
+
+    def _title(self) -> str:
+        return "Expected Fisher information"
+
+    def _table(self) -> "pd.DataFrame":
+        columns = {"value": self.parameters, "stderr": self.stderr, "relative": self.relative}
+        return tables.statistics(None, columns)
+
+    def _notes(self) -> list[str]:
+        names = self.undetermined
+        notes = [f"The data would not determine {listing(names)}."] if names else []
+        return notes + combination_note(self.combinations)
+
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw bars of the relative standard errors, by default of the determined parameters."""
+        names = plots.chosen(names, [k for k in self.parameters if k not in self.undetermined])
+        return plots.bars(self.relative.select(names), ax, "relative standard error")
+
+
+def fisher_information(
+    model: Network | StateSpace,
+    observation: Observation | None,
+    design: ArrayLike | Experiments,
+    *,
+    free: Iterable[str] | str,
+    method: Any = None,
+    n: int = 1,
+    key: PRNGKeyArray | None = None,
+    start: Start = None,
+    inputs: Mapping[str, str] | None = None,
+    process_noise: Any = None,
+    substeps: Any = None,
+) -> Information:
+    """The information that data would hold if the model's own values were true.
+
+    ```python
+    fisher_information(net, seen, ts, n=200, free=["k", "g"], method=MasterEquation()).stderr["k"]
+    ```
+
+    Args:
+        design: The times of measurement, or data as `fit` takes them, whose values are ignored.
+        n: How often the design is repeated: for times alone, the cells that are measured at each.
+        key: For the simulations that time courses and noisy counts need. By default it is fixed.
+
+    The other arguments are those of `fit`.
+    """
+    options, n = Options(method, start, inputs, process_noise, substeps), as_count(n)
+    likelihood, space = set_up(model, observation, _planned(design, observation), options, free)
+    key = jax.random.key(0) if key is None else as_key(key)
+    matrix = n * np.asarray(_information(space.start, likelihood, space, key))
+    if not np.isfinite(matrix).all():
+        likelihood(key=key)  # Raises if a solve failed.
+        raise SolveError(
+            "the information is not finite: a parameter has no derivative, or an sd is 0"
+        )
+    basis, named = whitening(matrix, np.ones(len(matrix), bool), 1e-6), slice(len(space.names))
+    covariance, slopes = basis @ basis.T, space.slopes(space.start, np)
+    sd = np.sqrt(np.diag(covariance))[named]
+    undetermined = tuple(k for k, x in zip(space.names, sd, strict=True) if x > _LARGEST_SD)
+    return Information(
+        Named(space.names, space.scalars(space.start)),
+        jnp.asarray(matrix[named, named] / np.outer(slopes, slopes)),
+        Named(space.names, jnp.where(sd > _LARGEST_SD, jnp.inf, sd * slopes)),
+        jnp.int32(Status.OK),
+        undetermined,
+        tuple(determined_products(space, covariance, undetermined)),
+    )
+
+
+def _planned(design: Any, observation: Observation | None) -> Any:
+    """The design with empty data in place of times."""
+    if isinstance(design, Data | Statistics):
+        return design
+    if isinstance(design, Experiment):
+        data = _planned(design.data, design.observation or observation)
+        return dataclasses.replace(design, data=data)
+    if isinstance(design, list | tuple) and any(
+        isinstance(x, Data | Statistics | Experiment) for x in design
+    ):
+        return [_planned(x, observation) for x in design]
+    if not isinstance(observation, Observation):
+        raise ModelError("a design of times needs an Observation")
+    ts = as_times(np.asarray(design))
+    return Data(ts, dict.fromkeys(observation.names, np.full(len(ts), np.nan)))
+
+
+@jax.jit
+def _information(x: Array, likelihood: Likelihood, space: Space, key: PRNGKeyArray) -> Array:
+    def root(x: Array) -> Array:
+        values, keys = space.values(x), jax.random.split(key, len(likelihood.cases))
+        pairs = zip(likelihood.cases, keys, strict=True)
+        return jnp.concatenate([case.term.root(case.setting(values), key) for case, key in pairs])
+
+    jacobian = jax.jacfwd(root)(x)
+    return jacobian.T @ jacobian

@@ -1,0 +1,199 @@
+"""The log-likelihood of any data, as a pure JAX function of named values."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mesokin.errors import ModelError, unknown_name
+from mesokin.filtering.data import Data
+from mesokin.filtering.observation import Observation
+from mesokin.filtering.result import unless_failed
+from mesokin.filtering.state_space import StateSpace
+from mesokin.inference.case import Case, Experiment
+from mesokin.inference.prepare import Options, prepare, require_method
+from mesokin.inference.statistics import Statistics
+from mesokin.inference.term import Outcome
+from mesokin.network.network import Network
+from mesokin.network.requirements import as_key
+from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.results.start import Start
+from mesokin.results.status import Status, first_failure, raise_if_concrete
+
+Values = Mapping[str, Any]
+Experiments = Data | Statistics | Experiment | Sequence[Data | Statistics | Experiment]
+
+
+class Likelihood(eqx.Module):
+    """A log-likelihood, called with a mapping of the values that differ from the model's own.
+
+    It composes with `jit`, `grad` and `vmap`, under which a failed solve gives −∞ and a NaN
+    gradient. Where the data were a list, `residuals` and `sample` give a list.
+    """
+
+    cases: tuple[Case, ...]
+    listed: bool = eqx.field(static=True)
+
+    @property
+    def random(self) -> bool:
+        """Whether it is a particle filter's estimate, which needs a key."""
+        return self.cases[0].term.random
+
+    @property
+    def names(self) -> list[str]:
+        """Those that can be given values."""
+        return sorted({name for case in self.cases for name in case.names})
+
+    def __call__(
+        self, values: Values | None = None, /, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, ""]:
+        value, status = _evaluate(self.unlabelled(), self._checked(values), self._key(key))
+        raise_if_concrete(jnp.where(status == Status.IMPOSSIBLE_DATA, Status.OK, status), value)
+        return value
+
+    def residuals(self, values: Values | None = None, /, *, key: PRNGKeyArray | None = None) -> Any:
+        """The data less their prediction in standard deviations, by observable or statistic."""
+        return self._each(_residuals, values, self._key(key))
+
+    def sample(self, values: Values | None = None, /, *, key: PRNGKeyArray) -> Any:
+        """Simulated data with the times, cells, inputs and missing values of the real ones."""
+        return self._each(_sample, values, as_key(key))
+
+    def chosen(self, values: Values | None = None, /) -> Self:
+        """With sub-steps or states that suffice at these concrete values."""
+        known = concrete(self._checked(values))
+        if known is None:
+            raise ModelError(
+                "a likelihood makes its choices from concrete values: build it outside jit"
+            )
+        return dataclasses.replace(self, cases=tuple(case.chosen(known) for case in self.cases))
+
+    def evaluate(self, values: Values, key: PRNGKeyArray) -> Outcome:
+        """The status, and a log-likelihood that may be finite although that is not OK."""
+        alike: dict[Any, list[Case]] = {}
+        for case in self.cases:
+            leaves, structure = jax.tree.flatten(case)
+            alike.setdefault((structure, *map(jnp.shape, leaves)), []).append(case)
+        outcomes = [
+            _together(cases, values, jax.random.fold_in(key, i))
+            for i, cases in enumerate(alike.values())
+        ]
+        status = first_failure(*(outcome.status for outcome in outcomes))
+        total = jnp.stack([outcome.log_likelihood for outcome in outcomes]).sum()
+        return Outcome(total, status)
+
+    def unlabelled(self) -> Self:
+        """Without the individuals' labels, which would call for a compilation of their own."""
+
+        def numbered(x: Any) -> Any:
+            if not isinstance(x, Data) or x.individuals is None:
+                return x
+            x = copy.copy(x)
+            object.__setattr__(x, "individuals", tuple(range(len(x.ts))))
+            return x
+
+        return jax.tree.map(numbered, self, is_leaf=lambda x: isinstance(x, Data))
+
+    def with_choices_of(self, other: Self) -> Self:
+        """`other`, which may be unlabelled, with these labels."""
+        cases = (
+            eqx.tree_at(lambda case: case.term.data, theirs, ours.term.data)
+            for ours, theirs in zip(self.cases, other.cases, strict=True)
+        )
+        return dataclasses.replace(self, cases=tuple(cases))
+
+    def _checked(self, values: Values | None) -> dict[str, Any]:
+        if not isinstance(values, Mapping | None):
+            raise ModelError(
+                f'expected a mapping such as {{"k": 2.0}}, not {type(values).__name__}'
+            )
+        for name in (values or {}).keys() - {*self.names}:
+            raise unknown_name(name, self.names, "parameter")
+        return jax.tree.map(lambda x: jnp.asarray(x, float), dict(values or {}))
+
+    def _key(self, key: PRNGKeyArray | None) -> PRNGKeyArray:
+        return as_key(key) if self.random else jax.random.key(0)
+
+    def _each(self, function: Any, values: Values | None, key: PRNGKeyArray) -> Any:
+        values = self._checked(values)
+        found = [
+            function(case, values, jax.random.fold_in(key, i)) for i, case in enumerate(self.cases)
+        ]
+        if not is_traced(found) and any(np.isnan(x).any() for x in jax.tree.leaves(found)):
+            self(values, key=key)  # Raises if the cause is a failed solve, not a missing value.
+        return found if self.listed else found[0]
+
+    def __repr__(self) -> str:
+        return f"<Likelihood of {len(self.cases)} experiment{'s' * (len(self.cases) > 1)}>"
+
+
+def _together(cases: list[Case], values: Values, key: PRNGKeyArray) -> Outcome:
+    """Cases of one shape share a loop, and so the time that it takes to compile."""
+    if len(cases) == 1:
+        return cases[0].evaluate(values, key)
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *cases), jax.random.split(key, len(cases))
+    terms, statuses = lax.map(lambda x: x[0].evaluate(values, x[1]), stacked)
+    return Outcome(terms.sum(), statuses[jnp.argmax(statuses != Status.OK)])
+
+
+@jax.jit
+def _evaluate(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> Outcome:
+    value, status = likelihood.evaluate(values, key)
+    return Outcome(unless_failed(value, status != Status.OK, values), status)
+
+
+@jax.jit
+def _residuals(case: Case, values: Values, key: PRNGKeyArray) -> dict[str, Array]:
+    return case.term.residuals(case.setting(values), key)
+
+
+@jax.jit
+def _sample(case: Case, values: Values, key: PRNGKeyArray) -> Any:
+    return case.term.sample(case.setting(values), key)
+
+
+def likelihood(
+    model: Network | StateSpace,
+    observation: Observation | None,
+    data: Experiments,
+    *,
+    method: Any = None,
+    start: Start = None,
+    inputs: Mapping[str, str] | None = None,
+    process_noise: Any = None,
+    substeps: Any = None,
+) -> Likelihood:
+    """The log-likelihood that `fit` maximises, for your own optimiser or NumPyro model.
+
+    ```python
+    log_likelihood = likelihood(net, seen, data, method=EKF())
+    jax.grad(log_likelihood)({"k": 2.0, "gain": 1.1})
+    ```
+
+    It takes the arguments of `fit`, and chooses sub-steps or states at the model's own values.
+    """
+    options = Options(method, start, inputs, process_noise, substeps)
+    return pose(model, observation, data, options).chosen()
+
+
+def pose(model: Any, observation: Any, data: Experiments, options: Options) -> Likelihood:
+    """The checked likelihood, with its choices still to be made."""
+    require_method(options)
+    if concrete((model, observation)) is None:
+        raise ModelError(
+            "a fit or a likelihood makes choices from concrete values: call likelihood(...) "
+            "outside jit and vmap, and use the function that it returns inside them"
+        )
+    listed = isinstance(data, list | tuple)
+    given: Any = data if listed else [data]
+    if not given:
+        raise ModelError("the list of experiments is empty")
+    experiments = (x if isinstance(x, Experiment) else Experiment(x) for x in given)
+    return Likelihood(tuple(prepare(model, observation, x, options) for x in experiments), listed)

@@ -1,0 +1,80 @@
+"""The one call that samples a posterior."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtyping import PRNGKeyArray
+
+from mesokin.errors import MesokinWarning, ModelError
+from mesokin.filtering.observation import Observation
+from mesokin.filtering.state_space import StateSpace
+from mesokin.inference import samplers
+from mesokin.inference.adam import keys_from
+from mesokin.inference.draws import Posterior
+from mesokin.inference.likelihood import Experiments
+from mesokin.inference.prepare import Options
+from mesokin.inference.search import first_point, optimum, set_up
+from mesokin.inference.surface import Surface
+from mesokin.network.network import Network
+from mesokin.network.requirements import as_count, as_key
+from mesokin.results.start import Start
+
+_STEPS_TO_THE_MODE = 500
+
+
+def posterior(
+    model: Network | StateSpace,
+    observation: Observation | None,
+    data: Experiments,
+    *,
+    priors: Mapping[str, Any],
+    key: PRNGKeyArray,
+    method: Any = None,
+    start: Start = None,
+    draws: int | None = None,
+    warmup: int | None = None,
+    chains: int = 4,
+    inputs: Mapping[str, str] | None = None,
+    process_noise: Any = None,
+    substeps: Any = None,
+) -> Posterior:
+    """Draw from the posterior by NUTS or, for a particle filter, by particle marginal Metropolis.
+
+    ```python
+    found = posterior(net, seen, data, priors={"k": LogNormal(0, 1)}, method=EKF(), key=key)
+    found["k"], found.interval["k"], found.r_hat["k"]
+    ```
+
+    Args:
+        priors: The names to estimate, each with a NumPyro distribution or a range `(low, high)`.
+        draws: Of each chain: by default 500, or 2,500 for a particle filter.
+        warmup: The steps of each chain before them: by default 300, or 750 for a particle filter.
+        chains: Their number.
+
+    The other arguments are those of `fit`.
+    """
+    if not isinstance(priors, Mapping):
+        raise ModelError('priors= takes a prior for each name to estimate, such as {"k": (0.5, 2)}')
+    options, keys = Options(method, start, inputs, process_noise, substeps), keys_from(as_key(key))
+    free = (list(priors), None, priors)
+    likelihood, space = set_up(model, observation, data, options, *free, sampling=True)
+    usual_draws, usual_warmup = (2500, 750) if likelihood.random else (500, 300)
+    shape = as_count(chains, "chains"), as_count(usual_draws if draws is None else draws, "draws")
+    warmup = as_count(usual_warmup if warmup is None else warmup, "warmup")
+    if shape[1] < 4:
+        raise ModelError("R-hat needs at least 4 draws")
+    surface = Surface(likelihood, space)
+    if likelihood.random:
+        found = samplers.metropolis(surface, shape, warmup, keys)
+    else:
+        with surface.showing("finding the mode"):
+            mode = optimum(surface, first_point(surface), _STEPS_TO_THE_MODE, keys)
+        found = samplers.nuts(surface, mode, shape, warmup, keys)
+    likelihood = likelihood.with_choices_of(surface.likelihood)
+    for case in likelihood.cases:
+        case.review(space.values(found.x.mean(axis=(0, 1))), next(keys))
+    result = Posterior(model, likelihood, space, found)
+    for fault in result.faults:
+        warnings.warn(fault, MesokinWarning, stacklevel=2)
+    return result

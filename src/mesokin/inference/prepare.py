@@ -1,0 +1,227 @@
+"""From the user's experiments to checked cases, each with the term that its method needs."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mesokin.errors import ModelError, listing, unknown_name
+from mesokin.filtering.data import Data
+from mesokin.filtering.gaussian import EKF
+from mesokin.filtering.jumps import JumpFilter
+from mesokin.filtering.method import Filter
+from mesokin.filtering.observation import Observation
+from mesokin.filtering.problem import Wiring, require_usable_data, wire
+from mesokin.filtering.run import pose
+from mesokin.inference.averages import Averages
+from mesokin.inference.case import Case, Experiment, Rest, assigned, settable
+from mesokin.inference.counts import Counts, Tally, corner_of
+from mesokin.inference.courses import Courses
+from mesokin.inference.moments import Moments
+from mesokin.inference.projected import Projected, bound_for
+from mesokin.inference.readings import Readings, species_read
+from mesokin.inference.resting import as_at_start, common_inputs, starting_inputs
+from mesokin.inference.statistics import Statistics, Summaries
+from mesokin.inference.term import Term
+from mesokin.inference.theories import LNA, SSLNA, RateEquations, Theory
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.network.requirements import require_network
+from mesokin.network.subsystem import accumulating, lasting
+from mesokin.rare.exact import MasterEquation
+from mesokin.results.start import Start, as_arrays, is_distribution
+
+_CHOICES = """method= must name the likelihood, since the data alone do not tell it:
+  population averages                  RateEquations()
+  time courses of single cells         EKF(), EKF(fast=[...]), UKF(), RBPF(), JumpFilter()
+  snapshots of different cells         MasterEquation() for counts, LNA() or SSLNA() for large ones
+  Statistics (means, variances, ...)   LNA(), SSLNA(), MasterEquation(), RateEquations()"""
+
+
+class Options(NamedTuple):
+    """The arguments that all experiments share."""
+
+    method: Any
+    start: Start
+    inputs: Mapping[str, str] | None
+    process_noise: Any
+    substeps: Any
+
+
+def require_method(options: Options) -> None:
+    method = options.method
+    if not isinstance(method, Theory | Filter | MasterEquation):
+        raise ModelError(_CHOICES if method is None else f"{_CHOICES}\nIt cannot be {method!r}.")
+    if isinstance(method, MasterEquation) and method.states is not None:
+        raise ModelError("a likelihood chooses its own states: pass MasterEquation() without any")
+    for name in ("process_noise", "substeps"):
+        if getattr(options, name) is not None and not isinstance(method, Filter):
+            raise ModelError(f"{name}= applies to the filters only, such as method=EKF()")
+
+
+def prepare(model: Any, observation: Any, experiment: Experiment, options: Options) -> Case:
+    """The case of one experiment, with its choices still to be made."""
+    data, method = experiment.data, options.method
+    observation = experiment.observation or observation
+    _require_kinds(model, observation, data, method)
+    conditions, before = dict(experiment.conditions or {}), dict(experiment.before or {})
+    for name in conditions.keys() - {*settable(model), *settable(observation)}:
+        raise unknown_name(name, (*settable(model), *settable(observation)), "condition")
+    model, observation = assigned(model, conditions), assigned(observation, conditions)
+    start = options.start if experiment.start is None else experiment.start
+    stationary = _is_stationary(start, experiment.before is not None)
+    find_start = start if callable(start) and not is_distribution(start) else None
+    start = None if stationary or find_start else as_arrays(start)
+
+    driven: dict[str, Any] = {}
+    if isinstance(data, Statistics):
+        if data.ts is None and (before or start is not None or find_start):
+            raise ModelError("stationary statistics have no start: give them ts= for a time course")
+        stationary = stationary and data.ts is not None
+        term = Summaries(_theory(method, _species_of(model, data)), data.ts, False, data)
+    elif isinstance(method, Filter):
+        term = _courses(model, observation, data, start, stationary, options)
+        driven = dict(term.wiring.inputs)
+    else:
+        if not isinstance(method, RateEquations):
+            observation = _with_zero_sds(observation, data, model)
+        data = _as_replicates(data)
+        wiring = wire(model, observation, data, options.inputs)
+        require_usable_data(observation, data, wiring)
+        driven = dict(wiring.inputs)
+        if not isinstance(method, RateEquations):
+            model = model.set(common_inputs(model, data, driven, strict=True))
+        changing = model.structure.clocks or model.structure.events or accumulating(model.structure)
+        settled = stationary and not (before or driven or changing)
+        term = _rows(model, observation, data, wiring, method, settled)
+
+    held = (*conditions, *driven)
+    if stationary:
+        resting = model.set(starting_inputs(data, driven, before) | before)
+        theory = _resting_theory(model, term, method)
+        start = Rest(as_at_start(resting), theory, (*held, *before))
+    return Case(term, model, observation, start, find_start, held)
+
+
+def _require_kinds(model: Any, observation: Any, data: Any, method: Any) -> None:
+    if not isinstance(data, Data | Statistics):
+        raise ModelError(
+            "data must be the result of read_data or Observation.sample, Statistics, or a list of "
+            f"Experiment, not {type(data).__name__}"
+        )
+    if isinstance(data, Statistics):
+        if observation is not None:
+            raise ModelError(
+                "statistics name species and formulas directly: pass None for the observation, and "
+                "write a gain as a formula such as `signal := gain * P`"
+            )
+        if isinstance(method, Filter):
+            raise ModelError(f"a filter needs time courses, not statistics. The {_CHOICES}")
+    elif not isinstance(observation, Observation):
+        raise ModelError(
+            f'expected Observation({{"signal": "P"}}, sd=1.0), not {type(observation).__name__}'
+        )
+    if not isinstance(method, Filter):
+        require_network(model)
+    for kind, name in (label.split() for label in data.values if isinstance(data, Statistics)):
+        if name not in model.structure.outputs:
+            raise unknown_name(name, model.structure.outputs, "species or formula")
+        lacking = kind != "mean" if isinstance(method, RateEquations) else kind == "spectrum"
+        if lacking and isinstance(method, RateEquations | MasterEquation):
+            raise ModelError(f"{type(method).__name__}() gives no {kind}: use LNA() or SSLNA()")
+
+
+def _is_stationary(start: Start, has_before: bool) -> bool:
+    if isinstance(start, str) and start != "stationary":
+        raise unknown_name(start, ["stationary"], "start")
+    if has_before and not isinstance(start, str | None):
+        raise ModelError("with before= the cells start stationary: leave start= out")
+    return has_before or isinstance(start, str)
+
+
+def _species_of(net: Network, statistics: Statistics) -> tuple[str, ...]:
+    read = net.structure.reads(label.split()[1] for label in statistics.values)
+    return tuple(name for name in net.species if name in read)
+
+
+def _theory(method: Any, keep: tuple[str, ...], *options: Any) -> Any:
+    if not isinstance(method, MasterEquation):
+        return method
+    if not keep:
+        raise ModelError("the master equation needs an observable that reads a species")
+    return Projected(keep, *options)
+
+
+def _resting_theory(net: Network, term: Any, method: Any) -> Theory:
+    if isinstance(method, Filter):
+        if isinstance(method, JumpFilter):
+            return Projected(lasting(net.structure))
+        return SSLNA(method.fast) if isinstance(method, EKF) and method.fast else LNA()
+    if isinstance(term.theory, Projected) and accumulating(net.structure):
+        return Projected(lasting(net.structure))
+    if isinstance(term.theory, Projected):
+        # Its error adds to that of the time course.
+        return dataclasses.replace(term.theory, bound=term.theory.bound / 10)
+    return term.theory
+
+
+def _courses(
+    model: Any,
+    observation: Observation,
+    data: Data,
+    start: Start,
+    stationary: bool,
+    options: Options,
+) -> Courses:
+    method, _, inputs, noise, substeps = options
+    if stationary and not (isinstance(model, Network) and noise is None):
+        raise ModelError(
+            "a stationary start needs a network with its own noise: give a distribution"
+        )
+    problem = pose(model, observation, data, method, jax.random.key(0), start, noise, None, inputs)
+    given = substeps is not None
+    return Courses(data, problem.process_noise, problem.wiring, method, substeps, given)
+
+
+def _as_replicates(data: Data) -> Data:
+    """Rows are independent here, so an individual may well repeat a time."""
+    return Data(data.ts, data.values, data.individuals, replicates=True)
+
+
+def _with_zero_sds(observation: Observation, data: Data, net: Network) -> Observation:
+    """Snapshots scatter by themselves, so one with no sd is measured exactly."""
+    known = {*observation.parameters, *settable(net)}
+    sds = (f"{c.name}_sd" for c in observation.channels if c.spread == f"{c.name}_sd")
+    lacking = tuple(name for name in sds if name not in known and data.find(name) is None)
+    values = jnp.append(observation.parameters.array, jnp.zeros(len(lacking)))
+    new = copy.copy(observation)
+    object.__setattr__(new, "parameters", Named((*observation.parameters, *lacking), values))
+    return new
+
+
+def _rows(
+    net: Network, observation: Observation, data: Data, wiring: Wiring, method: Any, settled: bool
+) -> Term:
+    """The term for data whose rows are independent."""
+    readings, ts = Readings.of(data, wiring, settled)
+    read = {name for channel in observation.channels for name in channel.reads}
+    if moved := sorted(read.intersection(net.structure.assigned)):
+        raise ModelError(f"events change {listing(moved)}: observe it through a formula")
+    if isinstance(method, RateEquations):
+        if observation.measurement.has("binomial").any():
+            raise ModelError(
+                "binomial noise needs whole counts: use MasterEquation() or JumpFilter()"
+            )
+        return Averages(method, ts, settled, readings)
+    if not isinstance(method, MasterEquation):
+        return Moments(method, ts, settled, readings)
+    keep, channels = species_read(net, observation), observation.channels
+    theory = _theory(method, keep, bound_for(data.ts.size), corner_of(net, observation, readings))
+    clocks = {"t", *net.structure.inputs}
+    timed = any(callable(c.signal) for c in channels) or bool(clocks & net.structure.reads(read))
+    zeros = [name for name, value in observation.parameters.items() if value == 0]
+    exact = all(c.noise == "normal" and c.spread in zeros for c in channels)
+    return Counts(theory, ts, settled, readings, Tally.of(readings, timed), exact)

@@ -1,0 +1,180 @@
+"""Intervals from the profile likelihood, or from the curvature where the cost is noisy."""
+
+import statistics
+from typing import NamedTuple
+
+import numpy as np
+
+from mesokin.inference.adam import NOISY_FLAT
+from mesokin.inference.curvature import FLAT, whitening
+from mesokin.inference.lbfgs import Minimum, descend, minimise
+from mesokin.inference.space import Vector
+from mesokin.inference.surface import Point, Surface
+
+# A coordinate with a larger sd may lie on a plateau, where the gradient shows no way off it.
+_LOOSE = 1.0
+_MOST_POINTS, _MOST_FAILURES, _MOST_STEPS = 40, 5, 400
+_MOST_ANCHORS = 4
+# Of the cost: how closely a point of a profile is minimised, and what counts as a better optimum.
+_TOLERANCE, _BETTER = 0.01, 0.05
+
+
+class Side(NamedTuple):
+    """One end of an interval.
+
+    Attributes:
+        end: Its coordinate, or None if the data set no limit on this side.
+        points: Those of the profile that were visited, from the optimum outwards.
+        lost: Whether the likelihood failed before the profile reached a limit or a bound.
+    """
+
+    end: float | None
+    points: tuple[Point, ...] = ()
+    lost: bool = False
+
+
+class Intervals:
+    """Normal intervals in the coordinates."""
+
+    flat = NOISY_FLAT / 4
+
+    def __init__(self, surface: Surface, minimum: Minimum, level: float) -> None:
+        self.surface, self.best, self.hessian = surface, minimum.point, minimum.hessian
+        self.z, self.box = statistics.NormalDist().inv_cdf((1 + level) / 2), surface.space.box
+        self.better: Point | None = None
+        moving = self.box.moving(self.best.x, self.best.gradient)
+        basis, whole = (whitening(self.hessian, x, self.flat) for x in (moving, moving | True))
+        self.unbounded_covariance = whole @ whole.T
+        # The others vary with those that a bound holds staying there.
+        self.covariance = basis @ basis.T + np.diag(np.diag(self.unbounded_covariance) * ~moving)
+        self.sd = np.sqrt(np.diag(self.covariance))
+
+    def sides(self, i: int) -> tuple[Side, Side]:
+        ends = self.best.x[i] + self.z * self.sd[i] * np.array([-1, 1])
+        known = (self.box.lower[i] < ends) & (ends < self.box.upper[i])
+        known &= self.sd[i] < NOISY_FLAT**-0.5
+        return Side(ends[0] if known[0] else None), Side(ends[1] if known[1] else None)
+
+
+class Profiles(Intervals):
+    """Each interval ends where the best cost with that coordinate held has risen by z² / 2."""
+
+    flat = FLAT / 100
+
+    def __init__(self, surface: Surface, minimum: Minimum, level: float) -> None:
+        super().__init__(surface, minimum, level)
+        self._sides: dict[int, tuple[Side, Side]] = {}
+        named = np.flatnonzero(self.sd[: len(surface.space.names)] > _LOOSE)
+        self.loose = [] if surface.space.weights is not None else named.tolist()
+
+    def sides(self, i: int) -> tuple[Side, Side]:
+        if i not in self._sides:
+            with self.surface.showing("profiling"):
+                anchors = [] if i in self.loose else self._anchors()
+                self._sides[i] = self._walk(i, -1, anchors), self._walk(i, 1, anchors)
+        return self._sides[i]
+
+    def _anchors(self) -> list[Vector]:
+        """The ends of loose intervals. Other profiles may run lower from there than from here."""
+        sides = (side for i in self.loose for side in self.sides(i) if side.end is not None)
+        return [side.points[-1].x for side in sides][:_MOST_ANCHORS]
+
+    def height(self, point: Point) -> float:
+        """The root of twice the rise in cost: for a quadratic one, the distance in sds."""
+        return float(np.sqrt(2 * max(point.cost - self.best.cost, 0.0)))
+
+    def held(self, surface: Surface, i: int, x: Vector, careful: bool = False) -> Point:
+        """The lowest point with coordinate i where it is in `x`."""
+        box, point = self.box.holding(i, x[i]), surface(x)
+        if point.outgrown and abs(x[i] - self.best.x[i]) < 3:
+            point = surface.reach(x)
+        if not point.ok:
+            return point
+        point, _ = descend(surface, point, box, _MOST_STEPS // 4, self.hessian, _TOLERANCE / 30)
+        height, expected = self.height(point), abs(x[i] - self.best.x[i]) / self.sd[i]
+        quadratic = self.sd[i] < _LOOSE / 2 and height < 1.25 * expected
+        # Stopping short in a curved valley would make the interval too tight.
+        if careful and height > 0.98 * self.z and not quadratic:
+            found = minimise(surface, point, box, _MOST_STEPS, self.hessian, _TOLERANCE)
+            trusted = found.converged or self.height(found.point) < self.z
+            point = found.point if trusted else found.point._replace(cost=np.inf)
+        if point.cost < (self.better or self.best).cost - _BETTER:
+            self.better = point
+        return point
+
+    def guess(self, i: int, value: float, inside: list[Point]) -> Vector:
+        """Where the profile through the last points is heading, or else the Hessian's."""
+        last = inside[-1].x
+        heading = last - inside[-2].x if len(inside) > 1 else self.covariance[i]
+        distance = value - last[i]
+        most = max(1.0, 2 * abs(distance))
+        move = np.clip(heading * distance / heading[i], -most, most) if heading[i] else 0.0
+        return self.box.holding(i, value).clip(last + move)
+
+    def _walk(self, i: int, sign: int, anchors: list[Vector]) -> Side:
+        """Newton's method on the height, kept within a bracket once there is one."""
+        surface, origin, z = self.surface.branch(choices=2), self.best.x[i], self.z
+        space, limit = surface.space, self.box.upper[i] if sign > 0 else self.box.lower[i]
+        room, inside, failures = abs(limit - origin), [self.best], 0
+        near, far, distance = 0.0, np.inf, min(z * self.sd[i], 1.0)
+        for _ in range(_MOST_POINTS):
+            if near >= room:
+                return Side(None, tuple(inside))
+            distance = min(distance, room)
+            value = limit if distance == room else origin + sign * distance
+            point = self.held(surface, i, self.guess(i, value, inside), careful=True)
+            if point.cost == np.inf:
+                if (failures := failures + 1) == _MOST_FAILURES:
+                    break
+                distance = near + (distance - near) / 3
+                continue
+            if abs(self.height(point) - z) < 0.04 or far - near < 1e-3 * distance:
+                if {*space.held_back(point.x, point.gradient)} - {space.names[i]}:
+                    # The ridge goes on, but another parameter is too far out to follow it.
+                    return Side(None, tuple(inside))
+                starts = (self.box.holding(i, value).clip(x) for x in anchors)
+                other = min([point, *(self.held(surface, i, x) for x in starts)], key=_cost)
+                if other.cost > point.cost - 5 * _TOLERANCE:
+                    end = np.clip(self._newton(i, sign, point), 0.9 * distance, 1.1 * distance)
+                    return Side(origin + sign * end if end < room else None, (*inside, point))
+                point, far, inside = other, np.inf, [*inside, other]
+            stride = min(max(1.0, 2 * (distance - near)), 4.0)
+            if self.height(point) < z:
+                near, inside = distance, [*inside, point]
+            else:
+                far = distance
+            distance = self._newton(i, sign, point)
+            if far == np.inf:
+                distance = min(distance, near + stride)
+            elif not near + (far - near) / 50 < distance < far - (far - near) / 50:
+                distance = (near + far) / 2
+        return Side(None, tuple(inside), lost=True)
+
+    def _newton(self, i: int, sign: int, point: Point) -> float:
+        """The distance from the optimum at which the height's tangent reaches z."""
+        height, slope = self.height(point), sign * point.gradient[i]
+        if slope <= 0 or height == 0:
+            return np.inf
+        return abs(point.x[i] - self.best.x[i]) + (self.z - height) * height / slope
+
+    def curve(self, i: int) -> list[Point]:
+        """The profile at evenly spaced points, to a little beyond each end of the interval."""
+        points = [self.best]
+        for sign, side in zip((-1, 1), self.sides(i), strict=True):
+            surface, outer = self.surface.branch(choices=2), side.points[-1]
+            path = np.array([point.x for point in side.points])
+            distances = np.abs(path[:, i] - self.best.x[i])
+            fractions = np.arange(7 if side.end is None else 9, 0, -1) / 7
+            with surface.showing("profiling"):
+                for distance in fractions * distances[-1] if distances[-1] else ():
+                    box = self.box.holding(i, self.box.clip(self.best.x + sign * distance)[i])
+                    between = np.array([np.interp(distance, distances, x) for x in path.T])
+                    # With a loose parameter a profile can have two branches: follow both.
+                    starts = (between, outer.x) if self.loose else (between,)
+                    outer = min((self.held(surface, i, box.clip(x)) for x in starts), key=_cost)
+                    points.append(outer)
+        return sorted((point for point in points if point.ok), key=lambda point: point.x[i])
+
+
+def _cost(point: Point) -> float:
+    return point.cost

@@ -1,0 +1,133 @@
+"""The cost that a fit minimises, compiled once and evaluated from Python."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mesokin.errors import MesokinError
+from mesokin.inference.likelihood import Likelihood
+from mesokin.inference.space import Space, Vector
+from mesokin.inference.term import Outcome
+from mesokin.results.status import Status
+
+_QUIET_SECONDS = 2.0
+_MOST_FORWARD = 6
+
+
+class Point(NamedTuple):
+    """The cost is the negative of the log-likelihood and log-prior, and infinite for a failure."""
+
+    x: Vector
+    cost: float
+    gradient: Vector
+    log_likelihood: float
+    status: Status
+
+    @property
+    def ok(self) -> bool:
+        return self.cost < np.inf
+
+    @property
+    def outgrown(self) -> bool:
+        """Whether only the choice of sub-steps or states made it fail."""
+        return not self.ok and self.status in (Status.TOO_FEW_SUBSTEPS, Status.TRUNCATED)
+
+
+def cost(
+    x: Float[Array, " coordinates"], likelihood: Likelihood, space: Space, key: PRNGKeyArray
+) -> tuple[Float[Array, ""], Outcome]:
+    outcome = likelihood.evaluate(space.values(x), key)
+    return -outcome.log_likelihood - space.log_prior(x), outcome
+
+
+def goes_forward(x: Any) -> bool:
+    """Whether to differentiate in forward mode, which compiles twice as fast."""
+    return len(x) <= _MOST_FORWARD
+
+
+@jax.jit
+def _cost_and_gradient(x: Array, *given: Any) -> tuple[Array, tuple[Array, Outcome]]:
+    def twice(x: Array) -> tuple[Array, tuple[Array, Outcome]]:
+        value, outcome = cost(x, *given)
+        return value, (value, outcome)
+
+    return (jax.jacfwd if goes_forward(x) else jax.grad)(twice, has_aux=True)(x)
+
+
+class Surface:
+    """A likelihood over a space. Its choices are made again on demand, at most `choices` times.
+
+    Attributes:
+        lenient: Whether a master equation on too few states still counts. That bounds the
+            likelihood from below, which serves on the way to an optimum.
+    """
+
+    def __init__(self, likelihood: Likelihood, space: Space, choices: int = 12) -> None:
+        self.likelihood, self.space, self._choices = likelihood.unlabelled(), space, choices
+        self._on_device, self._key = jax.device_put(space), jax.random.key(0)
+        self._bar: Any = None
+        self.lenient = True
+
+    def __call__(self, x: Vector, key: PRNGKeyArray | None = None) -> Point:
+        key = self._key if key is None else key
+        found = _cost_and_gradient(x, self.likelihood, self._on_device, key)
+        gradient, (value, outcome) = jax.device_get(found)
+        value, gradient, status = float(value), np.asarray(gradient), Status(int(outcome.status))
+        finite = np.isfinite([value, *gradient]).all()
+        if status == Status.OK and not finite:
+            status = Status.NOT_FINITE
+        rough = self.lenient and status == Status.TRUNCATED and finite
+        value = value if status == Status.OK or rough else np.inf
+        point = Point(x, value, gradient, float(outcome.log_likelihood), status)
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"log-likelihood {point.log_likelihood:.8g}", refresh=False)
+            self._bar.update()
+        return point
+
+    def choose(self, x: Vector) -> bool:
+        """Make the choices suffice at `x`, and say whether that changed them."""
+        if not self._choices:
+            return False
+        try:
+            chosen = self.likelihood.chosen(self.space.values(x))
+        except MesokinError:
+            self._choices -= 1
+            return False
+        changed = jax.tree.structure(chosen) != jax.tree.structure(self.likelihood)
+        self.likelihood, self._choices = chosen, self._choices - changed
+        return changed
+
+    def reach(self, x: Vector, key: PRNGKeyArray | None = None) -> Point:
+        """The point at `x`, with new choices if it needs them."""
+        point = self(x, key)
+        return self(x, key) if point.outgrown and self.choose(x) else point
+
+    def branch(self, choices: int, lenient: bool = False) -> "Surface":
+        """A copy whose further choices, which may be costly, are its own."""
+        other = copy.copy(self)
+        other._choices, other.lenient = choices, lenient
+        return other
+
+    @contextlib.contextmanager
+    def showing(self, task: str) -> Iterator[None]:
+        """Count the evaluations on a progress bar, unless one is counting them already."""
+        if self._bar is not None:
+            yield
+            return
+        with progress(task, unit=" evaluations") as self._bar:
+            try:
+                yield
+            finally:
+                self._bar = None
+
+
+def progress(task: str, **options: Any) -> Any:
+    """A bar that appears only when the work is long."""
+    from tqdm.auto import tqdm
+
+    return tqdm(desc=task, delay=_QUIET_SECONDS, leave=False, **options)

@@ -1,0 +1,143 @@
+"""The optimiser and the intervals, on curves whose answers are known."""
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from helpers import KEY
+from numpyro.distributions import Normal
+from scipy import optimize, stats
+
+import mesokin as mk
+
+# A state that stands still makes the filter's likelihood that of a plain regression.
+STILL = mk.StateSpace(["x"], transition=lambda x, t, p: x, noise=0.0)
+TS = np.arange(1.0, 13.0)
+NOISE = np.random.default_rng(0).normal(size=12)
+Z = stats.norm.ppf(0.975)
+LINE = mk.Observation({"y": "a * t + b"}, sd=0.5, parameters={"a": 1.0, "b": -1.0})
+RISE = mk.Observation({"y": "a * t / (b + t)"}, sd=0.5, parameters={"a": 1.0, "b": 1.0})
+FREE = ["a", "b"]
+
+
+def fit(seen, y, free=FREE, **options):
+    return mk.fit(STILL, seen, mk.Data(TS, {"y": y}), free=free, method=mk.EKF(), **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_line_has_the_least_squares_answer(seed):
+    rng = np.random.default_rng(seed)
+    y = rng.uniform(0.5, 50) * TS + rng.normal(0, 20) + 0.5 * rng.normal(size=12)
+    found, design = fit(LINE, y), np.column_stack([TS, np.ones(12)])
+    best, covariance = np.linalg.lstsq(design, y)[0], np.linalg.inv(design.T @ design) / 4
+    sd = np.sqrt(np.diag(covariance))
+    assert np.all(np.abs(np.asarray(found.parameters) - best) < 0.01 * sd)
+    np.testing.assert_allclose(found.covariance, covariance, rtol=5e-3)
+    ends = (np.array([found.interval[name] for name in FREE]) - best[:, None]) / sd[:, None]
+    np.testing.assert_allclose(ends, [[-Z, Z]] * 2, atol=0.01)
+    exact = stats.norm.logpdf(y, design @ best, 0.5).sum()
+    assert found.log_likelihood == pytest.approx(exact, abs=1e-5)
+    assert found.aic == pytest.approx(4 - 2 * exact, abs=1e-4)
+    assert found.observation.parameters["a"] == found.parameters["a"]
+
+
+def test_new_data_of_the_same_shape_compile_nothing():
+    def wells(labels, slope):
+        return mk.Data(TS, {"y": slope * TS + NOISE * np.ones((2, 1))}, labels)
+
+    options, compiled = {"free": FREE, "method": mk.EKF()}, []
+    mk.fit(STILL, LINE, wells("AB", 2.0), **options)
+    listen = lambda event, *_, **__: compiled.append("backend_compile" in event)  # noqa: E731
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    found = mk.fit(STILL, LINE, wells("CD", 3.0), **options)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert not any(compiled)
+    assert found.likelihood.cases[0].term.data.individuals == ("C", "D")
+
+
+def profile_drop(y, b):
+    """Of the rising curve, whose height enters linearly."""
+
+    def cost(b):
+        shape = TS / (b + TS)
+        return np.sum((y - shape * (shape @ y) / (shape @ shape)) ** 2) * 2
+
+    return cost(b) - optimize.minimize_scalar(lambda x: cost(np.exp(x)), bounds=(-14, 14)).fun
+
+
+def test_a_skewed_interval_follows_the_profile():
+    y = 5 * TS / (6 + TS) + 0.5 * NOISE
+    found = fit(RISE, y)
+    low, high = found.interval["b"]
+    assert high - found.parameters["b"] > 2 * (found.parameters["b"] - low)
+    np.testing.assert_allclose([profile_drop(y, low), profile_drop(y, high)], Z**2 / 2, atol=0.02)
+    values, heights = found.profile("b")
+    drops = [profile_drop(y, b) for b in values]
+    np.testing.assert_allclose(found.log_likelihood - heights, drops, atol=0.01)
+    assert len(found.plot_profiles().axes) == 2
+    plt.close("all")
+
+
+def test_a_curve_that_never_bends_bounds_its_constant_from_below():
+    y = 0.4 * TS + 0.01 * TS**2 + 0.1 * NOISE
+    found = fit(RISE, y)
+    assert found.converged
+    assert found.interval["b"][1] == found.stderr["b"] == np.inf
+    assert profile_drop(y, found.interval["b"][0]) == pytest.approx(Z**2 / 2, abs=0.02)
+    assert found.combinations == ("a / b",)
+    assert "b is bounded only from below" in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("law", "high", "combinations"), [("a * b", np.inf, ("a * b",)), ("(a + b)", 3.0, None)]
+)
+def test_parameters_that_act_together_get_no_tight_interval(law, high, combinations):
+    """The ridge of a sum is curved on the log scale, and is steep with such precise data."""
+    seen = mk.Observation({"y": f"{law} * t + c"}, sd=0.01, parameters={"a": 1, "b": 0.5, "c": 1})
+    found = fit(seen, 3 * TS + 2 + 0.01 * NOISE, ["a", "b", "c"])
+    assert found.undetermined == ("a", "b")
+    assert found.interval["a"] == pytest.approx((0, high), rel=0.01)
+    assert found.stderr["c"] == pytest.approx(0.01 * (np.mean(TS**2) / TS.var() / 12) ** 0.5, 0.01)
+    assert combinations in (None, found.combinations)
+
+
+def test_a_bound_holds_and_ends_the_interval():
+    y = 2 * TS + 0.5 * NOISE
+    found = fit(LINE, y, bounds={"a": (0.5, 1.9)})
+    assert found.parameters["a"] == pytest.approx(1.9)
+    assert found.parameters["b"] == pytest.approx(np.mean(y - 1.9 * TS), abs=1e-3)
+    assert found.interval["a"][0] < found.interval["a"][1] == 1.9
+
+
+def test_a_normal_prior_is_one_more_measurement():
+    y = TS + 3 + 0.5 * NOISE
+    found = fit(LINE, y, "b", priors={"b": Normal(0.0, 0.25)})
+    assert found.parameters["b"] == pytest.approx(4 * np.sum(y - TS) / (48 + 16), abs=1e-3)
+    assert found.stderr["b"] == pytest.approx(1 / 8, rel=1e-2)
+
+
+def test_several_starts_find_the_frequency_that_one_misses():
+    seen = mk.Observation({"y": "sin(a * t)"}, sd=0.2, parameters={"a": 0.3})
+    y, options = np.sin(2 * TS) + 0.2 * NOISE, {"bounds": {"a": (0.2, 3.0)}}
+    assert fit(seen, y, "a", **options).parameters["a"] < 1
+    found = fit(seen, y, "a", starts=30, key=KEY, **options)
+    assert found.parameters["a"] == pytest.approx(2.0, abs=4 * found.stderr["a"])
+    assert "of 30 starts reached" in repr(found)
+
+
+def test_a_failed_point_is_only_a_step_too_long():
+    seen = mk.Observation({"y": "sqrt(2 - a) * t"}, sd=0.5, parameters={"a": 1.0})
+    y = 0.2 * TS + 0.5 * NOISE
+    assert fit(seen, y, "a").parameters["a"] == pytest.approx(2 - (y @ TS / (TS @ TS)) ** 2, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("y", "options", "cause"),
+    [(9 * TS, {"max_steps": 1}, "ran out"), (1e8 * TS, {}, "moved by a factor")],
+)
+def test_a_fit_that_did_not_converge_says_so(y, options, cause):
+    with pytest.warns(mk.MesokinWarning, match=cause):
+        found = fit(LINE, y, **options)
+    assert not found.converged
+    assert np.isnan(found.interval["a"]).all()
+    assert "did not converge" in repr(found)
