@@ -9,6 +9,7 @@ from rare_helpers import CASES
 from scipy import stats
 
 import mesokin as mk
+from mesokin.master import projection, visible
 
 NET = parse("0 -> P, k; P -> 0, g; k = 1; g = 0.025; P = 40")
 TS = np.array([0.0, 10.0, 100.0])
@@ -175,3 +176,12 @@ def test_starts():
     np.testing.assert_allclose(gaussian.variance["P"], relaxed, rtol=1e-3)
     runs = mk.simulate(NET, [0.0], key=KEY, n=2000, start=settled)
     assert_distributed(runs["P"][:, 0], stats.poisson.pmf(np.arange(60), 20))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("law", "made"), [("4", [4, 12]), ("2 * t", [1, 9])])
+def test_a_long_solve_in_pieces_is_exact_too(monkeypatch, law, made):
+    monkeypatch.setattr(projection, "_LONG_WORK", 0)
+    monkeypatch.setattr(visible, "_PIECE", 1e4)
+    found = mk.master_equation(parse(f"0 => X, {law}"), [1.0, 3.0]).marginal("X")[:, :30]
+    np.testing.assert_allclose(found, stats.poisson.pmf(range(30), np.c_[made]), rtol=1e-8)

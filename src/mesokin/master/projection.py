@@ -20,6 +20,7 @@ from mesokin.master.states import ALTERNATIVES, Graph, States, adjacency, explor
 from mesokin.master.stationary import choose_anchor, narrowed, solve_stationary
 from mesokin.master.transient import Solved, Stepping, solve_transient
 from mesokin.master.uniformisation import terms_needed
+from mesokin.master.visible import solve_visibly
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.requirements import times_valid
@@ -29,6 +30,7 @@ from mesokin.results.status import Status, first_failure
 # While a solve takes less work than this, the truncation is pushed down to the deep bound.
 _CHEAP_WORK = 2e7
 _DEEP_BOUND = 1e-30
+_LONG_WORK = 2e9
 # Rates can grow this many times over before a series outgrows the room kept under a transform.
 _HEADROOM = 16
 _MOST_STORED = 2e8
@@ -71,8 +73,13 @@ class Projection(NamedTuple):
     status: Int[Array, ""]
 
 
-def solve(task: Task, states: States, goal: Goal, *, differentiable: bool) -> Projection:
-    """The solution on these states. Its status says whether they sufficed."""
+def solve(
+    task: Task, states: States, goal: Goal, *, differentiable: bool, work: float = 0.0
+) -> Projection:
+    """The solution on these states. Its status says whether they sufficed.
+
+    Much `work`, which is known only for concrete values, is done in visible pieces.
+    """
     chain = _chain(task, states.graph)
     if task.ts is None:
         solved, trapped = solve_stationary(chain, np.int64(states.anchor), states.bandwidth)
@@ -82,7 +89,11 @@ def solve(task: Task, states: States, goal: Goal, *, differentiable: bool) -> Pr
         stepping = Stepping(
             np.array(states.depth), states.mesh, states.switches, substeps, capacity
         )  # pyright: ignore[reportArgumentType]
-        solved, trapped = solve_transient(chain, task.ts, stepping), np.False_
+        trapped = np.False_
+        if work > _LONG_WORK:
+            solved = solve_visibly(chain, task.ts, stepping, work / _work_per_term(states))
+        else:
+            solved = solve_transient(chain, task.ts, stepping)
     error, status = _judge(task, chain, solved, trapped, goal.tol, goal.relative)
     return Projection(chain, solved, error, status)
 
@@ -158,7 +169,7 @@ def project(
     while True:
         try:
             states, work = _prepared(task, states, goal, path[-1])
-            found = solve(task, states, goal, differentiable=False)
+            found = solve(task, states, goal, differentiable=False, work=work)
             if int(found.status) not in (Status.OK, Status.TRUNCATED):
                 raise SolveError(Status(int(found.status)).message)
             enough = (states, found) if int(found.status) == Status.OK else None
@@ -190,8 +201,7 @@ def _prepared(task: Task, states: States, goal: Goal, near: np.ndarray) -> tuple
         means = np.asarray(_mean_firings(chain, task.ts, states.mesh, states.switches))
         parts = 1 if clock.is_stepwise(task.kinetics) else 2 * states.substeps
         terms = parts * terms_needed(means / parts, states.depth, np).sum()
-        # However few the states, a term costs about as much as a thousand multiplications.
-        work, stored = terms * (size * (len(states.moves.change) + 1) + 1000), size * len(means)
+        work, stored = terms * _work_per_term(states), size * len(means)
         room = terms_needed(_HEADROOM * means.max() / parts, states.depth, np)
         states = dataclasses.replace(states, terms=int(room))
     if not (work <= goal.most_work and stored <= _MOST_STORED):
@@ -204,6 +214,11 @@ def _prepared(task: Task, states: States, goal: Goal, near: np.ndarray) -> tuple
         rates, start = np.asarray(_rates(chain)), np.asarray(chain.initial)
         states = dataclasses.replace(states, anchor=choose_anchor(states.graph, rates, start, near))
     return states, work
+
+
+def _work_per_term(states: States) -> int:
+    """However few the states, a term costs about as much as a thousand multiplications."""
+    return len(states.graph.inner) * (len(states.moves.change) + 1) + 1000
 
 
 @jax.jit

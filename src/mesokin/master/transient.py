@@ -1,6 +1,7 @@
 """The master equation along a time course."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.master import clock
-from mesokin.master.generator import Chain
+from mesokin.master.generator import Chain, Rates
 from mesokin.master.uniformisation import propagate
 
 _GAUSS = (0.5 - math.sqrt(3) / 6, 0.5 + math.sqrt(3) / 6)
@@ -47,24 +48,40 @@ class Stepping(NamedTuple):
     capacity: int | None
 
 
+class Marched(NamedTuple):
+    """The distribution, a bound on what the series left out, and whether a rate was invalid."""
+
+    p: Float[Array, "*intervals states"]
+    tail: Float[Array, " *intervals"]
+    invalid: Bool[Array, " *intervals"]
+
+
+March = Callable[[Chain, Float[Array, " stops"], Stepping], Marched]
+
+
 @eqx.filter_jit
 def solve_transient(chain: Chain, ts: Float[Array, " times"], stepping: Stepping) -> Solved:
+    """The distribution at each time, in one traced computation."""
+    return solve_by(_march, chain, ts, stepping)
+
+
+def solve_by(march: March, chain: Chain, ts: Float[Array, " times"], stepping: Stepping) -> Solved:
     """The distribution at each time. Time steps are checked against half as many."""
     times, outputs, unseen = clock.stops(chain.kinetics, ts, stepping.mesh, stepping.switches)
-    p, tail, invalid = _march(chain, times, stepping)
+    p, tail, invalid = march(chain, times, stepping)
     p, tail, change = p[outputs - 1], tail[outputs - 1], jnp.zeros((len(ts), 1))
     if not clock.is_stepwise(chain.kinetics):
         halved = stepping._replace(substeps=stepping.substeps // 2, capacity=None)
         # The work of a series without a capacity is bounded only if the one with it sufficed.
         frozen = lax.stop_gradient((chain, times * (tail[-1] < 1e-3)))
-        coarse = _march(*frozen, halved)[0][outputs - 1]
+        coarse = march(*frozen, halved)[0][outputs - 1]
         # Halving the step divides the error by 16 or, in stiff modes, by 4.
         change = lax.stop_gradient(p - coarse) / 3
         check = jax.vmap(clock.too_coarse, (None, None, 0, 0))
         parts = _quarters(times)
         unseen |= check(chain.kinetics, chain.counts[0], parts[:-1], parts[1:]).any()
     errors = (jnp.abs(change).sum(axis=1), jnp.abs(jnp.sum(change * chain.passed, axis=1)))
-    return Solved(p * ~chain.lost, p * chain.lost, tail + unseen, *errors, invalid)
+    return Solved(p * ~chain.lost, p * chain.lost, tail + unseen, *errors, invalid[-1])
 
 
 def _quarters(times: Float[Array, " stops"]) -> Float[Array, " parts"]:
@@ -73,37 +90,36 @@ def _quarters(times: Float[Array, " stops"]) -> Float[Array, " parts"]:
     return jnp.append(starts, times[-1])
 
 
-def _march(
-    chain: Chain, times: Float[Array, " stops"], stepping: Stepping
-) -> tuple[Float[Array, "intervals states"], Float[Array, " intervals"], Bool[Array, ""]]:
-    constant = None if chain.kinetics.structure.clocks else chain.rates()
+def held_rates(chain: Chain, start: Array, end: Array, substeps: Any, i: Any) -> Rates:
+    """The rates to hold for a unit of time in part `i` of an interval.
 
-    def hold(state: tuple, rates: Array, invalid: Array) -> tuple:
-        p, tail = propagate(chain.graph, rates, state[0], stepping.depth, stepping.capacity)
-        return p, state[1] + tail, state[2] | jnp.any(invalid & (p > 0))
+    Stepwise rates make one part. For others the fourth-order commutator-free Magnus method takes
+    two for each substep.
+    """
+    if clock.is_stepwise(chain.kinetics):
+        rates = chain.rates(start)
+        return Rates(rates.values * (end - start), rates.invalid & (end > start))
+    h = (end - start) / substeps
+    last = lax.stop_gradient(jnp.maximum(start, end * (1 - 2.0**-52)))
+    nodes = start + h * (i // 2 + jnp.where(i % 2, jnp.array(_GAUSS[::-1]), jnp.array(_GAUSS)))
+    rates = jax.vmap(chain.rates)(jnp.where(nodes > last, last, nodes))
+    mixed = _NEAR * rates.values[0] + _FAR * rates.values[1]
+    return Rates(h * jnp.where(mixed < 0, 0.0, mixed), rates.invalid[0] & (h > 0))
 
+
+def _march(chain: Chain, times: Float[Array, " stops"], stepping: Stepping) -> Marched:
     @jax.checkpoint
-    def cross(state: tuple, span: tuple[Array, Array]) -> tuple[tuple, tuple]:
-        start, end = span
+    def cross(state: Marched, span: tuple[Array, Array]) -> tuple[Marched, Marched]:
+        def hold(i: Any, state: Marched) -> Marched:
+            rates, invalid = held_rates(chain, *span, stepping.substeps, i)
+            p, tail = propagate(chain.graph, rates, state.p, stepping.depth, stepping.capacity)
+            return Marched(p, state.tail + tail, state.invalid | jnp.any(invalid & (p > 0)))
+
         if clock.is_stepwise(chain.kinetics):
-            rates = chain.rates(start) if constant is None else constant
-            state = hold(state, rates.values * (end - start), rates.invalid & (end > start))
-            return state, state[:2]
-        h = (end - start) / stepping.substeps
-        last = lax.stop_gradient(jnp.maximum(start, end * (1 - 2.0**-52)))
+            state = hold(0, state)
+        else:
+            state = lax.fori_loop(0, 2 * stepping.substeps, jax.checkpoint(hold), state)
+        return state, state
 
-        # The fourth-order commutator-free Magnus method takes two exponentials per step.
-        @jax.checkpoint
-        def half_step(i: Array, state: tuple) -> tuple:
-            fractions = jnp.where(i % 2, jnp.array(_GAUSS[::-1]), jnp.array(_GAUSS))
-            nodes = start + h * (i // 2 + fractions)
-            rates = jax.vmap(chain.rates)(jnp.where(nodes > last, last, nodes))
-            mixed = _NEAR * rates.values[0] + _FAR * rates.values[1]
-            return hold(state, h * jnp.where(mixed < 0, 0.0, mixed), rates.invalid[0] & (h > 0))
-
-        state = lax.fori_loop(0, 2 * stepping.substeps, half_step, state)
-        return state, state[:2]
-
-    start = (chain.initial, jnp.zeros(()), jnp.array(False))
-    final, (p, tail) = lax.scan(cross, start, (times[:-1], times[1:]))
-    return p, tail, final[2]
+    start = Marched(chain.initial, jnp.zeros(()), jnp.array(False))
+    return lax.scan(cross, start, (times[:-1], times[1:]))[1]

@@ -4,7 +4,7 @@ No term is negative, so a probability of 1e-200 has as many correct digits as on
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from jaxtyping import Array, ArrayLike, Float
 from mesokin.master.generator import arrivals, inflow
 from mesokin.master.states import Graph
 from mesokin.numerics.tracing import in_any_member, largest_of_members
+
+# The latest power of the matrix times the distribution, and the weighted sum of the earlier ones.
+Sums = tuple[Float[Array, " states"], Float[Array, " states"]]
 
 # The series divides by its mean, which an interval of no length would make zero.
 _LEAST_MEAN = 1e-6
@@ -29,6 +32,35 @@ def terms_needed(mean: Any, depth: Any, xp: Any = jnp) -> Any:
     return xp.ceil(terms) + 1
 
 
+class Series(NamedTuple):
+    """The mean of the Poisson weights, and the stochastic matrix as its diagonal and the rest."""
+
+    mean: Float[Array, ""]
+    staying: Float[Array, " states"]
+    arriving: Float[Array, "moves states"]
+
+    @classmethod
+    def of(cls, graph: Graph, rates: Float[Array, "moves states"]) -> "Series":
+        leaving = rates.sum(axis=0)
+        mean = lax.stop_gradient(jnp.maximum(leaving.max(), _LEAST_MEAN))
+        return cls(mean, (mean - leaving) / mean, arrivals(graph, rates) / mean)
+
+    def add_terms(self, graph: Graph, first: Any, count: Any, sums: Sums) -> Sums:
+        def add(i: Array, sums: Sums) -> Sums:
+            (power, total), n = sums, first + i
+            weight = jnp.exp(n * jnp.log(self.mean) - self.mean - gammaln(n + 1.0))
+            return self.staying * power + inflow(
+                graph, self.arriving, power
+            ), total + weight * power
+
+        return lax.fori_loop(0, count, add, sums)
+
+    def tail(self, summed: Any) -> Float[Array, ""]:
+        """A bound on the mass of the terms after so many."""
+        bound = jnp.exp(summed - self.mean - summed * jnp.log(summed / self.mean))
+        return jnp.where(summed > self.mean, bound, 1.0)
+
+
 def propagate(
     graph: Graph,
     rates: Float[Array, "moves states"],
@@ -40,33 +72,22 @@ def propagate(
 
     With a `capacity`, the most terms to sum, it can be differentiated in either mode.
     """
-    leaving = rates.sum(axis=0)
-    mean = lax.stop_gradient(jnp.maximum(leaving.max(), _LEAST_MEAN))
-    staying, arriving = (mean - leaving) / mean, arrivals(graph, rates) / mean
-    needed = terms_needed(mean, depth)
-
-    def add_term(n: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        power, total = state
-        weight = jnp.exp(n * jnp.log(mean) - mean - gammaln(n + 1.0))
-        return staying * power + inflow(graph, arriving, power), total + weight * power
-
-    state = (p, jnp.zeros_like(p))
+    series = Series.of(graph, rates)
+    needed = terms_needed(series.mean, depth)
+    sums = (p, jnp.zeros_like(p))
     if capacity is None:
-        summed = needed
-        state = lax.fori_loop(0, largest_of_members(needed.astype(int)), add_term, state)
-    else:
-        # Blocks of about √capacity terms: the memory of a gradient is then √capacity vectors.
-        size = max(4, math.isqrt(capacity) // 2)
-        firsts = jnp.arange(0, capacity, size)
-        summed = jnp.minimum(needed, size * len(firsts))
+        sums = series.add_terms(graph, 0, largest_of_members(needed.astype(int)), sums)
+        return sums[1], series.tail(needed)
+    # Blocks of about √capacity terms: the memory of a gradient is then √capacity vectors.
+    size = max(4, math.isqrt(capacity) // 2)
+    firsts = jnp.arange(0, capacity, size)
 
-        @jax.checkpoint
-        def add_block(state: tuple[Array, Array], first: Array) -> tuple[Any, None]:
-            def add(state: tuple[Array, Array]) -> tuple[Array, Array]:
-                return lax.fori_loop(0, size, lambda n, x: add_term(first + n, x), state)
+    @jax.checkpoint
+    def add_block(sums: Sums, first: Array) -> tuple[Sums, None]:
+        def add(sums: Sums) -> Sums:
+            return series.add_terms(graph, first, size, sums)
 
-            return lax.cond(in_any_member(first < needed), add, lambda x: x, state), None
+        return lax.cond(in_any_member(first < needed), add, lambda x: x, sums), None
 
-        state, _ = lax.scan(add_block, state, firsts)
-    tail = jnp.exp(summed - mean - summed * jnp.log(summed / mean))
-    return state[1], jnp.where(summed > mean, tail, 1.0)
+    sums, _ = lax.scan(add_block, sums, firsts)
+    return sums[1], series.tail(jnp.minimum(needed, size * len(firsts)))

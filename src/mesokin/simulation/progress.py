@@ -24,8 +24,10 @@ _LONG_SECONDS = 30.0
 class Progress:
     """Counts the runs done by all workers. If the work looks long, it calls `if_long` once."""
 
-    def __init__(self, n: int, if_long: Callable[[], None] | None) -> None:
-        self._n, self._if_long = n, if_long
+    def __init__(
+        self, n: int, if_long: Callable[[], None] | None, verb: str = "simulating"
+    ) -> None:
+        self._n, self._if_long, self._verb = n, if_long, verb
         self._by_chunk: dict[int, float] = {}
         self._done, self._started, self._bar = 0.0, None, None
         self._lock = threading.Lock()
@@ -42,7 +44,7 @@ class Progress:
             if self._if_long and elapsed * self._n > _LONG_SECONDS * self._done:
                 check, self._if_long = self._if_long, None
                 check()
-            self._bar = self._bar or _bar(self._n, self._done)
+            self._bar = self._bar or _bar(self._verb, self._n, self._done)
             self._bar.update(min(self._done, self._n) - self._bar.n)
 
     def __enter__(self) -> Self:
@@ -53,10 +55,10 @@ class Progress:
             self._bar.close()
 
 
-def _bar(total: int, done: float) -> Any:
+def _bar(verb: str, total: int, done: float) -> Any:
     from tqdm.auto import tqdm
 
-    layout = "simulating {percentage:3.0f}%|{bar}| {remaining} left"
+    layout = verb + " {percentage:3.0f}%|{bar}| {remaining} left"
     return tqdm(total=total, initial=min(done, total), bar_format=layout, leave=False)
 
 

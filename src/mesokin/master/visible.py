@@ -1,0 +1,50 @@
+"""A long time course in pieces, so that it shows its progress and Ctrl-C stops it."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mesokin.master import clock
+from mesokin.master.generator import Chain
+from mesokin.master.transient import Marched, Solved, Stepping, held_rates, solve_by
+from mesokin.master.uniformisation import Series, terms_needed
+from mesokin.simulation.progress import Progress
+
+# The multiplications between two looks at the keyboard.
+_PIECE = 2e8
+
+_held_rates, _series, _add_terms = map(jax.jit, (held_rates, Series.of, Series.add_terms))
+
+
+def solve_visibly(
+    chain: Chain, ts: Float[Array, " times"], stepping: Stepping, terms: float
+) -> Solved:
+    """What `solve_transient` gives, for concrete values and about this many terms in all."""
+    piece, done = max(1, int(_PIECE / chain.graph.sources.size)), 0
+
+    def hold(state: Marched, rates: Array, invalid: Array) -> Marched:
+        nonlocal done
+        series, sums = _series(chain.graph, rates), (state.p, jnp.zeros_like(state.p))
+        needed = int(terms_needed(float(series.mean), stepping.depth, np))
+        for first in range(0, needed, piece):
+            count = min(piece, needed - first)
+            sums = jax.block_until_ready(_add_terms(series, chain.graph, first, count, sums))
+            done += count
+            progress.update(0, done)
+        invalid = state.invalid | jnp.any(invalid & (sums[1] > 0))
+        return Marched(sums[1], state.tail + series.tail(needed), invalid)
+
+    def march(chain: Chain, times: Array, stepping: Stepping) -> Marched:
+        parts = 1 if clock.is_stepwise(chain.kinetics) else 2 * int(stepping.substeps)
+        state, rows = Marched(chain.initial, jnp.zeros(()), jnp.array(False)), []
+        for start, end in itertools.pairwise(np.asarray(times)):
+            for i in range(parts):
+                state = hold(state, *_held_rates(chain, start, end, int(stepping.substeps), i))
+            rows.append(state)
+        return jax.tree.map(lambda *row: jnp.asarray(np.stack(row)), *rows)
+
+    with Progress(int(terms), None, "solving") as progress:
+        return solve_by(march, chain, jnp.asarray(ts), stepping)
