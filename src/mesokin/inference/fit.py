@@ -18,11 +18,10 @@ from mesokin.inference.profiles import Intervals, Profiles
 from mesokin.inference.result import Fit
 from mesokin.inference.search import best_start, optimum, set_up
 from mesokin.inference.space import REACH, Space
-from mesokin.inference.surface import Point, Surface
+from mesokin.inference.surface import OUTGROWN, Point, Surface
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_count, as_key
 from mesokin.results.start import Start
-from mesokin.results.status import Status
 
 _MOST_RESTARTS = 4
 
@@ -118,7 +117,7 @@ def _fault(space: Space, found: Minimum, max_steps: int, noisy: bool) -> str | N
         )
     if found.converged:
         return None
-    if found.point.status == Status.TRUNCATED:
+    if found.point.status in OUTGROWN:
         return "the master equation needs too many states there: set bounds=, or use LNA()"
     if found.steps >= max_steps:
         return f"it ran out of its {max_steps} steps: raise max_steps, or start from fit.network"

@@ -31,6 +31,7 @@ _NEAR = 0.3
 # Of the cost: a step that promises less ends a descent, and a Newton step that does is convergence.
 _LEAST_STEP_GAIN = 1e-7
 CONVERGED = 1e-3
+_PATIENCE = 3
 
 
 class Minimum(NamedTuple):
@@ -67,11 +68,19 @@ def minimise(
         preconditioned, hessian = hessian is not None, fine_hessian(surface, point, box, hessian)
         if remaining_gain(point, hessian, box) < tolerance:
             if (lower := _off_saddle(surface, point, hessian, box)) is None:
+                point = _polished(surface, point, hessian, box)
                 return Minimum(point, hessian, steps, point.status == Status.OK)
             point = lower
         stuck = preconditioned and abs(before.cost - point.cost) < 10 * _LEAST_STEP_GAIN
         if stuck or steps >= max_steps:
             return Minimum(point, hessian, steps, False)
+
+
+def _polished(surface: Surface, point: Point, hessian: Matrix, box: Box) -> Point:
+    """After a last Newton step in the directions that are not flat."""
+    basis = whitening(hessian, box.moving(point.x, point.gradient), flat=1.0)
+    trial = surface(box.clip(point.x - basis @ (point.gradient @ basis)))
+    return trial if trial.cost < point.cost and trial.status == Status.OK else point
 
 
 def _off_saddle(surface: Surface, point: Point, hessian: Matrix, box: Box) -> Point | None:
@@ -103,7 +112,11 @@ def descend(
     """The point at which L-BFGS stops, and its number of steps."""
     (init, update), size = _directions(), len(point.x)
     moving, state, z, basis = np.zeros(0), None, np.zeros(size), np.eye(size)
+    costs = [np.inf] * _PATIENCE
     for step in range(max_steps):
+        # Along a plateau, steps would go on promising a little for a long time.
+        if costs[-_PATIENCE] - point.cost < CONVERGED and hessian is not None:
+            return point, step
         if not np.array_equal(moving, moving := box.moving(point.x, point.gradient)):
             basis = np.eye(size)[:, moving] if hessian is None else whitening(hessian, moving)
             basis, state = np.pad(basis, ((0, 0), (0, size - moving.sum()))), None
@@ -117,8 +130,9 @@ def descend(
             return point, step
         found, length = _line_search(surface, point, direction, box, least_gain)
         if found.outgrown and surface.choose(found.x):
-            point, state = surface(point.x), None
+            point, state, costs = surface(point.x), None, [np.inf] * _PATIENCE
         elif found.cost < point.cost:
+            costs.append(point.cost)
             clipped = not np.array_equal(found.x, point.x + length * direction)
             convex = (found.gradient - point.gradient) @ direction > 0
             point, z, state = found, z + length * heading, state if convex and not clipped else None

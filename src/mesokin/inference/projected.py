@@ -7,14 +7,17 @@ from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from mesokin.inference.theories import Theory, Times
-from mesokin.master.equation import master_equation, pose
+from mesokin.master.clock import choose_stops, is_stepwise
+from mesokin.master.equation import _describe, pose, solve_or_project
 from mesokin.master.projection import Goal, Task, project, solve
 from mesokin.master.result import Distribution
 from mesokin.master.states import States
+from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
 from mesokin.results.start import Start
 from mesokin.results.status import Status, first_failure
@@ -48,16 +51,38 @@ class Projected(Theory):
     title: ClassVar[str] = "master equation"
 
     def solve(self, net: Network, ts: Times, start: Start) -> Distribution:
-        """Its status is `TRUNCATED` well before its values turn NaN, as a search can use them."""
-        states = self.choice and self.choice.states
-        found = master_equation(net, ts, start=start, keep=self.keep, tol=_ROUGH, states=states)
-        loose = found.error_bound > _SLACK * self.bound, Status.TRUNCATED
-        return dataclasses.replace(found, status=first_failure(found.status, loose)).checked()
+        """Its status fails well before its values turn NaN, as a search can use them."""
+        task, states = pose(net, ts, start, None, self.keep), self.choice and self.choice.states
+        states, found = solve_or_project(task, Goal(1 + _ROUGH), states, "a chosen likelihood")
+        # A bound of 1 more only says that the mesh cannot rule out a pulse, as at a moving peak.
+        unresolved, error = jnp.divmod(found.error.max(), 1)
+        found = found._replace(
+            status=first_failure(found.status, (error > _ROUGH, Status.TRUNCATED))
+        )
+        status = first_failure(
+            found.status,
+            (error > _SLACK * self.bound, Status.TRUNCATED),
+            (unresolved > 0, Status.TOO_FEW_SUBSTEPS),
+        )
+        return dataclasses.replace(_describe(task, found), states=states, status=status).checked()
 
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
+        """New states hold the old ones, so that they still suffice where those did."""
         task, goal = pose(net, ts, start, None, self.keep), Goal(self.bound)
-        states = _trimmed(task, project(task, goal, self.corner)[0], goal)
-        if self.choice is not None and _suffice(self.choice.states, task, goal, states):
+        old, corner = self.choice and self.choice.states, self.corner
+        if old is not None:
+            corner = np.maximum(
+                old.graph.counts[old.graph.inner].max(axis=0), 0 if corner is None else corner
+            )
+        if ts is None or is_stepwise(task.kinetics):
+            states = project(task, goal, corner)[0]
+        else:
+            mesh = _mesh(task.kinetics, np.asarray(ts), np.zeros(0) if old is None else old.mesh)
+            finer = dataclasses.replace(task, ts=jnp.asarray(np.union1d(ts, mesh)))
+            states = project(finer, goal, corner)[0]
+            states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
+            states = _trimmed(task, states, goal)
+        if old is not None and _suffice(old, task, goal, states):
             return self
         return dataclasses.replace(self, choice=_Alike.of(states))
 
@@ -65,6 +90,20 @@ class Projected(Theory):
 def bound_for(cells: int) -> float:
     """Losing a probability ε lowers the log-likelihood of N cells by up to ε N."""
     return min(2e-4, 2 / cells)
+
+
+def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
+    """Stops between which no quarter may hide a pulse, which is what a solve checks."""
+    counts = np.asarray(kinetics.initial * kinetics.molecules_per_unit) + 1
+    while True:
+        stops = np.unique([0.0, *ts, *mesh])
+        quarters = np.linspace(stops[:-1], stops[1:], 5).ravel()
+        places = np.unique(
+            np.searchsorted(stops, choose_stops(kinetics, counts, np.unique(quarters))[0])
+        )
+        if not len(places):
+            return mesh
+        mesh = np.append(mesh, (stops[places - 1] + stops[places]) / 2)
 
 
 def _suffice(old: States, task: Task, goal: Goal, new: States) -> bool:
@@ -77,8 +116,6 @@ def _suffice(old: States, task: Task, goal: Goal, new: States) -> bool:
 
 def _trimmed(task: Task, states: States, goal: Goal) -> States:
     """With no more time steps and terms than the goal needs: a fit pays for them many times."""
-    if states.substeps == 2:
-        return states
     states = dataclasses.replace(states, depth=12 - math.log(goal.tol))
     counts = (j * 2**i for i in itertools.count(1) for j in (2, 3))
     for substeps in itertools.takewhile(lambda count: count < states.substeps, counts):

@@ -15,7 +15,7 @@ from mesokin.inference.lbfgs import Minimum
 from mesokin.inference.likelihood import Likelihood
 from mesokin.inference.search import require_possible
 from mesokin.inference.space import Space, Vector
-from mesokin.inference.surface import Point, Surface, cost, goes_forward, progress
+from mesokin.inference.surface import OUTGROWN, Point, Surface, cost, goes_forward, progress
 from mesokin.results.status import Status
 
 # The choices of sub-steps or states are made to suffice this many sds from the centre.
@@ -49,7 +49,8 @@ def nuts(
     centre, (count, draws), surface.lenient = mode.point.x, shape, False
     basis = whitening(mode.hessian, np.ones(len(centre), bool), flat=1.0)
     for x in centre + _COVERED * np.vstack([basis.T, -basis.T]):
-        surface.reach(x)
+        if surface(x).status in OUTGROWN:
+            surface.choose(x)
     target, chains = jax.device_put((surface.likelihood, surface.space, centre, basis)), []
     with progress("sampling", total=count * (warmup + draws)) as bar:
         for _ in range(count):

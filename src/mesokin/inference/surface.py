@@ -16,7 +16,8 @@ from mesokin.inference.term import Outcome
 from mesokin.results.status import Status
 
 _QUIET_SECONDS = 2.0
-_MOST_FORWARD = 6
+_MOST_FORWARD = 4
+OUTGROWN = (Status.TOO_FEW_SUBSTEPS, Status.TRUNCATED)
 
 
 class Point(NamedTuple):
@@ -35,7 +36,7 @@ class Point(NamedTuple):
     @property
     def outgrown(self) -> bool:
         """Whether only the choice of sub-steps or states made it fail."""
-        return not self.ok and self.status in (Status.TOO_FEW_SUBSTEPS, Status.TRUNCATED)
+        return not self.ok and self.status in OUTGROWN
 
 
 def cost(
@@ -81,8 +82,9 @@ class Surface:
         finite = np.isfinite([value, *gradient]).all()
         if status == Status.OK and not finite:
             status = Status.NOT_FINITE
-        rough = self.lenient and status == Status.TRUNCATED and finite
-        value = value if status == Status.OK or rough else np.inf
+        # A filter with too few sub-steps gives no value, but a master equation's mesh does.
+        rough = status == Status.TOO_FEW_SUBSTEPS or (self.lenient and status == Status.TRUNCATED)
+        value = value if status == Status.OK or (rough and finite) else np.inf
         point = Point(x, value, gradient, float(outcome.log_likelihood), status)
         if self._bar is not None:
             self._bar.set_postfix_str(f"log-likelihood {point.log_likelihood:.8g}", refresh=False)
