@@ -84,6 +84,18 @@ def test_a_stationary_start_stops_the_clock_at_zero():
 
 
 @pytest.mark.slow
+def test_states_that_no_longer_suffice_fail_until_they_are_chosen_again():
+    seen, data = mk.Observation("P"), mk.Data(TS, {"P": COUNTS})
+    found = mk.likelihood(BIRTH_DEATH, seen, data, method=mk.MasterEquation())
+    # The first spreads too far, and the second needs more terms than there is room for.
+    for values in ({"k": 60.0}, {"k": 2e4, "g": 1e3}):
+        with pytest.raises(mk.SolveError, match="do not suffice"):
+            found(values)
+    exact = stats.poisson.logpmf(COUNTS, mean_at(TS, 60.0)).sum()
+    assert found.chosen({"k": 60.0})({"k": 60.0}) == pytest.approx(exact, rel=1e-9)
+
+
+@pytest.mark.slow
 def test_lna_snapshots_keep_the_correlation_between_observables():
     net = parse("0 -> M, a; M -> 0, 1; M -> M + P, 3; P -> 0, 0.5; a = 50")
     seen = mk.Observation({"m": "M", "p": "gain * P"}, sd={"p": 4.0}, parameters={"gain": 2.0})

@@ -41,6 +41,18 @@ def test_jak_stat(data_dir):
     assert "pEpoR" in found.network.inputs
 
 
+def test_a_solution_that_blows_up_does_not_end_the_fit():
+    """X = 1 / (1 - k t) is infinite within the data for k > 1.1, where the first step leads."""
+    ts, net = np.linspace(0.1, 0.9, 9), parse("2 X -> 3 X, k; k = 0.5; X = 1")
+    data, seen = mk.Data(ts, {"X": 1 / (1 - ts)}), mk.Observation("X", sd=0.1)
+    found = mk.fit(net, seen, data, free="k", method=mk.RateEquations())
+    assert found.parameters["k"] == pytest.approx(1.0, rel=1e-5)
+    assert found.stderr["k"] == pytest.approx(0.1 / np.linalg.norm(ts / (1 - ts) ** 2), rel=0.01)
+    assert (jax.vmap(found.likelihood)({"k": np.array([1.3, 1e300, np.nan])}) == -np.inf).all()
+    assert [len(f().axes) for f in (found.plot, found.plot_residuals)] == [1, 2]
+    plt.close("all")
+
+
 def test_counts_far_from_the_start_get_new_states():
     counts = np.random.default_rng(0).poisson(40, 300)
     data, seen = mk.Data(np.zeros(300), {"P": counts}), mk.Observation("P")

@@ -18,6 +18,7 @@ from mesokin.inference.term import Outcome, Setting
 from mesokin.master.result import Distribution
 from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.results.status import blank_unless_ok
 
 _OUTCOMES_AT_ONCE = 256
 # For the Fisher information, the noise on each state is sampled this many times.
@@ -110,7 +111,7 @@ class Counts(Rows):
         return self.readings.residuals(setting.observation, mean, variance)
 
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
-        (p, read, _), readings = self._solved(setting), self.readings
+        (p, read, status), readings = self._solved(setting), self.readings
         first, second = jax.random.split(key)
         # One search serves all times, since each one's probabilities add up to one more.
         ladder = jnp.cumsum(p / p.sum(axis=1, keepdims=True))
@@ -118,7 +119,7 @@ class Counts(Rows):
         states = jnp.searchsorted(ladder, heights)[:, None] % p.shape[1]
         signal, spread = jax.vmap(read)(readings.times, readings.covariates, states)
         drawn = setting.observation.measurement.draw(second, signal[:, 0], spread[:, 0])
-        return readings.filled(drawn + 0 * ladder[-1])
+        return readings.filled(blank_unless_ok(drawn, status))
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
         """The score of a cell in each state, weighted by how many are expected there."""

@@ -40,7 +40,7 @@ def _grid(panels: Sequence[Panel]) -> "Figure":
         draw(ax)
         ax.set_title(literal(title), fontsize="medium")
     if figure.axes[0].get_legend_handles_labels()[0]:
-        figure.axes[0].legend(frameon=False)
+        figure.axes[0].legend(edgecolor="none", fontsize="small")
     return figure
 
 

@@ -56,6 +56,7 @@ class Projected(Theory):
         states, found = solve_or_project(task, Goal(1 + _ROUGH), states, "a chosen likelihood")
         # A bound of 1 more only says that the mesh cannot rule out a pulse, as at a moving peak.
         unresolved, error = jnp.divmod(found.error.max(), 1)
+        error = jnp.maximum(error, 1 - found.solved.probabilities[-1].sum())
         found = found._replace(
             status=first_failure(found.status, (error > _ROUGH, Status.TRUNCATED))
         )
