@@ -117,7 +117,8 @@ def _suffice(old: States, task: Task, goal: Goal, new: States) -> bool:
 
 def _trimmed(task: Task, states: States, goal: Goal) -> States:
     """With no more time steps and terms than the goal needs: a fit pays for them many times."""
-    states = dataclasses.replace(states, depth=12 - math.log(goal.tol))
+    # A third of the room for terms still lets the rates grow several times over.
+    states = dataclasses.replace(states, depth=12 - math.log(goal.tol), terms=states.terms // 3)
     counts = (j * 2**i for i in itertools.count(1) for j in (2, 3))
     for substeps in itertools.takewhile(lambda count: count < states.substeps, counts):
         terms = states.terms * states.substeps // substeps

@@ -16,7 +16,7 @@ from mesokin.inference.term import Outcome
 from mesokin.results.status import Status
 
 _QUIET_SECONDS = 2.0
-_MOST_FORWARD = 4
+_MOST_FORWARD = 6
 OUTGROWN = (Status.TOO_FEW_SUBSTEPS, Status.TRUNCATED)
 
 
