@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from mesokin.deterministic import large
 from mesokin.deterministic.rest import Levels, come_to_rest
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.subsystem import Coordinates, Subsystem, subsystem
@@ -20,6 +22,8 @@ from mesokin.results.status import Status
 State = Float[Array, " size"]
 Overrides = Mapping[str, Array]
 LinearSolver = Callable[[Array], Callable[[State], State]]
+
+_LARGEST_DENSE = 100
 
 
 class Flow(eqx.Module):
@@ -101,6 +105,10 @@ class RateFlow(Flow):
         # increment respects the conservation laws.
         pick, link = self._coordinates
         kept = np.nonzero(pick)[1]
+        if len(kept) > _LARGEST_DENSE:
+            rates = functools.partial(self.kinetics.rates, t=t, overrides=overrides)
+            structure = self.kinetics.structure
+            return large.linear_solver(structure, rates, y, self.mass, Coordinates(pick, link))
         tangent = jax.linearize(lambda y: self.velocity(t, y, overrides)[kept], y)[1]
         jacobian = jax.vmap(tangent, 1, 1)(link)
 

@@ -96,7 +96,7 @@ def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
 def _solve(
     flow: Flow, start: State, ts: Array, resume: Resumption | None, stepper: Stepper, max_steps: int
 ) -> tuple[Outputs, Int[Array, ""], Float[Array, " steps"]]:
-    jumps, t0 = Jumps(flow, ts[-1], reversible=stepper.probing), _origin(resume)
+    jumps, t0 = Jumps(flow, ts[-1], differentiated=stepper.probing), _origin(resume)
     start, mode, status = jumps.begin(start, resume)
     saves = [diffrax.SubSaveAt(ts=ts)]
     saves += [diffrax.SubSaveAt(steps=True, fn=_nothing)] if stepper.probing else []
@@ -141,7 +141,7 @@ def _replay(
     step_ends: Float[Array, " steps"],
 ) -> Outputs:
     """Take the steps that end at `step_ends`, which is padded with infinity."""
-    jumps = Jumps(flow, lax.stop_gradient(ts[-1]), reversible=True)
+    jumps = Jumps(flow, lax.stop_gradient(ts[-1]), differentiated=True)
     start, mode, _ = jumps.begin(start, resume)
     step_starts = jnp.append(_origin(resume), step_ends[:-1])
     taken = jnp.isfinite(step_ends) & (step_ends > step_starts)

@@ -6,7 +6,7 @@ on the step's interpolant.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import equinox as eqx
@@ -17,8 +17,10 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.deterministic.flow import Flow, Overrides, State
+from mesokin.deterministic.pulses import can_pulse
 from mesokin.network import triggers as events
-from mesokin.network.expression import COMPARISONS
+from mesokin.network.expression import COMPARISONS, Expr
+from mesokin.network.functions import Function
 from mesokin.network.input import Piece
 from mesokin.network.kinetics import stack_values
 from mesokin.network.named import Named
@@ -45,13 +47,13 @@ class Jumps(eqx.Module):
     """The discontinuities of a flow up to the time `horizon`.
 
     Attributes:
-        reversible: Whether to fire events in a loop of fixed length, as reverse-mode derivatives
-            need. It allows fewer firings at one instant.
+        differentiated: Whether the solve is for a derivative. Events then fire in a loop of fixed
+            length, as reverse mode needs, which allows fewer firings at one instant.
     """
 
     flow: Flow
     horizon: Float[Array, ""]
-    reversible: bool = eqx.field(static=True)
+    differentiated: bool = eqx.field(static=True)
 
     @property
     def switches(self) -> tuple[Switch, ...]:
@@ -94,16 +96,15 @@ class Jumps(eqx.Module):
         names = [switch.name for switch in self.switches]
         return Named(names, lax.stop_gradient(jnp.array([current[name] for name in names], float)))
 
-    def _clockwork(self, y: State, mode: Mode) -> Callable[[Array], Array]:
-        """As a function of time alone: the rates, and the switches that the clock flips."""
-        structure = self.smooth.kinetics.structure
-        rates = [structure.rates[j] for j in structure.varying]
-        timed = [switch.expr for switch in self.switches if not switch.reads_species]
+    def _clockwork(
+        self, parts: Sequence[Expr | Function], y: State, mode: Mode
+    ) -> Callable[[Array], Array]:
+        """Rates or switches as a function of time alone."""
 
         def signals(t: Array) -> Array:
             inputs = {name: piece(t) for name, piece in mode.pieces.items()}
             scope = self._scope(t, y, {**mode.triggers.parameters, **mode.switches, **inputs})
-            return stack_values([*rates, *timed], scope)
+            return stack_values(parts, scope)
 
         return signals
 
@@ -117,7 +118,10 @@ class Jumps(eqx.Module):
             return mode
         fixed, y, frozen = lax.stop_gradient((self, y, mode))
         knot = jnp.min(jnp.array([jnp.inf, *(piece.end for piece in frozen.pieces.values())]))
-        jump = next_jump(fixed._clockwork(y, frozen), now, jnp.minimum(knot, fixed.horizon))
+        # Only a rate function can jump at a time that no switch marks.
+        timed = [switch.expr for switch in self.switches if not switch.reads_species]
+        parts = [*self.flow.kinetics.structure.functions, *timed]
+        jump = next_jump(fixed._clockwork(parts, y, frozen), now, jnp.minimum(knot, fixed.horizon))
         firing = jnp.min(jnp.array([jnp.inf, *_next_firing(frozen)]))
         return mode._replace(until=jnp.minimum(jnp.minimum(knot, jump), firing))
 
@@ -141,7 +145,7 @@ class Jumps(eqx.Module):
 
             values = levels / kinetics.relative_volumes
             start = (values, events.look(kinetics, values, t, triggers))
-            if self.reversible:
+            if self.differentiated:
                 values, after = lax.fori_loop(0, 2 * len(triggers.held) + 8, round_, start)
             else:
                 _, (values, after) = lax.while_loop(
@@ -161,10 +165,12 @@ class Jumps(eqx.Module):
 
     def too_coarse(self, t0: Array, t1: Array, y: State, mode: Mode) -> Bool[Array, ""]:
         """Whether a step could pass over a brief change in a rate that depends on time."""
-        if "t" not in self.flow.kinetics.structure.clocks:
+        structure = self.smooth.kinetics.structure
+        if not can_pulse(structure, tuple(self.flow.kinetics.inputs)):
             return jnp.array(False)
+        rates = self._clockwork([structure.rates[j] for j in structure.varying], y, mode)
         end = jnp.maximum(t0, jnp.minimum(t1, _before(mode.until)))
-        return hides_detail(self._clockwork(y, mode), t0 + (end - t0) * SAMPLED_FRACTIONS)
+        return hides_detail(rates, t0 + (end - t0) * SAMPLED_FRACTIONS)
 
     def first_flip(self, t0: Array, t1: Array, step: Step, mode: Mode) -> Float[Array, ""]:
         """The first time in a step at which the state flips a switch, or infinity."""
@@ -211,6 +217,8 @@ class Jumps(eqx.Module):
         zero, but going forward by it under the old equations and back under the new ones gives
         the first and second derivatives their jumps.
         """
+        if not self.differentiated:
+            return self._enter(t, y, mode.triggers)
         gap = self._gap(t, y, mode)
         direction = (jnp.ones(()), self._motion(t, y, mode))
         level, rate = lax.stop_gradient(jax.jvp(gap, (t, y), direction))

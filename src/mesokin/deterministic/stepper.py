@@ -95,8 +95,13 @@ class Stepper(diffrax.AbstractSolver):
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        (jumps, ts), y, mode = args, y0[0], solver_state.mode
-        step, memory, ratio = self._try(jumps, ts, t0, t1, y, solver_state)
+        return *self._step(*args, t0, t1, y0[0], solver_state), diffrax.RESULTS.successful
+
+    # diffrax traces a step three times, and this makes the later two free.
+    @eqx.filter_jit
+    def _step(self, jumps: Jumps, ts: Array, t0: Array, t1: Array, y: State, memory: Memory) -> Any:
+        mode = memory.mode
+        step, memory, ratio = self._try(jumps, ts, t0, t1, y, memory)
         flip = jumps.first_flip(t0, t1, step, mode)
         accepted = (ratio <= 1) & (flip >= t1 - _slack(t0, t1))
         y1, new_mode, status = jumps.finish_step(t1, step.end, mode, accepted)
@@ -106,7 +111,7 @@ class Stepper(diffrax.AbstractSolver):
         end = (y1, new_mode.triggers.parameters)
         dense = {"step": step, "parameters": mode.triggers.parameters, "after": end}
         verdict = _Verdict(accepted, ratio, limit, status)
-        return end, verdict, dense, memory._replace(mode=new_mode), diffrax.RESULTS.successful
+        return end, verdict, dense, memory._replace(mode=new_mode)
 
     def _try(
         self, jumps: Jumps, ts: Array, t0: Array, t1: Array, y: State, memory: Memory
