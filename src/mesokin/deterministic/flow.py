@@ -37,6 +37,18 @@ class Flow(eqx.Module):
     def levels(self, y: Float[Array, "*batch size"]) -> Float[Array, "*batch species"]:
         return y[..., : len(self.kinetics.structure.species)]
 
+    def rounding(self, change: State) -> ArrayLike:
+        """The error that no shorter step removes, in a step that changes the state by this much.
+
+        A species that a conservation law ties to others changes by a difference of their changes.
+        """
+        structure = self.kinetics.structure
+        pick, link = subsystem(structure, structure.species).coordinates
+        if not (tied := np.flatnonzero(~pick.any(axis=0))).size:
+            return 0.0
+        terms = np.abs(link[tied] @ pick) @ jnp.abs(self.levels(change))
+        return jnp.zeros_like(change).at[tied].set(1e-13 * terms)
+
     @property
     @abc.abstractmethod
     def mass(self) -> np.ndarray:

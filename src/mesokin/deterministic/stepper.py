@@ -129,6 +129,7 @@ class Stepper(diffrax.AbstractSolver):
         peak = jnp.maximum(peak, size)
         floor = self.rtol * (1e-6 * peak + 1e-14 * flow.largest(peak))
         tolerance = self.rtol * size + (floor if self.atol is None else self.atol)
+        tolerance += flow.rounding(step.end - y)
         interpolates = jumps.follow_state | jnp.any((ts > t0) & (ts < t1))
         ratios.append(error_ratio(step.error, tolerance))
         ratios.append(jnp.where(interpolates, error_ratio(step.defect, 3 * tolerance), 0.0))
