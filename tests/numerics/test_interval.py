@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mesokin as mk
-from mesokin.numerics.interval import enclose, next_jump
+from mesokin.numerics.interval import enclose, hides_detail, next_jump
 
 NEURAL = eqx.nn.MLP("scalar", "scalar", 4, 2, activation=jnp.tanh, key=jax.random.key(0))
 FUNCTIONS = {
@@ -43,3 +43,10 @@ def test_next_jump_finds_a_brief_window_to_the_last_bit():
 def test_what_cannot_be_bounded_is_refused_by_name():
     with pytest.raises(mk.ModelError, match=r"lgamma.*Input"):
         enclose(jax.lax.lgamma, jnp.array(1.0), jnp.array(2.0))
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_a_pole_is_detail_only_while_it_reaches_the_result(on):
+    times = jnp.array([0.0, 0.4, 0.6, 1.0])
+    for rate in (lambda t: t + on * 1.0 / (t - 0.5), lambda t: jnp.where(on, 1 / (t - 0.5), t)):
+        assert hides_detail(rate, times) == on

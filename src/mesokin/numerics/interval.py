@@ -4,8 +4,9 @@ Sampling a function can always miss a brief pulse. Bounds that hold over a whole
 so they give exact simulation its rate bounds and the ODE solver its safe steps.
 """
 
+import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,32 +31,21 @@ class Enclosure(NamedTuple):
     Attributes:
         bounds: Bounds on its value.
         may_jump: Whether a comparison or a rounding inside it may change its outcome.
-        parts: Bounds on every intermediate value that depends on time, as one vector.
-        operands: For each of those, the size of the terms that were added to make it.
     """
 
     bounds: Interval
     may_jump: Bool[Array, ""]
-    parts: Interval
-    operands: Float[Array, " parts"]
+
+
+# Each operation on a value that depends on time: its name, its operands and its result.
+Log = list[tuple[str, list[Interval], Interval]]
 
 
 def enclose(function: Callable[[Array], Array], start: Array, end: Array) -> Enclosure:
     """Bounds on `function(t)` for all t from `start` to `end`."""
-    traced = jax.make_jaxpr(function)(start)
-    log: list[tuple[str, list[Interval], Interval]] = []
-    (result,) = _run(traced.jaxpr, traced.consts, [Interval(start, end)], log)
+    result, log = _logged(function, start, end)
     steps = [jnp.any(out.lo != out.hi) for name, _, out in log if name in _STEPS]
-    smooth = [entry for entry in log if jnp.issubdtype(entry[2].lo.dtype, jnp.floating)]
-    sizes = [
-        jnp.broadcast_to(jnp.abs(args[0].hi) if name in ("add", "sub") else 0.0, out.hi.shape)
-        for name, args, out in smooth
-    ]
-    lows, highs = [out.lo for *_, out in smooth], [out.hi for *_, out in smooth]
-    lo, hi, operands = (
-        jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, xs)]) for xs in (lows, highs, sizes)
-    )
-    return Enclosure(_widen(result), jnp.any(jnp.array(steps, bool)), Interval(lo, hi), operands)
+    return Enclosure(result, jnp.any(jnp.array(steps, bool)))
 
 
 def next_jump(function: Callable[[Array], Array], t: Array, horizon: Array) -> Float[Array, ""]:
@@ -80,15 +70,52 @@ def hides_detail(
     function: Callable[[Array], Array], times: Float[Array, " samples"]
 ) -> Bool[Array, ""]:
     """Whether some part of `function` may move much more than its values at `times` show."""
-    whole = enclose(function, times[0], times[-1])
-    samples = jax.vmap(lambda t: enclose(function, t, t).parts.lo)(times)
+
+    def parts(log: Log) -> Log:
+        return [entry for entry in log if jnp.issubdtype(entry[2].lo.dtype, jnp.floating)]
+
+    def joined(arrays: Iterable[Array]) -> Array:
+        return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, arrays)])
+
+    def sample(t: Array) -> Array:
+        return joined(out.lo for *_, out in parts(_logged(function, t, t)[1]))
+
+    result, log = _logged(function, times[0], times[-1])
+    felt, samples = _felt(result, log), jax.vmap(sample)(times)
+    widths = joined(jnp.where(felt[id(out)], out.hi - out.lo, 0.0) for *_, out in parts(log))
+    operands = joined(
+        jnp.broadcast_to(jnp.abs(args[0].hi) if name in ("add", "sub") else 0.0, out.hi.shape)
+        for name, args, out in parts(log)
+    )
     seen = samples.max(axis=0) - samples.min(axis=0)
-    slack = 0.05 * jnp.abs(samples).max(axis=0) + 1e-3 * whole.operands + 1e-200
-    excess = whole.parts.hi - whole.parts.lo > 4 * seen + slack
-    return jnp.any(excess & jnp.isfinite(samples).all(axis=0))
+    slack = 0.05 * jnp.abs(samples).max(axis=0) + 1e-3 * operands + 1e-200
+    return jnp.any((widths > 4 * seen + slack) & jnp.isfinite(samples).all(axis=0))
 
 
-def _run(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any], log: list) -> list[Any]:
+def _felt(result: Interval, log: Log) -> dict[int, Any]:
+    """By id, whether each logged value reaches the result.
+
+    One does not if a factor of zero or a choice cuts it off, and then even a pole is harmless.
+    """
+    felt: dict[int, Any] = collections.defaultdict(bool, {id(result): True})
+    for name, args, out in reversed(log):
+        for i, arg in enumerate(args):
+            passes = True
+            if name == "mul" or (name == "div" and i == 1):
+                passes = jnp.any((args[1 - i].lo != 0) | (args[1 - i].hi != 0))
+            elif name == "select_n" and i:
+                passes = jnp.any((args[0].lo <= i - 1) & (args[0].hi >= i - 1))
+            felt[id(arg)] |= felt[id(out)] & passes
+    return felt
+
+
+def _logged(function: Callable[[Array], Array], start: Array, end: Array) -> tuple[Interval, Log]:
+    traced, log = jax.make_jaxpr(function)(start), []
+    (result,) = _run(traced.jaxpr, traced.consts, [Interval(start, end)], log)
+    return _widen(result), log
+
+
+def _run(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any], log: Log) -> list[Any]:
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
 
     def read(atom: Any) -> Any:
@@ -159,7 +186,8 @@ def _apply(
         # A factor that is exactly zero silences an unbounded one.
         return _hull([jnp.where((a == 0) | (b == 0), 0, a * b) for a in x for b in y])
     if name == "div":
-        return _unbounded_if(_straddles(y), _hull([operation(a, b) for a in x for b in y]))
+        has_pole = _straddles(y) & ((x.lo != 0) | (x.hi != 0))
+        return _unbounded_if(has_pole, _hull([operation(a, b) for a in x for b in y]))
     if name == "rem":
         whole = _hull([jnp.trunc(a / b) for a in x for b in y])
         within = _hull([a - whole.lo * b for a in x for b in y])

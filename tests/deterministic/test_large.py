@@ -1,0 +1,48 @@
+import jax
+import numpy as np
+import pytest
+from helpers import parse
+
+import mesokin as mk
+from mesokin.deterministic import flow
+
+
+def binding_network(seed, size):
+    """Proteins that bind in random pairs and are converted in their complexes, so totals hold."""
+    rng, lines = np.random.default_rng(seed), ["P0 => P1, k * P0 / (1 + P2 * P3); k = 2"]
+    for j in range(3 * size):
+        a, b, c = rng.choice(size, 3, replace=False)
+        lines.append(f"P{a} + P{b} <-> C{j}, {rng.uniform(1, 9)}, {10 ** rng.uniform(-1, 3)}")
+        lines += [f"C{j} -> P{a} + P{c}, 1"] if j % 9 == 0 else []
+    return parse("\n".join([*lines, *(f"P{i} = {rng.uniform(1, 2)}" for i in range(size))]))
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_sparse_solve_is_the_dense_one(seed):
+    kinetics = binding_network(seed, 30).kinetics()
+    y = np.random.default_rng(seed).uniform(0, 1, len(kinetics.initial))
+    assert len(flow.RateFlow(kinetics)._coordinates.pick) > flow._LARGEST_DENSE
+
+    @jax.jit
+    def residual(kinetics, y):
+        b = kinetics.drift(y)
+        x = flow.RateFlow(kinetics).linear_solver(0.0, y, {})(0.3)(b)
+        return (0.3 * x - jax.jvp(kinetics.drift, (y,), (x,))[1] - b) / abs(b).max()
+
+    np.testing.assert_allclose(residual(kinetics, y), 0, atol=1e-11)
+
+
+@pytest.mark.slow
+def test_a_gradient_through_the_sparse_solve():
+    net = binding_network(2, 30)
+
+    def final(k):
+        return mk.ode(net.set(k=k), [1.0])["P1"][0]
+
+    assert jax.grad(final)(2.0) == pytest.approx((final(2.001) - final(1.999)) / 0.002, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_tied_species_that_starts_at_zero_does_not_stall_the_solve(data_dir):
+    net = mk.load(data_dir / "biomodels/BIOMD0000000011.xml")
+    assert mk.ode(net, [100.0], max_steps=3000).ok
