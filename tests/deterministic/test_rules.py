@@ -129,3 +129,11 @@ def test_a_steady_state_with_a_rule_a_readout_and_a_batch():
     rests = jax.vmap(lambda k: mk.steady_state(net.set(k=k)))(jnp.array([3.0, 5.0]))
     np.testing.assert_allclose(rests.amounts()["X"], [12, 20], rtol=1e-9)
     np.testing.assert_allclose(rests["twice"], [9, 15], rtol=1e-9)
+
+
+@pytest.mark.slow
+def test_an_event_on_a_species_that_rises_from_zero_fires_at_once():
+    net = parse("0 -> A, k; A -> B, k; B -> C, k; when C > 0: k = 0; k = 1")
+    course = mk.ode(net, [100.0], max_steps=500)
+    assert course["k"] == 0
+    assert course["A"] < 1e-12

@@ -103,11 +103,11 @@ class Stepper(diffrax.AbstractSolver):
         mode = memory.mode
         step, memory, ratio = self._try(jumps, ts, t0, t1, y, memory)
         flip = jumps.first_flip(t0, t1, step, mode)
-        accepted = (ratio <= 1) & (flip >= t1 - _slack(t0, t1))
+        accepted = (ratio <= 1) & (flip >= t1 - _slack(t0, t1, jumps.horizon))
         y1, new_mode, status = jumps.finish_step(t1, step.end, mode, accepted)
         # A good step that overshot a switch is tried again, to end just past it.
         retry = (ratio <= 1) & ~accepted
-        limit = jnp.where(retry, flip + _slack(t0, flip) / 2, new_mode.until)
+        limit = jnp.where(retry, flip + _slack(t0, flip, jumps.horizon) / 2, new_mode.until)
         end = (y1, new_mode.triggers.parameters)
         dense = {"step": step, "parameters": mode.triggers.parameters, "after": end}
         verdict = _Verdict(accepted, ratio, limit, status)
@@ -136,9 +136,12 @@ class Stepper(diffrax.AbstractSolver):
         return step, Memory(mode, peak, probe), jnp.max(jnp.array(ratios))
 
 
-def _slack(t0: Array, t1: Array) -> Array:
-    """How far past a switch a step may end."""
-    return 1e-10 * (t1 - t0) + 1e-14 * t1
+def _slack(t0: Array, t1: Array, horizon: Array) -> Array:
+    """How far past a switch a step may end.
+
+    The last term is for `X > 0` where X rises from zero at t = 0, which has no first time.
+    """
+    return 1e-10 * (t1 - t0) + 1e-14 * t1 + 1e-20 * horizon
 
 
 class Controller(diffrax.AbstractStepSizeController):
