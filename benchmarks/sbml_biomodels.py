@@ -4,8 +4,11 @@ mesokin runs with its default settings, and its seconds include compilation.
 """
 
 import argparse
+import multiprocessing
+import signal
 import sys
 import time
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -13,12 +16,14 @@ import numpy as np
 
 import mesokin as mk
 from outside_data import data_file
+from peers import copasi_lna as copasi
 from reporting import describe_machine, one_line
 
 ENDS = {101: 1e4, 140: 1e4, 188: 1e4, 255: 1e4, 943: 3e6}
 # libroadrunner does not finish these at its tightest absolute tolerance.
 LOOSER = (255, 943)
 POINTS = 101
+COPASI_SECONDS = 20
 
 
 def number(path: Path) -> int:
@@ -59,22 +64,40 @@ def compare_course(path: Path) -> tuple[bool, str]:
     return gaps.max() <= 1, f"{gaps.max():.1e} of the tolerance ({worst}); {timing}"
 
 
-def compare_noise(path: Path) -> tuple[bool, str]:
-    """The worst gap between covariances of molecule numbers, over the two standard deviations."""
+def copasi_covariance(path: Path) -> tuple[list[str], np.ndarray] | str:
+    """The species and the covariance of their molecule numbers, or why COPASI gives none."""
     import basico
 
-    from peers import copasi_lna as copasi
-
+    signal.setitimer(signal.ITIMER_VIRTUAL, COPASI_SECONDS)
     try:
         peer = copasi.Lna(copasi.from_sbml(path), 1.0)
         peer.solve()
     except copasi.CopasiFailure as reason:
-        return True, f"COPASI gives none: {reason}"
-    matrix = basico.get_lna_covariance_matrix(model=peer.document)
+        return str(reason)
+    matrix = basico.get_lna_covariance_matrix(model=peer.document).to_numpy()
     names = [species.getSBMLId() for species in peer.model.getMetabolitesX()][: len(matrix)]
+    return (names, matrix) if matrix.size and np.isfinite(matrix).all() else "no covariance"
+
+
+def in_own_process(path: Path) -> tuple[list[str], np.ndarray] | str:
+    """COPASI crashes on some models. Call this before JAX has started any thread."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        try:
+            return pool.submit(copasi_covariance, path).result()
+        except BrokenProcessPool:
+            return f"it crashes or takes over {COPASI_SECONDS} s"
+
+
+def compare_noise(path: Path, reference: tuple[list[str], np.ndarray] | str) -> tuple[bool, str]:
+    """The worst gap between covariances of molecule numbers, over the two standard deviations."""
+    if isinstance(reference, str):
+        return True, f"COPASI gives none: {reference}"
+    names, wanted = reference
     noise = mk.lna(mk.load(path)).counts()
+    if missing := set(names) - set(noise.species):
+        return False, f"only COPASI has {sorted(missing)}"
     places = [noise.species.index(name) for name in names]
-    found, wanted = np.asarray(noise.covariance)[np.ix_(places, places)], matrix.to_numpy()
+    found = np.asarray(noise.covariance)[np.ix_(places, places)]
     variances = np.abs(np.diag(wanted))
     scale = np.sqrt(np.outer(variances, variances)) + 1e-6 * variances.max() + 1e-3
     gap = np.max(np.abs(found - wanted) / scale)
@@ -87,10 +110,14 @@ def main() -> None:
     parser.add_argument("--lna", action="store_true")
     arguments = parser.parse_args()
     paths = sorted(data_file("biomodels/BIOMD0000000001.xml").parent.glob("*.xml"))
+    paths = [path for path in paths if not arguments.models or number(path) in arguments.models]
+    references = {path: in_own_process(path) for path in paths if arguments.lna}
     misses = 0
-    for path in (p for p in paths if not arguments.models or number(p) in arguments.models):
+    for path in paths:
         try:
-            agrees, remark = (compare_noise if arguments.lna else compare_course)(path)
+            agrees, remark = (
+                compare_noise(path, references[path]) if arguments.lna else compare_course(path)
+            )
         except mk.MesokinError as error:
             agrees, remark = False, one_line(error)
         print(f"{number(path):4} {'    ' if agrees else 'MISS'} {remark}", flush=True)
