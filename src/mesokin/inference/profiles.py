@@ -92,7 +92,8 @@ class Profiles(Intervals):
             return point
         point, _ = descend(surface, point, box, _MOST_STEPS // 4, self.hessian, _TOLERANCE / 30)
         height, expected = self.height(point), abs(x[i] - self.best.x[i]) / self.sd[i]
-        quadratic = self.sd[i] < _LOOSE / 2 and height < 1.25 * expected
+        firm = not self.loose and self.sd[i] < _LOOSE / 2
+        quadratic = firm and 0.6 * expected < height < 1.25 * expected
         # Stopping short in a curved valley would make the interval too tight.
         if careful and height > 0.98 * self.z and not quadratic:
             found = minimise(surface, point, box, _MOST_STEPS, self.hessian, _TOLERANCE)
