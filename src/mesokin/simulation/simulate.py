@@ -24,13 +24,14 @@ from mesokin.results.start import Start, as_arrays
 from mesokin.results.status import Status, blank_unless_ok
 from mesokin.results.summary import Summary, Tally
 from mesokin.results.units import Units
-from mesokin.simulation.driver import run_concrete, run_traced
+from mesokin.simulation.driver import run_concrete
 from mesokin.simulation.jump import Exact
 from mesokin.simulation.keep import Keep, checked_keep
 from mesokin.simulation.method import Method
 from mesokin.simulation.progress import Progress, require_finite_work
 from mesokin.simulation.runs import Problem, checked_vary
 from mesokin.simulation.schedule import available_workers, require_room, schedule
+from mesokin.simulation.traced import run_traced
 
 _MOST_RUNS = 2**32
 
