@@ -60,8 +60,13 @@ from mesokin.rare.result import RareEvent
 from mesokin.rare.steered import Steered
 from mesokin.report import NoiseReport, noise_report
 from mesokin.results.ensemble import Ensemble
+from mesokin.results.passage import Passage
+from mesokin.results.plots import METHOD_COLOURS
 from mesokin.results.solution import Solution
+from mesokin.results.stationary import Stationary
 from mesokin.results.status import Status
+from mesokin.results.summary import Summary
+from mesokin.results.trajectory import Trajectory
 from mesokin.simulation.jump import Exact
 from mesokin.simulation.keep import Streamed
 from mesokin.simulation.langevin import Langevin
@@ -75,6 +80,7 @@ __all__ = [
     "EKF",
     "HLNA",
     "LNA",
+    "METHOD_COLOURS",
     "RBPF",
     "SSLNA",
     "SWSSA",
@@ -105,6 +111,7 @@ __all__ = [
     "Noise",
     "NoiseReport",
     "Observation",
+    "Passage",
     "Posterior",
     "RareEvent",
     "RateEquations",
@@ -113,13 +120,16 @@ __all__ = [
     "Solution",
     "SolveError",
     "StateSpace",
+    "Stationary",
     "Statistics",
     "Status",
     "Steered",
     "Streamed",
     "Substeps",
+    "Summary",
     "TauLeap",
     "TooLargeError",
+    "Trajectory",
     "UnknownNameError",
     "UnreliableError",
     "dumps",

@@ -33,7 +33,7 @@ METHODS = {
     "simulate": lambda net: mk.simulate(net, TS, key=KEY, n=2),
     "leap": lambda net: mk.simulate(net, TS, key=KEY, n=2, method=mk.TauLeap()),
     "langevin": lambda net: mk.simulate(net, TS, key=KEY, n=2, method=mk.Langevin()),
-    "trajectory": lambda net: mk.trajectory(net, 1.0, key=KEY),
+    "trajectory": lambda net: mk.trajectory(net, t_max=1.0, key=KEY),
     "first passage": lambda net: mk.first_passage(net, "P > 9", t_max=1.0, key=KEY, n=2),
     "master equation": lambda net: mk.master_equation(net, TS),
     "rare event": lambda net: mk.rare_event(net, "M > 90", t_max=1.0, key=KEY),

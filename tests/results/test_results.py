@@ -3,6 +3,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from helpers import KEY
+from matplotlib.colors import same_color
 
 import mesokin as mk
 
@@ -15,6 +16,8 @@ RESULTS = {
     "time course": lambda: mk.lna(NET, TS),
     "ensemble": lambda: mk.simulate(NET, TS, key=KEY, n=10),
     "summary": lambda: mk.simulate(NET, TS, key=KEY, n=10, keep=mk.Streamed()),
+    "corrected": lambda: mk.lna(NET).corrected(),
+    "master equation": lambda: mk.master_equation(NET.set(ks=0.5), TS),
     "stationary": lambda: mk.stationary(NET, key=KEY, n=10, timing=(1000.0, 100.0)),
 }
 
@@ -31,7 +34,13 @@ def test_results_print_tabulate_plot_and_convert_alike(kind):
     assert "P" in result.to_dataframe().to_string()
     np.testing.assert_allclose(mean(result.counts()), 2 * mean(result))
     np.testing.assert_allclose(mean(result.amounts().concentrations()), mean(result))
-    ax = result.plot("P")
+    assert "P" in result
+    assert "Q" not in result
+    assert np.shape(result["P"]) == np.shape(mean(result)) or kind == "ensemble"
+    ax = result.plot("P", color="teal", label="mine")
+    drawn = ax.containers[-1][0].get_facecolor() if ax.containers else ax.lines[0].get_color()
+    assert same_color(drawn, "teal")
+    assert ax.get_legend_handles_labels()[1] == ["mine"]
     assert ax.get_xlabel()
     assert ax.has_data()
     plt.close(ax.figure)

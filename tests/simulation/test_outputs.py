@@ -99,7 +99,7 @@ def test_the_mean_passage_time_has_a_gradient():
 
 def test_every_firing_of_one_run_is_that_run_of_the_ensemble():
     net = parse("0 -> A, 300; A -> 0, 1; when t >= 4: A = A + 1000")
-    path, ts = mk.trajectory(net, 10.0, key=KEY, run=2), np.linspace(0, 10, 11)
+    path, ts = mk.trajectory(net, t_max=10.0, key=KEY, run=2), np.linspace(0, 10, 11)
     runs = mk.simulate(net, ts, key=KEY, n=3)
     np.testing.assert_array_equal(
         path["A"][np.searchsorted(path.ts, ts, "right") - 1], runs["A"][2]

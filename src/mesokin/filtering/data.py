@@ -97,12 +97,14 @@ class Data(eqx.Module):
         """A long table, which `read_data` reads back."""
         return long_table(self.ts, self.individuals, self.values)
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw each column, with a line for each individual."""
-        ax = plots.axes(ax)
-        for i, name in enumerate(plots.chosen(names, self.columns)):
+        ax, names = plots.axes(ax), plots.chosen(names, self.columns)
+        for i, name in enumerate(names):
+            options = plots.styled(name, len(names), style)
             lines = ax.plot(np.asarray(self.ts).T, np.asarray(self[name]).T, f"C{i}.-", lw=0.5)
-            lines[0].set_label(plots.literal(name))
+            for j, line in enumerate(lines):
+                line.set(**options | ({"label": None} if j else {}))
         ax.set(xlabel="time", ylabel="measurement")
         ax.legend(frameon=False)
         return ax

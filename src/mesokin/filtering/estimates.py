@@ -4,22 +4,22 @@ from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
 from mesokin.filtering.data import long_table, place_of
-from mesokin.network.named import Named
+from mesokin.network.named import ByName, Named
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots
+from mesokin.results.moments import root
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
 
-class Estimates(eqx.Module):
+class Estimates(eqx.Module, ByName):
     """What is believed of each name at each time. Arrays have the shape of the data's times.
 
     Attributes:
@@ -32,13 +32,13 @@ class Estimates(eqx.Module):
     individuals: tuple[Any, ...] | None = eqx.field(static=True)
     positive: tuple[str, ...] = eqx.field(static=True, default=())
 
-    def __getitem__(self, name: str) -> Float[Array, "*individuals times"]:
-        return self.mean[name]
+    @property
+    def _by_name(self) -> Named:
+        return self.mean
 
     @property
     def sd(self) -> Named:
-        zero = self.variance.array == 0
-        return self.variance.like(jnp.sqrt(jnp.where(zero, 1.0, self.variance.array)) * ~zero)
+        return root(self.variance)
 
     def band(self, name: str, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper end of a central interval, from the mean and the variance."""
@@ -67,18 +67,18 @@ class Estimates(eqx.Module):
         return place_of(individual, self.individuals)
 
     def plot(
-        self, names: plots.Names = None, *, individual: Any = None, ax: "Axes | None" = None
+        self,
+        names: plots.Names = None,
+        *,
+        individual: Any = None,
+        ax: "Axes | None" = None,
+        **style: Any,
     ) -> "Axes":
         """Draw one individual's means and 95% bands."""
-        row, ax = self.row_of(individual), plots.axes(ax)
-        ts = np.asarray(self.ts)[row]
-        for name in plots.chosen(names, self.mean.names):
-            line = ax.plot(ts, np.asarray(self[name])[row], label=plots.literal(name))[0]
-            low, high = (np.asarray(end)[row] for end in self.band(name))
-            ax.fill_between(ts, low, high, color=line.get_color(), alpha=0.2, lw=0)
-        ax.set(xlabel="time", ylabel="mean and 95% band")
-        ax.legend(frameon=False)
-        return ax
+        row, names = self.row_of(individual), plots.chosen(names, self.mean.names)
+        means = {name: self[name][row] for name in names}
+        bands = {name: (low[row], high[row]) for name in names for low, high in [self.band(name)]}
+        return plots.time_course(self.ts[row], means, ax, "mean and 95% band", style, bands)
 
     def __repr__(self) -> str:
         batch = eqx.is_array(self.ts) and self.ts.ndim > 1 + (self.individuals is not None)

@@ -17,6 +17,7 @@ from mesokin.filtering.method import Filter, Record, standardised, with_copy
 from mesokin.filtering.rows import Row
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import Point, System
+from mesokin.network.named import as_names
 from mesokin.numerics.linalg import congruence
 
 
@@ -106,8 +107,7 @@ class EKF(GaussianFilter):
     title: ClassVar[str] = "Extended Kalman filter"
 
     def __post_init__(self) -> None:
-        names = (self.fast,) if isinstance(self.fast, str) else tuple(self.fast)
-        object.__setattr__(self, "fast", names)
+        object.__setattr__(self, "fast", as_names(self.fast))
 
     def transition(
         self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array

@@ -15,7 +15,7 @@ from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.filtering.data import Data
 from mesokin.filtering.measurement import Measurement
 from mesokin.network.expression import Call, Expr, evaluate, names_in
-from mesokin.network.named import Named
+from mesokin.network.named import Named, as_names
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_key
 from mesokin.network.scope import Scope
@@ -83,7 +83,7 @@ class Observation(eqx.Module):
         noise: str | Mapping[str, str] = "normal",
         probability: Any = None,
     ) -> None:
-        names = [observables] if isinstance(observables, str) else list(observables)
+        names = list(as_names(observables))
         if not names:
             raise ModelError("an observation needs at least one observable")
         signals = observables if isinstance(observables, Mapping) else {k: k for k in names}

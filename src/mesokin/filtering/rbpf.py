@@ -26,6 +26,7 @@ from mesokin.filtering.rows import Row
 from mesokin.filtering.state_space import StateSpace
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
+from mesokin.network.named import as_names
 from mesokin.numerics.linalg import psd_factor
 from mesokin.results.start import draw_start, is_distribution, is_random
 
@@ -59,8 +60,7 @@ class RBPF(ParticleFilter):
         if not 1 / 3 <= self.discount <= 1:
             raise ModelError(f"discount must be between 1/3 and 1, not {self.discount}")
         if self.sampled is not None and self.sampled != "all":
-            names = (self.sampled,) if isinstance(self.sampled, str) else tuple(self.sampled)
-            object.__setattr__(self, "sampled", names)
+            object.__setattr__(self, "sampled", as_names(self.sampled))
 
     def begin(self, system: System, stepper: Stepper, key: PRNGKeyArray, earlier: Any) -> Cloud:
         def one(key: PRNGKeyArray, earlier: Gaussian | None) -> tuple[Gaussian, Array]:

@@ -20,7 +20,7 @@ from mesokin.filtering.particles import ParticleFilter
 from mesokin.filtering.problem import Problem
 from mesokin.filtering.stepping import Euler, Stepper, Substeps
 from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
-from mesokin.network.named import Named
+from mesokin.network.named import ByName, Named
 from mesokin.network.requirements import as_times
 from mesokin.noise.timescales import Separation, separation
 from mesokin.results import plots
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _FEWEST_PARTICLES = 5.0
 
 
-class Filtered(Result):
+class Filtered(Result, ByName):
     """States, parameters and the likelihood of time courses. Arrays are shaped as `data.ts` is.
 
     Attributes:
@@ -90,8 +90,9 @@ class Filtered(Result):
     def sd(self) -> Named:
         return self.filtered.sd
 
-    def __getitem__(self, name: str) -> Float[Array, "*individuals times"]:
-        return self.mean[name]
+    @property
+    def _by_name(self) -> Named:
+        return self.mean
 
     def band(self, name: str, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper end of a central interval about the filtered mean."""
@@ -182,7 +183,12 @@ class Filtered(Result):
         return notes + ([] if self.substeps is None else [f"Steps: {self.substeps}."])
 
     def plot(
-        self, names: plots.Names = None, *, individual: Any = None, ax: "Axes | None" = None
+        self,
+        names: plots.Names = None,
+        *,
+        individual: Any = None,
+        ax: "Axes | None" = None,
+        **style: Any,
     ) -> "Axes":
         """Draw one individual's filtered means and 95% bands, by default of the observables.
 
@@ -191,7 +197,7 @@ class Filtered(Result):
         self._require_single()
         problem, signals = self._problem, self._signals
         names = plots.chosen(names, signals.mean.names)
-        ax = _merged(signals, self._states).plot(names, individual=individual, ax=ax)
+        ax = _merged(signals, self._states).plot(names, individual=individual, ax=ax, **style)
         columns = dict(zip(signals.mean, problem.wiring.measured, strict=True))
         row = signals.row_of(individual)
         for name, line in zip(names, list(ax.lines)[-len(names) :], strict=True):

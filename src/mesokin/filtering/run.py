@@ -35,7 +35,7 @@ from mesokin.results.status import Status, first_failure
 
 
 def run_filter(
-    model: Network | StateSpace,
+    net: Network | StateSpace,
     observation: Observation,
     data: Data,
     *,
@@ -50,7 +50,7 @@ def run_filter(
     """The hidden states behind time courses, and their log-likelihood, which has a gradient.
 
     Args:
-        model: A network, or a model written as functions.
+        net: A network, or a model written as functions.
         observation: What was measured.
         data: The measurements.
         method: `EKF()`, `UKF()`, `RBPF()` or `JumpFilter()`.
@@ -65,7 +65,7 @@ def run_filter(
         substeps: `result.substeps` of an earlier call, a number for each gap, or `Euler(dt)`. By
             default they are chosen, which needs concrete values.
     """
-    problem = pose(model, observation, data, method, key, start, process_noise, estimate, inputs)
+    problem = pose(net, observation, data, method, key, start, process_noise, estimate, inputs)
     return solve(problem, method, substeps)
 
 

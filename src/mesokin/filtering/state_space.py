@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.network.named import Named
+from mesokin.network.named import Named, as_names
 from mesokin.network.reaction import check_name
 from mesokin.numerics.tracing import is_traced
 
@@ -63,7 +63,7 @@ class StateSpace(eqx.Module):
         law, values = transition or drift, dict(parameters or {})
         if law is None or (transition and drift):
             raise ModelError("a state-space model takes either transition= or drift=")
-        self.states = (states,) if isinstance(states, str) else tuple(states)
+        self.states = as_names(states)
         names, size = (*self.states, *values), len(self.states)
         for name in names:
             check_name(name)

@@ -22,12 +22,12 @@ from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
 from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.results.progress import progress_bar
 
 # A gradient keeps the belief at every sub-step. Above this size it keeps one for each block.
 _MOST_KEPT_BYTES = 2**29
 _ROWS_PER_BLOCK = 32
 _SUBSTEPS_PER_BLOCK = 512
-_QUIET_SECONDS = 2.0
 
 
 class Plan(NamedTuple):
@@ -154,12 +154,10 @@ def sweep(plan: Plan, problem: Problem, stepper: Stepper) -> Sweep:
 
 def sweep_visibly(plan: Plan, problem: Problem, stepper: Stepper) -> Sweep:
     """The same numbers from a Python loop over blocks, with a progress bar and a clean Ctrl-C."""
-    from tqdm.auto import tqdm
-
     courses = jax.device_get(_courses(plan, problem, stepper))
     shape, belief, records, valid = courses.blocks.end.shape[:2], None, [], []
     work = list(itertools.product(*map(range, shape)))
-    for i, j in tqdm(work, "filtering", delay=_QUIET_SECONDS, leave=False, disable=None):
+    for i, j in progress_bar("filtering", iterable=work):
         course = jax.tree.map(lambda x, i=i: x[i], courses)
         if j == 0:
             belief, ok = _begin(

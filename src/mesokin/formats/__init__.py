@@ -1,1 +1,1 @@
-"""Readers that turn model files into networks."""
+"""Model files to and from networks, and tables of data."""

@@ -12,7 +12,7 @@ import numpy as np
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.filtering.data import Data
 from mesokin.formats.table import as_numbers, decimal_mark, read_grids, under_header
-from mesokin.network.named import Named
+from mesokin.network.named import Named, as_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -129,7 +129,7 @@ def _arrange(
     if cell is None:
         labels = [] if observable else _only([k for k in names if _CELL.fullmatch(k)], "cell")
     else:
-        labels = [_named(name, names) for name in ([cell] if isinstance(cell, str) else cell)]
+        labels = [_named(name, names) for name in as_names(cell)]
     if labels and observable:
         raise ModelError("with observable= each column is a cell, so cell= does not apply")
     measured = table.drop(columns=labels)

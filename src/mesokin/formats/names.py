@@ -1,15 +1,8 @@
 """Names for a network, from the identifiers of a file."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
-from mesokin.network.syntax import RESERVED
-
-
-def unused_name(wanted: str, taken: Container[str]) -> str:
-    """`wanted`, with as many trailing underscores as make it neither reserved nor taken."""
-    while wanted in RESERVED or wanted in taken:
-        wanted += "_"
-    return wanted
+from mesokin.network.syntax import RESERVED, unused_name
 
 
 def network_names(identifiers: Iterable[str]) -> dict[str, str]:

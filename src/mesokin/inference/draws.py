@@ -14,7 +14,7 @@ from mesokin.inference.case import WEIGHTS, settable
 from mesokin.inference.likelihood import Likelihood
 from mesokin.inference.samplers import Chains
 from mesokin.inference.space import Space
-from mesokin.network.named import Named
+from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_count, as_key
 from mesokin.results import plots, tables
@@ -30,7 +30,7 @@ _LARGEST_R_HAT = 1.05
 _MOST_FAILED = 0.01
 
 
-class Posterior:
+class Posterior(ByName):
     """Index it by name for an array of shape (chains, draws).
 
     Attributes:
@@ -60,8 +60,9 @@ class Posterior:
             float(chains.acceptance.mean()),
         )
 
-    def __getitem__(self, name: str) -> Array:
-        return self.draws[name]
+    @property
+    def _by_name(self) -> Named:
+        return self.draws
 
     @property
     def faults(self) -> list[str]:
@@ -86,7 +87,11 @@ class Posterior:
 
     @property
     def status(self) -> Status:
-        return Status.OK if self.converged else Status.UNRELIABLE
+        return Status.OK if self.converged else Status.NOT_CONVERGED
+
+    @property
+    def ok(self) -> bool:
+        return self.converged
 
     def _some(self, key: PRNGKeyArray, n: int) -> np.ndarray:
         x = self._chains.x.reshape(-1, self._chains.x.shape[-1])

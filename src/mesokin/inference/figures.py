@@ -14,7 +14,7 @@ from mesokin.inference.case import Case
 from mesokin.inference.courses import Courses
 from mesokin.inference.likelihood import Likelihood, Values
 from mesokin.inference.statistics import Summaries
-from mesokin.results.plots import literal
+from mesokin.results import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Panel = tuple[str, Callable[["Axes"], Any]]
 
-_DATA, _MODEL = "0.45", "C3"
+_DATA, _REFERENCE = "0.45", "black"
 _MOST_TIMES, _MOST_BINS, _MOST_TRACES = 16, 50, 100
 # The model's histogram at each time is of about this many simulated cells.
 _SIMULATED = 50_000
@@ -38,7 +38,7 @@ def _grid(panels: Sequence[Panel]) -> "Figure":
     for i, (title, draw) in enumerate(panels):
         ax = figure.add_subplot(rows, columns, i + 1)
         draw(ax)
-        ax.set_title(literal(title), fontsize="medium")
+        ax.set_title(plots.literal(title), fontsize="medium")
     if figure.axes[0].get_legend_handles_labels()[0]:
         figure.axes[0].legend(edgecolor="none", fontsize="small")
     return figure
@@ -54,6 +54,10 @@ def fit(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> "Figure":
     kinds = {Averages: _averages, Courses: _courses, Summaries: _summaries}
     draw = (kinds.get(type(case.term), _snapshots) for case in likelihood.cases)
     return _numbered([[*f(c, values, key)] for f, c in zip(draw, likelihood.cases, strict=True)])
+
+
+def _colour(case: Case) -> str:
+    return plots.METHOD_COLOURS[case.term.title]
 
 
 def _observed(case: Case, data: Data) -> Iterator[tuple[str, np.ndarray]]:
@@ -76,8 +80,8 @@ def _averages(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
 
         def draw(ax: "Axes", y: Any = y, errors: Any = errors, curve: Any = curves[..., j]) -> None:
             ax.errorbar(ts.ravel(), y, errors, fmt=".", color=_DATA, lw=0.8, label="data ± sd")
-            ax.plot(times.T, curve.T, color=_MODEL)[0].set_label("model")
-            ax.set_xlabel("time")
+            ax.plot(times.T, curve.T, color=_colour(case))[0].set_label(term.title)
+            ax.set(xlabel="time", ylabel="measurement")
 
         yield name, draw
 
@@ -103,9 +107,9 @@ def _courses(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
                 ts[:_MOST_TRACES].T, np.atleast_2d(y)[:_MOST_TRACES].T, ".-", c=_DATA, lw=0.4, ms=1
             )
             lines[0].set_label("data")
-            ax.plot(centres, band[1], color=_MODEL, label="model: median, 95% of cells")
-            ax.fill_between(centres, band[0], band[2], color=_MODEL, alpha=0.2, lw=0)
-            ax.set_xlabel("time")
+            ax.plot(centres, band[1], color=_colour(case), label="model: median, 95% of cells")
+            ax.fill_between(centres, band[0], band[2], color=_colour(case), alpha=0.2, lw=0)
+            ax.set(xlabel="time", ylabel="measurement")
 
         yield name, draw
 
@@ -130,10 +134,10 @@ def _snapshots(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]
             here = (ts == t) & ~np.isnan(y)
             if here.any():
                 cells = y[here], np.asarray(copies[name])[:, here].ravel()
-                yield f"{name} at t = {t:g}", lambda ax, cells=cells: _histograms(ax, *cells)
+                yield f"{name} at t = {t:g}", lambda ax, cells=cells: _histograms(ax, case, *cells)
 
 
-def _histograms(ax: "Axes", measured: np.ndarray, simulated: np.ndarray) -> None:
+def _histograms(ax: "Axes", case: Case, measured: np.ndarray, simulated: np.ndarray) -> None:
     low, high = measured.min(), measured.max()
     bins = min(_MOST_BINS, math.ceil(1.5 * len(measured) ** 0.5))
     if np.all(measured == measured.round()):
@@ -143,10 +147,10 @@ def _histograms(ax: "Axes", measured: np.ndarray, simulated: np.ndarray) -> None
         edges = np.histogram_bin_edges(measured, bins)
     for cells, style in (
         (measured, {"fill": True, "color": "0.75", "label": "data"}),
-        (simulated, {"color": _MODEL, "lw": 1.5, "label": "model", "baseline": None}),
+        (simulated, {"color": _colour(case), "label": case.term.title, "baseline": None}),
     ):
         ax.stairs(np.histogram(cells, edges)[0] / len(cells) / np.diff(edges), edges, **style)
-    ax.set_ylabel("density")
+    ax.set(xlabel="measurement", ylabel="density")
 
 
 def _summaries(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
@@ -159,7 +163,8 @@ def _summaries(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]
             x = 0.0 if along is None else np.asarray(along)
             errors = np.where(np.isinf(data.errors[label]), np.nan, data.errors[label])
             ax.errorbar(x, data[label], errors, fmt="o", color=_DATA, ms=4, label="data ± s.e.")
-            ax.plot(x, model, "_" if along is None else "-", color=_MODEL, ms=40, label="model")
+            shape = "_" if along is None else "-"
+            ax.plot(x, model, shape, color=_colour(case), ms=40, label=term.title)
             if along is None:
                 ax.set_xticks([])
             elif along is data.omega:
@@ -179,7 +184,7 @@ def residuals(likelihood: Likelihood, found: Sequence[Mapping[str, Any]]) -> "Fi
             xlabel = "angular frequency" if name.startswith("spectrum ") else "time"
 
             def draw(ax: "Axes", x: Any = x, y: Any = y, xlabel: str = xlabel) -> None:
-                ax.axhspan(-2, 2, color=_MODEL, alpha=0.1, lw=0)
+                ax.axhspan(-2, 2, color=_REFERENCE, alpha=0.1, lw=0)
                 ax.plot(x, y, ".", color=_DATA, ms=6 if len(x) < 500 else 1)
                 ax.set(xlabel=xlabel, ylabel="residual (sd)")
 
@@ -192,7 +197,7 @@ def residuals(likelihood: Likelihood, found: Sequence[Mapping[str, Any]]) -> "Fi
 def _against_normal(ax: "Axes", by_name: Mapping[str, Any]) -> None:
     values, z = np.concatenate([np.ravel(x) for x in by_name.values()]), np.linspace(-4, 4, 101)
     ax.hist(values[~np.isnan(values)], "sqrt", density=True, color="0.75")
-    ax.plot(z, np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5, color=_MODEL)
+    ax.plot(z, np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5, color=_REFERENCE)
     ax.set(xlabel="residual (sd)", ylabel="density")
 
 
@@ -200,9 +205,9 @@ def profiles(found: Mapping[str, Any], logged: Sequence[str], best: float, drop:
     def draw(ax: "Axes", name: str) -> None:
         values, log_likelihood = found[name]
         ax.plot(values, log_likelihood - best, ".-")
-        ax.axhline(-drop, color=_MODEL, ls="--", lw=1)
+        ax.axhline(-drop, color=_REFERENCE, ls="--", lw=1)
         wide = name in logged and values[-1] > 10 * values[0]
-        ax.set(xscale="log" if wide else "linear", ylabel="Δ log-likelihood")
+        ax.set(xscale="log" if wide else "linear", xlabel="value", ylabel="Δ log-likelihood")
         ax.set_ylim(-2 * drop, max(drop / 5, 1.2 * (log_likelihood.max() - best)))
 
     return _grid([(name, lambda ax, name=name: draw(ax, name)) for name in found])
@@ -215,6 +220,6 @@ def marginals(draws: Mapping[str, np.ndarray]) -> "Figure":
         edges = np.histogram_bin_edges(chains, 30, tuple(np.quantile(chains, [0.001, 0.999])))
         for i, chain in enumerate(chains, 1):
             ax.hist(chain, edges.tolist(), density=True, histtype="step", label=f"chain {i}")
-        ax.set_ylabel("density")
+        ax.set(xlabel="value", ylabel="density")
 
     return _grid([(name, lambda ax, x=x: draw(ax, x)) for name, x in draws.items()])

@@ -27,7 +27,7 @@ _MOST_RESTARTS = 4
 
 
 def fit(
-    model: Network | StateSpace,
+    net: Network | StateSpace,
     observation: Observation | None,
     data: Experiments,
     *,
@@ -52,7 +52,7 @@ def fit(
     ```
 
     Args:
-        model: A network or, for a filter, a model written as functions.
+        net: A network or, for a filter, a model written as functions.
         observation: What was measured, or None for `Statistics`.
         data: `Data`, `Statistics`, an `Experiment` with conditions of its own, or a list of them.
         free: Parameters of the model or the observation, species for their initial values,
@@ -74,7 +74,7 @@ def fit(
     if not 0 < level < 1:
         raise ModelError(f"level must be between 0 and 1, such as 0.95, not {level}")
     options = Options(method, start, inputs, process_noise, substeps)
-    likelihood, space = set_up(model, observation, data, options, free, bounds, priors)
+    likelihood, space = set_up(net, observation, data, options, free, bounds, priors)
     keys = keys_from(as_key(key) if likelihood.random or starts > 1 else jax.random.key(0))
     surface = Surface(likelihood, space)
     with surface.showing("fitting"):
@@ -87,7 +87,7 @@ def fit(
         case.review(values, key)
     if fault:
         warnings.warn(f"the fit did not converge: {fault}", MesokinWarning, stacklevel=2)
-    return Fit(model, observation, likelihood, intervals, level, found.steps, ends, fault, key)
+    return Fit(net, observation, likelihood, intervals, level, found.steps, ends, fault, key)
 
 
 def _settle(

@@ -71,14 +71,14 @@ class Information(Result):
         notes = [f"The data would not determine {listing(names)}."] if names else []
         return notes + combination_note(self.combinations)
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars of the relative standard errors, by default of the determined parameters."""
         names = plots.chosen(names, [k for k in self.parameters if k not in self.undetermined])
-        return plots.bars(self.relative.select(names), ax, "relative standard error")
+        return plots.bars(self.relative.select(names), ax, "relative standard error", style)
 
 
 def fisher_information(
-    model: Network | StateSpace,
+    net: Network | StateSpace,
     observation: Observation | None,
     design: ArrayLike | Experiments,
     *,
@@ -105,7 +105,7 @@ def fisher_information(
     The other arguments are those of `fit`.
     """
     options, n = Options(method, start, inputs, process_noise, substeps), as_count(n)
-    likelihood, space = set_up(model, observation, _planned(design, observation), options, free)
+    likelihood, space = set_up(net, observation, _planned(design, observation), options, free)
     key = jax.random.key(0) if key is None else as_key(key)
     matrix = n * np.asarray(_information(space.start, likelihood, space, key))
     if not np.isfinite(matrix).all():

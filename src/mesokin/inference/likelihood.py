@@ -160,7 +160,7 @@ def _sample(case: Case, values: Values, key: PRNGKeyArray) -> Any:
 
 
 def likelihood(
-    model: Network | StateSpace,
+    net: Network | StateSpace,
     observation: Observation | None,
     data: Experiments,
     *,
@@ -180,7 +180,7 @@ def likelihood(
     It takes the arguments of `fit`, and chooses sub-steps or states at the model's own values.
     """
     options = Options(method, start, inputs, process_noise, substeps)
-    return pose(model, observation, data, options).chosen()
+    return pose(net, observation, data, options).chosen()
 
 
 def pose(model: Any, observation: Any, data: Experiments, options: Options) -> Likelihood:

@@ -24,7 +24,7 @@ _STEPS_TO_THE_MODE = 500
 
 
 def posterior(
-    model: Network | StateSpace,
+    net: Network | StateSpace,
     observation: Observation | None,
     data: Experiments,
     *,
@@ -58,7 +58,7 @@ def posterior(
         raise ModelError('priors= takes a prior for each name to estimate, such as {"k": (0.5, 2)}')
     options, keys = Options(method, start, inputs, process_noise, substeps), keys_from(as_key(key))
     free = (list(priors), None, priors)
-    likelihood, space = set_up(model, observation, data, options, *free, sampling=True)
+    likelihood, space = set_up(net, observation, data, options, *free, sampling=True)
     usual_draws, usual_warmup = (2500, 750) if likelihood.random else (500, 300)
     shape = as_count(chains, "chains"), as_count(usual_draws if draws is None else draws, "draws")
     warmup = as_count(usual_warmup if warmup is None else warmup, "warmup")
@@ -74,7 +74,7 @@ def posterior(
     likelihood = likelihood.with_choices_of(surface.likelihood)
     for case in likelihood.cases:
         case.review(space.values(found.x.mean(axis=(0, 1))), next(keys))
-    result = Posterior(model, likelihood, space, found)
+    result = Posterior(net, likelihood, space, found)
     for fault in result.faults:
         warnings.warn(fault, MesokinWarning, stacklevel=2)
     return result

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from mesokin.inference.theories import Theory, Times
 from mesokin.master.clock import choose_stops, is_stepwise
-from mesokin.master.equation import _describe, pose, solve_or_project
+from mesokin.master.equation import describe, pose, solve_or_project
 from mesokin.master.projection import Goal, Task, project, solve
 from mesokin.master.result import Distribution
 from mesokin.master.states import States
@@ -65,7 +65,7 @@ class Projected(Theory):
             (error > _SLACK * self.bound, Status.TRUNCATED),
             (unresolved > 0, Status.TOO_FEW_SUBSTEPS),
         )
-        return dataclasses.replace(_describe(task, found), states=states, status=status).checked()
+        return dataclasses.replace(describe(task, found), states=states, status=status).checked()
 
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
         """New states hold the old ones, so that they still suffice where those did."""

@@ -18,7 +18,7 @@ from mesokin.inference.combinations import combination_note, determined_products
 from mesokin.inference.likelihood import Likelihood
 from mesokin.inference.profiles import Intervals, Profiles, Side
 from mesokin.inference.resting import common_inputs
-from mesokin.network.named import Named
+from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.results import plots, tables
 from mesokin.results.result import Result
@@ -58,11 +58,11 @@ class _OnDemand(Mapping[str, Any]):
         return repr(dict(self))
 
 
-class Fit:
+class Fit(ByName):
     """Estimates and their uncertainty. An interval is worked out when it is first needed.
 
     Attributes:
-        parameters: The estimate of each free name.
+        parameters: The estimate of each free name, which indexing the fit gives too.
         values: The same with any weights, as `likelihood` takes them.
         interval: `(low, high)` by name. A side that the data leave open is at its bound.
         stderr: From the curvature, by name. It is infinite for an undetermined parameter.
@@ -98,8 +98,12 @@ class Fit:
         self.stderr = _OnDemand(self.parameters, self._stderr)
 
     @property
+    def _by_name(self) -> Named:
+        return self.parameters
+
+    @property
     def status(self) -> Status:
-        return Status.OK if self.converged else Status.TOO_MANY_STEPS
+        return Status.OK if self.converged else Status.NOT_CONVERGED
 
     @property
     def ok(self) -> bool:

@@ -15,7 +15,8 @@ from mesokin.inference.lbfgs import Minimum
 from mesokin.inference.likelihood import Likelihood
 from mesokin.inference.search import require_possible
 from mesokin.inference.space import Space, Vector
-from mesokin.inference.surface import OUTGROWN, Point, Surface, cost, goes_forward, progress
+from mesokin.inference.surface import OUTGROWN, Point, Surface, cost, goes_forward
+from mesokin.results.progress import progress_bar
 from mesokin.results.status import Status
 
 # The choices of sub-steps or states are made to suffice this many sds from the centre.
@@ -52,7 +53,7 @@ def nuts(
         if surface(x).status in OUTGROWN:
             surface.choose(x)
     target, chains = jax.device_put((surface.likelihood, surface.space, centre, basis)), []
-    with progress("sampling", total=count * (warmup + draws)) as bar:
+    with progress_bar("sampling", total=count * (warmup + draws)) as bar:
         for _ in range(count):
             z = 1.5 * np.asarray(jax.random.normal(next(keys), centre.shape))
             while not (point := surface(centre + basis @ z)).ok and z.any():
@@ -132,7 +133,7 @@ def metropolis(
         bar.update()
         return trial if rng.random() < chance else point, chance, trial.outgrown
 
-    with progress("sampling", total=count * (warmup + draws)) as bar:
+    with progress_bar("sampling", total=count * (warmup + draws)) as bar:
         for first, last in itertools.pairwise(round(warmup * share) for share in _WINDOWS):
             visited, stretch = [], scale
             for step in range(last - first):

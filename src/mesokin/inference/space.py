@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float
 from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.observation import Observation
 from mesokin.inference.case import WEIGHTS, settable
+from mesokin.network.named import as_names
 from mesokin.network.network import Network
 from mesokin.results.start import is_distribution
 
@@ -148,7 +149,7 @@ def _checked_names(owners: Sequence[Any], free: Any) -> list[str]:
             'free= takes a list of names such as ["k", "gain"]: set their starting values in the '
             "model, and give ranges as bounds= or priors="
         )
-    names = list(dict.fromkeys([free] if isinstance(free, str) else free))
+    names = list(dict.fromkeys(as_names(free)))
     known = [name for owner in owners for name in settable(owner)]
     if not names:
         raise ModelError("name at least one parameter to estimate")

@@ -13,9 +13,9 @@ from mesokin.errors import MesokinError
 from mesokin.inference.likelihood import Likelihood
 from mesokin.inference.space import Space, Vector
 from mesokin.inference.term import Outcome
+from mesokin.results.progress import progress_bar
 from mesokin.results.status import Status
 
-_QUIET_SECONDS = 2.0
 _MOST_FORWARD = 6
 OUTGROWN = (Status.TOO_FEW_SUBSTEPS, Status.TRUNCATED)
 
@@ -121,15 +121,8 @@ class Surface:
         if self._bar is not None:
             yield
             return
-        with progress(task, unit=" evaluations") as self._bar:
+        with progress_bar(task, unit=" evaluations") as self._bar:
             try:
                 yield
             finally:
                 self._bar = None
-
-
-def progress(task: str, **options: Any) -> Any:
-    """A bar that appears only when the work is long."""
-    from tqdm.auto import tqdm
-
-    return tqdm(desc=task, delay=_QUIET_SECONDS, leave=False, **options)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.steady import steady_state
+from mesokin.network.named import as_names
 from mesokin.network.network import Network
 from mesokin.noise.linear import hlna, lna, sslna
 from mesokin.noise.result import Noise
@@ -63,7 +64,7 @@ class SSLNA(Theory):
     title: ClassVar[str] = "ssLNA"
 
     def __init__(self, fast: Iterable[str] | str | None = None) -> None:
-        self.fast = None if fast is None else (fast,) if isinstance(fast, str) else tuple(fast)
+        self.fast = None if fast is None else as_names(fast)
 
     def solve(self, net: Network, ts: Times, start: Start) -> Noise:
         return sslna(net, ts, fast=self.fast, start=start, rtol=_RTOL)

@@ -20,7 +20,7 @@ from mesokin.master.result import Distribution
 from mesokin.master.states import States
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.named import Named
+from mesokin.network.named import Named, as_names
 from mesokin.network.network import Network
 from mesokin.network.requirements import (
     as_count,
@@ -73,7 +73,7 @@ def master_equation(
     task = pose(net, ts, start, condition, watched)
     goal = Goal(float(tol), most_states=as_count(max_states, "max_states"))
     states, found = solve_or_project(task, goal, states, "states=result.states")
-    return dataclasses.replace(_describe(task, found), states=states).checked()
+    return dataclasses.replace(describe(task, found), states=states).checked()
 
 
 def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary: bool) -> Sequence:
@@ -82,7 +82,7 @@ def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary:
         if not names:
             raise ModelError("every species only accumulates, so none is stationary: pass ts")
         return names
-    names = [keep] if isinstance(keep, str) else list(keep)
+    names = as_names(keep)
     for name in names:
         if name not in structure.outputs:
             raise unknown_name(name, structure.outputs, "species or formula")
@@ -151,7 +151,8 @@ def _require_match(task: Task, states: States) -> None:
 
 
 @jax.jit
-def _describe(task: Task, found: Projection) -> Distribution:
+def describe(task: Task, found: Projection) -> Distribution:
+    """The result of a solve, with its `states` still to be put in."""
     chain, kinetics, structure = found.chain, task.kinetics, task.kinetics.structure
     left_out = {
         name for name, known in zip(structure.species, task.moves.known, strict=True) if not known

@@ -1,7 +1,7 @@
 """The solution of a master equation."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax
@@ -60,9 +60,6 @@ class Distribution(Result, Moments):
     @property
     def variance(self) -> Named:
         return self._variance
-
-    def __getitem__(self, name: str) -> Array:
-        return self._mean[name]
 
     @property
     def species(self) -> tuple[str, ...]:
@@ -161,20 +158,21 @@ class Distribution(Result, Moments):
         notes = [f"{len(self.states):,} states, error bound {float(self.error_bound):.1e}"]
         return notes + ([f"Left out: {listing(left_out)}"] if left_out else [])
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the stationary marginals, the mean along time with ± one sd, or the passage."""
         self._require_single()
         if self.ts is not None and self.states.until is not None and names is None:
-            return plots.time_course(self.ts, {"passed": self._passed}, ax, "probability")
+            return plots.time_course(self.ts, {"passed": self._passed}, ax, "probability", style)
         if self.ts is not None:
             names = plots.chosen(names, self._mean.names)
-            return plots.time_course(self.ts, self._mean.select(names), ax, "mean ± sd", self.sd)
+            return plots.mean_and_sd(self.ts, self._mean.select(names), self.sd, ax, style)
         ax, counted = plots.axes(ax), self.states.moves.counted
-        for name in plots.chosen(names, np.array(self.states.structure.species)[counted].tolist()):
+        names = plots.chosen(names, np.array(self.states.structure.species)[counted].tolist())
+        for name in names:
             p = np.asarray(self.marginal(name))
             first, last = np.nonzero(p > 1e-4 * p.max())[0][[0, -1]]
             edges = (np.arange(first, last + 2) - 0.5) / float(self.units.molecules[name])
-            ax.stairs(p[first : last + 1], edges, label=plots.literal(name))
+            ax.stairs(p[first : last + 1], edges, **plots.styled(name, len(names), style))
         ax.set(xlabel="value", ylabel="probability")
         ax.legend(frameon=False)
         return ax

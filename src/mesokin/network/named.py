@@ -1,7 +1,7 @@
 """A read-only mapping from names to the last axis of one array."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -15,6 +15,28 @@ from mesokin.errors import UnknownNameError, unknown_name
 def positions(names: tuple[str, ...]) -> dict[str, int]:
     """Where each name stands."""
     return {name: i for i, name in enumerate(names)}
+
+
+class ByName:
+    """`x["A"]`, `"A" in x` and a notebook's completion of names, for whatever has `_by_name`."""
+
+    @property
+    def _by_name(self) -> "Named":
+        raise NotImplementedError
+
+    def __getitem__(self, name: str) -> Array:
+        return self._by_name[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self._by_name)
+
+
+def as_names(names: Iterable[str] | str) -> tuple[str, ...]:
+    """Several names, where one may also be given by itself."""
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 @jax.tree_util.register_pytree_node_class

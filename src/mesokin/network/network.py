@@ -240,6 +240,9 @@ class Network(eqx.Module):
         """The value at t = 0 of any parameter, species or formula, derived ones included."""
         return jnp.asarray(self._start()[name], float)
 
+    def __contains__(self, name: str) -> bool:
+        return name in set(self._start())
+
     def _start(self) -> Scope:
         fixed = {"t": 0.0} | ({} if self._volume is None else {"volume": self._volume})
         inputs = {name: course(0.0) for name, course in self.inputs.items()}

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from mesokin.errors import ModelError
@@ -15,7 +16,6 @@ from mesokin.network.syntax import (
     RESERVED,
     as_expression,
     format_expression,
-    format_number,
     is_name,
 )
 
@@ -138,7 +138,7 @@ class Reaction:
     def equation(self) -> str:
         """The two sides and the arrow, as in the text form."""
         arrow = "->" if self.mass_action else "=>"
-        return f"{_format_side(self.reactants)} {arrow} {_format_side(self.products)}"
+        return f"{format_side(self.reactants)} {arrow} {format_side(self.products)}"
 
     @property
     def label(self) -> str:
@@ -202,6 +202,7 @@ def _parse_side(text: str) -> list[tuple[str, float]]:
     return terms
 
 
-def _format_side(side: Side) -> str:
-    terms = (name if count == 1 else f"{format_number(count)} {name}" for name, count in side)
-    return " + ".join(terms) or "0"
+def format_side(side: Side) -> str:
+    """One side in the text form. A count takes no exponent, since `2E1` is two of E1."""
+    counts = ((name, np.format_float_positional(count, trim="-")) for name, count in side)
+    return " + ".join(name if n == "1" else f"{n} {name}" for name, n in counts) or "0"

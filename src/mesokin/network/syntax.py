@@ -44,8 +44,8 @@ def is_name(text: str) -> bool:
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
-    """`name`, with as many underscores after it as keep it apart from those `taken`."""
-    while name in taken:
+    """`name`, with as many underscores after it as make it neither reserved nor `taken`."""
+    while name in RESERVED or name in taken:
         name += "_"
     return name
 

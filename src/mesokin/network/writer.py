@@ -4,14 +4,12 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from mesokin.errors import ModelError, listing
 from mesokin.network.event import OPTIONS, Event
 from mesokin.network.expression import Call, Expr
 from mesokin.network.input import Input
 from mesokin.network.network import Network
-from mesokin.network.reaction import Reaction, Side
+from mesokin.network.reaction import Reaction, format_side
 from mesokin.network.requirements import require_network
 from mesokin.network.structure import Unit
 from mesokin.network.syntax import format_expression, format_number, is_name
@@ -80,15 +78,9 @@ def _reaction(reaction: Reaction, back: Reaction | None) -> str:
     if reaction.role:
         return f"{prefix}{reaction!r}"
     arrow = "<->" if back else "->" if reaction.mass_action else "=>"
-    parts = [f"{_side(reaction.reactants)} {arrow} {_side(reaction.products)}"]
+    parts = [f"{format_side(reaction.reactants)} {arrow} {format_side(reaction.products)}"]
     parts += [format_expression(r.rate) for r in (reaction, back) if r and not callable(r.rate)]
     return prefix + ", ".join(parts) + (", net" if reaction.net_rate else "")
-
-
-def _side(side: Side) -> str:
-    # A count takes no exponent, since `2E1` is two of E1.
-    counts = ((k, np.format_float_positional(count, trim="-")) for k, count in side)
-    return " + ".join(k if count == "1" else f"{count} {k}" for k, count in counts) or "0"
 
 
 def _event(event: Event) -> str:

@@ -1,7 +1,7 @@
 """The LNA with its next-order corrections, whose size estimates its error."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -41,9 +41,6 @@ class Corrected(Result, Moments):
     def variance(self) -> Named:
         return self._lna_variance.like(self._lna_variance.array + self._added_variance.array)
 
-    def __getitem__(self, name: str) -> Array:
-        return self.mean[name]
-
     @property
     def mean_error(self) -> Named:
         """The estimated relative error of the LNA's mean: the correction's size over it."""
@@ -78,11 +75,11 @@ class Corrected(Result, Moments):
         note = f"The LNA's estimated error is above {_LARGE_ERROR:.0%} for {listing(doubtful)}"
         return [f"{note}: {advice}"] if doubtful else []
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars of the estimated relative error of the LNA's variances."""
         self._require_single()
         errors = self.variance_error.select(plots.chosen(names, self.mean.names))
-        return plots.bars(errors, ax, "estimated relative error of the LNA's variance")
+        return plots.bars(errors, ax, "estimated relative error of the LNA's variance", style)
 
 
 def _relative(added: Named, base: Named) -> Named:

@@ -10,6 +10,7 @@ from jaxtyping import ArrayLike
 from mesokin.deterministic.integrate import RTOL
 from mesokin.deterministic.steady import require_stationary, steady_levels
 from mesokin.errors import MesokinWarning, ModelError, listing
+from mesokin.network.named import as_names
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_times, require_network, require_separate_directions
 from mesokin.network.structure import Structure
@@ -105,7 +106,7 @@ def fast_species(net: Network, fast: Fast = None) -> tuple[str, ...]:
     """The fast species as given or, by default, as chosen at the steady state."""
     if fast is None:
         return _chosen(net.structure, _solver(net, None, None, RTOL, None), stationary=True)
-    return (fast,) if isinstance(fast, str) else tuple(fast)
+    return as_names(fast)
 
 
 def _chosen(structure: Structure, solver: Solver, stationary: bool) -> tuple[str, ...]:

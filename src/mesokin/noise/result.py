@@ -69,9 +69,6 @@ class Noise(Result, Moments):
         """The variance of each slow species, and of each formula in them."""
         return self._variance
 
-    def __getitem__(self, name: str) -> Array:
-        return self._mean[name]
-
     @property
     def method(self) -> str:
         return self._reduction.method
@@ -254,13 +251,13 @@ class Noise(Result, Moments):
             notes.append(f"Fast: {listing(self.fast)} (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})")
         return notes
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars of the Fano factors, or the mean along time with a band of ± one sd."""
         self._require_single()
         names = plots.chosen(names, self._variance.names)
         if self.ts is None:
-            return plots.bars(self.fano.select(names), ax, f"Fano factor ({self.method})")
-        return plots.time_course(self.ts, self._mean.select(names), ax, "mean ± sd", self.sd)
+            return plots.bars(self.fano.select(names), ax, f"Fano factor ({self.method})", style)
+        return plots.mean_and_sd(self.ts, self._mean.select(names), self.sd, ax, style)
 
 
 _peak = jax.jit(spectrum.peak)

@@ -79,13 +79,14 @@ class Sensitivity(Result):
         rows = {k: v.like(v.array.reshape(-1, len(v))) for k, v in columns.items()}
         return tables.statistics(np.arange(self.value.size), rows).rename_axis(index="entry")
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars, by default of the largest sensitivities."""
         self._require_single()
         if self.value.ndim:
             raise ModelError("bars show the sensitivities of one number: have f return one")
         names = plots.chosen(names, self.largest().names)
-        return plots.bars({name: self[name] for name in names}, ax, "d ln f / d ln k", self.stderr)
+        values = {name: self[name] for name in names}
+        return plots.bars(values, ax, "d ln f / d ln k", style, self.stderr)
 
 
 def sensitivity(

@@ -33,7 +33,7 @@ Method: TypeAlias = MasterEquation | Steered | Sampler | Exact
 
 def rare_event(
     net: Network,
-    event: str,
+    condition: str,
     *,
     t_max: ArrayLike,
     key: PRNGKeyArray | None = None,
@@ -54,7 +54,7 @@ def rare_event(
 
     Args:
         net: The network.
-        event: The condition, such as `"A + 2 * B >= 40"` or `"X <= 0 and Y > 5"`.
+        condition: The event, such as `"A + 2 * B >= 40"` or `"X <= 0 and Y > 5"`.
         t_max: The end of the time span.
         key: A JAX random key. Only `MasterEquation()` needs none.
         rtol: Sampling stops once the 95% interval is within this fraction of the estimate.
@@ -71,24 +71,24 @@ def rare_event(
             "method must be Steered(), MasterEquation(), WSSA(...), SWSSA(...), GuidedWSSA() or "
             f"Exact(), not {method!r}"
         )
-    condition, ts = as_condition(net.structure, event), _as_span(t_max)
+    event, ts = as_condition(net.structure, condition), _as_span(t_max)
     stop, start = _as_stop(rtol, budget, n), as_arrays(start)
     problem = None if isinstance(method, MasterEquation) else pose(net, ts, key, 1, start, None)  # pyright: ignore[reportArgumentType]
 
-    holds, (possible, nearest) = _inspect(net, condition, start)
+    holds, (possible, nearest) = _inspect(net, event, start)
     no_time = not is_traced(ts) and ts[0] == 0 and nearest is not None
     if holds or no_time or not possible:
-        return by_inspection(holds, net.kinetics(), start, condition)
+        return by_inspection(holds, net.kinetics(), start, event)
     if isinstance(method, MasterEquation):
-        return solve_exactly(equation.pose(net, ts, start, condition, ()), FULL, method, nearest)
+        return solve_exactly(equation.pose(net, ts, start, event, ()), FULL, method, nearest)
     if method is None and not net.structure.events:
         try:
-            task = equation.pose(net, ts, start, condition, ())
+            task = equation.pose(net, ts, start, event, ())
             return solve_exactly(task, CHEAP, MasterEquation(), nearest)
         except TooLargeError:
             pass
     assert problem is not None
-    return sample(problem, condition, Steered() if method is None else method, stop)
+    return sample(problem, event, Steered() if method is None else method, stop)
 
 
 def _inspect(net: Network, condition: Expr, start: Start) -> tuple[bool, Feasibility]:

@@ -75,7 +75,7 @@ def _certain(
         choice=choice,
         status=status,
         method=method,
-        event=format_expression(event),
+        condition=format_expression(event),
     ).checked()
 
 

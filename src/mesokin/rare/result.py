@@ -65,10 +65,10 @@ class RareEvent(Result):
     choice: Any
     status: Int[Array, ""]
     method: str = eqx.field(static=True)
-    event: str = eqx.field(static=True)
+    condition: str = eqx.field(static=True)
 
     def _title(self) -> str:
-        return f"Probability of {self.event}, by {self.method}"
+        return f"Probability of {self.condition}, by {self.method}"
 
     def _table(self) -> "pd.DataFrame":
         import pandas as pd
@@ -90,11 +90,12 @@ class RareEvent(Result):
             return []
         return ["The runs ended before the interval was within rtol."]
 
-    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the probability and its interval. Results drawn on the same axes stack up."""
         self._require_single()
         ax, reach = plots.axes(ax), jnp.abs(jnp.stack(self.interval) - self.probability)
-        label = f"{self.event}, {self.method}"
-        ax.errorbar([float(self.probability)], [label], xerr=np.asarray(reach)[:, None], fmt="o")
+        label = f"{self.condition}, {self.method}"
+        options = {"fmt": "o", "color": plots.METHOD_COLOURS.get(self.method), **style}
+        ax.errorbar([float(self.probability)], [label], xerr=np.asarray(reach)[:, None], **options)
         ax.set_xlabel("probability")
         return ax

@@ -56,7 +56,11 @@ def sample(
     forecast = sampler.forecast if isinstance(sampler, Guide) else np.float64(np.nan)
     *numbers, status = _numbers(tally, stop.rtol, spent, forecast, isinstance(sampler, Guide))
     result = RareEvent(
-        *numbers, choice=method, status=status, method=sampler.title, event=format_expression(event)
+        *numbers,
+        choice=method,
+        status=status,
+        method=sampler.title,
+        condition=format_expression(event),
     )
     if not is_traced(result) and int(status) == Status.UNRELIABLE:
         raise UnreliableError(_complaint(result), result.diagnostics)

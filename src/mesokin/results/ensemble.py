@@ -67,8 +67,9 @@ class Ensemble(Result, Moments):
     def __getitem__(self, name: str) -> Float[Array, "runs times"]:
         return self.values[name]
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._values
+    @property
+    def _by_name(self) -> Named:
+        return self._values
 
     @property
     def n(self) -> int:
@@ -155,15 +156,13 @@ class Ensemble(Result, Moments):
         return xr.Dataset(variables, coords={"run": np.arange(self.n), "time": np.asarray(self.ts)})
 
     def plot(
-        self, names: plots.Names = None, *, ax: "Axes | None" = None, paths: int = 3
+        self, names: plots.Names = None, *, ax: "Axes | None" = None, paths: int = 3, **style: Any
     ) -> "Axes":
         """Draw the mean, a band of one standard deviation, and the first few paths."""
         self._require_single()
         names = plots.chosen(names, self.values.names)
         singles = {name: self[name][:paths] for name in names}
-        return plots.time_course(
-            self.ts, self.mean.select(names), ax, "mean ± sd", self.sd, singles
-        )
+        return plots.mean_and_sd(self.ts, self.mean.select(names), self.sd, ax, style, singles)
 
 
 @jax.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mesokin.network.named import Named
+from mesokin.network.named import ByName, Named
 from mesokin.results.units import Convertible, aligned
 
 
@@ -18,8 +18,12 @@ class Errors(NamedTuple):
     cv: Named
 
 
-class Moments(Convertible):
-    """For a result that has `mean`, `variance` and `units`."""
+class Moments(Convertible, ByName):
+    """For a result that has `mean`, `variance` and `units`. Indexing it gives the mean."""
+
+    @property
+    def _by_name(self) -> Named:
+        return self.mean
 
     @property
     def mean(self) -> Named:
@@ -32,10 +36,7 @@ class Moments(Convertible):
     @property
     def sd(self) -> Named:
         """The standard deviation."""
-        variance = self.variance
-        # The root has no derivative at zero, where a sharp start puts every variance.
-        zero = variance.array == 0
-        return variance.like(jnp.sqrt(jnp.where(zero, 1.0, variance.array)) * ~zero)
+        return root(self.variance)
 
     @property
     def fano(self) -> Named:
@@ -67,6 +68,12 @@ class Moments(Convertible):
         spreads = (jnp.sqrt(jnp.maximum(x, 0.0)) for x in (of_mean, of_variance))
         fano, cv = jnp.abs(self.fano.array) * relative(1.0), jnp.abs(self.cv.array) * relative(0.5)
         return Errors(*map(self.mean.like, (*spreads, fano, cv)))
+
+
+def root(variance: Named) -> Named:
+    """The square root, with a derivative of 0 at zero, where a sharp start puts every variance."""
+    zero = variance.array == 0
+    return variance.like(jnp.sqrt(jnp.where(zero, 1.0, variance.array)) * ~zero)
 
 
 def ratio(top: Array, bottom: Array, undefined: float = jnp.nan) -> Array:

@@ -1,6 +1,6 @@
 """The times at which runs first met a condition."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -88,7 +88,7 @@ class Passage(Result):
         values = [float(self.probability), float(self.stderr), *quartiles]
         return pd.DataFrame({"value": values}, index=pd.Index(rows))
 
-    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the fraction of runs that have passed against time."""
         ts = np.linspace(0, float(self.t_max), 401)
-        return plots.time_course(ts, {self.condition: self.cdf(ts)}, ax, "fraction passed")
+        return plots.time_course(ts, {self.condition: self.cdf(ts)}, ax, "fraction passed", style)

@@ -1,14 +1,14 @@
 """Solutions of the rate equations."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mesokin.errors import listing, unknown_name
-from mesokin.network.named import Named
+from mesokin.network.named import ByName, Named
 from mesokin.results import plots, tables
 from mesokin.results.readings import Readings
 from mesokin.results.result import Result
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Solution(Result, Convertible):
+class Solution(Result, Convertible, ByName):
     """A time course of the rate equations, or their steady state.
 
     Index it by the name of a species, a formula, a parameter or a readout.
@@ -38,6 +38,10 @@ class Solution(Result, Convertible):
     status: Int[Array, ""]
     species: tuple[str, ...] = eqx.field(static=True)
     accumulating: tuple[str, ...] = eqx.field(static=True, default=())
+
+    @property
+    def _by_name(self) -> Named:
+        return self.values
 
     def __getitem__(self, name: str) -> Array:
         if name in self.values or name in dict(self.values.absent):
@@ -75,13 +79,13 @@ class Solution(Result, Convertible):
     def _notes(self) -> list[str]:
         return accumulation_note(self.accumulating)
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the time course, or bars of the steady state."""
         self._require_single()
         values = {name: self[name] for name in plots.chosen(names, self.values.names)}
         if self.ts is None:
-            return plots.bars(values, ax, "steady state")
-        return plots.time_course(self.ts, values, ax, "value")
+            return plots.bars(values, ax, "steady state", style)
+        return plots.time_course(self.ts, values, ax, "value", style)
 
 
 def accumulation_note(accumulating: tuple[str, ...]) -> list[str]:

@@ -1,7 +1,7 @@
 """Statistics over the times and the runs of a stationary ensemble."""
 
 import dataclasses
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -57,9 +57,6 @@ class Stationary(Result, Moments):
 
     def _named(self, array: Array) -> Named:
         return Named(self.runs.mean.names, array, self._absent)
-
-    def __getitem__(self, name: str) -> Array:
-        return self.mean[name]
 
     @property
     def mean(self) -> Named:
@@ -125,8 +122,8 @@ class Stationary(Result, Moments):
     def _notes(self) -> list[str]:
         return accumulation_note(self.accumulating)
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars of the Fano factors with their standard errors."""
         self._require_single()
         fano = self.fano.select(plots.chosen(names, self.mean.names))
-        return plots.bars(fano, ax, "Fano factor (simulation)", self.stderr.fano)
+        return plots.bars(fano, ax, "Fano factor (simulation)", style, self.stderr.fano)

@@ -41,6 +41,7 @@ class Status(enum.IntEnum):
     NEGATIVE_BIAS = enum.auto()
     LONG_PATHS = enum.auto()
     UNRELIABLE = enum.auto()
+    NOT_CONVERGED = enum.auto()
 
     @property
     def message(self) -> str:
@@ -136,6 +137,7 @@ _MESSAGES = {
         "the estimate failed its diagnostics: raise the budget or, if you chose a method, "
         "leave the choice to rare_event"
     ),
+    Status.NOT_CONVERGED: "the fit or the chains did not converge: printing the result says why",
     Status.ENDLESS_EVENTS: "events keep triggering each other at one instant",
 }
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -163,8 +163,8 @@ class Summary(Result, Moments):
             both, coords={"statistic": ["mean", "variance"], "time": np.asarray(self.ts)}
         )
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the mean with a band of one standard deviation."""
         self._require_single()
         mean = self.mean.select(plots.chosen(names, self.mean.names))
-        return plots.time_course(self.ts, mean, ax, "mean ± sd", self.sd)
+        return plots.mean_and_sd(self.ts, mean, self.sd, ax, style)

@@ -1,12 +1,12 @@
 """One run, firing by firing."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mesokin.network.named import Named
+from mesokin.network.named import ByName, Named
 from mesokin.results import plots, tables
 from mesokin.results.result import Result
 from mesokin.results.units import Convertible, Units, scaled
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Trajectory(Result, Convertible):
+class Trajectory(Result, Convertible, ByName):
     """The values at t = 0 and after every change, each holding until the next. Index it by name.
 
     Attributes:
@@ -31,8 +31,9 @@ class Trajectory(Result, Convertible):
     units: Units
     status: Int[Array, ""]
 
-    def __getitem__(self, name: str) -> Float[Array, " changes"]:
-        return self.values[name]
+    @property
+    def _by_name(self) -> Named:
+        return self.values
 
     def _rescaled(self, factors: Named) -> Self:
         values = scaled(self.values, factors)
@@ -47,8 +48,8 @@ class Trajectory(Result, Convertible):
         reactions = pd.Index(np.asarray(self.reactions), name="reaction")
         return tables.by_time(self.ts, self.values).set_index(reactions, append=True)
 
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the run as steps."""
         ts = np.append(np.repeat(self.ts, 2)[1:], self.t_max)
         steps = {k: np.repeat(self[k], 2) for k in plots.chosen(names, self.values.names)}
-        return plots.time_course(ts, steps, ax, "value")
+        return plots.time_course(ts, steps, ax, "value", style)

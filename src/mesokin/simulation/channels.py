@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 from mesokin.network.structure import Structure
 from mesokin.numerics.interval import Interval, enclose
 from mesokin.simulation.lanes import Mode, overrides_at
-from mesokin.simulation.model import Model
+from mesokin.simulation.model import NEGLIGIBLE_FIRINGS, Model
 
 PerSpecies = Float[Array, "species lanes"]
 PerReaction = Float[Array, "reactions lanes"]
@@ -22,8 +22,6 @@ PerLane = Float[Array, " lanes"]
 
 # Beyond this many entries, the stoichiometry is applied by index and not as a matrix.
 _DENSE_ENTRIES = 4000
-# A negative propensity worth fewer firings than this over the whole span is rounding error.
-_NEGLIGIBLE = 1e-6
 
 
 class Channels(NamedTuple):
@@ -58,7 +56,7 @@ class Channels(NamedTuple):
         """The propensities, and whether all of a lane's are valid."""
         combinations = self.combinations(counts)
         values = times(combinations, self.spread(self.laws(counts, t)))
-        valid = (values * self.horizon >= -_NEGLIGIBLE) & (values < jnp.inf)
+        valid = (values * self.horizon >= -NEGLIGIBLE_FIRINGS) & (values < jnp.inf)
         return jnp.maximum(values, 0.0), valid.all(axis=0)
 
     def bounds(self, counts: PerSpecies, start: PerLane, end: PerLane) -> Interval:

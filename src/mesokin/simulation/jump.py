@@ -24,12 +24,10 @@ from mesokin.simulation import table
 from mesokin.simulation.lanes import Lanes, Mode, overrides_at, select
 from mesokin.simulation.layout import Layout, layout_of
 from mesokin.simulation.method import Method
-from mesokin.simulation.model import Counts, Model
+from mesokin.simulation.model import NEGLIGIBLE_FIRINGS, Counts, Model
 from mesokin.simulation.modes import halt, propensity_bounds, watch
 from mesokin.simulation.score import accrue
 
-# A negative propensity worth fewer firings than this over the whole span is rounding error.
-_NEGLIGIBLE = 1e-6
 # The random numbers of one step: for its time and reaction, and for the score.
 _WORDS = 2
 
@@ -204,7 +202,7 @@ def _running_sum(
     propensities = model.unrolled(counts, t, overrides_at(mode, t))
     for place, j in enumerate(model.layout.unrolled):
         if j in varying:
-            valid &= propensities[place] * horizon >= -_NEGLIGIBLE
+            valid &= propensities[place] * horizon >= -NEGLIGIBLE_FIRINGS
             propensities[place] = jnp.maximum(propensities[place], 0.0)
     if added is not None:
         propensities = [a + more for a, more in zip(propensities, added, strict=True)]

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.kinetics import Kinetics, stack_values
-from mesokin.network.named import Named
+from mesokin.network.named import Named, as_names
 from mesokin.network.structure import Structure
 from mesokin.results.summary import Tally, tally
 from mesokin.simulation.block import Outcome, Plan
@@ -43,7 +43,7 @@ class Streamed:
         for name, edges in bins.items():
             if edges.ndim != 1 or edges.size < 2 or not np.all(np.diff(edges) > 0):
                 raise ModelError(f"the histogram of {name} needs two or more increasing bin edges")
-        names = None if names is None else tuple(dict.fromkeys((*_as_names(names), *bins)))
+        names = None if names is None else tuple(dict.fromkeys((*as_names(names), *bins)))
         object.__setattr__(self, "names", names)
         object.__setattr__(self, "histograms", tuple((k, tuple(v)) for k, v in bins.items()))
 
@@ -66,14 +66,10 @@ class Paths(NamedTuple):
     firings: Int[Array, " runs"]
 
 
-def _as_names(names: Iterable[str] | str) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
 def checked_keep(structure: Structure, keep: Keep) -> Kept:
     streamed = keep if isinstance(keep, Streamed) else None
     names = keep.names if isinstance(keep, Streamed) else keep
-    names = structure.outputs if names is None else tuple(dict.fromkeys(_as_names(names)))
+    names = structure.outputs if names is None else tuple(dict.fromkeys(as_names(names)))
     known = dict.fromkeys((*structure.outputs, *structure.assigned))
     for name in (*names, *dict(streamed.histograms if streamed else ())):
         if name not in known:

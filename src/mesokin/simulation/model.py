@@ -19,6 +19,9 @@ from mesokin.simulation.layout import Layout
 
 Counts = Float[Array, "species *lanes"]
 
+# A negative propensity worth fewer firings than this over the whole span is rounding error.
+NEGLIGIBLE_FIRINGS = 1e-6
+
 
 class Numbers(NamedTuple):
     """The numbers that can differ from run to run.

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,14 @@ import numpy as np
 from mesokin.deterministic.flow import RateFlow
 from mesokin.deterministic.integrate import integrate
 from mesokin.errors import SolveError
+from mesokin.results.progress import QUIET_SECONDS, progress_bar
 from mesokin.results.start import start_moments
 from mesokin.results.status import Status
 from mesokin.simulation.block import ASTRONOMICAL
 from mesokin.simulation.runs import Problem
 
-_QUIET_SECONDS = 2.0
 _LONG_SECONDS = 30.0
+_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
 
 
 class Progress:
@@ -39,13 +40,16 @@ class Progress:
             self._by_chunk[chunk] = done
             self._started = self._started or time.perf_counter()
             elapsed = time.perf_counter() - self._started
-            if elapsed < _QUIET_SECONDS:
+            if elapsed < QUIET_SECONDS:
                 return
             if self._if_long and elapsed * self._n > _LONG_SECONDS * self._done:
                 check, self._if_long = self._if_long, None
                 check()
-            self._bar = self._bar or _bar(self._verb, self._n, self._done)
-            self._bar.update(min(self._done, self._n) - self._bar.n)
+            done = min(self._done, self._n)
+            if self._bar is None:
+                options = {"total": self._n, "initial": done, "bar_format": _LAYOUT, "delay": 0}
+                self._bar = progress_bar(self._verb, **options)
+            self._bar.update(done - self._bar.n)
 
     def __enter__(self) -> Self:
         return self
@@ -53,13 +57,6 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
-
-
-def _bar(verb: str, total: int, done: float) -> Any:
-    from tqdm.auto import tqdm
-
-    layout = verb + " {percentage:3.0f}%|{bar}| {remaining} left"
-    return tqdm(total=total, initial=min(done, total), bar_format=layout, leave=False)
 
 
 def require_finite_work(problem: Problem) -> None:

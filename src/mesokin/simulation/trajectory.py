@@ -29,7 +29,7 @@ _STEPS = 4096
 
 
 def trajectory(
-    net: Network, t_max: float, *, key: PRNGKeyArray, run: int = 0, start: Start = None
+    net: Network, *, t_max: float, key: PRNGKeyArray, run: int = 0, start: Start = None
 ) -> Trajectory:
     """Every firing and event of one exact run: number `run` of `simulate` with the same key.
 

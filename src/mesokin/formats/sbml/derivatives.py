@@ -37,6 +37,6 @@ def rate_of(
         for step in steps
         if (count := step.counts.get(name))
     ]
-    if size in derivatives:
+    if size is not None and size in derivatives:
         terms.append(call("neg", call("*", name, derivatives[size])))
     return call("/", call("+", *terms), each.amount) if terms else 0.0

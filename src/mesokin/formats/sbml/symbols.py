@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping
 
 from mesokin.errors import ModelError
-from mesokin.formats.names import network_names, unused_name
+from mesokin.formats.names import network_names
 from mesokin.formats.sbml.document import Element, describe
 from mesokin.formats.sbml.mathml import RATE_OF, Translator
 from mesokin.network.expression import Call, Expr
-from mesokin.network.syntax import RESERVED
+from mesokin.network.syntax import RESERVED, unused_name
 
 
 def species_references(reaction: Element) -> list[Element]:

@@ -1,0 +1,12 @@
+"""The progress bar of all long work."""
+
+from typing import Any
+
+QUIET_SECONDS = 2.0
+
+
+def progress_bar(task: str, **options: Any) -> Any:
+    """A tqdm bar that appears only when the work is long, and goes away when it is done."""
+    from tqdm.auto import tqdm
+
+    return tqdm(desc=task, **({"delay": QUIET_SECONDS, "leave": False} | options))
