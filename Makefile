@@ -4,7 +4,7 @@ MODEL ?= gene_feedback
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: report test test-slow lint typecheck bench lock
+.PHONY: report test test-slow lint typecheck docs package notebooks bench lock
 
 report: .venv/ready
 	@$(BIN)/mesokin $(MODEL)
@@ -22,6 +22,15 @@ lint: .venv/ready
 
 typecheck: .venv/ready
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
+
+docs: .venv/ready
+	$(BIN)/mkdocs build
+
+package: .venv/ready
+	.ci/package
+
+notebooks: .venv/ready
+	TQDM_DISABLE=1 $(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
 bench: .venv/ready
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock --group bench

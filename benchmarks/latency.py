@@ -29,6 +29,13 @@ def fano(net):
     return mk.sslna(net, fast=FAST).fano["P"]
 
 
+def own_import():
+    """In a further process, since this one has imported it."""
+    code = "import jax, equinox, diffrax, time; t = time.time(); import mesokin; "
+    code += "print(time.time() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
 def first_simulation(name):
     net, ts = mk.load(NETWORKS / f"{name}.crn"), np.linspace(0, 1, 101)
     return seconds(lambda: mk.simulate(net, ts, key=jax.random.key(0), n=1000).values)
@@ -50,6 +57,7 @@ def compiled_sweep():
 
 
 MEASURES = {
+    "`import mesokin`, after jax, equinox and diffrax": own_import,
     **{
         f"First simulation of {name}, 1,000 runs": lambda name=name: first_simulation(name)
         for name in ("gene", "futile", "vilar")
@@ -60,7 +68,7 @@ MEASURES = {
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print(f"| {sys.argv[1]} | {MEASURES[sys.argv[1]]():.1f} |")
+        print(f"| {sys.argv[1]} | {MEASURES[sys.argv[1]]():.2f} |")
     else:
         print(f"{describe_machine(['jax'])}\n\n| task | seconds |\n|---|---|", flush=True)
         for measure in MEASURES:

@@ -4,6 +4,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
+import mesokin as mk
+
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 SBML = """<sbml xmlns="http://www.sbml.org/sbml/level2/version4" level="2" version="4"><model>
@@ -22,3 +24,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
         exec(block, names)
     plt.close("all")
     assert "mk" in names
+
+
+def test_the_api_page_lists_every_public_name():
+    assert sorted(re.findall(r"::: mesokin\.(\w+)", PAGES["api.md"])) == sorted(mk.__all__)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from helpers import KEY, assert_within, parse
+from helpers import KEY, assert_moments, assert_within, parse
 from numpyro.distributions import Gamma, LogNormal
 from scipy import stats
 
@@ -62,6 +62,10 @@ def test_counts_far_from_the_start_get_new_states():
     assert found.stderr["k"] == pytest.approx((counts.mean() / 300) ** 0.5, rel=1e-3)
     assert len(found.plot().axes) == 1
     plt.close("all")
+    runs = mk.simulate(found.network, [0.0], key=KEY, n=4000, start=found.start)
+    assert_moments(runs, "P", found["k"], found["k"])
+    with pytest.raises(mk.ModelError, match=r"only a fit takes .* fit\.start"):
+        mk.simulate(found.network, [0.0], key=KEY, start="stationary")
 
 
 def test_the_noise_tells_burst_size_from_frequency():

@@ -201,10 +201,16 @@ def _against_normal(ax: "Axes", by_name: Mapping[str, Any]) -> None:
     ax.set(xlabel="residual (sd)", ylabel="density")
 
 
-def profiles(found: Mapping[str, Any], logged: Sequence[str], best: float, drop: float) -> "Figure":
+def profiles(
+    likelihood: Likelihood,
+    found: Mapping[str, Any],
+    logged: Sequence[str],
+    best: float,
+    drop: float,
+) -> "Figure":
     def draw(ax: "Axes", name: str) -> None:
         values, log_likelihood = found[name]
-        ax.plot(values, log_likelihood - best, ".-")
+        ax.plot(values, log_likelihood - best, ".-", color=_colour(likelihood.cases[0]))
         ax.axhline(-drop, color=_REFERENCE, ls="--", lw=1)
         wide = name in logged and values[-1] > 10 * values[0]
         ax.set(xscale="log" if wide else "linear", xlabel="value", ylabel="Δ log-likelihood")

@@ -117,6 +117,12 @@ class Fit(ByName):
             return model
         return model.set(common_inputs(model, case.term.data, case.term.driven, strict=False))
 
+    @functools.cached_property
+    def start(self) -> Any:
+        """Where cells start at the estimates, for `start=` of any method. For a list, a list."""
+        found = [case.setting(self.values).start for case in self.likelihood.cases]
+        return found if self.likelihood.listed else found[0]
+
     @property
     def aic(self) -> float:
         """Akaike's criterion, to compare models of the same data under the same method."""
@@ -219,7 +225,8 @@ class Fit(ByName):
         names, kinds = plots.chosen(names, self.parameters.names), self._space.kinds
         profiles = {name: self.profile(name) for name in names}
         logged = [name for name in names if kinds[self.parameters.position(name)] == "log"]
-        return figures.profiles(profiles, logged, -self._best.cost, self._intervals.z**2 / 2)
+        drop = self._intervals.z**2 / 2
+        return figures.profiles(self.likelihood, profiles, logged, -self._best.cost, drop)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """A row for each parameter: its estimate, standard error and interval."""

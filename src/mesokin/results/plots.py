@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 Names = str | Sequence[str] | None
 
-# By the name that a result gives its method.
 METHOD_COLOURS = {
     "rate equations": "tab:brown",
     "LNA": "tab:blue",
@@ -31,6 +30,7 @@ METHOD_COLOURS = {
     "RBPF": "tab:pink",
     "JumpFilter": "navy",
 }
+"""The colour of each method in figures that compare them, by the name that its result gives it."""
 
 _MOST_BY_DEFAULT = 10
 

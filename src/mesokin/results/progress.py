@@ -1,5 +1,6 @@
 """The progress bar of all long work."""
 
+import warnings
 from typing import Any
 
 QUIET_SECONDS = 2.0
@@ -7,6 +8,8 @@ QUIET_SECONDS = 2.0
 
 def progress_bar(task: str, **options: Any) -> Any:
     """A tqdm bar that appears only when the work is long, and goes away when it is done."""
-    from tqdm.auto import tqdm
+    # In a notebook without ipywidgets the import warns, and then gives a bar of text that works.
+    with warnings.catch_warnings(action="ignore"):
+        from tqdm.auto import tqdm
 
     return tqdm(desc=task, **({"delay": QUIET_SECONDS, "leave": False} | options))

@@ -31,6 +31,11 @@ def as_arrays(start: Start) -> Start:
     """`start` as a pytree whose numbers are arrays, so that new ones recompile nothing."""
     if isinstance(start, Mapping):
         start = dict(start)
+    elif isinstance(start, str):
+        raise ModelError(
+            'only a fit takes start="stationary": here pass a stationary result, such as lna(net), '
+            "master_equation(net) or fit.start"
+        )
     elif not (start is None or isinstance(start, Result) or is_distribution(start)):
         raise ModelError(
             "start takes a stationary result, a distribution, or a mapping from species to "
