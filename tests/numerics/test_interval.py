@@ -41,8 +41,8 @@ def test_next_jump_finds_a_brief_window_to_the_last_bit():
 
 
 def test_what_cannot_be_bounded_is_refused_by_name():
-    with pytest.raises(mk.ModelError, match=r"lgamma.*Input"):
-        enclose(jax.lax.lgamma, jnp.array(1.0), jnp.array(2.0))
+    with pytest.raises(mk.ModelError, match=r"digamma.*Input"):
+        enclose(jax.lax.digamma, jnp.array(1.0), jnp.array(2.0))
 
 
 @pytest.mark.parametrize("on", [False, True])

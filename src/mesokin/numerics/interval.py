@@ -207,7 +207,8 @@ def _apply(
         )
     if name == "lgamma":
         # For positive arguments it falls to one minimum and then rises.
-        return _hull(list(map(operation, (*x, jnp.clip(1.4616321449683623, x.lo, x.hi)))))
+        points = (*x, jnp.clip(1.4616321449683623, x.lo, x.hi))
+        return _unbounded_if((x.lo < 0) & (x.lo < x.hi), _hull(list(map(operation, points))))
     if name in ("sin", "cos"):
         crest = jnp.pi / 2 if name == "sin" else 0.0
         ends = _hull(list(map(operation, x)))
