@@ -46,3 +46,11 @@ def test_a_gradient_through_the_sparse_solve():
 def test_a_tied_species_that_starts_at_zero_does_not_stall_the_solve(data_dir):
     net = mk.load(data_dir / "biomodels/BIOMD0000000011.xml")
     assert mk.ode(net, [100.0], max_steps=3000).ok
+
+
+@pytest.mark.slow
+def test_rounding_in_rare_and_absent_species_does_not_stall_the_solve(data_dir):
+    """Calmodulin without calcium: its rarest form is tied, and 170 others stay at zero."""
+    net = mk.load(data_dir / "biomodels/BIOMD0000000574.xml")
+    course = mk.ode(net, np.linspace(0, 100, 11), max_steps=1000)
+    np.testing.assert_allclose(course["cam_TT_ABCD_0"], 0, atol=1e-18)

@@ -174,3 +174,9 @@ def test_events_that_cannot_be_followed_are_refused():
         mk.ode(parse("0 -> X, 1; when X == 5: X = 0"), [9.0])
     with pytest.raises(mk.SolveError, match="triggering each other"):
         mk.ode(parse("species X; when t >= 1 and X < 1: X = 2; when X > 1: X = 0"), [9.0])
+
+
+@pytest.mark.slow
+def test_growth_from_a_tiny_source_beside_a_large_species_is_followed():
+    net = parse("0 -> X, 1e-16; X -> 2 X, 1; Y -> 0, 0.01; Y = 1")
+    assert mk.ode(net, [30.0])["X"][0] == pytest.approx(1e-16 * np.expm1(30.0), rel=1e-4)

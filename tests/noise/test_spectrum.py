@@ -57,6 +57,7 @@ def test_spectra_of_a_batch_that_came_out_of_vmap():
     assert "batch of shape (2,), 0 failed" in repr(batch)
 
 
+@pytest.mark.slow
 def test_langevin_paths_at_a_volume_that_no_simulation_could_reach():
     noise = mk.sslna(PEAK.set(volume=1e15), fast=FAST)
     ts = np.array([0.0, 10.0, 3000.0, 1e7])

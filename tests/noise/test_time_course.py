@@ -33,6 +33,7 @@ def test_the_stiffest_case_ends_at_its_stationary_noise():
     assert noise.variance["EES"][0] == pytest.approx(1.118033741813e-17, rel=1e-5, abs=0)
 
 
+@pytest.mark.slow
 def test_an_uncertain_total_stays_uncertain():
     noise = mk.lna(EXCHANGE, TS, start={"A": dist.Poisson(50.0)})
     share = 0.6 + 0.4 * np.exp(-5 * TS)
@@ -45,6 +46,7 @@ def test_a_stationary_start_stays_put():
     np.testing.assert_allclose(noise.covariance, [[[12, -12], [-12, 12]]] * 4, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_inputs_and_timed_events():
     pulse = mk.Input([0, 1, 1.001], [0, 2e4, 0], "step")
     net = parse("0 -> X, u; X -> 0, 1; when t >= 1.5: X = 3 * X", {"u": pulse})

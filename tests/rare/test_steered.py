@@ -53,6 +53,7 @@ def test_intervals_cover_the_truth_within_a_small_budget(steered):
     assert not found[0].diagnostics.converged
 
 
+@pytest.mark.slow
 def test_a_route_eight_unlikely_steps_deep():
     chain = "; ".join(f"G{i} -> G{i + 1}, 0.04" for i in range(8))
     net = parse(f"0 -> X, 10; X -> 0, 1; {chain}; G8 -> G8 + X, 30; X = 10; G0 = 1")

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.deterministic import large
 from mesokin.deterministic.rest import Levels, come_to_rest
@@ -20,6 +20,7 @@ from mesokin.numerics.linalg import inverse
 from mesokin.results.status import Status
 
 State = Float[Array, " size"]
+Flags = Bool[Array, " size"]
 Overrides = Mapping[str, Array]
 LinearSolver = Callable[[Array], Callable[[State], State]]
 
@@ -37,17 +38,24 @@ class Flow(eqx.Module):
     def levels(self, y: Float[Array, "*batch size"]) -> Float[Array, "*batch species"]:
         return y[..., : len(self.kinetics.structure.species)]
 
-    def rounding(self, change: State) -> ArrayLike:
+    def rounding(self, y: State, change: State) -> ArrayLike:
         """The error that no shorter step removes, in a step that changes the state by this much.
 
-        A species that a conservation law ties to others changes by a difference of their changes.
+        A species that a conservation law ties to others changes by a difference of their changes,
+        and those make up for the rounding of their own levels.
         """
         structure = self.kinetics.structure
         pick, link = subsystem(structure, structure.species).coordinates
         if not (tied := np.flatnonzero(~pick.any(axis=0))).size:
             return 0.0
-        terms = np.abs(link[tied] @ pick) @ jnp.abs(self.levels(change))
-        return jnp.zeros_like(change).at[tied].set(1e-13 * terms)
+        terms = np.abs(link[tied] @ pick) @ self.levels(1e-13 * abs(change) + 1e-15 * abs(y))
+        return jnp.zeros_like(change).at[tied].set(terms)
+
+    def dormant(self, t: Array, y: State, seen: Flags, overrides: Overrides) -> Flags:
+        """The species that have never been `seen` above zero, and that the others do not make."""
+        levels, seen = self.levels(y), self.levels(seen)
+        idle = ~seen & (self.kinetics.drift(levels * seen, t, overrides) == 0)
+        return jnp.pad(idle, (0, len(y) - len(levels)))
 
     @property
     @abc.abstractmethod

@@ -126,10 +126,14 @@ class Stepper(diffrax.AbstractSolver):
         else:
             step = advance(jumps, t0, t1, y, mode)
         size = jnp.maximum(flow.magnitude(y), flow.magnitude(step.end))
-        peak = jnp.maximum(peak, size)
+        # Pivoting leaks rounding error into a species that stays at zero, however short the step.
+        leak = 1e-14 * flow.largest(jnp.maximum(peak, size))
+        t, overrides = jumps.within(mode, t0)
+        dormant = jumps.smooth.dormant(t, y, peak > 0, overrides) & (size <= leak)
+        peak = jnp.where(dormant, 0.0, jnp.maximum(peak, size))
         floor = self.rtol * (1e-6 * peak + 1e-14 * flow.largest(peak))
         tolerance = self.rtol * size + (floor if self.atol is None else self.atol)
-        tolerance += flow.rounding(step.end - y)
+        tolerance += flow.rounding(y, step.end - y) + leak * dormant
         interpolates = jumps.follow_state | jnp.any((ts > t0) & (ts < t1))
         ratios.append(error_ratio(step.error, tolerance))
         ratios.append(jnp.where(interpolates, error_ratio(step.defect, 3 * tolerance), 0.0))
