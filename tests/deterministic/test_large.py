@@ -39,7 +39,7 @@ def test_a_gradient_through_the_sparse_solve():
     def final(k):
         return mk.ode(net.set(k=k), [1.0])["P1"][0]
 
-    assert jax.grad(final)(2.0) == pytest.approx((final(2.001) - final(1.999)) / 0.002, rel=1e-4)
+    np.testing.assert_allclose(jax.grad(final)(2.0), (final(2.001) - final(1.999)) / 0.002, 1e-4)
 
 
 @pytest.mark.slow

@@ -34,10 +34,8 @@ def test_mean_and_fano_factor_of_a_linear_network():
     assert_within(found.array, stderr.array, exact.array)
 
 
-@pytest.mark.parametrize(
-    "method", [mk.Exact(), pytest.param(mk.Exact(sparse=True), marks=pytest.mark.slow)]
-)
 @pytest.mark.slow
+@pytest.mark.parametrize("method", [mk.Exact(), mk.Exact(sparse=True)])
 def test_a_bimolecular_network_with_a_whole_law_against_the_master_equation(method):
     net = parse("0 => A, v / (1 + (A / K)^2); 2 A -> 0, c; v = 8; K = 5; c = 0.1; volume = 2")
 
