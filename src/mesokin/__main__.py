@@ -26,6 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--fast", nargs="+", metavar="SPECIES", help="the fast species (default: chosen for you)")
     add("--volume", type=float, help="molecules per unit (default: the model's own)")
+    add("--set", nargs="+", default=[], metavar="NAME=VALUE", help="other values than the model's")
     add("--runs", type=int, help="runs to simulate, 0 for none (default: what takes seconds)")
     add("--seed", type=int, default=0, help="the random seed (default: 0)")
     add("--figure", type=Path, metavar="FILE", help="also save a figure, as .png, .pdf or .svg")
@@ -44,9 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     if options.figure and options.figure.suffix.lower() not in (".png", ".pdf", ".svg"):
         parser.error("--figure takes a .png, .pdf or .svg file")
+    values = dict(pair.partition("=")[::2] for pair in options.set)
+    if not all(values.values()):
+        parser.error("--set takes pairs without spaces, such as k=2")
     fast = options.fast and ",".join(options.fast).replace(",", " ").split()
     try:
-        net = _network(options.model, options.volume)
+        net = _network(options.model, options.volume).set(values)
         report = noise_report(net, key=jax.random.key(options.seed), fast=fast, n=options.runs)
         size = f"{len(net.species)} species, {len(net.reactions)} reactions"
         print(f"{options.model}: {size}, volume {float(net.volume):g}\n\n{report}")

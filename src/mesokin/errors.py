@@ -1,6 +1,7 @@
 """The errors and warnings that mesokin raises."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -64,7 +65,8 @@ def unknown_name(name: object, known: Iterable[str], kind: str = "name") -> Unkn
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` is most likely a slip for."""
     by_case = {candidate.lower(): candidate for candidate in known}
-    matches = difflib.get_close_matches(name.lower(), by_case, n=1, cutoff=0.5)
+    matches = [k for k in by_case if name.lower() in (k, *re.split(r"[\W_]+", k))]
+    matches = sorted(matches, key=len) or difflib.get_close_matches(name.lower(), by_case, 1, 0.5)
     return by_case[matches[0]] if matches else None
 
 

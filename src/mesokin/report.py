@@ -86,8 +86,9 @@ class NoiseReport:
         if self.sensitivities:
             width, lines = max(map(len, self.sensitivities)), []
             for name, result in self.sensitivities.items():
-                terms = (f"{k} {float(value):+.2f}" for k, value in result.largest(5).items())
-                lines.append(f"{name:<{width}}  {'   '.join(terms)}")
+                largest = result.largest(5).items()
+                terms = (f"{k} {float(x):+.2f}" for k, x in largest if not abs(x) < 0.005)
+                lines.append(f"{name:<{width}}  {'   '.join(terms) or 'none'}")
             sections.append("\n".join(["Largest sensitivities, d ln Fano / d ln k (LNA)", *lines]))
         return "\n\n".join([*sections, "\n".join(self.notes)]).rstrip()
 
@@ -120,7 +121,7 @@ class NoiseReport:
 
 
 def _percent(fraction: float) -> str:
-    return f"{float(f'{100 * fraction:.2g}'):g}%"
+    return f"{float(f'{round(100 * fraction, 6):.2g}'):g}%"
 
 
 def _cell(value: Any, error: Any) -> str:

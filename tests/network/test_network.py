@@ -34,7 +34,7 @@ def test_derived_values_follow_their_parameters_until_set():
     assert (net.set(k=1)["A"], net.set(k=1).volume) == (4, 10)
     assert jax.grad(lambda net: net.rates([1.0])[0])(net).parameters["k"] == 3
     assert net.set(kd=7).set(k=100).rates([1.0])[0] == 7
-    with pytest.raises(KeyError, match=r"derived: read it as net\['kd'\]"):
+    with pytest.raises(KeyError, match=r"derived, .* its value is net\['kd'\]"):
         net.parameters["kd"]
 
 

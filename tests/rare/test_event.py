@@ -86,7 +86,7 @@ def test_bad_input_is_named():
         "rtol must be": lambda: run(rtol=5),
         "budget must be": lambda: run(budget=0),
         "method must be": lambda: run(method=mk.TauLeap()),
-        "key must be": lambda: run(key=None),
+        "key must be": lambda: run(key=0),
         r"method=result\.choice": lambda: jax.jit(lambda t: run(t_max=t).probability)(1.0),
     }
     for message, call in calls.items():

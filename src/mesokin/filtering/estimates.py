@@ -78,7 +78,10 @@ class Estimates(eqx.Module, ByName):
         row, names = self.row_of(individual), plots.chosen(names, self.mean.names)
         means = {name: self[name][row] for name in names}
         bands = {name: (low[row], high[row]) for name in names for low, high in [self.band(name)]}
-        return plots.time_course(self.ts[row], means, ax, "mean and 95% band", style, bands)
+        ax = plots.time_course(self.ts[row], means, ax, "mean and 95% band", style, bands)
+        if self.individuals is not None and len(self.individuals) > 1:
+            ax.set_title(plots.literal(f"cell {self.individuals[row]}"), fontsize="medium")
+        return ax
 
     def __repr__(self) -> str:
         batch = eqx.is_array(self.ts) and self.ts.ndim > 1 + (self.individuals is not None)

@@ -106,8 +106,8 @@ def _column(data: Data, name: str, role: str) -> str:
     column = data.find(name)
     if column is None:
         raise ModelError(
-            f"the data have no column for {role} {name}, only {listing(data.columns, 6)}; "
-            f"if each of those is a cell, read them with observable={name!r}"
+            f"the data have no column for {role} {name}, only {listing(data.columns, 6)}: use a "
+            f"column's name or, if each is a cell, read them with observable={name!r}"
         )
     data.values.position(column)
     return column

@@ -88,7 +88,8 @@ def pose(
         (method, Filter, "method=EKF(), UKF(), RBPF() or JumpFilter()"),
     ):
         if not isinstance(value, kind):
-            raise ModelError(f"expected {remedy}, not {type(value).__name__}")
+            given = "a class without ()" if isinstance(value, type) else type(value).__name__
+            raise ModelError(f"expected {remedy}, not {given}")
     if isinstance(model, StateSpace):
         if start is not None or process_noise is not None:
             raise ModelError("a StateSpace has its own mean=, covariance= and noise=: set those")

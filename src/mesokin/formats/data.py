@@ -86,7 +86,8 @@ def _find_table(
     if not tables:
         raise ModelError(
             f"no row names the column {time or 'time'} beside others, with commas, semicolons or "
-            "tabs between them: add a header, or name the time column with time="
+            "tabs between them: add a header, name the time column with time=, or, for cells that "
+            "were measured at rest, add a time column of zeros"
         )
     if len(tables) > 1 and all(name.startswith("sheet") for name in tables):
         raise ModelError(f"{listing(tables)} all hold data: choose one with sheet=")

@@ -26,7 +26,7 @@ def save(net: Network, path: str | os.PathLike[str]) -> None:
         suffixes = ", ".join(suffix for suffix, form in SUFFIXES.items() if form in _WRITERS)
         raise ModelError(f"{path}: cannot write this kind of file: the name must end in {suffixes}")
     text, target = dumps(net, form), path.resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+    with tempfile.TemporaryDirectory(dir=target.parent.resolve(strict=True)) as folder:
         draft = Path(folder, target.name)
         draft.write_text(text, encoding="utf-8")
         if target.exists():

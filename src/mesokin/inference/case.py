@@ -117,6 +117,8 @@ class Case(eqx.Module):
             return dataclasses.replace(case, term=case.term.chosen(case.setting(values)))
 
     def review(self, values: Mapping[str, Any], key: PRNGKeyArray) -> None:
+        if isinstance(self.start, Rest):
+            self.start.theory.review(*self.start.at(values))
         self.term.review(self.setting(values), key)
 
     def evaluate(self, values: Mapping[str, Any], key: PRNGKeyArray) -> Outcome:

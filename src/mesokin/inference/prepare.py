@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.filtering.data import Data
@@ -88,6 +89,11 @@ def prepare(model: Any, observation: Any, experiment: Experiment, options: Optio
     else:
         if not isinstance(method, RateEquations):
             observation = _with_zero_sds(observation, data, model)
+            if not (stationary or find_start) and start is None and np.nanmax(data.ts) == 0:
+                raise ModelError(
+                    "every cell is measured at t = 0, where all have the initial values: for cells "
+                    'at rest, pass start="stationary"'
+                )
         data = _as_replicates(data)
         wiring = wire(model, observation, data, options.inputs)
         require_usable_data(observation, data, wiring)

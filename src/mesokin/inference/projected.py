@@ -21,6 +21,7 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
 from mesokin.results.start import Start
 from mesokin.results.status import Status, first_failure
+from mesokin.simulation.rounding import warn_if_totals_round
 
 # Away from where the states were chosen, a solve fails at this multiple of the error bound.
 _SLACK = 5.0
@@ -86,6 +87,10 @@ class Projected(Theory):
         if old is not None and _suffice(old, task, goal, states):
             return self
         return dataclasses.replace(self, choice=_Alike.of(states))
+
+    def review(self, net: Network, ts: Times, start: Start) -> None:
+        if start is None:
+            warn_if_totals_round(net)
 
 
 def bound_for(cells: int) -> float:

@@ -35,6 +35,7 @@ from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.start import Start, as_arrays
 from mesokin.results.status import blank_unless_ok
 from mesokin.results.units import Units
+from mesokin.simulation.rounding import warn_if_totals_round
 
 
 def master_equation(
@@ -73,7 +74,10 @@ def master_equation(
     task = pose(net, ts, start, condition, watched)
     goal = Goal(float(tol), most_states=as_count(max_states, "max_states"))
     states, found = solve_or_project(task, goal, states, "states=result.states")
-    return dataclasses.replace(describe(task, found), states=states).checked()
+    result = dataclasses.replace(describe(task, found), states=states).checked()
+    if start is None:
+        warn_if_totals_round(net)
+    return result
 
 
 def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary: bool) -> Sequence:

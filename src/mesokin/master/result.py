@@ -80,6 +80,11 @@ class Distribution(Result, Moments):
         offsets = values - self._mean.select(self.species).array[..., None, :]
         return jnp.einsum("...n,...ni,...nj->...ij", self.probabilities, offsets, offsets)
 
+    def cov(self, first: str, second: str) -> Float[Array, "*times"]:
+        """The covariance of two species."""
+        order = self.molecules
+        return self.covariance[..., order.position(first), order.position(second)]
+
     def marginal(self, *names: str) -> Float[Array, "*times_and_counts"]:
         """The probability of 0, 1, 2, ... molecules, with a last axis for each species named."""
         structure, graph = self.states.structure, self.states.graph

@@ -63,6 +63,10 @@ class Named(Mapping[str, Array]):
 
     def position(self, name: str) -> int:
         """Where `name` stands along the last axis."""
+        if not isinstance(name, str):
+            raise UnknownNameError(
+                f"index by one name, not {name!r}: a result's to_dataframe() has them all"
+            )
         if name in self:
             return positions(self.names)[name]
         if reason := dict(self.absent).get(name):
@@ -84,7 +88,7 @@ class Named(Mapping[str, Array]):
         return self.array[..., self.position(name)]
 
     def __contains__(self, name: object) -> bool:
-        return name in positions(self.names)
+        return isinstance(name, str) and name in positions(self.names)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)

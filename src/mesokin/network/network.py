@@ -22,7 +22,7 @@ from mesokin.network.reaction import Reaction
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure, Unit
 from mesokin.network.syntax import format_expression, format_number
-from mesokin.network.text import read_text
+from mesokin.network.text import Declarations, read_text
 from mesokin.network.validate import check_values
 from mesokin.numerics.tracing import is_traced
 
@@ -86,7 +86,7 @@ class Network(eqx.Module):
             uncounted,
         )
         absent = tuple(
-            (name, f"is not a free value but {what}: read it as net[{name!r}]")
+            (name, f"is {what}, with no entry or derivative of its own: its value is net[{name!r}]")
             for names, what in ((structure.derived, "derived"), (structure.inputs, "an input"))
             for name in names
         )
@@ -118,6 +118,8 @@ class Network(eqx.Module):
         if not (found.species or found.formulas or found.events or found.readouts):
             raise ModelError(NO_SPECIES)
         in_text = dict(found.values)
+        if volume is None:
+            _refuse_misspelt_volume(found)
         volume_in_text = in_text.pop("volume", 1.0)
         parameters, initial = dict(parameters or {}), dict(initial or {})
         for name in parameters:
@@ -285,7 +287,8 @@ class Network(eqx.Module):
 
     def __repr__(self) -> str:
         structure = self.structure
-        lines = [*map(repr, structure.reactions), *map(repr, structure.events)]
+        lines = [f"{r.name}: {r}" if r.name else repr(r) for r in structure.reactions]
+        lines += map(repr, structure.events)
         lines += [f"{k} := {format_expression(v)}" for k, v in structure.formulas.items()]
         if all(np.ndim(leaf) == 1 for leaf in (self.parameters.array, self.initial.array)):
             lines += [f"{k} = {_format_value(v)}" for k, v in self.declared_values().items()]
@@ -293,6 +296,12 @@ class Network(eqx.Module):
             lines = [*lines[:40], f"# ... {len(lines) - 80} more lines", *lines[-40:]]
         title = f"# {len(self.species)} species, {len(structure.reactions)} reactions"
         return "\n".join([title, *lines])
+
+
+def _refuse_misspelt_volume(found: Declarations) -> None:
+    for name in found.values.keys() - found.species.keys() - found.read:
+        if name.lower() == "volume" and "volume" not in found.values:
+            raise ModelError(f"line {found.lines[name]}: nothing uses {name}: did you mean volume?")
 
 
 def _vector(values: list[Any]) -> Float[Array, " values"]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mesokin.errors import ModelError
 from mesokin.network.event import Event
-from mesokin.network.expression import Expr, call, names_in
+from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.functions import Function
 from mesokin.network.reaction import Reaction
 from mesokin.network.tables import Tables, build_tables
@@ -32,6 +32,10 @@ class Unit(NamedTuple):
     relative_volume: Expr = 1.0
     amount: Expr = "volume"
     concentration: Expr = 1.0
+
+
+# The unit of what is no substance, and so stays as it is in every conversion of a result.
+PLAIN = Unit(call("/", 1.0, "volume"), 1.0, 1.0)
 
 
 def rate_of(reaction: Reaction) -> Expr | Function:
@@ -109,6 +113,18 @@ class Structure:
     def outputs(self) -> tuple[str, ...]:
         """What results can be indexed by."""
         return (*self.species, *self.formulas)
+
+    def unit_of(self, name: str) -> Unit:
+        """As declared or, by default, that of a concentration for species and their sums."""
+        return self.units.get(name, Unit() if name in self._substances else PLAIN)
+
+    @functools.cached_property
+    def _substances(self) -> set[str]:
+        names = set(self.species)
+        for name in self.evaluation_order:
+            if name in self.formulas and _is_sum(self.formulas[name], names, self):
+                names.add(name)
+        return names
 
     @functools.cached_property
     def ruled(self) -> tuple[str, ...]:
@@ -249,6 +265,17 @@ def _closure(rates: Iterable[Expr | Function], definitions: Mapping[str, Expr]) 
             names.add(name)
             pending += names_in(definitions[name]) if name in definitions else ()
     return names
+
+
+def _is_sum(expr: Expr, substances: set[str], structure: Structure) -> bool:
+    """Whether `expr` adds up `substances` with numbers for weights, and perhaps constants."""
+    match expr:
+        case Call("+" | "-" | "neg", args):
+            terms = [x for x in args if not structure.index.keys().isdisjoint(structure.reads([x]))]
+            return bool(terms) and all(_is_sum(x, substances, structure) for x in terms)
+        case Call("*", (float(), term) | (term, float())) | Call("/", (term, float())):
+            return _is_sum(term, substances, structure)
+    return expr in substances
 
 
 def _fields(reaction: Reaction) -> tuple:

@@ -14,6 +14,12 @@ NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 KEYWORDS = ("and", "or", "not")
 RESERVED = frozenset({"t", "volume", "when", "species", *KEYWORDS})
 
+# What word processors and papers make of the plain characters.
+TYPOGRAPHY = str.maketrans(
+    {"→": "->", "⟶": "->", "↔": "<->", "⇌": "<->", "⇄": "<->", "⇒": "=>", "≥": ">=", "≤": "<="}
+    | {"−": "-", "–": "-", "×": "*", "·": "*", "\ufeff": " ", "’": "'", "′": "'"}
+)
+_INSTEAD = {"&": "and", "|": "or", "!": "not", "~": "not", "=": "==, >= or <="}
 _TOKEN = re.compile(
     rf"(?P<number>{NUMBER})|(?P<name>{NAME})|(?P<symbol>\*\*|[<>=!]=|[-+*/^(),<>])|(?P<other>\S)"
 )
@@ -58,11 +64,12 @@ def parse_expression(text: str) -> Expr:
     # placeholders, so that `lambda` is an ordinary name and no Python literal gets in.
     atoms: dict[str, Expr] = {}
     pieces, where = [], f"the expression {text.strip()[:40]!r}..."
-    for token in _TOKEN.finditer(text):
+    for token in _TOKEN.finditer(text.translate(TYPOGRAPHY)):
         if len(atoms) > MAX_TERMS:
             raise ModelError(f"{where} has more than {MAX_TERMS:,} terms")
         if token.lastgroup == "other":
-            raise ModelError(f"cannot read {token[0]!r} in {text.strip()!r}")
+            remedy = f": write {_INSTEAD[token[0]]}" if token[0] in _INSTEAD else ""
+            raise ModelError(f"cannot read {token[0]!r} in {text.strip()!r}{remedy}")
         if token.lastgroup == "symbol" or token[0] in KEYWORDS:
             pieces.append("**" if token[0] == "^" else token[0])
         else:
@@ -103,7 +110,9 @@ def _likely_cause(text: str) -> str:
         return "its brackets do not match"
     if re.search(r"\d,\d", text):
         return "write numbers with a decimal point and no thousands separator"
-    return "an operator or a value is missing (write products with *)"
+    if re.search(r"\s(AND|OR|And|Or)\s|\bNOT\s", text):
+        return "write and, or and not in small letters"
+    return "an operator or a value is missing (write products with *, and numbers without units)"
 
 
 def _convert(node: ast.expr, atoms: dict[str, Expr]) -> Expr:
@@ -195,4 +204,7 @@ def as_expression(value: "Expr | int") -> Expr:
     """An expression from text, a number or an expression."""
     if isinstance(value, str):
         return parse_expression(value)
-    return value if isinstance(value, Call) else float(value)
+    try:
+        return value if isinstance(value, Call) else float(value)
+    except TypeError:
+        raise ModelError(f'expected a number or text such as "P >= 80", not {value!r}') from None

@@ -15,13 +15,8 @@ from mesokin.network.input import Input
 from mesokin.network.limits import check_length
 from mesokin.network.reaction import Reaction, check_name
 from mesokin.network.structure import Unit
-from mesokin.network.syntax import NAME, NUMBER, parse_expression
+from mesokin.network.syntax import NAME, NUMBER, TYPOGRAPHY, parse_expression
 
-# What word processors and papers make of the plain characters.
-_TYPOGRAPHY = str.maketrans(
-    {"→": "->", "⟶": "->", "↔": "<->", "⇌": "<->", "⇄": "<->", "⇒": "=>", "≥": ">=", "≤": "<="}
-    | {"−": "-", "–": "-", "×": "*", "·": "*", "\ufeff": " ", "’": "'", "′": "'"}
-)
 _ARROW = re.compile(r"(<=>|<->|->|=>)")
 _ASSIGNMENT = re.compile(r"([^=:<>!]*)(:?=)(?!=)(.*)")
 _COMPUTED = re.compile(rf"\s*(\(.*\))\s*\*?\s*({NAME})\s*")
@@ -39,6 +34,7 @@ class Declarations:
     units: dict[str, Unit] = dataclasses.field(default_factory=dict)
     readouts: dict[str, Expr] = dataclasses.field(default_factory=dict)
     uncounted: str | None = None
+    read: set[str] = dataclasses.field(default_factory=set)
     lines: dict[str, int] = dataclasses.field(default_factory=dict)
     """The line that defines each name or, failing that, first uses it."""
 
@@ -58,7 +54,7 @@ def read_text(text: str) -> Declarations:
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(text.translate(_TYPOGRAPHY).splitlines(), start=1):
+    for number, line in enumerate(text.translate(TYPOGRAPHY).splitlines(), start=1):
         for statement in line.partition("#")[0].split(";"):
             if statement.strip():
                 yield number, statement.strip()
@@ -103,6 +99,7 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
     for expr in used:
         for name in names_in(expr):
             found.lines.setdefault(name, line)
+            found.read.add(name)
 
 
 def _define(name: str, value: Expr | Input, kind: dict, line: int, found: Declarations) -> None:

@@ -118,6 +118,8 @@ def sensitivity(
             value = f(net, *args)
             if isinstance(value, Result | Named):
                 raise ModelError('f must return a number or an array, such as lna(net).fano["P"]')
+            if not is_traced(value):
+                raise ModelError("f must compute its value from the network that it is given")
             value = jnp.asarray(value, float)
             return value, value
 

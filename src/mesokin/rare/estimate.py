@@ -32,6 +32,8 @@ LARGEST_SHARE = 1 / 8
 FEWEST_EFFECTIVE_PATHS = 200
 _FEWEST_PATHS_IN_A_REPLICA = 4
 _FIRST_PATHS = 1024
+# A first round that may be the last aims at this many firings, if that leaves it `_FIRST_PATHS`.
+_FIRST_FIRINGS = 2e7
 _BATCHES_AT_ONCE = 64
 
 
@@ -69,13 +71,15 @@ def _first_round(experiment: Experiment, stop: Stop) -> tuple[Int[Array, ""], In
     guide, size, runs = experiment.sampler, jnp.ones(()), _FIRST_PATHS
     if isinstance(guide, Guide):
         runs = jnp.where(stop.runs > 0, stop.runs, FEWEST_REPLICAS)
-        paths = 0.85 * stop.budget / (runs * jnp.maximum(guide.firings, WORK_PER_STAGE * STAGES))
+        cost = jnp.maximum(guide.firings, WORK_PER_STAGE * STAGES)
+        enough = jnp.maximum(_FIRST_FIRINGS, _FIRST_PATHS * cost)
+        enough = jnp.where((stop.rtol > 0) & (stop.runs == 0), enough, jnp.inf)
+        paths = jnp.minimum(0.85 * stop.budget, enough) / (runs * cost)
         # The largest replicas that the budget allows and that fill a block.
         size = jnp.maximum(LANES // jnp.ceil(LANES / paths), _FEWEST_PATHS_IN_A_REPLICA)
         runs = FEWEST_REPLICAS
-    return jnp.where(stop.runs > 0, jnp.minimum(runs, stop.runs), runs).astype(int), size.astype(
-        int
-    )
+    runs = jnp.where(stop.runs > 0, jnp.minimum(runs, stop.runs), runs)
+    return runs.astype(int), size.astype(int)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -112,24 +116,20 @@ def _run_concrete(experiment: Experiment, stop: Stop, scored: bool) -> Tally:
     def work(batch: Batch) -> Tally:
         return jax.block_until_ready(run_batch(experiment, batch, scored)[0])
 
-    with (
-        Progress(int(host.budget), None) as progress,
-        ThreadPoolExecutor(available_workers()) as pool,
-    ):
+    with ThreadPoolExecutor(available_workers()) as pool:
         while runs > 0:
-            count = -(-runs // (LANES // size))
-            done = 0
-            while done < count:
-                # The first batch goes alone, or every thread would compile the same code.
-                some = range(done, min(count, done + (1 if total is None else _BATCHES_AT_ONCE)))
-                for tally in pool.map(
-                    work, [_batch(first, np.int64(i), runs, size, host, np) for i in some]
-                ):
-                    total = tally if total is None else _merge(total, tally)
-                    progress.update(0, float(total.work))
-                    if total.status.item() != Status.OK:
-                        return total
-                done = some.stop
+            count, done = -(-runs // (LANES // size)), 0
+            # No one knows how many rounds there will be, so each has its own bar.
+            with Progress(int(count), None, "sampling") as progress:
+                while done < count:
+                    # The first batch goes alone, or every thread would compile the same code.
+                    some = range(done, min(count, done + (_BATCHES_AT_ONCE if total else 1)))
+                    batches = [_batch(first, np.int64(i), runs, size, host, np) for i in some]
+                    for tally in pool.map(work, batches):
+                        total, done = tally if total is None else _merge(total, tally), done + 1
+                        progress.update(0, done)
+                        if total.status.item() != Status.OK:
+                            return total
             first, runs = first + count, np.int64(_next_round(total, stop, resampled))
     assert total is not None
     return total

@@ -14,7 +14,12 @@ from mesokin.master.condition import as_condition, satisfied
 from mesokin.master.moves import moves_of
 from mesokin.network.expression import Expr
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_count, require_network
+from mesokin.network.requirements import (
+    as_count,
+    as_key,
+    require_network,
+    require_separate_directions,
+)
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.rare.estimate import Stop
 from mesokin.rare.exact import CHEAP, FULL, MasterEquation, by_inspection, solve_exactly
@@ -26,6 +31,7 @@ from mesokin.rare.target import clauses_of
 from mesokin.rare.weights import Sampler
 from mesokin.results.start import Start, as_arrays, is_random
 from mesokin.simulation.jump import Exact
+from mesokin.simulation.rounding import warn_if_totals_round
 from mesokin.simulation.simulate import pose
 
 Method: TypeAlias = MasterEquation | Steered | Sampler | Exact
@@ -56,7 +62,7 @@ def rare_event(
         net: The network.
         condition: The event, such as `"A + 2 * B >= 40"` or `"X <= 0 and Y > 5"`.
         t_max: The end of the time span.
-        key: A JAX random key. Only `MasterEquation()` needs none.
+        key: A JAX random key, which sampling needs.
         rtol: Sampling stops once the 95% interval is within this fraction of the estimate.
         budget: It also stops after about this many firings. With `rtol=0` it spends them all.
         n: A number of runs to stop at, in place of `rtol`.
@@ -73,7 +79,10 @@ def rare_event(
         )
     event, ts = as_condition(net.structure, condition), _as_span(t_max)
     stop, start = _as_stop(rtol, budget, n), as_arrays(start)
-    problem = None if isinstance(method, MasterEquation) else pose(net, ts, key, 1, start, None)  # pyright: ignore[reportArgumentType]
+    key = None if key is None else as_key(key)
+    require_separate_directions(net.structure)
+    if start is None:
+        warn_if_totals_round(net)
 
     holds, (possible, nearest) = _inspect(net, event, start)
     no_time = not is_traced(ts) and ts[0] == 0 and nearest is not None
@@ -87,7 +96,9 @@ def rare_event(
             return solve_exactly(task, CHEAP, MasterEquation(), nearest)
         except TooLargeError:
             pass
-    assert problem is not None
+    if key is None:
+        raise ModelError("this probability has to be sampled: pass key=jax.random.key(0)")
+    problem = pose(net, ts, key, 1, start, None)
     return sample(problem, event, Steered() if method is None else method, stop)
 
 

@@ -11,7 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mesokin.errors import ModelError
+from mesokin.network.expression import holds
 from mesokin.network.named import Named
+from mesokin.network.syntax import as_expression
 from mesokin.numerics.derivatives import refuse_derivative
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
@@ -93,12 +95,26 @@ class Ensemble(Result, Moments):
         m2, m3, m4 = (_central(self._values.array, self._log_weight, p) for p in (2, 3, 4))
         return self._errors(*(x / (self.n - 1) for x in (m2, m4 - m2**2, m3)))
 
+    def cov(self, first: str, second: str) -> Float[Array, " times"]:
+        """The unbiased sample covariance of two names."""
+        offsets = [self._values[k] - self.mean[k][..., None, :] for k in (first, second)]
+        correction = self.n / (self.n - 1) if self.n > 1 else jnp.nan
+        return _mean((offsets[0] * offsets[1])[..., None], self._log_weight)[..., 0] * correction
+
+    def probability(self, condition: str) -> Float[Array, " times"]:
+        """The fraction of runs in which a condition such as `"A + 2 * B >= 40"` holds."""
+        self._require_single()
+        met = holds(as_expression(condition), self._values) + jnp.where(self.ok, 0.0, jnp.nan)
+        return _mean(met[..., None], self._log_weight)[..., 0]
+
     def expect(self, function: Callable[[Named], Any]) -> Any:
         """The mean over the runs of `function(run)`, where `run["A"]` has shape (times,).
 
         Unlike the paths themselves it can be differentiated, even if `function` is an indicator.
         """
         self._require_single()
+        if not callable(function):
+            raise ModelError("expect takes a function of one run: for text, use probability")
         outputs = jax.vmap(function)(self._values)
         weights = jnp.ones(self.n) if self._log_weight is None else jnp.exp(self._log_weight[:, -1])
         weights = weights / weights.sum() * jnp.where(self.ok, 1.0, jnp.nan)

@@ -12,4 +12,5 @@ def progress_bar(task: str, **options: Any) -> Any:
     with warnings.catch_warnings(action="ignore"):
         from tqdm.auto import tqdm
 
-    return tqdm(desc=task, **({"delay": QUIET_SECONDS, "leave": False} | options))
+    usual = {"delay": QUIET_SECONDS, "leave": False, "mininterval": 0.5}
+    return tqdm(desc=task, **(usual | options))

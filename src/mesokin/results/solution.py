@@ -44,7 +44,7 @@ class Solution(Result, Convertible, ByName):
         return self.values
 
     def __getitem__(self, name: str) -> Array:
-        if name in self.values or name in dict(self.values.absent):
+        if not isinstance(name, str) or name in self.values or name in dict(self.values.absent):
             return self.values[name]
         if name not in self.readings.names:
             raise unknown_name(name, (*self.values, *self.readings.names))

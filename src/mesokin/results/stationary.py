@@ -68,6 +68,14 @@ class Stationary(Result, Moments):
         """The variance between the runs, which is unbiased, averaged over the times."""
         return self._named(self.runs.variance.array.mean(axis=-2))
 
+    def cov(self, first: str, second: str) -> Float[Array, ""]:
+        """The covariance of two names, in the same way."""
+        return self.runs.cov(first, second).mean(axis=-1)
+
+    def probability(self, condition: str) -> Float[Array, ""]:
+        """The fraction of all samples in which a condition holds."""
+        return self.runs.probability(condition).mean(axis=-1)
+
     @property
     def stderr(self) -> Errors:
         """The standard errors of `mean`, `variance`, `fano` and `cv`, under those names.

@@ -52,8 +52,9 @@ class Status(enum.IntEnum):
 _MESSAGES = {
     Status.OK: "the computation succeeded",
     Status.INVALID_VALUES: (
-        "a rate constant or initial value is negative or not finite, the volume is not positive, "
-        "or the output times are not finite, non-negative and in order"
+        "a rate constant or initial value, perhaps one that vary= or start= drew, is negative or "
+        "not finite, the volume is not positive, or the output times are not finite, non-negative "
+        "and in order"
     ),
     Status.NOT_FINITE: (
         "the rate equations blow up or meet an undefined rate: look for unbounded growth, a "

@@ -11,7 +11,6 @@ from mesokin.errors import ModelError
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
-from mesokin.network.structure import Unit
 
 
 class Units(eqx.Module):
@@ -39,7 +38,7 @@ class Units(eqx.Module):
                     f"the compartment of {resized[0]} changes size, which this result does not "
                     "record: divide by a formula for the size"
                 )
-        units = [structure.units.get(name, Unit()) for name in names]
+        units = [structure.unit_of(name) for name in names]
         relative_volume, amount, concentration = (
             stack_values([unit[i] for unit in units], scope) for i in range(3)
         )

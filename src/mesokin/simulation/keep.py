@@ -70,7 +70,7 @@ def checked_keep(structure: Structure, keep: Keep) -> Kept:
     streamed = keep if isinstance(keep, Streamed) else None
     names = keep.names if isinstance(keep, Streamed) else keep
     names = structure.outputs if names is None else tuple(dict.fromkeys(as_names(names)))
-    known = dict.fromkeys((*structure.outputs, *structure.assigned))
+    known = dict.fromkeys((*structure.outputs, *structure.constants))
     for name in (*names, *dict(streamed.histograms if streamed else ())):
         if name not in known:
             raise unknown_name(name, known)

@@ -49,12 +49,15 @@ class Runs(NamedTuple):
 
 def checked_vary(net: Network, vary: Mapping[str, Any] | None, n: int) -> tuple[Network, dict]:
     """The network with every varied name made free, and `vary` as arrays and distributions."""
+    vary = {} if vary is None else dict(vary)
     checked, declared = {}, net.declared_values() if vary else {}
-    for name, source in (vary or {}).items():
+    for name, source in vary.items():
         if name not in declared:
             raise unknown_name(name, declared)
         if name == "volume" or name in net.inputs:
             raise ModelError(f"{name} cannot differ between runs: vary a parameter that scales it")
+        if not is_distribution(source) and hasattr(source, "rvs"):
+            raise ModelError(f"vary takes NumPyro's distributions: for {name}, pass its .rvs({n})")
         checked[name] = source if is_distribution(source) else jnp.asarray(source, float)
         shape = source.shape() if is_distribution(source) else checked[name].shape
         if shape != (() if is_distribution(source) else (n,)):

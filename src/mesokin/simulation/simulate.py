@@ -29,6 +29,7 @@ from mesokin.simulation.jump import Exact
 from mesokin.simulation.keep import Keep, checked_keep
 from mesokin.simulation.method import Method
 from mesokin.simulation.progress import Progress, require_finite_work
+from mesokin.simulation.rounding import warn_if_totals_round
 from mesokin.simulation.runs import Problem, checked_vary
 from mesokin.simulation.schedule import available_workers, require_room, schedule
 from mesokin.simulation.traced import run_traced
@@ -61,7 +62,7 @@ def simulate(
         start: Where runs start, if not from the initial values.
         vary: Parameters and initial values that differ between runs: for each name, an array of
             `n` values or a NumPyro distribution.
-        keep: The species and formulas to keep, by default all; or `Streamed(...)`.
+        keep: The names to keep, by default all species and formulas; or `Streamed(...)`.
 
     Returns:
         An `Ensemble` or, with `keep=Streamed(...)`, a `Summary`.
@@ -116,6 +117,8 @@ def run_ensemble(
         with Progress(n, check) as progress:
             plan = schedule(layout, method, kept, n, times, available_workers())
             part, status = run_concrete(plan, kept, problem, progress), jnp.int32(Status.OK)
+        if start is None and not problem.vary:
+            warn_if_totals_round(net)
 
     units = _units(problem.net, kept.names)
     if isinstance(part, Tally):

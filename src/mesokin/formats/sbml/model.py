@@ -11,10 +11,11 @@ from mesokin.formats.sbml.document import parse_document
 from mesokin.formats.sbml.hierarchy import flatten
 from mesokin.formats.sbml.quantities import Quantities
 from mesokin.formats.sbml.reactions import one_way_reactions
-from mesokin.formats.sbml.units import PLAIN, Scale, divided, molecule_scale
+from mesokin.formats.sbml.units import Scale, divided, molecule_scale
 from mesokin.formats.sbml.unsupported import refuse_other_languages, refuse_unsupported
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
+from mesokin.network.structure import PLAIN
 
 
 def read_sbml(text: str, volume: ArrayLike | None = None) -> Network:

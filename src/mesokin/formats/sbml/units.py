@@ -15,8 +15,6 @@ from mesokin.network.expression import Expr, call
 from mesokin.network.structure import Unit
 
 AVOGADRO = 6.02214076e23
-# The unit of what is no species, and so stays as it is in every conversion of a result.
-PLAIN = Unit(call("/", 1.0, "volume"), 1.0, 1.0)
 _MOLECULES = {"mole": AVOGADRO, "avogadro": AVOGADRO, "item": 1.0, "dimensionless": 1.0}
 
 
