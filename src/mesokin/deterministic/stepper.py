@@ -95,7 +95,8 @@ class Stepper(diffrax.AbstractSolver):
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        return *self._step(*args, t0, t1, y0[0], solver_state), diffrax.RESULTS.successful
+        jumps, ts = args
+        return *self._step(jumps, ts, t0, t1, y0[0], solver_state), diffrax.RESULTS.successful
 
     # diffrax traces a step three times, and this makes the later two free.
     @eqx.filter_jit
