@@ -77,16 +77,9 @@ def test_stochastic_suite_is_in_molecules_in_both_levels(data_dir):
 
 
 @pytest.mark.slow
-def test_semantic_suite_loads_or_is_refused_by_name(data_dir):
+def test_every_case_of_the_semantic_sample_loads(data_dir):
     paths = sorted((data_dir / "sbml-semantic").glob("cases/*/*.xml"))
-    causes = []
-    for path in paths:
-        try:
-            mk.load(path)
-        except mk.ModelError as error:
-            causes.append(str(error))
-    assert len(causes) < len(paths) / 2
-    assert [cause for cause in causes if "not supported (" not in cause] == []
+    assert len([mk.load(path) for path in paths]) >= 710
 
 
 @pytest.mark.slow
