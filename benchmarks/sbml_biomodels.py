@@ -64,33 +64,37 @@ def compare_course(path: Path) -> tuple[bool, str]:
     return gaps.max() <= 1, f"{gaps.max():.1e} of the tolerance ({worst}); {timing}"
 
 
-def copasi_covariance(path: Path) -> tuple[list[str], np.ndarray] | str:
+def copasi_covariance(path: Path, two_way: list[str]) -> tuple[list[str], np.ndarray] | str:
     """The species and the covariance of their molecule numbers, or why COPASI gives none."""
     import basico
 
     signal.setitimer(signal.ITIMER_VIRTUAL, COPASI_SECONDS)
     try:
-        peer = copasi.Lna(copasi.from_sbml(path), 1.0)
+        peer = copasi.Lna(copasi.from_sbml(path, two_way), 1.0)
         peer.solve()
     except copasi.CopasiFailure as reason:
         return str(reason)
     matrix = basico.get_lna_covariance_matrix(model=peer.document).to_numpy()
     names = [species.getSBMLId() for species in peer.model.getMetabolitesX()][: len(matrix)]
-    return (names, matrix) if matrix.size and np.isfinite(matrix).all() else "no covariance"
+    if not (matrix.size and np.isfinite(matrix).all()):
+        return "no covariance"
+    return "negative variances" if min(np.diag(matrix)) < -1e-3 * matrix.max() else (names, matrix)
 
 
 def in_own_process(path: Path) -> tuple[list[str], np.ndarray] | str:
-    """COPASI crashes on some models. Call this before JAX has started any thread."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    """COPASI crashes on some models."""
+    names = (reaction.name or "" for reaction in mk.load(path).reactions)
+    two_way = [name.removesuffix("_backward") for name in names if name.endswith("_backward")]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(copasi_covariance, path).result()
+            return pool.submit(copasi_covariance, path, two_way).result()
         except BrokenProcessPool:
             return f"it crashes or takes over {COPASI_SECONDS} s"
 
 
-def compare_noise(path: Path, reference: tuple[list[str], np.ndarray] | str) -> tuple[bool, str]:
+def compare_noise(path: Path) -> tuple[bool, str]:
     """The worst gap between covariances of molecule numbers, over the two standard deviations."""
-    if isinstance(reference, str):
+    if isinstance(reference := in_own_process(path), str):
         return True, f"COPASI gives none: {reference}"
     names, wanted = reference
     noise = mk.lna(mk.load(path)).counts()
@@ -111,13 +115,10 @@ def main() -> None:
     arguments = parser.parse_args()
     paths = sorted(data_file("biomodels/BIOMD0000000001.xml").parent.glob("*.xml"))
     paths = [path for path in paths if not arguments.models or number(path) in arguments.models]
-    references = {path: in_own_process(path) for path in paths if arguments.lna}
     misses = 0
     for path in paths:
         try:
-            agrees, remark = (
-                compare_noise(path, references[path]) if arguments.lna else compare_course(path)
-            )
+            agrees, remark = compare_noise(path) if arguments.lna else compare_course(path)
         except mk.MesokinError as error:
             agrees, remark = False, one_line(error)
         print(f"{number(path):4} {'    ' if agrees else 'MISS'} {remark}", flush=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import basico
 import COPASI
+import libsbml
 import numpy as np
 
 
@@ -33,9 +34,16 @@ def from_network(net, leave_out: Collection[str]) -> COPASI.CDataModel:
     return model
 
 
-def from_sbml(path: Path) -> COPASI.CDataModel:
-    """COPASI's own reading of the file, with reversible reactions split as its LNA requires."""
-    model = basico.load_model(str(path))
+def from_sbml(path: Path, two_way: Collection[str] = ()) -> COPASI.CDataModel:
+    """COPASI's own reading of the file, with reversible reactions split as its LNA requires.
+
+    The reactions `two_way` are marked reversible first. Where a file fails to, COPASI takes the net
+    rate for a propensity and loses nearly all of that reaction's noise.
+    """
+    document = libsbml.readSBMLFromFile(str(path))
+    for name in two_way:
+        document.getModel().getReaction(name).setReversible(True)
+    model = basico.load_model_from_string(libsbml.writeSBMLToString(document))
     if not model.getModel().convert2NonReversible():
         raise CopasiFailure("cannot split the reversible reactions")
     return model

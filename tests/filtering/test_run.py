@@ -9,7 +9,7 @@ import mesokin as mk
 
 NET = mk.Network.parse("0 -> P, k; P -> 0, 1", {"k": 1.0})
 GOOD = {
-    "model": NET,
+    "net": NET,
     "observation": mk.Observation("P", sd=1.0),
     "data": mk.Data([1, 2], {"P": [1.0, 0.0]}),
     "method": mk.EKF(),
@@ -46,9 +46,9 @@ WALK = mk.StateSpace("P", transition=lambda x, t, p: x, noise=1.0, dt=0.4)
             },
             "of individual b, P must be a count",
         ),
-        ({"model": mk.Network.parse("P -> 0, 1; when t >= 1: P = 5")}, "cannot follow the event"),
-        ({"model": mk.Network.parse("0 => P, mod(t, 2)")}, "cannot tell when"),
-        ({"model": WALK}, "not a multiple of dt = 0.4"),
+        ({"net": mk.Network.parse("P -> 0, 1; when t >= 1: P = 5")}, "cannot follow the event"),
+        ({"net": mk.Network.parse("0 => P, mod(t, 2)")}, "cannot tell when"),
+        ({"net": WALK}, "not a multiple of dt = 0.4"),
         ({"process_noise": -1.0}, "no negative variance"),
         ({"process_noise": np.eye(2)}, "not an array of shape"),
         ({"estimate": {"k": (2.0, 1.0)}}, "low < high"),

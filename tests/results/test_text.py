@@ -51,8 +51,8 @@ def test_data_with_such_labels():
 
 def test_plots_show_names_as_they_are():
     names = ["_hidden", r"$\unknown$"]
-    lines = plots.time_course([0, 1], {name: [0, 1] for name in names}, None, "value")
-    bars = plots.bars(dict.fromkeys(names, 1.0), None, "value")
+    lines = plots.time_course([0, 1], {name: [0, 1] for name in names}, None, "value", {})
+    bars = plots.bars(dict.fromkeys(names, 1.0), None, "value", {})
     for ax, texts in ((lines, lines.get_legend().get_texts()), (bars, bars.get_yticklabels())):
         ax.figure.canvas.draw()  # which raises if a name is taken for mathematics
         assert [text.get_text().replace(r"\$", "$").lstrip("\u200b") for text in texts] == names
