@@ -1,6 +1,7 @@
 """What the notebooks share: the look of figures, the size of ensembles, and the measurements."""
 
 import os
+import warnings
 from pathlib import Path
 
 import jax
@@ -8,6 +9,9 @@ import matplotlib.pyplot as plt
 
 # Ensembles are this many times larger where there is an accelerator.
 SCALE = 1 if jax.default_backend() == "cpu" else 32
+
+# NumPyro warns on import where Jupyter's widgets are not installed, though it does without them.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False})
 

@@ -118,9 +118,10 @@ def test_a_route_that_counts_one_species_up_to_a_step():
 
 
 @pytest.mark.slow
-def test_dimers_near_1e_minus_15():
+@pytest.mark.parametrize("event", ["D >= 27", "M >= 42"])
+def test_dimers_near_1e_minus_15(event):
     net = parse("0 -> M, 10; M -> 0, 1; 2 M <-> D, 0.05, 1; D -> 0, 0.2; M = 9; D = 3")
-    assert_matches(net, "D >= 27", 10.0)
+    assert_matches(net, event, 10.0)
 
 
 @pytest.mark.slow

@@ -65,3 +65,13 @@ def walked(moves: Moves, counts: States, rng: np.random.Generator) -> States:
         move = np.argmax(rng.random(enabled.shape) + enabled, axis=-1)
         counts = counts + moves.change[move] * (enabled.any(axis=-1) & (step < lengths))[..., None]
     return counts
+
+
+def from_any_time(counts: States, rng: np.random.Generator) -> States:
+    """For each state one that was visited at the same level in any stage.
+
+    A reservoir that most paths fill late is also filled early by a few, whose weights are huge
+    unless the guide was fitted there.
+    """
+    stages = rng.integers(0, len(counts), (*counts.shape[:-1], 1))
+    return np.take_along_axis(counts, stages, axis=0)

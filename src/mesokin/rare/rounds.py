@@ -68,7 +68,7 @@ def _fit_clause(
     pool, level = [last], max(float(terrain.levels(start)), 1.0)
     visits = _visits(terrain, start, pool)
     scouts, distance = _scouts(terrain, visits, last), min(_usual_level(terrain, last), level)
-    marks, bends = marks_for(terrain, visits, scouts, bends=False), False
+    marks = marks_for(terrain, visits, scouts, bends=False)
     fits, rounds = [_Fit(guide.values[terrain.clause], 0.0, 1.0)], [last]
     for number in range(1, _MOST_FITS + 1):
         fit, best = fits[-1], rounds[best_of(rounds)].log_estimate
@@ -89,15 +89,14 @@ def _fit_clause(
         )
         last = pilots.run(FittedGuide(EVENNESS, 0.0, 0.0, values, only), last)
         fits, rounds = [*fits, fit], [*rounds, last]
-        variance = rounds[best_of(rounds)].variance
-        if number >= _FITS and variance < _GOOD:
+        if number >= _FITS and rounds[best_of(rounds)].variance < _GOOD:
             break
         # Earlier pilots went elsewhere, and help only while the latest has not met the event.
         pool = [last] if last.log_estimate > -np.inf else [*pool, last]
         visits = _visits(terrain, start, pool)
-        # Bends cost time and can make a fit less steady, so they wait for planes to do poorly.
-        if number > 1 and variance > _GOOD and not bends:
-            marks, bends = marks_for(terrain, visits, scouts, bends=True), True
+        # Only guided paths show how widely the other species range on the way to the event.
+        if number == 1:
+            marks = marks_for(terrain, visits, scouts, bends=True)
     chosen = 1 + best_of(rounds[1:])
     return fits[chosen], rounds[chosen]
 

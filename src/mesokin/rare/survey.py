@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from mesokin.rare.fit import Frame, Stage
 from mesokin.rare.guide import KNOTS
-from mesokin.rare.probes import PER_NODE, Visits, representatives, walked
+from mesokin.rare.probes import PER_NODE, Visits, from_any_time, representatives, walked
 from mesokin.rare.scouts import Scouts
 from mesokin.rare.target import FAR
 from mesokin.rare.terrain import Terrain
@@ -34,6 +34,7 @@ def survey(
     frame = _frame(terrain, visits, trend, marks)
     visited, busy = representatives(visits, ladder, trend, rng)
     kinds = [visited, walked(terrain.moves, visited, rng)]
+    kinds += [from_any_time(visited, rng)] if len(marks.low) else []
     kinds += [scouts.planted(visited)] if len(scouts.counts) else []
     knots, stages = KNOTS * terrain.t_max, []
     for k, importance in enumerate(_LEAST_WEIGHT + (1 - _LEAST_WEIGHT) * busy):
