@@ -38,6 +38,18 @@ def test_derived_values_follow_their_parameters_until_set():
         net.parameters["kd"]
 
 
+def test_a_gradient_does_not_pass_off_an_expression_as_a_derivative():
+    net = parse("A -> 0, kd; k = 2; kd = 3 * k; A = 5; volume = 10 * k")
+    differentiate = jax.grad(lambda net: net["kd"] * net["A"])
+    gradient = differentiate(net)
+    assert (gradient["k"], gradient["A"]) == (15, 6)
+    for read in (lambda: gradient["kd"], lambda: gradient.volume):
+        with pytest.raises(mk.ModelError, match="this is a gradient"):
+            read()
+    assert np.isnan(jax.jit(lambda net: differentiate(net)["kd"])(net))
+    assert jax.tree.map(lambda x, slope: x - 0.1 * slope, net, gradient)["kd"] == 1.5
+
+
 def test_set_leaves_the_original_and_checks_its_values():
     net = parse("A -> B, kon; kon = 1")
     changed = net.set({"kon": 2}, A=3, volume=4)

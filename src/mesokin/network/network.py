@@ -57,6 +57,9 @@ class Network(eqx.Module):
     inputs: dict[str, Input]
     modules: tuple[PyTree, ...]
     _volume: Float[Array, ""] | None
+    # A gradient has the form of a network, but its expressions mean nothing. No result depends on
+    # this leaf, so it is 1 in a network and 0 in a gradient. It is None if there is no expression.
+    _evaluable: Float[Array, ""] | None
     structure: Structure = eqx.field(static=True)
 
     def __init__(
@@ -98,6 +101,8 @@ class Network(eqx.Module):
         self.initial = Named(free, _vector([values[name] for name in free]), absent)
         self.inputs = {name: values[name] for name in structure.inputs}
         self._volume = jnp.asarray(values["volume"], float) if "volume" in values else None
+        computed = structure.derived or structure.formulas or structure.readouts or structure.inputs
+        self._evaluable = jnp.asarray(1.0, float) if computed else None
         check_values(structure, self.parameters, self.initial, self._volume, self.inputs)
 
     @classmethod
@@ -240,7 +245,18 @@ class Network(eqx.Module):
 
     def __getitem__(self, name: str) -> Array:
         """The value at t = 0 of any parameter, species or formula, derived ones included."""
-        return jnp.asarray(self._start()[name], float)
+        value = jnp.asarray(self._start()[name], float)
+        own_volume = name == "volume" and self._volume is not None
+        if self._evaluable is None or name in self.parameters or name in self.initial or own_volume:
+            return value
+        if is_traced(self._evaluable):
+            return jnp.where(self._evaluable == 0, jnp.nan, value)
+        if not np.all(self._evaluable):
+            raise ModelError(
+                f"this is a gradient, and {name} is computed from other values, so it has no "
+                "derivative of its own: read theirs"
+            )
+        return value
 
     def __contains__(self, name: str) -> bool:
         return name in set(self._start())
