@@ -12,8 +12,8 @@ from mesokin.rare.paths import LANES, Batch, Experiment, Trail, run_batch
 from mesokin.rare.tally import Tally
 from mesokin.results.status import Status
 
-# The pilots' batches are numbered from here, so they share no random numbers with the estimate.
-_FIRST_BATCH = 2**40
+# Folded into the key, so that the pilots share no random numbers with the estimate.
+_OWN_KEY = 2**32 - 1
 _TRIAL_PATHS = 4
 _REPLICAS = 16
 _FEWEST_PATHS, _MOST_PATHS = 16, 1024
@@ -61,9 +61,13 @@ class Pilots:
         count = -(-paths // LANES)
         runs = 1 if spread else min(-(-_REPLICAS // count), paths // _TRIAL_PATHS)
         size = paths // (count * runs)
-        experiment = dataclasses.replace(self.experiment, sampler=guide.on_device())
+        problem = self.experiment.problem
+        problem = dataclasses.replace(problem, key=jax.random.fold_in(problem.key, _OWN_KEY))
+        experiment = dataclasses.replace(
+            self.experiment, problem=problem, sampler=guide.on_device()
+        )
         allowance = np.float64(self.budget / _FEWEST_PATHS)
-        numbers = _FIRST_BATCH + self.batches + np.arange(count)
+        numbers = self.batches + np.arange(count)
         batches = [Batch(n, np.int64(runs), np.int64(size), allowance) for n in numbers]  # pyright: ignore[reportArgumentType]
         results = [run_batch(experiment, batch, False) for batch in batches]
         tally: Tally
