@@ -19,6 +19,8 @@ from mesokin.simulation.runs import Problem, Runs, prepare
 
 # Compiled code cannot be interrupted, so it is given work in slices of about this many seconds.
 _SLICE = 0.1
+# XLA leaves half of an AVX-512 register empty unless told otherwise. Other devices ignore this.
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 EACH, SAME = PartitionSpec("chunks"), PartitionSpec()
 
 
@@ -45,14 +47,15 @@ def stages_for(plan: Plan, kept: Kept, mesh: Mesh | None) -> tuple[Callable, Cal
     """`_begin`, `_advance` and `_finish`; with a mesh, for one chunk on each of its devices."""
     begin, advance = functools.partial(_begin, plan), functools.partial(_advance, plan)
     finish = functools.partial(_finish, plan, kept)
+    jit_in_place = functools.partial(jax.jit, donate_argnums=1, compiler_options=_WIDE_VECTORS)
     if mesh is None:
-        return jax.jit(begin), jax.jit(advance, donate_argnums=1), jax.jit(finish)
+        return jax.jit(begin), jit_in_place(advance), jax.jit(finish)
     each, same = NamedSharding(mesh, EACH), NamedSharding(mesh, SAME)
     # Reports and results go to every host, so that all take the same decisions.
     advance = _sharded(mesh, advance, EACH, EACH, SAME)
     return (
         jax.jit(_sharded(mesh, begin, SAME, EACH, EACH)),
-        jax.jit(advance, donate_argnums=1, out_shardings=(each, same)),
+        jit_in_place(advance, out_shardings=(each, same)),
         jax.jit(_sharded(mesh, finish, EACH, EACH), out_shardings=same),
     )
 
