@@ -19,8 +19,12 @@ from mesokin.simulation.runs import Problem, Runs, prepare
 
 # Compiled code cannot be interrupted, so it is given work in slices of about this many seconds.
 _SLICE = 0.1
-# XLA leaves half of an AVX-512 register empty unless told otherwise. Other devices ignore this.
-_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+_CPU_OPTIONS = {
+    # XLA leaves half of an AVX-512 register empty unless told otherwise.
+    "xla_cpu_prefer_vector_width": 512,
+    # Each core has a chunk already. Splitting large operations among them too is slower than one.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
 EACH, SAME = PartitionSpec("chunks"), PartitionSpec()
 
 
@@ -47,7 +51,7 @@ def stages_for(plan: Plan, kept: Kept, mesh: Mesh | None) -> tuple[Callable, Cal
     """`_begin`, `_advance` and `_finish`; with a mesh, for one chunk on each of its devices."""
     begin, advance = functools.partial(_begin, plan), functools.partial(_advance, plan)
     finish = functools.partial(_finish, plan, kept)
-    jit_in_place = functools.partial(jax.jit, donate_argnums=1, compiler_options=_WIDE_VECTORS)
+    jit_in_place = functools.partial(jax.jit, donate_argnums=1, compiler_options=_CPU_OPTIONS)
     if mesh is None:
         return jax.jit(begin), jit_in_place(advance), jax.jit(finish)
     each, same = NamedSharding(mesh, EACH), NamedSharding(mesh, SAME)
