@@ -114,9 +114,12 @@ class NoiseReport:
         left.set_yticks(range(len(names)), names)
         left.set(xscale="log", xlabel="Fano factor (1 for Poisson)", ylim=(len(names) - 0.5, -0.5))
         left.axvline(1, color="grey", lw=0.8)
+        for row in range(1, len(names), 2):
+            left.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
         left.legend(frameon=False)
         for name, result in list(self.sensitivities.items())[:1]:
-            result.plot(ax=right).set_xlabel(f"d ln Fano({name}) / d ln k")
+            result.plot(ax=right, color=plots.METHOD_COLOURS["LNA"])
+            right.set_xlabel(f"d ln Fano({name}) / d ln k, by the LNA")
         return figure
 
 
