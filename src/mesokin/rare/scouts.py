@@ -1,4 +1,4 @@
-"""A search for the hidden routes that wake a dormant reaction, however many steps they take."""
+"""A search for the hidden routes that wake a dormant reaction after many unlikely steps."""
 
 import itertools
 from collections.abc import Callable
