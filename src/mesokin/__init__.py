@@ -9,6 +9,7 @@ if "JAX_ENABLE_X64" not in os.environ:
 
 from mesokin import models
 from mesokin.deterministic.ode import ode
+from mesokin.deterministic.search import SteadyState, SteadyStates, steady_states
 from mesokin.deterministic.steady import steady_state
 from mesokin.errors import (
     MesokinError,
@@ -123,6 +124,8 @@ __all__ = [
     "Stationary",
     "Statistics",
     "Status",
+    "SteadyState",
+    "SteadyStates",
     "Steered",
     "Streamed",
     "Substeps",
@@ -160,5 +163,6 @@ __all__ = [
     "stationary",
     "stationary_timing",
     "steady_state",
+    "steady_states",
     "trajectory",
 ]

@@ -24,24 +24,32 @@ from mesokin.results.status import Status, first_failure
 Levels = Float[Array, " species"]
 
 _RTOL = 1e-4
-_MOST_STEPS = 5000
+# The search goes on for another round of steps as long as its oscillations shrink by this factor.
+_ROUND, _SHRINKING, _MOST_STEPS = 2500, 0.98, 250_000
 # A species below this fraction of its own peak, and still falling, is taken to die out.
-_EXTINCT = 1e-14
+EXTINCT = 1e-14
 # Growth that outlasts the fastest timescale by this factor, or reaches this level, never ends.
 _FOREVER = 1e40
 
 
-class _Problem(eqx.Module):
+class Problem(eqx.Module):
+    """The rate equations at a fixed time, with the levels that set their conserved totals."""
+
     kinetics: Kinetics
     start: Levels
-    t: ArrayLike
-    overrides: Mapping[str, Array] | None
+    t: ArrayLike = 0.0
+    overrides: Mapping[str, Array] | None = None
 
     def rates(self, levels: Levels) -> Float[Array, " reactions"]:
         return self.kinetics.rates(levels, self.t, self.overrides)
 
     def drift(self, levels: Levels) -> Levels:
         return self.kinetics.drift(levels, self.t, self.overrides)
+
+    def turnover(self, levels: Levels, jacobian: Array) -> Levels:
+        """The size of the terms that cancel in each species' drift, which sets its rounding."""
+        gross = jnp.abs(self.kinetics.structure.stoichiometry) @ jnp.abs(self.rates(levels))
+        return gross + jnp.abs(jacobian) @ jnp.abs(levels)
 
 
 def come_to_rest(
@@ -57,30 +65,30 @@ def come_to_rest(
     """
     if not moving.rank:
         return start, jnp.array(Status.OK, jnp.int32)
-    levels, status = _rest(moving, _Problem(kinetics, start, jnp.asarray(t, float), overrides))
-    return levels, status.astype(jnp.int32)
+    problem = Problem(kinetics, start, jnp.asarray(t, float), overrides)
+    fixed = lax.stop_gradient(problem)
+    search = _relax(moving, fixed)
+    levels, status, _ = polish(moving, fixed, search.levels, search.peak)
+    status = first_failure(_why_no_rest(moving, search), status)
+    return in_balance(moving, problem, levels, jnp.where(status == Status.OK, 1.0, jnp.nan)), status
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _rest(moving: Subsystem, problem: _Problem) -> tuple[Levels, Array]:
-    levels, status = _polish(moving, problem, _relax(moving, problem))
-    return levels, status.astype(float)
+def in_balance(moving: Subsystem, problem: Problem, levels: Levels, defined: Array) -> Levels:
+    """`levels`, a steady state, with the derivative that keeps it one. `defined` is 1 or NaN."""
+    return levels
 
 
-@_rest.defjvp
-def _rest_jvp(
-    moving: Subsystem, primals: tuple[_Problem], tangents: tuple[_Problem]
-) -> tuple[tuple[Levels, Array], tuple[Levels, Array]]:
-    (problem,), (change,) = primals, tangents
-    levels, status = _rest(moving, problem)
+@in_balance.defjvp
+def _in_balance_jvp(moving: Subsystem, primals: tuple, tangents: tuple) -> tuple[Levels, Levels]:
+    (problem, _, defined), change = primals, tangents[0]
+    levels = in_balance(moving, *primals)
     pick, link = moving.coordinates_at(levels)
     # First the eliminated species absorb the change in the totals; then the rest restore balance.
     carried = change.start - link @ (pick @ change.start)
-    _, imbalance = jax.jvp(_Problem.drift, (problem, levels), (change, carried))
-    response = inverse(pick @ jax.jacfwd(problem.drift)(levels) @ link)
-    response = response * jnp.where(status == Status.OK, 1.0, jnp.nan)
-    tangent = carried - link @ (response @ (pick @ imbalance))
-    return (levels, status), (tangent, jnp.zeros_like(status))
+    _, imbalance = jax.jvp(Problem.drift, (problem, levels), (change, carried))
+    response = defined * inverse(pick @ jax.jacfwd(problem.drift)(levels) @ link)
+    return levels, carried - link @ (response @ (pick @ imbalance))
 
 
 class _Search(NamedTuple):
@@ -91,15 +99,14 @@ class _Search(NamedTuple):
     steps: Array
     at_rest: Bool[Array, ""]
     runaway: Bool[Array, ""]
+    # The lowest and highest levels in this round of steps, and their span in the round before.
+    low: Levels
+    high: Levels
+    span: Levels
+    undamped: Bool[Array, ""]
 
 
-def _turnover(problem: _Problem, levels: Levels, jacobian: Array) -> Levels:
-    """The size of the terms that cancel in each species' drift, which sets its rounding error."""
-    gross = jnp.abs(problem.kinetics.structure.stoichiometry) @ jnp.abs(problem.rates(levels))
-    return gross + jnp.abs(jacobian) @ jnp.abs(levels)
-
-
-def _relax(moving: Subsystem, problem: _Problem) -> _Search:
+def _relax(moving: Subsystem, problem: Problem) -> _Search:
     pick, link = moving.coordinates
     fastest = jnp.abs(pick @ jax.jacfwd(problem.drift)(problem.start) @ link).max()
     first_step = 0.1 / jnp.where(fastest > 0, fastest, 1e3)
@@ -126,13 +133,16 @@ def _relax(moving: Subsystem, problem: _Problem) -> _Search:
         # Each test alone can be fooled: stillness by a slow mode that has not begun to move,
         # balance by slow growth beside a fast exchange.
         still = (h >= t / 4) & (jnp.abs(step.end - levels) <= 1e-6 * size)
-        turnover = _turnover(problem, levels, jacobian)
+        turnover = problem.turnover(levels, jacobian)
         # An eliminated species inherits the rounding of those that it is computed from.
         turnover = jnp.maximum(turnover, abs(link) @ pick @ turnover)
         balanced = jnp.abs(problem.drift(levels)) <= 1e-13 * turnover
-        extinct = size <= _EXTINCT * peak
+        extinct = size <= EXTINCT * peak
         at_rest = accepted & jnp.all((still & balanced) | extinct | ~moving.mask)
         levels = jnp.where(accepted, step.end, levels)
+        round_ends, span = (search.steps + 1) % _ROUND == 0, search.high - search.low
+        swings = span > _RTOL * search.high
+        undamped = jnp.any(swings & (span > _SHRINKING * search.span)) | ~swings.any()
         return _Search(
             levels=levels,
             peak=jnp.where(accepted, peak, search.peak),
@@ -141,44 +151,50 @@ def _relax(moving: Subsystem, problem: _Problem) -> _Search:
             steps=search.steps + 1,
             at_rest=at_rest,
             runaway=(t > _FOREVER * first_step) | (jnp.abs(levels).max() > _FOREVER),
+            low=jnp.where(round_ends, levels, jnp.minimum(search.low, levels)),
+            high=jnp.where(round_ends, levels, jnp.maximum(search.high, levels)),
+            span=jnp.where(round_ends, span, search.span),
+            undamped=round_ends & undamped | (search.steps >= _MOST_STEPS),
         )
 
     def going(search: _Search) -> Array:
         stuck = ~(search.h > 1e-15 * search.t + 1e-40 * first_step)
-        return ~(search.at_rest | search.runaway | stuck) & (search.steps < _MOST_STEPS)
+        return ~(search.at_rest | search.runaway | search.undamped | stuck)
 
-    zero, no = jnp.zeros(()), jnp.array(False)
-    start = _Search(problem.start, jnp.abs(problem.start), zero, first_step, jnp.array(0), no, no)
+    levels, no = problem.start, jnp.array(False)
+    progress = (jnp.abs(levels), jnp.zeros(()), first_step, jnp.array(0), no, no)
+    start = _Search(levels, *progress, levels, levels, jnp.full_like(levels, jnp.inf), no)
     return lax.while_loop(going, advance, start)
 
 
-def _polish(moving: Subsystem, problem: _Problem, search: _Search) -> tuple[Levels, Array]:
-    extinct = moving.mask & (jnp.abs(search.levels) <= _EXTINCT * search.peak)
-    levels = jnp.where(extinct, 0.0, search.levels)
+def polish(
+    moving: Subsystem, problem: Problem, levels: Levels, peak: Levels
+) -> tuple[Levels, Int[Array, ""], Bool[Array, ""]]:
+    """A steady state to full precision, its status, and whether it is isolated.
+
+    `peak` is the size against which each species counts as extinct.
+    """
+    levels = jnp.where(moving.mask & (jnp.abs(levels) <= EXTINCT * peak), 0.0, levels)
     pick, link = moving.coordinates_at(levels)
     jacobian = jax.jacfwd(problem.drift)(levels)
     reduced = pick @ jacobian @ link
     response = link @ inverse(reduced) @ pick
 
     # A Jacobian that is singular but for rounding would amplify that rounding without limit.
-    turnover = _turnover(problem, levels, jacobian)
+    turnover = problem.turnover(levels, jacobian)
     doubt = jnp.abs(response) @ (1e-16 * turnover)
-    isolated = jnp.all(doubt <= 1e-4 * jnp.abs(levels) + _EXTINCT * search.peak.max())
+    isolated = jnp.all(doubt <= 1e-4 * jnp.abs(levels) + EXTINCT * peak.max())
     levels = jnp.where(isolated, levels - response @ problem.drift(levels), levels)
     margin = jnp.where(isolated, 0.0, 1e-9 * jnp.abs(reduced).max() + 1e-100)
     stable = is_stable(reduced - margin * jnp.eye(moving.rank))
 
     status = first_failure(
-        _why_no_rest(moving, search),
-        (
-            jnp.any(moving.mask & (levels < -1e-6 * search.peak - 1e-12 * search.peak.max())),
-            Status.NEGATIVE,
-        ),
+        (jnp.any(moving.mask & (levels < -1e-6 * peak - 1e-12 * peak.max())), Status.NEGATIVE),
         (~isolated & _loses_a_flux(moving, problem, levels, turnover), Status.UNBOUNDED),
         (~stable, Status.UNSTABLE),
         (~isolated, Status.NOT_ISOLATED),
     )
-    return jnp.where(moving.mask, jnp.maximum(levels, 0.0), problem.start), status
+    return jnp.where(moving.mask, jnp.maximum(levels, 0.0), problem.start), status, isolated
 
 
 def _why_no_rest(moving: Subsystem, search: _Search) -> Int[Array, ""]:
@@ -188,13 +204,13 @@ def _why_no_rest(moving: Subsystem, search: _Search) -> Int[Array, ""]:
     cause = first_failure(
         (levels.min() < -1e-3 * largest, Status.NEGATIVE),
         (search.runaway | growing, Status.UNBOUNDED),
-        (search.steps >= _MOST_STEPS, Status.NO_REST),
+        (search.undamped, Status.NO_REST),
         Status.NOT_FINITE,
     )
     return jnp.where(search.at_rest, Status.OK, cause)
 
 
-def _loses_a_flux(moving: Subsystem, problem: _Problem, levels: Levels, turnover: Levels) -> Array:
+def _loses_a_flux(moving: Subsystem, problem: Problem, levels: Levels, turnover: Levels) -> Array:
     """Whether a reaction runs but vanishes in rounding, as a feed does after enough growth."""
     stoichiometry = problem.kinetics.structure.stoichiometry[moving.members]
     fluxes = jnp.abs(problem.rates(levels) * stoichiometry)

@@ -27,7 +27,7 @@ def steady_state(net: Network) -> Solution:
         SolveError: If the network oscillates, grows without bound or rests on an unstable state.
     """
     require_stationary(net)
-    return _solution(net, *steady_levels(net)).checked()
+    return as_solution(net, *steady_levels(net)).checked()
 
 
 def require_stationary(net: Network) -> None:
@@ -63,7 +63,8 @@ def without_stationary_value(structure: Structure) -> dict[str, str]:
 
 
 @jax.jit
-def _solution(net: Network, levels: Float[Array, " species"], status: Int[Array, ""]) -> Solution:
+def as_solution(net: Network, levels: Float[Array, " species"], status: Int[Array, ""]) -> Solution:
+    """The result for steady `levels`."""
     kinetics, absent = net.kinetics(), without_stationary_value(net.structure)
     names = [name for name in net.structure.outputs if name not in absent]
     # Where a continuum of steady states leaves noise undefined, the state reached is still right.
