@@ -42,6 +42,8 @@ from mesokin.inference.posterior import posterior
 from mesokin.inference.result import Fit
 from mesokin.inference.statistics import Statistics
 from mesokin.inference.theories import HLNA, LNA, SSLNA, RateEquations
+from mesokin.longrun.stationary import stationary
+from mesokin.longrun.timing import stationary_timing
 from mesokin.master.equation import master_equation
 from mesokin.master.result import Distribution
 from mesokin.network.event import Event
@@ -74,7 +76,6 @@ from mesokin.simulation.langevin import Langevin
 from mesokin.simulation.leap import TauLeap
 from mesokin.simulation.passage import first_passage
 from mesokin.simulation.simulate import simulate
-from mesokin.simulation.stationary import stationary, stationary_timing
 from mesokin.simulation.trajectory import trajectory
 
 __all__ = [

@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinError, MesokinWarning, SolveError, listing
+from mesokin.longrun.stationary import stationary
+from mesokin.longrun.timing import stationary_timing
 from mesokin.network.network import Network
 from mesokin.noise.corrected import Corrected
 from mesokin.noise.linear import hlna, lna, sslna
@@ -17,7 +19,6 @@ from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.results import plots
 from mesokin.results.solution import accumulation_note
 from mesokin.results.stationary import Stationary, Timing
-from mesokin.simulation.stationary import stationary, stationary_timing
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -40,10 +40,6 @@ class Roots(NamedTuple):
     found: Bool[Array, " starts"]
     stable: Bool[Array, " starts"]
 
-    def stable_levels(self) -> Float[np.ndarray, "states species"]:
-        """The stable states, for concrete values."""
-        return np.asarray(self.levels)[np.asarray(self.stable)]
-
 
 def is_linear(structure: Structure) -> bool:
     """Whether no reaction is above first order, which allows one isolated steady state at most."""
@@ -56,16 +52,19 @@ def differ(first: Array, second: Array) -> Bool[Array, "*batch species"]:
     return jnp.abs(first - second) > _SAME * (jnp.abs(first) + jnp.abs(second))
 
 
-@jax.jit
-def find_roots(kinetics: Kinetics) -> Roots:
-    """The isolated steady states within the totals of the initial values. It has no derivative."""
+@functools.partial(jax.jit, static_argnames="thorough")
+def find_roots(kinetics: Kinetics, thorough: bool = True) -> Roots:
+    """The isolated steady states within the totals of the initial values. It has no derivative.
+
+    A search that is not `thorough` has few starts, for use in every member of a batch.
+    """
     kinetics = lax.stop_gradient(kinetics)
     moving = subsystem(kinetics.structure, lasting(kinetics.structure))
     problem = Problem(kinetics, kinetics.initial_levels)
     if not moving.rank:
         return Roots(problem.start[None], jnp.array([True]), jnp.array([True]))
     # A step costs the cube of the size, so a large network gets fewer starts.
-    starts = int(np.clip(2048 // len(moving.members), 8, 64))
+    starts = int(np.clip(2048 // len(moving.members), 8, 192 if thorough else 16))
     rng, shape = np.random.default_rng(0), (len(_DECADES), starts)
     # All species move together in some starts, and each by itself in others.
     together, alone = rng.uniform(-1, 1, (*shape, 1)), rng.uniform(-1, 1, (*shape, moving.size))
@@ -89,7 +88,10 @@ def find_roots(kinetics: Kinetics) -> Roots:
         return _without_repeats(Roots(*map(place, known, new))), None
 
     none = jnp.zeros(np.prod(shape), bool)
-    draws = (rng.uniform(size=(len(_DECADES), 2, starts)), rng.uniform(size=(*shape, 1)))
+    draws = (
+        rng.uniform(size=(len(_DECADES), 2, starts)),
+        np.where(share < 0.6, share / 0.6, alone > 0),
+    )
     empty = Roots(jnp.zeros((len(none), moving.size)), none, none)
     return lax.scan(search, empty, (np.arange(0, len(none), starts), factors, *draws))[0]
 

@@ -15,7 +15,7 @@ from mesokin.results.ensemble import Ensemble, SampleSpectrum
 from mesokin.results.moments import Errors, Moments
 from mesokin.results.result import Result
 from mesokin.results.solution import accumulation_note
-from mesokin.results.units import Units
+from mesokin.results.units import Units, aligned
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,6 +41,8 @@ class Stationary(Result, Moments):
     _absent: tuple[tuple[str, str], ...] = eqx.field(static=True)
     species: tuple[str, ...] = eqx.field(static=True)
     accumulating: tuple[str, ...] = eqx.field(static=True)
+    # The least sampling variances of the mean and the variance, from states seldom or never seen.
+    _floor: Float[Array, "2 names"]
 
     @property
     def status(self) -> Int[Array, ""]:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -86,20 +88,26 @@ class Stationary(Result, Moments):
         first, second = deviations.mean(axis=-2), (deviations**2).mean(axis=-2)
         second = second - second.mean(axis=-2, keepdims=True)
         products = (first**2, second**2, first * second)
-        return self._errors(*(x.mean(axis=-2) / (self.runs.n - 1) for x in products))
+        *scatter, between = (x.mean(axis=-2) / (self.runs.n - 1) for x in products)
+        return self._errors(*map(jnp.maximum, scatter, jnp.moveaxis(self._floor, -2, 0)), between)
 
     @property
     def drifting(self) -> tuple[str, ...]:
-        """The names whose mean or spread differs beyond doubt between the halves of the runs."""
+        """The names whose mean or spread differs beyond doubt between early and late samples."""
         from scipy.stats import t
 
         deviations = np.asarray(self.runs.values) - np.asarray(self.mean)
-        early, late = np.array_split(np.stack([deviations, deviations**2]), 2, axis=2)
-        change = late.mean(axis=2) - early.mean(axis=2)
-        stderr = change.std(axis=1, ddof=1) / np.sqrt(self.runs.n)
-        limit = t.isf(1e-6, self.runs.n - 1) * stderr + 1e-9 * np.abs(np.asarray(self.mean))
-        moving = (np.abs(change.mean(axis=1)) > limit).any(axis=0)
-        return tuple(name for name, moves in zip(self.mean, moving, strict=True) if moves)
+        powers, moving = np.stack([deviations, deviations**2]), False
+        late = np.array_split(powers, 2, axis=2)[1].mean(axis=2, keepdims=True)
+        # The first half shows a slow drift, and the first few samples a brief one.
+        for parts in (2, 32):
+            blocks = np.stack([x.mean(axis=2) for x in np.array_split(powers, parts, axis=2)], 2)
+            change = (blocks - late)[:, :, 0]
+            # Rare excursions can leave the first block with too little scatter of its own.
+            scatter = np.maximum(change.var(axis=1, ddof=1), (blocks - late).var(axis=(1, 2)))
+            limit = t.isf(1e-6, self.runs.n - 1) * np.sqrt(scatter / self.runs.n)
+            moving |= np.abs(change.mean(axis=1)) > limit + 1e-9 * np.abs(np.asarray(self.mean))
+        return tuple(np.array(self.mean.names)[np.any(moving, axis=0)].tolist())
 
     def spectrum(self) -> SampleSpectrum:
         """The sample spectrum, up to the angular frequency π over the spacing of the samples."""
@@ -116,7 +124,9 @@ class Stationary(Result, Moments):
         return jax.random.choice(key, self._samples()) * sizes
 
     def _rescaled(self, factors: Named) -> Self:
-        return dataclasses.replace(self, runs=self.runs._rescaled(factors))
+        scale = aligned(factors, self.runs.mean.names, self._floor.ndim)
+        floor = self._floor * scale ** np.array([[2], [4]])
+        return dataclasses.replace(self, runs=self.runs._rescaled(factors), _floor=floor)
 
     def _title(self) -> str:
         return f"{self.runs.method}, stationary: {self.runs.n:,} runs"

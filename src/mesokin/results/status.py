@@ -42,6 +42,7 @@ class Status(enum.IntEnum):
     LONG_PATHS = enum.auto()
     UNRELIABLE = enum.auto()
     NOT_CONVERGED = enum.auto()
+    SEVERAL_STATES = enum.auto()
 
     @property
     def message(self) -> str:
@@ -139,6 +140,10 @@ _MESSAGES = {
         "leave the choice to rare_event"
     ),
     Status.NOT_CONVERGED: "the fit or the chains did not converge: printing the result says why",
+    Status.SEVERAL_STATES: (
+        "the network has several stable states, and the runs do not move freely between them: "
+        "pass a longer timing=, or use master_equation"
+    ),
     Status.ENDLESS_EVENTS: "events keep triggering each other at one instant",
 }
 

@@ -1,0 +1,1 @@
+"""Random small networks, and their exact answers by code that shares nothing with mesokin."""

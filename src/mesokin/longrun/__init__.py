@@ -1,0 +1,1 @@
+"""Stationary statistics from long runs, and the checks that the runs have seen everything."""

@@ -1,0 +1,85 @@
+"""The stationary master equation, where it is cheap, in place of runs that cannot be trusted."""
+
+import dataclasses
+from typing import Self
+
+import equinox as eqx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mesokin.errors import SolveError
+from mesokin.master.equation import describe, pose, solve_or_project
+from mesokin.master.projection import Goal
+from mesokin.master.result import Distribution
+from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.network.subsystem import lasting
+from mesokin.results.ensemble import SampleSpectrum
+from mesokin.results.moments import Errors
+from mesokin.results.stationary import Stationary
+from mesokin.results.units import Units
+
+# A few seconds for each solve.
+_CHEAP = Goal(1e-8, most_states=200_000, most_work=1e10)
+
+
+def solve_if_cheap(net: Network) -> Distribution:
+    """`master_equation(net)`, or a `TooLargeError` if that would take long."""
+    task = pose(net, None, None, None, lasting(net.structure))
+    states, found = solve_or_project(task, _CHEAP, None, "states=result.states")
+    return dataclasses.replace(describe(task, found), states=states).checked()
+
+
+class Solved(Stationary):
+    """Stationary statistics that come from the master equation, so their `stderr` is 0.
+
+    Attributes:
+        exact: The whole distribution.
+        reason: Why the runs were not used.
+    """
+
+    exact: Distribution
+    reason: str = eqx.field(static=True)
+
+    @classmethod
+    def instead_of(cls, rest: Stationary, exact: Distribution, reason: str) -> Self:
+        fields = {field.name: getattr(rest, field.name) for field in dataclasses.fields(rest)}
+        return cls(**fields, exact=exact, reason=reason)
+
+    @property
+    def mean(self) -> Named:
+        return self._named(self.exact.mean.select(self.runs.mean.names).array)
+
+    @property
+    def variance(self) -> Named:
+        return self._named(self.exact.variance.select(self.runs.mean.names).array)
+
+    @property
+    def stderr(self) -> Errors:
+        return Errors(*[self._named(0 * self.mean.array)] * len(Errors._fields))
+
+    def cov(self, first: str, second: str) -> Float[Array, ""]:
+        return self.exact.cov(first, second)
+
+    def probability(self, condition: str) -> Float[Array, ""]:
+        return self.exact.probability(condition)
+
+    def spectrum(self) -> SampleSpectrum:
+        raise SolveError(
+            f"there is no sample spectrum, since {self.reason}: pass a longer timing=, or take "
+            "the spectrum of simulate(net, ts, start=result)"
+        )
+
+    def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
+        return self.exact.as_start()
+
+    def draw_start(self, key: PRNGKeyArray, sizes: Float[Array, " species"]) -> Array:
+        return self.exact.draw_start(key, sizes)
+
+    def _rescaled(self, factors: Named) -> Self:
+        return dataclasses.replace(super()._rescaled(factors), exact=self.exact._rescaled(factors))
+
+    def _title(self) -> str:
+        return self.exact._title()
+
+    def _notes(self) -> list[str]:
+        return [*super()._notes(), f"Solved exactly, since {self.reason}"]
