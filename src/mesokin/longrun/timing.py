@@ -4,7 +4,7 @@ import numpy as np
 
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.search import stable_levels
-from mesokin.deterministic.steady import require_stationary, steady_levels
+from mesokin.deterministic.steady import require_stationary
 from mesokin.errors import ModelError, SolveError
 from mesokin.network.network import Network
 from mesokin.noise import solve
@@ -24,7 +24,7 @@ def stationary_timing(net: Network) -> Timing:
 
     The burn-in is the time that the rate equations need to come within a tenth of a standard
     deviation of their steady state, and three more of the slowest relaxation time. The duration
-    is 40 relaxation times. With several stable states, the slowest of them sets that time.
+    is 40 relaxation times. With several stable states both are 40 of the slowest among them.
     """
     known = concrete(net)
     if known is None:
@@ -47,8 +47,8 @@ def _timing(net: Network) -> Timing:
     noises = [solve.stationary(net, levels, ok, full) for levels in stable_levels(net)]
     times = [noise.relaxation_time for noise in noises if noise.ok]
     relaxation = max(times, default=0.0) or 1.0
-    if len(times) > 1 and steady_levels(net)[1] == Status.UNSTABLE:
-        # The rate equations stay on the ridge between the states, which noise soon leaves.
+    if len(times) > 1:
+        # The rate equations cannot say how long it takes to cross between states.
         return Timing(_SAMPLING * relaxation, _SAMPLING * relaxation)
     approach = _approach(net, lna(net), relaxation)
     return Timing(approach + _SETTLING * relaxation, _SAMPLING * relaxation)
