@@ -71,7 +71,7 @@ def test_particle_options_are_checked(options):
 
 
 @pytest.mark.parametrize(
-    ("ts", "message"), [([2, 1], "in order"), ([-1, 1], "not negative"), ([1], "a time for each")]
+    ("ts", "message"), [([2, 1], "in order"), ([1, np.inf], "finite"), ([1], "a time for each")]
 )
 def test_times_are_checked(ts, message):
     with pytest.raises(mk.ModelError, match=message):

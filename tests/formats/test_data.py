@@ -95,7 +95,6 @@ def test_a_column_of_text_is_left_out_with_its_reason(read):
         ("time,x\n1,2\n\n2,<0.1\n", "line 4: '<0.1' in the column x is not a finite number"),
         ("time,x\n00:10,2\n", "'00:10' in the column time"),
         ("time,x\n,2\n", "line 2: the time is missing"),
-        ("time,x\n-5,2\n", "line 2: the time is negative"),
         ("time,x,x\n1,2,3\n", "two columns are called x"),
         ("time_s,time_h,x\n1,2,3\n", "choose one with time="),
         ("cell,time,x\n1,1,2\nTotal,1,2\n", "the row 'Total' looks like a summary"),

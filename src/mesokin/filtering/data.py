@@ -1,6 +1,7 @@
 """Measured time courses of one individual or many."""
 
 import dataclasses
+import datetime
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +29,9 @@ class Data(eqx.Module):
 
     Args:
         ts: The times, in order: one row for all, or a row for each individual. NaN pads the end of
-            a shorter row.
-        values: For each column, an array of shape (times,) or (individuals, times). NaN is missing.
+            a shorter row. Negative times are before the stimulus.
+        values: For each column, an array of shape (times,) or (individuals, times). NaN and
+            masked values are missing.
         individuals: A label for each individual, by default its number.
         replicates: Whether rows with the same time are repeated measurements of one state.
     """
@@ -47,8 +49,8 @@ class Data(eqx.Module):
         replicates: bool = False,
     ) -> None:
         xp = jnp if is_traced(ts, values) else np
-        times = (jnp if is_traced(ts) else np).asarray(ts, float)
-        columns = [xp.asarray(values[name], float) for name in values]
+        times = _as_floats(ts, "the times")
+        columns = [_as_floats(values[name], name) for name in values]
         shapes = {column.shape for column in columns}
         shape = next(iter(shapes), ())
         if len(shapes) != 1 or len(shape) not in (1, 2) or times.shape not in (shape, shape[-1:]):
@@ -98,11 +100,18 @@ class Data(eqx.Module):
         return long_table(self.ts, self.individuals, self.values)
 
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
-        """Draw each column, with a line for each individual."""
+        """Draw each column, with a line for each individual, or as points if they are snapshots."""
         ax, names = plots.axes(ax), plots.chosen(names, self.columns)
+        ts = np.asarray(self.ts)
+        # Rows with one time are different cells or repeats, which no course passes through in turn.
+        points = ts.shape[-1] == 1 or np.any(np.diff(ts) == 0)
         for i, name in enumerate(names):
             options = plots.styled(name, len(names), style)
-            lines = ax.plot(np.asarray(self.ts).T, np.asarray(self[name]).T, f"C{i}.-", lw=0.5)
+            values = np.asarray(self[name])
+            if points:
+                lines = ax.plot(ts.ravel(), values.ravel(), f"C{i}.")
+            else:
+                lines = ax.plot(ts.T, values.T, f"C{i}.-", lw=0.5)
             for j, line in enumerate(lines):
                 line.set(**options | ({"label": None} if j else {}))
         ax.set(xlabel="time", ylabel="measurement")
@@ -118,11 +127,26 @@ class Data(eqx.Module):
         return f"Data: {len(table):,} rows{who}\n{rows}"
 
 
-def _check_times(ts: np.ndarray) -> None:
-    if np.any(ts < 0) or np.isinf(ts).any():
+def _as_floats(values: Any, name: str) -> Any:
+    """An array of floats, with NaN where `values` is masked."""
+    if is_traced(values):
+        return jnp.asarray(values, float)
+    array = np.ma.asarray(values)
+    timed = (datetime.timedelta, datetime.date, datetime.time, np.timedelta64, np.datetime64)
+    # NumPy would count them in whatever unit it stores them in, such as microseconds.
+    if array.dtype.kind in "mM" or (
+        array.dtype == object and any(isinstance(x, timed) for x in array.flat)
+    ):
         raise ModelError(
-            "times must be finite and not negative: every model starts at t = 0, so shift them"
+            f"{name} must be numbers in the model's unit, not durations or dates: divide by that "
+            'unit, as in ts / np.timedelta64(1, "m"), or give read_data a table and time_unit='
         )
+    return array.astype(float).filled(np.nan)
+
+
+def _check_times(ts: np.ndarray) -> None:
+    if np.isinf(ts).any():
+        raise ModelError("times must be finite")
     if np.any(np.diff(ts) < 0) or np.any(np.diff(np.isnan(ts).astype(int)) < 0):
         raise ModelError("the times of each individual must be in order, with NaN only at the end")
 

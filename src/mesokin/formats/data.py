@@ -2,25 +2,40 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from mesokin.errors import ModelError, listing, unknown_name
+from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.data import Data
-from mesokin.formats.table import as_numbers, decimal_mark, read_grids, under_header
+from mesokin.formats.tables import headings
+from mesokin.formats.tables.cells import as_numbers, decimal_mark, read_grids, tidied
+from mesokin.formats.tables.individuals import (
+    by_individual,
+    cell_columns,
+    label_columns,
+    label_names,
+)
+from mesokin.formats.tables.layout import Table, find_table
+from mesokin.formats.tables.times import FORMATS, SECONDS, TimeOptions, as_times, time_column
 from mesokin.network.named import Named, as_names
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_UNIT = r"(?:ms|s|secs?|seconds?|mins?|minutes?|h|hrs?|hours?|d|days?)"
-_TIME = re.compile(rf"(?:t|times?|time[ _]?points?)(?:[ _/]+{_UNIT}|\s*[(\[].*[)\]])?", re.I)
-_CELL = re.compile(r"id|(?:cell|individual|subject|track|run)(?:[ _]?(?:id|number|no))?", re.I)
-_SUMMARY = re.compile(r"total|sum|mean|average|avg|median|sd|stdev|sem", re.I)
+
+class _Reading(NamedTuple):
+    """What both layouts need to turn a table's cells into data."""
+
+    clock: str
+    heading: str
+    separator: str
+    decimal: str | None
+    times: TimeOptions
+    replicates: bool
 
 
 def read_data(
@@ -30,43 +45,80 @@ def read_data(
     cell: str | Sequence[str] | None = None,
     observable: str | None = None,
     replicates: bool = False,
+    time_unit: str | None = None,
+    time_zero: Any = None,
+    time_format: str | None = None,
+    ignore: str | Sequence[str] | None = None,
+    missing: str | Sequence[str] = (),
+    transposed: bool | None = None,
+    header: int | None = None,
     decimal: str | None = None,
     sheet: str | int | None = None,
     encoding: str = "utf-8-sig",
 ) -> Data:
     """Read a CSV, TSV or xlsx file or a DataFrame: a time column and a column for each quantity.
 
+    Where a table can be read in two ways, the error names the option that settles it.
+
     Args:
         source: The file or table.
         time: The time column, if it is not called `time` or `t`, with or without a unit.
-        cell: The column or columns that tell individuals apart, if not `cell`, `individual`,
-            `subject`, `track`, `run` or `id`. With `cell=()` there is none.
-        observable: Says that each column is one individual's course of this observable.
+        cell: The column or columns that tell individuals apart, if not `cell`, `track` or the
+            like. With `cell=()` there is none. With `observable`, the columns that are cells.
+        observable: Says that each column is one individual's course of this observable. Blanks,
+            summaries, temperatures and cycle numbers are left out.
         replicates: Whether rows with the same time are repeated measurements of one state.
+        time_unit: The model's unit, `"ms"`, `"s"`, `"min"`, `"h"` or `"d"`. Times such as
+            `1:30:00`, and numbers whose heading states a unit, are converted to it.
+        time_zero: The time that is t = 0, written as the file writes times.
+        time_format: `"h:mm"` or `"mm:ss"`, for times such as `10:30`.
+        ignore: Columns to leave out.
+        missing: Further words that mark a missing value, such as `"OVRFLW"`.
+        transposed: Whether the times run along a row, for a file that leaves it in doubt.
+        header: The line that names the time, if several tables follow each other.
         decimal: `"."` or `","`, for a file that leaves it in doubt.
         sheet: The sheet of a workbook, if several hold data.
         encoding: That of a text file.
     """
     import pandas as pd
 
-    if decimal not in (None, ".", ","):
-        raise ModelError(f'decimal is "." or ",", not {decimal!r}')
+    _check_choice("decimal", decimal, (".", ","))
+    _check_choice("time_unit", time_unit, tuple(SECONDS))
+    _check_choice("time_format", time_format, FORMATS)
     if not isinstance(source, str | os.PathLike | pd.DataFrame):
         raise ModelError(
             f"read_data takes a file's path or a DataFrame, not {type(source).__name__}"
         )
 
-    def is_time(name: str) -> bool:
-        return _TIME.fullmatch(name) is not None if time is None else _same(name, time)
+    def rank(name: str) -> int | None:
+        if time is None:
+            return headings.time_rank(name)
+        return int(name != time) if _same(name, time) else None
 
     try:
         if isinstance(source, pd.DataFrame):
+            if transposed is None and rank(str(source.index.name)) is not None:
+                transposed = False
             frame = source.reset_index() if any(source.index.names) else source
             grids = {"": pd.DataFrame([list(frame.columns), *frame.to_numpy(object)], dtype=object)}
         else:
             grids = read_grids(Path(source), sheet, encoding)
-        separator, table = _find_table(grids, is_time, time)
-        return _arrange(table, separator, is_time, cell, observable, replicates, decimal)
+        grids = {key: tidied(grid, as_names(missing)) for key, grid in grids.items()}
+        if (found := find_table(grids, rank, header, transposed)) is None:
+            raise ModelError(
+                f"no row names the column {time or 'time'} beside others, with commas, semicolons "
+                "or tabs between them: add a header, name the time column with time=, or, for "
+                "cells that were measured at rest, add a time column of zeros"
+            )
+        separator, table = found
+        table = table._replace(cells=table.cells.drop(columns=_named(ignore or (), table.cells)))
+        clock = time_column(table.cells) if time is None else _named(time, table.cells)[0]
+        heading = f"{clock} {table.subheadings[clock]}"
+        times = TimeOptions(time_unit, time_zero, time_format)
+        reading = _Reading(clock, heading, separator, decimal, times, replicates)
+        if observable:
+            return _wide(table, reading, observable, cell, trusted=ignore is not None)
+        return _long(table.cells, reading, cell)
     except OSError as error:
         raise ModelError(f"{source}: {error.strerror}") from None
     except ModelError as error:
@@ -75,140 +127,93 @@ def read_data(
         raise ModelError(f"{source}: {error}") from None
 
 
+def _check_choice(option: str, value: str | None, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        raise ModelError(f"{option} is {' or '.join(map(repr, choices))}, not {value!r}")
+
+
 def _same(a: str, b: str) -> bool:
     return a.casefold() == b.casefold()
 
 
-def _find_table(
-    grids: dict[str, "pd.DataFrame"], is_time: Callable[[str], bool], time: str | None
-) -> tuple[str, "pd.DataFrame"]:
-    tables = {k: t for k, grid in grids.items() if (t := under_header(grid, is_time)) is not None}
-    if not tables:
-        raise ModelError(
-            f"no row names the column {time or 'time'} beside others, with commas, semicolons or "
-            "tabs between them: add a header, name the time column with time=, or, for cells that "
-            "were measured at rest, add a time column of zeros"
-        )
-    if len(tables) > 1 and all(name.startswith("sheet") for name in tables):
-        raise ModelError(f"{listing(tables)} all hold data: choose one with sheet=")
-    separator, table = max(tables.items(), key=lambda item: sum(map(bool, item[1].columns)))
-    if table.empty:
-        raise ModelError("there are no rows below the header")
-    # An index that pandas or R wrote comes first and has no name. Any other such column is a slip.
-    table = table.iloc[:, 1:] if table.columns[0] == "" else table
-    names = list(table.columns)
-    if "" in names:
-        line = table.iloc[:, names.index("")].first_valid_index()
-        raise ModelError(
-            f"line {line} has a value in a column with no name: name every column, and if numbers "
-            "have decimal commas, separate them with semicolons"
-        )
-    for name in (name for name in names if names.count(name) > 1):
-        raise ModelError(f"two columns are called {name}")
-    return separator, table
+def _named(names: str | Sequence[str], cells: "pd.DataFrame") -> list[str]:
+    """The column of each name, in another letter case if there is none in the same."""
+    columns = []
+    for name in map(str, as_names(names)):
+        matches = [name] if name in cells else [k for k in cells if _same(k, name)]
+        if not matches:
+            raise unknown_name(name, cells, "column")
+        columns.append(matches[0])
+    return columns
 
 
-def _only(names: list[str], role: str) -> list[str]:
-    if len(names) > 1:
-        raise ModelError(f"{listing(names)} could each be the {role}: choose one with {role}=")
-    return names
-
-
-def _arrange(
-    table: "pd.DataFrame",
-    separator: str,
-    is_time: Callable[[str], bool],
-    cell: str | Sequence[str] | None,
-    observable: str | None,
-    replicates: bool,
-    decimal: str | None,
+def _wide(
+    table: Table, reading: _Reading, name: str, cell: str | Sequence[str] | None, trusted: bool
 ) -> Data:
-    names = list(table.columns)
-    clocks = [name for name in names if is_time(name)]
-    # Beside a column that says "time", T is more likely a species or a temperature.
-    (clock,) = _only([name for name in clocks if not _same(name, "t")] or clocks, "time")
-    if cell is None:
-        labels = [] if observable else _only([k for k in names if _CELL.fullmatch(k)], "cell")
-    else:
-        labels = [_named(name, names) for name in as_names(cell)]
-    if labels and observable:
-        raise ModelError("with observable= each column is a cell, so cell= does not apply")
-    measured = table.drop(columns=labels)
-    columns, texts = _numeric(measured, clock, decimal or decimal_mark(measured, separator))
-    ts = columns.pop(clock)
-    for line, t in zip(table.index, ts, strict=True):
-        if not t >= 0:
-            fault = "is missing" if np.isnan(t) else "is negative, and every model starts at t = 0"
-            raise ModelError(f"line {line}: the time {fault}")
-    if not columns or (observable and texts):
-        name, reason = next(iter(texts.items()), ("there", "is no column of measurements"))
-        raise ModelError(f"{name} {reason}")
+    """A column for each individual."""
+    clock = reading.clock
+    labels = _named(cell, table.cells) if cell else cell_columns(table, clock, trusted)
+    for label in filter(headings.CELL.fullmatch, labels):
+        raise ModelError(
+            f"observable= makes each column a cell, but {label} seems to number the cells: leave "
+            f"observable= out, or pass ignore={label!r}"
+        )
+    cells = table.cells.loc[:, [clock, *labels]]
+    # A plate reader that was stopped early lists the other cycles with no time, or with 0:00:00.
+    unread = cells[labels].isna().all(axis=1) & (cells[clock].isna() | cells[clock].duplicated())
+    cells = cells.loc[~unread]
+    decimal = reading.decimal or decimal_mark(cells, reading.separator)
+    continued = np.full(len(cells), not reading.replicates)
+    ts = as_times(cells[clock], reading.heading, decimal, reading.times, continued)
+    columns, texts = _numeric(cells[labels], decimal)
+    for label, reason in texts.items():
+        raise ModelError(f"{label} {reason}: leave it out with ignore={label!r}")
+    order = np.argsort(ts, kind="stable")
+    values = np.stack(list(columns.values()))[:, order]
+    return Data(ts[order], {name: values}, labels, reading.replicates)
 
-    values, order = np.stack(list(columns.values()), axis=-1), np.argsort(ts, kind="stable")
-    if observable:
-        _refuse_summaries(columns, "column")
-        return Data(ts[order], {observable: values[order].T}, list(columns), replicates)
-    individuals = None
+
+def _long(cells: "pd.DataFrame", reading: _Reading, cell: str | Sequence[str] | None) -> Data:
+    """A row for each individual and time."""
+    clock = reading.clock
+    if "POSITION_T" in cells and "TRACK_ID" in cells and cell != ():
+        cells = cells.loc[cells["TRACK_ID"].notna()]  # TrackMate also lists the spots in no track
+    given = None if cell is None else _named(cell, cells)
+    marks = [name for name in given or label_names(cells) if name != clock]
+    decimal = reading.decimal or decimal_mark(cells.drop(columns=marks), reading.separator)
+    continued = (cells[marks] == cells[marks].shift()).to_numpy().all(axis=1)
+    continued &= not reading.replicates
+    ts = as_times(cells[clock], reading.heading, decimal, reading.times, continued)
+    labels = label_columns(cells, clock, ts, reading.replicates) if given is None else given
+    # A group that was found, such as the replicate, stays a column by which to select rows.
+    measured = cells.drop(columns=[clock, *(labels[-1:] if given is None else labels)])
+    columns, texts = _numeric(measured, decimal)
+    values = np.stack(list(columns.values()), axis=-1)
     if labels:
-        individuals, ts, values = _by_individual(table.loc[:, labels], ts, values)
-        _refuse_summaries(individuals, "row")
+        individuals, ts, values = by_individual(cells.loc[:, labels], ts, values)
     else:
-        ts, values = ts[order], values[order]
+        order = np.argsort(ts, kind="stable")
+        individuals, ts, values = None, ts[order], values[order]
     named = Named(tuple(columns), jnp.asarray(values), tuple(texts.items()))
-    return Data(ts, named, individuals, replicates)
+    return Data(ts, named, individuals, reading.replicates)
 
 
-def _refuse_summaries(individuals: Iterable[Any], kind: str) -> None:
-    for label in individuals:
-        if _SUMMARY.fullmatch(str(label)):
-            raise ModelError(f"the {kind} {label!r} looks like a summary, not a cell: delete it")
-
-
-def _named(name: str, names: list[str]) -> str:
-    for column in sorted(names, key=lambda column: column != name):
-        if _same(column, name):
-            return column
-    raise unknown_name(name, names, "column")
-
-
-def _numeric(
-    table: "pd.DataFrame", clock: str, decimal: str
-) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+def _numeric(cells: "pd.DataFrame", decimal: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The columns of numbers, and for each column of text the reason why it is left out."""
     columns, texts = {}, {}
-    for name, cells in table.items():
-        numbers, others = as_numbers(cells, decimal)
+    for name, column in cells.items():
+        numbers, others = as_numbers(column, decimal)
         if others.empty:
             columns[name] = numbers
-        elif name == clock or np.isfinite(numbers).any():
+        elif np.isfinite(numbers).any():
+            text = str(others.iloc[0])
             raise ModelError(
-                f"line {others.index[0]}: {str(others.iloc[0])!r} in the column {name} is not a "
-                "finite number: write plain numbers, and leave a missing value empty"
+                f"{others.index[0]}: {text!r} in the column {name} is not a finite number: write "
+                f"plain numbers, or pass missing={text!r} or ignore={name!r}"
             )
         else:
             texts[name] = f"is a column of text, such as {str(others.iloc[0])!r}, not of numbers"
+    if not columns:
+        name, reason = next(iter(texts.items()), ("there", "is no column of measurements"))
+        raise ModelError(f"{name} {reason}")
     return columns, texts
-
-
-def _by_individual(
-    labels: "pd.DataFrame", ts: np.ndarray, values: np.ndarray
-) -> tuple[list[Any], np.ndarray, np.ndarray]:
-    """The individuals in order of appearance, and a padded row of times and values for each."""
-    if (unlabelled := labels.isna().to_numpy().any(axis=1)).any():
-        raise ModelError(
-            f"line {labels.index[int(np.argmax(unlabelled))]}: {listing(labels.columns)} is missing"
-        )
-    keys = [tuple(map(_label, row)) for row in labels.to_numpy(object)]
-    numbers = {key: i for i, key in enumerate(dict.fromkeys(keys))}
-    owners = np.array([numbers[key] for key in keys])
-    order, lengths = np.lexsort((ts, owners)), np.bincount(owners)
-    filled = np.arange(lengths.max()) < lengths[:, None]
-    times, table = np.full(filled.shape, np.nan), np.full((*filled.shape, values.shape[1]), np.nan)
-    times[filled], table[filled] = ts[order], values[order]
-    return [key[0] if len(key) == 1 else key for key in numbers], times, table
-
-
-def _label(cell: Any) -> Any:
-    """A whole number as such, so that a label is the same in a text file and in a workbook."""
-    text = str(cell)
-    return int(text.removesuffix(".0")) if re.fullmatch(r"(0|[1-9]\d*)(\.0)?", text) else text

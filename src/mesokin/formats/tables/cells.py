@@ -1,22 +1,24 @@
-"""A data file or DataFrame as a grid of cells under its header, and those cells as numbers."""
+"""A data file as a grid of cells, and those cells as numbers."""
 
 import csv
 import io
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mesokin.errors import ModelError
+from mesokin.errors import ModelError, unknown_name
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SEPARATORS = ("\t", ";", ",")
+_OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nd", "n.d.", "-", "<na>")
+_NUMBER = re.compile(r"[-+−]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?")
 _WITH_MARK = r"[+-]?\d*{mark}\d+(?:[eE][+-]?\d+)?"
 _LIKE_THOUSANDS = r"[+-]?[1-9]\d{{0,2}}{mark}\d{{3}}"
 
@@ -26,17 +28,21 @@ def read_grids(path: Path, sheet: str | int | None, encoding: str) -> dict[str, 
     import pandas as pd
 
     if path.suffix.lower() in (".xlsx", ".xlsm"):
-        options: Any = {"header": None, "dtype": object, "keep_default_na": False}
-        try:
-            sheets = pd.read_excel(
-                path, sheet if sheet is None else [sheet], engine="openpyxl", **options
-            )
-        except (ValueError, KeyError, zipfile.BadZipFile) as error:
-            raise ModelError(f"cannot be read as a workbook: {error}") from None
-        return {f"sheet {name}": grid.set_axis(grid.index + 1) for name, grid in sheets.items()}
+        return _read_sheets(path, sheet)
     try:
         text = path.read_text(encoding=encoding)
+    except LookupError:
+        raise ModelError(
+            f"there is no encoding {encoding!r}: what Windows calls ANSI is "
+            'encoding="cp1252" in western languages, and its Unicode is "utf-16"'
+        ) from None
     except UnicodeError:
+        # Some instruments give their text files the suffix .xls, so that alone says nothing.
+        if path.suffix.lower() in _OTHER_WORKBOOKS:
+            raise ModelError(
+                f"{path.suffix} workbooks cannot be read: save it as xlsx. If it is text that an "
+                'instrument wrote, name its encoding, such as encoding="utf-16"'
+            ) from None
         raise ModelError(
             f"is not {encoding.removesuffix('-sig')} text: save it as CSV UTF-8 or xlsx, or name "
             'its encoding, such as encoding="cp1252" or "utf-16"'
@@ -60,44 +66,57 @@ def read_grids(path: Path, sheet: str | int | None, encoding: str) -> dict[str, 
     return grids
 
 
-def tidy(cell: Any) -> Any:
-    """A cell without surrounding space, or None if it marks a missing value."""
+def _read_sheets(path: Path, sheet: str | int | None) -> dict[str, "pd.DataFrame"]:
+    # pandas would read an error such as #DIV/0! as an empty cell.
+    import openpyxl
     import pandas as pd
 
-    if isinstance(cell, str):
-        return None if cell.strip().casefold() in _MISSING else cell.strip()
-    return None if pd.isna(cell) else cell
+    try:
+        book = openpyxl.load_workbook(path, data_only=True)
+    except (ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise ModelError(f"cannot be read as a workbook: {error}") from None
+    pages = {page.title: page for page in book.worksheets}
+    if isinstance(sheet, int) and -len(pages) <= sheet < len(pages):
+        sheet = list(pages)[sheet]
+    if sheet is not None and sheet not in pages:
+        raise unknown_name(sheet, pages, "sheet")
+    grids = {
+        f"sheet {name}": pd.DataFrame(list(page.values), dtype=object)
+        for name, page in pages.items()
+        if sheet in (None, name)
+    }
+    return {name: grid.set_axis(grid.index + 1) for name, grid in grids.items()}
 
 
-def under_header(grid: "pd.DataFrame", is_time: Callable[[str], bool]) -> "pd.DataFrame | None":
-    """The rows below the header, which is the row that names the time and some other column."""
+def tidied(grid: "pd.DataFrame", missing: Collection[str]) -> "pd.DataFrame":
+    """The cells without surrounding space, and None for each that marks a missing value."""
     import pandas as pd
+
+    marks = {*_MISSING, *(mark.casefold() for mark in missing)}
+
+    def tidy(cell: Any) -> Any:
+        if isinstance(cell, str):
+            return None if cell.strip().casefold() in marks else cell.strip()
+        return None if pd.isna(cell) else cell
 
     cells = np.frompyfunc(tidy, 1, 1)(grid.to_numpy(object))
-    filled = np.not_equal(cells, None)  # pyright: ignore[reportCallIssue, reportArgumentType]
-    header = None
-    for i, row in enumerate(cells):
-        if filled[i].sum() > 1 and any(isinstance(cell, str) and is_time(cell) for cell in row):
-            # Of two such rows with no numbers between them, the first is part of a title.
-            header = i
-        elif header is not None and any(_starts_as_number(cell) for cell in row):
-            break
-    if header is None:
-        return None
-    rows = filled.any(axis=1) & (np.arange(len(cells)) > header)
-    columns = filled[header] | filled[rows].any(axis=0)
-    names = ["" if cell is None else str(cell) for cell in cells[header, columns]]
-    return pd.DataFrame(cells[np.ix_(rows, columns)], grid.index[rows], pd.Index(names), object)
+    return pd.DataFrame(cells, grid.index, dtype=object)
 
 
-def _starts_as_number(cell: Any) -> bool:
-    return cell is not None and re.match(r"[+-]?[.,]?\d", str(cell)) is not None
+def is_number(cell: Any) -> bool:
+    """Whether a cell holds a number, with either decimal mark."""
+    return cell is not None and _NUMBER.fullmatch(str(cell)) is not None
+
+
+def starts_as_number(cell: Any) -> bool:
+    """Whether a cell could hold a time: a number, `0:10:00`, `10 min` or a date."""
+    return cell is not None and re.match(r"[-+−]?[.,]?\d", str(cell)) is not None
 
 
 def decimal_mark(table: "pd.DataFrame", separator: str) -> str:
     """The decimal mark that the cells use, if they leave no doubt."""
     texts = [
-        (line, cell) for line, *row in table.itertuples() for cell in row if isinstance(cell, str)
+        (place, cell) for place, *row in table.itertuples() for cell in row if isinstance(cell, str)
     ]
     found = {
         mark: [item for item in texts if re.fullmatch(_WITH_MARK.format(mark=f"[{mark}]"), item[1])]
@@ -106,16 +125,16 @@ def decimal_mark(table: "pd.DataFrame", separator: str) -> str:
     if found[","] and found["."]:
         (a, first), (b, second) = found[","][0], found["."][0]
         raise ModelError(
-            f"line {a} has {first} but line {b} has {second}: use one decimal mark, and no "
+            f"{a} has {first} but {b} has {second}: use one decimal mark, and no "
             "thousands separator"
         )
     mark = "," if found[","] else "."
     pattern = _LIKE_THOUSANDS.format(mark=f"[{mark}]")
     doubtful = found[mark] and (mark == "," or separator == ";")
     if doubtful and all(re.fullmatch(pattern, cell) for _, cell in found[mark]):
-        line, cell = found[mark][0]
+        place, cell = found[mark][0]
         raise ModelError(
-            f"line {line}: the {mark!r} in {cell} could mark decimals or thousands: pass "
+            f"{place}: the {mark!r} in {cell} could mark decimals or thousands: pass "
             f"decimal={mark!r}, or save the file without thousands separators"
         )
     return mark
