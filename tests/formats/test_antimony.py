@@ -1,5 +1,6 @@
 import sys
 
+import antimony
 import pytest
 
 import mesokin as mk
@@ -83,3 +84,17 @@ def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "antimony", None)
     with pytest.raises(mk.ModelError, match="pip install antimony"):
         loads("A = 1", "antimony")
+
+
+def test_an_uncertainty_describes_and_a_draw_is_refused():
+    net = loads("A -> ; k * A; A = 3; k = 2; k.stdev = 0.1; k.range = {1, 3}", "antimony")
+    assert net.rates([3]).tolist() == [6]
+    with pytest.raises(mk.ModelError, match=r"random distributions.*normal"):
+        loads("A -> ; k * A; A = 3; k = normal(2, 0.1)", "antimony")
+
+
+def test_the_users_own_models_stay_loaded():
+    antimony.loadAntimonyString("model mine()\nX -> ; X; X = 1\nend")
+    before = antimony.getNumFiles()
+    loads("A -> ; A; A = 1", "antimony")
+    assert (antimony.getNumFiles(), antimony.getMainModuleName()) == (before, "mine")

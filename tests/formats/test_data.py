@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -121,3 +123,9 @@ def test_a_published_file(data_dir):
     path = data_dir / "egfp-traces" / "egfp_first100.csv"
     exact = np.genfromtxt(path, delimiter=",", skip_header=1)
     np.testing.assert_array_equal(mk.read_data(path, observable="gfp")["gfp"], exact[:, 1:].T)
+
+
+def test_latex_names_the_package_that_it_needs(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    with pytest.raises(mk.ModelError, match="pip install jinja2"):
+        read(CLEAN).to_dataframe().to_latex()

@@ -307,6 +307,10 @@ def qualitative(model):
         "http://www.sbml.org/sbml/level3/version1/qual/version1", "qual", True
     )
     model.document.setPackageRequired("qual", True)
+    gene = model.model.getPlugin("qual").createQualitativeSpecies()
+    gene.setId("gene")
+    gene.setCompartment("cell")
+    gene.setConstant(False)
 
 
 def random_function(model):

@@ -50,6 +50,14 @@ def test_a_gradient_does_not_pass_off_an_expression_as_a_derivative():
     assert jax.tree.map(lambda x, slope: x - 0.1 * slope, net, gradient)["kd"] == 1.5
 
 
+def test_the_logarithm_of_a_network_has_no_derived_values():
+    logs = jax.tree.map(np.log, parse("A -> 0, g; k = 2; g = 3 * k; A = 5"))
+    assert logs["k"] == np.log(2)
+    with pytest.raises(mk.ModelError, match="a network whose leaves were mapped"):
+        logs["g"]
+    assert jax.tree.map(np.exp, logs)["g"] == pytest.approx(6)
+
+
 def test_set_leaves_the_original_and_checks_its_values():
     net = parse("A -> B, kon; kon = 1")
     changed = net.set({"kon": 2}, A=3, volume=4)

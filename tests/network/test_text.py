@@ -179,3 +179,49 @@ def test_a_computed_stoichiometry_is_a_reaction_of_its_own():
 def test_faults_in_rules_options_and_units(text, message):
     with pytest.raises(mk.ModelError, match=message):
         mk.Network.parse(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A <-> B, 0,5",
+        "A<->B,0,5",
+        "A <-> B, 1,5e-3",
+        "A <-> B, 2,5*k; k = 1",
+        "A => B, min(A, 0,5)",
+        "A => B, piecewise(0,5, A > 1, 0,1)",
+    ],
+)
+def test_a_decimal_comma_does_not_make_two_numbers(text):
+    with pytest.raises(mk.ModelError, match="could be one number or two"):
+        mk.Network.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "rates"),
+    [
+        ("A<->B,1,5", [1, 5]),
+        ("A <-> B, 0.5,2", [0.5, 2]),
+        ("A <-> B, 1e-3,2", [1e-3, 2]),
+        ("A <-> B, k1,2; k1 = 3", [3, 2]),
+        ("A => B, max(0,5*A)", [5]),
+        ("A -> B, k; k = step(0: 1,10: 5, 20: 1)", [1]),
+    ],
+)
+def test_commas_need_no_spaces(text, rates):
+    assert mk.Network.parse(text).rates([1, 1]).tolist() == rates
+
+
+@pytest.mark.parametrize("sign", "∅Øø⌀")
+def test_signs_for_nothing(sign):
+    net = mk.Network.parse(f"{sign} -> P, 10; P -> {sign}, 1")
+    assert (net.species, net.stoichiometry.tolist()) == (("P",), [[1, -1]])
+
+
+@pytest.mark.parametrize("text", ["null -> P, 10; P -> null, 1", "ϕ <-> P, 10, 1", "O -> P, 10"])
+def test_a_word_for_nothing_is_not_taken_for_a_species(text):
+    with pytest.raises(mk.ModelError, match="write 0 for nothing"):
+        mk.Network.parse(text)
+    meant = mk.Network.parse(f"{text}; {text.split()[0]} = 0")
+    assert mk.loads(mk.dumps(meant, "crn"), "crn").species == meant.species
+    assert mk.Network.parse("C <-> O, 1, 2; C = 1").species == ("C", "O")

@@ -1,9 +1,12 @@
 """From Antimony to SBML, through the `antimony` package."""
 
+import importlib.util
 import itertools
+import json
 import re
-import threading
-from types import ModuleType
+import subprocess
+import sys
+from pathlib import Path
 
 from mesokin.errors import ModelError
 
@@ -15,8 +18,6 @@ MAX_BRACKETS = 500
 _IMPORT = re.compile(r"(?<![A-Za-z0-9_])import(?![A-Za-z0-9_])")
 _PROSE = re.compile(r'```.*?(?:```|\Z)|"[^"\n]*"|/\*.*?(?:\*/|\Z)|(?://|#)[^\n]*', re.DOTALL)
 _OUTLINE = re.compile(r"\b(?:(?:model|module)[ \t*]+(\w+)|(end)\b|(\w+)[ \t]*\()")
-# The package keeps the loaded model in global state.
-_LOCK = threading.Lock()
 
 
 def antimony_to_sbml(text: str) -> str:
@@ -81,38 +82,24 @@ def _expanded_size(code: str) -> int:
 
 
 def _translate(text: str) -> str:
-    antimony = _package()
-    with _LOCK:
-        try:
-            if antimony.loadAntimonyString(text) < 0:
-                raise ModelError(_last_error(antimony))
-            main, models = antimony.getMainModuleName(), antimony.getModuleNames()
-            if not (sbml := antimony.getSBMLString(main)):
-                raise ModelError(_last_error(antimony))
-        finally:
-            antimony.clearPreviousLoads()
+    """In a process of its own: the package's models and settings are global, and the user's."""
+    package = importlib.util.find_spec("antimony")
+    if package is None or package.origin is None:
+        raise ModelError("reading Antimony needs its package: pip install antimony")
+    script, folder = Path(__file__).with_name("antimony_script.py"), Path(package.origin).parents[1]
+    # With -P, the script does not take this module for the package.
+    command = [sys.executable, "-P", script, folder]
+    done = subprocess.run(command, input=text.encode(errors="replace"), capture_output=True)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ModelError(cause or "the antimony package crashed on this model")
+    main, models, sbml = json.loads(done.stdout.splitlines()[-1])
     if main == "__main" != models[-1] and not re.search(r"<(reaction|\w+Rule|event)\b", sbml):
         raise ModelError(
             f"the statements outside `model {models[-1]} ... end` form a model of their own, "
             "in which nothing happens: move them inside"
         )
     return sbml
-
-
-def _package() -> ModuleType:
-    try:
-        import antimony
-    except ImportError:
-        raise ModelError("reading Antimony needs its package: pip install antimony") from None
-    return antimony
-
-
-def _last_error(antimony: ModuleType) -> str:
-    try:
-        message = antimony.getLastError()
-    except UnicodeDecodeError as error:  # it quotes single bytes of a character
-        message = error.object.decode(errors="replace")
-    return " ".join(message.removeprefix("Error in model string, ").split())
 
 
 def _starting_at_zero(sbml: str) -> str:

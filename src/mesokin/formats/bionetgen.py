@@ -10,13 +10,20 @@ from typing import NamedTuple, TypeVar
 from jaxtyping import ArrayLike
 
 from mesokin.errors import ModelError
+from mesokin.formats.bionetgen_laws import FUNCTIONS, named_law
 from mesokin.formats.names import network_names
 from mesokin.network.expression import Call, Expr, call
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
-from mesokin.network.syntax import NAME, NUMBER, parse_expression
+from mesokin.network.syntax import NAME, NUMBER, parse_expression, unused_name
 
 T = TypeVar("T")
+
+RULES_ONLY = (
+    "a BNGL model holds rules, which BioNetGen must first expand to reactions: end it with "
+    "generate_network({overwrite=>1}), run `bionetgen run -i model.bngl` (pip install bionetgen) "
+    "or BNG2.pl on it, and load the .net file that this writes"
+)
 
 # The fields of a line in each block. The last field takes the rest of the line.
 _LAYOUTS = {
@@ -28,7 +35,9 @@ _LAYOUTS = {
 }
 # These describe the rules that the network came from. Their effect is in the blocks above.
 _DESCRIPTIVE = ("molecule types", "observables", "reaction rules", "reactions_text", "compartments")
-_NO_EFFECT = re.compile(r"(begin|end) model|(substanceUnits|version)\(.*")
+# Options act when BioNetGen generates the network, so the rates already hold their effect.
+_NO_EFFECT = re.compile(r"(begin|end) model|(substanceUnits|version|setOption|setModelName)\s*\(.*")
+_NAMED_LAW = re.compile(r"(?:(?P<factor>\S+)\*)?(?P<law>Sat|MM|Hill) (?P<constants>[\w.].*)")
 _TOKEN = re.compile(rf"{NUMBER}|(?P<name>{NAME})(?P<brackets>\s*\(\s*\))?|&&|\|\||!(?!=)")
 _SPELLINGS = {"&&": " and ", "||": " or ", "!": " not ", "if": "piecewise", "time": "t"}
 _SPELLINGS |= {"_pi": repr(math.pi), "_e": repr(math.e)}
@@ -41,9 +50,18 @@ class _Row(NamedTuple):
 
 def read_net(text: str, volume: ArrayLike | None = None) -> Network:
     """The network of a `.net` file. Species i is called `Si`, and groups become formulas."""
+    if re.search(r"^\s*begin reaction[ _]rules", text, re.M) and "begin reactions" not in text:
+        raise ModelError(RULES_ONLY)
     blocks = _blocks(text)
-    names = _declared_names(blocks)
+    names = _declared_names(blocks, ("parameters", "functions"))
+    groups = _declared_names(blocks, ("groups", "functions"))
+    # A group may have a parameter's name. Functions then read the group, all else the parameter.
+    for _, (_, name, _) in blocks["groups"]:
+        if name in names:
+            names[name] = unused_name(name, {*names.values(), *groups.values()})
+    names, in_functions = groups | names, names | groups
     species = _species_names(blocks["species"], names)
+    formulas: dict[str, Expr] = {}
     fixed = {species[i] for _, (i, pattern, _) in blocks["species"] if _is_fixed(pattern)}
     # Tens of thousands of reactions share a few dozen rates.
     expression = functools.cache(lambda text: _expression(text, names))
@@ -55,29 +73,38 @@ def read_net(text: str, volume: ArrayLike | None = None) -> Network:
         return species[index], expression(value)
 
     def group(_: str, name: str, members: str) -> tuple[str, Expr]:
-        return names[name], _weighted_sum(members, species)
+        return groups[name], _weighted_sum(members, species)
 
     def function(_: str, name: str, formula: str) -> tuple[str, Expr]:
-        return names[name.removesuffix("()")], expression(formula.removeprefix("="))
+        return names[name.removesuffix("()")], _expression(formula.removeprefix("="), in_functions)
 
     def reaction(index: str, left: str, right: str, rate: str) -> Reaction:
-        if match := re.match(r"(Sat|MM|Hill)\s+\w", rate):
-            raise ModelError(f"the {match[1]} rate law is not supported: write it as a function")
         reactants, products = _side(left, species), _side(right, species)
         if fixed:
             # A fixed species comes out of a reaction as it went in.
             products = [name for name in products if name not in fixed]
             products += [name for name in reactants if name in fixed]
-        # The rate of A + A already has its factor 1/2, and our mass action adds none.
-        return Reaction(reactants, products, expression(rate), name=f"R{index}")
+        if not (match := _NAMED_LAW.fullmatch(rate)):
+            # The rate of A + A already has its factor 1/2, and our mass action adds none.
+            return Reaction(reactants, products, expression(rate), name=f"R{index}")
+        constants = [expression(constant) for constant in match["constants"].split()]
+        law, mass_action = named_law(match["law"], constants, reactants)
+        law = call("*", expression(match["factor"]), law) if match["factor"] else law
+        if not mass_action:
+            return Reaction(reactants, products, law=law, name=f"R{index}")
+        # A rate constant may depend on its own reactants only through a formula.
+        constant = unused_name(f"R{index}_rate", {*names.values(), *groups.values()})
+        formulas[constant] = law
+        return Reaction(reactants, products, constant, name=f"R{index}")
 
+    formulas |= [*_read(blocks["groups"], group), *_read(blocks["functions"], function)]
     return Network(
         list(_read(blocks["reactions"], reaction)),
         dict(_read(blocks["parameters"], parameter)),
         dict(_read(blocks["species"], initial)),
         1.0 if volume is None else volume,
         species=species.values(),
-        formulas=dict([*_read(blocks["groups"], group), *_read(blocks["functions"], function)]),
+        formulas=formulas,
     )
 
 
@@ -131,9 +158,9 @@ def _read(rows: list[_Row], convert: Callable[..., T]) -> Iterator[T]:
             raise ModelError(f"line {line}: {error}") from None
 
 
-def _declared_names(blocks: Mapping[str, list[_Row]]) -> dict[str, str]:
+def _declared_names(blocks: Mapping[str, list[_Row]], kinds: tuple[str, ...]) -> dict[str, str]:
     lines: dict[str, int] = {}
-    for block in ("parameters", "groups", "functions"):
+    for block in kinds:
         for line, (_, name, _) in blocks[block]:
             name = name.removesuffix("()") if block == "functions" else name
             if block == "functions" and "(" in name:
@@ -189,7 +216,7 @@ def _expression(text: str, names: Mapping[str, str]) -> Expr:
             raise ModelError(f"{word} is not a parameter, a group or a function of this file")
         return token[0]
 
-    return _reorder_conditionals(parse_expression(_TOKEN.sub(respell, text)))
+    return _reorder_conditionals(parse_expression(_TOKEN.sub(respell, text), FUNCTIONS))
 
 
 def _reorder_conditionals(expr: Expr) -> Expr:

@@ -7,7 +7,7 @@ from jaxtyping import ArrayLike
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.formats.antimony import antimony_to_sbml
-from mesokin.formats.bionetgen import read_net
+from mesokin.formats.bionetgen import RULES_ONLY, read_net
 from mesokin.formats.sbml.export.annotation import read_annotated
 from mesokin.network.limits import MAX_CHARACTERS, check_length
 from mesokin.network.network import Network
@@ -38,6 +38,8 @@ def load(path: str | os.PathLike[str], *, volume: ArrayLike | None = None) -> Ne
     """
     path = Path(path)
     try:
+        if path.suffix.lower() == ".bngl":
+            raise ModelError(RULES_ONLY)
         if (format := SUFFIXES.get(path.suffix.lower())) is None:
             raise ModelError(f"unknown kind of file: the name must end in {', '.join(SUFFIXES)}")
         if (size := path.stat().st_size) > MAX_CHARACTERS:

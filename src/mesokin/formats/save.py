@@ -21,6 +21,7 @@ def save(net: Network, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise ModelError("save takes the network and then the path, as in save(net, 'model.xml')")
+    _require_network(net)
     path = Path(path)
     if (form := SUFFIXES.get(path.suffix.lower())) not in _WRITERS:
         suffixes = ", ".join(suffix for suffix, form in SUFFIXES.items() if form in _WRITERS)
@@ -36,9 +37,18 @@ def save(net: Network, path: str | os.PathLike[str]) -> None:
 
 def dumps(net: Network, format: str) -> str:
     """What `save` would write, as a string. `format` is `"sbml"` or `"crn"`."""
+    _require_network(net)
     if format.lower() not in _WRITERS:
         raise unknown_name(format, _WRITERS, "format to write")
     return _WRITERS[format.lower()](net)
+
+
+def _require_network(net: object) -> None:
+    if not isinstance(net, Network):
+        raise ModelError(
+            f"only a network can be saved, not a {type(net).__name__}: save a fit's network, "
+            "fit.net, and write a result's table with .to_dataframe().to_csv(path)"
+        )
 
 
 def _write_sbml(net: Network) -> str:

@@ -26,6 +26,10 @@ from mesokin.network.text import Declarations, read_text
 from mesokin.network.validate import check_values
 from mesokin.numerics.tracing import is_traced
 
+# What other tools and papers write for an empty side. The second kind can also name a state.
+_NOTHING = ("null", "nil", "none", "nothing", "emptyset", "φ")
+_MAYBE_NOTHING = ("o", "empty", "source", "phi")
+
 
 class Network(eqx.Module):
     """A reaction network: a pytree whose leaves are its numbers.
@@ -58,7 +62,8 @@ class Network(eqx.Module):
     modules: tuple[PyTree, ...]
     _volume: Float[Array, ""] | None
     # A gradient has the form of a network, but its expressions mean nothing. No result depends on
-    # this leaf, so it is 1 in a network and 0 in a gradient. It is None if there is no expression.
+    # this leaf, so it is 1 in a network and 0 in a gradient or in a network's logarithm. It is None
+    # if there is no expression.
     _evaluable: Float[Array, ""] | None
     structure: Structure = eqx.field(static=True)
 
@@ -127,6 +132,7 @@ class Network(eqx.Module):
             _refuse_misspelt_volume(found)
         volume_in_text = in_text.pop("volume", 1.0)
         parameters, initial = dict(parameters or {}), dict(initial or {})
+        _refuse_words_for_nothing(found, initial)
         for name in parameters:
             if name not in found.lines and name not in found.species and name != "volume":
                 raise unknown_name(name, found.lines.keys() - found.species, "parameter")
@@ -253,8 +259,9 @@ class Network(eqx.Module):
             return jnp.where(self._evaluable == 0, jnp.nan, value)
         if not np.all(self._evaluable):
             raise ModelError(
-                f"this is a gradient, and {name} is computed from other values, so it has no "
-                "derivative of its own: read theirs"
+                f"{name} is computed from other values, and this is a gradient or a network whose "
+                "leaves were mapped, as by jax.tree.map(jnp.log, net), where its expression has no "
+                f"meaning: read the values that it depends on, or {name} of the network itself"
             )
         return value
 
@@ -318,6 +325,21 @@ def _refuse_misspelt_volume(found: Declarations) -> None:
     for name in found.values.keys() - found.species.keys() - found.read:
         if name.lower() == "volume" and "volume" not in found.values:
             raise ModelError(f"line {found.lines[name]}: nothing uses {name}: did you mean volume?")
+
+
+def _refuse_words_for_nothing(found: Declarations, initial: Mapping[str, Value]) -> None:
+    """`null -> P, k` would be a reaction that never fires, for want of the species `null`."""
+    meant = {*found.values, *found.listed, *found.read, *initial}
+    meant |= {name for event in found.events for name, _ in event.assignments}
+    made = {name for reaction in found.reactions for name, _ in reaction.products}
+    for reaction in (r for r in found.reactions if len(r.reactants) == 1 and r.products):
+        name = reaction.reactants[0][0]
+        words = _NOTHING if name in made else _NOTHING + _MAYBE_NOTHING
+        if name.casefold() in words and name not in meant:
+            raise ModelError(
+                f"{name} in `{reaction.equation}` is a species, and starts at 0: write 0 for "
+                f"nothing, or give it a value, as in {name} = 0"
+            )
 
 
 def _vector(values: list[Any]) -> Float[Array, " values"]:

@@ -25,6 +25,8 @@ SideLike: TypeAlias = str | Mapping[str, float] | Iterable[str | tuple[str, floa
 Role: TypeAlias = Literal["rate rule", "stoichiometry"]
 
 MAX_ORDER = 32
+# With the letters and the diameter sign that people type for the empty set.
+NOTHING = ("0", "", "∅", "Ø", "ø", "⌀")
 _TERM = re.compile(rf"(?:(?P<count>[0-9]+(?:\.[0-9]+)?)\s*\*?\s*)?(?P<name>{NAME})")
 
 
@@ -184,7 +186,7 @@ def check_name(name: object) -> None:
 
 
 def _parse_side(text: str) -> list[tuple[str, float]]:
-    if text.strip() in ("0", "∅", ""):
+    if text.strip() in NOTHING:
         return []
     terms = []
     for term in map(str.strip, text.split("+")):

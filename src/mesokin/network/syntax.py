@@ -1,13 +1,18 @@
 """Expressions to and from text."""
 
 import ast
+import functools
 import math
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container, Mapping
+from typing import TypeAlias
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.expression import ARITY, COMPARISONS, Call, Expr, call
 from mesokin.network.limits import MAX_TERMS, check_extent, too_deep
+
+# A function of another language, written in terms of ours.
+Macro: TypeAlias = Callable[..., Expr]
 
 NAME = r"[^\W\d]\w*"
 NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
@@ -56,7 +61,7 @@ def unused_name(name: str, taken: Container[str]) -> str:
     return name
 
 
-def parse_expression(text: str) -> Expr:
+def parse_expression(text: str, macros: Mapping[str, Macro] | None = None) -> Expr:
     """Read an expression such as `vmax * S^2 / (K^2 + S^2)`. Nothing in it is ever executed."""
     if is_name(text.strip()):
         return text.strip()
@@ -76,7 +81,8 @@ def parse_expression(text: str) -> Expr:
             pieces.append(f"_{len(atoms)}")
             atoms[pieces[-1]] = float(token[0]) if token.lastgroup == "number" else token[0]
     try:
-        terms = [_convert(ast.parse(term, mode="eval").body, atoms) for term in _summands(pieces)]
+        trees = (ast.parse(term, mode="eval").body for term in _summands(pieces))
+        terms = [_convert(tree, atoms, macros or {}) for tree in trees]
         expr = terms[0] if len(terms) == 1 else call("+", *terms)
     except SyntaxError as error:
         if "nested" in str(error):
@@ -115,14 +121,15 @@ def _likely_cause(text: str) -> str:
     return "an operator or a value is missing (write products with *, and numbers without units)"
 
 
-def _convert(node: ast.expr, atoms: dict[str, Expr]) -> Expr:
+def _convert(node: ast.expr, atoms: dict[str, Expr], macros: Mapping[str, Macro]) -> Expr:
+    convert = functools.partial(_convert, atoms=atoms, macros=macros)
     match node:
         case ast.Name(placeholder):
             return atoms[placeholder]
         case ast.UnaryOp(ast.UAdd(), operand):
-            return _convert(operand, atoms)
+            return convert(operand)
         case ast.UnaryOp(op, operand):
-            inner = _convert(operand, atoms)
+            inner = convert(operand)
             if isinstance(op, ast.USub) and isinstance(inner, float):
                 return -inner
             return call(_OPERATORS[type(op)], inner)
@@ -135,15 +142,16 @@ def _convert(node: ast.expr, atoms: dict[str, Expr]) -> Expr:
                 operands.append(left.right)
                 left = left.left
             operands.append(left)
-            return call(_OPERATORS[type(op)], *(_convert(x, atoms) for x in reversed(operands)))
+            return call(_OPERATORS[type(op)], *(convert(x) for x in reversed(operands)))
         case ast.BoolOp(op, operands):
-            return call(_OPERATORS[type(op)], *(_convert(x, atoms) for x in operands))
+            return call(_OPERATORS[type(op)], *(convert(x) for x in operands))
         case ast.Compare(left, ops, rights) if all(type(op) in _OPERATORS for op in ops):
-            sides = [_convert(x, atoms) for x in (left, *rights)]
+            sides = [convert(x) for x in (left, *rights)]
             links = [call(_OPERATORS[type(op)], *sides[i : i + 2]) for i, op in enumerate(ops)]
             return links[0] if len(links) == 1 else call("and", *links)
         case ast.Call(ast.Name(placeholder), arguments, []) if isinstance(atoms[placeholder], str):
-            return _function(str(atoms[placeholder]), [_convert(x, atoms) for x in arguments])
+            name, args = str(atoms[placeholder]), [convert(x) for x in arguments]
+            return macros[name](*args) if name in macros and args else _function(name, args)
     raise SyntaxError
 
 

@@ -19,6 +19,8 @@ from mesokin.network.syntax import NAME, NUMBER, TYPOGRAPHY, parse_expression
 
 _ARROW = re.compile(r"(<=>|<->|->|=>)")
 _ASSIGNMENT = re.compile(r"([^=:<>!]*)(:?=)(?!=)(.*)")
+# Whole numbers on both sides, so neither `0.1,0.2` nor `k1,2`.
+_DECIMAL_COMMA = re.compile(r"(?<![\w.])(?<![\d.][eE][+-])[0-9]+,[0-9]+(?![\d.])")
 _COMPUTED = re.compile(rf"\s*(\(.*\))\s*\*?\s*({NAME})\s*")
 
 
@@ -34,6 +36,8 @@ class Declarations:
     units: dict[str, Unit] = dataclasses.field(default_factory=dict)
     readouts: dict[str, Expr] = dataclasses.field(default_factory=dict)
     uncounted: str | None = None
+    listed: set[str] = dataclasses.field(default_factory=set)
+    """The species that a `species` line names."""
     read: set[str] = dataclasses.field(default_factory=set)
     lines: dict[str, int] = dataclasses.field(default_factory=dict)
     """The line that defines each name or, failing that, first uses it."""
@@ -61,6 +65,7 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _read_statement(statement: str, line: int, found: Declarations) -> None:
+    _refuse_decimal_comma(statement)
     used: list[Expr] = []
     if match := re.fullmatch(r"when\b(.*)", statement):
         found.events.append(event := _event(match[1]))
@@ -74,6 +79,7 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
         for name in match[1].replace(",", " ").split():
             check_name(name)
             found.species[name] = None
+            found.listed.add(name)
     elif match := re.fullmatch(r"unit\s+([^\s=:][^=:]*):(?!=)(.*)", statement):
         options = _options(_split_outside_brackets(match[2], ","), Unit._fields)
         unit = Unit(**{key: parse_expression(text) for key, text in options.items()})
@@ -100,6 +106,32 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
         for name in names_in(expr):
             found.lines.setdefault(name, line)
             found.read.add(name)
+
+
+def _refuse_decimal_comma(statement: str) -> None:
+    """In `A <-> B, 0,5` and `min(X, 0,5)` the spacing says that a comma is a decimal mark."""
+    for number in _DECIMAL_COMMA.finditer(statement):
+        before = _own_list(statement[: number.start()][::-1], ")", "(")[::-1]
+        after = _own_list(statement[number.end() :], "(", ")")
+        spaced = ", " in before or ", " in after
+        no_forward_rate = number[0].startswith("0,") and "<->" in before and not after
+        if (spaced or no_forward_rate) and not after.lstrip().startswith(":"):
+            raise ModelError(
+                f"{number[0]} could be one number or two: write decimals with a point, or put a "
+                "space after the comma"
+            )
+
+
+def _own_list(text: str, opening: str, closing: str) -> str:
+    """`text` up to the bracket that closes the list it is in, without what is nested in it."""
+    kept, depth = [], 0
+    for character in text:
+        depth += (character == opening) - (character == closing)
+        if depth < 0:
+            break
+        if depth == 0:
+            kept.append(character)
+    return "".join(kept)
 
 
 def _define(name: str, value: Expr | Input, kind: dict, line: int, found: Declarations) -> None:

@@ -4,11 +4,13 @@ Column names and cell labels come from users' files. They are escaped only on th
 `table.cell == "-dox"` still finds its rows.
 """
 
+import importlib.util
 import re
 from typing import Any
 
 import pandas as pd
 
+from mesokin.errors import ModelError
 from mesokin.network.syntax import NUMBER
 
 _FORMULA = re.compile(rf"(?![-+]?{NUMBER}\Z)\s*[-+=@\t\r]")
@@ -28,6 +30,8 @@ class Frame(pd.DataFrame):
         self._quoted(options).to_excel(*args, **options)
 
     def to_latex(self, *args: Any, **options: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        if importlib.util.find_spec("jinja2") is None:
+            raise ModelError("pandas writes LaTeX with the package jinja2: pip install jinja2")
         return super().to_latex(*args, **({"escape": True} | options))
 
     def _repr_html_(self) -> str | None:

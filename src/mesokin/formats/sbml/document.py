@@ -7,6 +7,7 @@ from xml.parsers import expat
 import libsbml
 
 from mesokin.errors import ModelError
+from mesokin.formats.sbml.root import with_plain_root
 from mesokin.network.limits import check_length
 
 # libsbml has no type stubs.
@@ -20,6 +21,8 @@ MAX_OPERANDS = 10_000
 
 # Faults in annotations and notes, which are common in real files and have no bearing on the model.
 _HARMLESS = {*range(10401, 10405), *range(10801, 10806)}
+# Likewise the faults in packages that we do not read, since they cannot change the dynamics.
+_DESCRIPTIVE = ("fbc", "groups", "layout", "render")
 
 
 def parse_document(text: str) -> Element:
@@ -29,7 +32,7 @@ def parse_document(text: str) -> Element:
         raise ModelError("the file is empty")
     text = _with_plain_declaration(text)
     _screen(text)
-    document: Element = libsbml.readSBMLFromString(text)
+    document: Element = libsbml.readSBMLFromString(with_plain_root(text))
     raise_first_error(document)
     if document.getModel() is None:
         raise ModelError("the SBML document holds no model")
@@ -40,7 +43,8 @@ def raise_first_error(document: Element) -> None:
     """Raise for the first fault that libsbml has logged, if there is one that matters."""
     for i in range(document.getNumErrors()):
         error = document.getError(i)
-        if (error.isError() or error.isFatal()) and error.getErrorId() not in _HARMLESS:
+        harmless = error.getErrorId() in _HARMLESS or error.getPackage() in _DESCRIPTIVE
+        if (error.isError() or error.isFatal()) and not harmless:
             raise ModelError(f"line {error.getLine()}: not valid SBML: {_cause(error)}")
 
 

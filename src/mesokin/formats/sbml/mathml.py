@@ -10,7 +10,7 @@ import libsbml
 from mesokin.errors import ModelError
 from mesokin.formats.sbml.document import Element
 from mesokin.formats.sbml.unsupported import unsupported
-from mesokin.network.expression import LOGICAL, Expr, call, is_condition, substitute
+from mesokin.network.expression import ARITY, LOGICAL, Expr, call, is_condition, substitute
 from mesokin.network.limits import MAX_DEPTH, check_extent, too_deep
 
 # Function definitions can double an expression at each level, and be called any number of times.
@@ -54,6 +54,8 @@ _UNARY = {
 _RECIPROCALS: dict[str, str] = dict(
     zip(("csc", "sec", "cot", "csch", "sech", "coth"), _CIRCULAR, strict=True)
 )
+# SimBiology calls MATLAB's functions by name, without defining them. These have but one meaning.
+_UNDEFINED = ("log2", "log10", "sqrt", "exp", "abs", "floor", "ceil", "min", "max")
 
 
 def truth(expr: Expr) -> Expr:
@@ -92,6 +94,7 @@ class Translator:
 
     def __init__(self, model: Element) -> None:
         self._definitions = {f.getId(): f for f in model.getListOfFunctionDefinitions()}
+        self._standard = set(_UNDEFINED) - self._definitions.keys()
         self._bodies: dict[str, Expr] = {}
         self._expanded_terms = 0
 
@@ -113,18 +116,25 @@ class Translator:
             return _CONSTANTS[kind]
         if kind == libsbml.AST_FUNCTION_DELAY:
             raise unsupported("delay() symbols", where)
+        if libsbml.AST_DISTRIB_FUNCTION_NORMAL <= kind <= libsbml.AST_DISTRIB_FUNCTION_RAYLEIGH:
+            raise unsupported("random distributions", f"{node.getName()} in {where}")
         if depth > MAX_DEPTH:
             raise too_deep(where)
         operands, negated = _operands(node)
         args = [self._node(operand, symbols, where, depth + 1) for operand in operands]
         if negated:
             return call("+", *(call("neg", x) if i in negated else x for i, x in enumerate(args)))
+        if kind == libsbml.AST_FUNCTION and self._is_standard(node.getName(), len(args)):
+            return call(node.getName(), *args)
         if kind == libsbml.AST_FUNCTION:
             return self._expand(node.getName(), args, where, depth + 1)
         if kind in _ASSOCIATIVE:
             op, empty = _ASSOCIATIVE[kind]
             return call(op, *(map(truth, args) if op in LOGICAL else args)) if args else empty
         return _apply(_OPERATORS.get(kind) or node.getName(), args, where)
+
+    def _is_standard(self, name: str, count: int) -> bool:
+        return name in self._standard and ARITY[name][0] <= count <= ARITY[name][1]
 
     def _expand(self, name: str, args: list[Expr], where: str, depth: int) -> Expr:
         if name not in self._definitions or self._definitions[name].getBody() is None:

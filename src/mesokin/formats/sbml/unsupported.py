@@ -1,10 +1,16 @@
 """The SBML constructs that a network cannot represent, refused by name."""
 
+import re
+
 from mesokin.errors import ModelError
 from mesokin.formats.sbml.document import Element, describe
 
 # libsbml treats the mathematics that Level 3 Version 2 added as a package.
-_PACKAGES = ("l3v2extendedmath", "comp")
+# Of distrib, an uncertainty only describes a value, and a random draw is refused where it stands.
+_PACKAGES = ("l3v2extendedmath", "comp", "distrib")
+# bioscrape keeps these parts of a model's meaning in annotations, which other tools ignore.
+_DELAYED = re.compile(r"<(?:\w+:)?DelayType\b[^>]*>(?!\s*(?:type=none\b|</))", re.I)
+_NOT_ALWAYS = re.compile(r"BioscrapeRule\b.*rule_frequency=(?!repeat)", re.DOTALL)
 
 
 def unsupported(construct: str, where: str) -> ModelError:
@@ -27,7 +33,14 @@ def refuse_unsupported(model: Element) -> None:
     for rule in model.getListOfRules():
         if rule.isAlgebraic() and rule.isSetMath():
             raise unsupported("algebraic rules", describe(rule))
+        if _NOT_ALWAYS.search(rule.getAnnotationString()):
+            raise unsupported("bioscrape's rules that hold only at some times", describe(rule))
     for reaction in model.getListOfReactions():
+        if _DELAYED.search(reaction.getAnnotationString()):
+            raise unsupported(
+                "bioscrape's delayed reactions",
+                f"{describe(reaction)}: write the delay as a chain of steps",
+            )
         if reaction.isSetFast() and reaction.getFast():
             raise unsupported("fast reactions", describe(reaction))
         if not (reaction.isSetKineticLaw() and reaction.getKineticLaw().isSetMath()):

@@ -36,7 +36,8 @@ COUNTER = re.compile(
 )
 SUMMARY = re.compile(r"total|sum|mean|average|avg|median|sd|std|st\.? ?dev|std\.? ?dev|sem", re.I)
 _ENVIRONMENT = re.compile(
-    r"t|t ?[°º(\[].*|(?:temp|temperature|humidity|co2)(?:[\W_].*)?|o2 ?\(?%\)?|date(?: ?time)?|content",
+    r"t|t ?[°º(\[].*|(?:temp|temperature|humidity|co2)(?:[\W_].*)?"
+    r"|o2 ?\(?%\)?|date(?: ?time)?|content",
     re.I,
 )
 _BLANK = re.compile(r"(?<![a-z])(?:blanks?|blk|background|bkg|bg)(?![a-z])", re.I)

@@ -125,7 +125,7 @@ def _numbered_at_each_time(labels: "pd.Series", ts: np.ndarray) -> bool:
 
 
 def _marks_restarts(column: np.ndarray, ids: np.ndarray, ts: np.ndarray) -> bool:
-    """Whether a column changes just where a cell's rows go back in time and start another course."""
+    """Whether a column changes just where a cell's rows go back in time, to another course."""
     order = np.argsort(ids, kind="stable")
     same = np.diff(ids[order]) == 0
     restarts, changes = same & (np.diff(ts[order]) <= 0), same & (np.diff(column[order]) != 0)
