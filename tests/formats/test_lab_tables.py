@@ -114,6 +114,8 @@ def name_of(value):
         ("time,A1,A2,A3\nmin,WT,KO,blank\n0,.1,.11,0\n10,.2,.21,0\n", MINUTES, PLATE),
         ("Date Time,Elapsed,A1,A2\n1/2/27 9:00,0,.1,.11\n1/2/27 19:00,10,.2,.21\n", WELLS, PLATE),
         ("time,1,2\n0,5,6\n10,7,8\n", WELLS, {"1": {0: 5, 10: 7}, "2": {0: 6, 10: 8}}),
+        ("cell,time,Rep\n1,0,2\n1,1,3\n1,2,3\n1,3,2\n", {}, {1: {0: 2, 1: 3, 2: 3, 3: 2}}),
+        ("time,1,2\n0.5,5,6\n", WELLS, {"1": {0.5: 5}, "2": {0.5: 6}}),
         ("T,P\n0,1\n5,2\n", {}, {None: {0: 1, 5: 2}}),
         ("T (°C),t (h),P\n37,0,1\n38,5,2\n", {}, {None: {0: 1, 5: 2}}),
         ("cell,time,P\nT,0,1\nU,0,2\n", {}, {"T": {0: 1}, "U": {0: 2}}),
@@ -183,6 +185,14 @@ def test_a_clear_table_is_read(read, source, options, expected):
             "cell='parent'",
             {"cell": "parent"},
             {0: {1: 10, 2: 20}, 1: {1: 11, 2: 21}},
+        ),
+        ("time,wt,SD wt\n0,1,2\n", WELLS, "ignore=", {"ignore": "SD wt"}, {"wt": {0: 1}}),
+        (
+            "time,cell,medium,P\n0,1,LB,1\n0,1,M9,2\n5,1,LB,3\n5,1,M9,4\n",
+            {},
+            r"cell=\['medium', 'cell'\]",
+            {"cell": ["medium", "cell"]},
+            {("LB", 1): {0: 1, 5: 3}, ("M9", 1): {0: 2, 5: 4}},
         ),
         (TWO_CHANNELS, MINUTES, "lines 7, 13 .* header=", {"header": 13}, PLATE),
         (
@@ -268,6 +278,23 @@ def test_the_unit_of_a_duration_is_never_chosen_silently(read):
 def test_times_in_doubt_are_refused(read, times, message):
     with pytest.raises(mk.ModelError, match=message):
         read(timed(times), time_unit="min")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("time,,10,20\nA1,1,2,3\n", "column 2: the time is missing"),
+        ("time,start,10,20\nA1,1,2,3\n", "column 2: 'start'"),
+        ("time,x\n0,1\n\nsecond run\n5,2\n", "line 4: 'second run'"),
+        (
+            "well,cell,time,x\nA,1,0,1\nB,1,0,2\nA,1,5,1\nB,1,5,2\nSum,2,10,6\nSum,3,10,6\n",
+            "summary",
+        ),
+    ],
+)
+def test_no_row_or_column_of_measurements_is_dropped_or_added(read, text, message):
+    with pytest.raises(mk.ModelError, match=message):
+        read(text)
 
 
 @pytest.mark.parametrize("mark", ["#DIV/0!", "OVRFLW"])

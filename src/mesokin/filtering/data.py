@@ -141,7 +141,7 @@ def _as_floats(values: Any, name: str) -> Any:
             f"{name} must be numbers in the model's unit, not durations or dates: divide by that "
             'unit, as in ts / np.timedelta64(1, "m"), or give read_data a table and time_unit='
         )
-    return array.astype(float).filled(np.nan)
+    return np.ma.filled(array.astype(float), np.nan)
 
 
 def _check_times(ts: np.ndarray) -> None:

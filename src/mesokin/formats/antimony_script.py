@@ -17,7 +17,7 @@ def main() -> None:
             print("\n" + json.dumps([name, antimony.getModuleNames(), sbml]))
             return
     try:
-        message = antimony.getLastError()
+        message = antimony.getLastError() or ""
     except UnicodeDecodeError as error:  # it quotes single bytes of a character
         message = error.object.decode(errors="replace")
     sys.exit(" ".join(message.removeprefix("Error in model string, ").split()))

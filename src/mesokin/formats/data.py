@@ -164,8 +164,8 @@ def _wide(
     cells = cells.loc[~unread]
     decimal = reading.decimal or decimal_mark(cells, reading.separator)
     continued = np.full(len(cells), not reading.replicates)
-    ts = as_times(cells[clock], reading.heading, decimal, reading.times, continued)
-    columns, texts = _numeric(cells[labels], decimal)
+    ts = as_times(cells.loc[:, clock], reading.heading, decimal, reading.times, continued)
+    columns, texts = _numeric(cells.loc[:, labels], decimal)
     for label, reason in texts.items():
         raise ModelError(f"{label} {reason}: leave it out with ignore={label!r}")
     order = np.argsort(ts, kind="stable")
@@ -177,13 +177,15 @@ def _long(cells: "pd.DataFrame", reading: _Reading, cell: str | Sequence[str] | 
     """A row for each individual and time."""
     clock = reading.clock
     if "POSITION_T" in cells and "TRACK_ID" in cells and cell != ():
-        cells = cells.loc[cells["TRACK_ID"].notna()]  # TrackMate also lists the spots in no track
+        cells = cells.dropna(subset="TRACK_ID")  # TrackMate also lists the spots in no track
+        if cells.empty:
+            raise ModelError("no spot has a TRACK_ID: pass cell=() to read them as snapshots")
     given = None if cell is None else _named(cell, cells)
     marks = [name for name in given or label_names(cells) if name != clock]
     decimal = reading.decimal or decimal_mark(cells.drop(columns=marks), reading.separator)
-    continued = (cells[marks] == cells[marks].shift()).to_numpy().all(axis=1)
-    continued &= not reading.replicates
-    ts = as_times(cells[clock], reading.heading, decimal, reading.times, continued)
+    same_labels = np.asarray((cells[marks] == cells[marks].shift()).all(axis=1))
+    continued = same_labels & (not reading.replicates)
+    ts = as_times(cells.loc[:, clock], reading.heading, decimal, reading.times, continued)
     labels = label_columns(cells, clock, ts, reading.replicates) if given is None else given
     # A group that was found, such as the replicate, stays a column by which to select rows.
     measured = cells.drop(columns=[clock, *(labels[-1:] if given is None else labels)])

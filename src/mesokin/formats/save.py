@@ -47,7 +47,7 @@ def _require_network(net: object) -> None:
     if not isinstance(net, Network):
         raise ModelError(
             f"only a network can be saved, not a {type(net).__name__}: save a fit's network, "
-            "fit.net, and write a result's table with .to_dataframe().to_csv(path)"
+            "fit.network, and write a result's table with .to_dataframe().to_csv(path)"
         )
 
 

@@ -15,7 +15,7 @@ _WITH_UNIT = rf"(?:[ _/,]+(?:in )?(?:{TIME_UNIT})|\s*[(\[](?!\s*(?:°?[CFK]|℃)
 # In order of trust: beside a column that says "time", T is a species or a temperature.
 _TIMES = [
     re.compile(rf"(?:{word}){_WITH_UNIT}", re.I)
-    for word in (r"times?|time[ _]?points?", r"elapsed(?:[ _]?time)?|position_t", "t")
+    for word in (r"times?|time[ _]?points?", r"elapsed(?:[ _]?time)?|position[ _]t", "t")
 ]
 BARE_T = len(_TIMES) - 1
 # These may be the time, or a batch or a minimum.
@@ -30,19 +30,23 @@ GROUP = re.compile(
     rf"|exp(?:eriment)?|batch|plate|well|dish|pos(?:ition)?|field|fov|site|movie|file){_NUMBERED}",
     re.I,
 )
+# With numbers below them, these may as well be a repressor, a coordinate or an expression level.
+GROUP_OR_QUANTITY = re.compile(r"rep|pos|position|exp|site|field", re.I)
 
 COUNTER = re.compile(
     rf"#|id|no\.?|index|(?:kinetic )?(?:cycle|read|reading|frame){_NUMBERED}", re.I
 )
-SUMMARY = re.compile(r"total|sum|mean|average|avg|median|sd|std|st\.? ?dev|std\.? ?dev|sem", re.I)
+SUMMARY = re.compile(
+    r"total|sum|mean|average|avg|median|sd|std|st\.? ?dev|std\.? ?dev|sem|cv", re.I
+)
 _ENVIRONMENT = re.compile(
-    r"t|t ?[°º(\[].*|(?:temp|temperature|humidity|co2)(?:[\W_].*)?"
+    r"t|t ?[°º(\[].*|(?:temp|temperat[a-z]+|humidity|co2)(?:[\W_].*)?"
     r"|o2 ?\(?%\)?|date(?: ?time)?|content",
     re.I,
 )
-_BLANK = re.compile(r"(?<![a-z])(?:blanks?|blk|background|bkg|bg)(?![a-z])", re.I)
+_BLANK = re.compile(r"(?<![a-z])(?:blanks?|blk|background|bkg|bg)(?![a-z]|\W?(?:corr|sub))", re.I)
 # A well of a plate, or an individual as image analysis numbers them.
-ONE_OF_MANY = re.compile(r"[a-p][0-2]?\d|(?:cell|track|roi|well|region|trace|mean)[ _#]*\d+", re.I)
+ONE_OF_MANY = re.compile(r"[a-p]\d+|(?:cell|track|roi|well|region|trace|mean)[ _#]*\d+", re.I)
 
 
 def time_rank(name: str) -> int | None:
@@ -59,6 +63,11 @@ def time_unit_in(heading: str) -> str | None:
         if any(re.fullmatch(spelling, word, re.I) for word in words)
     }
     return units.pop() if len(units) == 1 else None
+
+
+def mentions_summary(name: str) -> bool:
+    """As `Mean (n=3)` and `wt_sd` do."""
+    return any(SUMMARY.fullmatch(word) for word in re.split(r"[\W_]+", name))
 
 
 def is_not_a_cell(name: str, subheading: str) -> bool:

@@ -1,5 +1,6 @@
 """Which rows, or which columns, of a table are one individual."""
 
+import itertools
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +24,13 @@ def cell_columns(table: Table, clock: str, trusted: bool) -> list[str]:
     """The columns that are cells, in a wide table. `trusted` says that the user has seen to it."""
     others = [name for name in table.cells if name != clock]
     names = [k for k in others if not headings.is_not_a_cell(k, table.subheadings[k])]
-    odd = [name for name in names if not headings.ONE_OF_MANY.fullmatch(name)]
-    if odd and len(names) - len(odd) > 1 and not trusted:
-        usual = [name for name in names if name not in odd]
+    usual = [name for name in names if headings.ONE_OF_MANY.fullmatch(name)]
+    if len(usual) < 2:
+        usual = [name for name in names if not headings.mentions_summary(name)]
+    odd = [name for name in names if name not in usual]
+    if usual and odd and not trusted:
         raise ModelError(
-            f"{listing(odd)} may not be a cell as {listing(usual, 2)} are: pass ignore={odd[:3]} "
+            f"{listing(odd)} may not be a cell as {listing(usual, 2)} are: pass ignore={odd} "
             "to leave it out, or ignore=() if it is one"
         )
     return names
@@ -38,10 +41,11 @@ def label_names(cells: "pd.DataFrame") -> list[str]:
     return [k for k in cells if headings.CELL.fullmatch(k) or headings.GROUP.fullmatch(k)]
 
 
-def label_columns(cells: "pd.DataFrame", clock: str, ts: np.ndarray, replicates: bool) -> list[str]:
+def label_columns(table: "pd.DataFrame", clock: str, ts: np.ndarray, replicates: bool) -> list[str]:
     """The columns that tell individuals apart in a long table. The last numbers them."""
+    cells = {str(name): column for name, column in table.items()}
     codes = {name: _codes(cells[name]) for name in cells} | {clock: _codes(ts)}
-    groups = [k for k in cells if headings.GROUP.fullmatch(k) and _is_label(cells[k], codes[k])]
+    groups = [k for k in cells if headings.GROUP.fullmatch(k) and _is_label(cells[k])]
     found = [name for name in cells if headings.CELL.fullmatch(name) and name != clock]
     # Trackers number every spot, and say in another column to which track it belongs.
     spots = [name for name in found if name.casefold() == "id" and _distinct(codes[name])]
@@ -51,16 +55,14 @@ def label_columns(cells: "pd.DataFrame", clock: str, ts: np.ndarray, replicates:
     if found:
         return _with_groups(found[0], clock, groups, cells, codes, ts, replicates)
     if _distinct(codes[clock]):
-        for name in (name for name in groups if _overlap(codes[name], ts)):
+        for name in (k for k in groups if _is_surely_group(cells[k]) and _overlap(codes[k], ts)):
             raise ModelError(
                 f"the rows of each {name} could be a time course of their own: pass "
                 f"cell={name!r}, or cell=() if all are one course"
             )
         return spots
-    tracks = [
-        k for k in cells if _is_label(cells[k], codes[k]) and _distinct(codes[k], codes[clock])
-    ]
-    if spots and tracks and len(cells.columns) > 3:
+    tracks = [k for k in cells if _is_label(cells[k]) and _distinct(codes[k], codes[clock])]
+    if spots and tracks and len(cells) > 3:
         raise ModelError(
             f"{spots[0]} differs in every row, and {tracks[0]} could join rows into tracks: pass "
             f"cell={tracks[0]!r}, or cell={spots[0]!r} if each row is another cell"
@@ -72,7 +74,7 @@ def _with_groups(
     label: str,
     clock: str,
     groups: list[str],
-    cells: "pd.DataFrame",
+    cells: dict[str, "pd.Series"],
     codes: dict[str, np.ndarray],
     ts: np.ndarray,
     replicates: bool,
@@ -87,7 +89,11 @@ def _with_groups(
             return [label]
         if _distinct(ids, times, *(codes[name] for name in shared)):
             return [*shared, label]
+    shared = [name for name in shared if _is_surely_group(cells[name])]
     shared = shared or [k for k in cells if k != clock and _marks_restarts(codes[k], ids, ts)]
+    if not (shared or replicates or _distinct(ids, times)):
+        texts = (k for k in cells if not is_number(cells[k].iloc[0]) and _is_label(cells[k]))
+        shared = [name for name in texts if _distinct(ids, times, codes[name])][:1]
     if shared:
         raise ModelError(
             f"one {label} has several values of {listing(shared)}: pass cell={[*shared, label]} "
@@ -107,7 +113,7 @@ def _numbered_at_each_time(labels: "pd.Series", ts: np.ndarray) -> bool:
     names = labels.map(_label)
     ranks = pd.factorize(names, sort=all(isinstance(name, int) for name in names))[0] + 1
     samples = pd.Series(ranks).groupby(ts)
-    sizes, tops = samples.nunique().to_numpy(), samples.max().to_numpy()
+    sizes, tops = np.asarray(samples.nunique()), np.asarray(samples.max())
     if len(tops) < 2 or np.any(sizes < _NUMBERS_KEPT * tops):
         return False
     around = np.minimum(np.maximum.accumulate(tops), np.maximum.accumulate(tops[::-1])[::-1])
@@ -137,12 +143,18 @@ def _marks_restarts(column: np.ndarray, ids: np.ndarray, ts: np.ndarray) -> bool
 
 def _overlap(group: np.ndarray, ts: np.ndarray) -> bool:
     """Whether groups take turns in time, where the phases of one course would follow each other."""
-    return np.count_nonzero(np.diff(group[np.argsort(ts)])) >= _count(group)
+    return int(np.count_nonzero(np.diff(group[np.argsort(ts)]))) >= _count(group)
 
 
-def _is_label(column: "pd.Series", codes: np.ndarray) -> bool:
+def _is_surely_group(column: "pd.Series") -> bool:
+    return not (
+        headings.GROUP_OR_QUANTITY.fullmatch(str(column.name)) and is_number(column.iloc[0])
+    )
+
+
+def _is_label(column: "pd.Series") -> bool:
     """Whether it holds names or whole numbers, more than one, that rows share."""
-    if not 1 < _count(codes) <= len(codes) / 2 or column.isna().any():
+    if not 1 < column.nunique() <= len(column) / 2:
         return False
     return not any(is_number(x) and not isinstance(_label(x), int) for x in column.unique())
 
@@ -172,7 +184,7 @@ def by_individual(
         )
     keys = [tuple(map(_label, row)) for row in labels.to_numpy(object)]
     numbers = {key: i for i, key in enumerate(dict.fromkeys(keys))}
-    for *_, label in numbers:
+    for label in set(itertools.chain(*numbers)):
         if headings.SUMMARY.fullmatch(str(label)):
             raise ModelError(f"the row {label!r} looks like a summary, not a cell: delete it")
     owners = np.array([numbers[key] for key in keys])

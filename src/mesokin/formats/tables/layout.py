@@ -103,7 +103,7 @@ def find_table(
 def _rows(grid: "pd.DataFrame") -> list[_Row]:
     """The rows that are not empty."""
     cells, filled = grid.to_numpy(object), grid.notna().to_numpy()
-    used = filled.any(axis=1)
+    used = [row.any() for row in filled]
     return [
         _Row(line, cells[i], np.flatnonzero(filled[i]), i > 0 and not used[i - 1])
         for i, line in enumerate(grid.index)
@@ -133,8 +133,8 @@ def _blocks(rows: list[_Row], rank: TimeRank, transposed: bool | None) -> Iterat
 
 
 def _as_header(row: _Row, rank: TimeRank) -> _Header | None:
-    words = (i for i in row.filled if isinstance(row.cells[i], str) and not is_number(row.cells[i]))
-    ranked = [(found, i) for i in words if (found := rank(row.cells[i])) is not None]
+    words = ((i, x) for i, x in enumerate(row.cells) if isinstance(x, str) and not is_number(x))
+    ranked = [(found, i) for i, word in words if (found := rank(word)) is not None]
     if not ranked or len(row.filled) < 2:
         return None
     best, column = min(ranked)
@@ -155,7 +155,7 @@ def _continues(header: _Header, later: _Header, measured: bool) -> bool:
     if measured:
         return later.rank > header.rank
     # TrackMate writes its header three times, in other words.
-    same_columns = np.array_equal(later.row.filled, header.row.filled) and len(later.row.filled) > 2
+    same_columns = set(later.row.filled) <= set(header.row.filled) and len(later.row.filled) > 2
     return same_columns and later.column == header.column and header.first_time is None
 
 
@@ -204,7 +204,7 @@ def _runs_across(block: _Block) -> bool:
             return True
         if all(":" in str(cell) for cell in side):
             return False
-    if _counts_from_one(top) and not _counts_from_one(side) and str(side[0]) in ("0", "0.0"):
+    if _counts_from_one(top) and _are_no_cell_numbers(side):
         return False
     raise ModelError(
         f"the times could run along line {header.row.line} ({listing(map(str, top), 3)}) or down "
@@ -215,6 +215,16 @@ def _runs_across(block: _Block) -> bool:
 
 def _counts_from_one(cells: Sequence[Any]) -> bool:
     return all(str(cell).removesuffix(".0") == str(i) for i, cell in enumerate(cells, start=1))
+
+
+def _are_no_cell_numbers(cells: Sequence[Any]) -> bool:
+    """Whether they have fractions, start at 0 or below, or rise in equal steps other than 1."""
+    if not all(map(is_number, cells)):
+        return False
+    numbers = np.array([str(cell).replace(",", ".").replace("−", "-") for cell in cells], float)
+    steps = set(np.diff(numbers))
+    regular = len(steps) == 1 and steps != {1} and len(numbers) > 2
+    return bool(numbers[0] <= 0 or regular or np.any(numbers % 1))
 
 
 def _down(block: _Block) -> Table:
@@ -236,6 +246,9 @@ def _across(block: _Block, rank: TimeRank) -> Table:
 
     header, rows = block
     start = header.column + 1 if header.first_time is None else header.first_time
+    # A column of numbers is no label: its time is missing or mistyped, which is to be reported.
+    between = range(header.column + 1, start)
+    start = next((i for i in between if any(is_number(row.cells[i]) for row in rows)), start)
     clock = header.name if rank(str(header.name)) is not None else "time"
     names = [clock, *(_joined(row.cells[:start]) for row in rows)]
     if "" in names:

@@ -36,6 +36,8 @@ class TimeOptions(NamedTuple):
 def time_column(cells: "pd.DataFrame") -> str:
     """The column whose name says that it is the time."""
     ranks = {name: rank for name in cells if (rank := headings.time_rank(name)) is not None}
+    if not ranks:
+        raise ModelError("no column is left that names the time: name one with time=")
     best = min(ranks.values())
     found = [name for name, rank in ranks.items() if rank == best]
     if best == headings.BARE_T and headings.time_unit_in(found[0]) is None:
@@ -53,9 +55,9 @@ def time_column(cells: "pd.DataFrame") -> str:
 def _spans_time(cells: "pd.DataFrame", name: str) -> bool:
     """Whether it stands where times do, first among the numbers, and starts near zero."""
     earlier = cells.columns[: list(cells.columns).index(name)].drop(label_names(cells), "ignore")
-    if any(np.isfinite(as_numbers(cells[other], ".")[0]).any() for other in earlier):
+    if any(np.isfinite(as_numbers(cells.loc[:, other], ".")[0]).any() for other in earlier):
         return False
-    values = as_numbers(cells[name].map(lambda cell: str(cell).replace(",", ".")), ".")[0]
+    values = as_numbers(cells.loc[:, name].map(lambda cell: str(cell).replace(",", ".")), ".")[0]
     values = values[np.isfinite(values)]
     return len(values) == 0 or values.min() <= values.max() / 2
 
@@ -159,7 +161,7 @@ def _refuse_midnight(cells: "pd.Series", seconds: np.ndarray, continued: np.ndar
     """A spreadsheet shows 24:10:00 as 0:10:00, which would be sorted to the start."""
     steps = np.diff(seconds)
     usual = 1.5 * steps.max(initial=0.0)
-    for i in np.flatnonzero(continued[1:] & (steps < 0) & (steps + SECONDS["d"] <= usual)):
+    for i in np.flatnonzero(continued[1:] & (steps < 0) & (steps + SECONDS["d"] <= usual)).tolist():
         raise ModelError(
             f"{cells.index[i + 1]}: the clock starts again after {cells.iloc[i]}: write 24:10:00 "
             "and so on, which a spreadsheet does in the format [h]:mm:ss, or add the dates"
