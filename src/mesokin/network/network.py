@@ -22,13 +22,9 @@ from mesokin.network.reaction import Reaction
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure, Unit
 from mesokin.network.syntax import format_expression, format_number
-from mesokin.network.text import Declarations, read_text
+from mesokin.network.text import read_text, refuse_misspelt_volume, refuse_words_for_nothing
 from mesokin.network.validate import check_values
 from mesokin.numerics.tracing import is_traced
-
-# What other tools and papers write for an empty side. The second kind can also name a state.
-_NOTHING = ("null", "nil", "none", "nothing", "emptyset", "φ")
-_MAYBE_NOTHING = ("o", "empty", "source", "phi")
 
 
 class Network(eqx.Module):
@@ -129,10 +125,10 @@ class Network(eqx.Module):
             raise ModelError(NO_SPECIES)
         in_text = dict(found.values)
         if volume is None:
-            _refuse_misspelt_volume(found)
+            refuse_misspelt_volume(found)
         volume_in_text = in_text.pop("volume", 1.0)
         parameters, initial = dict(parameters or {}), dict(initial or {})
-        _refuse_words_for_nothing(found, initial)
+        refuse_words_for_nothing(found, initial)
         for name in parameters:
             if name not in found.lines and name not in found.species and name != "volume":
                 raise unknown_name(name, found.lines.keys() - found.species, "parameter")
@@ -319,27 +315,6 @@ class Network(eqx.Module):
             lines = [*lines[:40], f"# ... {len(lines) - 80} more lines", *lines[-40:]]
         title = f"# {len(self.species)} species, {len(structure.reactions)} reactions"
         return "\n".join([title, *lines])
-
-
-def _refuse_misspelt_volume(found: Declarations) -> None:
-    for name in found.values.keys() - found.species.keys() - found.read:
-        if name.lower() == "volume" and "volume" not in found.values:
-            raise ModelError(f"line {found.lines[name]}: nothing uses {name}: did you mean volume?")
-
-
-def _refuse_words_for_nothing(found: Declarations, initial: Mapping[str, Value]) -> None:
-    """`null -> P, k` would be a reaction that never fires, for want of the species `null`."""
-    meant = {*found.values, *found.listed, *found.read, *initial}
-    meant |= {name for event in found.events for name, _ in event.assignments}
-    made = {name for reaction in found.reactions for name, _ in reaction.products}
-    for reaction in (r for r in found.reactions if len(r.reactants) == 1 and r.products):
-        name = reaction.reactants[0][0]
-        words = _NOTHING if name in made else _NOTHING + _MAYBE_NOTHING
-        if name.casefold() in words and name not in meant:
-            raise ModelError(
-                f"{name} in `{reaction.equation}` is a species, and starts at 0: write 0 for "
-                f"nothing, or give it a value, as in {name} = 0"
-            )
 
 
 def _vector(values: list[Any]) -> Float[Array, " values"]:

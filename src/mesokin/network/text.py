@@ -22,6 +22,9 @@ _ASSIGNMENT = re.compile(r"([^=:<>!]*)(:?=)(?!=)(.*)")
 # Whole numbers on both sides, so neither `0.1,0.2` nor `k1,2`.
 _DECIMAL_COMMA = re.compile(r"(?<![\w.])(?<![\d.][eE][+-])[0-9]+,[0-9]+(?![\d.])")
 _COMPUTED = re.compile(rf"\s*(\(.*\))\s*\*?\s*({NAME})\s*")
+# What other tools and papers write for an empty side. The second kind can also name a state.
+_NOTHING = ("null", "nil", "none", "nothing", "emptyset", "φ")
+_MAYBE_NOTHING = ("o", "empty", "source", "phi")
 
 
 @dataclasses.dataclass
@@ -55,6 +58,28 @@ def read_text(text: str) -> Declarations:
     for name in found.units.keys() - found.species.keys() - found.formulas.keys():
         raise ModelError(f"{name} has a unit, but is neither a species nor a formula")
     return found
+
+
+def refuse_misspelt_volume(found: Declarations) -> None:
+    """`Volume = 100` would leave the volume at 1."""
+    for name in found.values.keys() - found.species.keys() - found.read:
+        if name.lower() == "volume" and "volume" not in found.values:
+            raise ModelError(f"line {found.lines[name]}: nothing uses {name}: did you mean volume?")
+
+
+def refuse_words_for_nothing(found: Declarations, initial: Collection[str]) -> None:
+    """`null -> P, k` would be a reaction that never fires, for want of the species `null`."""
+    meant = {*found.values, *found.listed, *found.read, *initial}
+    meant |= {name for event in found.events for name, _ in event.assignments}
+    made = {name for reaction in found.reactions for name, _ in reaction.products}
+    for reaction in (r for r in found.reactions if len(r.reactants) == 1 and r.products):
+        name = reaction.reactants[0][0]
+        words = _NOTHING if name in made else _NOTHING + _MAYBE_NOTHING
+        if name.casefold() in words and name not in meant:
+            raise ModelError(
+                f"{name} in `{reaction.equation}` is a species, and starts at 0: write 0 for "
+                f"nothing, or give it a value, as in {name} = 0"
+            )
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
