@@ -19,7 +19,12 @@ from mesokin.network.syntax import NAME, NUMBER, TYPOGRAPHY, parse_expression
 
 _ARROW = re.compile(r"(<=>|<->|->|=>)")
 _ASSIGNMENT = re.compile(r"([^=:<>!]*)(:?=)(?!=)(.*)")
+# Whole numbers on both sides, so neither `0.1,0.2` nor `k1,2`.
+_DECIMAL_COMMA = re.compile(r"(?<![\w.])(?<![\d.][eE][+-])[0-9]+,[0-9]+(?![\d.])")
 _COMPUTED = re.compile(rf"\s*(\(.*\))\s*\*?\s*({NAME})\s*")
+# What other tools and papers write for an empty side. The second kind can also name a state.
+_NOTHING = ("null", "nil", "none", "nothing", "emptyset", "φ")
+_MAYBE_NOTHING = ("o", "empty", "source", "phi")
 
 
 @dataclasses.dataclass
@@ -34,6 +39,8 @@ class Declarations:
     units: dict[str, Unit] = dataclasses.field(default_factory=dict)
     readouts: dict[str, Expr] = dataclasses.field(default_factory=dict)
     uncounted: str | None = None
+    listed: set[str] = dataclasses.field(default_factory=set)
+    """The species that a `species` line names."""
     read: set[str] = dataclasses.field(default_factory=set)
     lines: dict[str, int] = dataclasses.field(default_factory=dict)
     """The line that defines each name or, failing that, first uses it."""
@@ -53,6 +60,28 @@ def read_text(text: str) -> Declarations:
     return found
 
 
+def refuse_misspelt_volume(found: Declarations) -> None:
+    """`Volume = 100` would leave the volume at 1."""
+    for name in found.values.keys() - found.species.keys() - found.read:
+        if name.lower() == "volume" and "volume" not in found.values:
+            raise ModelError(f"line {found.lines[name]}: nothing uses {name}: did you mean volume?")
+
+
+def refuse_words_for_nothing(found: Declarations, initial: Collection[str]) -> None:
+    """`null -> P, k` would be a reaction that never fires, for want of the species `null`."""
+    meant = {*found.values, *found.listed, *found.read, *initial}
+    meant |= {name for event in found.events for name, _ in event.assignments}
+    made = {name for reaction in found.reactions for name, _ in reaction.products}
+    for reaction in (r for r in found.reactions if len(r.reactants) == 1 and r.products):
+        name = reaction.reactants[0][0]
+        words = _NOTHING if name in made else _NOTHING + _MAYBE_NOTHING
+        if name.casefold() in words and name not in meant:
+            raise ModelError(
+                f"{name} in `{reaction.equation}` is a species, and starts at 0: write 0 for "
+                f"nothing, or give it a value, as in {name} = 0"
+            )
+
+
 def _statements(text: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(text.translate(TYPOGRAPHY).splitlines(), start=1):
         for statement in line.partition("#")[0].split(";"):
@@ -61,6 +90,7 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _read_statement(statement: str, line: int, found: Declarations) -> None:
+    _refuse_decimal_comma(statement)
     used: list[Expr] = []
     if match := re.fullmatch(r"when\b(.*)", statement):
         found.events.append(event := _event(match[1]))
@@ -74,6 +104,7 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
         for name in match[1].replace(",", " ").split():
             check_name(name)
             found.species[name] = None
+            found.listed.add(name)
     elif match := re.fullmatch(r"unit\s+([^\s=:][^=:]*):(?!=)(.*)", statement):
         options = _options(_split_outside_brackets(match[2], ","), Unit._fields)
         unit = Unit(**{key: parse_expression(text) for key, text in options.items()})
@@ -100,6 +131,32 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
         for name in names_in(expr):
             found.lines.setdefault(name, line)
             found.read.add(name)
+
+
+def _refuse_decimal_comma(statement: str) -> None:
+    """In `A <-> B, 0,5` and `min(X, 0,5)` the spacing says that a comma is a decimal mark."""
+    for number in _DECIMAL_COMMA.finditer(statement):
+        before = _own_list(statement[: number.start()][::-1], ")", "(")[::-1]
+        after = _own_list(statement[number.end() :], "(", ")")
+        spaced = ", " in before or ", " in after
+        no_forward_rate = number[0].startswith("0,") and "<->" in before and not after
+        if (spaced or no_forward_rate) and not after.lstrip().startswith(":"):
+            raise ModelError(
+                f"{number[0]} could be one number or two: write decimals with a point, or put a "
+                "space after the comma"
+            )
+
+
+def _own_list(text: str, opening: str, closing: str) -> str:
+    """`text` up to the bracket that closes the list it is in, without what is nested in it."""
+    kept, depth = [], 0
+    for character in text:
+        depth += (character == opening) - (character == closing)
+        if depth < 0:
+            break
+        if depth == 0:
+            kept.append(character)
+    return "".join(kept)
 
 
 def _define(name: str, value: Expr | Input, kind: dict, line: int, found: Declarations) -> None:
