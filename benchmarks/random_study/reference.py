@@ -145,7 +145,7 @@ def _uniformised(rates, p, span):
 
 
 def rare_event(model, t_max, about):
-    """A threshold of X that is reached by `t_max` with roughly that chance, and the exact chance."""
+    """A threshold that X reaches by `t_max` with roughly that chance, and the exact chance."""
     box = Box(model, model.largest | {"X": 1.5 * model.largest["X"] + 60})
     x = box.states[box.species.index("X")]
     at_end = np.bincount(x, _follow(box, t_max, x == x.max())[:-1])

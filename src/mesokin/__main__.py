@@ -1,6 +1,8 @@
 """The `mesokin` command: a noise report on one model."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,8 +19,8 @@ from mesokin.report import noise_report
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mesokin",
-        description="How noisy each species of a model is, by LNA, ssLNA, hLNA and exact "
-        "simulation, how far to trust the LNA, and which rate constants control that noise.",
+        description="How noisy each species of a model is, by LNA, ssLNA, hLNA, exact "
+        "simulation and the master equation, which to believe, and which constants control it.",
     )
     add = parser.add_argument
     add(
@@ -39,8 +41,18 @@ def _network(model: str, volume: float | None) -> Network:
     return models.get(model) if volume is None else models.get(model, volume=volume)
 
 
+def _show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may be in any alphabet
     parser = _parser()
     options = parser.parse_args(argv)
     if options.figure and options.figure.suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -53,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         net = _network(options.model, options.volume).set(values)
         report = noise_report(net, key=jax.random.key(options.seed), fast=fast, n=options.runs)
         size = f"{len(net.species)} species, {len(net.reactions)} reactions"
-        print(f"{options.model}: {size}, volume {float(net.volume):g}\n\n{report}")
+        _show(f"{options.model}: {size}, volume {float(net.volume):g}\n\n{report}")
         if options.figure:
             report.plot().savefig(options.figure, dpi=150)
     except (MesokinError, OSError) as error:

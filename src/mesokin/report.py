@@ -8,17 +8,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.errors import MesokinError, MesokinWarning, SolveError, listing
-from mesokin.longrun.stationary import stationary
+from mesokin.deterministic.roots import is_linear
+from mesokin.deterministic.search import kinetics_of, stable_levels
+from mesokin.deterministic.steady import require_stationary, steady_levels
+from mesokin.errors import MesokinError, MesokinWarning, SolveError, TooLargeError, listing
+from mesokin.longrun.exact import Solved, solve_if_cheap
+from mesokin.longrun.excursions import whole_counts, with_fixed_parameters
+from mesokin.longrun.stationary import settled
 from mesokin.longrun.timing import stationary_timing
+from mesokin.master.result import Distribution
 from mesokin.network.network import Network
-from mesokin.noise.corrected import Corrected
+from mesokin.network.requirements import as_key
+from mesokin.noise.corrected import LARGE_ERROR, Corrected, percent
 from mesokin.noise.linear import hlna, lna, sslna
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.results import plots
 from mesokin.results.solution import accumulation_note
 from mesokin.results.stationary import Stationary, Timing
+from mesokin.results.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +36,8 @@ _RUNS = 128
 _FIRINGS = 5e8
 _MOST_FIRINGS = 4e9
 _EXPLAINED_SPECIES = 5
+# Where the LNA is exact, the master equation gets this share of its usual effort.
+_EFFORT_IF_LINEAR = 0.1
 _ERRORS = {"mean_error": "mean", "variance_error": "variance"}
 
 
@@ -36,13 +46,14 @@ class NoiseReport:
     """Stationary noise by each method that applies, and what controls it. Print it or plot it.
 
     Attributes:
-        results: The result of each method, under "LNA", "ssLNA", "hLNA" and "simulation".
+        results: The result of each method, under "LNA", "ssLNA", "hLNA", "simulation" and
+            "master equation".
         corrected: The LNA to the next order, which estimates its error.
         sensitivities: Of the LNA's Fano factor, for the noisiest species.
         notes: Why a method is missing, and any doubts about those present.
     """
 
-    results: dict[str, Noise | Stationary]
+    results: dict[str, Noise | Stationary | Distribution]
     corrected: Corrected | None
     sensitivities: dict[str, Sensitivity]
     notes: list[str]
@@ -50,6 +61,37 @@ class NoiseReport:
     @property
     def species(self) -> tuple[str, ...]:
         return self.results["LNA"].species
+
+    @property
+    def verdict(self) -> str:
+        """Which column to believe if they disagree, and otherwise an empty text."""
+        best = next(k for k in ("master equation", "simulation", "LNA") if k in self.results)
+        faults = [self._fault(method, best) for method in self.results if method != best]
+        lines = [f"  {fault}" for fault in faults if fault]
+        several = self.results["LNA"]._state_note()
+        doubts = several or ([] if self.corrected is None else self.corrected._notes())
+        if best == "LNA" and doubts:
+            return "\n".join(
+                ["Do not rely on these columns: no exact method checks them.", *doubts]
+            )
+        if not lines:
+            return "\n".join(several)
+        return "\n".join([f"The columns disagree: believe the {best}.", *lines, *several])
+
+    def _fault(self, method: str, best: str) -> str | None:
+        """A method's largest miss, if it is large and more than chance."""
+        result, truth, misses = self.results[method], self.results[best], []
+        sampled = [x.stderr for x in (result, truth) if isinstance(x, Stationary)]
+        for statistic in ("mean", "variance"):
+            values, right = getattr(result, statistic), getattr(truth, statistic)
+            for name in (k for k in self.species if k in result.variance):
+                gap, size = abs(values[name] - right[name]), abs(right[name])
+                chance = sum(4 * getattr(errors, statistic)[name] for errors in sampled)
+                # Rounding leaves a species that never changes a variance of about zero.
+                if gap > LARGE_ERROR * size + 1e-12 * abs(truth.mean[name]) ** 2 and gap > chance:
+                    text = f"the {statistic} of {name} as {values[name]:.4g}, not {right[name]:.4g}"
+                    misses.append((float(gap / (size + abs(values[name]))), text))
+        return f"The {method} gives {max(misses)[1]}." if misses else None
 
     def to_dataframe(self) -> "pd.DataFrame":
         """A row for each species, and a column for each statistic and method."""
@@ -82,7 +124,7 @@ class NoiseReport:
         sections = [f"{title}\n{self._cells(statistic)}" for statistic, title in titles.items()]
         if self.corrected is not None:
             errors = self.corrected.to_dataframe().loc[list(self.species), list(_ERRORS)]
-            table = errors.rename(columns=_ERRORS).to_string(col_space=12, float_format=_percent)
+            table = errors.rename(columns=_ERRORS).to_string(col_space=12, float_format=percent)
             sections.append(f"Estimated error of the LNA\n{table}")
         if self.sensitivities:
             width, lines = max(map(len, self.sensitivities)), []
@@ -91,7 +133,7 @@ class NoiseReport:
                 terms = (f"{k} {float(x):+.2f}" for k, x in largest if not abs(x) < 0.005)
                 lines.append(f"{name:<{width}}  {'   '.join(terms) or 'none'}")
             sections.append("\n".join(["Largest sensitivities, d ln Fano / d ln k (LNA)", *lines]))
-        return "\n\n".join([*sections, "\n".join(self.notes)]).rstrip()
+        return "\n\n".join(filter(None, [self.verdict, *sections, "\n".join(self.notes)]))
 
     def plot(self) -> "Figure":
         """Draw the Fano factors by method, and the sensitivities of the noisiest species."""
@@ -124,10 +166,6 @@ class NoiseReport:
         return figure
 
 
-def _percent(fraction: float) -> str:
-    return f"{float(f'{round(100 * fraction, 6):.2g}'):g}%"
-
-
 def _cell(value: Any, error: Any) -> str:
     if np.isnan(value):
         return "-"
@@ -140,7 +178,7 @@ def _cell(value: Any, error: Any) -> str:
 def noise_report(
     net: Network, *, key: PRNGKeyArray, fast: Sequence[str] | None = None, n: int | None = None
 ) -> NoiseReport:
-    """Stationary noise by the LNA, ssLNA, hLNA and exact simulation, with its sensitivities.
+    """Stationary noise by the LNA, ssLNA, hLNA, simulation and, if cheap, the master equation.
 
     Args:
         net: The network.
@@ -148,9 +186,14 @@ def noise_report(
         fast: The fast species. By default they are chosen, if there are any.
         n: The runs to simulate, or 0 for none. By default, what takes seconds.
     """
-    full = lna(net)
-    results: dict[str, Noise | Stationary] = {"LNA": full}
+    about, moved = _near_a_stable_state(net)
+    full = lna(about)
+    results: dict[str, Noise | Stationary | Distribution] = {"LNA": full}
     notes = accumulation_note(full.accumulating)
+    if moved:
+        notes.append(
+            "The initial values lead to an unstable state, so the LNA is about a stable one"
+        )
 
     def attempt(what: str, compute: Callable[[], Any], tolerated: Any = SolveError) -> Any:
         with warnings.catch_warnings(record=True) as caught:
@@ -166,22 +209,44 @@ def noise_report(
 
     if corrected := attempt("estimate of the LNA's error", full.corrected, MesokinError):
         notes.extend(corrected._notes())
-    if reduced := attempt("ssLNA or hLNA", lambda: sslna(net, fast=fast)):
+    if reduced := attempt("ssLNA or hLNA", lambda: sslna(about, fast=fast)):
         eps1, eps2 = reduced.separation
         notes.append(f"Fast: {listing(reduced.fast, 30)} (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})")
-        results |= {"ssLNA": reduced, "hLNA": attempt("hLNA", lambda: hlna(net, fast=reduced.fast))}
-    if n != 0 and (
-        simulated := attempt("simulation", lambda: _simulate(net, full, key, n), MesokinError)
-    ):
-        results["simulation"] = simulated
-        notes.append(
-            f"Simulated: {simulated.runs.n} runs, {int(simulated.runs.firings.sum()):.2g} firings"
-        )
+        results |= {
+            "ssLNA": reduced,
+            "hLNA": attempt("hLNA", lambda: hlna(about, fast=reduced.fast)),
+        }
+    simulated = n != 0 and attempt("simulation", lambda: _simulate(net, full, key, n), MesokinError)
+    if isinstance(simulated, Solved):
+        notes.append(f"No simulation: {simulated.reason}")
+        results["master equation"] = simulated.exact
+    else:
+        if simulated:
+            results["simulation"], firings = simulated, int(simulated.runs.firings.sum())
+            notes.append(f"Simulated: {simulated.runs.n} runs, {firings:.2g} firings")
+        if exact := attempt("master equation", lambda: _solve(net), MesokinError):
+            results["master equation"] = exact
 
     noisy = [name for name in full.species if full.fano[name] > 0]
     noisiest = sorted(noisy, key=lambda name: -float(full.fano[name]))[:_EXPLAINED_SPECIES]
-    sensitivities = {k: sensitivity(lambda net, k=k: lna(net).fano[k], net) for k in noisiest}
+    sensitivities = {k: sensitivity(lambda net, k=k: lna(net).fano[k], about) for k in noisiest}
     return NoiseReport(results, corrected, sensitivities if len(net.parameters) else {}, notes)
+
+
+def _near_a_stable_state(net: Network) -> tuple[Network, bool]:
+    """The network, started elsewhere if it flows to an unstable state, as a symmetric one may."""
+    require_stationary(net)
+    if steady_levels(net)[1] != Status.UNSTABLE or not len(states := stable_levels(net)):
+        return net, False
+    values = whole_counts(net, states[0]) / np.asarray(kinetics_of(net).molecules_per_unit)
+    return with_fixed_parameters(net).set(dict(zip(net.species, values, strict=True))), True
+
+
+def _solve(net: Network) -> Distribution:
+    try:
+        return solve_if_cheap(net, _EFFORT_IF_LINEAR if is_linear(net.structure) else 1.0)
+    except TooLargeError:
+        raise TooLargeError("it has too many states to solve in seconds") from None
 
 
 def _simulate(net: Network, full: Noise, key: PRNGKeyArray, n: int | None) -> Stationary:
@@ -198,4 +263,4 @@ def _simulate(net: Network, full: Noise, key: PRNGKeyArray, n: int | None) -> St
                 f"each run needs about {full.firing_rate * (burn_in + duration):.0e} firings; "
                 "lower volume= (--volume), or insist with a number of runs (--runs)"
             )
-    return stationary(net, key=key, n=n, timing=Timing(burn_in, duration))
+    return settled(net, as_key(key), n, Timing(burn_in, duration), None, extensions=1)

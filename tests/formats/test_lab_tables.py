@@ -254,7 +254,7 @@ def test_times_as_instruments_write_them(read, times, options, minutes):
 
 
 def test_the_unit_of_a_duration_is_never_chosen_silently(read):
-    with pytest.warns(mk.MesokinWarning, match="read as seconds.*time_unit=") as caught:
+    with pytest.warns(UserWarning, match="read as seconds.*time_unit=") as caught:
         assert read("hms.csv").ts.tolist() == [0, 600]
     assert caught[0].filename == __file__
     assert read(timed(["0:00:00", "1:30:00"], "Time (h)")).ts.tolist() == [0, 1.5]

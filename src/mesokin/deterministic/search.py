@@ -1,7 +1,6 @@
 """All the steady states of a network."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -119,6 +118,14 @@ def stable_levels(net: Network) -> States:
     return levels[stable]
 
 
+def other_stable_levels(kinetics: Kinetics, levels: Float[np.ndarray, " species"]) -> States:
+    """The levels of the stable states besides this one, for concrete values."""
+    if is_linear(kinetics.structure):
+        return np.zeros((0, len(levels)))
+    found, _, stable = map(np.asarray, find_roots(kinetics))
+    return found[stable & np.asarray(differ(found, levels)).any(axis=1)]
+
+
 def _with_derivative(net: Network, levels: Float[np.ndarray, " species"]) -> Array:
     moving = subsystem(net.structure, lasting(net.structure))
     if not is_traced(net):
@@ -127,7 +134,7 @@ def _with_derivative(net: Network, levels: Float[np.ndarray, " species"]) -> Arr
     return in_balance(moving, Problem(kinetics, kinetics.initial_levels), levels, jnp.ones(()))
 
 
-def describe_states(kinetics: Kinetics, states: Sequence[np.ndarray] | States) -> str:
+def describe_states(kinetics: Kinetics, states: States) -> str:
     """Steady states for a message, by the species that best tell them apart."""
     values = np.asarray(states) / np.asarray(kinetics.relative_volumes)
     spread = np.ptp(values, axis=0) / np.sqrt(values.max(axis=0) + 1e-300)

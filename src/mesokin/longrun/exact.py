@@ -19,13 +19,14 @@ from mesokin.results.stationary import Stationary
 from mesokin.results.units import Units
 
 # A few seconds for each solve.
-_CHEAP = Goal(1e-8, most_states=200_000, most_work=1e10)
+_MOST_STATES, _MOST_WORK = 200_000, 1e10
 
 
-def solve_if_cheap(net: Network) -> Distribution:
+def solve_if_cheap(net: Network, effort: float = 1.0) -> Distribution:
     """`master_equation(net)`, or a `TooLargeError` if that would take long."""
+    goal = Goal(1e-8, most_states=int(effort * _MOST_STATES), most_work=effort * _MOST_WORK)
     task = pose(net, None, None, None, lasting(net.structure))
-    states, found = solve_or_project(task, _CHEAP, None, "states=result.states")
+    states, found = solve_or_project(task, goal, None, "states=result.states")
     return dataclasses.replace(describe(task, found), states=states).checked()
 
 

@@ -63,8 +63,6 @@ def stationary(
     """
     require_network(net)
     require_autonomous(net.structure)
-    if as_count(n) < 2:
-        raise ModelError("standard errors need at least 2 runs")
     if timing is None:
         return settled(net, as_key(key), n, stationary_timing(net), method, _MOST_EXTENSIONS)
     return settled(net, as_key(key), n, Timing(*timing), method, None)
@@ -79,6 +77,8 @@ def settled(
     extensions: int | None,
 ) -> Stationary:
     """`stationary`, which may lengthen the runs so many times. None if the user timed them."""
+    if as_count(n) < 2:
+        raise ModelError("standard errors need at least 2 runs")
     rest = _sample(net, key, n, timing, method)
     if (known := concrete((net, rest, key))) is None:
         return _checked_in_transform(net.kinetics(), rest)
@@ -160,7 +160,7 @@ def _unsettled(names: tuple[str, ...], timing: Timing) -> str:
 
 
 def _apart(net: Network, states: States) -> str:
-    where = describe_states(kinetics_of(net), states)
+    where = describe_states(kinetics_of(net), states[np.lexsort(states.T[::-1])])
     if len(states) > 1:
         return f"runs do not mix between the network's {len(states)} stable states, {where}"
     return f"runs from the initial values do not reach the stable state {where}"

@@ -45,8 +45,8 @@ def next_order(
     coordinates: Coordinates,
     process: Process,
     names: Sequence[str],
-) -> tuple[Float[Array, " names"], Float[Array, " names"]]:
-    """What the next order adds to the mean and the variance of `names`, in model units."""
+) -> tuple[Float[Array, " names"], Float[Array, " names"], Fluctuations]:
+    """What the next order adds to the mean and the variance of `names`, in model units, and y's."""
     pick, link = coordinates
     jumps, volume = pick @ kinetics.structure.stoichiometry, kinetics.volume
     jacobian, covariance, rest = process.drift, process.covariance, jnp.zeros(len(pick))
@@ -77,7 +77,8 @@ def next_order(
 
     slopes, bends = jax.jacfwd(read)(rest), _hessian(read, rest) @ covariance
     variance = jnp.sum(slopes * (slopes @ added + 2 * spread.coupling(read)), axis=1)
-    return spread.shift(read, rest), variance + jnp.sum(bends * bends.mT, axis=(1, 2)) / 2
+    variance += jnp.sum(bends * bends.mT, axis=(1, 2)) / 2
+    return spread.shift(read, rest), variance, spread
 
 
 def _shortfall(kinetics: Kinetics, levels: Float[Array, " species"]) -> Float[Array, " reactions"]:

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from mesokin.deterministic.roots import Roots, find_roots, is_linear
+from mesokin.deterministic.search import describe_states, other_stable_levels
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
@@ -18,6 +20,7 @@ from mesokin.network.requirements import as_count, as_key, as_times
 from mesokin.noise import paths, spectrum
 from mesokin.noise.corrected import Corrected
 from mesokin.noise.expansion import next_order
+from mesokin.noise.reach import Expansion, estimated_errors
 from mesokin.noise.reduction import Linearisation, Reduction
 from mesokin.noise.spectrum import Peak, Process
 from mesokin.noise.timescales import Separation, separation
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_CORRECTED = 150
+# Up to this many species, looking for other stable states is quick enough to do when printing.
+_MOST_SEARCHED = 50
 
 
 class Noise(Result, Moments):
@@ -147,6 +152,19 @@ class Noise(Result, Moments):
         return float(1 / np.abs(np.linalg.eigvals(np.asarray(drift)).real).min(initial=np.inf))
 
     @property
+    def stable_states(self) -> int:
+        """How many stable states the network has, this one included. It needs concrete values."""
+        return 1 + len(self._other_states()[2])
+
+    def _other_states(self) -> tuple[Kinetics, np.ndarray, np.ndarray]:
+        self._process("other stable states")
+        self._require_single()
+        if (rest := concrete(self._rest)) is None:
+            raise ModelError("stable_states needs a search: read it outside jit and vmap")
+        kinetics, levels = rest[0], np.asarray(rest[1])
+        return kinetics, levels, other_stable_levels(kinetics, levels)
+
+    @property
     def firing_rate(self) -> Array:
         """The reactions that fire per time, which sets the cost of exact simulation."""
         rates = self._local.rates.sum(axis=-1)
@@ -200,7 +218,7 @@ class Noise(Result, Moments):
                 f"the corrections take at most {_MOST_CORRECTED} independent species, since their "
                 f"cost grows as the fourth power, and this network has {rank}"
             )
-        result = self._over_members(_corrected)(self)
+        result = self._over_members(lambda noise: _corrected(noise, _roots(noise)))(self)
         return result if self.status.ndim else result.checked()
 
     def sample(self, ts: ArrayLike | None = None, *, key: PRNGKeyArray, n: int = 1) -> Ensemble:
@@ -249,7 +267,21 @@ class Noise(Result, Moments):
         if self.fast:
             eps1, eps2 = self.separation
             notes.append(f"Fast: {listing(self.fast)} (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})")
-        return notes
+        return notes + self._state_note()
+
+    def _state_note(self) -> list[str]:
+        if self.ts is not None or is_linear(self._reduction.structure):
+            return []
+        if len(self._reduction.species) > _MOST_SEARCHED:
+            return ["This is the noise about one stable state: steady_states looks for others"]
+        kinetics, own, others = self._other_states()
+        if not len(others):
+            return []
+        where = describe_states(kinetics, np.vstack([own, others]))
+        return [
+            f"This is the noise about the first of {1 + len(others)} stable states, {where}. "
+            "For cells that switch between them, use stationary or master_equation"
+        ]
 
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars of the Fano factors, or the mean along time with a band of ± one sd."""
@@ -263,19 +295,32 @@ class Noise(Result, Moments):
 _peak = jax.jit(spectrum.peak)
 
 
+def _roots(noise: Noise) -> Roots | None:
+    assert noise._rest is not None
+    kinetics = noise._rest[0]
+    if is_linear(kinetics.structure):
+        return None
+    known = concrete(kinetics)
+    return find_roots(kinetics, thorough=False) if known is None else find_roots(known)
+
+
 @jax.jit
-def _corrected(noise: Noise) -> Corrected:
+def _corrected(noise: Noise, roots: Roots | None) -> Corrected:
     assert noise._rest is not None
     assert isinstance(noise._dynamics, Process)
-    (kinetics, levels), mean, variance = noise._rest, noise.mean, noise.variance
+    (kinetics, levels), mean, process = noise._rest, noise.mean, noise._dynamics
     coordinates = noise._reduction.slow.coordinates_at(levels)
-    to_mean, to_variance = next_order(kinetics, levels, coordinates, noise._dynamics, mean.names)
-    undefined = ~jnp.isfinite(mean.like(to_mean + to_variance).select(noise.species).array).all()
+    *added, spread = next_order(kinetics, levels, coordinates, process, mean.names)
+    added = jnp.stack(added)
+    undefined = ~jnp.isfinite(mean.like(added).select(noise.species).array).all()
     status = first_failure(noise.status, (undefined, Status.NOT_FINITE))
     # The LNA's result may have been converted from the model's units.
     scale = Units.of(kinetics, mean.names).molecules.array / noise.units.molecules.array
-    parts = mean, variance, mean.like(to_mean * scale), variance.like(to_variance * scale**2)
-    return Corrected(noise.units, status, *blank_unless_ok(parts, status))
+    scale = jnp.stack([scale, scale**2])
+    moments = mean.like(jnp.stack([mean.array, noise.variance.array]) / scale)
+    lna = Expansion(kinetics, levels, coordinates, process, spread, moments, added)
+    parts = *((moments.array + added) * scale), *estimated_errors(lna, roots)
+    return Corrected(noise.units, status, *blank_unless_ok(tuple(map(mean.like, parts)), status))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mesokin.errors import MesokinWarning, ModelError, listing
+from mesokin.errors import ModelError, listing
 from mesokin.formats.tables import headings
 from mesokin.formats.tables.cells import as_numbers
 from mesokin.formats.tables.individuals import label_names
@@ -99,7 +99,6 @@ def as_times(
         warnings.warn(
             f"times such as {cells.iloc[-1]} were read as seconds: pass the model's unit of time, "
             'as time_unit="s", "min" or "h"',
-            MesokinWarning,
             stacklevel=4,
         )
     # Dates, counted from 1970, are exact to a microsecond only.
