@@ -1,10 +1,11 @@
 """Rates that depend on time, inputs and events."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from helpers import KEY, assert_distributed, assert_moments, parse, poisson
+from helpers import KEY, assert_distributed, assert_moments, assert_within, parse, poisson
 
 import mesokin as mk
 
@@ -123,3 +124,36 @@ def test_events_that_go_wrong():
         mk.simulate(net, [2.0], key=KEY)
     with pytest.raises(mk.SolveError, match="what events assign"):
         mk.simulate(net.set(up=-1), [2.0], key=KEY)
+
+
+DIVIDING = """
+    0 -> P, 0.1;  species D;  when t >= 10 * (D + 1): P = P / 2, D = D + 1
+    A + B + M + R -> 0, 0;  A = 0.5;  M = 0.1;  R = 0.1;  volume = 10
+    when t >= 1: A = A / 2, M = M / 2, B = B + A / 2, R = R / 4
+    Twice -> 0, 0;  Twice = 0.1
+    when t >= 2: Twice = Twice / 2;  when t >= 2: Twice = Twice / 2
+"""
+
+
+@pytest.mark.parametrize("method", [mk.Exact(), pytest.param(mk.TauLeap(), marks=pytest.mark.slow)])
+def test_assignments_are_rounded_at_random_and_keep_their_means(method):
+    runs = mk.simulate(parse(DIVIDING).set(k1=0.01), [150.0], key=KEY, n=N, method=method).counts()
+    assert_moments(runs, "P", 1.0)  # at birth, m = (m + 1) / 2
+    a, b, m, r, twice = (np.round(runs[name][:, 0]) for name in ("A", "B", "M", "R", "Twice"))
+    assert (a + b == 5).all()
+    assert_distributed(twice, [0.75, 0.25])
+    # Assignments that share no species are independent.
+    assert_distributed(4 * (a - 2) + 2 * m + r, np.tile([0.75, 0.25], 4) / 4)
+
+
+@pytest.mark.slow
+def test_random_rounding_is_the_same_in_every_way_of_running():
+    net = parse(DIVIDING)
+    runs = mk.simulate(net, [5.0, 10.0, 30.0], key=KEY, n=N)
+    few = jax.jit(lambda net: mk.simulate(net, [30.0], key=KEY, n=8))(net)
+    np.testing.assert_array_equal(few.values.array[:, 0], runs.values.array[:8, 2])
+    for run in range(4):
+        path = mk.trajectory(net, t_max=30.0, key=KEY, run=run)
+        np.testing.assert_allclose(path.values.array[-1], runs.values.array[run, 2])
+    lost = mk.first_passage(net, "R <= 0", t_max=3.0, key=KEY, n=N)
+    assert_within(lost.probability, lost.stderr, 0.75)

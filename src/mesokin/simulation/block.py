@@ -279,8 +279,9 @@ def change_modes(
     """The lanes after those that are `due` have changed their mode, and a status."""
     # Lanes that are not due still go through the motions, at a time that ends any search at once.
     now = jnp.where(due, lanes.stop, horizon)
+    change = functools.partial(change_mode, horizon)
     counts, mode, score, ends, status = model.per_lane(
-        functools.partial(change_mode, horizon), lanes.counts, now, lanes.mode, lanes.score
+        change, lanes.counts, now, lanes.mode, lanes.score, lanes.stream
     )
     # Waiting times have no memory, so the pending reaction is dropped and drawn afresh.
     changed = lanes._replace(

@@ -13,10 +13,13 @@ from mesokin.network.agenda import queued
 from mesokin.network.expression import COMPARISONS, Call, Expr
 from mesokin.network.structure import Structure
 from mesokin.network.triggers import Triggers
+from mesokin.numerics import streams
 from mesokin.numerics.interval import Interval, enclose, next_jump
+from mesokin.numerics.streams import Stream
 from mesokin.results.status import Status, first_failure
 from mesokin.simulation.lanes import Lanes, Mode, overrides_at, select
 from mesokin.simulation.model import Counts, Model
+from mesokin.simulation.rounding import round_assigned
 from mesokin.simulation.score import Score
 
 
@@ -67,7 +70,13 @@ def propensity_bounds(
 
 
 def change_mode(
-    horizon: Array, model: Model, counts: Counts, t: Array, mode: Mode, score: Score | None
+    horizon: Array,
+    model: Model,
+    counts: Counts,
+    t: Array,
+    mode: Mode,
+    score: Score | None,
+    stream: Stream,
 ) -> tuple[Counts, Mode, Score | None, Bool[Array, ""], Int[Array, ""]]:
     """One lane's counts, mode and score after a stop at `t`; whether its run ends; a status.
 
@@ -80,7 +89,9 @@ def change_mode(
         ends = model.layout.halts & triggers.pending[-1] & ~triggers.pending[:-1].any()
         # The Langevin equation can leave a species below zero, which is not the event's fault.
         lowest = jnp.where(counts < 0, -jnp.inf, 0.0)
-        counts, triggers, score = _fire_first(model, counts, t, triggers, score)
+        # No step comes between the events of one instant, so their number tells their draws apart.
+        stream = streams.bits(stream) + mode.rounds.astype(stream.dtype)
+        counts, triggers, score = _fire_first(model, counts, t, triggers, score, stream)
         triggers = events.look(model, model.values(counts), t, triggers)
         status = first_failure(
             (~jnp.all((counts >= lowest) & (counts < 2.0**53)), Status.OVERFLOW),
@@ -113,7 +124,7 @@ def _sizes(model: Model) -> Float[Array, " species"]:
 
 
 def _fire_first(
-    model: Model, counts: Counts, t: Array, triggers: Triggers, score: Score | None
+    model: Model, counts: Counts, t: Array, triggers: Triggers, score: Score | None, stream: Stream
 ) -> tuple[Counts, Triggers, Score | None]:
     def fire(model: Model, assigned: Array) -> tuple[Array, Triggers]:
         current = triggers._replace(parameters=triggers.parameters.like(assigned))
@@ -129,8 +140,9 @@ def _fire_first(
         )(vector, triggers.parameters.array)
         score = score._replace(assigned=direct + carried @ score.assigned)
     untouched = jnp.isclose(molecules, counts, rtol=1e-14, atol=0)
-    molecules = jnp.where(model.layout.whole, jnp.floor(molecules + 0.5), molecules)
-    return jnp.where(untouched, counts, molecules), after, score
+    molecules = jnp.where(untouched, counts, molecules)
+    fired = triggers.pending & ~after.pending
+    return round_assigned(model.layout, molecules, fired, stream), after, score
 
 
 def _require_values_of_the_moment(structure: Structure) -> None:

@@ -1,19 +1,76 @@
-"""What rounding the initial values to whole molecules does to the conserved totals."""
+"""Rounding to whole molecules: at random for what events assign, to the nearest at the start."""
 
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import MesokinWarning
+from mesokin.network.event import Event
 from mesokin.network.network import Network
 from mesokin.network.reaction import format_side
 from mesokin.network.subsystem import subsystem
+from mesokin.numerics import streams
+from mesokin.numerics.streams import Stream
 from mesokin.numerics.tracing import concrete
-from mesokin.simulation.layout import layout_of
+from mesokin.simulation.layout import Layout, layout_of
 
 _TOLERATED = 0.02
+# A count that is this close to a whole number, for its size, differs by rounding error alone.
+_SAME_COUNT = 1e-14
+
+
+def round_assigned(
+    layout: Layout,
+    molecules: Float[Array, " species"],
+    fired: Bool[Array, " events"],
+    stream: Stream,
+) -> Float[Array, " species"]:
+    """Whole counts whose means are the `molecules` that the event which `fired` has left.
+
+    A count goes up with the probability of its fraction. The fractions of one of `shares` are laid
+    end to end, and a comb of unit spacing at a random offset picks those that go up, so that their
+    sum is rounded as a whole (systematic sampling).
+    """
+    counts = molecules
+    for event, chosen in zip(layout.structure.events, fired, strict=True):
+        if not (groups := shares(layout, event)):
+            continue
+        places = np.concatenate(groups)
+        group = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+        below, fraction = jnp.divmod(_snapped(molecules[places]), 1.0)
+        offsets = streams.uniform(streams.branch(stream, len(groups)))[group]
+        starts = offsets + jnp.matmul(np.tril(group[:, None] == group, -1), fraction)
+        rounded = below + jnp.floor(starts % 1 + fraction)
+        counts = counts.at[places].set(jnp.where(chosen, rounded, counts[places]))
+    return counts
+
+
+def shares(layout: Layout, event: Event) -> list[list[int]]:
+    """The counted species that an event assigns, grouped if their values read the same one.
+
+    `A = A / 2, B = B + A / 2` shares out the molecules of A, so the two are rounded together.
+    `M = M / 2, P = P / 2` are rounded independently.
+    """
+    structure = layout.structure
+    counted = {name for name, i in structure.index.items() if layout.whole[i]}
+    groups: list[tuple[set[str], list[int]]] = []
+    for target, value in event.assignments:
+        if target in counted:
+            read, places = structure.reads([value]) & counted, [structure.index[target]]
+            for group in [group for group in groups if group[0] & read]:
+                groups.remove(group)
+                read, places = read | group[0], group[1] + places
+            groups.append((read, places))
+    return [places for _, places in groups]
+
+
+def _snapped(molecules: Array) -> Array:
+    nearest = jnp.round(molecules)
+    same = jnp.isclose(molecules, nearest, rtol=_SAME_COUNT, atol=_SAME_COUNT)
+    return jnp.where(same, nearest, molecules)
 
 
 def warn_if_totals_round(net: Network) -> None:
