@@ -15,7 +15,7 @@ from mesokin.network.network import Network
 from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.tracing import concrete
 from mesokin.rare.guide import STAGES, Guide
-from mesokin.rare.paths import LANES, WORK_PER_STAGE, Batch, Experiment, run_batch
+from mesokin.rare.paths import WORK_PER_STAGE, Batch, Experiment, block_width, run_batch
 from mesokin.rare.tally import Tally, merge, t_quantile
 from mesokin.results.start import Start, start_moments
 from mesokin.results.status import Status
@@ -76,7 +76,8 @@ def _first_round(experiment: Experiment, stop: Stop) -> tuple[Int[Array, ""], In
         enough = jnp.where((stop.rtol > 0) & (stop.runs == 0), enough, jnp.inf)
         paths = jnp.minimum(0.85 * stop.budget, enough) / (runs * cost)
         # The largest replicas that the budget allows and that fill a block.
-        size = jnp.maximum(LANES // jnp.ceil(LANES / paths), _FEWEST_PATHS_IN_A_REPLICA)
+        width = block_width()
+        size = jnp.maximum(width // jnp.ceil(width / paths), _FEWEST_PATHS_IN_A_REPLICA)
         runs = FEWEST_REPLICAS
     runs = jnp.where(stop.runs > 0, jnp.minimum(runs, stop.runs), runs)
     return runs.astype(int), size.astype(int)
@@ -99,7 +100,7 @@ def _next_round(tally: Tally, stop: Stop, resampled: bool) -> Int[Array, ""]:
 
 def _batch(first: Any, i: Any, runs: Any, size: Any, stop: Stop, xp: Any = jnp) -> Batch:
     """Batch `i` of a round of `runs` that begins with batch number `first`."""
-    room = LANES // size
+    room = block_width() // size
     allowance = stop.budget / FEWEST_REPLICAS
     return Batch(first + i, xp.minimum(room, runs - i * room), size, allowance)
 
@@ -118,7 +119,7 @@ def _run_concrete(experiment: Experiment, stop: Stop, scored: bool) -> Tally:
 
     with ThreadPoolExecutor(available_workers()) as pool:
         while runs > 0:
-            count, done = -(-runs // (LANES // size)), 0
+            count, done = -(-runs // (block_width() // size)), 0
             # No one knows how many rounds there will be, so each has its own bar.
             with Progress(int(count), None, "sampling") as progress:
                 while done < count:
@@ -149,7 +150,7 @@ def _run_traced(experiment: Experiment, stop: Stop, scored: bool) -> Tally:
 
         def round_(state: tuple[Tally, Array, Array]) -> tuple[Tally, Array, Array]:
             total, first, runs = state
-            count = -(-runs // (LANES // size))
+            count = -(-runs // (block_width() // size))
             total, _ = lax.while_loop(
                 lambda s: (s[1] < count) & (s[0].status == Status.OK),
                 lambda s: (merge(s[0], one(first, s[1], runs)), s[1] + 1),

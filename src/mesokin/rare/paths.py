@@ -26,11 +26,14 @@ from mesokin.simulation.layout import Layout
 from mesokin.simulation.model import Model
 from mesokin.simulation.runs import Problem, prepare
 
-LANES = 256 if jax.default_backend() == "cpu" else 4096
 # Resampling a path, and waiting for the others, costs about as much as this many firings.
 WORK_PER_STAGE = 4
-_STEPS_BETWEEN_CHECKS = 4 if jax.default_backend() == "cpu" else 32
 _STEPS_BEFORE_AUDIT = 20_000
+
+
+def block_width() -> int:
+    """The lanes of a block. Asking for the backend starts it, which an import must not do."""
+    return 256 if jax.default_backend() == "cpu" else 4096
 
 
 class Experiment(eqx.Module):
@@ -76,14 +79,15 @@ class _Bank(NamedTuple):
 @functools.partial(jax.jit, static_argnums=2)
 def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally, Trail]:
     """The tally of a batch, and where its paths went."""
-    plan = Plan(experiment.layout, Exact(sparse=False), LANES, 1, (), scored=scored)
-    chunk = prepare(plan, experiment.problem, batch.number * LANES, jnp.array(LANES)).chunk
+    width = block_width()
+    plan = Plan(experiment.layout, Exact(sparse=False), width, 1, (), scored=scored)
+    chunk = prepare(plan, experiment.problem, batch.number * width, jnp.array(width)).chunk
     model, lanes = chunk.model, begin(plan, chunk).lanes
     guide = experiment.sampler if isinstance(experiment.sampler, Guide) else None
     knots = chunk.ts[-1] * (np.array([0.0, 1.0]) if guide is None else KNOTS)
-    replica = jnp.arange(LANES) // batch.size
+    replica = jnp.arange(width) // batch.size
     logs = jnp.where(replica < batch.runs, -jnp.log(batch.size), -jnp.inf)
-    lanes = _with_weight(lanes, Weight(logs, jnp.zeros(LANES, bool)))
+    lanes = _with_weight(lanes, Weight(logs, jnp.zeros(width, bool)))
 
     def stage(state: tuple[Lanes, _Bank], k: Array) -> tuple[tuple[Lanes, _Bank], Trail]:
         lanes, bank = state
@@ -100,7 +104,7 @@ def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally
         return (lanes, bank), trail
 
     gradient = jnp.zeros(len(scores.flat(model)) if scored else 0)
-    bank = _Bank(jnp.full(LANES, -jnp.inf), gradient, jnp.zeros((), int), chunk.status)
+    bank = _Bank(jnp.full(width, -jnp.inf), gradient, jnp.zeros((), int), chunk.status)
     (lanes, bank), trail = lax.scan(stage, (lanes, bank), jnp.arange(len(knots) - 1))
     runs, firings = replica_logsumexp(bank.logs, replica), lanes.firings.sum().astype(float)
     least = batch.runs * batch.size * (1 if guide is None else WORK_PER_STAGE * STAGES)
@@ -140,6 +144,7 @@ def _cross(
     start, end, t_max = knots[k], knots[k + 1], knots[-1]
     bias = Weighting(experiment.sampler, experiment.target, t_max, k, end - start)
     method, quiet = Exact(sparse=False), _is_quiet(plan.layout)
+    steps_between_checks = 4 if jax.default_backend() == "cpu" else 32
     alive, none = (
         lanes.memory.weight.log > -jnp.inf,
         jnp.full_like(lanes.reaction, plan.layout.none),
@@ -165,7 +170,7 @@ def _cross(
         return lanes._replace(stop=stop), status
 
     def advance(state: tuple[Lanes, Array]) -> tuple[Lanes, Array]:
-        lanes, served = method.run(model, state[0], end, _STEPS_BETWEEN_CHECKS, bias), Status.OK
+        lanes, served = method.run(model, state[0], end, steps_between_checks, bias), Status.OK
         if not quiet:
             lanes, served = lax.cond(due(lanes).any(), serve, lambda x: (x, jnp.int32(0)), lanes)
         return lanes, first_failure(
@@ -183,9 +188,11 @@ def _cross(
     mode = lanes.mode
     assert mode is not None
     if quiet:
-        mode = mode._replace(halted=jnp.zeros(LANES, bool), until=jnp.full(LANES, jnp.inf))
+        mode = mode._replace(
+            halted=jnp.zeros(plan.lanes, bool), until=jnp.full(plan.lanes, jnp.inf)
+        )
     stop = jnp.where(alive, jnp.minimum(end, mode.until), start)
-    lanes = lanes._replace(t=jnp.full(LANES, start), reaction=none, stop=stop, mode=mode)
+    lanes = lanes._replace(t=jnp.full(plan.lanes, start), reaction=none, stop=stop, mode=mode)
     lanes, status = lax.while_loop(going, advance, (lanes, status))
     invalid = jnp.isnan(lanes.t) | jnp.isnan(lanes.memory.weight.log)
     return scored_until_stop(lanes, alive), first_failure(

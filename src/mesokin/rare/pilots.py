@@ -8,7 +8,7 @@ import numpy as np
 
 from mesokin.errors import SolveError
 from mesokin.rare.guide import Guide
-from mesokin.rare.paths import LANES, Batch, Experiment, Trail, run_batch
+from mesokin.rare.paths import Batch, Experiment, Trail, block_width, run_batch
 from mesokin.rare.tally import Tally
 from mesokin.results.status import Status
 
@@ -58,7 +58,7 @@ class Pilots:
         if last is not None:
             share = _ROUND_SHARE * self.budget / len(self.experiment.target.clauses)
             paths = int(np.clip(share / (last.firings_per_path + 1), _FEWEST_PATHS, _MOST_PATHS))
-        count = -(-paths // LANES)
+        count = -(-paths // block_width())
         runs = 1 if spread else min(-(-_REPLICAS // count), paths // _TRIAL_PATHS)
         size = paths // (count * runs)
         problem = self.experiment.problem
