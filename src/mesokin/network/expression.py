@@ -45,6 +45,11 @@ _ELEMENTARY = (
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 _MANY = (1, math.inf)
+# Counts are whole, but their values in model units are rounded: at a volume of 10, one molecule and
+# two add up to more than 0.3. So values count as equal if they differ by this share of their terms,
+_SAME_VALUE = 1e-12
+# though never by more than this, so that large whole numbers stay apart.
+_MOST_SLACK = 1e-3
 
 # The least and the most arguments of each operator.
 ARITY: dict[str, tuple[int, float]] = {
@@ -100,6 +105,8 @@ def evaluate(expr: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) -> Any
         for value, condition in reversed(list(zip(expr.args[:-1:2], expr.args[1::2], strict=True))):
             result = xp.where(holds(condition, values, xp), evaluate(value, values, xp), result)
         return result
+    if expr.op in ("floor", "ceil", "mod") and not _reads_time(expr, values):
+        return _rounded(expr, values, xp)
     return apply(expr.op, [evaluate(arg, values, xp) for arg in expr.args], xp)
 
 
@@ -108,11 +115,69 @@ def holds(condition: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) -> A
     if not (isinstance(condition, Call) and is_condition(condition)):
         return evaluate(condition, values, xp) != 0
     if condition.op in COMPARISONS:
-        return COMPARISONS[condition.op](*(evaluate(arg, values, xp) for arg in condition.args))
+        return _compare(condition, values, xp)
     truths = [holds(arg, values, xp) for arg in condition.args]
     if condition.op == "not":
         return xp.logical_not(truths[0])
     return functools.reduce(getattr(xp, f"logical_{condition.op}"), truths)
+
+
+def _compare(comparison: Call, values: Mapping[str, Any], xp: ModuleType) -> Any:
+    """The truth of a comparison, in which rounding error decides nothing unless it reads the time.
+
+    The solvers stop at the very instants at which those on the time change.
+    """
+    op = comparison.op
+    if _reads_time(comparison, values):
+        return COMPARISONS[op](*(evaluate(arg, values, xp) for arg in comparison.args))
+    (left, right), size = _with_size(comparison.args, values, xp)
+    margin = slack(size, xp)
+    if op in ("==", "!="):
+        same = (left <= right + margin) & (left >= right - margin)
+        return same if op == "==" else xp.logical_not(same)
+    return COMPARISONS[op](left, right + margin if op in ("<=", ">") else right - margin)
+
+
+def slack(size: Any, xp: ModuleType = jnp) -> Any:
+    """How far apart rounding can put two equal values whose terms are as large as `size`."""
+    return xp.minimum(_SAME_VALUE * xp.abs(size), _MOST_SLACK)
+
+
+def _rounded(expr: Call, values: Mapping[str, Any], xp: ModuleType) -> Any:
+    """`floor`, `ceil` or `mod`, where a whole number but for rounding error counts as whole."""
+    args, size = _with_size(expr.args, values, xp)
+    if expr.op == "mod":
+        rest = args[0] - args[1] * xp.floor(args[0] / args[1] + slack(size / args[1], xp))
+        # Taking away a stray remainder, and not choosing zero, keeps the derivative.
+        stray = xp.where(xp.abs(rest) <= slack(size, xp), rest, 0.0)
+        return rest - (stray if xp is np else jax.lax.stop_gradient(stray))
+    margin = slack(size, xp)
+    return xp.floor(args[0] + margin) if expr.op == "floor" else xp.ceil(args[0] - margin)
+
+
+def _with_size(
+    exprs: tuple[Expr, ...], values: Mapping[str, Any], xp: ModuleType
+) -> tuple[list[Any], Any]:
+    """The values of `exprs`, and their largest term, whose rounding error outlasts cancellation."""
+    found, sizes = [], []
+    for expr in exprs:
+        if isinstance(expr, Call) and expr.op in ("+", "-", "neg", "abs"):
+            terms, size = _with_size(expr.args, values, xp)
+            found.append(apply(expr.op, terms, xp))
+        else:
+            found.append(size := evaluate(expr, values, xp))
+        sizes.append(xp.abs(size))
+    return found, functools.reduce(xp.maximum, sizes)
+
+
+def _reads_time(expr: Expr, values: Mapping[str, Any]) -> bool:
+    """Whether `expr` reads `t`, itself or through the definitions of a `Scope`."""
+    definitions, seen, pending = getattr(values, "definitions", {}), set(), list(names_in(expr))
+    while pending:
+        if (name := pending.pop()) not in seen:
+            seen.add(name)
+            pending += names_in(definitions.get(name, 0.0))
+    return "t" in seen
 
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.reaction import RateFunction
+from mesokin.numerics.comparisons import compared_arguments
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +26,16 @@ class Function:
         """The rate, given a scope that also holds the network's `modules`."""
         rate = eqx.combine(values.modules[self.index], self.static)(values)
         return jnp.asarray(rate, float).reshape(())
+
+    def compared(self, arrays: PyTree) -> list[set[str | int]]:
+        """For each comparison or rounding inside it, the names and the leaves of `arrays` in it."""
+
+        def rate(values: list[Array], arrays: PyTree) -> Array:
+            return eqx.combine(arrays, self.static)(dict(zip(self.reads, values, strict=True)))
+
+        traced = jax.make_jaxpr(rate)([1.0] * len(self.reads), arrays)
+        labels = [*self.reads, *range(len(jax.tree.leaves(arrays)))]
+        return [{labels[i] for i in group} for group in compared_arguments(traced.jaxpr)]
 
     def same_as(self, other: "Function") -> bool:
         """Whether both compute the same thing from the same arrays."""

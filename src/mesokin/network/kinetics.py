@@ -19,6 +19,7 @@ from mesokin.network.input import Input
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure, Unit, first_size, undiluted
+from mesokin.numerics.lattice import quotient
 
 # Above this many entries the stoichiometry is applied by index, not as a dense matrix.
 _DENSE_ENTRIES = 20_000
@@ -127,7 +128,7 @@ class Kinetics(eqx.Module):
         """Firings per time at these molecule counts."""
         tables, sizes = self.structure.tables, self.molecules_per_unit
         padded, padded_sizes = jnp.append(counts, 1.0), jnp.append(sizes, 1.0)
-        rates = self.volume * self._coefficients_at(counts / sizes, t, overrides)
+        rates = self.volume * self._coefficients_at(quotient(counts, sizes), t, overrides)
         for column, offset in zip(tables.factors.T, tables.offsets.T, strict=True):
             rates = rates * jnp.maximum(padded[column] - offset, 0.0) / padded_sizes[column]
         if tables.needed.any():

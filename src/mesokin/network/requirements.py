@@ -14,6 +14,7 @@ from mesokin.network.expression import names_in
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
 from mesokin.network.triggers import can_tie
+from mesokin.numerics.replicas import replica_key
 from mesokin.numerics.tracing import is_traced, require_float64
 
 
@@ -110,11 +111,11 @@ def as_count(n: object, name: str = "n") -> int:
 def as_key(key: object) -> PRNGKeyArray:
     """One JAX random key, of either the typed or the raw kind."""
     if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(jnp.asarray(key))
+        return replica_key(jax.random.wrap_key_data(jnp.asarray(key)))
     if (
         isinstance(key, jax.Array)
         and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
         and not key.ndim
     ):
-        return key
+        return replica_key(key)
     raise ModelError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}")

@@ -34,7 +34,7 @@ class Scope(Mapping[str, Any]):
         xp: ModuleType = jnp,
     ) -> None:
         self.modules = modules
-        self._sources, self._definitions, self._xp = sources, definitions, xp
+        self._sources, self.definitions, self._xp = sources, definitions, xp
         self._known: dict[str, Any] = {}
 
     def value(self, rate: Expr | Function) -> Any:
@@ -66,7 +66,7 @@ class Scope(Mapping[str, Any]):
         while pending:
             if (last := pending[-1]) in self._known:
                 pending.pop()
-            elif self._awaits(last) and (first := self._awaited(self._definitions[last])):
+            elif self._awaits(last) and (first := self._awaited(self.definitions[last])):
                 pending += first
             else:
                 self._known[last] = self._look_up(last)
@@ -74,7 +74,7 @@ class Scope(Mapping[str, Any]):
 
     def _awaits(self, name: str) -> bool:
         """Whether `name` has a definition that has yet to be evaluated."""
-        is_open = name in self._definitions and name not in self._known
+        is_open = name in self.definitions and name not in self._known
         return is_open and not any(name in source for source in self._sources)
 
     def _awaited(self, expr: Expr) -> list[str]:
@@ -84,12 +84,12 @@ class Scope(Mapping[str, Any]):
         for source in self._sources:
             if name in source:
                 return source[name]
-        if name in self._definitions:
-            return self.value(self._definitions[name])
+        if name in self.definitions:
+            return self.value(self.definitions[name])
         raise unknown_name(name, self)
 
     def __iter__(self) -> Iterator[str]:
-        return iter({name: None for part in (*self._sources, self._definitions) for name in part})
+        return iter({name: None for part in (*self._sources, self.definitions) for name in part})
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

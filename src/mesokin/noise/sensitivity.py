@@ -12,6 +12,7 @@ from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_count, as_key, require_network
+from mesokin.numerics.replicas import replica, sampled_in
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
 from mesokin.results.result import Result
@@ -32,6 +33,7 @@ class Sensitivity(Result):
         parameters: The sensitivity to each parameter.
         initial: The sensitivity to each initial value, and so to the conserved totals.
         stderr: The standard errors of `parameters`, if f is estimated by simulation.
+        value_stderr: That of `value`, likewise.
     """
 
     value: Array
@@ -39,6 +41,7 @@ class Sensitivity(Result):
     initial: Named
     stderr: Named | None
     status: Int[Array, ""]
+    value_stderr: Array | None = None
 
     def __getitem__(self, name: str) -> Array:
         return (self.initial if name in self.initial else self.parameters)[name]
@@ -65,9 +68,22 @@ class Sensitivity(Result):
         return self.parameters.select([self.parameters.names[i] for i in order])
 
     def _title(self) -> str:
-        return "d ln f / d ln k" + (
-            f" at f = {float(self.value):.6g}" if not self.value.ndim else ""
-        )
+        if self.value.ndim:
+            return "d ln f / d ln k"
+        stderr = 0.0 if self.value_stderr is None else float(self.value_stderr)
+        return f"d ln f / d ln k at f = {_with_error(float(self.value), stderr)}"
+
+    def _summary(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        table = self._table()
+        if self.stderr is None:
+            return table
+        values, errors = table["sensitivity"], table["stderr"]
+        if not self.value.ndim:
+            values, errors = values.to_frame(), errors.to_frame()
+        cells = np.vectorize(_with_error, otypes=[object])(values, errors)
+        return pd.DataFrame(cells, values.index, values.columns)
 
     def _table(self) -> "pd.DataFrame":
         ranked = self.largest()
@@ -102,43 +118,88 @@ def sensitivity(
     Args:
         f: Any statistic of the network. With `key` it is called as `f(net, key)`.
         net: The network.
-        key: For a statistic that is estimated by simulation.
+        key: For a statistic that is estimated by simulation. If `f` has a key of its own instead,
+            each replica exchanges that for another.
         replicas: How many independent estimates then give the result and its standard error.
     """
     require_network(net)
-    if key is None:
-        calls: list[tuple] = [()]
-    elif as_count(replicas, "replicas") < 2:
+    if as_count(replicas, "replicas") < 2:
         raise ModelError("a standard error needs at least 2 replicas")
-    else:
-        calls = [(part,) for part in jax.random.split(as_key(key), replicas)]
-
-    def scaled_gradient(*args: Any) -> tuple[Array, ...]:
-        def statistic(net: Network) -> tuple[Array, Array]:
-            value = f(net, *args)
-            if isinstance(value, Result | Named):
-                raise ModelError('f must return a number or an array, such as lna(net).fano["P"]')
-            if not is_traced(value):
-                raise ModelError("f must compute its value from the network that it is given")
-            value = jnp.asarray(value, float)
-            return value, value
-
-        gradient, value = jax.jacrev(statistic, has_aux=True)(net)
-        # Whatever the derivative at zero is, or if there is none, 1% of zero changes nothing.
-        pairs = ((net.parameters, gradient.parameters), (net.initial, gradient.initial))
-        return value, *(jnp.where(x.array == 0, 0.0, x.array * d.array) for x, d in pairs)
-
-    samples = jax.tree.map(lambda *xs: jnp.stack(xs), *(scaled_gradient(*args) for args in calls))
-    value = samples[0].mean(axis=0)
-    if not is_traced(value) and jnp.isnan(value).all():
-        f(net, *calls[0])  # outside the derivative, a failure raises and names its cause
-    parameters, initial = (x.mean(axis=0) / value[..., None] for x in samples[1:])
-    stderr = None
-    if key is not None:
+    keys = None if key is None else jax.random.split(as_key(key), replicas)
+    samples = _samples(f, net, keys, replicas)
+    values, *slopes = jax.tree.map(lambda *xs: jnp.stack(xs), *samples)
+    value = values.mean(axis=0)
+    parameters, initial = (x.mean(axis=0) / value[..., None] for x in slopes)
+    stderr = value_stderr = None
+    if len(samples) > 1:
         # The result is a ratio of two means, so each replica counts by its residual.
-        residuals = (samples[1] - parameters * samples[0][..., None]) / value[..., None]
-        stderr = net.parameters.like(residuals.std(axis=0, ddof=1) / np.sqrt(len(calls)))
+        residuals = (slopes[0] - parameters * values[..., None]) / value[..., None]
+        stderr, value_stderr = net.parameters.like(_stderr(residuals)), _stderr(values)
     undefined = jnp.all(~jnp.isfinite(value) | (value == 0))
     status = first_failure((undefined, Status.NO_LOGARITHM))
     named = (net.parameters.like(parameters), net.initial.like(initial))
-    return Sensitivity(value, *named, stderr, status).checked()
+    return Sensitivity(value, *named, stderr, status, value_stderr).checked()
+
+
+def _stderr(samples: Array) -> Array:
+    return samples.std(axis=0, ddof=1) / np.sqrt(len(samples))
+
+
+def _samples(
+    f: Callable[..., Array], net: Network, keys: PRNGKeyArray | None, replicas: int
+) -> list[tuple[Array, ...]]:
+    """f, and k df/dk by parameters and by initial values: once, or for each replica if it varies."""
+    samples = []
+    for number in range(replicas):
+        args = () if keys is None else (keys[number],)
+        with replica(number) as own:
+            value, pullback = jax.vjp(lambda net, args=args: _checked(f(net, *args)), net)
+            if not is_traced(value) and jnp.isnan(value).all():
+                f(net, *args)  # outside the derivative, a failure raises and names its cause
+        samples.append((value, *_scaled_gradient(net, value, pullback)))
+        if number > 1:
+            continue
+        sampled = sampled_in(pullback, value)
+        if not (sampled or own.used_key or args):
+            break
+        repeats = number == 1 and _same(*samples)
+        if sampled and (repeats if args else sampled != {number}):
+            raise ModelError(
+                "f simulates with a key that jit has fixed, so its replicas cannot give an error: "
+                "pass the key on, as in sensitivity(lambda net, key: ..., net, key=key)"
+            )
+        if repeats and not args:
+            return samples[:1]  # f has a key, but found an exact way
+    return samples
+
+
+def _checked(value: Any) -> Array:
+    if isinstance(value, Result | Named):
+        raise ModelError('f must return a number or an array, such as lna(net).fano["P"]')
+    if not is_traced(value):
+        raise ModelError("f must compute its value from the network that it is given")
+    return jnp.asarray(value, float)
+
+
+def _scaled_gradient(net: Network, value: Array, pullback: Callable) -> list[Array]:
+    (gradient,) = jax.vmap(pullback)(jnp.eye(value.size).reshape(value.size, *value.shape))
+    pairs = ((net.parameters, gradient.parameters), (net.initial, gradient.initial))
+    # Whatever the derivative at zero is, or if there is none, 1% of zero changes nothing.
+    scaled = (jnp.where(x.array == 0, 0.0, x.array * d.array) for x, d in pairs)
+    return [x.reshape(*value.shape, x.shape[-1]) for x in scaled]
+
+
+def _same(first: tuple[Array, ...], second: tuple[Array, ...]) -> bool:
+    """Whether two samples are known to agree to the last digit, and not for want of any slope."""
+    if is_traced(first, second) or not np.nan_to_num(first[1]).any():
+        return False
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
+
+
+def _with_error(value: float, stderr: float) -> str:
+    """`value ± stderr`, both to the second digit of the error."""
+    if not 0 < stderr < np.inf:
+        return f"{value:.6g}"
+    decimals = 1 - int(np.floor(np.log10(stderr)))
+    style = f".{max(decimals, 0)}f" if decimals < 7 else ".6g"
+    return " ± ".join(format(round(x, decimals), style) for x in (value, stderr))

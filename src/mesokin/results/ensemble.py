@@ -19,7 +19,7 @@ from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
 from mesokin.results.moments import Errors, Moments
 from mesokin.results.result import Result
-from mesokin.results.units import Units, scaled
+from mesokin.results.units import Units, scaled_paths
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -117,8 +117,9 @@ class Ensemble(Result, Moments):
             raise ModelError("expect takes a function of one run: for text, use probability")
         outputs = jax.vmap(function)(self._values)
         weights = jnp.ones(self.n) if self._log_weight is None else jnp.exp(self._log_weight[:, -1])
-        weights = weights / weights.sum() * jnp.where(self.ok, 1.0, jnp.nan)
-        return jax.tree.map(lambda x: jnp.tensordot(weights, jnp.asarray(x, float), 1), outputs)
+        # NaN weights would not do: XLA turns a product with a truth value into a choice of zero.
+        blank = jnp.where(self.ok, 0.0, jnp.nan)
+        return jax.tree.map(lambda x: jnp.tensordot(weights / weights.sum(), x + blank, 1), outputs)
 
     def spectrum(self) -> SampleSpectrum:
         """The mean periodogram, with a Hann window. Times must be evenly spaced and stationary.
@@ -143,7 +144,7 @@ class Ensemble(Result, Moments):
         return SampleSpectrum(omega, self._values.like(power), self._values.like(stderr))
 
     def _rescaled(self, factors: Named) -> Self:
-        values = scaled(self._values, factors)
+        values = scaled_paths(self._values, factors)
         return dataclasses.replace(self, _values=values, units=self.units.after(factors))
 
     def _title(self) -> str:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.network.named import Named
-from mesokin.numerics.lattice import whole_gaussian
+from mesokin.numerics.lattice import draw_counts
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import tables
 from mesokin.results.status import Status, raise_if_concrete
@@ -50,7 +50,7 @@ class Result(eqx.Module, _HasStatus):
     ) -> Float[Array, " species"]:
         """The molecule counts that one run starts from, given the molecules per unit of value."""
         mean, covariance, _ = self.as_start()
-        return whole_gaussian(key, mean.array * sizes, covariance * jnp.outer(sizes, sizes))
+        return draw_counts(key, mean.array * sizes, covariance * jnp.outer(sizes, sizes))
 
     @abc.abstractmethod
     def _title(self) -> str: ...

@@ -42,6 +42,7 @@ class Status(enum.IntEnum):
     LONG_PATHS = enum.auto()
     UNRELIABLE = enum.auto()
     NOT_CONVERGED = enum.auto()
+    BELOW_ZERO = enum.auto()
 
     @property
     def message(self) -> str:
@@ -102,6 +103,10 @@ _MESSAGES = {
     Status.BAD_PROPENSITY: (
         "a propensity became negative or not finite: a whole rate law must be non-negative at "
         "every state; write a net rate as two reactions"
+    ),
+    Status.BELOW_ZERO: (
+        "a species has too few molecules for the Langevin equation, which takes it below zero: "
+        "use TauLeap() or exact simulation"
     ),
     Status.OVERFLOW: (
         "a molecule count left the range from 0 to 2^53 in which counts are exact: "

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.errors import unknown_name
+from mesokin.network.expression import slack
 from mesokin.network.named import Named
 from mesokin.results import plots, tables
 from mesokin.results.moments import Errors, Moments
@@ -54,7 +55,7 @@ def tally(
     times = np.arange(weights.shape[1])
     bins = {
         name: jnp.zeros((len(times), len(cuts) + 1))
-        .at[times, jnp.searchsorted(cuts, values[name], side="right")]
+        .at[times, jnp.searchsorted(cuts - slack(cuts, np), values[name], side="right")]
         .add(weights)
         for name, cuts in edges.items()
     }

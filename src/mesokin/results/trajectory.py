@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from mesokin.network.named import ByName, Named
 from mesokin.results import plots, tables
 from mesokin.results.result import Result
-from mesokin.results.units import Convertible, Units, scaled
+from mesokin.results.units import Convertible, Units, scaled_paths
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +36,7 @@ class Trajectory(Result, Convertible, ByName):
         return self.values
 
     def _rescaled(self, factors: Named) -> Self:
-        values = scaled(self.values, factors)
+        values = scaled_paths(self.values, factors)
         return dataclasses.replace(self, values=values, units=self.units.after(factors))
 
     def _title(self) -> str:

@@ -11,6 +11,7 @@ from mesokin.errors import ModelError
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.numerics.lattice import snapped
 
 
 class Units(eqx.Module):
@@ -83,6 +84,11 @@ class Convertible:
 def scaled(values: Named, factors: Named, power: int = 1) -> Named:
     """`values` times the factors of the same names. Only the factors' axes may be batch axes."""
     return values.like(values.array * aligned(factors, values.names, values.array.ndim) ** power)
+
+
+def scaled_paths(values: Named, factors: Named) -> Named:
+    """`scaled`, for paths: those that come to whole molecules do so to the last digit."""
+    return values.like(snapped(scaled(values, factors).array))
 
 
 def aligned(factors: Named, names: Sequence[str], ndim: int) -> Float[Array, "*batch names"]:

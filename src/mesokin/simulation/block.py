@@ -76,6 +76,7 @@ class Outcome(NamedTuple):
     Attributes:
         log_weight: Zero. Under differentiation its derivative is the score.
         score: The score, and the derivative of the assigned parameters, if runs carried them.
+        strays: As in `Block`.
     """
 
     counts: Float[Array, "runs times recorded"]
@@ -84,6 +85,7 @@ class Outcome(NamedTuple):
     score: Any
     firings: Any
     status: Any
+    strays: Any = None
 
 
 class Block(NamedTuple):
@@ -95,6 +97,7 @@ class Block(NamedTuple):
         slot: The next output of that run.
         arrivals: The stops that each lane has reached since `steps` was last tuned.
         steps: How many steps to take before the next service.
+        strays: The method's `strays`, summed over the runs, with a last axis of output times.
     """
 
     lanes: Lanes
@@ -106,6 +109,7 @@ class Block(NamedTuple):
     arrivals: Int[Array, " lanes"]
     steps: Float[Array, ""]
     status: Int[Array, ""]
+    strays: Any
 
 
 def begin(plan: Plan, chunk: Chunk) -> Block:
@@ -115,7 +119,11 @@ def begin(plan: Plan, chunk: Chunk) -> Block:
     rows = plan.capacity * len(chunk.ts)
     records = jax.tree.map(lambda x: jnp.zeros((rows, x.shape[1])), _record(plan, model, lanes))
     firings = jnp.zeros(plan.capacity, int)
-    block = Block(lanes, model, run, slot, records, firings, slot, jnp.array(4.0), chunk.status)
+    strays = jax.tree.map(
+        lambda x: jnp.zeros((*x.shape[:-1], len(chunk.ts))), plan.method.strays(lanes)
+    )
+    steps = jnp.array(4.0)
+    block = Block(lanes, model, run, slot, records, firings, slot, steps, chunk.status, strays)
     # A weakly typed entry would turn strong in `advance`, which would then compile twice.
     return jax.tree.map(lambda x: lax.convert_element_type(x, x.dtype), block)
 
@@ -171,7 +179,8 @@ def outcome(plan: Plan, chunk: Chunk, block: Block) -> Outcome:
     whole = plan.layout.whole[np.array(plan.recorded, int)]
     status = first_failure(block.status, (jnp.any(whole & (counts >= 2.0**53)), Status.OVERFLOW))
     scored = (score[:, :, 0], score[:, :, 1:]) if plan.scored else None
-    return Outcome(counts, parameters, jnp.zeros(shape), scored, block.firings, status)
+    log_weight = jnp.zeros(shape)
+    return Outcome(counts, parameters, log_weight, scored, block.firings, status, block.strays)
 
 
 def serve(plan: Plan, chunk: Chunk, block: Block) -> Block:
@@ -199,6 +208,11 @@ def serve(plan: Plan, chunk: Chunk, block: Block) -> Block:
         block.records,
         _record(plan, model, lanes),
     )
+    strays = jax.tree.map(
+        lambda total, own: total.at[..., jnp.where(ready, block.slot, times)].add(own, mode="drop"),
+        block.strays,
+        plan.method.strays(lanes),
+    )
     slot = block.slot + ready
     stop = chunk.ts[jnp.minimum(slot, times - 1)]
     if lanes.mode is not None:
@@ -209,6 +223,7 @@ def serve(plan: Plan, chunk: Chunk, block: Block) -> Block:
         records=records,
         arrivals=block.arrivals + arrived,
         status=status,
+        strays=strays,
     )
 
 

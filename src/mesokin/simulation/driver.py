@@ -19,25 +19,28 @@ from mesokin.simulation.slices import SAME, stages_for, work_through
 
 def run_concrete(
     schedule: Schedule, kept: Kept, problem: Problem, progress: Progress
-) -> Paths | Tally:
-    """All chunks, with a progress bar and a clean Ctrl-C. A failure raises."""
+) -> tuple[Paths | Tally, Any]:
+    """All chunks and their strays, with a progress bar and a clean Ctrl-C. A failure raises."""
     stored = schedule.n if kept.streamed is None else 0
     values = _aligned_empty((stored, len(problem.ts), len(kept.names)))
     firings = np.empty(stored, np.int64)
 
-    def store(chunk: int, part: Any) -> Tally | None:
+    def store(chunk: int, found: tuple[Any, Any]) -> tuple[Tally | None, Any]:
+        part, strays = found
         if kept.streamed is not None:
-            return part
+            return part, strays
         first, size = schedule.span(chunk)
         values[first : first + size] = np.asarray(part.values)[:size]
         firings[first : first + size] = np.asarray(part.firings)[:size]
+        return None, strays
 
     run = _on_devices if jax.device_count() > 1 else _on_threads
     # Merging in the order of the chunks keeps the sums the same whichever finishes first.
-    total = None
-    for part in run(schedule, kept, problem, progress, store):
+    total = strays = None
+    for part, more in run(schedule, kept, problem, progress, store):
         total = part if total is None or part is None else _merge(total, part)
-    return total or Paths(jax.device_put(values), None, jax.device_put(firings))
+        strays = more if strays is None else jax.tree.map(np.add, strays, more)
+    return total or Paths(jax.device_put(values), None, jax.device_put(firings)), strays
 
 
 _merge = jax.jit(merge)

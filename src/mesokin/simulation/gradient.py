@@ -11,6 +11,7 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
+from mesokin.network.functions import Function
 from mesokin.network.switches import pull_switches
 from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.tracing import in_any_member
@@ -93,6 +94,14 @@ def _read_species(layout: Layout) -> np.ndarray:
     return np.array([name in layout.read for name in layout.structure.species])
 
 
+def _switching_times(model: Model, function: Function) -> set[str | int]:
+    """The names and the leaves of its own that a rate function compares with a clock."""
+    structure = model.structure
+    clocks = {name for name in function.reads if structure.reads([name]) & {*structure.clocks}}
+    groups = function.compared(model.modules[function.index]) if clocks else []
+    return set().union(*(group for group in groups if group & clocks))
+
+
 def undifferentiable(model: Model, runs: int) -> np.ndarray:
     """Which of the model's numbers move a jump in time or in whole molecules, as a flat mask."""
     structure = model.structure
@@ -103,6 +112,8 @@ def undifferentiable(model: Model, runs: int) -> np.ndarray:
         [p for pair in assignments if pair[0] in structure.index for p in pair]
     )
     names |= smooth.reads([switch.expr for switch in switches if switch.reads_clock])
+    timed = {function: _switching_times(model, function) for function in structure.functions}
+    names |= structure.reads([x for found in timed.values() for x in found if isinstance(x, str)])
     for _ in assignments:
         names |= structure.reads([value for target, value in assignments if target in names])
 
@@ -111,6 +122,9 @@ def undifferentiable(model: Model, runs: int) -> np.ndarray:
     for group in (marks.numbers.constants, marks.numbers.sizes):
         for name in names & group.keys():
             group[name][...] = True
+    for function, found in timed.items():
+        for i, leaf in enumerate(jax.tree.leaves(marks.modules[function.index])):
+            leaf[...] = i in found
     for name, course in marks.inputs.items():
         course.ts[...] = name in names or course.kind == "step"
         course.values[...] = name in names

@@ -13,6 +13,7 @@ from mesokin.errors import ModelError, unknown_name
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named, as_names
 from mesokin.network.structure import Structure
+from mesokin.numerics.lattice import quotient
 from mesokin.results.summary import Tally, tally
 from mesokin.simulation.block import Outcome, Plan
 from mesokin.simulation.runs import Runs
@@ -91,9 +92,8 @@ def condense(plan: Plan, kept: Kept, runs: Runs, outcome: Outcome) -> Paths | Ta
     recorded = [structure.species[i] for i in plan.recorded]
 
     def read(kinetics: Kinetics, counts: Array, parameters: Array, t: Array) -> Array:
-        species = Named(
-            recorded, counts / kinetics.molecules_per_unit[np.array(plan.recorded, int)]
-        )
+        sizes = kinetics.molecules_per_unit[np.array(plan.recorded, int)]
+        species = Named(recorded, quotient(counts, sizes))
         if tuple(recorded) == kept.names:
             return species.array
         scope = kinetics.scope(species, t, Named(structure.assigned, parameters))

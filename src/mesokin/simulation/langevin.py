@@ -9,8 +9,7 @@ import dataclasses
 import functools
 import math
 import numbers
-import warnings
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import diffrax
 import jax.numpy as jnp
@@ -18,32 +17,30 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mesokin.errors import MesokinWarning, ModelError, listing
-from mesokin.network.named import Named
+from mesokin.errors import ModelError
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.streams import Stream
-from mesokin.simulation import stepsize
+from mesokin.simulation import scarcity, stepsize
 from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies
 from mesokin.simulation.lanes import Lanes, select
 from mesokin.simulation.layout import Layout, layout_of
 from mesokin.simulation.method import Method
 from mesokin.simulation.model import Model
 from mesokin.simulation.modes import watch
+from mesokin.simulation.scarcity import Strays
 
 # Within this many typical firings of zero a step stops shrinking, or zero would never be reached.
 _FEW = 8.0
-# Negative values draw a warning once they move a species' mean by this share of it.
-_TOLERATED = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
 class Langevin(Method):
     """The chemical Langevin equation, for networks in which every species is abundant.
 
-    Values are not rounded, and `firings` is zero. Near zero the equation itself fails, and shows
-    it: a species can turn negative. It is reported as it is, so that conserved totals hold, and
-    propensities read it as zero. A warning tells when this moves a mean by more than 2%.
+    Values are not rounded, and `firings` is zero. Near zero the equation itself fails: a species
+    can turn negative. A brief dip is reported as it is, so that conserved totals hold, and
+    propensities read it as zero. More than that, in any species, is a `SolveError`.
 
     Args:
         epsilon: The relative change that a propensity may make in one step.
@@ -77,27 +74,23 @@ class Langevin(Method):
         channels = Channels.of(model, lanes.mode, horizon)
         return lax.fori_loop(0, steps, lambda _, lanes: _step(channels, self, lanes), lanes)
 
-    def fresh_memory(self, model: Model, lanes: Lanes) -> PerLane:
-        """The longest step to try, which falls when the clock moves a rate too far within one."""
-        return jnp.full_like(lanes.t, jnp.inf)
+    def fresh_memory(self, model: Model, lanes: Lanes) -> "_Memory":
+        return _Memory(jnp.full_like(lanes.t, jnp.inf), scarcity.fresh(model.structure, lanes.t))
 
     def service_cost(self, layout: Layout) -> float:
         return 1.0 if layout.has_modes else 0.25
 
-    def review(self, structure: Structure, values: Named) -> None:
-        def strays(x: np.ndarray) -> bool:
-            deficit = -np.minimum(x, 0).sum(axis=0)
-            return bool(np.any(deficit > _TOLERATED * np.abs(x.sum(axis=0))))
+    def strays(self, lanes: Lanes) -> Strays:
+        return lanes.memory.strays
 
-        paths = np.moveaxis(np.asarray(values.array), -1, 0)
-        kept = zip(values.names, paths, strict=True)
-        if names := [name for name, x in kept if name in structure.index and strays(x)]:
-            warnings.warn(
-                f"{listing(names)} fell below zero: the Langevin equation does not hold for so few "
-                "molecules, so use TauLeap() or exact simulation",
-                MesokinWarning,
-                stacklevel=4,
-            )
+    def review(self, structure: Structure, strays: Strays) -> Int[Array, ""]:
+        return scarcity.verdict(structure, strays)
+
+
+class _Memory(NamedTuple):
+    # The longest step to try, which falls when the clock moves a rate too far within one.
+    limit: PerLane
+    strays: Strays
 
 
 class _ContinuousLayout(Layout):
@@ -138,7 +131,8 @@ def _step(channels: Channels, method: Langevin, lanes: Lanes) -> Lanes:
     active, counts, t = lanes.t < lanes.stop, lanes.counts, lanes.t
     propensities, valid = channels.propensities(counts, t)
     shortest = stepsize.shortest_step(t)
-    longest = jnp.minimum(_longest_step(channels, method, counts, t, propensities), lanes.memory)
+    limit, strays = lanes.memory
+    longest = jnp.minimum(_longest_step(channels, method, counts, t, propensities), limit)
     tau = jnp.where(active, jnp.minimum(jnp.maximum(longest, shortest), lanes.stop - t), 0.0)
     fits = jnp.ones_like(active)
     if channels.structure.clocks and method.dt is None:
@@ -158,10 +152,13 @@ def _step(channels: Channels, method: Langevin, lanes: Lanes) -> Lanes:
         t=end,
         stream=streams.skip(lanes.stream, 2 * size),
     )
+    taken = jnp.where(fits, tau, 0.0)
+    strays = scarcity.after_step(channels, strays, lanes.counts, t, propensities, taken)
+    limit = jnp.where(active, stepsize.next_limit(limit, tau, fits), limit)
     lanes = select(active & fits, moved, lanes)
     lanes = lanes._replace(
         t=jnp.where(active & ~valid, jnp.nan, lanes.t),
-        memory=jnp.where(active, stepsize.next_limit(lanes.memory, tau, fits), lanes.memory),
+        memory=_Memory(limit, strays),
     )
     return watch(channels.model, lanes, active & fits & valid)
 

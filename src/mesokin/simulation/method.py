@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from jaxtyping import Array, Float, Int
 
-from mesokin.network.named import Named
 from mesokin.network.structure import Structure
+from mesokin.results.status import Status
 from mesokin.simulation.lanes import Lanes
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.model import Model
@@ -48,9 +48,13 @@ class Method(abc.ABC):
         """`Lanes.memory` after a change of mode."""
         return lanes.memory
 
-    def review(self, structure: Structure, values: Named) -> None:
-        """Warn if concrete paths, shaped (runs, times, names), show the method to be unsuited."""
+    def strays(self, lanes: Lanes) -> Any:
+        """Running totals of how far each lane has gone where the method does not hold, if any."""
         return None
+
+    def review(self, structure: Structure, strays: Any) -> Int[Array, ""] | Status:
+        """The status, given all runs' `strays` at each output. With concrete ones it raises."""
+        return Status.OK
 
     def service_cost(self, layout: Layout) -> float:
         """The time that serving the lanes takes, in steps."""

@@ -15,6 +15,7 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
+from mesokin.numerics.lattice import quotient
 from mesokin.simulation.layout import Layout
 
 Counts = Float[Array, "species *lanes"]
@@ -131,9 +132,11 @@ class Model(eqx.Module):
 class _Values(Mapping[str, Array]):
     def __init__(self, model: Model, counts: Counts) -> None:
         self._sizes, self._index, self._counts = model.numbers.sizes, model.structure.index, counts
+        # Expressions allow for rounding when they compare, but a rate function cannot.
+        self._divide = quotient if model.structure.functions else jnp.divide
 
     def __getitem__(self, name: str) -> Array:
-        return self._counts[self._index[name]] / self._sizes[name]
+        return self._divide(self._counts[self._index[name]], self._sizes[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._sizes

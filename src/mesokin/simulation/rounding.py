@@ -13,13 +13,12 @@ from mesokin.network.network import Network
 from mesokin.network.reaction import format_side
 from mesokin.network.subsystem import subsystem
 from mesokin.numerics import streams
+from mesokin.numerics.lattice import snapped
 from mesokin.numerics.streams import Stream
 from mesokin.numerics.tracing import concrete
 from mesokin.simulation.layout import Layout, layout_of
 
 _TOLERATED = 0.02
-# A count that is this close to a whole number, for its size, differs by rounding error alone.
-_SAME_COUNT = 1e-14
 
 
 def round_assigned(
@@ -40,7 +39,7 @@ def round_assigned(
             continue
         places = np.concatenate(groups)
         group = np.repeat(np.arange(len(groups)), list(map(len, groups)))
-        below, fraction = jnp.divmod(_snapped(molecules[places]), 1.0)
+        below, fraction = jnp.divmod(snapped(molecules[places]), 1.0)
         offsets = streams.uniform(streams.branch(stream, len(groups)))[group]
         starts = offsets + jnp.matmul(np.tril(group[:, None] == group, -1), fraction)
         rounded = below + jnp.floor(starts % 1 + fraction)
@@ -65,12 +64,6 @@ def shares(layout: Layout, event: Event) -> list[list[int]]:
                 read, places = read | group[0], group[1] + places
             groups.append((read, places))
     return [places for _, places in groups]
-
-
-def _snapped(molecules: Array) -> Array:
-    nearest = jnp.round(molecules)
-    same = jnp.isclose(molecules, nearest, rtol=_SAME_COUNT, atol=_SAME_COUNT)
-    return jnp.where(same, nearest, molecules)
 
 
 def warn_if_totals_round(net: Network) -> None:

@@ -10,6 +10,7 @@ from mesokin.errors import ModelError
 from mesokin.simulation.block import Plan
 from mesokin.simulation.keep import Kept, recorded_species
 from mesokin.simulation.layout import Layout
+from mesokin.simulation.memory import available_memory
 from mesokin.simulation.method import Method
 
 # Few widths keep recompilation rare. The widest is no power of two, since rows of counts that far
@@ -45,10 +46,16 @@ def platform() -> str:
 
 
 def available_workers() -> int:
-    """The devices if there are several or they are accelerators, otherwise the usable cores."""
+    """The devices if there are several or they are accelerators, otherwise the threads to use."""
     if jax.device_count() > 1 or platform() != "cpu":
         return jax.device_count()
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not (chosen := os.environ.get("MESOKIN_WORKERS")):
+        import joblib
+
+        return joblib.cpu_count()  # which heeds a container's quota, as well as the affinity
+    if not (chosen.isdecimal() and int(chosen) > 0):
+        raise ModelError(f"MESOKIN_WORKERS must be a number of threads, such as 4, not {chosen!r}")
+    return int(chosen)
 
 
 def schedule(
@@ -82,9 +89,7 @@ def schedule(
 
 def require_room(n: int, times: int, names: int, remedy: str) -> None:
     """Refuse an output that cannot fit in memory, before any work is done."""
-    import psutil
-
-    needed, free = 8.0 * n * times * names, psutil.virtual_memory().available
+    needed, free = 8.0 * n * times * names, available_memory()
     if needed > 0.8 * free:
         raise ModelError(
             f"{n:,} runs of {names} values at {times:,} times need {needed / 1e9:.3g} GB, "

@@ -18,10 +18,11 @@ from mesokin.network.requirements import (
     require_network,
     require_separate_directions,
 )
+from mesokin.numerics.replicas import mark_sampled
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.start import Start, as_arrays
-from mesokin.results.status import Status, blank_unless_ok
+from mesokin.results.status import blank_unless_ok
 from mesokin.results.summary import Summary, Tally
 from mesokin.results.units import Units
 from mesokin.simulation.driver import run_concrete
@@ -79,7 +80,7 @@ def pose(
     if n > _MOST_RUNS:
         raise ModelError(f"one key gives at most {_MOST_RUNS:,} runs: split it and call again")
     net, vary = checked_vary(net, vary, n)
-    return Problem(net, as_times(ts), as_key(key), as_arrays(start), vary)
+    return mark_sampled(Problem(net, as_times(ts), as_key(key), as_arrays(start), vary))
 
 
 def run_ensemble(
@@ -116,7 +117,8 @@ def run_ensemble(
         )
         with Progress(n, check) as progress:
             plan = schedule(layout, method, kept, n, times, available_workers())
-            part, status = run_concrete(plan, kept, problem, progress), jnp.int32(Status.OK)
+            part, strays = run_concrete(plan, kept, problem, progress)
+        status = jnp.int32(method.review(structure, strays))
         if start is None and not problem.vary:
             warn_if_totals_round(net)
 
@@ -126,8 +128,6 @@ def run_ensemble(
         edges = {name: jnp.array(cuts) for name, cuts in kept.streamed.histograms}
         return Summary(problem.ts, units, status, part, edges, n, method.title)
     values = Named(kept.names, part.values)
-    if not is_traced(values):
-        method.review(structure, values)
     return Ensemble(problem.ts, part.firings, units, status, values, part.log_weight, method.title)
 
 

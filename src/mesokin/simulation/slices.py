@@ -43,7 +43,8 @@ def _advance(plan: Plan, runs: Runs, block: Block, budget: Array) -> tuple[Block
 def _finish(plan: Plan, kept: Kept, runs: Runs, block: Block) -> tuple[Any, Array]:
     outcome = blocks.outcome(plan, runs.chunk, block)
     part = condense(plan, kept, runs, outcome)
-    return part._replace(log_weight=None) if isinstance(part, Paths) else part, outcome.status
+    part = part._replace(log_weight=None) if isinstance(part, Paths) else part
+    return (part, outcome.strays), outcome.status
 
 
 @functools.lru_cache(maxsize=64)
@@ -81,7 +82,7 @@ def work_through(
     span: tuple[Any, Any],
     report: Callable[[np.ndarray], None],
 ) -> Any:
-    """Drive one chunk, or one on each device, to its end."""
+    """Drive one chunk, or one on each device, to its end. Gives what is kept, and the strays."""
     begin, advance, finish = stages
     runs, block = begin(problem, *span)
     budget, going = 256.0, True

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from mesokin.results.status import first_failure
 from mesokin.results.summary import Tally, merge
 from mesokin.simulation.gradient import run_chunk
 from mesokin.simulation.keep import Kept, Paths, condense
@@ -22,23 +23,27 @@ def run_traced(
     """All chunks in turn, as one computation that transforms can see into."""
     plan = schedule.plan
 
-    def one(span: tuple[Array, Array]) -> tuple[Any, Array]:
+    def one(span: tuple[Array, Array]) -> tuple[Any, tuple[Array, Any]]:
         runs = prepare(plan, problem, *span)
         outcome = run_chunk(plan, runs.chunk, runs.molecules)
-        return condense(plan, kept, runs, outcome), outcome.status
+        return condense(plan, kept, runs, outcome), (outcome.status, outcome.strays)
+
+    def verdict(statuses: Array, strays: Any) -> Array:
+        strays = jax.tree.map(lambda x: x.sum(axis=0), strays)
+        return first_failure(statuses.max(), plan.method.review(plan.layout.structure, strays))
 
     firsts, sizes = map(jnp.array, zip(*map(schedule.span, range(schedule.chunks)), strict=True))
     if kept.streamed is None:
-        parts, statuses = lax.map(one, (firsts, sizes))
+        parts, reports = lax.map(one, (firsts, sizes))
         join = lambda x: x[:, : schedule.size].reshape(-1, *x.shape[2:])[: schedule.n]  # noqa: E731
-        return jax.tree.map(join, parts), statuses.max()
+        return jax.tree.map(join, parts), verdict(*reports)
 
     # Recomputing a chunk for its gradient keeps memory from growing with the number of runs.
     @jax.checkpoint
-    def add(total: Tally, span: tuple[Array, Array]) -> tuple[Tally, Array]:
-        part, status = one(span)
-        return merge(total, part), status
+    def add(total: Tally, span: tuple[Array, Array]) -> tuple[Tally, tuple[Array, Any]]:
+        part, report = one(span)
+        return merge(total, part), report
 
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, (firsts[0], sizes[0]))[0])
-    total, statuses = lax.scan(add, empty, (firsts, sizes))
-    return total, statuses.max()
+    total, reports = lax.scan(add, empty, (firsts, sizes))
+    return total, verdict(*reports)

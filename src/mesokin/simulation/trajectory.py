@@ -12,6 +12,7 @@ from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_count
+from mesokin.numerics.lattice import quotient
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.start import Start
 from mesokin.results.status import raise_if_concrete
@@ -59,7 +60,8 @@ def trajectory(
     ts, reactions, counts, parameters = map(np.concatenate, zip(*rows, strict=True))
     kinetics = runs.kinetics
     read = jax.vmap(functools.partial(kinetics.read, structure.outputs))
-    values = read(counts / kinetics.volume, ts, Named(structure.assigned, jnp.asarray(parameters)))
+    levels = quotient(counts, kinetics.volume)
+    values = read(levels, ts, Named(structure.assigned, jnp.asarray(parameters)))
     units = Units.of(kinetics, structure.outputs)
     named = Named(structure.outputs, values)
     return Trajectory(

@@ -16,6 +16,8 @@ from mesokin.network.structure import Unit
 
 AVOGADRO = 6.02214076e23
 _MOLECULES = {"mole": AVOGADRO, "avogadro": AVOGADRO, "item": 1.0, "dimensionless": 1.0}
+# Values of Avogadro's number that have been in use, from 6.02e23 to 6.023e23, agree to this.
+_SAME_AVOGADRO = 1e-3
 
 
 class Scale(NamedTuple):
@@ -92,7 +94,10 @@ def molecule_scale(
         )
         for name, each in species.items()
     }
-    return Scale(size * per_amount, per_level, units, multipliers, fault)
+    # The constant can also be in the size: in 1.66e-15 litres, one nanomolar is one molecule.
+    in_moles = math.isclose(math.remainder(math.log10(per_amount / AVOGADRO), 1), 0, abs_tol=1e-9)
+    volume = _as_meant(size * per_amount) if in_moles else size * per_amount
+    return Scale(volume, per_level, units, multipliers, fault)
 
 
 def divided(expr: Expr, divisor: float) -> Expr:
@@ -109,8 +114,8 @@ def _converts_units(
     value = quantities.at_start(factor)
     if not (quantities.is_constant(factor) and 0 < value * per_extent < math.inf):
         return False
-    # The tolerance allows for an Avogadro constant of another year. Grams convert by any factor.
-    return math.isnan(per_amount) or math.isclose(value * per_amount, per_extent, rel_tol=1e-3)
+    grams = math.isnan(per_amount)  # which convert by any factor
+    return grams or math.isclose(value * per_amount, per_extent, rel_tol=_SAME_AVOGADRO)
 
 
 def _substance_unit(model: Element, species: Element) -> str:
@@ -136,7 +141,20 @@ def _molecules(model: Element, name: str) -> float:
     if dimensions not in ({}, {"count": 1}):
         return math.nan
     with np.errstate(all="ignore"):
-        return float(math.prod(np.power(factor, power) for factor, power in factors))
+        molecules = float(math.prod(np.power(factor, power) for factor, power in factors))
+    in_moles = any(unit.isMole() or unit.isAvogadro() for unit in definition.getListOfUnits())
+    return _as_meant(molecules) if in_moles else molecules
+
+
+def _as_meant(molecules: float) -> float:
+    """A power of ten, if that is what a number of moles comes to with another year's constant.
+
+    SimBiology, for one, writes a molecule as 1.66053872801495e-24 mole.
+    """
+    if not 0 < molecules < math.inf:
+        return molecules
+    power = float(f"1e{round(math.log10(molecules))}")
+    return power if math.isclose(molecules, power, rel_tol=_SAME_AVOGADRO) else molecules
 
 
 def _unit_fault(
