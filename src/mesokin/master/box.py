@@ -31,6 +31,11 @@ class Box(NamedTuple):
         ends = np.stack([counts.min(axis=0), counts.max(axis=0)])
         return cls(ends[0], ends[1], 6 * np.sqrt(ends) + 8)
 
+    def with_axes(self, count: int) -> "Box":
+        """With further axes, on which all starts at 0."""
+        more = Box.around(np.zeros((1, count)))
+        return Box(*(np.concatenate(pair, axis=-1) for pair in zip(self, more, strict=True)))
+
     def including(self, counts: Vector) -> "Box":
         """The box with margins that reach at least this far."""
         needed = np.stack([self.low - counts, counts - self.high])
@@ -51,7 +56,9 @@ class Box(NamedTuple):
             return self
         # A tail falls at least exponentially, so the margin needed goes with the log of the loss.
         wanted = np.log(max(allowed, 1e-300) / 100) / np.log(np.clip(leaks, 1e-300, 0.5))
-        return self._replace(margins=self.margins * np.where(leaking, wanted.clip(1.25, 2), 1))
+        wider = self._replace(margins=self.margins * np.where(leaking, wanted.clip(1.25, 2), 1))
+        # An event or a burst can land far beyond the rim.
+        return wider.including(rim[np.argmax(lost)])
 
 
 def mean_path(

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 from mesokin.errors import TooLargeError
 from mesokin.master.states import ALTERNATIVES
 from mesokin.network.expression import COMPARISONS, Call, Expr, call, walk
+from mesokin.network.functions import Function
 from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.named import Named
 from mesokin.network.structure import Structure
 from mesokin.numerics.interval import hides_detail, next_jump
 
@@ -26,18 +30,13 @@ def is_stepwise(kinetics: Kinetics) -> bool:
     return all(name in inputs and inputs[name].kind == "step" for name in kinetics.structure.clocks)
 
 
-@functools.lru_cache(maxsize=128)
-def _switches(structure: Structure) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    """What the clock alone can make jump inside the rates, and the smooth value behind each."""
-    rates = [structure.rates[j] for j in structure.varying]
-    read = structure.reads(rates)
-    exprs = [*rates, *(expr for name, expr in structure.running.items() if name in read)]
+def switches_in(structure: Structure, laws: Iterable[Expr | Function]) -> dict[Expr, Expr]:
+    """What can jump inside the `laws`, and the smooth value behind each."""
+    read = structure.reads(laws := list(laws))
+    exprs = [*laws, *(expr for name, expr in structure.running.items() if name in read)]
     found: dict[Expr, Expr] = {}
     for part in (part for expr in exprs if not callable(expr) for part in walk(expr)):
         if not isinstance(part, Call):
-            continue
-        names = structure.reads([part])
-        if names.isdisjoint(structure.clocks) or not names.isdisjoint(structure.species):
             continue
         if part.op in COMPARISONS:
             found[part] = call("-", *part.args)
@@ -46,7 +45,19 @@ def _switches(structure: Structure) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]
         elif part.op == "mod":
             found[call("floor", call("/", *part.args))] = call("/", *part.args)
     # Inner switches first: where one makes an outer one jump, it is the cause.
-    return tuple(found)[::-1], tuple(found.values())[::-1]
+    return dict(reversed(found.items()))
+
+
+@functools.lru_cache(maxsize=128)
+def _switches(structure: Structure) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+    """The switches in the rates that the clock alone can flip, and their causes."""
+    found, state = {}, {*structure.species, *structure.assigned}
+    rates = [structure.rates[j] for j in structure.varying]
+    for switch, cause in switches_in(structure, rates).items():
+        names = structure.reads([switch])
+        if not names.isdisjoint(structure.clocks) and names.isdisjoint(state):
+            found[switch] = cause
+    return tuple(found), tuple(found.values())
 
 
 def _values(exprs: tuple[Expr, ...], kinetics: Kinetics, t: Array) -> Float[Array, " exprs"]:
@@ -78,52 +89,87 @@ def switch_times(kinetics: Kinetics, end: Array, count: int) -> Float[Array, " c
     return jax.vmap(with_derivative)(lax.scan(find, jnp.zeros(()), length=count)[1])
 
 
+class Stops(NamedTuple):
+    """All stops in order from 0, and the epoch from each one on.
+
+    Attributes:
+        outputs: Where the output times stand among them.
+        unseen: Whether a switch may be missing.
+    """
+
+    times: Float[Array, " stops"]
+    epochs: Int[Array, " stops"]
+    outputs: Int[Array, " times"]
+    unseen: Bool[Array, ""]
+
+
 def stops(
-    kinetics: Kinetics, ts: Float[Array, " times"], mesh: Float[Array, " mesh"], switches: int
-) -> tuple[Float[Array, " stops"], Int[Array, " times"], Bool[Array, ""]]:
-    """All stops in order from 0, where the outputs stand, and whether a switch may be missing."""
+    kinetics: Kinetics,
+    ts: Float[Array, " times"],
+    mesh: Float[Array, " mesh"],
+    switches: int,
+    changes: Float[Array, " changes"],
+) -> Stops:
+    """Where a solution must stop, if a new epoch starts at each of the `changes`."""
     end, clocks = lax.stop_gradient(ts[-1]), kinetics.structure.clocks
     jumps = switch_times(kinetics, end, switches)
     knots = [course.ts for name, course in kinetics.inputs.items() if name in clocks]
-    extra = jnp.concatenate([jnp.zeros(1), *knots, jumps, mesh])
+    extra = jnp.concatenate([jnp.zeros(1), changes, *knots, jumps, mesh])
     extra = jnp.where(extra < 0, 0.0, jnp.where(extra > end, end, extra))
     # A stable sort puts a knot before an output at the same time, which its derivative needs.
     times = jnp.concatenate([extra, ts])
     order = jnp.argsort(lax.stop_gradient(times), stable=True)
-    return times[order], jnp.argsort(order)[len(extra) :], jnp.any(jumps[-1:] < end)
+    opens = jnp.pad(changes <= end, (1, len(times) - len(changes) - 1))
+    outputs = jnp.argsort(order)[len(extra) :]
+    return Stops(times[order], jnp.cumsum(opens[order]), outputs, jnp.any(jumps[-1:] < end))
 
 
 def too_coarse(
-    kinetics: Kinetics, counts: Float[Array, " species"], start: Array, end: Array
+    kinetics: Kinetics,
+    counts: Float[Array, " species"],
+    variants: Named | None,
+    start: Array,
+    end: Array,
 ) -> Bool[Array, ""]:
-    """Whether a rate may have a brief pulse between two stops that a few samples would miss."""
+    """Whether a rate may have a brief pulse between two stops that a few samples would miss.
+
+    The rows of `variants` are the values that events can give to what the rates read.
+    """
     if "t" not in kinetics.structure.clocks:
         return jnp.array(False)
-    kinetics, counts, start, end = lax.stop_gradient((kinetics, counts, start, end))
+    kinetics, counts, variants = lax.stop_gradient((kinetics, counts, variants))
+    start, end = lax.stop_gradient((start, end))
     structure, values = kinetics.structure, counts / kinetics.molecules_per_unit
     timed = [rate for rate in structure.rates if "t" in structure.reads([rate])]
 
-    def laws(t: Array) -> Array:
+    def laws(assigned: Named | dict, t: Array) -> Array:
         pieces = {name: u.piece_at((start + end) / 2)(t) for name, u in kinetics.inputs.items()}
-        return stack_values(timed, kinetics.scope(values, t, pieces))
+        return stack_values(timed, kinetics.scope(values, t, {**pieces, **assigned}))
 
-    return hides_detail(laws, start + (end - start) * _SAMPLES) & (end - start > 1e-6 * end)
+    def hides(assigned: Named | dict) -> Array:
+        return hides_detail(functools.partial(laws, assigned), start + (end - start) * _SAMPLES)
+
+    hidden = hides({}) if variants is None else jax.vmap(hides)(variants).any()
+    return hidden & (end - start > 1e-6 * end)
 
 
 def choose_stops(
-    kinetics: Kinetics, counts: Float[np.ndarray, " species"], ts: Float[np.ndarray, " times"]
+    kinetics: Kinetics,
+    counts: Float[np.ndarray, " species"],
+    ts: Float[np.ndarray, " times"],
+    variants: Named | None = None,
 ) -> tuple[Float[np.ndarray, " mesh"], int]:
     """The mesh and the room for switches that these values need."""
     if is_stepwise(kinetics):
         return np.zeros(0), 0
     switches = 4
-    while (found := _stops(kinetics, ts, np.zeros(0), switches))[2]:
+    while (found := _stops(kinetics, ts, np.zeros(0), switches, np.zeros(0))).unseen:
         switches = _within_limit(4 * switches)
-    times, mesh = np.unique(found[0]), []
+    times, mesh = np.unique(found.times), []
     pending = list(itertools.pairwise(times))
     while pending:
         start, end = pending.pop()
-        if _too_coarse(kinetics, counts, start, end):
+        if _too_coarse(kinetics, counts, variants, start, end):
             mesh.append((start + end) / 2)
             pending += [(start, mesh[-1]), (mesh[-1], end)]
             _within_limit(len(mesh))

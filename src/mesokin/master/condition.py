@@ -35,11 +35,16 @@ def as_condition(structure: Structure, text: Expr) -> Expr:
     return condition
 
 
-def scope_at(kinetics: Kinetics, counts: Float[Any, "*states species"], xp: ModuleType) -> Scope:
+def scope_at(
+    kinetics: Kinetics,
+    counts: Float[Any, "*states species"],
+    xp: ModuleType,
+    assigned: Named | None = None,
+) -> Scope:
     """All names at these molecule counts. With NumPy, `kinetics` must be on the host."""
     structure = kinetics.structure
     species = Named(structure.species, counts / kinetics.molecules_per_unit)
-    sources = (species, {"volume": kinetics.volume}, kinetics.constants)
+    sources = (assigned or {}, species, {"volume": kinetics.volume}, kinetics.constants)
     return Scope(sources, structure.running, xp=xp)
 
 
@@ -48,8 +53,9 @@ def satisfied(
     kinetics: Kinetics,
     counts: Float[Any, "*states species"],
     xp: ModuleType = jnp,
+    assigned: Named | None = None,
 ) -> Bool[Array, "*states"]:
     """Where the condition holds. None holds nowhere."""
     if condition is None:
         return xp.zeros(counts.shape[:-1], bool)
-    return holds(condition, scope_at(kinetics, counts, xp), xp)
+    return holds(condition, scope_at(kinetics, counts, xp, assigned), xp)

@@ -12,9 +12,9 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.master.condition import as_condition
+from mesokin.master.events.rules import rules_of
 from mesokin.master.generator import Chain, arrivals, inflow
 from mesokin.master.initial import without_derivative
-from mesokin.master.moves import moves_of
 from mesokin.master.projection import Goal, Projection, Task, project, solve
 from mesokin.master.result import Distribution
 from mesokin.master.states import States
@@ -82,7 +82,7 @@ def master_equation(
 
 def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary: bool) -> Sequence:
     if keep is None:
-        names = lasting(structure) if stationary else structure.species
+        names = lasting(structure) if stationary else structure.outputs
         if not names:
             raise ModelError("every species only accumulates, so none is stationary: pass ts")
         return names
@@ -105,14 +105,10 @@ def pose(
         require_autonomous(structure)
         if until is not None:
             raise ModelError("a first passage is a time course: pass ts with until")
-    if structure.events:
-        raise ModelError(
-            f"the master equation does not take events such as `{structure.events[0]}`: "
-            "write a change of rate as an Input or with piecewise, or use simulate"
-        )
-    moves = moves_of(structure, [*watched, *structure.reads([] if until is None else [until])])
+    watched = [*watched, *structure.reads([] if until is None else [until])]
+    moves, rules = rules_of(structure, watched, until)
     times = None if ts is None else as_times(ts)
-    return Task(_kinetics(net), times, as_arrays(start), moves, until)
+    return Task(_kinetics(net), times, as_arrays(start), moves, until, rules)
 
 
 _kinetics = jax.jit(Network.kinetics)
@@ -148,7 +144,8 @@ def _require_match(task: Task, states: States) -> None:
         "a stationary solve" if states.stationary else "a time course": (
             states.stationary != (task.ts is None)
         ),
-        "another keep": not np.array_equal(states.moves.known, task.moves.known),
+        "another keep": not np.array_equal(states.moves.known, task.moves.known)
+        or (states.until == task.until and states.rules != task.rules),
     }
     if found := [what for what, differs in differences.items() if differs]:
         raise ModelError(f"these states were chosen for {listing(found[:2])}: choose them again")
@@ -161,6 +158,7 @@ def describe(task: Task, found: Projection) -> Distribution:
     left_out = {
         name for name, known in zip(structure.species, task.moves.known, strict=True) if not known
     }
+    left_out |= {*structure.assigned} - {*(chain.assigned or ())}
     names = [name for name in structure.outputs if left_out.isdisjoint(structure.reads([name]))]
     reason = "was left out: it is not needed for keep, or it only accumulates and ts is not given"
     absent = tuple((name, reason) for name in structure.outputs if name not in names)
@@ -177,6 +175,7 @@ def describe(task: Task, found: Projection) -> Distribution:
         _mean=Named(names, mean, absent),
         _variance=Named(names, variance, absent),
         _counts=chain.counts,
+        _assigned=chain.assigned,
         _passed=passed,
         _passing=passing,
         _kinetics=kinetics,
@@ -189,16 +188,17 @@ def _statistics(
 ) -> tuple[Array, ...]:
     """The means, the variances, the probability of having passed and its rate, at one time."""
     kinetics, graph = chain.kinetics, chain.graph
-    values = jax.vmap(lambda counts: kinetics.read(names, counts / kinetics.volume, t))(
-        chain.counts
-    )
+    levels = chain.counts / kinetics.volume
+    values = jax.vmap(lambda x, own: kinetics.read(names, x, t, own))(levels, chain.assigned)
     # A formula may be undefined at a state that is never visited.
     values = jnp.where((p == 0)[:, None] & ~jnp.isfinite(values), 0.0, values)
     mean = p @ values
     variance = p @ (values - mean) ** 2
     if until is None:
         return mean, variance, jnp.zeros(()), jnp.zeros(())
-    arriving = inflow(graph, arrivals(graph, chain.rates(t).values), p)
+    arriving = inflow(graph.sources, arrivals(graph.sources, chain.rates(t).values), p)
+    if chain.timeline and chain.timeline.sudden:
+        arriving = chain.timeline.sudden(arriving)
     factor = threshold_factor(kinetics, until)
     return tuple(x * factor for x in (mean, variance, p @ chain.passed, arriving @ chain.passed))
 

@@ -5,13 +5,15 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.master.condition import satisfied
 from mesokin.master.moves import Moves
 from mesokin.master.states import Graph
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
 
 # A negative propensity this small against the state's others is rounding error.
 _ROUNDING = 1e-12
@@ -24,6 +26,71 @@ class Rates(NamedTuple):
     invalid: Bool[Array, " states"]
 
 
+class Relay(eqx.Module):
+    """Takes probability from the states in which events are due to where their cascades end.
+
+    Attributes:
+        places: Those states, padded with places beyond the last.
+        targets: Where one step can lead from each, with its `chances`.
+        sink: The state for what is still unsettled after `depth` steps.
+        member: Which of all states are among the `places`.
+    """
+
+    places: Int[Array, "*epochs unsettled"]
+    targets: Int[Array, "*epochs outcomes unsettled"]
+    chances: Float[Array, "*epochs outcomes unsettled"]
+    sink: Int[Array, "*epochs"]
+    member: Bool[Array, " states"]
+    depth: int = eqx.field(static=True)
+
+    def at(self, epoch: ArrayLike, first: ArrayLike = 0, width: int | None = None) -> "Relay":
+        """That of one epoch, on so many states from the `first`."""
+        member = lax.dynamic_slice_in_dim(self.member, first, width or len(self.member))
+        places, targets, sink = (x[epoch] - first for x in (self.places, self.targets, self.sink))
+        targets = jnp.clip(targets, 0, len(member) - 1)
+        return Relay(places, targets, self.chances[epoch], sink, member, self.depth)
+
+    def __call__(self, p: Float[Array, " states"]) -> Float[Array, " states"]:
+        def waiting(p: Array) -> Array:
+            return p.at[self.places].get(mode="fill", fill_value=0.0)
+
+        def step(_: Array, p: Array) -> Array:
+            moved = self.chances * waiting(p)[..., None, :]
+            return jnp.where(self.member, 0.0, p).at[self.targets].add(moved)
+
+        p = lax.fori_loop(0, self.depth, step, p, unroll=self.depth <= 2)
+        return jnp.where(self.member, 0.0, p).at[self.sink].add(waiting(p).sum(axis=-1))
+
+
+class Timeline(eqx.Module):
+    """What events do to the probabilities. See `events.plan.Plan` for the fields that it shares.
+
+    Attributes:
+        starts: When each epoch starts, and when the last one ends.
+        epochs: The epoch of each state.
+        broken: The states that stand for an impossible count.
+    """
+
+    starts: Float[Array, " epochs+1"]
+    epochs: Int[Array, " states"]
+    onward: Int[Array, " states"]
+    firsts: Int[Array, " epochs"]
+    broken: Bool[Array, " states"]
+    opening: Relay
+    sudden: Relay | None
+    width: int = eqx.field(static=True)
+
+
+class Flow(NamedTuple):
+    """The rates among the states from `first` on that can hold moving probability."""
+
+    first: Int[Array, ""] | None
+    leaving: Float[Array, " states"]
+    arriving: Float[Array, "moves states"]
+    sources: Int[Array, "moves states"]
+    relay: Relay | None
+
+
 class Chain(eqx.Module):
     """A network on a set of states.
 
@@ -31,6 +98,7 @@ class Chain(eqx.Module):
         counts: The molecules of all species, those outside the state at their starting values.
         initial: The probability of each state at t = 0.
         passed: The states at which the stopping condition holds.
+        assigned: The values in each state of what events assign, other than molecule counts.
     """
 
     kinetics: Kinetics
@@ -39,6 +107,8 @@ class Chain(eqx.Module):
     initial: Float[Array, " states"]
     passed: Bool[Array, " states"]
     moves: Moves = eqx.field(static=True)
+    assigned: Named | None = None
+    timeline: Timeline | None = None
 
     @classmethod
     def of(
@@ -59,11 +129,51 @@ class Chain(eqx.Module):
         """The states beyond the truncation."""
         return ~self.graph.inner & ~self.passed
 
+    @property
+    def changes(self) -> Float[Array, " epochs"]:
+        """The times at which an epoch ends."""
+        return jnp.zeros(0) if self.timeline is None else self.timeline.starts[1:]
+
+    def variants(self, places: Int[Array, " variants"] | None) -> Named | None:
+        """What events have assigned in some of the states."""
+        if places is None or self.assigned is None:
+            return None
+        return self.assigned.like(self.assigned.array[places])
+
+    def during(self, epoch: ArrayLike) -> Bool[Array, " states"]:
+        """The inner states of an epoch."""
+        inner = self.graph.inner
+        return inner if self.timeline is None else inner & (self.timeline.epochs == epoch)
+
+    def flow(self, rates: Float[Array, "moves states"], epoch: ArrayLike) -> Flow:
+        """These rates, on the states of one epoch."""
+        if (timeline := self.timeline) is None:
+            sources = self.graph.sources
+            return Flow(None, rates.sum(axis=0), arrivals(sources, rates), sources, None)
+        width = timeline.width
+        first = jnp.minimum(timeline.firsts[epoch], len(self.passed) - width)
+        rates, sources = (
+            lax.dynamic_slice_in_dim(x, first, width, axis=1)
+            for x in (rates * self.during(epoch), self.graph.sources)
+        )
+        near = (sources >= first) & (sources < first + width)
+        sources = jnp.where(near, sources - first, 0)
+        relay = timeline.sudden and timeline.sudden.at(epoch, first, width)
+        return Flow(first, rates.sum(axis=0), arrivals(sources, rates) * near, sources, relay)
+
+    def across(self, p: Float[Array, " states"], old: Array, new: Array) -> Float[Array, " states"]:
+        """`p` once the clock has gone from the `old` epoch to the `new`, which may be the same."""
+        if (timeline := self.timeline) is None:
+            return p
+        moving = self.during(old) & (new > old)
+        p = jnp.where(moving, 0.0, p).at[timeline.onward].add(jnp.where(moving, p, 0.0))
+        return timeline.opening.at(new)(p)
+
     def rates(self, t: ArrayLike = 0.0) -> Rates:
         """The propensities at time `t`, with 0 in place of an invalid one."""
         graph = self.graph
-        every = jax.vmap(self.kinetics.propensities, (0, None), 1)(self.counts, t)
-        possible = graph.real[graph.targets] & ~self.passed
+        every = jax.vmap(self.kinetics.propensities, (0, None, 0), 1)(self.counts, t, self.assigned)
+        possible = graph.real[graph.targets] & graph.inner & ~self.passed
         values = jnp.where(possible, every[self.moves.reactions], 0.0)
         usable = (values >= 0) & (values < jnp.inf)
         kept = jnp.where(usable, values, 0.0)
@@ -71,16 +181,20 @@ class Chain(eqx.Module):
         return Rates(kept, jnp.any(~usable & ~rounding, axis=0))
 
 
-def arrivals(graph: Graph, values: Float[Array, "moves states"]) -> Float[Array, "moves states"]:
+def arrivals(
+    sources: Int[Array, "moves states"], values: Float[Array, "moves states"]
+) -> Float[Array, "moves states"]:
     """Values that stand at the state that a move leaves, put at the state that it reaches."""
-    return jnp.take_along_axis(values, graph.sources, axis=1, mode="promise_in_bounds")
+    return jnp.take_along_axis(values, sources, axis=1, mode="promise_in_bounds")
 
 
 def inflow(
-    graph: Graph, arriving: Float[Array, "moves states"], p: Float[Array, " states"]
+    sources: Int[Array, "moves states"],
+    arriving: Float[Array, "moves states"],
+    p: Float[Array, " states"],
 ) -> Float[Array, " states"]:
     """What flows into each state, given the `arrivals` of the rates."""
-    pairs = zip(arriving, graph.sources, strict=True)
+    pairs = zip(arriving, sources, strict=True)
     terms = (
         rate * p.at[source].get(mode="promise_in_bounds", wrap_negative_indices=False)
         for rate, source in pairs

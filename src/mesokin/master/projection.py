@@ -14,9 +14,14 @@ from mesokin.errors import SolveError, TooLargeError
 from mesokin.master import clock, initial
 from mesokin.master.box import Box, mean_path
 from mesokin.master.condition import satisfied
+from mesokin.master.events.plan import Plan
+from mesokin.master.events.rules import Rules
+from mesokin.master.events.search import search
+from mesokin.master.events.timeline import chain_with_events, event_links
 from mesokin.master.generator import Chain
 from mesokin.master.moves import Moves
-from mesokin.master.states import ALTERNATIVES, Graph, States, adjacency, explore, reachable
+from mesokin.master.result import Distribution
+from mesokin.master.states import ALTERNATIVES, Graph, States, adjacency, explore, reach, reachable
 from mesokin.master.stationary import choose_anchor, narrowed, solve_stationary
 from mesokin.master.transient import Solved, Stepping, solve_transient
 from mesokin.master.uniformisation import terms_needed
@@ -24,6 +29,7 @@ from mesokin.master.visible import solve_visibly
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.requirements import times_valid
+from mesokin.results.result import Result
 from mesokin.results.start import Start
 from mesokin.results.status import Status, first_failure
 
@@ -48,6 +54,7 @@ class Task(eqx.Module):
     start: Start
     moves: Moves = eqx.field(static=True)
     until: Expr | None = eqx.field(static=True)
+    rules: Rules | None = eqx.field(static=True, default=None)
 
 
 class Goal(NamedTuple):
@@ -80,15 +87,16 @@ def solve(
 
     Much `work`, which is known only for concrete values, is done in visible pieces.
     """
-    chain = _chain(task, states.graph)
+    chain = _chain(task, states.graph, states.plan)
     if task.ts is None:
         solved, trapped = solve_stationary(chain, np.int64(states.anchor), states.bandwidth)
     else:
         substeps = states.substeps if differentiable else np.array(states.substeps)
         capacity = states.terms if differentiable else None
+        depth = np.array(states.depth)
         stepping = Stepping(
-            np.array(states.depth), states.mesh, states.switches, substeps, capacity
-        )  # pyright: ignore[reportArgumentType]
+            depth, states.mesh, states.switches, substeps, capacity, states.variants
+        )
         trapped = np.False_
         if work > _LONG_WORK:
             solved = solve_visibly(chain, task.ts, stepping, work / _work_per_term(states))
@@ -99,9 +107,13 @@ def solve(
 
 
 @jax.jit
-def _chain(task: Task, graph: Graph) -> Chain:
+def _chain(task: Task, graph: Graph, plan: Plan | None) -> Chain:
     kinetics, moves = task.kinetics, task.moves
     fixed = initial.rounded(kinetics, initial.mean_molecules(kinetics, task.start))
+    if task.rules is not None:
+        assert plan is not None and task.ts is not None
+        start, end = task.start, task.ts[-1]
+        return chain_with_events(kinetics, moves, task.rules, graph, plan, fixed, start, end)
     p = initial.initial_probabilities(kinetics, moves, graph, task.start)
     return Chain.of(kinetics, moves, graph, fixed, p, task.until)
 
@@ -116,8 +128,10 @@ def _judge(
     error = solved.lost.sum(axis=1) + solved.tail + stepping
     error += jnp.where(jnp.abs(missing) < _ROUNDING, 0.0, jnp.abs(missing))
     scale = jnp.sum(solved.probabilities[-1] * chain.passed) if relative else 1.0
+    broken = False if chain.timeline is None else solved.lost[-1] @ chain.timeline.broken > 0
     status = first_failure(
         _validity(task),
+        (broken, Status.OVERFLOW),
         (solved.invalid, Status.BAD_PROPENSITY),
         (trapped, Status.SEVERAL_FATES),
         (~(error.max() <= tol * scale), Status.TRUNCATED),
@@ -155,16 +169,23 @@ def project(
     box = Box.around(np.concatenate([path, np.floor(fixed * moves.counted)[None]]))
     for corner in (seeds.min(axis=0), seeds.max(axis=0), *([] if toward is None else [toward])):
         box = box.including(corner * moves.counted)
+    if task.rules is not None:
+        box = box.with_axes(len(task.rules.registers))
+        if isinstance(task.start, Result) and not isinstance(task.start, Distribution):
+            # The seeds are only a sample of a Gaussian start, and no move leads to a starting state.
+            seeds = reach(moves, seeds, Box.around(seeds).contains, goal.most_states)
 
-    def graph_in(box: Box) -> Graph:
+    def states_in(box: Box) -> dict[str, Any]:
+        if task.rules is not None:
+            limits = (box.contains, end or 0.0, goal.most_states)
+            graph, plan = search(task.rules, moves, task.kinetics, fixed, seeds, *limits)
+            return {"graph": graph, "plan": plan}
         inside = lambda x: box.contains(x) if task.until is None else box.contains(x) & ~stopped(x)  # noqa: E731
         graph = explore(moves, seeds, inside, goal.most_states)
-        return narrowed(moves, graph) if task.ts is None else graph
+        return {"graph": narrowed(moves, graph) if task.ts is None else graph}
 
-    states = States(task.kinetics.structure, moves, graph_in(box), task.until, task.ts is None)
-    if task.ts is not None:
-        mesh, switches = clock.choose_stops(task.kinetics, fixed + 1, np.asarray(task.ts))
-        states = dataclasses.replace(states, mesh=mesh, switches=switches)
+    posed = {"until": task.until, "stationary": task.ts is None, "rules": task.rules}
+    states = _timed(task, States(task.kinetics.structure, moves, **states_in(box), **posed), fixed)
     enough = None
     while True:
         try:
@@ -178,12 +199,28 @@ def project(
             wider, finer = _refined(box, states, found, goal, work)
             if wider is box and finer is states:
                 return states, found
-            states = finer if wider is box else dataclasses.replace(finer, graph=graph_in(wider))
+            states = finer if wider is box else dataclasses.replace(finer, **states_in(wider))
+            states = states if states.plan is None else _timed(task, states, fixed)
             box = wider
         except TooLargeError:
             if enough is None:
                 raise
             return enough
+
+
+def _timed(task: Task, states: States, fixed: np.ndarray) -> States:
+    """The states with the stops that their rates need."""
+    if task.ts is None:
+        return states
+    structure, places, variants = task.kinetics.structure, None, None
+    read = structure.reads(rate for rate in structure.rates if "t" in structure.reads([rate]))
+    if task.rules and states.plan and read & {*task.rules.registers}:
+        registers = task.rules.split(states.plan.rows).registers
+        columns = [name in read for name in task.rules.registers]
+        places = np.unique(registers[:, columns], axis=0, return_index=True)[1]
+        variants = _chain(task, states.graph, states.plan).variants(places)
+    mesh, switches = clock.choose_stops(task.kinetics, fixed + 1, np.asarray(task.ts), variants)
+    return dataclasses.replace(states, mesh=mesh, switches=switches, variants=places)
 
 
 @jax.jit
@@ -194,7 +231,7 @@ def _starting_counts(task: Task) -> tuple[Array, Array]:
 
 def _prepared(task: Task, states: States, goal: Goal, near: np.ndarray) -> tuple[States, float]:
     """The states with their anchor or their room for terms, and the work of one solve."""
-    chain, size = _chain(task, states.graph), len(states.graph.inner)
+    chain, size = _chain(task, states.graph, states.plan), len(states.graph.inner)
     if task.ts is None:
         work, stored = size * float(states.bandwidth) ** 2, 4 * size * states.bandwidth
     else:
@@ -218,7 +255,10 @@ def _prepared(task: Task, states: States, goal: Goal, near: np.ndarray) -> tuple
 
 def _work_per_term(states: States) -> int:
     """However few the states, a term costs about as much as a thousand multiplications."""
-    return len(states.graph.inner) * (len(states.moves.change) + 1) + 1000
+    if (plan := states.plan) is None:
+        return len(states.graph.inner) * (len(states.moves.change) + 1) + 1000
+    relayed = plan.sudden.depth * (plan.width + 4 * plan.sudden.places.shape[1])
+    return plan.width * (len(states.moves.change) + 1) + relayed + 1000
 
 
 @jax.jit
@@ -229,16 +269,17 @@ def _rates(chain: Chain) -> Array:
 @functools.partial(jax.jit, static_argnums=3)
 def _mean_firings(chain: Chain, ts: Array, mesh: Array, switches: int) -> Array:
     """For each span between stops, roughly the most firings to expect from any one state."""
-    times, *_ = clock.stops(chain.kinetics, ts, mesh, switches)
+    times, epochs, *_ = clock.stops(chain.kinetics, ts, mesh, switches, chain.changes)
     spans = jnp.diff(times)
 
-    def fastest(t: Array) -> Array:
-        return chain.rates(t).values.sum(axis=0).max()
+    def fastest(t: Array, epoch: Array) -> Array:
+        return jnp.max(chain.rates(t).values.sum(axis=0) * chain.during(epoch))
 
-    if not chain.kinetics.structure.clocks:
-        return spans * fastest(times[0])
+    if not chain.kinetics.structure.clocks and chain.timeline is None:
+        return spans * fastest(times[0], epochs[0])
     samples = times[:-1, None] + spans[:, None] * jnp.array([0.1, 0.5, 0.9])
-    return spans * jax.lax.map(fastest, samples.ravel()).reshape(-1, 3).max(axis=1)
+    rates = jax.lax.map(lambda x: fastest(*x), (samples.ravel(), jnp.repeat(epochs[:-1], 3)))
+    return spans * rates.reshape(-1, 3).max(axis=1)
 
 
 def _never_passes(task: Task, states: States, found: Projection) -> bool:
@@ -247,8 +288,10 @@ def _never_passes(task: Task, states: States, found: Projection) -> bool:
     if np.asarray(found.solved.probabilities)[-1, np.asarray(chain.passed)].any():
         return False
     possible = np.True_ if task.kinetics.structure.clocks else np.asarray(_rates(chain)) > 0
-    reached = reachable(adjacency(graph, possible), np.asarray(chain.initial) > 0)  # pyright: ignore[reportArgumentType]
-    return not np.any(reached & ~graph.inner)
+    links, ordinary = adjacency(graph, possible), graph.inner  # pyright: ignore[reportArgumentType]
+    if chain.timeline is not None:
+        links, ordinary = links + event_links(chain), ordinary | chain.timeline.opening.member
+    return not np.any(reachable(links, np.asarray(chain.initial) > 0) & ~ordinary)
 
 
 def _refined(
@@ -262,8 +305,13 @@ def _refined(
     lossless = allowed if goal.relative or work > _CHEAP_WORK else min(allowed, _DEEP_BOUND)
     wider, finer, lost = box, states, solved.lost[-1]
     if lost.sum() > lossless:
-        wider = box.grown(graph.counts[lost > 0], lost[lost > 0], lossless)
-    if solved.tail[-1] > allowed and states.depth < (depth := 20 - np.log(allowed)):
+        extent = graph.counts if states.plan is None else np.c_[graph.counts, states.plan.ages]
+        wider = box.grown(extent[lost > 0], lost[lost > 0], lossless)
+    if (
+        wider is box
+        and solved.tail[-1] > allowed
+        and states.depth < (depth := 20 - np.log(allowed))
+    ):
         finer = dataclasses.replace(finer, depth=min(depth, 4 * states.depth))
     excess = (solved.passing[-1] if goal.relative else solved.stepping.max()) / allowed
     if excess > 1 and wider is box and finer is states:

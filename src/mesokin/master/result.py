@@ -48,6 +48,7 @@ class Distribution(Result, Moments):
     _mean: Named
     _variance: Named
     _counts: Float[Array, "states species"]
+    _assigned: Named | None
     _passed: Float[Array, "*times"]
     _passing: Float[Array, "*times"]
     _kinetics: Kinetics
@@ -71,6 +72,16 @@ class Distribution(Result, Moments):
         """The molecule count of each species in each state."""
         every = Named(self.states.structure.species, self._counts, self._mean.absent)
         return every.select(self.species)
+
+    @property
+    def assigned(self) -> Named:
+        """The value in each state of the parameters that events assign."""
+        every = self._assigned or Named((), self._counts[:, :0])
+        reason = "was left out: nothing that is kept depends on what events assign to it"
+        parameters = self.states.structure.assigned
+        absent = tuple((name, reason) for name in parameters if name not in every)
+        names = [name for name in parameters if name in every]
+        return Named(names, every.array[:, [every.position(name) for name in names]], absent)
 
     @property
     def covariance(self) -> Float[Array, "*times species species"]:
@@ -111,9 +122,13 @@ class Distribution(Result, Moments):
         """The probability that a condition such as `"A + 2 * B >= 40"` holds."""
         self._require_single()
         expr = as_condition(self.states.structure, condition)
-        for name in self.states.structure.reads([expr]) & {*self.states.structure.species}:
+        read = self.states.structure.reads([expr])
+        for name in read & {*self.states.structure.species}:
             self._mean.position(name)
-        return jnp.sum(self.probabilities * satisfied(expr, self._kinetics, self._counts), axis=-1)
+        for name in read & {*self.states.structure.assigned}:
+            self.assigned.position(name)
+        holds = satisfied(expr, self._kinetics, self._counts, assigned=self._assigned)
+        return jnp.sum(self.probabilities * holds, axis=-1)
 
     @property
     def passed(self) -> Float[Array, " times"]:

@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt64
 
 from mesokin.errors import TooLargeError
+from mesokin.master.events.plan import Plan
+from mesokin.master.events.rules import Rules
 from mesokin.master.moves import Moves
 from mesokin.network.expression import Expr
 from mesokin.network.structure import Structure
@@ -27,8 +29,8 @@ _CANDIDATES = 4096
 class Graph(NamedTuple):
     """States and the moves between them, padded so that few sizes have to be compiled.
 
-    The inner states come first. Then comes the rim: all that is one move away from them, where
-    probability stays once it has arrived. The rest is padding, which the last state always is.
+    Moves start from the inner states. The rim is all that is one move away from them, where
+    probability stays unless an event takes it on. The rest is padding, as the last state always is.
 
     Attributes:
         counts: The molecules of each counted species, and 0 for the others.
@@ -57,6 +59,9 @@ class States:
         mesh: Times that resolve the rates that depend on time.
         switches: The most times at which such a rate may jump.
         substeps: The steps between neighbouring times.
+        rules: The events that matter, if any do.
+        plan: What they add to the states.
+        variants: A state for each set of values that events give to the rates that read the time.
     """
 
     structure: Structure
@@ -70,6 +75,9 @@ class States:
     mesh: Float[np.ndarray, " times"] = dataclasses.field(default_factory=lambda: np.zeros(0))
     switches: int = 0
     substeps: int = 2
+    rules: Rules | None = None
+    plan: Plan | None = None
+    variants: Int[np.ndarray, " variants"] | None = None
 
     def __len__(self) -> int:
         return int(self.graph.inner.sum())
@@ -94,25 +102,49 @@ def keys_of(counts: Float[Any, "*states species"]) -> UInt64[Any, "*states"]:
 def explore(
     moves: Moves, seeds: Counts, inside: Callable[[Counts], np.ndarray], most: int
 ) -> Graph:
-    """All states that moves reach from the seeds without passing through one not `inside`.
+    """The graph of what moves `reach`, with the inner states first."""
+    counts = reach(moves, seeds, inside, most)
+    inner = inside(counts)
+    order = np.argsort(~inner, kind="stable")
+    return connect(moves, counts[order], inner[order])
+
+
+def reach(
+    moves: Moves,
+    seeds: Counts,
+    inside: Callable[[Counts], np.ndarray],
+    most: int,
+    beyond: Callable[[Counts], Counts] = lambda rim: rim[:0],
+) -> Counts:
+    """All states that moves reach from the seeds. One not `inside` leads only to those `beyond` it.
 
     Following moves keeps every conservation law, so no impossible state is ever visited.
     """
     seen: set[int] = set()
-    found, candidates = [], seeds
+    found, candidates = [seeds[:0]], seeds
     while len(candidates):
         keys, first = np.unique(keys_of(candidates), return_index=True)
         fresh = np.fromiter((key not in seen for key in keys.tolist()), bool, len(keys))
         seen.update(keys[fresh].tolist())
-        if len(seen) > most:
-            raise TooLargeError(
-                f"the master equation needs more than max_states={most:,} states: {ALTERNATIVES}"
-            )
-        found.append(candidates[first[fresh]])
-        candidates = _rays(moves, found[-1][inside(found[-1])], inside)
-    counts = np.concatenate(found)
-    inner = inside(counts)
-    return connect(moves, counts[inner], counts[~inner])
+        require_within(len(seen), most)
+        found.append(new := candidates[first[fresh]])
+        inner = inside(new)
+        candidates = np.concatenate([_rays(moves, new[inner], inside), beyond(new[~inner])])
+    return np.concatenate(found)
+
+
+def require_within(count: int, most: int) -> None:
+    if count > most:
+        raise TooLargeError(
+            f"the master equation needs more than max_states={most:,} states: {ALTERNATIVES}"
+        )
+
+
+def places_of(states: Counts, among: Counts) -> Int[np.ndarray, " states"]:
+    """Where each of the `states` stands `among` others that include them."""
+    keys = keys_of(among)
+    order = np.argsort(keys)
+    return order[np.searchsorted(keys[order], keys_of(states))]
 
 
 def _rays(moves: Moves, frontier: Counts, inside: Callable[[Counts], np.ndarray]) -> Counts:
@@ -130,22 +162,21 @@ def _rays(moves: Moves, frontier: Counts, inside: Callable[[Counts], np.ndarray]
     return np.concatenate(reached)
 
 
-def connect(moves: Moves, inner: Counts, rim: Counts) -> Graph:
-    """The graph of these inner states, in their order, and of their rim."""
-    counts = np.concatenate([inner, rim])
-    size, keys = _padded_size(len(counts) + 1), keys_of(counts)
+def connect(moves: Moves, counts: Counts, inner: Bool[np.ndarray, " states"]) -> Graph:
+    """The graph of these states, in their order: the `inner` ones and their rim."""
+    size, keys = padded_size(len(counts) + 1), keys_of(counts)
     order = np.argsort(keys)
     sources, targets = np.full((2, len(moves.change), size), size - 1, np.int32)
     for j, (change, needs) in enumerate(zip(moves.change, moves.needs, strict=True)):
-        (here,) = np.nonzero(np.all(inner >= needs, axis=1))
+        (here,) = np.nonzero(inner & np.all(counts >= needs, axis=1))
         there = order[np.searchsorted(keys[order], keys[here] + keys_of(change[None]))]
         sources[j, there], targets[j, here] = here, there
     padded = np.pad(counts, ((0, size - len(counts)), (0, 0)), mode="edge")
-    places = np.arange(size)
-    return Graph(padded, sources, targets, places < len(inner), places < len(counts))
+    inner = np.pad(inner, (0, size - len(counts)))
+    return Graph(padded, sources, targets, inner, np.arange(size) < len(counts))
 
 
-def _padded_size(size: int) -> int:
+def padded_size(size: int) -> int:
     """Powers of two while compiling takes longer than solving, and finer steps beyond."""
     power = max(256, 2 ** (size - 1).bit_length())
     return power if power <= 8192 else power // 16 * -(-size // (power // 16))

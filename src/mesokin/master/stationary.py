@@ -35,17 +35,17 @@ def solve_stationary(
 ) -> tuple[Solved, Bool[Array, ""]]:
     """The solution, and whether some probability is trapped away from the anchor."""
     graph, rates = chain.graph, chain.rates()
-    frozen, arriving = lax.stop_gradient(rates.values), arrivals(graph, rates.values)
+    frozen, arriving = lax.stop_gradient(rates.values), arrivals(graph.sources, rates.values)
     anchor, factors = _anchored(graph, frozen, anchor, bandwidth)
     here = jnp.arange(len(graph.inner)) == anchor
     away, leaving = graph.inner & ~here, rates.values.sum(axis=0)
 
     def balance(x: Vector) -> Vector:
-        return jnp.where(away, leaving * x - inflow(graph, arriving, x * away), x)
+        return jnp.where(away, leaving * x - inflow(graph.sources, arriving, x * away), x)
 
     times = here + lax.custom_linear_solve(
         balance,
-        inflow(graph, arriving, here * 1.0) * away,
+        inflow(graph.sources, arriving, here * 1.0) * away,
         solve=lambda _, b: occupation(factors, b),
         transpose_solve=lambda _, b: occupation(factors.transposed, b),
     )
@@ -56,7 +56,7 @@ def solve_stationary(
     visited = (settled > 0) | (approach > 0) | (start > 0)
     longest = jnp.max(jnp.where(visited, occupation(factors.transposed, away * 1.0), 0.0))
     # A start from which the chain escapes before it has ever met the anchor is an error too.
-    lost = (inflow(graph, arriving, settled * longest + approach) + start) * chain.lost
+    lost = (inflow(graph.sources, arriving, settled * longest + approach) + start) * chain.lost
     ending = occupation(factors.transposed, _exits(graph, frozen, away))
     trapped = jnp.any(visited & (ending < 1 - 1e-6))
     none = jnp.zeros(1)
@@ -105,7 +105,8 @@ def narrowed(moves: Moves, graph: Graph) -> Graph:
     size = int(graph.inner.sum())
     links = adjacency(graph, graph.inner[graph.targets])[:size, :size]
     order = csgraph.reverse_cuthill_mckee(links)
-    return connect(moves, graph.counts[order], graph.counts[graph.real & ~graph.inner])
+    order = np.append(order, np.arange(size, graph.real.sum()))
+    return connect(moves, graph.counts[order], graph.inner[order])
 
 
 def choose_anchor(

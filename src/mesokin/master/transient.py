@@ -46,6 +46,7 @@ class Stepping(NamedTuple):
     switches: int
     substeps: int | Int[Any, ""]
     capacity: int | None
+    variants: Int[Any, " variants"] | None
 
 
 class Marched(NamedTuple):
@@ -56,7 +57,7 @@ class Marched(NamedTuple):
     invalid: Bool[Array, " *intervals"]
 
 
-March = Callable[[Chain, Float[Array, " stops"], Stepping], Marched]
+March = Callable[[Chain, clock.Stops, Stepping], Marched]
 
 
 @eqx.filter_jit
@@ -67,19 +68,20 @@ def solve_transient(chain: Chain, ts: Float[Array, " times"], stepping: Stepping
 
 def solve_by(march: March, chain: Chain, ts: Float[Array, " times"], stepping: Stepping) -> Solved:
     """The distribution at each time. Time steps are checked against half as many."""
-    times, outputs, unseen = clock.stops(chain.kinetics, ts, stepping.mesh, stepping.switches)
-    p, tail, invalid = march(chain, times, stepping)
+    stops = clock.stops(chain.kinetics, ts, stepping.mesh, stepping.switches, chain.changes)
+    times, _, outputs, unseen = stops
+    p, tail, invalid = march(chain, stops, stepping)
     p, tail, change = p[outputs - 1], tail[outputs - 1], jnp.zeros((len(ts), 1))
     if not clock.is_stepwise(chain.kinetics):
         halved = stepping._replace(substeps=stepping.substeps // 2, capacity=None)
         # The work of a series without a capacity is bounded only if the one with it sufficed.
-        frozen = lax.stop_gradient((chain, times * (tail[-1] < 1e-3)))
+        frozen = lax.stop_gradient((chain, stops._replace(times=times * (tail[-1] < 1e-3))))
         coarse = march(*frozen, halved)[0][outputs - 1]
         # Halving the step divides the error by 16 or, in stiff modes, by 4.
         change = lax.stop_gradient(p - coarse) / 3
-        check = jax.vmap(clock.too_coarse, (None, None, 0, 0))
-        parts = _quarters(times)
-        unseen |= check(chain.kinetics, chain.counts[0], parts[:-1], parts[1:]).any()
+        check = jax.vmap(clock.too_coarse, (None, None, None, 0, 0))
+        parts, variants = _quarters(times), chain.variants(stepping.variants)
+        unseen |= check(chain.kinetics, chain.counts[0], variants, parts[:-1], parts[1:]).any()
     errors = (jnp.abs(change).sum(axis=1), jnp.abs(jnp.sum(change * chain.passed, axis=1)))
     return Solved(p * ~chain.lost, p * chain.lost, tail + unseen, *errors, invalid[-1])
 
@@ -107,19 +109,25 @@ def held_rates(chain: Chain, start: Array, end: Array, substeps: Any, i: Any) ->
     return Rates(h * jnp.where(mixed < 0, 0.0, mixed), rates.invalid[0] & (h > 0))
 
 
-def _march(chain: Chain, times: Float[Array, " stops"], stepping: Stepping) -> Marched:
+def _march(chain: Chain, stops: clock.Stops, stepping: Stepping) -> Marched:
     @jax.checkpoint
-    def cross(state: Marched, span: tuple[Array, Array]) -> tuple[Marched, Marched]:
+    def cross(state: Marched, span: tuple[Array, ...]) -> tuple[Marched, Marched]:
+        start, end, epoch, following = span
+
         def hold(i: Any, state: Marched) -> Marched:
-            rates, invalid = held_rates(chain, *span, stepping.substeps, i)
-            p, tail = propagate(chain.graph, rates, state.p, stepping.depth, stepping.capacity)
+            rates, invalid = held_rates(chain, start, end, stepping.substeps, i)
+            p, tail = propagate(
+                chain.flow(rates, epoch), state.p, stepping.depth, stepping.capacity
+            )
             return Marched(p, state.tail + tail, state.invalid | jnp.any(invalid & (p > 0)))
 
         if clock.is_stepwise(chain.kinetics):
             state = hold(0, state)
         else:
             state = lax.fori_loop(0, 2 * stepping.substeps, jax.checkpoint(hold), state)
+        state = state._replace(p=chain.across(state.p, epoch, following))
         return state, state
 
     start = Marched(chain.initial, jnp.zeros(()), jnp.array(False))
-    return lax.scan(cross, start, (times[:-1], times[1:]))[1]
+    times, epochs = stops.times, stops.epochs
+    return lax.scan(cross, start, (times[:-1], times[1:], epochs[:-1], epochs[1:]))[1]

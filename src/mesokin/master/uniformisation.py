@@ -12,8 +12,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float
 
-from mesokin.master.generator import arrivals, inflow
-from mesokin.master.states import Graph
+from mesokin.master.generator import Flow, inflow
 from mesokin.numerics.tracing import in_any_member, largest_of_members
 
 # The latest power of the matrix times the distribution, and the weighted sum of the earlier ones.
@@ -37,21 +36,31 @@ class Series(NamedTuple):
 
     mean: Float[Array, ""]
     staying: Float[Array, " states"]
-    arriving: Float[Array, "moves states"]
+    flow: Flow
 
     @classmethod
-    def of(cls, graph: Graph, rates: Float[Array, "moves states"]) -> "Series":
-        leaving = rates.sum(axis=0)
-        mean = lax.stop_gradient(jnp.maximum(leaving.max(), _LEAST_MEAN))
-        return cls(mean, (mean - leaving) / mean, arrivals(graph, rates) / mean)
+    def of(cls, flow: Flow) -> "Series":
+        mean = lax.stop_gradient(jnp.maximum(flow.leaving.max(), _LEAST_MEAN))
+        return cls(mean, (mean - flow.leaving) / mean, flow._replace(arriving=flow.arriving / mean))
 
-    def add_terms(self, graph: Graph, first: Any, count: Any, sums: Sums) -> Sums:
+    def begin(self, p: Float[Array, " states"]) -> Sums:
+        """The sums before any term."""
+        if self.flow.first is not None:
+            p = lax.dynamic_slice_in_dim(p, self.flow.first, len(self.staying))
+        return p, jnp.zeros_like(p)
+
+    def end(self, p: Float[Array, " states"], sums: Sums) -> Float[Array, " states"]:
+        """What the `p` that began the sums has become."""
+        first = self.flow.first
+        return sums[1] if first is None else lax.dynamic_update_slice_in_dim(p, sums[1], first, 0)
+
+    def add_terms(self, first: Any, count: Any, sums: Sums) -> Sums:
         def add(i: Array, sums: Sums) -> Sums:
             (power, total), n = sums, first + i
             weight = jnp.exp(n * jnp.log(self.mean) - self.mean - gammaln(n + 1.0))
-            return self.staying * power + inflow(
-                graph, self.arriving, power
-            ), total + weight * power
+            moved = self.staying * power + inflow(self.flow.sources, self.flow.arriving, power)
+            relay = self.flow.relay
+            return moved if relay is None else relay(moved), total + weight * power
 
         return lax.fori_loop(0, count, add, sums)
 
@@ -62,8 +71,7 @@ class Series(NamedTuple):
 
 
 def propagate(
-    graph: Graph,
-    rates: Float[Array, "moves states"],
+    flow: Flow,
     p: Float[Array, " states"],
     depth: ArrayLike,
     capacity: int | None,
@@ -72,12 +80,12 @@ def propagate(
 
     With a `capacity`, the most terms to sum, it can be differentiated in either mode.
     """
-    series = Series.of(graph, rates)
+    series = Series.of(flow)
     needed = terms_needed(series.mean, depth)
-    sums = (p, jnp.zeros_like(p))
+    sums = series.begin(p)
     if capacity is None:
-        sums = series.add_terms(graph, 0, largest_of_members(needed.astype(int)), sums)
-        return sums[1], series.tail(needed)
+        sums = series.add_terms(0, largest_of_members(needed.astype(int)), sums)
+        return series.end(p, sums), series.tail(needed)
     # Blocks of about √capacity terms: the memory of a gradient is then √capacity vectors.
     size = max(4, math.isqrt(capacity) // 2)
     firsts = jnp.arange(0, capacity, size)
@@ -85,9 +93,9 @@ def propagate(
     @jax.checkpoint
     def add_block(sums: Sums, first: Array) -> tuple[Sums, None]:
         def add(sums: Sums) -> Sums:
-            return series.add_terms(graph, first, size, sums)
+            return series.add_terms(first, size, sums)
 
         return lax.cond(in_any_member(first < needed), add, lambda x: x, sums), None
 
     sums, _ = lax.scan(add_block, sums, firsts)
-    return sums[1], series.tail(jnp.minimum(needed, size * len(firsts)))
+    return series.end(p, sums), series.tail(jnp.minimum(needed, size * len(firsts)))

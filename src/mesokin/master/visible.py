@@ -16,7 +16,12 @@ from mesokin.simulation.progress import Progress
 # The multiplications between two looks at the keyboard.
 _PIECE = 2e8
 
-_held_rates, _series, _add_terms = map(jax.jit, (held_rates, Series.of, Series.add_terms))
+_held_rates, _add_terms, _across = map(jax.jit, (held_rates, Series.add_terms, Chain.across))
+
+
+@jax.jit
+def _series(chain: Chain, rates: Array, epoch: Array) -> Series:
+    return Series.of(chain.flow(rates, epoch))
 
 
 def solve_visibly(
@@ -25,24 +30,29 @@ def solve_visibly(
     """What `solve_transient` gives, for concrete values and about this many terms in all."""
     piece, done = max(1, int(_PIECE / chain.graph.sources.size)), 0
 
-    def hold(state: Marched, rates: Array, invalid: Array) -> Marched:
+    def hold(state: Marched, epoch: Array, rates: Array, invalid: Array) -> Marched:
         nonlocal done
-        series, sums = _series(chain.graph, rates), (state.p, jnp.zeros_like(state.p))
+        series = _series(chain, rates, epoch)
+        sums = series.begin(state.p)
         needed = int(terms_needed(float(series.mean), stepping.depth, np))
         for first in range(0, needed, piece):
             count = min(piece, needed - first)
-            sums = jax.block_until_ready(_add_terms(series, chain.graph, first, count, sums))
+            sums = jax.block_until_ready(_add_terms(series, first, count, sums))
             done += count
             progress.update(0, done)
-        invalid = state.invalid | jnp.any(invalid & (sums[1] > 0))
-        return Marched(sums[1], state.tail + series.tail(needed), invalid)
+        p = series.end(state.p, sums)
+        invalid = state.invalid | jnp.any(invalid & (p > 0))
+        return Marched(p, state.tail + series.tail(needed), invalid)
 
-    def march(chain: Chain, times: Array, stepping: Stepping) -> Marched:
+    def march(chain: Chain, stops: clock.Stops, stepping: Stepping) -> Marched:
         parts = 1 if clock.is_stepwise(chain.kinetics) else 2 * int(stepping.substeps)
         state, rows = Marched(chain.initial, jnp.zeros(()), jnp.array(False)), []
-        for start, end in itertools.pairwise(np.asarray(times)):
+        marks = zip(np.asarray(stops.times), np.asarray(stops.epochs), strict=True)
+        for (start, epoch), (end, following) in itertools.pairwise(marks):
             for i in range(parts):
-                state = hold(state, *_held_rates(chain, start, end, int(stepping.substeps), i))
+                rates = _held_rates(chain, start, end, int(stepping.substeps), i)
+                state = hold(state, epoch, *rates)
+            state = state._replace(p=_across(chain, state.p, epoch, following))
             rows.append(state)
         return jax.tree.map(lambda *row: jnp.asarray(np.stack(row)), *rows)
 

@@ -1,0 +1,249 @@
+"""What events do to many states at once, in NumPy or JAX, by the rules of `network/triggers`.
+
+A state is a row of whole numbers. What events assign, other than molecule counts, is held in
+*registers*, and a row names each one's value by its place in a table. The same rows so serve for
+other parameter values, and the values have derivatives.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Collection, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float
+
+from mesokin.errors import TooLargeError
+from mesokin.master.moves import Moves, moves_of
+from mesokin.network.event import Event
+from mesokin.network.expression import Expr, holds
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
+from mesokin.network.scope import Scope
+from mesokin.network.structure import Structure
+from mesokin.simulation.layout import layout_of
+from mesokin.simulation.rounding import shares
+
+# The values of `Rows.kind`. Each epoch has one state for the probability that the states cannot
+# hold, and one for that which an event has given an impossible count.
+ORDINARY, STARTING, LOST, BROKEN = range(4)
+BEFORE_START = -1e-300
+
+
+class Rows(NamedTuple):
+    """States, with every field as columns of whole numbers.
+
+    Attributes:
+        registers: The place of each register's value in the table.
+        held: Whether each event's condition was true when last looked at.
+        pending: The events that are due and have yet to fire.
+        passed: Whether the stopping condition has held, if only between two events.
+        epoch: How often the clock has changed a condition.
+    """
+
+    counts: Any
+    registers: Any
+    held: Any
+    pending: Any
+    passed: Any
+    kind: Any
+    epoch: Any
+
+    def joined(self, xp: ModuleType = np) -> Float[Any, "*states columns"]:
+        batch = self.counts.shape[:-1]
+        parts = [xp.broadcast_to(part, (*batch, part.shape[-1])) for part in self]
+        return xp.concatenate(parts, axis=-1, dtype=float)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """The events that matter to some species, in firing order, with the assignments that matter.
+
+    Attributes:
+        written: The same events in full, for messages.
+        registers: The parameters, and the species in no reaction, that they assign.
+    """
+
+    structure: Structure
+    events: tuple[Event, ...]
+    written: tuple[Event, ...]
+    registers: tuple[str, ...]
+    until: Expr | None
+
+    @functools.cached_property
+    def settings(self) -> tuple[tuple[int, int, Expr], ...]:
+        """The event, the register and the value of each assignment to a register."""
+        return tuple(
+            (i, self.registers.index(target), value)
+            for i, event in enumerate(self.events)
+            for target, value in event.assignments
+            if target in self.registers
+        )
+
+    @functools.cached_property
+    def timed(self) -> tuple[bool, ...]:
+        """Which events no firing of a reaction can bring about, even by way of other events."""
+        whole = layout_of(self.structure).whole
+        random = {name for name, i in self.structure.index.items() if whole[i]}
+        reads = [self.structure.reads([event.condition]) for event in self.events]
+        for _ in self.events:
+            for event, read in zip(self.events, reads, strict=True):
+                random.update(target for target, _ in event.assignments if read & random)
+        return tuple(read.isdisjoint(random) for read in reads)
+
+    def reads_clock(self, expr: Expr) -> bool:
+        return not self.structure.reads([expr]).isdisjoint({"t", *self.structure.inputs})
+
+    def split(self, rows: Float[Any, "*states columns"]) -> Rows:
+        widths = [len(self.structure.species), len(self.registers), *[len(self.events)] * 2, 1, 1]
+        edges = [0, *np.cumsum(widths), None]
+        return Rows(*(rows[..., a:b] for a, b in itertools.pairwise(edges)))
+
+
+def rules_of(
+    structure: Structure, watched: Collection[str], until: Expr | None
+) -> tuple[Moves, Rules | None]:
+    """The moves and the events, if any, that decide the fate of the `watched` names."""
+    needed = structure.reads(watched)
+    while (wider := _widened(structure, needed)) != needed:
+        needed = wider
+    written = [e for e in structure.events if any(name in needed for name, _ in e.assignments)]
+    if not written:
+        return moves_of(structure, needed), None
+    written.sort(key=lambda e: -e.priority if isinstance(e.priority, float) else np.inf)
+    events = tuple(_trimmed(event, needed) for event in written)
+    moves = moves_of(structure, needed)
+    counted = {name for name, i in structure.index.items() if moves.counted[i]}
+    targets = (name for event in events for name, _ in event.assignments if name not in counted)
+    rules = Rules(structure, events, tuple(written), tuple(dict.fromkeys(targets)), until)
+    for event, timed, shown in zip(events, rules.timed, written, strict=True):
+        if not timed and any(rules.reads_clock(value) for _, value in event.assignments):
+            raise TooLargeError(
+                f"the event `{shown}` assigns a value that depends on the random time of its "
+                "firing, so the master equation has no end of states: use simulate, or keep= "
+                "the species that do not depend on it"
+            )
+    return moves, rules
+
+
+def _widened(structure: Structure, needed: set[str]) -> set[str]:
+    """With all that the reactions and events which change the `needed` names read."""
+    moves = moves_of(structure, needed)
+    parts: list[Any] = [name for name, i in structure.index.items() if moves.known[i]]
+    parts += [structure.rates[j] for j in moves.reactions]
+    for event in structure.events:
+        if values := [value for name, value in event.assignments if name in needed]:
+            parts += [event.condition, *values]
+        # How two counts that are rounded together vary depends on the others that are.
+        for group in shares(layout_of(structure), event):
+            names = [structure.species[i] for i in group]
+            parts += names if len(needed.intersection(names)) > 1 else []
+    return needed | structure.reads(parts)
+
+
+def _trimmed(event: Event, needed: set[str]) -> Event:
+    return Event(
+        event.condition,
+        {name: value for name, value in event.assignments if name in needed},
+        persistent=event.persistent,
+        values_at_trigger=event.values_at_trigger,
+        held_before_start=event.held_before_start,
+    )
+
+
+Clock = Mapping[str, Any]
+
+
+def clock_at(kinetics: Kinetics, t: Any) -> Clock:
+    """The time and the inputs."""
+    return {"t": t, **{name: course(t) for name, course in kinetics.inputs.items()}}
+
+
+class Frame(NamedTuple):
+    """What gives rows their meaning. With NumPy for `xp`, all of it must be on the host.
+
+    Attributes:
+        fixed: The molecules of the species that are not counted, and 0 for those that are.
+        table: The values that registers can take, in model units.
+    """
+
+    rules: Rules
+    kinetics: Kinetics
+    fixed: Float[Any, " species"]
+    table: Float[Any, " values"]
+    xp: ModuleType
+
+    def registers(self, rows: Rows) -> Named:
+        return Named(self.rules.registers, self.table[rows.registers.astype(int)])
+
+    def scope(self, rows: Rows, clock: Clock) -> Scope:
+        kinetics, structure = self.kinetics, self.rules.structure
+        species = Named(structure.species, (rows.counts + self.fixed) / kinetics.molecules_per_unit)
+        sources = (self.registers(rows), species, clock, {"volume": kinetics.volume})
+        return Scope((*sources, kinetics.constants), structure.running, xp=self.xp)
+
+    def columns(self, values: list[Any], rows: Rows) -> Any:
+        """Values that may be the same for all rows, side by side."""
+        shape, xp = rows.counts.shape[:-1], self.xp
+        columns = [xp.broadcast_to(value, shape) for value in values]
+        return xp.stack(columns, axis=-1) if columns else xp.zeros((*shape, 0))
+
+    def conditions(self, rows: Rows, clock: Clock) -> Bool[Any, "*states events"]:
+        scope = self.scope(rows, clock)
+        return self.columns([holds(e.condition, scope, self.xp) for e in self.rules.events], rows)
+
+    def look(self, rows: Rows, clock: Clock) -> Rows:
+        """Mark the events whose condition has just turned true."""
+        rules, now = self.rules, self.conditions(rows, clock)
+        cancelled = ~now & np.array([not event.persistent for event in rules.events])
+        pending = ((rows.pending > 0) | (now & (rows.held == 0))) & ~cancelled
+        passed = rows.passed > 0
+        if rules.until is not None:
+            passed = passed | holds(rules.until, self.scope(rows, clock), self.xp)[..., None]
+        return rows._replace(held=now, pending=pending, passed=passed)
+
+    def begin(self, rows: Rows, before: Clock) -> Rows:
+        """The starting states with their triggers as they stood just before t = 0."""
+        stated = [event.held_before_start for event in self.rules.events]
+        unstated = np.array([held is None for held in stated])
+        held = self.xp.where(unstated, self.conditions(rows, before), np.array(stated, bool))
+        held = self.xp.where(rows.kind == STARTING, held, rows.held > 0)
+        return rows._replace(held=held, kind=0 * rows.kind)
+
+    def settled(self, rows: Rows, clock: Clock) -> Bool[Any, "*states"]:
+        """Where no trigger has changed and no event is due, so that time can pass."""
+        seen = self.look(rows, clock)
+        same = (seen.held == rows.held).all(axis=-1) & (seen.passed == rows.passed)[..., 0]
+        return same & (rows.pending == 0).all(axis=-1) & (rows.kind[..., 0] == ORDINARY)
+
+    def first_due(self, rows: Rows) -> Bool[Any, "*states events"]:
+        return (rows.pending > 0) & (self.xp.cumsum(rows.pending, axis=-1) == 1)
+
+    def assigned(self, rows: Rows, chosen: Any, clock: Clock) -> tuple[Any, Any]:
+        """The molecules, before rounding, and the registers' values after the `chosen` events."""
+        rules, xp, scope = self.rules, self.xp, self.scope(rows, clock)
+        molecules, values = rows.counts, self.registers(rows).array
+        for i, event in enumerate(rules.events):
+            for target, expr in event.assignments:
+                new, fires = self.columns([scope.value(expr)], rows), chosen[..., i, None]
+                if target in rules.registers:
+                    values = xp.where(fires & (np.array(rules.registers) == target), new, values)
+                else:
+                    here = np.array(rules.structure.species) == target
+                    new = new * self.kinetics.molecules_per_unit
+                    molecules = xp.where(fires & here, new, molecules)
+        return molecules, values
+
+    def frozen(self) -> "Frame":
+        """With no derivatives."""
+        numbers = jax.lax.stop_gradient((self.kinetics, self.fixed, self.table))
+        return Frame(self.rules, *numbers, self.xp)
+
+
+def first_values(rules: Rules, kinetics: Kinetics, fixed: Any) -> list[Any]:
+    """The registers at the start, which are the first entries of the table."""
+    species = Named(rules.structure.species, fixed / kinetics.molecules_per_unit)
+    return [species[k] if k in species else kinetics.constants[k] for k in rules.registers]
