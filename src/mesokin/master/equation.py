@@ -71,7 +71,7 @@ def master_equation(
         raise ModelError(f"tol must be a number from 1e-280 to below 1, not {tol!r}")
     condition = None if until is None else as_condition(net.structure, until)
     watched = _watched(net.structure, keep, stationary=ts is None)
-    task = pose(net, ts, start, condition, watched)
+    task = _task(net, ts, start, condition, watched)
     goal = Goal(float(tol), most_states=as_count(max_states, "max_states"))
     states, found = solve_or_project(task, goal, states, "states=result.states")
     result = dataclasses.replace(describe(task, found), states=states).checked()
@@ -98,7 +98,20 @@ def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary:
 def pose(
     net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
 ) -> Task:
-    """The checked arguments of a master equation."""
+    """The checked arguments of a master equation whose caller reads formulas from counts alone."""
+    structure = net.structure
+    read = structure.reads([*structure.formulas, *structure.readouts])
+    if until is None and (moved := sorted(read.intersection(structure.assigned))):
+        raise ModelError(
+            f"events change {listing(moved)}, which a formula reads, and the likelihood from the "
+            "master equation cannot follow that: use LNA() or JumpFilter()"
+        )
+    return _task(net, ts, start, until, watched)
+
+
+def _task(
+    net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
+) -> Task:
     structure = net.structure
     require_separate_directions(structure)
     if ts is None:
@@ -169,7 +182,7 @@ def describe(task: Task, found: Projection) -> Distribution:
     return Distribution(
         ts=task.ts,
         probabilities=p,
-        error_bound=found.error.max(),
+        error_bound=jnp.minimum(found.error.max(), 1.0),
         units=Units.of(kinetics, names),
         status=found.status,
         _mean=Named(names, mean, absent),

@@ -18,11 +18,12 @@ from mesokin.master.events.plan import Plan
 from mesokin.master.events.rules import Rules
 from mesokin.master.events.search import search
 from mesokin.master.events.timeline import chain_with_events, event_links
+from mesokin.master.fates import classify, misses_mode, modes_of
 from mesokin.master.generator import Chain
 from mesokin.master.moves import Moves
 from mesokin.master.result import Distribution
 from mesokin.master.states import ALTERNATIVES, Graph, States, adjacency, explore, reach, reachable
-from mesokin.master.stationary import choose_anchor, narrowed, solve_stationary
+from mesokin.master.stationary import narrowed, solve_stationary
 from mesokin.master.transient import Solved, Stepping, solve_transient
 from mesokin.master.uniformisation import terms_needed
 from mesokin.master.visible import solve_visibly
@@ -89,7 +90,11 @@ def solve(
     """
     chain = _chain(task, states.graph, states.plan)
     if task.ts is None:
-        solved, trapped = solve_stationary(chain, np.int64(states.anchor), states.bandwidth)
+        assert states.fates is not None
+        solved = solve_stationary(chain, states.fates, states.bandwidth)
+        # The states were chosen to hold the modes, but those move with the values.
+        if differentiable and np.isfinite(states.fates.sides).any():
+            solved = solved._replace(tail=solved.tail + _beyond_reach(task, states.fates.sides))
     else:
         substeps = states.substeps if differentiable else np.array(states.substeps)
         capacity = states.terms if differentiable else None
@@ -97,13 +102,20 @@ def solve(
         stepping = Stepping(
             depth, states.mesh, states.switches, substeps, capacity, states.variants
         )
-        trapped = np.False_
         if work > _LONG_WORK:
             solved = solve_visibly(chain, task.ts, stepping, work / _work_per_term(states))
         else:
             solved = solve_transient(chain, task.ts, stepping)
-    error, status = _judge(task, chain, solved, trapped, goal.tol, goal.relative)
+    error, status = _judge(task, chain, solved, goal.tol, goal.relative)
     return Projection(chain, solved, error, status)
+
+
+@jax.jit
+def _beyond_reach(task: Task, sides: Float[Array, "2 species"]) -> Float[Array, ""]:
+    """The error bound that a mode outside the states calls for."""
+    task = jax.lax.stop_gradient(task)
+    modes = modes_of(task.kinetics, task.moves, _starting_counts(task)[1])
+    return jnp.where(misses_mode(modes, sides), jnp.inf, 0.0)
 
 
 @jax.jit
@@ -118,9 +130,9 @@ def _chain(task: Task, graph: Graph, plan: Plan | None) -> Chain:
     return Chain.of(kinetics, moves, graph, fixed, p, task.until)
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jax.jit, static_argnums=4)
 def _judge(
-    task: Task, chain: Chain, solved: Solved, trapped: Array, tol: Array, relative: bool
+    task: Task, chain: Chain, solved: Solved, tol: Array, relative: bool
 ) -> tuple[Array, Array]:
     chain, solved = jax.lax.stop_gradient((chain, solved))
     missing = 1 - chain.initial.sum()
@@ -133,7 +145,6 @@ def _judge(
         _validity(task),
         (broken, Status.OVERFLOW),
         (solved.invalid, Status.BAD_PROPENSITY),
-        (trapped, Status.SEVERAL_FATES),
         (~(error.max() <= tol * scale), Status.TRUNCATED),
     )
     return error, status
@@ -166,7 +177,11 @@ def project(
     seeds = initial.starting_states(task.kinetics, moves, task.start, goal.most_states)
     end = None if task.ts is None else float(np.asarray(task.ts)[-1])
     path = mean_path(task.kinetics, moves, mean, end, stopped)
-    box = Box.around(np.concatenate([path, np.floor(fixed * moves.counted)[None]]))
+    modes = path[:0]
+    if task.ts is None:
+        counts, steady = map(np.asarray, modes_of(task.kinetics, moves, fixed))
+        modes = counts[steady]
+    box = Box.around(np.concatenate([path, modes, np.floor(fixed * moves.counted)[None]]))
     for corner in (seeds.min(axis=0), seeds.max(axis=0), *([] if toward is None else [toward])):
         box = box.including(corner * moves.counted)
     if task.rules is not None:
@@ -189,7 +204,7 @@ def project(
     enough = None
     while True:
         try:
-            states, work = _prepared(task, states, goal, path[-1])
+            states, work = _prepared(task, states, goal, path[-1], len(modes))
             found = solve(task, states, goal, differentiable=False, work=work)
             if int(found.status) not in (Status.OK, Status.TRUNCATED):
                 raise SolveError(Status(int(found.status)).message)
@@ -229,8 +244,10 @@ def _starting_counts(task: Task) -> tuple[Array, Array]:
     return molecules, initial.rounded(task.kinetics, molecules)
 
 
-def _prepared(task: Task, states: States, goal: Goal, near: np.ndarray) -> tuple[States, float]:
-    """The states with their anchor or their room for terms, and the work of one solve."""
+def _prepared(
+    task: Task, states: States, goal: Goal, near: np.ndarray, modes: int
+) -> tuple[States, float]:
+    """The states with their fates or their room for terms, and the work of one solve."""
     chain, size = _chain(task, states.graph, states.plan), len(states.graph.inner)
     if task.ts is None:
         work, stored = size * float(states.bandwidth) ** 2, 4 * size * states.bandwidth
@@ -248,8 +265,9 @@ def _prepared(task: Task, states: States, goal: Goal, near: np.ndarray) -> tuple
             f"{_MOST_STORED:.0e}: {ALTERNATIVES}"
         )
     if task.ts is None:
-        rates, start = np.asarray(_rates(chain)), np.asarray(chain.initial)
-        states = dataclasses.replace(states, anchor=choose_anchor(states.graph, rates, start, near))
+        multimodal = modes > 1 and work <= _MOST_STORED / 4
+        graph, fates = classify(states.graph, np.asarray(_rates(chain)), near, multimodal)
+        states = dataclasses.replace(states, graph=graph, fates=fates)
     return states, work
 
 
@@ -307,6 +325,13 @@ def _refined(
     if lost.sum() > lossless:
         extent = graph.counts if states.plan is None else np.c_[graph.counts, states.plan.ages]
         wider = box.grown(extent[lost > 0], lost[lost > 0], lossless)
+        if wider is box and states.stationary:  # the loss is to a dead end inside the box
+            wider = box._replace(margins=2 * box.margins)
+    if states.stationary and solved.tail[-1] > 0 and graph.inner.any():
+        raise TooLargeError(
+            "the network stays in one mode for so long that the chance of leaving it underflows, "
+            "so no cell ever reaches the stationary distribution: pass ts for a time course"
+        )
     if (
         wider is box
         and solved.tail[-1] > allowed

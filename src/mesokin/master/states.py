@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt64
@@ -45,6 +46,24 @@ class Graph(NamedTuple):
     real: Bool[Any, " states"]
 
 
+class Fates(eqx.Module):
+    """The closed classes of a graph, for a stationary solve.
+
+    Attributes:
+        classes: The class of each state, or -1 if it is left for good.
+        anchors: A likely state of each class.
+        sides: The bounds on each count, where they cut anything off.
+        multimodal: Whether derivatives go through the elimination itself. That takes more memory,
+            but keeps their digits however long a mode lasts.
+    """
+
+    classes: Int[Any, " states"]
+    anchors: Bool[Any, " states"]
+    sides: Float[Any, "2 species"]
+    several: bool = eqx.field(static=True)
+    multimodal: bool = eqx.field(static=True)
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class States:
@@ -53,7 +72,7 @@ class States:
     Attributes:
         until: The condition at which paths stop.
         stationary: Whether the states are ordered for a stationary solve.
-        anchor: A likely state of the stationary distribution.
+        fates: Where the network can end, for such a solve.
         depth: Each series is summed until its tail is below exp(-depth).
         terms: Under a transform, the most terms of one series.
         mesh: Times that resolve the rates that depend on time.
@@ -69,7 +88,7 @@ class States:
     graph: Graph
     until: Expr | None = None
     stationary: bool = False
-    anchor: int = 0
+    fates: Fates | None = None
     depth: float = 80.0
     terms: int = 0
     mesh: Float[np.ndarray, " times"] = dataclasses.field(default_factory=lambda: np.zeros(0))

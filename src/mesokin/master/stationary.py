@@ -1,85 +1,121 @@
 """The stationary distribution, from the time that an excursion from one state spends in the rest.
 
-An excursion ends when it comes back to that anchor or leaves the truncation. The error is then
-the rate of leaving times the time it would take to come back, for which the longest return time
-from inside stands in.
+An excursion ends when it comes back to that anchor. Each closed class of states has one, and is
+weighted by the chance that the start leads to it.
+
+Moves out of the truncation are blocked, not lost: a mode that leaked would seem short-lived. The
+error is the rate of blocked moves times the longest time to come back, which so includes the
+lifetime of the slowest mode.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from mesokin.errors import SolveError
 from mesokin.master.generator import Chain, arrivals, inflow
+from mesokin.master.initial import without_derivative
 from mesokin.master.moves import Moves
-from mesokin.master.states import Graph, adjacency, connect, reachable
+from mesokin.master.states import Fates, Graph, adjacency, connect
 from mesokin.master.transient import Solved
 from mesokin.numerics.banded import Factors, eliminate, occupation
-from mesokin.results.status import Status
 
 Vector = Float[Array, " states"]
 Matrix = Float[Array, "moves states"]
+Mask = Bool[Array, " states"]
 
 # Derivatives lose as many digits as the anchor is less likely than the likeliest state.
 _UNLIKELY_ANCHOR = 1e3
 _MOST_ANCHORS = 8
+# Beyond this time to come back, the chance of the way there may have underflowed.
+_LONGEST = 1e280
+# An implicit derivative loses as many digits as there are firings on the way back to the anchor.
+_MOST_FIRINGS = 1e12
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def solve_stationary(
-    chain: Chain, anchor: Int[Array, ""], bandwidth: int
-) -> tuple[Solved, Bool[Array, ""]]:
-    """The solution, and whether some probability is trapped away from the anchor."""
-    graph, rates = chain.graph, chain.rates()
-    frozen, arriving = lax.stop_gradient(rates.values), arrivals(graph.sources, rates.values)
-    anchor, factors = _anchored(graph, frozen, anchor, bandwidth)
-    here = jnp.arange(len(graph.inner)) == anchor
-    away, leaving = graph.inner & ~here, rates.values.sum(axis=0)
+def solve_stationary(chain: Chain, fates: Fates, bandwidth: int) -> Solved:
+    """The solution. Its `tail` is infinite if probability is trapped away from the anchors."""
+    graph, (every, invalid) = chain.graph, chain.rates()
+    rates, start = every * graph.inner[graph.targets], chain.initial
+    frozen, arriving = lax.stop_gradient(rates), arrivals(graph.sources, rates)
+    anchors, factors = _anchored(graph, frozen, fates, bandwidth)
+    away, leaving = graph.inner & ~anchors, rates.sum(axis=0)
 
     def balance(x: Vector) -> Vector:
         return jnp.where(away, leaving * x - inflow(graph.sources, arriving, x * away), x)
 
-    times = here + lax.custom_linear_solve(
-        balance,
-        inflow(graph.sources, arriving, here * 1.0) * away,
-        solve=lambda _, b: occupation(factors, b),
-        transpose_solve=lambda _, b: occupation(factors.transposed, b),
-    )
-    p = times / times.sum()
+    def stay(entering: Vector) -> Vector:
+        """The time spent in each state before an anchor is reached."""
+        if fates.multimodal:
+            return occupation(_factor(graph, rates, away, bandwidth), entering * away)
+        return lax.custom_linear_solve(
+            balance,
+            entering * away,
+            solve=lambda _, b: occupation(factors, b),
+            transpose_solve=lambda _, b: occupation(factors.transposed, b),
+        )
 
-    settled, start, arriving = lax.stop_gradient((p, chain.initial, arriving))
-    approach = occupation(factors, start * away)
-    visited = (settled > 0) | (approach > 0) | (start > 0)
-    longest = jnp.max(jnp.where(visited, occupation(factors.transposed, away * 1.0), 0.0))
-    # A start from which the chain escapes before it has ever met the anchor is an error too.
-    lost = (inflow(graph.sources, arriving, settled * longest + approach) + start) * chain.lost
+    times = anchors + stay(inflow(graph.sources, arriving, anchors * 1.0))
+    if fates.several:
+        approach = stay(start)
+        arrived = (start + inflow(graph.sources, arriving, approach)) * anchors
+        total = functools.partial(_by_class, jax.ops.segment_sum, fates)
+        p = times * total(arrived) / jnp.where(fates.classes < 0, 1.0, total(times))
+        # Other values may open a class, and a rate that would do so has no derivative.
+        opening = (fates.classes >= 0) & (fates.classes[graph.targets] != fates.classes)
+        leak = without_derivative(jnp.sum(rates * opening, axis=0)) @ lax.stop_gradient(p)
+        p = p * (1 + (leak - lax.stop_gradient(leak)))
+    else:
+        approach = occupation(factors, lax.stop_gradient(start) * away)
+        p, leak = times / times.sum(), 0.0
+
+    settled, approach, start, every = lax.stop_gradient((p, approach, start, every))
+    recurrent = (fates.classes >= 0) & (_by_class(jax.ops.segment_sum, fates, settled) != 0)
+    visited = recurrent | (settled > 0) | (approach > 0) | (start > 0)
+    back = jnp.where(visited, occupation(factors.transposed, away * 1.0), 0.0)
     ending = occupation(factors.transposed, _exits(graph, frozen, away))
-    trapped = jnp.any(visited & (ending < 1 - 1e-6))
-    none = jnp.zeros(1)
-    return Solved(p[None], lost[None], none, none, none, jnp.any(rates.invalid & visited)), trapped
+    trapped = jnp.any(visited & ~((ending > 1 - 1e-6) & (back < _LONGEST))) | (leak > 0)
+    # A blocked move on the way from the start might have led to another fate.
+    exposure = jnp.nan_to_num(settled * back.max() + approach).clip(max=_LONGEST)
+    lost = (inflow(graph.sources, arrivals(graph.sources, every), exposure) + start) * chain.lost
+    if not fates.multimodal:
+        firings = (settled @ back + approach.sum() * fates.several) * frozen.sum(axis=0).max()
+        p = jnp.where(firings < _MOST_FIRINGS, p, without_derivative(p))
+    none, tail = jnp.zeros(1), jnp.where(trapped, jnp.inf, jnp.zeros(1))
+    return Solved(p[None], lost[None], tail, none, none, jnp.any(invalid & visited))
 
 
-def _anchored(
-    graph: Graph, rates: Matrix, guess: Int[Array, ""], bandwidth: int
-) -> tuple[Int[Array, ""], Factors]:
-    """An anchor that is nearly as likely as any state, and the factors for it."""
+def _by_class(reduce: Callable[..., Array], fates: Fates, values: Array) -> Array:
+    """For each state, a reduction over its class. A lone class may spread to any state."""
+    classes = fates.classes + 1 if fates.several else jnp.zeros_like(fates.classes)
+    return reduce(values, classes, len(classes))[classes]
+
+
+def _anchored(graph: Graph, rates: Matrix, fates: Fates, bandwidth: int) -> tuple[Mask, Factors]:
+    """Anchors that are nearly as likely as any state of their class, and the factors for them."""
+    places, arriving = jnp.arange(len(graph.inner)), arrivals(graph.sources, rates)
 
     def attempt(state: tuple) -> tuple:
-        anchor = state[1]
-        away = graph.inner & (jnp.arange(len(graph.inner)) != anchor)
+        anchors = state[1]
+        away = graph.inner & ~anchors
         factors = _factor(graph, rates, away, bandwidth)
-        first = jnp.zeros(len(away)).at[graph.targets[:, anchor]].add(rates[:, anchor])
+        first = inflow(graph.sources, arriving, anchors * 1.0)
         times = jnp.nan_to_num(occupation(factors, first * away))
-        better = jnp.where(times.max() > _UNLIKELY_ANCHOR, jnp.argmax(times), anchor)
-        return anchor, better, factors, state[3] + 1
+        # A mode so deep that the way out of it underflows shows as a trap.
+        times = jnp.where((factors.pivots == jnp.inf) & (fates.classes >= 0), jnp.inf, times)
+        most = _by_class(jax.ops.segment_max, fates, times)
+        best = _by_class(jax.ops.segment_max, fates, jnp.where(times == most, places, -1))
+        better = jnp.where(most > _UNLIKELY_ANCHOR, places == best, anchors)
+        return anchors, better, factors, state[3] + 1
 
-    band = jnp.zeros((len(graph.inner), bandwidth))
-    start = (guess - 1, guess, Factors(band, band, band[:, 0]), 0)
-    found = lax.while_loop(lambda s: (s[0] != s[1]) & (s[3] < _MOST_ANCHORS), attempt, start)
+    band = jnp.zeros((len(places), bandwidth))
+    start = (~fates.anchors, fates.anchors, Factors(band, band, band[:, 0]), 0)
+    found = lax.while_loop(lambda s: jnp.any(s[0] != s[1]) & (s[3] < _MOST_ANCHORS), attempt, start)
     return found[0], found[2]
 
 
@@ -107,22 +143,3 @@ def narrowed(moves: Moves, graph: Graph) -> Graph:
     order = csgraph.reverse_cuthill_mckee(links)
     order = np.append(order, np.arange(size, graph.real.sum()))
     return connect(moves, graph.counts[order], graph.inner[order])
-
-
-def choose_anchor(
-    graph: Graph, rates: np.ndarray, initial: np.ndarray, near: Float[np.ndarray, " species"]
-) -> int:
-    """A state close to `near` to which the chain keeps coming back."""
-    from scipy.sparse import csgraph
-
-    links = adjacency(graph, rates > 0)
-    candidates = reachable(links, initial > 0) & graph.inner
-    _, labels = csgraph.connected_components(links, connection="strong")
-    here, there = (labels[ends] for ends in links.nonzero())
-    closed = np.setdiff1d(labels[candidates], here[here != there])
-    if len(closed) > 1:
-        raise SolveError(Status.SEVERAL_FATES.message)
-    if len(closed):
-        candidates &= labels == closed[0]
-    distance = np.sum((graph.counts - near) ** 2 / (near + 1), axis=1)
-    return int(np.argmin(np.where(candidates, distance, np.inf)))

@@ -1,0 +1,94 @@
+"""Where a network can end: its closed classes of states, and the modes of its rate equations."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from mesokin.deterministic.roots import find_roots, is_linear
+from mesokin.master.moves import Moves
+from mesokin.master.states import Fates, Graph, adjacency, reachable
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.structure import Structure
+
+
+class Modes(NamedTuple):
+    """Molecule counts, of which those `found` are steady states of the rate equations."""
+
+    counts: Float[Any, "candidates species"]
+    found: Bool[Any, " candidates"]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def modes_of(kinetics: Kinetics, moves: Moves, start: Float[Array, " species"]) -> Modes:
+    """Those that the path from the `start`, in molecules, need not show.
+
+    The unstable ones count too: paths between modes cross a saddle, and extinction is one.
+    """
+    structure = _with_reactions(kinetics.structure, tuple(moves.reactions.tolist()))
+    if is_linear(structure):
+        return Modes(jnp.zeros((0, len(start))), jnp.zeros(0, bool))
+    part = dataclasses.replace(
+        kinetics,
+        structure=structure,
+        coefficients=kinetics.coefficients[moves.reactions],
+        initial=start / kinetics.molecules_per_unit,
+    )
+    levels, found, _ = find_roots(part)
+    return Modes(levels * kinetics.volume * moves.counted, found)
+
+
+@functools.lru_cache(maxsize=128)
+def _with_reactions(structure: Structure, kept: tuple[int, ...]) -> Structure:
+    return dataclasses.replace(structure, reactions=tuple(structure.reactions[j] for j in kept))
+
+
+def classify(
+    graph: Graph,
+    rates: Float[np.ndarray, "moves states"],
+    near: Float[np.ndarray, " species"],
+    multimodal: bool,
+) -> tuple[Graph, Fates]:
+    """The graph without its dead ends, and its closed classes with anchors close to `near`.
+
+    A set of states may seem closed only because the truncation blocks its moves. One with no
+    state that is free of the truncation is taken to be such a dead end, and joins the rim.
+    """
+    from scipy.sparse import csgraph
+
+    size, possible = len(graph.inner), rates > 0
+    links = adjacency(graph, possible & graph.inner[graph.targets])
+    _, labels = csgraph.connected_components(links, connection="strong")
+    within = (labels[graph.targets] == labels) | ~possible
+    lasting = np.isin(labels, labels[graph.inner & within.all(axis=0)])
+    live = reachable(links.T, lasting) if lasting.any() else lasting
+    here, there = links.nonzero()
+    leaving = labels[here][(labels[here] != labels[there]) & live[there]]
+    closed = lasting & ~np.isin(labels, leaving)
+    _, numbers = np.unique(labels[closed], return_inverse=True)
+    classes = np.full(size, -1)
+    classes[closed] = numbers
+    distance = np.sum((graph.counts - near) ** 2 / (near + 1), axis=1)
+    order = np.argsort(distance)
+    nearest = order[np.unique(classes[order], return_index=True)[1]]
+    anchors = closed & np.isin(np.arange(size), nearest)
+    fates = Fates(classes, anchors, _open_sides(graph), bool(anchors.sum() > 1), multimodal)
+    return graph._replace(inner=live), fates
+
+
+def _open_sides(graph: Graph) -> Float[np.ndarray, "2 species"]:
+    """The least and the most of each count, or infinity where no move leads beyond them."""
+    inner, every = graph.counts[graph.inner], graph.counts[graph.real]
+    low, high = inner.min(axis=0, initial=np.inf), inner.max(axis=0, initial=-np.inf)
+    below, above = every.min(axis=0) < low, every.max(axis=0) > high
+    return np.stack([np.where(below, low, -np.inf), np.where(above, high, np.inf)])
+
+
+def misses_mode(modes: Modes, sides: Float[Array, "2 species"]) -> Bool[Array, ""]:
+    """Whether a steady state lies beyond the truncation."""
+    beyond = (modes.counts < sides[0]) | (modes.counts > sides[1])
+    return jnp.any(modes.found & beyond.any(axis=1))
