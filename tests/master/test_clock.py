@@ -35,3 +35,12 @@ def test_the_time_of_a_switch_has_a_derivative():
     np.testing.assert_allclose(
         [gradient["k"], gradient["T"]], [1 - np.exp(-2), -5 * np.exp(-2)], rtol=1e-7
     )
+
+
+@pytest.mark.slow
+def test_a_pulse_and_a_switch_that_only_some_states_feel():
+    pulse = "piecewise(500 * exp(-((t - 3.21) / 0.01)^2), on < 1, 0)"
+    net = parse(f"on -> 0, 1; on = 1; 0 => X, {pulse} + piecewise(1, t > 0.01 * on, 0)")
+    pulsed = 5 * np.sqrt(np.pi) * (1 - np.exp(-3.21 + 0.01**2 / 4))
+    exact = pulsed + 4 - (1 - np.exp(-0.01))
+    assert mk.master_equation(net, [4.0])["X"][0] == pytest.approx(exact, rel=1e-7)

@@ -92,6 +92,13 @@ def test_the_gradient_of_a_time_course():
     assert np.isnan(gradient.initial["P"])
 
 
+@pytest.mark.slow
+def test_the_gradient_by_a_rate_constant_of_zero():
+    net = parse("0 -> 50 X, k; k = 0")
+    slope = jax.grad(lambda k: mk.master_equation(net.set(k=k), [2.0])["X"][0])(0.0)
+    assert slope == pytest.approx(100)
+
+
 def test_under_vmap_the_bound_says_whether_the_states_sufficed(course):
     rates = jnp.array([1.2, 3.0, -1.0])
     found = jax.vmap(lambda k: mk.master_equation(NET.set(k=k), TS, states=course.states))(rates)
@@ -119,8 +126,8 @@ def test_bad_input_is_named(course):
     calls = {
         "max_states=1,000": lambda: mk.master_equation(NET.set(volume=1e6), TS, max_states=1000),
         "operations": lambda: mk.master_equation(NET, [0.0, 1.0, 1e12]),
-        "does not take events": lambda: mk.master_equation(
-            parse("0 -> X, 1; when t > 1: X = 0"), TS
+        "can change it at any time": lambda: mk.master_equation(
+            parse("0 -> X, 1; X -> 0, 1; when t > 1: X = 0")
         ),
         "no stationary state": lambda: mk.master_equation(parse("0 => X, t; X -> 0, 1")),
         "only accumulates": lambda: mk.master_equation(parse("0 -> X, 1")),
@@ -144,10 +151,10 @@ def test_an_invalid_rate_counts_only_where_it_is_reached():
 
 
 @pytest.mark.slow
-def test_a_network_with_several_fates_has_no_stationary_distribution():
+def test_a_network_with_several_fates_has_the_distribution_of_where_it_ends():
     net = parse("A -> B, 1; A -> C, k; k = 1; A = 3")
-    with pytest.raises(mk.SolveError, match="more than one closed set"):
-        mk.master_equation(net, keep="B")
+    found = mk.master_equation(net, keep="B").marginal("B")
+    np.testing.assert_allclose(found, stats.binom.pmf(range(4), 3, 0.5))
     assert mk.master_equation(net.set(k=0.0), keep="B")["B"] == pytest.approx(3)
 
 

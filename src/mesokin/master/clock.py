@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -13,8 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.errors import TooLargeError
 from mesokin.master.states import ALTERNATIVES
-from mesokin.network.expression import COMPARISONS, Call, Expr, call, walk
-from mesokin.network.functions import Function
+from mesokin.master.switches import switches_in
+from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named
 from mesokin.network.structure import Structure
@@ -28,24 +27,6 @@ def is_stepwise(kinetics: Kinetics) -> bool:
     """Whether the rates are constant between the knots of the inputs."""
     inputs = kinetics.inputs
     return all(name in inputs and inputs[name].kind == "step" for name in kinetics.structure.clocks)
-
-
-def switches_in(structure: Structure, laws: Iterable[Expr | Function]) -> dict[Expr, Expr]:
-    """What can jump inside the `laws`, and the smooth value behind each."""
-    read = structure.reads(laws := list(laws))
-    exprs = [*laws, *(expr for name, expr in structure.running.items() if name in read)]
-    found: dict[Expr, Expr] = {}
-    for part in (part for expr in exprs if not callable(expr) for part in walk(expr)):
-        if not isinstance(part, Call):
-            continue
-        if part.op in COMPARISONS:
-            found[part] = call("-", *part.args)
-        elif part.op in ("floor", "ceil"):
-            found[part] = part.args[0]
-        elif part.op == "mod":
-            found[call("floor", call("/", *part.args))] = call("/", *part.args)
-    # Inner switches first: where one makes an outer one jump, it is the cause.
-    return dict(reversed(found.items()))
 
 
 @functools.lru_cache(maxsize=128)
@@ -133,7 +114,7 @@ def too_coarse(
 ) -> Bool[Array, ""]:
     """Whether a rate may have a brief pulse between two stops that a few samples would miss.
 
-    The rows of `variants` are the values that events can give to what the rates read.
+    It is sought at each row of `variants`, or else at the `counts`.
     """
     if "t" not in kinetics.structure.clocks:
         return jnp.array(False)

@@ -14,10 +14,11 @@ from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.master.condition import as_condition
 from mesokin.master.events.rules import rules_of
 from mesokin.master.generator import Chain, arrivals, inflow
-from mesokin.master.initial import without_derivative
+from mesokin.master.initial import mean_molecules, without_derivative
 from mesokin.master.projection import Goal, Projection, Task, project, solve
 from mesokin.master.result import Distribution
 from mesokin.master.states import States
+from mesokin.network.conservation import conservation_laws
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named, as_names
@@ -36,6 +37,9 @@ from mesokin.results.start import Start, as_arrays
 from mesokin.results.status import blank_unless_ok
 from mesokin.results.units import Units
 from mesokin.simulation.rounding import warn_if_totals_round
+
+# So many firings in a time course stand in for none, where a gradient needs their effect.
+_RARELY = 1e-4
 
 
 def master_equation(
@@ -99,14 +103,14 @@ def pose(
     net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
 ) -> Task:
     """The checked arguments of a master equation whose caller reads formulas from counts alone."""
-    structure = net.structure
+    structure, task = net.structure, _task(net, ts, start, until, watched)
     read = structure.reads([*structure.formulas, *structure.readouts])
     if until is None and (moved := sorted(read.intersection(structure.assigned))):
         raise ModelError(
             f"events change {listing(moved)}, which a formula reads, and the likelihood from the "
             "master equation cannot follow that: use LNA() or JumpFilter()"
         )
-    return _task(net, ts, start, until, watched)
+    return task
 
 
 def _task(
@@ -144,8 +148,26 @@ def solve_or_project(
             "the states depend on the values, which jit and vmap hide: "
             f"solve once outside them and pass {option}"
         )
-    states, found = project(known, goal, toward)
-    return states, solve(task, states, goal, differentiable=True) if is_traced(task) else found
+    if not is_traced(task):
+        return project(known, goal, toward)
+    states = project(known, goal, _awakened(known, goal, toward))[0]
+    return states, solve(task, states, goal, differentiable=True)
+
+
+def _awakened(
+    task: Task, goal: Goal, toward: Float[np.ndarray, " species"] | None
+) -> Float[np.ndarray, " species"] | None:
+    """`toward`, or as far as the reactions whose rate constant is zero lead: gradients go there."""
+    constants = np.asarray(task.kinetics.coefficients)
+    end = 0.0 if task.ts is None else float(np.asarray(task.ts)[-1])
+    if not end or constants[task.moves.reactions].all():
+        return toward
+    awake = jnp.asarray(np.where(constants == 0, _RARELY / end, constants))
+    task = dataclasses.replace(
+        task, kinetics=dataclasses.replace(task.kinetics, coefficients=awake)
+    )
+    graph = project(task, goal, toward)[0].graph
+    return graph.counts[graph.inner].max(axis=0, initial=0)
 
 
 def _require_match(task: Task, states: States) -> None:
@@ -177,6 +199,7 @@ def describe(task: Task, found: Projection) -> Distribution:
     absent = tuple((name, reason) for name in structure.outputs if name not in names)
     ts = jnp.zeros(1) if task.ts is None else task.ts
     p = blank_unless_ok(found.solved.probabilities, found.status)
+    p = p * _totals_factor(task) if task.ts is None else p
     rows = lax.map(lambda row: _statistics(chain, names, task.until, *row), (ts, p))
     p, mean, variance, passed, passing = (x[0] if task.ts is None else x for x in (p, *rows))
     return Distribution(
@@ -214,6 +237,14 @@ def _statistics(
         arriving = chain.timeline.sudden(arriving)
     factor = threshold_factor(kinetics, until)
     return tuple(x * factor for x in (mean, variance, p @ chain.passed, arriving @ chain.passed))
+
+
+def _totals_factor(task: Task) -> Float[Array, ""]:
+    """1, with NaN for its derivative by the conserved totals, which move in whole steps."""
+    (counted,) = np.nonzero(task.moves.counted)
+    conserved = counted[conservation_laws(task.moves.change.T[counted]).any(axis=0)]
+    unknown = without_derivative(mean_molecules(task.kinetics, task.start)[conserved]).sum()
+    return 1 + (unknown - lax.stop_gradient(unknown))
 
 
 def threshold_factor(kinetics: Kinetics, until: Expr) -> Float[Array, ""]:

@@ -134,11 +134,14 @@ class Chain(eqx.Module):
         """The times at which an epoch ends."""
         return jnp.zeros(0) if self.timeline is None else self.timeline.starts[1:]
 
-    def variants(self, places: Int[Array, " variants"] | None) -> Named | None:
-        """What events have assigned in some of the states."""
-        if places is None or self.assigned is None:
-            return None
-        return self.assigned.like(self.assigned.array[places])
+    def variants(self, places: Int[Array, " variants"]) -> Named:
+        """The species, and the parameters that events assign, in some of the states."""
+        species, values = (
+            self.kinetics.structure.species,
+            self.counts / self.kinetics.molecules_per_unit,
+        )
+        own = {name: x for name, x in (self.assigned or {}).items() if name not in species}
+        return Named([*species, *own], jnp.column_stack([values, *own.values()])[places])
 
     def during(self, epoch: ArrayLike) -> Bool[Array, " states"]:
         """The inner states of an epoch."""

@@ -22,7 +22,16 @@ from mesokin.master.fates import classify, misses_mode, modes_of
 from mesokin.master.generator import Chain
 from mesokin.master.moves import Moves
 from mesokin.master.result import Distribution
-from mesokin.master.states import ALTERNATIVES, Graph, States, adjacency, explore, reach, reachable
+from mesokin.master.states import (
+    ALTERNATIVES,
+    Graph,
+    States,
+    adjacency,
+    explore,
+    padded_size,
+    reach,
+    reachable,
+)
 from mesokin.master.stationary import narrowed, solve_stationary
 from mesokin.master.transient import Solved, Stepping, solve_transient
 from mesokin.master.uniformisation import terms_needed
@@ -123,7 +132,8 @@ def _chain(task: Task, graph: Graph, plan: Plan | None) -> Chain:
     kinetics, moves = task.kinetics, task.moves
     fixed = initial.rounded(kinetics, initial.mean_molecules(kinetics, task.start))
     if task.rules is not None:
-        assert plan is not None and task.ts is not None
+        assert plan is not None
+        assert task.ts is not None
         start, end = task.start, task.ts[-1]
         return chain_with_events(kinetics, moves, task.rules, graph, plan, fixed, start, end)
     p = initial.initial_probabilities(kinetics, moves, graph, task.start)
@@ -187,7 +197,7 @@ def project(
     if task.rules is not None:
         box = box.with_axes(len(task.rules.registers))
         if isinstance(task.start, Result) and not isinstance(task.start, Distribution):
-            # The seeds are only a sample of a Gaussian start, and no move leads to a starting state.
+            # The seeds only sample a Gaussian start, and no move leads to a starting state.
             seeds = reach(moves, seeds, Box.around(seeds).contains, goal.most_states)
 
     def states_in(box: Box) -> dict[str, Any]:
@@ -215,7 +225,7 @@ def project(
             if wider is box and finer is states:
                 return states, found
             states = finer if wider is box else dataclasses.replace(finer, **states_in(wider))
-            states = states if states.plan is None else _timed(task, states, fixed)
+            states = states if wider is box else _timed(task, states, fixed)
             box = wider
         except TooLargeError:
             if enough is None:
@@ -229,13 +239,19 @@ def _timed(task: Task, states: States, fixed: np.ndarray) -> States:
         return states
     structure, places, variants = task.kinetics.structure, None, None
     read = structure.reads(rate for rate in structure.rates if "t" in structure.reads([rate]))
-    if task.rules and states.plan and read & {*task.rules.registers}:
-        registers = task.rules.split(states.plan.rows).registers
-        columns = [name in read for name in task.rules.registers]
-        places = np.unique(registers[:, columns], axis=0, return_index=True)[1]
-        variants = _chain(task, states.graph, states.plan).variants(places)
+    if not read.isdisjoint([*structure.species, *structure.assigned]):
+        chain = _chain(task, states.graph, states.plan)
+        every = _variants(chain, np.arange(len(states.graph.real)))
+        values = np.asarray(every.array)[:, [name in read for name in every]]
+        (inner,) = np.nonzero(states.graph.inner)
+        places = inner[np.unique(values[inner], axis=0, return_index=True)[1]]
+        places = np.resize(places, padded_size(len(places)))
+        variants = _variants(chain, places)
     mesh, switches = clock.choose_stops(task.kinetics, fixed + 1, np.asarray(task.ts), variants)
     return dataclasses.replace(states, mesh=mesh, switches=switches, variants=places)
+
+
+_variants = jax.jit(Chain.variants)
 
 
 @jax.jit

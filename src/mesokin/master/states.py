@@ -80,7 +80,7 @@ class States:
         substeps: The steps between neighbouring times.
         rules: The events that matter, if any do.
         plan: What they add to the states.
-        variants: A state for each set of values that events give to the rates that read the time.
+        variants: A state for each way in which the rates that read the time depend on it.
     """
 
     structure: Structure

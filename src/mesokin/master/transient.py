@@ -1,5 +1,6 @@
 """The master equation along a time course."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -79,9 +80,10 @@ def solve_by(march: March, chain: Chain, ts: Float[Array, " times"], stepping: S
         coarse = march(*frozen, halved)[0][outputs - 1]
         # Halving the step divides the error by 16 or, in stiff modes, by 4.
         change = lax.stop_gradient(p - coarse) / 3
-        check = jax.vmap(clock.too_coarse, (None, None, None, 0, 0))
-        parts, variants = _quarters(times), chain.variants(stepping.variants)
-        unseen |= check(chain.kinetics, chain.counts[0], variants, parts[:-1], parts[1:]).any()
+        variants = None if stepping.variants is None else chain.variants(stepping.variants)
+        check = functools.partial(clock.too_coarse, chain.kinetics, chain.counts[0], variants)
+        parts = _quarters(times)
+        unseen |= lax.map(lambda span: check(*span), (parts[:-1], parts[1:])).any()
     errors = (jnp.abs(change).sum(axis=1), jnp.abs(jnp.sum(change * chain.passed, axis=1)))
     return Solved(p * ~chain.lost, p * chain.lost, tail + unseen, *errors, invalid[-1])
 

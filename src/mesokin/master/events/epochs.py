@@ -1,4 +1,4 @@
-"""The times at which the clock alone changes an event's condition, in some state or other.
+"""The times at which the clock alone changes a condition, in some state or other.
 
 They cut the time course into epochs. Within one, what a firing triggers depends only on the state.
 """
@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mesokin.master.clock import switches_in
 from mesokin.master.events.rules import Frame, Rules
 from mesokin.master.initial import without_derivative
+from mesokin.master.switches import switches_in
 from mesokin.network.expression import Call, Expr, is_condition, walk
 from mesokin.network.input import Piece
 from mesokin.numerics.interval import next_jump
@@ -36,17 +36,13 @@ class Probes(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def switches_of(rules: Rules) -> dict[Expr, Expr]:
-    """What the clock can flip in the conditions, and in the rates that read a register."""
+    """What the clock can flip in the conditions, and in the rates at a time set by the state."""
     structure = rules.structure
     conditions = [event.condition for event in rules.events]
     logic = (p for c in conditions for p in walk(c) if isinstance(p, Call) and is_condition(p))
     numbers = [x for p in logic if p.op in ("and", "or", "xor", "not") for x in p.args]
     conditions += [Call("!=", (x, 0.0)) for x in numbers if not is_condition(x)]
-    found = switches_in(structure, conditions)
-    for switch, cause in switches_in(structure, structure.rates).items():
-        read = structure.reads([switch])
-        if read & {*rules.registers} and read & {*structure.species} <= {*rules.registers}:
-            found[switch] = cause
+    found = switches_in(structure, conditions) | dict(rules.jumps)
     return {switch: cause for switch, cause in found.items() if rules.reads_clock(switch)}
 
 

@@ -18,6 +18,7 @@ from jaxtyping import Bool, Float
 
 from mesokin.errors import TooLargeError
 from mesokin.master.moves import Moves, moves_of
+from mesokin.master.switches import switches_by_state
 from mesokin.network.event import Event
 from mesokin.network.expression import Expr, holds
 from mesokin.network.kinetics import Kinetics
@@ -65,6 +66,7 @@ class Rules:
     Attributes:
         written: The same events in full, for messages.
         registers: The parameters, and the species in no reaction, that they assign.
+        jumps: The switches in the rates whose time depends on the state, and their causes.
     """
 
     structure: Structure
@@ -72,6 +74,7 @@ class Rules:
     written: tuple[Event, ...]
     registers: tuple[str, ...]
     until: Expr | None
+    jumps: tuple[tuple[Expr, Expr], ...]
 
     @functools.cached_property
     def settings(self) -> tuple[tuple[int, int, Expr], ...]:
@@ -111,14 +114,15 @@ def rules_of(
     while (wider := _widened(structure, needed)) != needed:
         needed = wider
     written = [e for e in structure.events if any(name in needed for name, _ in e.assignments)]
-    if not written:
-        return moves_of(structure, needed), None
+    moves = moves_of(structure, needed)
+    jumps = switches_by_state(structure, [structure.rates[j] for j in moves.reactions])
+    if not (written or jumps):
+        return moves, None
     written.sort(key=lambda e: -e.priority if isinstance(e.priority, float) else np.inf)
     events = tuple(_trimmed(event, needed) for event in written)
-    moves = moves_of(structure, needed)
     counted = {name for name, i in structure.index.items() if moves.counted[i]}
     targets = (name for event in events for name, _ in event.assignments if name not in counted)
-    rules = Rules(structure, events, tuple(written), tuple(dict.fromkeys(targets)), until)
+    rules = Rules(structure, events, tuple(written), tuple(dict.fromkeys(targets)), until, jumps)
     for event, timed, shown in zip(events, rules.timed, written, strict=True):
         if not timed and any(rules.reads_clock(value) for _, value in event.assignments):
             raise TooLargeError(
@@ -189,7 +193,7 @@ class Frame(NamedTuple):
         """Values that may be the same for all rows, side by side."""
         shape, xp = rows.counts.shape[:-1], self.xp
         columns = [xp.broadcast_to(value, shape) for value in values]
-        return xp.stack(columns, axis=-1) if columns else xp.zeros((*shape, 0))
+        return xp.stack(columns, axis=-1) if columns else xp.zeros((*shape, 0), bool)
 
     def conditions(self, rows: Rows, clock: Clock) -> Bool[Any, "*states events"]:
         scope = self.scope(rows, clock)
@@ -198,7 +202,7 @@ class Frame(NamedTuple):
     def look(self, rows: Rows, clock: Clock) -> Rows:
         """Mark the events whose condition has just turned true."""
         rules, now = self.rules, self.conditions(rows, clock)
-        cancelled = ~now & np.array([not event.persistent for event in rules.events])
+        cancelled = ~now & np.array([not event.persistent for event in rules.events], bool)
         pending = ((rows.pending > 0) | (now & (rows.held == 0))) & ~cancelled
         passed = rows.passed > 0
         if rules.until is not None:
@@ -208,7 +212,7 @@ class Frame(NamedTuple):
     def begin(self, rows: Rows, before: Clock) -> Rows:
         """The starting states with their triggers as they stood just before t = 0."""
         stated = [event.held_before_start for event in self.rules.events]
-        unstated = np.array([held is None for held in stated])
+        unstated = np.array([held is None for held in stated], bool)
         held = self.xp.where(unstated, self.conditions(rows, before), np.array(stated, bool))
         held = self.xp.where(rows.kind == STARTING, held, rows.held > 0)
         return rows._replace(held=held, kind=0 * rows.kind)

@@ -167,7 +167,7 @@ class Search:
             if settled.all():
                 return np.concatenate(ends), np.concatenate(ways), len(ways) - 1
             ways.append(rows[~settled])
-            if len(ways) > MOST_AT_ONCE or len(ways) > 2 and np.array_equal(ways[-1], ways[-3]):
+            if len(ways) > MOST_AT_ONCE or (len(ways) > 2 and np.array_equal(ways[-1], ways[-3])):
                 raise SolveError(Status.ENDLESS_EVENTS.message)
             require_within(len(rows), most)
             rows = self.step(ways[-1])

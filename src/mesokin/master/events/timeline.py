@@ -13,7 +13,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mesokin.master.clock import switches_in
 from mesokin.master.events.epochs import next_epoch
 from mesokin.master.events.plan import Cascades, Entries, Plan
 from mesokin.master.events.rounding import is_whole, outcomes
@@ -31,6 +30,7 @@ from mesokin.master.generator import Chain, Relay, Timeline
 from mesokin.master.initial import initial_probabilities, without_derivative
 from mesokin.master.moves import Moves
 from mesokin.master.states import Graph, keys_of
+from mesokin.master.switches import switches_in
 from mesokin.network.kinetics import Kinetics
 from mesokin.results.start import Start
 
@@ -137,7 +137,7 @@ def _relay(
     rows = frame.look(frame.begin(rows, clock_at(kinetics, BEFORE_START)), now)
     chosen = frame.first_due(rows)
     molecules, values = frame.assigned(rows, chosen, clock_at(kinetics, starts[epochs]))
-    registers = cascades.registers.reshape(len(places), -1)
+    registers = cascades.registers.reshape(values.shape)
     scale = jnp.abs(values) + 1e-3 * jnp.abs(frame.registers(rows).array)
     as_planned = (chosen == cascades.chosen.reshape(chosen.shape)).all(axis=1)
     as_planned &= (jnp.abs(values - frame.table[registers]) <= 1e-9 * scale).all(axis=1)
