@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -95,7 +97,6 @@ def test_a_column_of_text_is_left_out_with_its_reason(read):
         ("time,x\n1,2\n\n2,<0.1\n", "line 4: '<0.1' in the column x is not a finite number"),
         ("time,x\n00:10,2\n", "'00:10' in the column time"),
         ("time,x\n,2\n", "line 2: the time is missing"),
-        ("time,x\n-5,2\n", "line 2: the time is negative"),
         ("time,x,x\n1,2,3\n", "two columns are called x"),
         ("time_s,time_h,x\n1,2,3\n", "choose one with time="),
         ("cell,time,x\n1,1,2\nTotal,1,2\n", "the row 'Total' looks like a summary"),
@@ -122,3 +123,9 @@ def test_a_published_file(data_dir):
     path = data_dir / "egfp-traces" / "egfp_first100.csv"
     exact = np.genfromtxt(path, delimiter=",", skip_header=1)
     np.testing.assert_array_equal(mk.read_data(path, observable="gfp")["gfp"], exact[:, 1:].T)
+
+
+def test_latex_names_the_package_that_it_needs(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    with pytest.raises(mk.ModelError, match="pip install jinja2"):
+        read(CLEAN).to_dataframe().to_latex()

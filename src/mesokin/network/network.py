@@ -22,7 +22,7 @@ from mesokin.network.reaction import Reaction
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure, Unit
 from mesokin.network.syntax import format_expression, format_number
-from mesokin.network.text import Declarations, read_text
+from mesokin.network.text import read_text, refuse_misspelt_volume, refuse_words_for_nothing
 from mesokin.network.validate import check_values
 from mesokin.numerics.tracing import is_traced
 
@@ -58,7 +58,8 @@ class Network(eqx.Module):
     modules: tuple[PyTree, ...]
     _volume: Float[Array, ""] | None
     # A gradient has the form of a network, but its expressions mean nothing. No result depends on
-    # this leaf, so it is 1 in a network and 0 in a gradient. It is None if there is no expression.
+    # this leaf, so it is 1 in a network and 0 in a gradient or in a network's logarithm. It is None
+    # if there is no expression.
     _evaluable: Float[Array, ""] | None
     structure: Structure = eqx.field(static=True)
 
@@ -124,9 +125,10 @@ class Network(eqx.Module):
             raise ModelError(NO_SPECIES)
         in_text = dict(found.values)
         if volume is None:
-            _refuse_misspelt_volume(found)
+            refuse_misspelt_volume(found)
         volume_in_text = in_text.pop("volume", 1.0)
         parameters, initial = dict(parameters or {}), dict(initial or {})
+        refuse_words_for_nothing(found, initial)
         for name in parameters:
             if name not in found.lines and name not in found.species and name != "volume":
                 raise unknown_name(name, found.lines.keys() - found.species, "parameter")
@@ -253,8 +255,9 @@ class Network(eqx.Module):
             return jnp.where(self._evaluable == 0, jnp.nan, value)
         if not np.all(self._evaluable):
             raise ModelError(
-                f"this is a gradient, and {name} is computed from other values, so it has no "
-                "derivative of its own: read theirs"
+                f"{name} is computed from other values, and this is a gradient or a network whose "
+                "leaves were mapped, as by jax.tree.map(jnp.log, net), where its expression has no "
+                f"meaning: read the values that it depends on, or {name} of the network itself"
             )
         return value
 
@@ -312,12 +315,6 @@ class Network(eqx.Module):
             lines = [*lines[:40], f"# ... {len(lines) - 80} more lines", *lines[-40:]]
         title = f"# {len(self.species)} species, {len(structure.reactions)} reactions"
         return "\n".join([title, *lines])
-
-
-def _refuse_misspelt_volume(found: Declarations) -> None:
-    for name in found.values.keys() - found.species.keys() - found.read:
-        if name.lower() == "volume" and "volume" not in found.values:
-            raise ModelError(f"line {found.lines[name]}: nothing uses {name}: did you mean volume?")
 
 
 def _vector(values: list[Any]) -> Float[Array, " values"]:

@@ -43,6 +43,7 @@ class Status(enum.IntEnum):
     UNRELIABLE = enum.auto()
     NOT_CONVERGED = enum.auto()
     BELOW_ZERO = enum.auto()
+    SEVERAL_STATES = enum.auto()
 
     @property
     def message(self) -> str:
@@ -144,6 +145,10 @@ _MESSAGES = {
         "leave the choice to rare_event"
     ),
     Status.NOT_CONVERGED: "the fit or the chains did not converge: printing the result says why",
+    Status.SEVERAL_STATES: (
+        "the network has several stable states, and the runs do not move freely between them: "
+        "pass a longer timing=, or use master_equation"
+    ),
     Status.ENDLESS_EVENTS: "events keep triggering each other at one instant",
 }
 
