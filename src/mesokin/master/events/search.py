@@ -286,12 +286,8 @@ def _compiled_next(
 
 
 def _entries(epoch: Epoch) -> tuple[np.ndarray, ...]:
-    places, settings, rows = ([entry[k] for entry in epoch.entries] for k in range(3))
-    return (
-        np.array(places, int),
-        np.array(settings, int),
-        np.reshape(rows, (-1, epoch.rows.shape[1])),
-    )
+    places, settings, rows = (np.array([entry[k] for entry in epoch.entries]) for k in range(3))
+    return places.astype(int), settings.astype(int), rows.reshape(-1, epoch.rows.shape[1])
 
 
 def _filled(probes: Probes, count: int) -> Probes:
