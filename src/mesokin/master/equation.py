@@ -12,12 +12,13 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.master.condition import as_condition
+from mesokin.master.events.rules import rules_of
 from mesokin.master.generator import Chain, arrivals, inflow
-from mesokin.master.initial import without_derivative
-from mesokin.master.moves import moves_of
+from mesokin.master.initial import mean_molecules, without_derivative
 from mesokin.master.projection import Goal, Projection, Task, project, solve
 from mesokin.master.result import Distribution
 from mesokin.master.states import States
+from mesokin.network.conservation import conservation_laws
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named, as_names
@@ -36,6 +37,9 @@ from mesokin.results.start import Start, as_arrays
 from mesokin.results.status import blank_unless_ok
 from mesokin.results.units import Units
 from mesokin.simulation.rounding import warn_if_totals_round
+
+# So many firings in a time course stand in for none, where a gradient needs their effect.
+_RARELY = 1e-4
 
 
 def master_equation(
@@ -71,7 +75,7 @@ def master_equation(
         raise ModelError(f"tol must be a number from 1e-280 to below 1, not {tol!r}")
     condition = None if until is None else as_condition(net.structure, until)
     watched = _watched(net.structure, keep, stationary=ts is None)
-    task = pose(net, ts, start, condition, watched)
+    task = _task(net, ts, start, condition, watched)
     goal = Goal(float(tol), most_states=as_count(max_states, "max_states"))
     states, found = solve_or_project(task, goal, states, "states=result.states")
     result = dataclasses.replace(describe(task, found), states=states).checked()
@@ -82,7 +86,7 @@ def master_equation(
 
 def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary: bool) -> Sequence:
     if keep is None:
-        names = lasting(structure) if stationary else structure.species
+        names = lasting(structure) if stationary else structure.outputs
         if not names:
             raise ModelError("every species only accumulates, so none is stationary: pass ts")
         return names
@@ -98,21 +102,30 @@ def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary:
 def pose(
     net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
 ) -> Task:
-    """The checked arguments of a master equation."""
+    """The checked arguments of a master equation whose caller reads formulas from counts alone."""
+    structure, task = net.structure, _task(net, ts, start, until, watched)
+    read = structure.reads([*structure.formulas, *structure.readouts])
+    if until is None and (moved := sorted(read.intersection(structure.assigned))):
+        raise ModelError(
+            f"events change {listing(moved)}, which a formula reads, and the likelihood from the "
+            "master equation cannot follow that: use LNA() or JumpFilter()"
+        )
+    return task
+
+
+def _task(
+    net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
+) -> Task:
     structure = net.structure
     require_separate_directions(structure)
     if ts is None:
         require_autonomous(structure)
         if until is not None:
             raise ModelError("a first passage is a time course: pass ts with until")
-    if structure.events:
-        raise ModelError(
-            f"the master equation does not take events such as `{structure.events[0]}`: "
-            "write a change of rate as an Input or with piecewise, or use simulate"
-        )
-    moves = moves_of(structure, [*watched, *structure.reads([] if until is None else [until])])
+    watched = [*watched, *structure.reads([] if until is None else [until])]
+    moves, rules = rules_of(structure, watched, until)
     times = None if ts is None else as_times(ts)
-    return Task(_kinetics(net), times, as_arrays(start), moves, until)
+    return Task(_kinetics(net), times, as_arrays(start), moves, until, rules)
 
 
 _kinetics = jax.jit(Network.kinetics)
@@ -135,8 +148,26 @@ def solve_or_project(
             "the states depend on the values, which jit and vmap hide: "
             f"solve once outside them and pass {option}"
         )
-    states, found = project(known, goal, toward)
-    return states, solve(task, states, goal, differentiable=True) if is_traced(task) else found
+    if not is_traced(task):
+        return project(known, goal, toward)
+    states = project(known, goal, _awakened(known, goal, toward))[0]
+    return states, solve(task, states, goal, differentiable=True)
+
+
+def _awakened(
+    task: Task, goal: Goal, toward: Float[np.ndarray, " species"] | None
+) -> Float[np.ndarray, " species"] | None:
+    """`toward`, or as far as the reactions whose rate constant is zero lead: gradients go there."""
+    constants = np.asarray(task.kinetics.coefficients)
+    end = 0.0 if task.ts is None else float(np.asarray(task.ts)[-1])
+    if not end or constants[task.moves.reactions].all():
+        return toward
+    awake = jnp.asarray(np.where(constants == 0, _RARELY / end, constants))
+    task = dataclasses.replace(
+        task, kinetics=dataclasses.replace(task.kinetics, coefficients=awake)
+    )
+    graph = project(task, goal, toward)[0].graph
+    return graph.counts[graph.inner].max(axis=0, initial=0)
 
 
 def _require_match(task: Task, states: States) -> None:
@@ -148,7 +179,8 @@ def _require_match(task: Task, states: States) -> None:
         "a stationary solve" if states.stationary else "a time course": (
             states.stationary != (task.ts is None)
         ),
-        "another keep": not np.array_equal(states.moves.known, task.moves.known),
+        "another keep": not np.array_equal(states.moves.known, task.moves.known)
+        or (states.until == task.until and states.rules != task.rules),
     }
     if found := [what for what, differs in differences.items() if differs]:
         raise ModelError(f"these states were chosen for {listing(found[:2])}: choose them again")
@@ -161,22 +193,25 @@ def describe(task: Task, found: Projection) -> Distribution:
     left_out = {
         name for name, known in zip(structure.species, task.moves.known, strict=True) if not known
     }
+    left_out |= {*structure.assigned} - {*(chain.assigned or ())}
     names = [name for name in structure.outputs if left_out.isdisjoint(structure.reads([name]))]
     reason = "was left out: it is not needed for keep, or it only accumulates and ts is not given"
     absent = tuple((name, reason) for name in structure.outputs if name not in names)
     ts = jnp.zeros(1) if task.ts is None else task.ts
     p = blank_unless_ok(found.solved.probabilities, found.status)
+    p = p * _totals_factor(task) if task.ts is None else p
     rows = lax.map(lambda row: _statistics(chain, names, task.until, *row), (ts, p))
     p, mean, variance, passed, passing = (x[0] if task.ts is None else x for x in (p, *rows))
     return Distribution(
         ts=task.ts,
         probabilities=p,
-        error_bound=found.error.max(),
+        error_bound=jnp.minimum(found.error.max(), 1.0),
         units=Units.of(kinetics, names),
         status=found.status,
         _mean=Named(names, mean, absent),
         _variance=Named(names, variance, absent),
         _counts=chain.counts,
+        _assigned=chain.assigned,
         _passed=passed,
         _passing=passing,
         _kinetics=kinetics,
@@ -189,18 +224,27 @@ def _statistics(
 ) -> tuple[Array, ...]:
     """The means, the variances, the probability of having passed and its rate, at one time."""
     kinetics, graph = chain.kinetics, chain.graph
-    values = jax.vmap(lambda counts: kinetics.read(names, counts / kinetics.volume, t))(
-        chain.counts
-    )
+    levels = chain.counts / kinetics.volume
+    values = jax.vmap(lambda x, own: kinetics.read(names, x, t, own))(levels, chain.assigned)
     # A formula may be undefined at a state that is never visited.
     values = jnp.where((p == 0)[:, None] & ~jnp.isfinite(values), 0.0, values)
     mean = p @ values
     variance = p @ (values - mean) ** 2
     if until is None:
         return mean, variance, jnp.zeros(()), jnp.zeros(())
-    arriving = inflow(graph, arrivals(graph, chain.rates(t).values), p)
+    arriving = inflow(graph.sources, arrivals(graph.sources, chain.rates(t).values), p)
+    if chain.timeline and chain.timeline.sudden:
+        arriving = chain.timeline.sudden(arriving)
     factor = threshold_factor(kinetics, until)
     return tuple(x * factor for x in (mean, variance, p @ chain.passed, arriving @ chain.passed))
+
+
+def _totals_factor(task: Task) -> Float[Array, ""]:
+    """1, with NaN for its derivative by the conserved totals, which move in whole steps."""
+    (counted,) = np.nonzero(task.moves.counted)
+    conserved = counted[conservation_laws(task.moves.change.T[counted]).any(axis=0)]
+    unknown = without_derivative(mean_molecules(task.kinetics, task.start)[conserved]).sum()
+    return 1 + (unknown - lax.stop_gradient(unknown))
 
 
 def threshold_factor(kinetics: Kinetics, until: Expr) -> Float[Array, ""]:
