@@ -6,7 +6,6 @@ python benchmarks/approximate.py speed
 
 import argparse
 import time
-import warnings
 from pathlib import Path
 
 import jax
@@ -38,17 +37,17 @@ def worst_errors(case: str, method: mk.TauLeap | mk.Langevin) -> str:
     stem = f"sbml-stochastic/cases/{case}/{case}"
     net = mk.load(data_file(f"{stem}-sbml-l3v2.xml"))
     reference = pd.read_csv(data_file(f"{stem}-results.csv"), skipinitialspace=True)[1:]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", mk.MesokinWarning)
-        ts = reference.iloc[:, 0].to_numpy(float)
+    ts = reference.iloc[:, 0].to_numpy(float)
+    try:
         runs = mk.simulate(net, ts, key=KEY, n=ACCURACY_RUNS, method=method).amounts()
+    except mk.SolveError:
+        return "refused"
     errors = {"mean": [], "sd": []}
     for column in reference.columns[1:]:
         name, statistic = column.rsplit("-", 1)
         ratio = np.asarray(getattr(runs, statistic)[name]) / reference[column].to_numpy()
         errors[statistic].append(np.abs(ratio - 1).max())
-    warned = any(issubclass(w.category, mk.MesokinWarning) for w in caught)
-    return f"{max(errors['mean']):.1%}, {max(errors['sd']):.1%}" + " (warns)" * warned
+    return f"{max(errors['mean']):.1%}, {max(errors['sd']):.1%}"
 
 
 def accuracy() -> str:

@@ -142,3 +142,37 @@ def test_the_volume_has_a_derivative_when_runs_start_empty():
 
     samples = jax.vmap(jax.grad(variance), (None, 0))(2.0, jax.random.split(KEY, 16))
     assert_within(samples.mean(), samples.std(ddof=1) / 4, -1.5)
+
+
+def poisson_statistics(net):
+    runs = mk.simulate(net, [2.0], key=KEY, n=20_000)
+    return jnp.array([runs.mean["X"][0], runs.fano["X"][0]])
+
+
+def test_a_key_inside_the_statistic_still_gives_an_error_that_covers():
+    found = mk.sensitivity(poisson_statistics, BIRTH)
+    assert_within(found["k"], found.stderr["k"], [1, 0])
+    # The score of k is X - 10, which gives this standard error for the mean.
+    assert found.stderr["k"][0] == pytest.approx(np.sqrt(2.1 / 20_000 / 16), rel=0.6)
+    assert f"{found['k'][0]:.4f} ± {found.stderr['k'][0]:.4f}" in repr(found)
+
+
+@pytest.mark.slow
+def test_a_key_that_jit_has_fixed_is_refused():
+    fixed = jax.jit(poisson_statistics)
+    with pytest.raises(mk.ModelError, match="pass the key on"):
+        mk.sensitivity(fixed, BIRTH)
+    with pytest.raises(mk.ModelError, match="pass the key on"):
+        mk.sensitivity(lambda net, key: fixed(net), BIRTH, key=KEY)
+
+
+@pytest.mark.slow
+def test_a_switching_time_in_a_rate_function_has_no_derivative():
+    def law(v):
+        return v["k"] * jnp.where(v["t"] > v["T"], 1.0, 0.0) * (v["X"] < v["most"])
+
+    net = mk.Network([mk.Reaction("0", "X", law=law)], {"k": 3.0, "T": 1.0, "most": 99.5})
+    found = mk.sensitivity(lambda net: mk.simulate(net, [2.0], key=KEY, n=500).mean["X"][0], net)
+    assert_within(found["k"], found.stderr["k"], 1)
+    assert np.isnan(found["T"])
+    assert found["most"] == 0

@@ -56,17 +56,48 @@ def test_a_fixed_step_is_kept_stable():
     assert 0 < runs["X"].item() < 1e16
 
 
-def test_near_zero_nothing_is_clipped_and_a_warning_says_so():
-    with pytest.warns(mk.MesokinWarning, match="A, B fell below zero"):
-        runs = run(ISOMERS.set(A=1.0), LANGEVIN)
-    assert runs["A"].min() < 0
-    np.testing.assert_allclose(runs["A"] + runs["B"], 1, rtol=1e-12)
+def test_a_brief_dip_below_zero_is_not_clipped():
+    runs = run(ISOMERS.set(A=100), LANGEVIN, np.array([0.005, 2.0, 8.0]))
+    assert runs["B"].min() < 0
+    np.testing.assert_allclose(runs["A"] + runs["B"], 100, rtol=1e-12)
     assert_moments(run(ISOMERS.set(A=100), LANGEVIN)["A"], *isomer_moments(100, 1.0), bias=0.002)
+    with pytest.raises(mk.SolveError, match="A, B fell below zero"):
+        run(ISOMERS.set(A=1.0), LANGEVIN)
+
+
+GENE = mk.Network.parse(
+    "0 -> M, k; M -> 0, 1; M -> M + P, 1000; P -> 0, 0.1; M -> 2 M, growth; k = 0.1; growth = 0"
+)
+
+
+@pytest.mark.parametrize(
+    ("values", "ts"),
+    [
+        ({}, TS),
+        ({"M": 1e4}, [1.0, 2.0, 30.0]),  # scarce only late
+        ({"k": 1, "growth": 2}, [1.0, 2.0, 8.0]),  # scarce only early, which growth amplifies
+        ({"k": 100}, [0.01, 2.0, 8.0]),  # an output while it is scarce
+    ],
+)
+def test_a_scarce_species_is_an_error_even_if_it_is_not_kept(values, ts):
+    with pytest.raises(mk.SolveError, match=r"TauLeap.*M.* fell below zero"):
+        run(GENE.set(**values), LANGEVIN, np.array(ts), n=64, keep="P")
+
+
+@pytest.mark.slow
+def test_a_scarce_species_fails_streamed_runs_and_a_member_of_a_batch():
+    def streamed(k):
+        return run(GENE.set(k=k), LANGEVIN, n=64, keep=mk.Streamed("P"))
+
+    with pytest.raises(mk.SolveError, match="fell below zero"):
+        streamed(0.1)
+    batch = jax.jit(jax.vmap(streamed))(np.array([0.1, 1000.0]))
+    assert batch.status.tolist() == [mk.Status.BELOW_ZERO, mk.Status.OK]
+    assert np.isnan(batch.mean["P"]).tolist() == [[True] * 3, [False] * 3]
 
 
 def test_an_extinct_species_stays_just_below_zero():
-    with pytest.warns(mk.MesokinWarning, match="X fell below zero"):
-        values = run(TURNOVER.set(k=0.0, X=20), LANGEVIN, np.array([1.0, 30.0, 40.0]))["X"]
+    values = run(TURNOVER.set(k=0.0, X=20), LANGEVIN, np.array([1.0, 30.0, 40.0]))["X"]
     np.testing.assert_array_equal(values[:, 1], values[:, 2])
     assert -0.1 < values[:, 2].mean() < 0
 
@@ -120,8 +151,7 @@ def test_events_and_clocks_work_beside_a_negative_species():
     net = mk.Network.parse(
         "X => 0, (1 + t) * sqrt(X)\n X = 2\n species Y\n when t >= 7: Y = 0.25",
     )
-    with pytest.warns(mk.MesokinWarning, match="X fell below zero"):
-        runs = run(net, LANGEVIN, n=8)
+    runs = run(net, LANGEVIN, n=8)
     assert np.all(runs["X"][:, -1] < 0)
     assert np.all(runs["Y"][:, -1] == 0.25)
 
@@ -137,7 +167,7 @@ def test_a_bimolecular_network_matches_exact_simulation():
 def test_large_bursts_near_zero_do_not_stall_the_step():
     # Steps sized for single molecules would number in the billions here.
     net = mk.Network.parse("0 -> 10000 X, 1\n X -> 0, 4")
-    with pytest.warns(mk.MesokinWarning, match="X fell below zero"):
+    with pytest.raises(mk.SolveError, match="X fell below zero"):
         run(net, LANGEVIN, n=64)
 
 

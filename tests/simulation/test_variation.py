@@ -49,3 +49,14 @@ def test_a_gaussian_start_keeps_its_moments_and_whole_totals():
     np.testing.assert_allclose(runs["A"] + 2 * runs["B"] + 2 * runs["C"], 600, rtol=1e-14)
     for name in ("A", "B", "C"):
         assert_moments(runs, name, noise.counts().mean[name], noise.counts().variance[name])
+
+
+@pytest.mark.slow
+def test_a_start_from_the_lna_keeps_its_moments_at_low_counts():
+    # A Gaussian would never have a gene on, and without its negative draws too much M.
+    net = parse("off <-> on, 0.01, 1; on -> on + M, 30; M -> 0, 1; off = 2")
+    runs = mk.simulate(net, [0.0], key=KEY, n=N, start=mk.lna(net))
+    assert (runs["off"] + runs["on"] == 2).all()
+    on = 0.01 / 1.01
+    assert_moments(runs, "on", 2 * on, 2 * on * (1 - on))
+    assert_moments(runs, "M", 60 * on, 60 * on * (1 + 30 * (1 - on) / 2.01))

@@ -157,13 +157,16 @@ def first_failure(*checks: tuple[ArrayLike, ArrayLike] | ArrayLike) -> Int[Array
     return status
 
 
-def blank_unless_ok(values: Tree, status: Int[Array, ""]) -> Tree:
+def blank_unless_ok(values: Tree, status: Int[Array, ""], source: object = None) -> Tree:
     """NaN in place of every number, unless all is well.
 
     Multiplying makes the gradient NaN too. A `where` would make it zero, which an optimiser takes
-    for convergence.
+    for convergence. If one already stands between the values and their `source`, pass that too.
     """
-    factor = jnp.where(status == Status.OK, 1.0, jnp.nan)
+    ok = status == Status.OK
+    factor = jnp.where(ok, 1.0, jnp.nan)
+    for x in filter(eqx.is_inexact_array, jax.tree.leaves(source)):
+        factor += jnp.where(ok, 0.0, jnp.sum(x) * jnp.where(ok, 1.0, jnp.nan))
     return jax.tree.map(lambda x: x * factor if eqx.is_inexact_array(x) else x, values)
 
 
