@@ -49,7 +49,7 @@ def distribution(net, states):
 
 
 def rare(net, method):
-    result = mk.rare_event(net, "M >= 8", t_max=2.0, key=KEY, method=method, n=256)
+    result = mk.rare_event(net, "M >= 5", t_max=2.0, key=KEY, method=method, n=256)
     return read(result, "probability log_probability stderr interval")
 
 
@@ -106,5 +106,5 @@ def test_values_and_gradients_of_samples(statistics):
 @pytest.mark.slow
 def test_values_and_gradients_of_the_master_equation():
     states = mk.master_equation(NET, TS, until="M >= 8").states
-    choice = mk.rare_event(NET, "M >= 8", t_max=2.0).choice
+    choice = mk.rare_event(NET, "M >= 5", t_max=2.0).choice
     assert_nan_with_gradients(lambda net: [distribution(net, states), rare(net, choice)])

@@ -155,3 +155,6 @@ def test_random_rounding_holds_in_single_runs_and_first_passages():
     net = parse("R -> 0, 0;  R = 1;  when t >= 1: R = R / 4")
     lost = mk.first_passage(net, "R <= 0", t_max=3.0, key=KEY, n=N)
     assert_within(lost.probability, lost.stderr, 0.75)
+    unseen = mk.first_passage(net.set(k1=1e-6), "R <= 0", t_max=0.5, key=KEY, n=N)
+    assert unseen.probability == 0
+    assert_within(unseen.probability, unseen.stderr, 5e-7)

@@ -82,8 +82,8 @@ class Sensitivity(Result):
         values, errors = table["sensitivity"], table["stderr"]
         if not self.value.ndim:
             values, errors = values.to_frame(), errors.to_frame()
-        cells = np.vectorize(_with_error, otypes=[object])(values, errors)
-        return pd.DataFrame(cells, values.index, values.columns)
+        cells = {k: list(map(_with_error, values[k], errors[k])) for k in values.columns}
+        return pd.DataFrame(cells, values.index)
 
     def _table(self) -> "pd.DataFrame":
         ranked = self.largest()

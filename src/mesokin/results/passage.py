@@ -57,8 +57,9 @@ class Passage(Result):
 
     @property
     def stderr(self) -> Float[Array, ""]:
-        """The standard error of `probability`."""
-        return jnp.sqrt(jnp.maximum(self.probability * (1 - self.probability), 0) / self._runs.n)
+        """The standard error of `probability`. If no run or all passed, it is that of one run."""
+        p, n = self.probability, self._runs.n
+        return jnp.sqrt(jnp.maximum(p * (1 - p), 1 / (n + 1)) / n)
 
     @property
     def mean(self) -> Float[Array, ""]:
