@@ -148,7 +148,7 @@ def _stderr(samples: Array) -> Array:
 def _samples(
     f: Callable[..., Array], net: Network, keys: PRNGKeyArray | None, replicas: int
 ) -> list[tuple[Array, ...]]:
-    """f, and k df/dk by parameters and by initial values: once, or for each replica if it varies."""
+    """f, and k df/dk by parameters and initial values: once or, if it varies, for each replica."""
     samples = []
     for number in range(replicas):
         args = () if keys is None else (keys[number],)

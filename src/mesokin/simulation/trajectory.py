@@ -60,7 +60,7 @@ def trajectory(
     ts, reactions, counts, parameters = map(np.concatenate, zip(*rows, strict=True))
     kinetics = runs.kinetics
     read = jax.vmap(functools.partial(kinetics.read, structure.outputs))
-    levels = quotient(counts, kinetics.volume)
+    levels = quotient(jnp.asarray(counts), kinetics.volume)
     values = read(levels, ts, Named(structure.assigned, jnp.asarray(parameters)))
     units = Units.of(kinetics, structure.outputs)
     named = Named(structure.outputs, values)
