@@ -82,8 +82,8 @@ class Sensitivity(Result):
         values, errors = table["sensitivity"], table["stderr"]
         if not self.value.ndim:
             values, errors = values.to_frame(), errors.to_frame()
-        cells = np.vectorize(_with_error, otypes=[object])(values, errors)
-        return pd.DataFrame(cells, values.index, values.columns)
+        cells = {k: list(map(_with_error, values[k], errors[k])) for k in values.columns}
+        return pd.DataFrame(cells, values.index)
 
     def _table(self) -> "pd.DataFrame":
         ranked = self.largest()
@@ -148,7 +148,7 @@ def _stderr(samples: Array) -> Array:
 def _samples(
     f: Callable[..., Array], net: Network, keys: PRNGKeyArray | None, replicas: int
 ) -> list[tuple[Array, ...]]:
-    """f, and k df/dk by parameters and by initial values: once, or for each replica if it varies."""
+    """f, and k df/dk by parameters and initial values: once or, if it varies, for each replica."""
     samples = []
     for number in range(replicas):
         args = () if keys is None else (keys[number],)
