@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 from helpers import KEY
@@ -36,6 +39,45 @@ def test_the_report_estimates_the_error_of_the_lna():
     assert report.to_dataframe().loc["Y", ("mean_error", "LNA")] == pytest.approx(1 / 420)
     assert "above 10%" not in repr(report)
     assert "above 10% for X" in repr(mk.noise_report(net.set(volume=0.5), key=KEY, n=0))
+
+
+@pytest.mark.slow
+def test_the_report_leads_with_what_to_believe():
+    promoter = "off <-> on, 0.01, 0.01; on -> on + X, 80; X -> 0, 1; off = 1"
+    net = mk.Network.parse(f"{promoter}; 0 => Y, 60 * X^4 / (5^4 + X^4); Y -> 0, 1")
+    output = repr(mk.noise_report(net, key=KEY, n=16))
+    assert output.startswith("The columns disagree: believe the master equation.\n  The LNA gives")
+    assert row(output, "Mean", "Y")[-1] == pytest.approx(30.79, abs=0.005)
+    assert row(output, "Fano factor", "Y")[-1] == pytest.approx(29.6, abs=0.05)
+    assert re.search(r"\nY +unknown +unknown", output)
+
+
+@pytest.mark.slow
+def test_the_report_on_a_switch_is_exact_even_from_its_saddle():
+    net = mk.Network.parse("0 => P, 5 + 100 * P^4 / (30^4 + P^4); P -> 0, 1")
+    report = mk.noise_report(net, key=KEY, n=64)
+    assert row(repr(report), "Mean", "P") == pytest.approx([5.0823, 104.25], abs=0.005)
+    assert "first of 2 stable states" in report.verdict
+    assert "No simulation: runs do not mix" in repr(report)
+    toggle = "0 => A, 9 / (1 + (B / 3)^3); 0 => B, 9 / (1 + (A / 3)^3); A -> 0, 1; B -> 0, 1"
+    noise = mk.noise_report(mk.Network.parse(toggle), key=KEY, n=0).results["LNA"]
+    assert abs(noise["A"] - noise["B"]) > 8
+
+
+@pytest.mark.slow
+def test_the_command_in_a_narrow_encoding_and_a_closed_pipe(tmp_path):
+    path, figure = tmp_path / "model.crn", tmp_path / "noise.png"
+    path.write_text("0 <-> α, 3, 1", encoding="utf-8")
+    command = [sys.executable, "-m", "mesokin", path, "--runs", "0"]
+    options = {"stderr": subprocess.PIPE, "env": os.environ | {"PYTHONIOENCODING": "cp1252"}}
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=True, **options)
+    assert rb"\u03b1" in done.stdout
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*command, "--figure", figure], stdout=writer, check=True, **options)
+    os.close(writer)
+    assert b"pipe" not in done.stderr.lower()
+    assert figure.exists()
 
 
 def test_the_report_says_why_a_method_is_missing_or_doubtful(capsys, tmp_path):

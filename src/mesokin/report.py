@@ -76,7 +76,20 @@ class NoiseReport:
             )
         if not lines:
             return "\n".join(several)
-        return "\n".join([f"The columns disagree: believe the {best}.", *lines, *several])
+        return "\n".join(
+            [
+                f"The columns disagree: believe the {best}.",
+                *lines,
+                *several,
+                *self._extinction(best),
+            ]
+        )
+
+    def _extinction(self, best: str) -> list[str]:
+        exact, steady = self.results[best], self.results["LNA"]
+        gone = [k for k in self.species if best == "master equation" and exact[k] == 0 < steady[k]]
+        note = "That is in the end, however long it takes: the other columns are before"
+        return [f"{note} {listing(gone)} dies out"] if gone else []
 
     def _fault(self, method: str, best: str) -> str | None:
         """A method's largest miss, if it is large and more than chance."""

@@ -25,7 +25,7 @@ Batch = Float[Array, "starts species"]
 
 # Each round's starts lie within this many decades of a point: at first of the initial state, and
 # then of points between the states found, where saddles are.
-_DECADES = (12.0, 4.0, 1.5, 0.0)
+_DECADES = (12.0, 4.0, 1.5, 0.2, 0.0)
 _MOST_STEPS, _STEP_GROWTH = 150, 1.5
 # The factors by which a level may fall and rise in a step, which keep it positive and in reach.
 _FALL, _RISE = 30.0, 8.0

@@ -31,6 +31,7 @@ _DEPTH = 12
 # As fractions of the time followed: close together at first, so that brief states are seen.
 _TIMES = np.sort([0.0, *np.geomspace(1e-9, 0.5, 127), *np.linspace(0, 1, 129)[1:]])
 _WEIGHTS = np.convolve(np.diff(_TIMES), [0.5, 0.5])
+_LATE = np.searchsorted(_TIMES, [0.75, 1.0])
 # A mean this many standard errors from the long runs' has not come back.
 _APART = 5.0
 
@@ -81,13 +82,16 @@ def follow_excursions(
         runs = _from_counts(net, rest, starts, span, jax.random.fold_in(key, depth), method)
         counts = np.asarray(molecules(kinetics, runs))
         for i in np.unique(which):
-            if not _came_back(kinetics, rest, counts[which == i, -1]):
+            if not _came_back(kinetics, rest, counts[which == i][:, _LATE]):
                 return Findings(floor, departures[i])
         # What each run stands for. With more departures than runs, also for those left out.
         share = max(len(departures) / _RUNS, 1.0) / np.bincount(which)[which]
         arrivals = np.array([departures[i].arrivals for i in which])
         floor += _floor(rest, runs, share * np.clip(arrivals, 1.0, SELDOM))
-        exposure, departures = np.outer(share * arrivals, span * _WEIGHTS), []
+        # What these runs have often fired is part of their excursions already.
+        exposure = np.tile(span * _WEIGHTS, (_RUNS, 1))
+        waiting &= np.asarray(expected_firings(kinetics, counts, exposure)).sum(axis=0) < SELDOM / 5
+        exposure, departures = exposure * (share * arrivals)[:, None], []
     return Findings(floor, None)
 
 
@@ -194,16 +198,18 @@ def _from_counts(
 
 
 def _came_back(
-    kinetics: Kinetics, rest: Stationary, ends: Float[np.ndarray, "runs species"]
+    kinetics: Kinetics, rest: Stationary, late: Float[np.ndarray, "runs 2 species"]
 ) -> bool:
-    """Whether runs that end at these counts could have been among the long ones."""
-    usual = np.asarray(molecules(kinetics, rest.runs)).reshape(-1, ends.shape[1])
+    """Whether runs with these counts, late and at their end, could be among the long ones."""
+    usual, ends = np.asarray(molecules(kinetics, rest.runs)), late[:, -1]
+    usual = usual.reshape(-1, ends.shape[1])
     low, high = usual.min(axis=0), usual.max(axis=0)
-    margin = high - low + 3
+    # An excursion that began by chance does not last from the one time to the other.
+    astray = (np.maximum(low - late, late - high) > high - low + 3).all(axis=1)
     spread = np.maximum(usual.var(axis=0), ends.var(axis=0)) * (1 / len(ends) + 1 / rest.runs.n)
     # A single molecule in a single run is no evidence.
     apart = np.abs(ends.mean(axis=0) - usual.mean(axis=0)) > _APART * spread**0.5 + 1.5 / len(ends)
-    return not (apart.any() or np.any((ends < low - margin) | (ends > high + margin)))
+    return not (apart.any() or astray.any())
 
 
 def _floor(

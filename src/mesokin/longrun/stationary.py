@@ -99,8 +99,9 @@ def settled(
         values, seen, elsewhere, jax.random.fold_in(key, _EXCURSIONS_KEY), method
     )
     if found.stuck is not None:
-        doubt = _apart(values, elsewhere)
-        if found.stuck.reaction is not None:
+        if found.stuck.reaction is None:
+            doubt = _apart(values, elsewhere)
+        else:
             rare = net.structure.reactions[found.stuck.reaction].label
             doubt = f"the runs seldom fire {rare}, and those that do never come back"
         return _resolved(net, rest, doubt, key, method, extensions)

@@ -55,7 +55,8 @@ class Stationary(Result, Moments):
     @property
     def timing(self) -> Timing:
         """The timing that was used. Pass it back as `timing=` under `jit` or `vmap`."""
-        return Timing(float(self.runs.ts[0]), float(self.runs.ts[-1] - self.runs.ts[0]))
+        first, *_, last = np.asarray(self.runs.ts).tolist()
+        return Timing(first, last - first)
 
     def _named(self, array: Array) -> Named:
         return Named(self.runs.mean.names, array, self._absent)
