@@ -249,8 +249,8 @@ def search(
         rows=graph.counts,
         onward=np.pad(np.concatenate(onward), (0, size - firsts[-1])),
         firsts=np.array(firsts[:-1]),
-        opening=Cascades(*_stacked(opening, size), max(epoch.opening[1] for epoch in epochs)),
-        sudden=Cascades(*_stacked(sudden, size), max(epoch.sudden[1] for epoch in epochs)),
+        opening=Cascades(*_stacked(opening, size), depth=max(epoch.opening[1] for epoch in epochs)),
+        sudden=Cascades(*_stacked(sudden, size), depth=max(epoch.sudden[1] for epoch in epochs)),
         entries=Entries(*_stacked(entries, values - 1)),
         probes=Probes(*_stacked([_filled(p, max(len(q.rows) for q in probes)) for p in probes], 0)),
         ages=state.ages[rules.split(graph.counts).registers.astype(int)],
@@ -280,7 +280,7 @@ def _next_epoch(state: Search, probes: Probes, end: float) -> tuple[float, float
 
 @eqx.filter_jit
 def _compiled_next(
-    rules: Rules, kinetics: Kinetics, fixed: Array, table: Array, probes: Probes, times: Array
+    rules: Rules, kinetics: Kinetics, fixed: Any, table: Any, probes: Probes, times: Any
 ) -> tuple[Array, Array]:
     return next_epoch(Frame(rules, kinetics, fixed, table, jnp), probes, *times)
 
