@@ -49,7 +49,7 @@ def distribution(net, states):
 
 
 def rare(net, method):
-    result = mk.rare_event(net, "M >= 5", t_max=2.0, key=KEY, method=method, n=256)
+    result = mk.rare_event(net, "M >= 5", t_max=2.0, key=KEY, method=method, n=4096)
     return read(result, "probability log_probability stderr interval")
 
 
