@@ -5,6 +5,7 @@ which serves both modes and any order, compiles in a fraction of the time that a
 the adaptive loop takes, and keeps the NaN of rejected steps out of the gradient.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffrax
@@ -16,7 +17,14 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.deterministic.flow import Flow, State
 from mesokin.deterministic.jumps import Jumps, Mode, Resumption
-from mesokin.deterministic.stepper import Controller, Interpolant, Memory, Stepper, advance
+from mesokin.deterministic.stepper import (
+    Controller,
+    Interpolant,
+    Memory,
+    Stepper,
+    advance,
+    negligible_after,
+)
 from mesokin.network.named import Named
 from mesokin.network.requirements import times_valid
 from mesokin.numerics.tracing import in_any_member
@@ -24,11 +32,12 @@ from mesokin.results.status import Status, blank_unless_ok, first_failure
 
 RTOL = 1e-8
 _MAX_STEPS = 200_000
-# A derivative stores the time of every step that it may take, for each member of a batch.
-_MAX_DIFFERENTIATED_STEPS = 16_384
+# The replay goes in blocks of steps and in rounds of blocks, and skips those that it does not
+# need. Reverse mode keeps the start of each, and works out the rest again.
 _BLOCK = 64
+_ROUND = 32
 
-Carry = tuple[State, Mode]
+Carry = tuple[State, Mode, State]
 Problem = tuple[Flow, State, Array, Resumption | None]
 Outputs = tuple[Float[Array, "times size"], Named]
 
@@ -77,14 +86,15 @@ def _integrate(problem: Problem, rtol: float, atol: Any, max_steps: Any) -> Any:
 def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     problem, rtol, atol, max_steps = primals
     stepper = Stepper(rtol, atol, probing=True)
-    max_steps = -(-(max_steps or _MAX_DIFFERENTIATED_STEPS) // _BLOCK) * _BLOCK
     flow, start, ts, resume = lax.stop_gradient(problem)
-    (states, _), status, step_ends = _solve(flow, start, ts, resume, stepper, max_steps)
-    step_ends = jnp.where(status == Status.OK, step_ends, jnp.inf)
+    (states, _), status, step_ends = _solve(
+        flow, start, ts, resume, stepper, max_steps or _MAX_STEPS
+    )
+    count = jnp.where(status == Status.OK, jnp.searchsorted(step_ends, jnp.inf), 0)
 
     def replay(problem: Problem) -> Outputs:
         # A failed solve replays no step, which on its own would give a gradient of zero.
-        return _replay(*blank_unless_ok(problem, status), step_ends)
+        return _replay(*blank_unless_ok(problem, status), step_ends, count, rtol)
 
     outputs, change = eqx.filter_jvp(replay, (problem,), tangents[:1])
     # Rounding could flip a switch a step later in the replay; that must not pass unnoticed.
@@ -139,26 +149,31 @@ def _replay(
     ts: Array,
     resume: Resumption | None,
     step_ends: Float[Array, " steps"],
+    count: Int[Array, ""],
+    rtol: float,
 ) -> Outputs:
-    """Take the steps that end at `step_ends`, which is padded with infinity."""
+    """Take the steps that end at the first `count` of `step_ends`."""
     jumps = Jumps(flow, lax.stop_gradient(ts[-1]), differentiated=True)
     start, mode, _ = jumps.begin(start, resume)
-    step_starts = jnp.append(_origin(resume), step_ends[:-1])
-    taken = jnp.isfinite(step_ends) & (step_ends > step_starts)
-    holders = jnp.searchsorted(step_ends, lax.stop_gradient(ts))
+    origin, holders = _origin(resume), jnp.searchsorted(step_ends, lax.stop_gradient(ts))
+    count = jnp.where(step_ends[0] > origin, count, 0)
 
     def step(carry: Carry, span: tuple[Array, Array, Array]) -> tuple[Carry, Interpolant]:
-        (y, mode), (t0, t1, live) = carry, span
+        (y, mode, negligible), (t0, t1, live) = carry, span
         # The padding in the last block takes a harmless step, which is thrown away.
         t0, t1 = jnp.where(live, t0, 0.0), jnp.where(live, t1, 1e-30)
-        taken = advance(jumps, t0, t1, y, mode)
-        y1, new_mode, _ = jumps.finish_step(t1, taken.end, mode, live)
+        negligible = negligible_after(negligible, y, rtol)
+        taken, landing = advance(jumps, t0, t1, y, mode, negligible)
+        y1, new_mode, _ = jumps.finish_step(t1, landing.end, mode, live)
         after = (y1, new_mode.triggers.parameters)
-        interpolant = Interpolant(t0, t1, taken, mode.triggers.parameters, after)
-        return (jnp.where(live, y1, y), new_mode), interpolant
+        interpolant = Interpolant(t0, t1, taken, landing.held, mode.triggers.parameters, after)
+        return (jnp.where(live, y1, y), new_mode, negligible), interpolant
 
-    def run_block(carry: Carry, first: Array, spans: Any) -> tuple[Carry, Outputs]:
-        carry, interpolants = lax.scan(step, carry, spans)
+    def block(carry: Carry, first: Array) -> tuple[Carry, Outputs]:
+        places = first + jnp.arange(_BLOCK)
+        starts, ends = jnp.where(places > 0, step_ends[places - 1], origin), step_ends[places]
+        live = (places < count) & (ends > starts)
+        carry, interpolants = lax.scan(step, carry, (starts, ends, live))
 
         def output(t: Array, place: Array) -> tuple[State, Named]:
             held = jax.tree.map(lambda x: x[jnp.clip(place, 0, _BLOCK - 1)], interpolants)
@@ -170,16 +185,30 @@ def _replay(
     initial = jax.tree.map(lambda x: jnp.tile(x, (len(ts), 1)), (start, mode.triggers.parameters))
     blank = jax.tree.map(jnp.zeros_like, initial)
 
-    @jax.checkpoint
-    def block_if_needed(carry: Carry, first: Array, spans: tuple[Array, ...]) -> Any:
-        needed = in_any_member(spans[2][0])
-        return lax.cond(needed, run_block, lambda carry, *_: (carry, blank), carry, first, spans)
+    def round_(carry: Carry, first: Array) -> tuple[Carry, Outputs]:
+        return _in_parts(block, carry, first + _BLOCK * jnp.arange(_ROUND), count, blank)
 
-    def block(state: tuple[Carry, Outputs], xs: tuple) -> tuple[tuple[Carry, Outputs], None]:
-        carry, found = block_if_needed(state[0], *xs)
+    firsts = jnp.arange(0, len(step_ends), _BLOCK * _ROUND)
+    _, outputs = _in_parts(round_, (start, mode, jnp.zeros_like(start)), firsts, count, blank)
+    return jax.tree.map(lambda a, b: jnp.where(count > 0, a, b), outputs, initial)
+
+
+def _in_parts(
+    run: Callable[[Carry, Array], tuple[Carry, Outputs]],
+    carry: Carry,
+    firsts: Int[Array, " parts"],
+    count: Int[Array, ""],
+    blank: Outputs,
+) -> tuple[Carry, Outputs]:
+    """Run the parts whose first step is among the `count` taken, and add up their outputs."""
+
+    @jax.checkpoint
+    def run_if_needed(carry: Carry, first: Array) -> tuple[Carry, Outputs]:
+        needed = in_any_member(first < count)
+        return lax.cond(needed, run, lambda carry, _: (carry, blank), carry, first)
+
+    def part(state: tuple[Carry, Outputs], first: Array) -> tuple[tuple[Carry, Outputs], None]:
+        carry, found = run_if_needed(state[0], first)
         return (carry, jax.tree.map(jnp.add, state[1], found)), None
 
-    spans = tuple(x.reshape(-1, _BLOCK) for x in (step_starts, step_ends, taken))
-    firsts = jnp.arange(0, len(step_ends), _BLOCK)
-    (_, outputs), _ = lax.scan(block, ((start, mode), blank), (firsts, spans))
-    return jax.tree.map(lambda a, b: jnp.where(taken[0], a, b), outputs, initial)
+    return lax.scan(part, (carry, blank), firsts)[0]

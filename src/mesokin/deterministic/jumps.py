@@ -16,10 +16,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from mesokin.deterministic.depletion import as_laws_see
 from mesokin.deterministic.flow import Flow, Overrides, State
 from mesokin.deterministic.pulses import can_pulse
+from mesokin.deterministic.sliding import Surface, bands, choose_bands, with_sliding
 from mesokin.network import triggers as events
-from mesokin.network.expression import COMPARISONS, Expr
+from mesokin.network.expression import COMPARISONS, Expr, call
 from mesokin.network.functions import Function
 from mesokin.network.input import Piece
 from mesokin.network.kinetics import stack_values
@@ -27,7 +29,7 @@ from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.switches import Switch, pull_switches
 from mesokin.network.triggers import Triggers
-from mesokin.numerics.interval import hides_detail, next_jump
+from mesokin.numerics.interval import Interval, enclose, first_change, hides_detail, next_jump
 from mesokin.numerics.rosenbrock import SAMPLED_FRACTIONS, Step
 from mesokin.results.status import Status, first_failure
 
@@ -39,8 +41,13 @@ class Mode(NamedTuple):
 
     triggers: Triggers
     switches: Named
+    bands: Named
     pieces: dict[str, Piece]
     until: Float[Array, ""]
+
+    def overrides(self, t: Array) -> Overrides:
+        inputs = {name: piece(t) for name, piece in self.pieces.items()}
+        return {**self.triggers.parameters, **self.switches, **self.bands, **inputs}
 
 
 class Jumps(eqx.Module):
@@ -60,10 +67,14 @@ class Jumps(eqx.Module):
         return pull_switches(self.flow.kinetics.structure)[1]
 
     @property
+    def surfaces(self) -> tuple[Surface, ...]:
+        return with_sliding(self.flow.kinetics.structure)[1]
+
+    @property
     def smooth(self) -> Flow:
         """The flow whose rates read frozen switches."""
         kinetics = self.flow.kinetics
-        structure = pull_switches(kinetics.structure)[0]
+        structure = with_sliding(kinetics.structure)[0]
         return self.flow.with_kinetics(dataclasses.replace(kinetics, structure=structure))
 
     @property
@@ -80,8 +91,7 @@ class Jumps(eqx.Module):
         if self.flow.kinetics.structure.functions:
             # A rate function has no switches to freeze, so keep it short of its jump.
             t = t + lax.stop_gradient(jnp.minimum(t, _before(mode.until)) - t)
-        inputs = {name: piece(t) for name, piece in mode.pieces.items()}
-        return t, {**mode.triggers.parameters, **mode.switches, **inputs}
+        return t, mode.overrides(t)
 
     def _scope(self, t: Array, y: State, overrides: Overrides) -> Scope:
         kinetics = self.smooth.kinetics
@@ -101,19 +111,14 @@ class Jumps(eqx.Module):
     ) -> Callable[[Array], Array]:
         """Rates or switches as a function of time alone."""
 
-        def signals(t: Array) -> Array:
-            inputs = {name: piece(t) for name, piece in mode.pieces.items()}
-            scope = self._scope(t, y, {**mode.triggers.parameters, **mode.switches, **inputs})
-            return stack_values(parts, scope)
-
-        return signals
+        return lambda t: stack_values(parts, self._scope(t, y, mode.overrides(t)))
 
     def _mode(self, t: Array, y: State, triggers: Triggers) -> Mode:
         now = lax.stop_gradient(t)
         pieces = {name: course.piece_at(now) for name, course in self.flow.kinetics.inputs.items()}
         inputs = {name: piece(t) for name, piece in pieces.items()}
         switches = self._outcomes(t, y, {**triggers.parameters, **inputs})
-        mode = Mode(triggers, switches, pieces, jnp.array(jnp.inf))
+        mode = Mode(triggers, switches, bands(self.surfaces), pieces, jnp.array(jnp.inf))
         if not self.possible:
             return mode
         fixed, y, frozen = lax.stop_gradient((self, y, mode))
@@ -123,7 +128,23 @@ class Jumps(eqx.Module):
         parts = [*self.flow.kinetics.structure.functions, *timed]
         jump = next_jump(fixed._clockwork(parts, y, frozen), now, jnp.minimum(knot, fixed.horizon))
         firing = jnp.min(jnp.array([jnp.inf, *_next_firing(frozen)]))
-        return mode._replace(until=jnp.minimum(jnp.minimum(knot, jump), firing))
+        until = jnp.minimum(jnp.minimum(knot, jump), firing)
+        return mode._replace(until=until, bands=fixed._bands(now, y, frozen))
+
+    def _bands(self, t: Array, y: State, mode: Mode) -> Named:
+        if not (surfaces := self.surfaces):
+            return mode.bands
+
+        def gaps(t: Array, y: State) -> Array:
+            scope = self._scope(t, y, mode.overrides(t))
+            return stack_values([surface.gap for surface in surfaces], scope)
+
+        def speeds(bands: Named) -> Array:
+            motion = self._motion(t, y, mode._replace(bands=bands))
+            return jax.jvp(gaps, (t, y), (jnp.ones(()), motion))[1]
+
+        scope = self._scope(t, y, mode.overrides(t))
+        return choose_bands(surfaces, scope, speeds, t + 1e-10 * self.horizon)
 
     def begin(self, y: State, resume: Resumption | None) -> tuple[State, Mode, Int[Array, ""]]:
         """The state and mode at t = 0 after any events there, or where a solve resumes."""
@@ -172,26 +193,23 @@ class Jumps(eqx.Module):
         end = jnp.maximum(t0, jnp.minimum(t1, _before(mode.until)))
         return hides_detail(rates, t0 + (end - t0) * SAMPLED_FRACTIONS)
 
-    def first_flip(self, t0: Array, t1: Array, step: Step, mode: Mode) -> Float[Array, ""]:
+    def first_flip(
+        self, t0: Array, t1: Array, step: Step, mode: Mode, wanted: Bool[Array, ""]
+    ) -> Float[Array, ""]:
         """The first time in a step at which the state flips a switch, or infinity."""
         if not self.follow_state:
             return jnp.array(jnp.inf)
 
-        def flipped(t: Array) -> Array:
-            return self._flipped_by_state(t, step.at((t - t0) / (t1 - t0)), mode)
+        def outcomes(point: Array) -> Array:
+            return self._watched(point[0], point[1:], mode)
 
-        def bisect(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (bracket[0] + bracket[1]) / 2
-            past = flipped(middle)
-            return jnp.where(past, bracket[0], middle), jnp.where(past, middle, bracket[1])
+        def between(a: Array, b: Array) -> Interval:
+            lo, hi = step.bounds((a - t0) / (t1 - t0), (b - t0) / (t1 - t0))
+            lo, hi = (self.flow.levels(as_laws_see(self.smooth, y, step.start)) for y in (lo, hi))
+            return enclose(outcomes, jnp.append(a, lo), jnp.append(b, hi)).bounds
 
-        # Looking inside the step catches a threshold that is crossed and crossed back.
-        times = jnp.linspace(t0, t1, 17)
-        flips = jax.vmap(flipped)(times[1:])
-        i, resolution = jnp.argmax(flips), 1e-13 * (t1 - t0) + 1e-15 * t1
-        bracket = (jnp.where(flips.any(), times[i], times[i + 1]), times[i + 1])
-        _, root = lax.while_loop(lambda b: b[1] - b[0] > resolution, bisect, bracket)
-        return jnp.where(flips.any(), root, jnp.inf)
+        end, resolution = jnp.where(wanted, t1, t0), 1e-13 * (t1 - t0) + 1e-15 * t1
+        return first_change(between, self._standing(mode), t0, end, resolution)
 
     def finish_step(
         self, t: Array, y: State, mode: Mode, wanted: Bool[Array, ""]
@@ -200,15 +218,35 @@ class Jumps(eqx.Module):
         unchanged = (y, mode, jnp.array(Status.OK, jnp.int32))
         if not self.possible:
             return unchanged
-        due = (t >= mode.until) | self._flipped_by_state(t, y, mode)
+        due = (t >= mode.until) | self.flipped_by_state(t, y, mode)
         if mode.triggers.agenda is not None:
             due |= mode.triggers.agenda.due(t).any()
         return lax.cond(wanted & due, lambda: self._cross(t, y, mode), lambda: unchanged)
 
-    def _flipped_by_state(self, t: Array, y: State, mode: Mode) -> Bool[Array, ""]:
-        watched = np.array([switch.reads_species for switch in self.switches], bool)
+    def flipped_by_state(self, t: Array, y: State, mode: Mode) -> Bool[Array, ""]:
+        """Whether this state lies outside the mode."""
+        return jnp.any(jnp.abs(self._watched(t, y, mode) - self._standing(mode)) > 0)
+
+    def _watched(self, t: Array, y: State, mode: Mode) -> Float[Array, " watched"]:
+        """How each switch that the state can flip would fall, while the others stand still.
+
+        One that slides counts as flipped once its share leaves the range from 0 to 1.
+        """
         t, overrides = self.within(mode, t)
-        return jnp.any(watched & (self._outcomes(t, y, overrides).array != mode.switches.array))
+        watched = {switch.name: switch.expr for switch in self.switches if switch.reads_species}
+        for surface in self.surfaces:
+            left = call("or", call("<", surface.share, 0.0), call(">", surface.share, 1.0))
+            for name in surface.switches:
+                sliding = surface.name("sliding")
+                watched[name] = call("piecewise", call("xor", name, left), sliding, watched[name])
+        return jnp.array(list(map(self._scope(t, y, overrides).value, watched.values())), float)
+
+    def _standing(self, mode: Mode) -> Float[Array, " watched"]:
+        return mode.switches.array[self._by_state]
+
+    @property
+    def _by_state(self) -> Bool[np.ndarray, " switches"]:
+        return np.array([switch.reads_species for switch in self.switches], bool)
 
     def _cross(self, t: Array, y: State, mode: Mode) -> tuple[State, Mode, Int[Array, ""]]:
         """The state and mode just after a discontinuity at `t`.
@@ -239,6 +277,10 @@ class Jumps(eqx.Module):
     def _gap(self, t: Array, y: State, mode: Mode) -> Callable[[Array, State], Array]:
         """The smooth function whose crossing of a fixed level is the discontinuity at `t`."""
         flipped = self._outcomes(t, y, self.within(mode, t)[1]).array != mode.switches.array
+        if self.surfaces:
+            flipped = flipped.at[self._by_state].set(
+                self._watched(t, y, mode) != self._standing(mode)
+            )
         known = [*(piece.end for piece in mode.pieces.values()), *_next_firing(mode)]
         reached = jnp.array([time == t for time in known], bool)
         if mode.triggers.agenda is not None:

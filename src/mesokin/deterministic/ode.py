@@ -40,8 +40,7 @@ def ode(
         rtol: The relative tolerance of each step.
         atol: The absolute tolerance. By default each species gets its own, `rtol` times a
             millionth of its largest value so far.
-        max_steps: The steps after which the solve fails. By default 200,000, or 16,384 when it
-            is differentiated.
+        max_steps: The steps after which the solve fails. By default 200,000.
     """
     require_network(net)
     _require_crossable_conditions(net.structure)

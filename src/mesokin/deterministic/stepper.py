@@ -9,33 +9,53 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.deterministic.depletion import Landing, as_laws_see, land, lifted
 from mesokin.deterministic.flow import Flow, State
 from mesokin.deterministic.jumps import Jumps, Mode
+from mesokin.deterministic.roots import straightened
 from mesokin.network.named import Named
 from mesokin.numerics.rosenbrock import Step, error_ratio, rosenbrock_step, step_factor
 from mesokin.results.status import Status, first_failure
 
+# Without `atol`, a species is followed to `rtol` times this fraction of its largest value so far.
+_DEPTH = 1e-6
+# Crossings count as one instant while they are within this fraction of the time.
+_INSTANT = 1e-7
+_MOST_CROSSINGS = 200
 
-def advance(jumps: Jumps, t0: Array, t1: Array, y: State, mode: Mode) -> Step:
+
+def advance(
+    jumps: Jumps, t0: Array, t1: Array, y: State, mode: Mode, negligible: State
+) -> tuple[Step, Landing]:
     """One step under the equations of one mode."""
-    flow = jumps.smooth
-
-    def velocity(t: Array, y: State) -> State:
-        t, overrides = jumps.within(mode, t)
-        return flow.velocity(t, y, overrides)
-
     t, overrides = jumps.within(mode, t0)
+    flow = straightened(jumps.smooth, t, y, negligible, overrides)
+
+    def velocity(t: Array, stage: State) -> State:
+        t, overrides = jumps.within(mode, t)
+        return flow.velocity(t, as_laws_see(jumps.smooth, stage, y), overrides)
+
     solver = flow.linear_solver(t, y, overrides)
     autonomous = not jumps.flow.kinetics.structure.clocks
-    return rosenbrock_step(velocity, solver, t0, y, t1 - t0, mass=flow.mass, autonomous=autonomous)
+    step = rosenbrock_step(velocity, solver, t0, y, t1 - t0, mass=flow.mass, autonomous=autonomous)
+    return step, land(jumps.smooth, step, (t0, t1), jumps.within(mode, t1))
+
+
+def negligible_after(negligible: State, y: State, rtol: float) -> State:
+    """The level of each species that is as good as zero, once the solve has passed `y`."""
+    return jnp.maximum(negligible, _DEPTH * rtol * jax.lax.stop_gradient(y))
 
 
 class Interpolant(diffrax.AbstractLocalInterpolation):
-    """The state and the assigned parameters within a step, and just `after` its end."""
+    """The state and the assigned parameters within a step, and just `after` its end.
+
+    The components that are `held` stay at or above zero.
+    """
 
     t0: Any
     t1: Any
     step: Step
+    held: Bool[Array, " size"]
     parameters: Named
     after: tuple[State, Named]
 
@@ -46,20 +66,30 @@ class Interpolant(diffrax.AbstractLocalInterpolation):
         over = t0 >= self.t1
         parameters = jnp.where(over, self.after[1].array, self.parameters.array)
         state = inside + jnp.where(over, self.after[0] - self.step.end, 0.0)
-        return state, self.parameters.like(parameters)
+        return lifted(
+            state, (self.held > 0) & (~over | (self.after[0] >= 0))
+        ), self.parameters.like(parameters)
 
 
 class Memory(NamedTuple):
-    """What the stepper keeps from one accepted step to the next."""
+    """What the stepper keeps from one accepted step to the next.
+
+    Attributes:
+        crossings: How many discontinuities have followed each other `since` a time just past.
+    """
 
     mode: Mode
     peak: State
+    negligible: State
     probe: State
+    since: Float[Array, ""]
+    crossings: Int[Array, ""]
 
     @classmethod
     def at_start(cls, flow: Flow, y: State, mode: Mode) -> "Memory":
         generic = np.cos(1.0 + np.arange(len(y)) ** 2)
-        return cls(mode, flow.magnitude(y), jnp.asarray(flow.mass * generic))
+        probe, none = jnp.asarray(flow.mass * generic), jnp.zeros((), int)
+        return cls(mode, flow.magnitude(y), jnp.zeros_like(y), probe, jnp.zeros(()), none)
 
 
 class _Verdict(NamedTuple):
@@ -102,51 +132,69 @@ class Stepper(diffrax.AbstractSolver):
     @eqx.filter_jit
     def _step(self, jumps: Jumps, ts: Array, t0: Array, t1: Array, y: State, memory: Memory) -> Any:
         mode = memory.mode
-        step, memory, ratio = self._try(jumps, ts, t0, t1, y, memory)
-        flip = jumps.first_flip(t0, t1, step, mode)
-        accepted = (ratio <= 1) & (flip >= t1 - _slack(t0, t1, jumps.horizon))
-        y1, new_mode, status = jumps.finish_step(t1, step.end, mode, accepted)
+        step, landing, memory, ratio = self._try(jumps, ts, t0, t1, y, memory)
+        flip = jumps.first_flip(t0, t1, step, mode, ratio <= 1)
+        # A switch that has flipped back by the end of the step may be on for less than the slack.
+        lasts = jumps.flipped_by_state(t1, landing.end, mode)
+        accepted = (ratio <= 1) & (flip >= t1 - _slack(t0, t1, jumps.horizon, lasts))
+        y1, new_mode, status = jumps.finish_step(t1, landing.end, mode, accepted)
+        if jumps.follow_state:
+            memory = _counting(memory, t1, lasts)
+            endless = memory.crossings > _MOST_CROSSINGS
+            status = first_failure(status, (endless, Status.ENDLESS_EVENTS))
         # A good step that overshot a switch is tried again, to end just past it.
         retry = (ratio <= 1) & ~accepted
-        limit = jnp.where(retry, flip + _slack(t0, flip, jumps.horizon) / 2, new_mode.until)
-        end = (y1, new_mode.triggers.parameters)
-        dense = {"step": step, "parameters": mode.triggers.parameters, "after": end}
+        limit = jnp.where(retry, flip + _slack(t0, flip, jumps.horizon, lasts) / 2, new_mode.until)
+        end, parameters = (y1, new_mode.triggers.parameters), mode.triggers.parameters
+        dense = {"step": step, "held": landing.held, "parameters": parameters, "after": end}
         verdict = _Verdict(accepted, ratio, limit, status)
         return end, verdict, dense, memory._replace(mode=new_mode)
 
     def _try(
         self, jumps: Jumps, ts: Array, t0: Array, t1: Array, y: State, memory: Memory
-    ) -> tuple[Step, Memory, Array]:
-        flow, (mode, peak, probe) = jumps.flow, memory
+    ) -> tuple[Step, Landing, Memory, Array]:
+        flow, mode, peak, probe = jumps.flow, memory.mode, memory.peak, memory.probe
+        negligible = negligible_after(memory.negligible, y, self.rtol)
         ratios = [jnp.where(jumps.too_coarse(t0, t1, y, mode), 100.0, 0.0)]
+
+        def attempt(y: State) -> tuple[Step, Landing]:
+            return advance(jumps, t0, t1, y, mode, negligible)
+
         if self.probing:
-            step, tangent = jax.jvp(lambda y: advance(jumps, t0, t1, y, mode), (y,), (probe,))
+            (step, landing), (tangent, landed) = jax.jvp(attempt, (y,), (probe,))
             length = jnp.abs(tangent.end).max(initial=1.0)
-            probe = tangent.end / length
+            probe = landed.end / length
             ratios.append(error_ratio(tangent.error, 30 * self.rtol * length))
         else:
-            step = advance(jumps, t0, t1, y, mode)
+            step, landing = attempt(y)
         size = jnp.maximum(flow.magnitude(y), flow.magnitude(step.end))
         # Pivoting leaks rounding error into a species that stays at zero, however short the step.
         leak = 1e-14 * flow.largest(jnp.maximum(peak, size))
         t, overrides = jumps.within(mode, t0)
         dormant = jumps.smooth.dormant(t, y, peak > 0, overrides) & (size <= leak)
         peak = jnp.where(dormant, 0.0, jnp.maximum(peak, size))
-        floor = self.rtol * (1e-6 * peak + 1e-14 * flow.largest(peak))
+        floor = self.rtol * (_DEPTH * peak + 1e-14 * flow.largest(peak))
         tolerance = self.rtol * size + (floor if self.atol is None else self.atol)
         tolerance += flow.rounding(y, step.end - y) + leak * dormant
         interpolates = jumps.follow_state | jnp.any((ts > t0) & (ts < t1))
-        ratios.append(error_ratio(step.error, tolerance))
+        ratios.append(error_ratio(jnp.maximum(jnp.abs(step.error), landing.error), tolerance))
         ratios.append(jnp.where(interpolates, error_ratio(step.defect, 3 * tolerance), 0.0))
-        return step, Memory(mode, peak, probe), jnp.max(jnp.array(ratios))
+        memory = memory._replace(peak=peak, negligible=negligible, probe=probe)
+        return step, landing, memory, jnp.max(jnp.array(ratios))
 
 
-def _slack(t0: Array, t1: Array, horizon: Array) -> Array:
+def _counting(memory: Memory, t: Array, crossed: Bool[Array, ""]) -> Memory:
+    recent = t - memory.since <= _INSTANT * t
+    since, crossings = jnp.where(recent, memory.since, t), jnp.where(recent, memory.crossings, 0)
+    return memory._replace(since=since, crossings=crossings + crossed)
+
+
+def _slack(t0: Array, t1: Array, horizon: Array, lasts: Bool[Array, ""]) -> Array:
     """How far past a switch a step may end.
 
     The last term is for `X > 0` where X rises from zero at t = 0, which has no first time.
     """
-    return 1e-10 * (t1 - t0) + 1e-14 * t1 + 1e-20 * horizon
+    return jnp.where(lasts, 1e-10, 1e-13) * (t1 - t0) + 1e-14 * t1 + 1e-20 * horizon
 
 
 class Controller(diffrax.AbstractStepSizeController):

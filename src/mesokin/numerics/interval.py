@@ -17,6 +17,11 @@ from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import ModelError
 
+# The bounds on `a > b` never tighten while a and b move together. After this many splits of one
+# search such a value is sampled instead, this many times.
+_MOST_SPLITS = 512
+_SAMPLES = 1024
+
 
 class Interval(NamedTuple):
     """Elementwise bounds. For truth values, `lo` is "certainly" and `hi` is "possibly"."""
@@ -64,6 +69,39 @@ def next_jump(function: Callable[[Array], Array], t: Array, horizon: Array) -> F
 
     start = (t, horizon - t, jnp.full_like(t, jnp.inf), jnp.array(0))
     return lax.while_loop(lambda s: (s[0] < horizon) & (s[2] == jnp.inf), march, start)[2]
+
+
+def first_change(
+    values: Callable[[Array, Array], Interval],
+    current: Float[Array, " values"],
+    start: Array,
+    end: Array,
+    resolution: Array,
+) -> Float[Array, ""]:
+    """The first time up to `end` at which some whole value leaves `current`, or infinity.
+
+    `values(a, b)` bounds them over an interval. Unlike `next_jump`, this never stops needlessly.
+    """
+
+    def march(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        clear, width, found, splits = state
+        reach = jnp.minimum(clear + width, end)
+        reach = jnp.where(reach >= found, (clear + found) / 2, reach)
+        lo, hi = jax.vmap(values, (0, None))(jnp.array([clear, reach]), reach)
+        doubted, changed = (lo < current) | (hi > current)
+        finest = jnp.where(splits < _MOST_SPLITS, resolution, (end - start) / _SAMPLES)
+        split = doubted & (reach - clear > jnp.maximum(finest, resolution))
+        passed = ~(split | changed).any()
+        width = (reach - clear) * jnp.where(passed, 2.0, 0.5)
+        found = jnp.where(changed.any(), reach, found)
+        return jnp.where(passed, reach, clear), width, found, splits + split
+
+    def searching(state: tuple[Array, ...]) -> Array:
+        clear, _, found, _ = state
+        return (clear < end) & (found - clear > resolution)
+
+    splits = jnp.zeros(len(current), int)
+    return lax.while_loop(searching, march, (start, end - start, jnp.array(jnp.inf), splits))[2]
 
 
 def hides_detail(

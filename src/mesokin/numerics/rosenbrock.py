@@ -5,6 +5,7 @@ so a step is a fixed piece of arithmetic: quick to compile and plain to differen
 supplies the linear solve and can exploit its own structure there.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
+
+from mesokin.numerics.interval import Interval
 
 Vector = Float[Array, " size"]
 
@@ -75,6 +78,12 @@ _STAGES: Any = (
     np.append(_TIME_WEIGHTS, 0.0),
 )
 
+# The interpolant is a quartic. These take its coefficients to another origin, and to the control
+# points of its Bernstein form, between which it lies.
+_POWERS = np.arange(5)
+_BINOMIALS = np.array([[math.comb(n, k) for k in _POWERS] for n in _POWERS], float)
+_BERNSTEIN = _BINOMIALS / _BINOMIALS[-1]
+
 
 class Step(NamedTuple):
     """A step's two ends, its error estimates at the end and in the middle, and its interpolant."""
@@ -89,6 +98,15 @@ class Step(NamedTuple):
         """The solution at this fraction of the step, to order 4."""
         bend = self.curvature[0] + fraction * (self.curvature[1] + fraction * self.curvature[2])
         return (1 - fraction) * self.start + fraction * (self.end + (1 - fraction) * bend)
+
+    def bounds(self, first: ArrayLike, last: ArrayLike) -> Interval:
+        """Bounds on the interpolant between two fractions of the step, tight to second order."""
+        a, b, c = self.curvature
+        coefficients = jnp.stack([self.start, self.end - self.start + a, b - a, c - b, -c])
+        origin, width = (jnp.array([x**k for k in range(5)]) for x in (first, last - first))
+        shift = _BINOMIALS.T * origin[np.maximum(_POWERS - _POWERS[:, None], 0)]
+        points = (_BERNSTEIN * width) @ shift @ coefficients
+        return Interval(points.min(axis=0), points.max(axis=0))
 
 
 def rosenbrock_step(
