@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import parse, random_network
 from scipy.integrate import solve_ivp
+from scipy.linalg import expm
 
 import mesokin as mk
 
@@ -180,3 +181,19 @@ def test_events_that_cannot_be_followed_are_refused():
 def test_growth_from_a_tiny_source_beside_a_large_species_is_followed():
     net = parse("0 -> X, 1e-16; X -> 2 X, 1; Y -> 0, 0.01; Y = 1")
     assert mk.ode(net, [30.0])["X"][0] == pytest.approx(1e-16 * np.expm1(30.0), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_gradient_after_a_year_of_doses():
+    net = parse(
+        "Gut -> C, 1.5; C <-> B, 400, 900; C -> 0, e; e = 0.08"
+        "; when t >= 24 * N and N < 365: Gut = Gut + 10, N = N + 1; N = 0"
+    )
+
+    def trough(e):
+        day = expm(24 * np.array([[-1.5, 0, 0], [1.5, -400 - e, 900], [0, 400, -900]]))
+        return np.linalg.solve(np.eye(3) - day, 10 * day[:, 0])[1]
+
+    value, slope = jax.value_and_grad(lambda e: mk.ode(net.set(e=e), [365 * 24.0])["C"][0])(0.08)
+    expected = trough(0.08), (trough(0.08001) - trough(0.07999)) / 2e-5
+    assert (value, slope) == pytest.approx(expected, rel=1e-6)

@@ -7,6 +7,7 @@ zero only if its equation takes it there.
 """
 
 import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
 from mesokin.deterministic.flow import Flow, Overrides, State
-from mesokin.network.expression import Call, walk
+from mesokin.network.expression import Call, Expr, walk
 from mesokin.network.functions import Function
 from mesokin.network.structure import Structure
 from mesokin.numerics.rosenbrock import Step
@@ -26,33 +27,37 @@ from mesokin.numerics.tracing import in_any_member
 _INSTANT = 1e-12
 
 
+def nodes_of(structure: Structure, laws: Sequence[Expr | Function]) -> Iterator[Expr | Function]:
+    """Every part of these laws, and of the formulas that they read."""
+    formulas = [structure.running[name] for name in structure.reads(laws) & {*structure.running}]
+    for law in (*laws, *formulas):
+        yield from [law] if isinstance(law, Function) else walk(law)
+
+
 @functools.lru_cache(maxsize=128)
 def _guarded(structure: Structure) -> Bool[np.ndarray, " species"]:
     """The species that some law reads in a divisor, a root, a logarithm or a function."""
-    laws = [structure.rates[j] for j in structure.varying]
-    formulas = [structure.running[name] for name in structure.reads(laws) & {*structure.running}]
     parts = []
-    for law in (*laws, *formulas):
-        for node in [law] if isinstance(law, Function) else walk(law):
-            match node:
-                case Call("^", (_, float(power))) if power >= 0 and power.is_integer():
-                    pass
-                case Call("^" | "sqrt" | "log" | "log2" | "log10", (part, *_)):
-                    parts.append(part)
-                case Call("/", (_, part)) | (Function() as part):
-                    parts.append(part)
+    for node in nodes_of(structure, [structure.rates[j] for j in structure.varying]):
+        match node:
+            case Call("^", (_, float(power))) if power >= 0 and power.is_integer():
+                pass
+            case Call("^" | "sqrt" | "log" | "log2" | "log10", (part, *_)):
+                parts.append(part)
+            case Call("/", (_, part)) | (Function() as part):
+                parts.append(part)
     return np.isin(structure.species, list(structure.reads(parts)))
 
 
 @functools.lru_cache(maxsize=128)
 def _readers(structure: Structure) -> Bool[np.ndarray, "reactions guarded"]:
     """Which rates depend on which guarded species."""
-    guarded = [structure.species[i] for i in np.flatnonzero(_guarded(structure))]
-    read = (structure.reads([rate]) for rate in structure.rates)
-    read = (
-        names | {*dict(r.reactants)} for names, r in zip(read, structure.reactions, strict=True)
-    )
-    return np.array([[name in names for name in guarded] for names in read], bool)
+    guarded = np.array(structure.species)[_guarded(structure)]
+    read = [
+        [*structure.reads([rate]), *dict(reaction.reactants)]
+        for rate, reaction in zip(structure.rates, structure.reactions, strict=True)
+    ]
+    return np.array([np.isin(guarded, names) for names in read])
 
 
 def _can_run_out(flow: Flow) -> bool:
@@ -92,11 +97,12 @@ class Landing(NamedTuple):
 
 
 def land(flow: Flow, step: Step, span: tuple[Array, Array], at: tuple[Array, Overrides]) -> Landing:
-    """Finish a step over the time `span`. `at` is the time and overrides for the laws at its end."""
+    """Finish a step over the time `span`. `at` has the time and overrides for laws at its end."""
     if not _can_run_out(flow):
         return Landing(step.end, jnp.zeros(len(step.end), bool), jnp.zeros_like(step.end))
     kinetics, structure = flow.kinetics, flow.kinetics.structure
-    (t0, t1), start, end = span, *lax.stop_gradient((step.start, step.end))
+    (t0, t1), found = span, lax.stop_gradient(step)
+    start, end = found.start, found.end
     guarded = _among(flow, _guarded(structure)) & (start >= 0)
     # The others count too, since rounding below zero in a source would pull down what it feeds.
     watched = guarded | (_among(flow, ~structure.signed) & (start >= 0))
@@ -123,12 +129,12 @@ def land(flow: Flow, step: Step, span: tuple[Array, Array], at: tuple[Array, Ove
     misread = jnp.where(misled & jnp.isfinite(beyond), beyond - at_zero, 0.0)
     dip = jnp.where(held, jnp.minimum(end, 0.0) * ~last, 0.0)
     # Bounds on the interpolant show a dip within the step, as far as the interpolant is right.
-    inner = jnp.minimum(step.bounds(0.0, 1.0).lo + 10 * jnp.abs(step.defect), 0.0)
+    inner = jnp.minimum(found.bounds(0.0, 1.0).lo + 10 * jnp.abs(found.defect), 0.0)
     dip = jnp.minimum(dip, jnp.where(held & guarded & ~last, inner / 3, 0.0))
     error = jnp.abs(dip) + (t1 - t0) * jnp.abs(drift(misread))
     stopping = jnp.where((last & held).any(), before - at_zero, 0.0)
     used_up = flow.moved(step.end, functools.partial(_use_up, flow, last & held, stopping))
-    return Landing(lifted(used_up, held), held, lax.stop_gradient(error))
+    return Landing(lifted(used_up, held), held, error)
 
 
 def _use_up(flow: Flow, last: Array, stopping: Array, levels: Array) -> Array:

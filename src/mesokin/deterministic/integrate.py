@@ -5,6 +5,7 @@ which serves both modes and any order, compiles in a fraction of the time that a
 the adaptive loop takes, and keeps the NaN of rejected steps out of the gradient.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -109,7 +110,7 @@ def _solve(
     jumps, t0 = Jumps(flow, ts[-1], differentiated=stepper.probing), _origin(resume)
     start, mode, status = jumps.begin(start, resume)
     saves = [diffrax.SubSaveAt(ts=ts)]
-    saves += [diffrax.SubSaveAt(steps=True, fn=_nothing)] if stepper.probing else []
+    saves += [diffrax.SubSaveAt(steps=True, fn=_time)] if stepper.probing else []
     solution: Any = diffrax.diffeqsolve(
         # The stepper takes the equations from `args`, since it needs more than a vector field.
         diffrax.ODETerm(_placeholder),
@@ -132,15 +133,16 @@ def _solve(
         (solution.result != diffrax.RESULTS.successful, Status.TOO_MANY_STEPS),
         (~jnp.isfinite(solution.ys[0][0]).all(), Status.NOT_FINITE),
     )
-    return solution.ys[0], status, solution.ts[-1]
+    return solution.ys[0], status, solution.ys[-1]
 
 
 def _placeholder(t: Any, y: Any, args: Any) -> Any:
     return y
 
 
-def _nothing(t: Any, y: Any, args: Any) -> None:
-    return None
+def _time(t: Any, y: Any, args: Any) -> Any:
+    # `solution.ts` has the same times, but as a second copy of a long array.
+    return t
 
 
 def _replay(
@@ -169,10 +171,10 @@ def _replay(
         interpolant = Interpolant(t0, t1, taken, landing.held, mode.triggers.parameters, after)
         return (jnp.where(live, y1, y), new_mode, negligible), interpolant
 
-    def block(carry: Carry, first: Array) -> tuple[Carry, Outputs]:
-        places = first + jnp.arange(_BLOCK)
-        starts, ends = jnp.where(places > 0, step_ends[places - 1], origin), step_ends[places]
-        live = (places < count) & (ends > starts)
+    def block(knots: Array, carry: Carry, first: Array) -> tuple[Carry, Outputs]:
+        knots = lax.dynamic_slice_in_dim(knots, first % (_BLOCK * _ROUND), _BLOCK + 1)
+        starts, ends = knots[:-1], knots[1:]
+        live = (first + jnp.arange(_BLOCK) < count) & (ends > starts)
         carry, interpolants = lax.scan(step, carry, (starts, ends, live))
 
         def output(t: Array, place: Array) -> tuple[State, Named]:
@@ -186,7 +188,11 @@ def _replay(
     blank = jax.tree.map(jnp.zeros_like, initial)
 
     def round_(carry: Carry, first: Array) -> tuple[Carry, Outputs]:
-        return _in_parts(block, carry, first + _BLOCK * jnp.arange(_ROUND), count, blank)
+        # Reverse mode copies what the blocks read, so they get the times of their round only.
+        places = first + jnp.arange(-1, _BLOCK * _ROUND)
+        knots = jnp.where(places < 0, origin, step_ends[places])
+        firsts = first + _BLOCK * jnp.arange(_ROUND)
+        return _in_parts(functools.partial(block, knots), carry, firsts, count, blank)
 
     firsts = jnp.arange(0, len(step_ends), _BLOCK * _ROUND)
     _, outputs = _in_parts(round_, (start, mode, jnp.zeros_like(start)), firsts, count, blank)

@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.deterministic.depletion import as_laws_see
 from mesokin.deterministic.flow import Flow, Overrides, State
-from mesokin.deterministic.pulses import can_pulse
+from mesokin.deterministic.pulses import bumps, can_pulse
 from mesokin.deterministic.sliding import Surface, bands, choose_bands, with_sliding
 from mesokin.network import triggers as events
 from mesokin.network.expression import COMPARISONS, Expr, call
@@ -193,6 +193,20 @@ class Jumps(eqx.Module):
         end = jnp.maximum(t0, jnp.minimum(t1, _before(mode.until)))
         return hides_detail(rates, t0 + (end - t0) * SAMPLED_FRACTIONS)
 
+    def skips_bump(self, t: Array, step: Step, mode: Mode) -> Bool[Array, ""]:
+        """Whether a step could pass over a narrow peak in a rate that depends on a species."""
+        if not (parts := bumps(pull_switches(self.flow.kinetics.structure)[0])):
+            return jnp.array(False)
+        start, end = self.flow.levels(step.start), self.flow.levels(step.end)
+        # A removable pole, as in `x / (1 - exp(-x))`, has no bounds however short the step.
+        change = jnp.where(jnp.abs(end - start) > 1e-6 * jnp.abs(start), end - start, 0.0)
+        t, overrides = self.within(mode, t)
+
+        def along(fraction: Array) -> Array:
+            return stack_values(parts, self._scope(t, start + fraction * change, overrides))
+
+        return hides_detail(along, jnp.asarray(SAMPLED_FRACTIONS))
+
     def first_flip(
         self, t0: Array, t1: Array, step: Step, mode: Mode, wanted: Bool[Array, ""]
     ) -> Float[Array, ""]:
@@ -200,16 +214,26 @@ class Jumps(eqx.Module):
         if not self.follow_state:
             return jnp.array(jnp.inf)
 
+        def fraction(t: Array) -> Array:
+            return (t - t0) / (t1 - t0)
+
+        def point(t: Array, y: State) -> Array:
+            # A slow species lags by its last digit, so that a step to the flip is sure to move it.
+            y = jnp.nextafter(y, step.start)
+            return jnp.append(t, self.flow.levels(as_laws_see(self.smooth, y, step.start)))
+
         def outcomes(point: Array) -> Array:
             return self._watched(point[0], point[1:], mode)
 
-        def between(a: Array, b: Array) -> Interval:
-            lo, hi = step.bounds((a - t0) / (t1 - t0), (b - t0) / (t1 - t0))
-            lo, hi = (self.flow.levels(as_laws_see(self.smooth, y, step.start)) for y in (lo, hi))
-            return enclose(outcomes, jnp.append(a, lo), jnp.append(b, hi)).bounds
+        def at(t: Array) -> Array:
+            return outcomes(point(t, step.at(fraction(t))))
 
-        end, resolution = jnp.where(wanted, t1, t0), 1e-13 * (t1 - t0) + 1e-15 * t1
-        return first_change(between, self._standing(mode), t0, end, resolution)
+        def between(a: Array, b: Array) -> Interval:
+            lo, hi = step.bounds(fraction(a), fraction(b))
+            return enclose(outcomes, point(a, lo), point(b, hi)).bounds
+
+        span, resolution = (t0, jnp.where(wanted, t1, t0)), 1e-13 * (t1 - t0) + 1e-15 * t1
+        return first_change(at, between, self._standing(mode), span, resolution)
 
     def finish_step(
         self, t: Array, y: State, mode: Mode, wanted: Bool[Array, ""]

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from mesokin.network.expression import Call, Expr
 from mesokin.network.functions import Function
@@ -10,6 +11,7 @@ from mesokin.network.structure import Structure
 
 # A step samples the rates at four times or more, which fixes a polynomial of this degree.
 _SAFE_DEGREE = 3
+_ARITHMETIC = ("+", "-", "*", "/", "neg", "piecewise")
 
 
 @functools.lru_cache(maxsize=128)
@@ -21,6 +23,44 @@ def can_pulse(smooth: Structure, inputs: tuple[str, ...]) -> bool:
     for name, expr in smooth.running.items():
         degrees[name] = _degree(expr, degrees)
     return any(_degree(smooth.rates[j], degrees) > _SAFE_DEGREE for j in smooth.varying)
+
+
+class _Shape(NamedTuple):
+    """How an expression depends on the state.
+
+    Attributes:
+        shifted: Whether it measures a species from some level, as `W - 30` does.
+        sharp: Whether it applies more than arithmetic to such a measure.
+        bumps: Its largest sharp parts that read one species only.
+    """
+
+    species: frozenset[str] = frozenset()
+    shifted: bool = False
+    sharp: bool = False
+    bumps: tuple[Expr, ...] = ()
+
+
+@functools.lru_cache(maxsize=128)
+def bumps(smooth: Structure) -> tuple[Expr, ...]:
+    """The parts of rates that may peak as one species passes a level: `exp(-(W - 30)^2)`."""
+    shapes = {name: _Shape(frozenset([name])) for name in smooth.species}
+    for name, expr in smooth.running.items():
+        if name not in shapes:
+            shapes[name] = _shape(expr, shapes)
+    found = (bump for j in smooth.varying for bump in _shape(smooth.rates[j], shapes).bumps)
+    return tuple(dict.fromkeys(found))
+
+
+def _shape(expr: Expr | Function, shapes: Mapping[str, _Shape]) -> _Shape:
+    if not isinstance(expr, Call):
+        return shapes.get(expr, _Shape()) if isinstance(expr, str) else _Shape()
+    parts = [_shape(arg, shapes) for arg in expr.args]
+    species = frozenset().union(*(part.species for part in parts))
+    if len(species) != 1:
+        return _Shape(species, bumps=tuple(bump for part in parts for bump in part.bumps))
+    shifted = any(part.shifted for part in parts)
+    sharp = any(part.sharp for part in parts) or (shifted and expr.op not in _ARITHMETIC)
+    return _Shape(species, shifted or expr.op == "-", sharp, (expr,) if sharp else ())
 
 
 def _degree(expr: Expr | Function, degrees: Mapping[str, float]) -> float:

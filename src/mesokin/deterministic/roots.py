@@ -2,11 +2,12 @@
 
 The slope of `S^0.5` grows without bound as S runs out, so no step is short enough to follow it, or
 its derivatives. Below a floor, which is far less than the error allowed in S, a root is therefore
-replaced by the straight line to the origin.
+replaced by the parabola from the origin that joins it smoothly.
 """
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from mesokin.deterministic.depletion import nodes_of
 from mesokin.deterministic.flow import Flow, Overrides, State
 from mesokin.network.expression import Call, Expr, call
 from mesokin.network.functions import Function
@@ -36,12 +38,13 @@ def straightened(flow: Flow, t: Array, y: State, negligible: State, overrides: O
     structure, roots = _rewritten(kinetics.structure)
     if not roots:
         return flow
+    fixed, t, y, overrides = lax.stop_gradient((kinetics, t, y, overrides))
 
     def parts(y: State) -> Array:
-        scope = kinetics.scope(flow.levels(y) / kinetics.relative_volumes, t, overrides)
+        scope = fixed.scope(flow.levels(y) / fixed.relative_volumes, t, overrides)
         return stack_values([part for root in roots for part in root], scope).reshape(-1, 2).T
 
-    (base, power), (nudged, _) = lax.stop_gradient(jax.vmap(parts)(jnp.stack([y, y + negligible])))
+    (base, power), (nudged, _) = jax.vmap(parts)(jnp.stack([y, y + negligible]))
     floors = jnp.abs(nudged - base)
     needed = (power > 0) & (power < 1) & (floors > _LOWEST_FLOOR)
     floors = jnp.where(needed & (base > -_REALLY_NEGATIVE * floors), floors, -jnp.inf)
@@ -57,6 +60,7 @@ def straightened(flow: Flow, t: Array, y: State, negligible: State, overrides: O
 def _rewritten(structure: Structure) -> tuple[Structure, dict[Root, str]]:
     """The structure with straightened roots, and the name of the floor of each base and power."""
     roots: dict[Root, str] = {}
+    stiff = {root for j in structure.varying for root in _roots_that_feed_back(structure, j)}
 
     def floor_of(base: Expr, power: Expr) -> str:
         return roots.setdefault((base, power), f"#floor {len(roots)}")
@@ -65,14 +69,15 @@ def _rewritten(structure: Structure) -> tuple[Structure, dict[Root, str]]:
         if not isinstance(expr, Call):
             return expr
         args = tuple(map(rewrite, expr.args))
-        if not _may_be_root(expr) or structure.reads(expr.args[:1]).isdisjoint(structure.index):
+        if expr not in stiff:
             return Call(expr.op, args)
         base, power = (*args, 0.5)[:2]
         floor = floor_of(*(*expr.args, 0.5)[:2])
         low = call("<", base, floor)
-        share = call("piecewise", 0.0, call("<", base, 0.0), call("/", base, floor))
-        root = call("^", call("piecewise", floor, low, base), power)
-        return call("*", root, call("piecewise", share, low, 1.0))
+        x = call("piecewise", call("/", base, floor), low, 1.0)
+        bend = call("*", call("-", 1.0, power), call("-", 1.0, x))
+        share = call("piecewise", 0.0, call("<", x, 0.0), call("*", x, call("+", 1.0, bend)))
+        return call("*", call("^", call("piecewise", floor, low, base), power), share)
 
     reactions = list(structure.reactions)
     for j in structure.varying:
@@ -87,10 +92,15 @@ def _rewritten(structure: Structure) -> tuple[Structure, dict[Root, str]]:
     return dataclasses.replace(structure, reactions=tuple(reactions), formulas=formulas), roots
 
 
-def _may_be_root(expr: Call) -> bool:
-    if expr.op != "^":
-        return expr.op == "sqrt"
-    return not isinstance(power := expr.args[1], float) or 0 < power < 1
+def _roots_that_feed_back(structure: Structure, reaction: int) -> Iterator[Call]:
+    """The powers in a law that may be roots, and whose base the reaction itself changes."""
+    changed = structure.reactions[reaction].change
+    for node in nodes_of(structure, [structure.rates[reaction]]):
+        match node:
+            case Call("^", (_, float(power))) if not 0 < power < 1:
+                pass
+            case Call("^" | "sqrt", (base, *_)) if not structure.reads([base]).isdisjoint(changed):
+                yield node
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

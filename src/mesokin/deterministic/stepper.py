@@ -33,12 +33,12 @@ def advance(
 
     def velocity(t: Array, stage: State) -> State:
         t, overrides = jumps.within(mode, t)
-        return flow.velocity(t, as_laws_see(jumps.smooth, stage, y), overrides)
+        return flow.velocity(t, as_laws_see(flow, stage, y), overrides)
 
     solver = flow.linear_solver(t, y, overrides)
     autonomous = not jumps.flow.kinetics.structure.clocks
     step = rosenbrock_step(velocity, solver, t0, y, t1 - t0, mass=flow.mass, autonomous=autonomous)
-    return step, land(jumps.smooth, step, (t0, t1), jumps.within(mode, t1))
+    return step, land(flow, step, (t0, t1), jumps.within(mode, t1))
 
 
 def negligible_after(negligible: State, y: State, rtol: float) -> State:
@@ -66,9 +66,9 @@ class Interpolant(diffrax.AbstractLocalInterpolation):
         over = t0 >= self.t1
         parameters = jnp.where(over, self.after[1].array, self.parameters.array)
         state = inside + jnp.where(over, self.after[0] - self.step.end, 0.0)
-        return lifted(
-            state, (self.held > 0) & (~over | (self.after[0] >= 0))
-        ), self.parameters.like(parameters)
+        # diffrax hands the flags back as numbers.
+        held = (self.held > 0) & (~over | (self.after[0] >= 0))
+        return lifted(state, held), self.parameters.like(parameters)
 
 
 class Memory(NamedTuple):
@@ -155,7 +155,7 @@ class Stepper(diffrax.AbstractSolver):
     ) -> tuple[Step, Landing, Memory, Array]:
         flow, mode, peak, probe = jumps.flow, memory.mode, memory.peak, memory.probe
         negligible = negligible_after(memory.negligible, y, self.rtol)
-        ratios = [jnp.where(jumps.too_coarse(t0, t1, y, mode), 100.0, 0.0)]
+        ratios = []
 
         def attempt(y: State) -> tuple[Step, Landing]:
             return advance(jumps, t0, t1, y, mode, negligible)
@@ -167,6 +167,8 @@ class Stepper(diffrax.AbstractSolver):
             ratios.append(error_ratio(tangent.error, 30 * self.rtol * length))
         else:
             step, landing = attempt(y)
+        blind = jumps.too_coarse(t0, t1, y, mode) | jumps.skips_bump(t0, step, mode)
+        ratios.append(jnp.where(blind, 100.0, 0.0))
         size = jnp.maximum(flow.magnitude(y), flow.magnitude(step.end))
         # Pivoting leaks rounding error into a species that stays at zero, however short the step.
         leak = 1e-14 * flow.largest(jnp.maximum(peak, size))

@@ -72,36 +72,43 @@ def next_jump(function: Callable[[Array], Array], t: Array, horizon: Array) -> F
 
 
 def first_change(
-    values: Callable[[Array, Array], Interval],
+    values: Callable[[Array], Float[Array, " values"]],
+    bounds: Callable[[Array, Array], Interval],
     current: Float[Array, " values"],
-    start: Array,
-    end: Array,
+    span: tuple[Array, Array],
     resolution: Array,
 ) -> Float[Array, ""]:
-    """The first time up to `end` at which some whole value leaves `current`, or infinity.
+    """The first time in `span` at which one of some whole `values` leaves `current`, or infinity.
 
-    `values(a, b)` bounds them over an interval. Unlike `next_jump`, this never stops needlessly.
+    `bounds(a, b)` encloses them over an interval. Unlike `next_jump`, this never stops needlessly.
     """
+    start, end = span
+
+    def bisect(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        before, after = bracket
+        middle = (before + after) / 2
+        changed = jnp.any(jnp.abs(values(middle) - current) > 0)
+        return jnp.where(changed, before, middle), jnp.where(changed, middle, after)
 
     def march(state: tuple[Array, ...]) -> tuple[Array, ...]:
         clear, width, found, splits = state
-        reach = jnp.minimum(clear + width, end)
-        reach = jnp.where(reach >= found, (clear + found) / 2, reach)
-        lo, hi = jax.vmap(values, (0, None))(jnp.array([clear, reach]), reach)
-        doubted, changed = (lo < current) | (hi > current)
-        finest = jnp.where(splits < _MOST_SPLITS, resolution, (end - start) / _SAMPLES)
-        split = doubted & (reach - clear > jnp.maximum(finest, resolution))
-        passed = ~(split | changed).any()
-        width = (reach - clear) * jnp.where(passed, 2.0, 0.5)
-        found = jnp.where(changed.any(), reach, found)
-        return jnp.where(passed, reach, clear), width, found, splits + split
+        reach = jnp.minimum(clear + width, last_before(found))
+        lo, hi = bounds(clear, reach)
+        finest = jnp.where(splits < _MOST_SPLITS, 0.0, (end - start) / _SAMPLES)
+        split = ((lo < current) | (hi > current)) & (reach - clear > finest + resolution)
+        changed = jnp.any(jnp.abs(values(reach) - current) > 0)
+        # Bisection finds some change quickly. The march then goes on, in case of an earlier one.
+        bracket = (jnp.where(changed, clear, reach), reach)
+        _, root = lax.while_loop(lambda b: b[1] - b[0] > resolution, bisect, bracket)
+        width = (reach - clear) * jnp.where(split.any() & ~changed, 0.5, 2.0)
+        clear = jnp.where(split.any() | changed, clear, reach)
+        return clear, width, jnp.where(changed, root, found), splits + split
 
-    def searching(state: tuple[Array, ...]) -> Array:
-        clear, _, found, _ = state
-        return (clear < end) & (found - clear > resolution)
+    def last_before(found: Array) -> Array:
+        return jnp.minimum(end, found - 4 * resolution)
 
-    splits = jnp.zeros(len(current), int)
-    return lax.while_loop(searching, march, (start, end - start, jnp.array(jnp.inf), splits))[2]
+    first = (start, 2 * (end - start), jnp.array(jnp.inf), jnp.zeros(len(current), int))
+    return lax.while_loop(lambda state: state[0] < last_before(state[2]), march, first)[2]
 
 
 def hides_detail(

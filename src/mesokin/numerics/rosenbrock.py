@@ -97,7 +97,10 @@ class Step(NamedTuple):
     def at(self, fraction: Array | float) -> Vector:
         """The solution at this fraction of the step, to order 4."""
         bend = self.curvature[0] + fraction * (self.curvature[1] + fraction * self.curvature[2])
-        return (1 - fraction) * self.start + fraction * (self.end + (1 - fraction) * bend)
+        # Measuring from the nearer end is exact at both ends, and for what stands still.
+        late = fraction > 0.5
+        change = (fraction - late) * (self.end - self.start) + fraction * (1 - fraction) * bend
+        return jnp.where(late, self.end, self.start) + change
 
     def bounds(self, first: ArrayLike, last: ArrayLike) -> Interval:
         """Bounds on the interpolant between two fractions of the step, tight to second order."""
