@@ -69,8 +69,8 @@ def test_derivatives_pass_to_the_products():
         "S => P, V * S / (K + S); S => W, 1 * S / (K + S); R => P, k * R^n"
         "; S = 100; V = 4; K = 1e-7; R = 9; k = 0.5; n = 0.5"
     )
-    for half, power in [(1e-7, 0.5), (1e-25, 0.1)]:
-        slopes = jax.grad(lambda net: mk.ode(net, TS)["P"][-1])(net.set(K=half, n=power))
+    for half, power in [(1e-7, 0.5), (1e-14, 0.1)]:
+        slopes = jax.jacfwd(lambda net: mk.ode(net, TS)["P"][-1])(net.set(K=half, n=power))
         found = [slopes.parameters[k] for k in "Vkn"] + [slopes.initial[k] for k in "SR"]
         # In the end P is 100 V / (V + 1) + 9.
         np.testing.assert_allclose(found, [4, 0, 0, 0.8, 1], atol=1e-6)

@@ -63,7 +63,7 @@ def test_an_empty_pool_passes_on_its_supply(values, made):
 
 @pytest.mark.slow
 def test_the_gradient_along_a_switch():
-    slopes = jax.grad(lambda net: mk.ode(net, [10.0])["G"][0])(POOL)
+    slopes = jax.jacfwd(lambda net: mk.ode(net, [10.0])["G"][0])(POOL)
     found = [*(slopes.parameters[name] for name in "svc"), slopes.initial["F"]]
     np.testing.assert_allclose(found, [10, 0, -1, 1], atol=1e-6)
 
