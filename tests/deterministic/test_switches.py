@@ -62,6 +62,12 @@ def test_an_empty_pool_passes_on_its_supply(values, made):
 
 
 @pytest.mark.slow
+def test_a_rate_constant_that_switches_on_its_own_reactant_holds_it_at_the_threshold():
+    course = mk.ode(parse("0 -> F, 2; F -> G, k; k := piecewise(5, F > 3, 0.1)"), [10.0])
+    assert (course["F"][0], course["G"][0]) == pytest.approx((3, 17), rel=1e-8)
+
+
+@pytest.mark.slow
 def test_the_gradient_along_a_switch():
     slopes = jax.jacfwd(lambda net: mk.ode(net, [10.0])["G"][0])(POOL)
     found = [*(slopes.parameters[name] for name in "svc"), slopes.initial["F"]]

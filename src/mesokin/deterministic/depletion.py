@@ -87,7 +87,7 @@ class Landing(NamedTuple):
 
     Attributes:
         end: The state.
-        held: The components that have stayed at or above zero.
+        held: The species that a law must not see below zero, and that have stayed clear of that.
         error: What it has cost each component to hold them there.
     """
 
@@ -134,7 +134,7 @@ def land(flow: Flow, step: Step, span: tuple[Array, Array], at: tuple[Array, Ove
     error = jnp.abs(dip) + (t1 - t0) * jnp.abs(drift(misread))
     stopping = jnp.where((last & held).any(), before - at_zero, 0.0)
     used_up = flow.moved(step.end, functools.partial(_use_up, flow, last & held, stopping))
-    return Landing(lifted(used_up, held), held, error)
+    return Landing(lifted(used_up, held), held & guarded, error)
 
 
 def _use_up(flow: Flow, last: Array, stopping: Array, levels: Array) -> Array:

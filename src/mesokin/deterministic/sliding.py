@@ -10,7 +10,7 @@ as they do any other.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,10 @@ from mesokin.network.switches import Switch, pull_switches
 # time so far. It is above the precision with which a switch is found, and below that of a step.
 _WIDTH = 1e-10
 _ON_ABOVE = {"<": False, "<=": False, ">": True, ">=": True}
+# Pools in a chain need one sweep each at most, and pools in a loop converge geometrically.
 _SWEEPS = 32
+# What a mixed law reads of each band: whether it is in use, and the line that gives the share.
+_PARTS = ("sliding", "share", "slope", "centre")
 
 
 class Surface(NamedTuple):
@@ -57,35 +60,34 @@ class Surface(NamedTuple):
         return call("+", self.name("share"), call("*", self.name("slope"), offset))
 
 
-_PARTS = ("sliding", "share", "slope", "centre")
-
-
 @functools.lru_cache(maxsize=128)
 def with_sliding(structure: Structure) -> tuple[Structure, tuple[Surface, ...]]:
     """The smooth structure with laws that can mix, and the surfaces that they can slide along."""
     smooth, switches = pull_switches(structure)
-    reactions, surfaces = list(smooth.reactions), []
+    reactions, formulas, surfaces = list(smooth.reactions), dict(smooth.formulas), []
     for surface in _surfaces(switches):
-        names, read = set(surface.switches), smooth.reads(surface.sides)
-        laws = {j: smooth.rates[j] for j in smooth.varying}
+        names, compared = set(surface.switches), smooth.reads(surface.sides)
+        laws = {j: law for j in smooth.varying if not isinstance(law := smooth.rates[j], Function)}
         laws = {j: law for j, law in laws.items() if names & smooth.reads([law])}
         # Only a law that changes what is compared can turn the flow back at once.
-        if all(read.isdisjoint(reactions[j].change) for j in laws):
+        if all(compared.isdisjoint(reactions[j].change) for j in laws):
             continue
-        sliding = surface.name("sliding")
-        flipped = {name: call("xor", name, sliding) for name in names}
+        sliding, mix = surface.name("sliding"), surface.name("mix")
+        formulas[mix] = surface.share
+        flipped: dict[str, Expr] = {name: call("xor", name, sliding) for name in names}
         for name, expr in smooth.running.items():
             if names & smooth.reads([name]):
-                flipped[name] = substitute(expr, flipped)
+                twin = surface.name(f"flips {name}")
+                formulas[twin], flipped[name] = substitute(expr, flipped), twin
         for j, law in laws.items():
-            if not (isinstance(law, Function) or callable(mixed := reactions[j].rate)):
-                other = call("*", surface.share, call("-", substitute(law, flipped), law))
-                mixed = call("+", mixed, call("piecewise", other, sliding, 0.0))
-                reactions[j] = reactions[j].with_rate(mixed)
+            other = call("*", mix, call("-", substitute(law, flipped), law))
+            mixed = call("+", cast(Expr, reactions[j].rate), call("piecewise", other, sliding, 0.0))
+            reactions[j] = reactions[j].with_rate(mixed)
         surfaces.append(surface)
     if not surfaces:
         return smooth, ()
-    return dataclasses.replace(smooth, reactions=tuple(reactions)), tuple(surfaces)
+    mixing = dataclasses.replace(smooth, reactions=tuple(reactions), formulas=formulas)
+    return mixing, tuple(surfaces)
 
 
 def _surfaces(switches: tuple[Switch, ...]) -> list[Surface]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mesokin.deterministic.depletion import Landing, as_laws_see, land, lifted
 from mesokin.deterministic.flow import Flow, State
 from mesokin.deterministic.jumps import Jumps, Mode
-from mesokin.deterministic.roots import straightened
+from mesokin.deterministic.powers import straightened
 from mesokin.network.named import Named
 from mesokin.numerics.rosenbrock import Step, error_ratio, rosenbrock_step, step_factor
 from mesokin.results.status import Status, first_failure
