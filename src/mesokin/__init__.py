@@ -9,6 +9,7 @@ if "JAX_ENABLE_X64" not in os.environ:
 
 from mesokin import models
 from mesokin.deterministic.ode import ode
+from mesokin.deterministic.search import SteadyState, SteadyStates, steady_states
 from mesokin.deterministic.steady import steady_state
 from mesokin.errors import (
     MesokinError,
@@ -41,6 +42,8 @@ from mesokin.inference.posterior import posterior
 from mesokin.inference.result import Fit
 from mesokin.inference.statistics import Statistics
 from mesokin.inference.theories import HLNA, LNA, SSLNA, RateEquations
+from mesokin.longrun.stationary import stationary
+from mesokin.longrun.timing import stationary_timing
 from mesokin.master.equation import master_equation
 from mesokin.master.result import Distribution
 from mesokin.network.event import Event
@@ -73,7 +76,6 @@ from mesokin.simulation.langevin import Langevin
 from mesokin.simulation.leap import TauLeap
 from mesokin.simulation.passage import first_passage
 from mesokin.simulation.simulate import simulate
-from mesokin.simulation.stationary import stationary, stationary_timing
 from mesokin.simulation.trajectory import trajectory
 
 __all__ = [
@@ -123,6 +125,8 @@ __all__ = [
     "Stationary",
     "Statistics",
     "Status",
+    "SteadyState",
+    "SteadyStates",
     "Steered",
     "Streamed",
     "Substeps",
@@ -160,5 +164,6 @@ __all__ = [
     "stationary",
     "stationary_timing",
     "steady_state",
+    "steady_states",
     "trajectory",
 ]
