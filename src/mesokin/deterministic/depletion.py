@@ -65,9 +65,9 @@ def _can_run_out(flow: Flow) -> bool:
     return bool(_guarded(flow.kinetics.structure).any())
 
 
-def _among(flow: Flow, species: np.ndarray) -> np.ndarray:
+def _among(flow: Flow, species: np.ndarray) -> Bool[Array, " size"]:
     """The components of the state that are these species and have a differential equation."""
-    return np.pad(species, (0, len(flow.mass) - len(species))) & (flow.mass > 0)
+    return jnp.asarray(np.pad(species, (0, len(flow.mass) - len(species))) & (flow.mass > 0))
 
 
 def lifted(y: State, where: ArrayLike) -> State:

@@ -102,7 +102,7 @@ class Step(NamedTuple):
         change = (fraction - late) * (self.end - self.start) + fraction * (1 - fraction) * bend
         return jnp.where(late, self.end, self.start) + change
 
-    def bounds(self, first: ArrayLike, last: ArrayLike) -> Interval:
+    def bounds(self, first: Array | float, last: Array | float) -> Interval:
         """Bounds on the interpolant between two fractions of the step, tight to second order."""
         a, b, c = self.curvature
         coefficients = jnp.stack([self.start, self.end - self.start + a, b - a, c - b, -c])
