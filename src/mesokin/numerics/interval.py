@@ -17,6 +17,11 @@ from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import ModelError
 
+# The bounds on `a > b` never tighten while a and b move together. After this many splits of one
+# search such a value is sampled instead, this many times.
+_MOST_SPLITS = 512
+_SAMPLES = 1024
+
 
 class Interval(NamedTuple):
     """Elementwise bounds. For truth values, `lo` is "certainly" and `hi` is "possibly"."""
@@ -64,6 +69,46 @@ def next_jump(function: Callable[[Array], Array], t: Array, horizon: Array) -> F
 
     start = (t, horizon - t, jnp.full_like(t, jnp.inf), jnp.array(0))
     return lax.while_loop(lambda s: (s[0] < horizon) & (s[2] == jnp.inf), march, start)[2]
+
+
+def first_change(
+    values: Callable[[Array], Float[Array, " values"]],
+    bounds: Callable[[Array, Array], Interval],
+    current: Float[Array, " values"],
+    span: tuple[Array, Array],
+    resolution: Array,
+) -> Float[Array, ""]:
+    """The first time in `span` at which one of some whole `values` leaves `current`, or infinity.
+
+    `bounds(a, b)` encloses them over an interval. Unlike `next_jump`, this never stops needlessly.
+    """
+    start, end = span
+
+    def bisect(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        before, after = bracket
+        middle = (before + after) / 2
+        changed = jnp.any(jnp.abs(values(middle) - current) > 0)
+        return jnp.where(changed, before, middle), jnp.where(changed, middle, after)
+
+    def march(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        clear, width, found, splits = state
+        reach = jnp.minimum(clear + width, last_before(found))
+        lo, hi = bounds(clear, reach)
+        finest = jnp.where(splits < _MOST_SPLITS, 0.0, (end - start) / _SAMPLES)
+        split = ((lo < current) | (hi > current)) & (reach - clear > finest + resolution)
+        changed = jnp.any(jnp.abs(values(reach) - current) > 0)
+        # Bisection finds some change quickly. The march then goes on, in case of an earlier one.
+        bracket = (jnp.where(changed, clear, reach), reach)
+        _, root = lax.while_loop(lambda b: b[1] - b[0] > resolution, bisect, bracket)
+        width = (reach - clear) * jnp.where(split.any() & ~changed, 0.5, 2.0)
+        clear = jnp.where(split.any() | changed, clear, reach)
+        return clear, width, jnp.where(changed, root, found), splits + split
+
+    def last_before(found: Array) -> Array:
+        return jnp.minimum(end, found - 4 * resolution)
+
+    first = (start, 2 * (end - start), jnp.array(jnp.inf), jnp.zeros(len(current), int))
+    return lax.while_loop(lambda state: state[0] < last_before(state[2]), march, first)[2]
 
 
 def hides_detail(
