@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mesokin.deterministic.roots import is_linear
-from mesokin.deterministic.search import kinetics_of, stable_levels
+from mesokin.deterministic.search import stable_levels
 from mesokin.deterministic.steady import require_stationary, steady_levels
 from mesokin.errors import MesokinError, MesokinWarning, SolveError, TooLargeError, listing
 from mesokin.longrun.exact import Solved, solve_if_cheap
@@ -17,7 +17,7 @@ from mesokin.longrun.excursions import whole_counts, with_fixed_parameters
 from mesokin.longrun.stationary import settled
 from mesokin.longrun.timing import stationary_timing
 from mesokin.master.result import Distribution
-from mesokin.network.network import Network
+from mesokin.network.network import Network, kinetics_of
 from mesokin.network.requirements import as_key
 from mesokin.noise.corrected import LARGE_ERROR, Corrected, percent
 from mesokin.noise.linear import hlna, lna, sslna

@@ -90,7 +90,7 @@ def test_a_promoter_that_no_run_finds_on():
 @pytest.mark.usefixtures("no_master_equation")
 @pytest.mark.parametrize("basal", [0.0, 5.0])
 def test_error_bars_allow_for_rare_excursions(basal):
-    # The LNA is exact here. A typical ensemble has no burst or one, and they add 0.1 to the variance.
+    # The LNA is exact here. Most ensembles have no burst, and bursts add 0.1 to the variance.
     net, scores = PROMOTER.set(b=basal), []
     noise = mk.lna(net)
     for key in jax.random.split(KEY, 8):

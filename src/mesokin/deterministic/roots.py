@@ -53,7 +53,7 @@ def differ(first: Array, second: Array) -> Bool[Array, "*batch species"]:
 
 
 @functools.partial(jax.jit, static_argnames="thorough")
-def find_roots(kinetics: Kinetics, thorough: bool = True) -> Roots:
+def find_roots(kinetics: Kinetics, *, thorough: bool) -> Roots:
     """The isolated steady states within the totals of the initial values. It has no derivative.
 
     A search that is not `thorough` has few starts, for use in every member of a batch.

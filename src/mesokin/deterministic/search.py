@@ -4,7 +4,6 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -14,7 +13,7 @@ from mesokin.deterministic.roots import differ, find_roots, is_linear
 from mesokin.deterministic.steady import as_solution, require_stationary, steady_levels
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.network import Network
+from mesokin.network.network import Network, kinetics_of
 from mesokin.network.subsystem import lasting, subsystem
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results import plots, tables
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 States = Float[np.ndarray, "states species"]
-
-kinetics_of = jax.jit(Network.kinetics)
 
 
 class SteadyState(Solution):
@@ -105,7 +102,7 @@ def steady_levels_of_all(net: Network) -> tuple[States, np.ndarray]:
     settles = status in (Status.OK, Status.NOT_ISOLATED)
     if settles and is_linear(net.structure):
         return own[None], np.array([True])
-    levels, found, stable = map(np.asarray, find_roots(kinetics_of(net)))
+    levels, found, stable = map(np.asarray, find_roots(kinetics_of(net), thorough=True))
     levels, stable = levels[found], stable[found]
     if (settles or status == Status.UNSTABLE) and np.asarray(differ(levels, own)).any(axis=1).all():
         return np.vstack([own, levels]), np.append(settles, stable)
@@ -122,7 +119,7 @@ def other_stable_levels(kinetics: Kinetics, levels: Float[np.ndarray, " species"
     """The levels of the stable states besides this one, for concrete values."""
     if is_linear(kinetics.structure):
         return np.zeros((0, len(levels)))
-    found, _, stable = map(np.asarray, find_roots(kinetics))
+    found, _, stable = map(np.asarray, find_roots(kinetics, thorough=True))
     return found[stable & np.asarray(differ(found, levels)).any(axis=1)]
 
 

@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from mesokin.deterministic.search import States, kinetics_of
+from mesokin.deterministic.search import States
 from mesokin.network.influence import read_species
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.network import Network
+from mesokin.network.network import Network, kinetics_of
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.stationary import Stationary
 from mesokin.simulation.layout import layout_of

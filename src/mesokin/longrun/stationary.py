@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from mesokin.deterministic.roots import find_roots, is_linear
-from mesokin.deterministic.search import States, describe_states, kinetics_of, stable_levels
+from mesokin.deterministic.search import States, describe_states, stable_levels
 from mesokin.deterministic.steady import without_stationary_value
 from mesokin.errors import MesokinWarning, ModelError, TooLargeError, UnreliableError, listing
 from mesokin.longrun.exact import Solved, solve_if_cheap
@@ -18,7 +18,7 @@ from mesokin.longrun.excursions import SELDOM, expected_firings, follow_excursio
 from mesokin.longrun.timing import stationary_timing
 from mesokin.network.influence import downstream
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.network import Network
+from mesokin.network.network import Network, kinetics_of
 from mesokin.network.requirements import as_count, as_key, require_autonomous, require_network
 from mesokin.network.subsystem import accumulating, lasting
 from mesokin.numerics.tracing import concrete

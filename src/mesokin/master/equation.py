@@ -22,7 +22,7 @@ from mesokin.network.conservation import conservation_laws
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named, as_names
-from mesokin.network.network import Network
+from mesokin.network.network import Network, kinetics_of
 from mesokin.network.requirements import (
     as_count,
     as_times,
@@ -34,7 +34,7 @@ from mesokin.network.structure import Structure
 from mesokin.network.subsystem import lasting
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.start import Start, as_arrays
-from mesokin.results.status import blank_unless_ok
+from mesokin.results.status import Status, blank_unless_ok
 from mesokin.results.units import Units
 from mesokin.simulation.rounding import warn_if_totals_round
 
@@ -125,10 +125,7 @@ def _task(
     watched = [*watched, *structure.reads([] if until is None else [until])]
     moves, rules = rules_of(structure, watched, until)
     times = None if ts is None else as_times(ts)
-    return Task(_kinetics(net), times, as_arrays(start), moves, until, rules)
-
-
-_kinetics = jax.jit(Network.kinetics)
+    return Task(kinetics_of(net), times, as_arrays(start), moves, until, rules)
 
 
 def solve_or_project(
@@ -198,14 +195,15 @@ def describe(task: Task, found: Projection) -> Distribution:
     reason = "was left out: it is not needed for keep, or it only accumulates and ts is not given"
     absent = tuple((name, reason) for name in structure.outputs if name not in names)
     ts = jnp.zeros(1) if task.ts is None else task.ts
-    p = blank_unless_ok(found.solved.probabilities, found.status)
+    p = blank_unless_ok(found.solved.probabilities, found.status, kinetics)
     p = p * _totals_factor(task) if task.ts is None else p
     rows = lax.map(lambda row: _statistics(chain, names, task.until, *row), (ts, p))
     p, mean, variance, passed, passing = (x[0] if task.ts is None else x for x in (p, *rows))
+    has_bound = (found.status == Status.OK) | (found.status == Status.TRUNCATED)
     return Distribution(
         ts=task.ts,
         probabilities=p,
-        error_bound=jnp.minimum(found.error.max(), 1.0),
+        error_bound=jnp.where(has_bound, jnp.minimum(found.error.max(), 1.0), jnp.nan),
         units=Units.of(kinetics, names),
         status=found.status,
         _mean=Named(names, mean, absent),

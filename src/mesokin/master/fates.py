@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -23,8 +22,9 @@ class Modes(NamedTuple):
     found: Bool[Any, " candidates"]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def modes_of(kinetics: Kinetics, moves: Moves, start: Float[Array, " species"]) -> Modes:
+def modes_of(
+    kinetics: Kinetics, moves: Moves, start: Float[Array, " species"], thorough: bool = True
+) -> Modes:
     """Those that the path from the `start`, in molecules, need not show.
 
     The unstable ones count too: paths between modes cross a saddle, and extinction is one.
@@ -38,7 +38,7 @@ def modes_of(kinetics: Kinetics, moves: Moves, start: Float[Array, " species"]) 
         coefficients=kinetics.coefficients[moves.reactions],
         initial=start / kinetics.molecules_per_unit,
     )
-    levels, found, _ = find_roots(part)
+    levels, found, _ = find_roots(part, thorough=thorough)
     return Modes(levels * kinetics.volume * moves.counted, found)
 
 

@@ -16,6 +16,7 @@ from mesokin.master.result import Distribution
 from mesokin.master.states import ALTERNATIVES, Counts, Graph, keys_of
 from mesokin.network.kinetics import Kinetics
 from mesokin.numerics.derivatives import spoil
+from mesokin.numerics.lattice import count_weights
 from mesokin.results.result import Result
 from mesokin.results.start import Start, draw_start, is_distribution, start_moments
 from mesokin.simulation.layout import layout_of
@@ -85,18 +86,14 @@ def _joint_mass(distribution: Any, counts: Any, sizes: Any) -> Array:
     return jnp.where(whole & inside, jnp.exp(logs), 0.0)
 
 
-def _gaussian_mass(kinetics: Kinetics, moves: Moves, graph: Graph, start: Result) -> Vector:
-    """The Gaussian's density at the states that keep its conserved totals, normalised."""
+def _moment_mass(kinetics: Kinetics, moves: Moves, graph: Graph, start: Result) -> Vector:
+    """Counts with a result's mean and covariance, as simulation draws them."""
     mean, covariance = (
         x * kinetics.volume**k for k, x in enumerate(start_moments(kinetics, start), 1)
     )
     covariance = covariance * np.outer(moves.counted, moves.counted)
-    offsets = (graph.counts - mean) * moves.counted
-    scaled = offsets @ jnp.linalg.pinv(covariance, rtol=1e-10, hermitian=True)
-    misfit = lax.stop_gradient(jnp.abs(scaled @ covariance - offsets).sum(axis=1))
-    on_plane = graph.real & (misfit < jnp.min(misfit) + 1e-3) & (misfit < len(mean))
-    density = jnp.exp(-jnp.sum(scaled * offsets, axis=1) / 2) * on_plane
-    return density / density.sum()
+    weights = count_weights(graph.counts * moves.counted, mean * moves.counted, covariance)
+    return weights * graph.real / jnp.sum(weights * graph.real)
 
 
 def _solved_mass(moves: Moves, graph: Graph, start: Distribution, kinetics: Kinetics) -> Vector:
@@ -127,7 +124,7 @@ def initial_probabilities(kinetics: Kinetics, moves: Moves, graph: Graph, start:
         sharp &= [name not in start.molecules for name in names]
         p = _solved_mass(moves, graph, start, kinetics)
     elif isinstance(start, Result):
-        p = _gaussian_mass(kinetics, moves, graph, start)
+        p = _moment_mass(kinetics, moves, graph, start)
         sharp = sharp & (jnp.diag(start_moments(kinetics, start)[1]) == 0)
     elif is_distribution(start):
         if not moves.counted.all():

@@ -123,7 +123,7 @@ def solve(
 def _beyond_reach(task: Task, sides: Float[Array, "2 species"]) -> Float[Array, ""]:
     """The error bound that a mode outside the states calls for."""
     task = jax.lax.stop_gradient(task)
-    modes = modes_of(task.kinetics, task.moves, _starting_counts(task)[1])
+    modes = modes_of(task.kinetics, task.moves, _starting_counts(task)[1], thorough=False)
     return jnp.where(misses_mode(modes, sides), jnp.inf, 0.0)
 
 

@@ -128,7 +128,7 @@ class Distribution(Result, Moments):
         for name in read & {*self.states.structure.assigned}:
             self.assigned.position(name)
         holds = satisfied(expr, self._kinetics, self._counts, assigned=self._assigned)
-        return jnp.sum(self.probabilities * holds, axis=-1)
+        return self.probabilities @ jnp.broadcast_to(holds, len(self._counts)).astype(float)
 
     @property
     def passed(self) -> Float[Array, " times"]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -315,6 +316,10 @@ class Network(eqx.Module):
             lines = [*lines[:40], f"# ... {len(lines) - 80} more lines", *lines[-40:]]
         title = f"# {len(self.species)} species, {len(structure.reactions)} reactions"
         return "\n".join([title, *lines])
+
+
+# Outside `jit`, building it a value at a time would take milliseconds.
+kinetics_of = jax.jit(Network.kinetics)
 
 
 def _vector(values: list[Any]) -> Float[Array, " values"]:

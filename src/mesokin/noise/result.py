@@ -301,7 +301,7 @@ def _roots(noise: Noise) -> Roots | None:
     if is_linear(kinetics.structure):
         return None
     known = concrete(kinetics)
-    return find_roots(kinetics, thorough=False) if known is None else find_roots(known)
+    return find_roots(kinetics if known is None else known, thorough=known is not None)
 
 
 @jax.jit

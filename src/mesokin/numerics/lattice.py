@@ -1,8 +1,12 @@
 """Whole numbers: keeping them whole through a change of units, and drawing them."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy import stats
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.numerics import streams
@@ -39,38 +43,78 @@ def draw_counts(
     A draw that overspends a conserved total is rejected; NaN if all do.
     """
     centre, spread = lax.stop_gradient((mean, covariance))
-    order = jnp.argsort(centre)
-    factor = psd_factor(spread[order][:, order])
-
-    def entry(expected: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        k, column, key = row
-        free = column[k] > 0
-        possible = free & (expected[k] > 0)
-        fano = jnp.where(possible, column[k] ** 2 / centre[order[k]], 1.0)
-        drawn = jnp.where(possible, _count(key, jnp.where(possible, expected[k], 1.0), fano), 0.0)
-        value = jnp.where(free, drawn, expected[k])
-        return expected + column * (value - expected[k]) / jnp.where(free, column[k], 1.0), value
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         keys = jax.random.split(jax.random.fold_in(key, state[1]), len(centre))
-        rows = (jnp.arange(len(centre)), factor.T, keys)
-        return lax.scan(entry, centre[order], rows)[1], state[1] + 1
+        return _in_turn(centre, spread, lambda i, law: law.draw(keys[i]))[0], state[1] + 1
 
     def rejected(state: tuple[Array, Array]) -> Array:
         return jnp.any(state[0] < -1e-3) & (state[1] < _MOST_TRIES)
 
     values, tries = lax.while_loop(rejected, attempt, (-jnp.ones_like(centre), jnp.array(0)))
-    values = jnp.where(tries < _MOST_TRIES, jnp.maximum(values, 0.0), jnp.nan)[jnp.argsort(order)]
+    values = jnp.where(tries < _MOST_TRIES, jnp.maximum(values, 0.0), jnp.nan)
     # Whole numbers have no derivative, and the dependence shown here lets callers say so.
     dependence = mean + covariance.sum(axis=1)
     return values + (dependence - lax.stop_gradient(dependence))
 
 
-def _count(key: PRNGKeyArray, mean: Array, fano: Array) -> Array:
-    """A binomial, Poisson or negative binomial number, whichever has this Fano factor."""
-    few, excess = fano < 1 - _ACCURACY, jnp.maximum(fano - 1, _ACCURACY)
-    trials = jnp.maximum(jnp.ceil(mean / jnp.where(few, 1 - fano, 1.0) - _ACCURACY), 1.0)
-    first, second = jax.random.split(key)
-    binomial = jax.random.binomial(first, trials, jnp.minimum(mean / trials, 1.0))
-    rate = excess * jax.random.gamma(first, mean / excess)
-    return jnp.where(few, binomial, poisson(streams.seeds(second, jnp.array(0)), rate))
+def count_weights(
+    counts: Float[Array, "states n"], mean: Float[Array, " n"], covariance: Float[Array, "n n"]
+) -> Float[Array, " states"]:
+    """The chance that one try of `draw_counts` gives each of these states, to the nearest count."""
+
+    def weight(state: Array) -> Array:
+        values, log_chance = _in_turn(mean, covariance, lambda i, _: state[i])
+        return jnp.where(jnp.all(jnp.floor(values + 0.5) == state), jnp.exp(log_chance), 0.0)
+
+    return jax.vmap(weight)(counts)
+
+
+class _Law(NamedTuple):
+    """A binomial, Poisson or negative binomial distribution, whichever has this Fano factor."""
+
+    mean: Array
+    fano: Array
+
+    @property
+    def _shape(self) -> tuple[Array, Array, Array, Array]:
+        few, excess = self.fano < 1 - _ACCURACY, jnp.maximum(self.fano - 1, _ACCURACY)
+        trials = jnp.maximum(
+            jnp.ceil(self.mean / jnp.where(few, 1 - self.fano, 1.0) - _ACCURACY), 1.0
+        )
+        return few, trials, jnp.minimum(self.mean / trials, 1 - _ROUNDING), excess
+
+    def draw(self, key: PRNGKeyArray) -> Array:
+        (few, trials, chance, excess), (first, second) = self._shape, jax.random.split(key)
+        rate = excess * jax.random.gamma(first, self.mean / excess)
+        spread = poisson(streams.seeds(second, jnp.array(0)), rate)
+        return jnp.where(few, jax.random.binomial(first, trials, chance), spread)
+
+    def log_chance(self, count: Array) -> Array:
+        few, trials, chance, excess = self._shape
+        spread = stats.nbinom.logpmf(count, self.mean / excess, 1 / (1 + excess))
+        return jnp.where(few, stats.binom.logpmf(count, trials, chance), spread)
+
+
+def _in_turn(
+    mean: Float[Array, " n"],
+    covariance: Float[Array, "n n"],
+    choose: Callable[[Array, _Law], Array],
+) -> tuple[Float[Array, " n"], Float[Array, ""]]:
+    """The counts that `choose` gives each free entry, those that follow, and their log-chance."""
+    order = jnp.argsort(mean)
+    factor = psd_factor(covariance[order][:, order])
+
+    def entry(expected: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        k, column = row
+        free = column[k] > 0
+        possible = free & (expected[k] > 0)
+        centre, scale = (jnp.where(possible, x, 1.0) for x in (expected[k], mean[order[k]]))
+        law = _Law(centre, jnp.where(possible, column[k] ** 2 / scale, 1.0))
+        count = choose(order[k], law)
+        value = jnp.where(possible, count, jnp.where(free, 0.0, expected[k]))
+        expected += column * (value - expected[k]) / jnp.where(free, column[k], 1.0)
+        return expected, (value, jnp.where(possible, law.log_chance(count), 0.0))
+
+    values, log_chances = lax.scan(entry, mean[order], (jnp.arange(len(mean)), factor.T))[1]
+    return values[jnp.argsort(order)], log_chances.sum()

@@ -47,7 +47,9 @@ def solve_exactly(
 def _passed(task: Task, found: Projection) -> Float[Array, ""]:
     assert task.until is not None
     p = found.solved.probabilities[-1] @ found.chain.passed
-    return blank_unless_ok(p * threshold_factor(task.kinetics, task.until), found.status)
+    return blank_unless_ok(
+        p * threshold_factor(task.kinetics, task.until), found.status, task.kinetics
+    )
 
 
 def by_inspection(holds: bool, kinetics: Kinetics, start: Start, event: Expr) -> RareEvent:

@@ -37,13 +37,12 @@ class Status(enum.IntEnum):
     NO_MOLECULES = enum.auto()
     NO_LOGARITHM = enum.auto()
     TRUNCATED = enum.auto()
-    SEVERAL_FATES = enum.auto()
+    SEVERAL_STATES = enum.auto()
     NEGATIVE_BIAS = enum.auto()
     LONG_PATHS = enum.auto()
     UNRELIABLE = enum.auto()
     NOT_CONVERGED = enum.auto()
     BELOW_ZERO = enum.auto()
-    SEVERAL_STATES = enum.auto()
 
     @property
     def message(self) -> str:
@@ -128,10 +127,6 @@ _MESSAGES = {
         "the states that were passed in do not suffice for these values, so the error bound is "
         "above the tolerance: choose them again, at values that spread at least as far"
     ),
-    Status.SEVERAL_FATES: (
-        "the network can end in more than one closed set of states, so it has no single "
-        "stationary distribution: pass ts for a time course"
-    ),
     Status.NEGATIVE_BIAS: (
         'the guide asked for a negative rate, which repair="rescale" cannot turn into a valid '
         'process: use repair="reset", or no method at all'
@@ -149,7 +144,11 @@ _MESSAGES = {
         "the network has several stable states, and the runs do not move freely between them: "
         "pass a longer timing=, or use master_equation"
     ),
-    Status.ENDLESS_EVENTS: "events keep triggering each other at one instant",
+    Status.ENDLESS_EVENTS: (
+        "events keep triggering each other at one instant, a rate law flips back and forth without "
+        "end, or a delay is negative or has over 256 firings waiting: check the events, and write "
+        "a law that jumps at floor or ceil as a smooth one"
+    ),
 }
 
 
