@@ -55,6 +55,7 @@ nav:
       - posteriors.md
   - Benchmarks:
       - benchmarks.md
+      - error-benchmarks.md
       - rare-benchmarks.md
       - filter-benchmarks.md
       - fitting-benchmarks.md

@@ -181,6 +181,8 @@ def test_starts():
         )
     gaussian = mk.master_equation(NET, TS, start=mk.lna(NET.set(k=0.5)))
     np.testing.assert_allclose(gaussian.variance["P"], relaxed, rtol=1e-3)
+    scarce = mk.master_equation(NET, TS, start=mk.lna(NET.set(k=0.005)))
+    assert (scarce.mean["P"][0], scarce.variance["P"][0]) == pytest.approx((0.2, 0.2), rel=1e-5)
     runs = mk.simulate(NET, [0.0], key=KEY, n=2000, start=settled)
     assert_distributed(runs["P"][:, 0], stats.poisson.pmf(np.arange(60), 20))
 
