@@ -60,6 +60,12 @@ def test_species_that_die_out_end_at_zero():
     np.testing.assert_allclose(rest.values, [0, 1, 0, 5], rtol=1e-12)
 
 
+def test_a_substrate_stops_at_zero_however_sharply_its_law_does():
+    net = parse("S => P, 4 * S^a / (K + S^a); S = 100; K = 1; a = 1")
+    for values in ({"K": 1e-7}, {"K": 1e-20}, {"a": 0.5}, {"a": 4.0, "K": 1e-9}):
+        np.testing.assert_allclose(mk.steady_state(net.set(values)).values, [0, 100], atol=1e-9)
+
+
 def test_a_continuum_of_steady_states_has_a_value_but_no_derivative_or_noise():
     net = parse("S + I -> 2 I, 2; I -> R, 1; S = 0.99; I = 0.01")
     susceptible = mk.steady_state(net)["S"]

@@ -26,6 +26,8 @@ Levels = Float[Array, " species"]
 _RTOL = 1e-4
 # The search goes on for another round of steps as long as its oscillations shrink by this factor.
 _ROUND, _SHRINKING, _MOST_STEPS = 2500, 0.98, 250_000
+# An error ratio that about halves the step.
+_HALVING = 20.0
 # A species below this fraction of its own peak, and still falling, is taken to die out.
 EXTINCT = 1e-14
 # Growth that outlasts the fastest timescale by this factor, or reaches this level, never ends.
@@ -115,6 +117,13 @@ def _relax(moving: Subsystem, problem: Problem) -> _Search:
     scale = jnp.abs(problem.start) + first_step * jnp.abs(problem.drift(problem.start))
     floor = 1e-12 * jnp.max(scale * moving.mask)
 
+    # A whole law, such as S / (K + S) or a root, can have a pole or no value just below zero.
+    structure = problem.kinetics.structure
+    guarded = moving.mask & ~structure.signed & bool(structure.varying)
+
+    def drift(_: Array, levels: Levels) -> Levels:
+        return problem.drift(jnp.where(guarded & (levels < 0), 0.0, levels))
+
     def advance(search: _Search) -> _Search:
         levels, t, h = search.levels, search.t, search.h
         jacobian = jax.jacfwd(problem.drift)(levels)
@@ -124,10 +133,15 @@ def _relax(moving: Subsystem, problem: Problem) -> _Search:
             solution = link @ inverse(reduced) @ pick
             return lambda b: solution @ b
 
-        step = rosenbrock_step(lambda _, y: problem.drift(y), linear_solver, t, levels, h)
+        step = rosenbrock_step(drift, linear_solver, t, levels, h)
         size = jnp.maximum(jnp.abs(levels), jnp.abs(step.end))
         peak = jnp.maximum(search.peak, size)
         ratio = error_ratio(step.error, _RTOL * (size + 1e-6 * peak + floor))
+        if guarded.any():
+            overshot = guarded & (step.end < 0) & (levels >= 0) & (drift(t, step.end) >= 0)
+            too_far = jnp.any(overshot & (step.end < -EXTINCT * jnp.max(peak * moving.mask)))
+            ratio = jnp.where(too_far, jnp.maximum(ratio, _HALVING), ratio)
+            step = step._replace(end=jnp.where(overshot, 0.0, step.end))
         accepted = ratio <= 1
 
         # Each test alone can be fooled: stillness by a slow mode that has not begun to move,
@@ -185,7 +199,7 @@ def polish(
     doubt = jnp.abs(response) @ (1e-16 * turnover)
     isolated = jnp.all(doubt <= 1e-4 * jnp.abs(levels) + EXTINCT * peak.max())
     levels = jnp.where(isolated, levels - response @ problem.drift(levels), levels)
-    margin = jnp.where(isolated, 0.0, 1e-9 * jnp.abs(reduced).max() + 1e-100)
+    margin = jnp.where(isolated, 0.0, 1e-9 * jnp.abs(reduced).max() + 1e-60)
     stable = is_stable(reduced - margin * jnp.eye(moving.rank))
 
     status = first_failure(
