@@ -21,12 +21,12 @@ from mesokin.network.requirements import (
     require_separate_directions,
 )
 from mesokin.numerics.tracing import concrete, is_traced
-from mesokin.rare.estimate import Stop
 from mesokin.rare.exact import CHEAP, FULL, MasterEquation, by_inspection, solve_exactly
 from mesokin.rare.feasible import Feasibility, feasibility
 from mesokin.rare.result import RareEvent
 from mesokin.rare.sampled import sample, starting_point
 from mesokin.rare.steered import Steered
+from mesokin.rare.stopping import Stop
 from mesokin.rare.target import clauses_of
 from mesokin.rare.weights import Sampler
 from mesokin.results.start import Start, as_arrays, is_random
@@ -48,6 +48,7 @@ def rare_event(
     n: int | None = None,
     method: Method | None = None,
     start: Start = None,
+    check: bool = True,
 ) -> RareEvent:
     """The probability that a condition on species holds at some time up to `t_max`.
 
@@ -70,6 +71,8 @@ def rare_event(
             `MasterEquation()`, `WSSA(...)`, `SWSSA(...)`, `GuidedWSSA()` or, for plain
             simulation, `Exact()`. Under `jit` and `vmap`, pass an earlier result's `choice`.
         start: Where to start, if not from the initial values.
+        check: Whether splitting tests a biased estimate for routes that its paths missed. That
+            takes about a second, outside the budget.
     """
     require_network(net)
     if not (method is None or isinstance(method, MasterEquation | Steered | Sampler | Exact)):
@@ -99,7 +102,7 @@ def rare_event(
     if key is None:
         raise ModelError("this probability has to be sampled: pass key=jax.random.key(0)")
     problem = pose(net, ts, key, 1, start, None)
-    return sample(problem, event, Steered() if method is None else method, stop)
+    return sample(problem, event, Steered() if method is None else method, stop, check)
 
 
 def _inspect(net: Network, condition: Expr, start: Start) -> tuple[bool, Feasibility]:

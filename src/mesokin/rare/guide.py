@@ -34,6 +34,7 @@ class Guide(Sampler):
     firings: Float[Any, ""]
 
     title: ClassVar[str] = "steered sampling"
+    resampled: ClassVar[bool] = True
 
     @abc.abstractmethod
     def suits(self, clauses: int, species: int) -> bool:

@@ -11,6 +11,7 @@ from jax import lax
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.master.moves import Moves, moves_of
 from mesokin.numerics import streams
 from mesokin.rare.guide import KNOTS, STAGES, Guide
 from mesokin.rare.resample import replica_logsumexp, resample
@@ -37,12 +38,24 @@ def block_width() -> int:
 
 
 class Experiment(eqx.Module):
-    """A network whose last event is the rare one, and the way to sample it."""
+    """A network whose last event is the rare one, and the way to sample it.
+
+    Attributes:
+        waypoints: The conditions on species at which the dynamics change, if there are any.
+    """
 
     problem: Problem
     target: Target
+    waypoints: Target | None
     sampler: Sampler
     layout: Layout = eqx.field(static=True)
+
+    @property
+    def moves(self) -> Moves:
+        """The part of the network that can influence the rare event, or any other."""
+        structure = self.layout.structure
+        read = structure.reads(part for event in structure.events for part in event.expressions)
+        return moves_of(structure, read)
 
 
 class Batch(NamedTuple):
@@ -76,53 +89,84 @@ class _Bank(NamedTuple):
     status: Int[Array, ""]
 
 
+class Flight(NamedTuple):
+    """A block of paths between two stages."""
+
+    lanes: Lanes
+    bank: _Bank
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally, Trail]:
     """The tally of a batch, and where its paths went."""
-    width = block_width()
-    plan = Plan(experiment.layout, Exact(sparse=False), width, 1, (), scored=scored)
-    chunk = prepare(plan, experiment.problem, batch.number * width, jnp.array(width)).chunk
-    model, lanes = chunk.model, begin(plan, chunk).lanes
+    plan, model, flight = launch(experiment, batch, block_width(), scored)
     guide = experiment.sampler if isinstance(experiment.sampler, Guide) else None
-    knots = chunk.ts[-1] * (np.array([0.0, 1.0]) if guide is None else KNOTS)
-    replica = jnp.arange(width) // batch.size
-    logs = jnp.where(replica < batch.runs, -jnp.log(batch.size), -jnp.inf)
-    lanes = _with_weight(lanes, Weight(logs, jnp.zeros(width, bool)))
+    knots = experiment.problem.ts[-1] * (np.array([0.0, 1.0]) if guide is None else KNOTS)
 
-    def stage(state: tuple[Lanes, _Bank], k: Array) -> tuple[tuple[Lanes, _Bank], Trail]:
-        lanes, bank = state
-        lanes, status = _cross(
-            plan, experiment, model, lanes, knots, k, batch.allowance, bank.status
-        )
-        lanes, bank = _bank_hits(experiment.target, model, lanes, bank._replace(status=status))
+    def stage(flight: Flight, k: Array) -> tuple[Flight, Trail]:
+        span = (knots[k], knots[k + 1])
+        lanes, bank = fly(plan, experiment, model, flight, span, k, batch.allowance)
         assert lanes.mode is not None
         trail = Trail(lanes.counts, lanes.mode.triggers.parameters.array, lanes.memory.weight.log)
         if guide is not None:
-            lanes = _resampled(
-                guide, experiment.target, model, lanes, k + 1, knots[k + 1], batch.size
-            )
-        return (lanes, bank), trail
+            lanes = _resampled(guide, experiment.target, model, lanes, k + 1, span[1], batch.size)
+        return Flight(lanes, bank), trail
 
-    gradient = jnp.zeros(len(scores.flat(model)) if scored else 0)
-    bank = _Bank(jnp.full(width, -jnp.inf), gradient, jnp.zeros((), int), chunk.status)
-    (lanes, bank), trail = lax.scan(stage, (lanes, bank), jnp.arange(len(knots) - 1))
-    runs, firings = replica_logsumexp(bank.logs, replica), lanes.firings.sum().astype(float)
+    flight, trail = lax.scan(stage, flight, jnp.arange(len(knots) - 1))
+    tally = tally_of(flight, batch)
     least = batch.runs * batch.size * (1 if guide is None else WORK_PER_STAGE * STAGES)
+    return tally._replace(work=jnp.maximum(tally.firings, least)), trail
+
+
+def launch(
+    experiment: Experiment, batch: Batch, width: int, scored: bool
+) -> tuple[Plan, Model, Flight]:
+    """A block of this many lanes at t = 0. The weights of each run add up to 1."""
+    plan = Plan(experiment.layout, Exact(sparse=False), width, 1, (), scored=scored)
+    chunk = prepare(plan, experiment.problem, batch.number * width, jnp.array(width)).chunk
+    logs = jnp.where(jnp.arange(width) < batch.runs * batch.size, -jnp.log(batch.size), -jnp.inf)
+    lanes = _with_weight(begin(plan, chunk).lanes, Weight(logs, jnp.zeros(width, bool)))
+    gradient = jnp.zeros(len(scores.flat(chunk.model)) if scored else 0)
+    bank = _Bank(jnp.full(width, -jnp.inf), gradient, jnp.zeros((), int), chunk.status)
+    return plan, chunk.model, Flight(lanes, bank)
+
+
+def fly(
+    plan: Plan,
+    experiment: Experiment,
+    model: Model,
+    flight: Flight,
+    span: tuple[Array, Array],
+    k: Int[Array, ""],
+    allowance: Array,
+) -> Flight:
+    """The block after stage `k`, which covers this span of time, with its hits banked."""
+    lanes, bank = flight
+    lanes, status = _cross(plan, experiment, model, lanes, span, k, allowance, bank.status)
+    return _bank_hits(experiment.target, model, lanes, bank._replace(status=status))
+
+
+def tally_of(flight: Flight, batch: Batch) -> Tally:
+    """What the runs of a finished block have banked. Its work is its firings."""
+    lanes, bank = flight
+    runs = replica_logsumexp(bank.logs, jnp.arange(len(bank.logs)) // batch.size)
     sums = (logsumexp(runs), logsumexp(2 * runs), runs.max(), bank.hits.astype(float))
-    work = jnp.maximum(firings, least)
-    return Tally(batch.runs.astype(float), *sums, firings, work, bank.gradient, bank.status), trail
+    firings = lanes.firings.sum().astype(float)
+    rest = (firings, firings, bank.gradient, jnp.zeros(0), bank.status)
+    return Tally(batch.runs.astype(float), *sums, *rest)
 
 
 def _with_weight(lanes: Lanes, weight: Weight) -> Lanes:
     return lanes._replace(memory=lanes.memory._replace(weight=weight))
 
 
-def _levels(target: Target, model: Model, lanes: Lanes) -> list[Float[Array, "1 lanes"]]:
+def levels_of(target: Target, model: Model, lanes: Lanes) -> list[Float[Array, "1 lanes"]]:
+    """Each clause's level in each lane."""
     return levels_around(target, model, lanes, np.zeros((len(lanes.counts), 0)))
 
 
 def _has_met(target: Target, model: Model, lanes: Lanes) -> Bool[Array, " lanes"]:
-    return functools.reduce(jnp.minimum, _levels(target, model, lanes))[0] == 0
+    return functools.reduce(jnp.minimum, levels_of(target, model, lanes))[0] == 0
 
 
 def _is_quiet(layout: Layout) -> bool:
@@ -135,13 +179,13 @@ def _cross(
     experiment: Experiment,
     model: Model,
     lanes: Lanes,
-    knots: Float[Array, " knots"],
+    span: tuple[Array, Array],
     k: Int[Array, ""],
     allowance: Array,
     status: Int[Array, ""],
 ) -> tuple[Lanes, Int[Array, ""]]:
     """Take the living lanes through stage `k`. Those that meet the event halt there."""
-    start, end, t_max = knots[k], knots[k + 1], knots[-1]
+    (start, end), t_max = span, experiment.problem.ts[-1]
     bias = Weighting(experiment.sampler, experiment.target, t_max, k, end - start)
     method, quiet = Exact(sparse=False), _is_quiet(plan.layout)
     steps_between_checks = 4 if jax.default_backend() == "cpu" else 32
@@ -208,7 +252,7 @@ def _is_hopeless(lanes: Lanes, t_max: Array, allowance: Array) -> Bool[Array, ""
     return jnp.any(slow | (lanes.firings > allowance))
 
 
-def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> tuple[Lanes, _Bank]:
+def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> Flight:
     """Move the weight of the lanes that have met the event to the bank, and drop dead ends."""
     weight = lanes.memory.weight
     hit = _has_met(target, model, lanes) & (weight.log > -jnp.inf)
@@ -219,22 +263,30 @@ def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> tuple
         gradient = blend(logsumexp(bank.logs), gradient, logsumexp(logs), mean)
     ended = hit | ((lanes.t == jnp.inf) & _is_quiet(model.layout))
     lanes = _with_weight(lanes, weight._replace(log=jnp.where(ended, -jnp.inf, weight.log)))
-    return lanes, _Bank(
-        jnp.logaddexp(bank.logs, logs), gradient, bank.hits + hit.sum(), bank.status
-    )
+    banked = jnp.logaddexp(bank.logs, logs)
+    return Flight(lanes, _Bank(banked, gradient, bank.hits + hit.sum(), bank.status))
 
 
 def _resampled(
     guide: Guide, target: Target, model: Model, lanes: Lanes, knot: Array, t: Array, size: Array
 ) -> Lanes:
-    levels, weight = _levels(target, model, lanes), lanes.memory.weight
+    levels, weight = levels_of(target, model, lanes), lanes.memory.weight
     worth = weight.log + guide.log_chance(knot, t, lanes.counts, levels)
     worth = jnp.where(weight.log > -jnp.inf, worth, -jnp.inf)
-    # A lane keeps its own stream, whose next two numbers nothing else has read.
+    lanes, uniforms = draw_uniforms(lanes)
+    return descendants(lanes, *resample(worth, guide.rungs(levels), size, guide.evenness, uniforms))
+
+
+def draw_uniforms(lanes: Lanes) -> tuple[Lanes, Float[Array, " lanes"]]:
+    """A number from each lane's stream, whose next two nothing else has read."""
     stream = streams.skip(lanes.stream, 2)
-    uniforms = streams.uniform(stream)
-    parents, log_copies = resample(worth, guide.rungs(levels), size, guide.evenness, uniforms)
+    return lanes._replace(stream=stream), streams.uniform(stream)
+
+
+def descendants(lanes: Lanes, parents: Int[Array, " lanes"], log_copies: Array) -> Lanes:
+    """Each lane as a copy of its parent, with its share of the weight and its own stream."""
+    weight = lanes.memory.weight
     inherited = (lanes.counts, lanes.mode, lanes.score, weight.log)
     counts, mode, score, logs = jax.tree.map(lambda x: x[..., parents], inherited)
-    lanes = lanes._replace(counts=counts, mode=mode, score=score, stream=stream)
+    lanes = lanes._replace(counts=counts, mode=mode, score=score)
     return _with_weight(lanes, weight._replace(log=logs - log_copies))

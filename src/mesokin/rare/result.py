@@ -29,6 +29,8 @@ class Diagnostics(NamedTuple):
         largest_share: The largest run's share of the sum.
         hits: The paths that met the event.
         forecast: The log-probability that the guide expected, or NaN without one.
+        check: What splitting gave when it checked the estimate, or NaN if it did not.
+        check_error: Its standard error, over that value.
         converged: Whether the interval is within `rtol`.
     """
 
@@ -40,6 +42,8 @@ class Diagnostics(NamedTuple):
     largest_share: Scalar
     hits: Int[Array, ""]
     forecast: Scalar
+    check: Scalar
+    check_error: Scalar
     converged: Bool[Array, ""]
 
 
@@ -50,7 +54,7 @@ class RareEvent(Result):
         log_probability: Its natural logarithm, which does not underflow.
         stderr: The standard error, which is 0 for an exact result.
         interval: A 95% interval or, for an exact result, the bounds on its error.
-        firings: The reactions fired, those of the pilots included.
+        firings: The reactions fired, those of the pilots included and those of the check not.
         diagnostics: None for an exact result.
         choice: The method with all that was chosen for it. Pass it back as `method=`.
         method: The name of the method that ran.

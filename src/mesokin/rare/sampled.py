@@ -2,34 +2,37 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mesokin.errors import ModelError, UnreliableError
 from mesokin.master.initial import mean_molecules, rounded, without_derivative
-from mesokin.master.moves import moves_of
 from mesokin.network.event import Event
-from mesokin.network.expression import Expr
+from mesokin.network.expression import COMPARISONS, Call, Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
 from mesokin.network.syntax import format_expression
 from mesokin.numerics.tracing import concrete, is_traced
-from mesokin.rare import estimate as estimates
-from mesokin.rare.estimate import Stop, estimate, half_width, is_reliable
+from mesokin.rare.bins import waypoints
+from mesokin.rare.check import Check, check
+from mesokin.rare.estimate import estimate
 from mesokin.rare.guide import Guide
 from mesokin.rare.paths import Experiment
 from mesokin.rare.published import Plain
 from mesokin.rare.result import Diagnostics, RareEvent
+from mesokin.rare.splitting import Splitting, shares_of
 from mesokin.rare.steered import Steered, choose_guide
+from mesokin.rare.stopping import FEWEST_REPLICAS, LARGEST_ERROR, Stop, half_width, is_reliable
 from mesokin.rare.tally import Tally
 from mesokin.rare.target import Clause, Target, clauses_of
 from mesokin.rare.weights import Sampler
 from mesokin.results.start import Start
-from mesokin.results.status import Status, blank_unless_ok, first_failure
+from mesokin.results.status import Status, blank_unless_ok, first_failure, raise_if_concrete
 from mesokin.simulation.jump import Exact
 from mesokin.simulation.layout import layout_of
 from mesokin.simulation.runs import Problem
@@ -38,33 +41,89 @@ from mesokin.simulation.runs import Problem
 MOST_REACTIONS = 200
 
 
+class _Attempt(NamedTuple):
+    """One sampler's estimate, its check if it had one, and the firings that came before it."""
+
+    sampler: Sampler
+    tally: Tally
+    check: Check | None
+    earlier_firings: float
+
+
 def sample(
-    problem: Problem, event: Expr, method: Steered | Sampler | Exact, stop: Stop
+    problem: Problem, event: Expr, method: Steered | Sampler | Exact, stop: Stop, checked: bool
 ) -> RareEvent:
     """Estimate the probability, first fitting a guide if the method needs one."""
-    experiment, spent = _experiment(problem, event), 0.0
+    experiment = _experiment(problem, event)
     if isinstance(method, Steered):
-        if method.guide is None:
-            guide, spent, work = _piloted(experiment, event, stop)
-            method, stop = Steered(guide), stop._replace(budget=stop.budget - work)
-        assert method.guide is not None
-        _require_match(method.guide, experiment)
-        sampler = method.guide
+        attempt = _steer(experiment, method.guide, stop, checked)
+        method = Steered(attempt.sampler)  # pyright: ignore[reportArgumentType]
     else:
         sampler = Plain() if isinstance(method, Exact) else method
-    tally = estimate(dataclasses.replace(experiment, sampler=sampler), stop)
-    forecast = sampler.forecast if isinstance(sampler, Guide) else np.float64(np.nan)
-    *numbers, status = _numbers(tally, stop.rtol, spent, forecast, isinstance(sampler, Guide))
+        attempt = _attempt(experiment, sampler, stop, checked)
+    *numbers, status = _numbers(attempt, stop.rtol)
     result = RareEvent(
         *numbers,
         choice=method,
         status=status,
-        method=sampler.title,
+        method=attempt.sampler.title,
         condition=format_expression(event),
     )
     if not is_traced(result) and int(status) == Status.UNRELIABLE:
-        raise UnreliableError(_complaint(result), result.diagnostics)
+        raise UnreliableError(_complaint(attempt), result.diagnostics)
     return result.checked()
+
+
+def _attempt(
+    experiment: Experiment, sampler: Sampler, stop: Stop, checked: bool, firings: float = 0.0
+) -> _Attempt:
+    """The estimate and, unless it has no bias to miss a route by or has failed, its check."""
+    tally = estimate(dataclasses.replace(experiment, sampler=sampler), stop)
+    attempt = _Attempt(sampler, tally, None, firings)
+    if not checked or isinstance(sampler, Plain | Splitting) or concrete(_status(attempt)):
+        return attempt
+    return attempt._replace(check=check(experiment, tally.log_mean, tally.relative_error))
+
+
+def _steer(
+    experiment: Experiment, guide: Guide | Splitting | None, stop: Stop, checked: bool
+) -> _Attempt:
+    """The estimate with a guide or, if that fails and the values are known, by splitting."""
+    firings, attempt = 0.0, None
+    if guide is None:
+        guide, firings, work = _piloted(experiment, stop)
+        stop = stop._replace(budget=stop.budget - work)
+    if guide is not None:
+        _require_match(guide, experiment)
+        attempt = _attempt(experiment, guide, stop, checked, firings)
+        if isinstance(guide, Splitting) or concrete(_status(attempt)) != Status.UNRELIABLE:
+            return attempt
+    attempt = _split(experiment, attempt, stop, firings)
+    if attempt is None:
+        raise UnreliableError(
+            "no path met the event, even when steered towards it: it may be impossible, or the "
+            "budget too small"
+        )
+    return attempt
+
+
+def _split(
+    experiment: Experiment, failed: _Attempt | None, stop: Stop, firings: float
+) -> _Attempt | None:
+    """The estimate by splitting, if a first look finds the event and the budget allows it."""
+    log_estimate, budget, found = jnp.float64(-np.inf), np.float64(stop.budget), None
+    if failed is not None:
+        guided, found = lax.stop_gradient((failed.tally, failed.check))
+        log_estimate, budget = guided.log_mean, budget - np.float64(guided.work)
+        firings += float(guided.firings)
+    if found is None:
+        # An estimate that has failed by itself needs no test, which an infinite error spares it.
+        found = check(experiment, log_estimate, jnp.float64(np.inf))
+    look = found.tally
+    raise_if_concrete(look.status, look)
+    if not look.hits or FEWEST_REPLICAS * look.work / look.runs > budget:
+        return failed
+    return _attempt(experiment, found.splitting, stop._replace(budget=budget), False, firings)
 
 
 def _experiment(problem: Problem, event: Expr) -> Experiment:
@@ -74,15 +133,39 @@ def _experiment(problem: Problem, event: Expr) -> Experiment:
             f"weighted simulation takes 1 to {MOST_REACTIONS} reactions, and the network has "
             f"{len(structure.reactions)}: use first_passage"
         )
-    net = problem.net.extended(events=[Event(event, {}, held_before_start=False)])
-    target = _target(lax.stop_gradient((net, problem.start)), clauses_of(structure, event))
+    thresholds: dict[str, float] = {}
+    event = _with_named_thresholds(event, thresholds)
+    ending = Event(event, {}, held_before_start=False)
+    net = problem.net.extended(parameters=thresholds, events=[ending])
+    values = lax.stop_gradient((net, problem.start))
+    targets = _targets(values, clauses_of(net.structure, event), waypoints(structure))
     layout = layout_of(net.structure, sparse=False, halts=True)
-    return Experiment(dataclasses.replace(problem, net=net), target, Plain(), layout)
+    return Experiment(dataclasses.replace(problem, net=net), *targets, Plain(), layout)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _target(values: tuple[Network, Start], clauses: tuple[Clause, ...]) -> Target:
-    return Target.of(clauses, *starting_point(*values))
+def _with_named_thresholds(expr: Expr, thresholds: dict[str, float]) -> Expr:
+    """The condition with parameters for the numbers that it compares with, noted in `thresholds`.
+
+    A new threshold is then a new value, and compiles nothing.
+    """
+    if not isinstance(expr, Call):
+        return expr
+    args = []
+    for arg in expr.args:
+        if expr.op in COMPARISONS and isinstance(arg, float):
+            name = f"rare_event_threshold_{len(thresholds)}"
+            thresholds[name], arg = arg, name
+        args.append(_with_named_thresholds(arg, thresholds))
+    return Call(expr.op, tuple(args))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _targets(
+    values: tuple[Network, Start], clauses: tuple[Clause, ...], stops: tuple[Clause, ...]
+) -> tuple[Target, Target | None]:
+    """The levels of the event, and those of the waypoints."""
+    start = starting_point(*values)
+    return Target.of(clauses, *start), Target.of(stops, *start) if stops else None
 
 
 @jax.jit
@@ -92,7 +175,7 @@ def starting_point(net: Network, start: Start) -> tuple[Kinetics, Float[Array, "
     return kinetics, rounded(kinetics, mean_molecules(kinetics, start))
 
 
-def _piloted(experiment: Experiment, event: Expr, stop: Stop) -> tuple[Guide, float, float]:
+def _piloted(experiment: Experiment, stop: Stop) -> tuple[Guide | None, float, float]:
     """A guide, and the firings and the work that it took."""
     known = concrete((experiment, stop))
     if known is None:
@@ -100,25 +183,35 @@ def _piloted(experiment: Experiment, event: Expr, stop: Stop) -> tuple[Guide, fl
             "the guide is fitted to the values, which jit and vmap hide: "
             "estimate once outside them and pass method=result.choice"
         )
-    problem, structure = known[0].problem, experiment.layout.structure
+    problem = known[0].problem
     kinetics, start = jax.tree.map(np.asarray, starting_point(problem.net, problem.start))
-    # An event of the network's own can tie any species to any other.
-    watched = structure.species if len(structure.events) > 1 else structure.reads([event])
-    moves = moves_of(structure, watched)
-    guide, pilots = choose_guide(known[0], kinetics, moves, start, float(known[1].budget))
+    guide, pilots = choose_guide(known[0], kinetics, start, float(known[1].budget))
     return guide, float(pilots.firings), float(pilots.work)
 
 
-def _require_match(guide: Guide, experiment: Experiment) -> None:
+def _require_match(guide: Guide | Splitting, experiment: Experiment) -> None:
     shape = (len(experiment.target.clauses), len(experiment.layout.structure.species))
-    if not (isinstance(guide, Guide) and guide.suits(*shape)):
+    if isinstance(guide, Splitting):
+        suits = len(guide.emphasis) == len(shares_of(experiment))
+    else:
+        suits = isinstance(guide, Guide) and guide.suits(*shape)
+    if not suits:
         raise ModelError("this is not a guide for this network and event: use Steered()")
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _numbers(tally: Tally, rtol: Array, spent: Array, forecast: Array, resampled: bool) -> tuple:
+@jax.jit
+def _status(attempt: _Attempt) -> Int[Array, ""]:
+    sampler, tally, check, _ = attempt
+    own = (tally.status, (~is_reliable(tally, sampler.resampled), Status.UNRELIABLE))
+    checks = () if check is None else (check.tally.status, (check.failed, Status.UNRELIABLE))
+    return first_failure(*own, *checks)
+
+
+@jax.jit
+def _numbers(attempt: _Attempt, rtol: Array) -> tuple:
     """The fields of a result, from the probability to the diagnostics, and its status."""
-    status = first_failure(tally.status, (~is_reliable(tally, resampled), Status.UNRELIABLE))
+    (sampler, tally, check, spent), status = attempt, _status(attempt)
+    nan = jnp.float64(jnp.nan)
     log_p, width = blank_unless_ok((tally.log_mean, half_width(tally)), status)
     p, mean = jnp.exp(log_p), jnp.exp(tally.log_mean)
     diagnostics = Diagnostics(
@@ -129,7 +222,9 @@ def _numbers(tally: Tally, rtol: Array, spent: Array, forecast: Array, resampled
         without_derivative(tally.effective_runs),
         without_derivative(tally.largest_share),
         tally.hits.astype(int),
-        forecast,
+        sampler.forecast if isinstance(sampler, Guide) else nan,
+        nan if check is None else jnp.exp(check.tally.log_mean),
+        nan if check is None else check.tally.relative_error,
         width <= rtol,
     )
     interval = (p * (1 - width), jnp.minimum(p * (1 + width), jnp.maximum(p, 1.0)))
@@ -137,15 +232,21 @@ def _numbers(tally: Tally, rtol: Array, spent: Array, forecast: Array, resampled
     return p, log_p, p * tally.relative_error, interval, firings, diagnostics, status
 
 
-def _complaint(result: RareEvent) -> str:
-    found = result.diagnostics
-    assert found is not None
-    if not found.hits:
-        cause = f"none of {int(found.runs):,} runs met the event"
-    elif not found.relative_error <= estimates.LARGEST_ERROR:
-        cause = f"its relative standard error is {float(found.relative_error):.0%}"
-    elif isinstance(result.choice, Steered):
-        cause = f"one of {int(found.runs)} replicas holds {float(found.largest_share):.0%} of it"
+def _complaint(attempt: _Attempt) -> str:
+    sampler, tally, check, _ = attempt
+    if check is not None:
+        found, claimed = (float(jnp.exp(x.log_mean)) for x in (check.tally, tally))
+        cause = (
+            f"its paths miss a route to the event, since it gives {claimed:.2g} where splitting "
+            f"finds about {found:.2g}"
+        )
+    elif not tally.hits:
+        cause = f"none of {int(tally.runs):,} runs met the event"
+    elif not tally.relative_error <= LARGEST_ERROR:
+        cause = f"its relative standard error is {float(tally.relative_error):.0%}"
+    elif sampler.resampled:
+        cause = f"one of {int(tally.runs)} replicas holds {float(tally.largest_share):.0%} of it"
     else:
-        cause = f"its effective sample size is only {float(found.effective_runs):.0f}"
-    return Status.UNRELIABLE.message.replace(":", f", for {cause}:", 1)
+        cause = f"its effective sample size is only {float(tally.effective_runs):.0f}"
+    remedy = "raise the budget" if sampler.resampled else "leave the method to rare_event"
+    return f"the estimate by {sampler.title} failed its diagnostics, for {cause}: {remedy}"

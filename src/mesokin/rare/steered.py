@@ -4,14 +4,13 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from mesokin.errors import UnreliableError
-from mesokin.master.moves import Moves
 from mesokin.network.kinetics import Kinetics
 from mesokin.rare.arrivals import tilted_guide
 from mesokin.rare.guide import Guide
 from mesokin.rare.paths import Experiment
 from mesokin.rare.pilots import Pilots, best_of
 from mesokin.rare.rounds import fitted_guide
+from mesokin.rare.splitting import Splitting
 from mesokin.rare.terrain import Terrain
 
 # From about this level on, a count can drift further in a stage than a fitted value can follow.
@@ -24,17 +23,19 @@ class Steered(eqx.Module):
     """Sampling that needs no tuning. It is what `rare_event` does when it cannot solve exactly.
 
     Args:
-        guide: The guide of an earlier result, to skip the pilots: `result.choice` holds it.
+        guide: The guide of an earlier result, to skip the pilots, or the splitting that took its
+            place: `result.choice` holds it.
     """
 
-    guide: Guide | None = None
+    guide: Guide | Splitting | None = None
 
 
 def choose_guide(
-    experiment: Experiment, kinetics: Kinetics, moves: Moves, start: np.ndarray, budget: float
-) -> tuple[Guide, Pilots]:
-    """A guide for concrete values, and the pilots that it took."""
+    experiment: Experiment, kinetics: Kinetics, start: np.ndarray, budget: float
+) -> tuple[Guide | None, Pilots]:
+    """A guide for concrete values, unless no path met the event, and the pilots that it took."""
     target, t_max = jax.tree.map(np.asarray, experiment.target), float(experiment.problem.ts[-1])
+    moves = experiment.moves
     terrains = [Terrain(kinetics, moves, target, c, t_max) for c in range(len(target.clauses))]
     pilots, found = Pilots(experiment, budget), []
     far = max(terrain.levels(start) for terrain in terrains) >= _FAR
@@ -44,9 +45,6 @@ def choose_guide(
             if built[1].variance < _USABLE:
                 break
     if not found:
-        raise UnreliableError(
-            "no path met the event, even when steered towards it: it may be impossible, or the "
-            "budget too small"
-        )
+        return None, pilots
     guides, rounds = zip(*found, strict=True)
     return guides[best_of([*rounds])].on_device(), pilots

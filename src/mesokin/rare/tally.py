@@ -20,6 +20,7 @@ class Tally(NamedTuple):
         hits: The paths that met the event.
         work: The firings or, if paths fire less often than they are resampled, what that costs.
         gradient: The weighted mean score of the hits, if paths carried it.
+        occupancy: Where the weight has been, if the runs were splitting.
     """
 
     runs: Scalar
@@ -30,6 +31,7 @@ class Tally(NamedTuple):
     firings: Scalar
     work: Scalar
     gradient: Float[Any, " numbers"]
+    occupancy: Float[Any, "*bins"]
     status: Int[Any, ""]
 
     @property
@@ -66,6 +68,7 @@ def merge(a: Tally, b: Tally) -> Tally:
         a.firings + b.firings,
         a.work + b.work,
         blend(a.log_sum, a.gradient, b.log_sum, b.gradient),
+        a.occupancy + b.occupancy,
         first_failure(a.status, b.status),
     )
 

@@ -49,6 +49,8 @@ class Sampler(eqx.Module):
     """A rule for the factors γ. Its numbers are leaves, so new ones compile nothing."""
 
     title: ClassVar[str]
+    # Whether its paths are resampled, so that a run is a whole replica of them.
+    resampled: ClassVar[bool] = False
 
     @abc.abstractmethod
     def factors(self, now: Situation) -> Matrix:

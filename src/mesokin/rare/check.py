@@ -1,0 +1,109 @@
+"""The check of a biased estimate against splitting.
+
+Weights say nothing of a route that no path took, so a biased sampler can be far too low with a
+small error. Splitting is noisier but prefers no route, and if it finds more, something was missed.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from mesokin.rare.estimate import run
+from mesokin.rare.focus import emphasis
+from mesokin.rare.paths import Experiment, block_width
+from mesokin.rare.splitting import Splitting
+from mesokin.rare.stopping import FEWEST_REPLICAS, Stop
+from mesokin.rare.tally import Tally, merge
+from mesokin.rare.weights import Sampler
+from mesokin.results.status import first_failure
+
+# Folded into the key, so that these runs share no random numbers with any others.
+_EXPLORING_KEY, _CHECKING_KEY = 2**32 - 2, 2**32 - 3
+_FIRST_REPLICAS = 4
+# The paths on the routes found so far, for each that goes on exploring.
+_FOCUS_OF_A_CHECK, _FOCUS_OF_AN_ESTIMATE = 4.0, 8.0
+# The work to spend while nothing is amiss, which is under a second's, and while something may be.
+_USUAL_WORK, _MOST_WORK = 2.5e7, 2e8
+# These runs are outside the user's budget, so a single path may take what the default one allows.
+_BUDGET = np.float64(1e9)
+# The check can end early once its relative standard error is this small.
+_PRECISE = 0.06
+# An excess of this fraction is within the usual error of an estimate.
+_MARGIN = 0.02
+# Excesses in standard errors: one that calls for more replicas, and one that fails the estimate if
+# they do not remove it. Splitting's errors are skewed, so that it seldom has a high one by chance.
+_SUSPECT, _FAILING = 1.0, 2.3
+
+
+class Claim(NamedTuple):
+    """An estimate to be checked, as the rule for the runs that check it."""
+
+    log_estimate: Float[Any, ""]
+    relative_error: Float[Any, ""]
+    budget: Float[Any, ""]
+
+    def first_round(self, sampler: Sampler) -> tuple[Any, Any]:
+        return _FIRST_REPLICAS, block_width()
+
+    def next_round(self, sampler: Sampler, tally: Tally) -> Float[Array, ""]:
+        excess = self.excess(tally)
+        suspect = excess > _SUSPECT
+        # Student's t has long tails while there are few replicas.
+        proven = excess > 3 + 12 / (tally.runs - 1)
+        settled = jnp.where(suspect, proven, tally.relative_error <= _PRECISE)
+        affordable = tally.runs * jnp.where(suspect, _MOST_WORK, _USUAL_WORK) / tally.work
+        total = jnp.minimum(jnp.minimum(2 * tally.runs, FEWEST_REPLICAS), jnp.floor(affordable))
+        return jnp.where(settled, 0.0, jnp.maximum(total - tally.runs, 0.0))
+
+    def excess(self, tally: Tally) -> Float[Array, ""]:
+        """By how many standard errors splitting found more, on the scale of logarithms."""
+        difference = tally.log_mean - self.log_estimate - _MARGIN
+        return difference / jnp.hypot(tally.relative_error, self.relative_error)
+
+
+class Check(NamedTuple):
+    """What splitting found, and whether that is too much for the estimate to be right.
+
+    Attributes:
+        splitting: The sampler that suits the routes that it found.
+    """
+
+    tally: Tally
+    failed: Bool[Array, ""]
+    splitting: Splitting
+
+
+def check(experiment: Experiment, log_estimate: Any, relative_error: Any) -> Check:
+    """Test an estimate, which may be 0. A few replicas explore, and more follow what they found."""
+    experiment, claim = lax.stop_gradient(
+        (experiment, Claim(log_estimate, relative_error, _BUDGET))
+    )
+    few = Stop(np.float64(0), _BUDGET, np.float64(_FIRST_REPLICAS))
+    even = Splitting.even(experiment, claim.log_estimate)
+    explored = run(_split(experiment, even, _EXPLORING_KEY), few)
+    focused = _focused(claim, explored, _FOCUS_OF_A_CHECK)
+    return _verdict(claim, explored, run(_split(experiment, focused, _CHECKING_KEY), claim))
+
+
+def _split(experiment: Experiment, splitting: Splitting, own_key: int) -> Experiment:
+    problem = experiment.problem
+    problem = dataclasses.replace(problem, key=jax.random.fold_in(problem.key, own_key))
+    return dataclasses.replace(experiment, problem=problem, sampler=splitting)
+
+
+@jax.jit
+def _focused(claim: Claim, found: Tally, focus: float) -> Splitting:
+    log_scale = jnp.maximum(claim.log_estimate, found.log_mean)
+    return Splitting(log_scale, focus * emphasis(found.occupancy))
+
+
+@jax.jit
+def _verdict(claim: Claim, explored: Tally, tested: Tally) -> Check:
+    splitting = _focused(claim, merge(explored, tested), _FOCUS_OF_AN_ESTIMATE)
+    tally = tested._replace(status=first_failure(explored.status, tested.status))
+    return Check(tally, claim.excess(tested) > _FAILING, splitting)
