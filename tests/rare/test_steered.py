@@ -22,6 +22,19 @@ def assert_matches(net, event, t_max, exact=None, **options):
     assert found.diagnostics.converged
 
 
+def assert_calibrated(found, exact):
+    """The intervals cover, and the errors have the centre and the spread that their bars claim."""
+    count, freedom = len(found), np.array([x.diagnostics.runs - 1 for x in found])
+    low, high = np.array([x.interval for x in found]).T
+    covered = np.sum((low <= exact) & (exact <= high))
+    assert covered >= stats.binom.ppf(1e-3, count, 0.95)
+    estimates, stderrs = np.array([(x.probability, x.stderr) for x in found]).T
+    errors = (estimates - exact) / stderrs
+    normal = stats.norm.ppf(stats.t.cdf(errors, freedom))
+    assert abs(normal.mean()) <= 3.5 / np.sqrt(count)
+    assert 1e-3 < stats.chi2.cdf(np.sum(normal**2), count) < 1 - 1e-3
+
+
 @pytest.fixture(scope="module")
 def steered():
     return solve(BIRTH_DEATH, key=KEY, method=mk.Steered())
@@ -38,18 +51,19 @@ def test_a_probability_of_1e_minus_16(steered):
 
 
 def test_the_guide_can_be_passed_back(steered):
-    again = solve(BIRTH_DEATH, key=KEY, method=steered.choice)
+    again = solve(BIRTH_DEATH, key=KEY, method=steered.choice, check=False)
     assert again.probability == steered.probability
     assert again.firings < steered.firings
 
 
-def test_intervals_cover_the_truth_within_a_small_budget(steered):
-    keys, exact = jax.random.split(KEY, 40), CASES[BIRTH_DEATH]["probability"]
-    found = [solve(BIRTH_DEATH, key=k, method=steered.choice, rtol=0, budget=2e5) for k in keys]
-    assert sum(x.interval[0] <= exact <= x.interval[1] for x in found) >= stats.binom.ppf(
-        1e-3, 40, 0.95
-    )
-    assert max(x.firings for x in found) <= 2e5
+def test_error_bars_are_calibrated_within_a_small_budget(steered):
+    def estimate(key):
+        options = {"method": steered.choice, "rtol": 0, "budget": 1e5, "check": False}
+        return solve(BIRTH_DEATH, key=key, **options)
+
+    found = [estimate(key) for key in jax.random.split(KEY, 120)]
+    assert_calibrated(found, CASES[BIRTH_DEATH]["probability"])
+    assert max(x.firings for x in found) <= 1e5
     assert not found[0].diagnostics.converged
 
 
@@ -62,22 +76,24 @@ def test_a_route_eight_unlikely_steps_deep():
 
 @pytest.mark.slow
 def test_a_seeded_sample_of_the_coverage_study():
-    ratios, covered = [], 0
+    ratios, repeats = [], []
     for name in ("futile_25", "sirs", "hidden_switch"):
-        exact = CASES[name]["probability"]
-        for key in jax.random.split(KEY, 2):
-            found = solve(name, key=key, method=mk.Steered(), rtol=0, budget=4e6)
-            ratios.append(found.probability / exact)
-            covered += found.interval[0] <= exact <= found.interval[1]
-    assert np.median(np.abs(np.array(ratios) - 1)) <= 0.05
-    assert all(0.5 < ratio < 2 for ratio in ratios)
-    assert covered >= stats.binom.ppf(0.01, len(ratios), 0.95)
+        exact, options = CASES[name]["probability"], {"rtol": 0, "budget": 4e6}
+        found = solve(name, key=KEY, method=mk.Steered(), **options)
+        assert found.method == "steered sampling"
+        ratios.append(found.probability / exact)
+        options |= {"method": found.choice, "budget": 5e5, "check": False}
+        again = [solve(name, key=key, **options) for key in jax.random.split(KEY, 16)]
+        repeats += [(x, exact) for x in again]
+    assert np.abs(np.array(ratios) - 1).max() <= 0.05
+    assert_calibrated(*zip(*repeats, strict=True))
 
 
 @pytest.mark.slow
 def test_sampled_sensitivities(steered):
     def probability(net, key):
-        return solve(BIRTH_DEATH, net, key=key, method=steered.choice, budget=3e5).probability
+        options = {"method": steered.choice, "budget": 3e5, "check": False}
+        return solve(BIRTH_DEATH, net, key=key, **options).probability
 
     found = mk.sensitivity(probability, network(BIRTH_DEATH), key=KEY)
     exact = list(CASES[BIRTH_DEATH]["dlogp_dlogk"].values())

@@ -20,7 +20,6 @@ from mesokin.rare.splitting import Splitting
 from mesokin.rare.stopping import FEWEST_REPLICAS, Stop
 from mesokin.rare.tally import Tally, merge
 from mesokin.rare.weights import Sampler
-from mesokin.results.status import first_failure
 
 # Folded into the key, so that these runs share no random numbers with any others.
 _EXPLORING_KEY, _CHECKING_KEY = 2**32 - 2, 2**32 - 3
@@ -37,22 +36,46 @@ _PRECISE = 0.06
 _MARGIN = 0.02
 # Excesses in standard errors: one that calls for more replicas, and one that fails the estimate if
 # they do not remove it. Splitting's errors are skewed, so that it seldom has a high one by chance.
-_SUSPECT, _FAILING = 1.0, 2.3
+_SUSPECT, _FAILING = 1.5, 2.3
+# An excess by this factor calls for more replicas too, however large its error.
+_SUSPECT_FACTOR = 1.7
+# The paths after an event's trigger count as unseen if splitting finds this many times as much
+# there. Up to this share of the estimate they widen its error, and beyond it they fail it.
+_UNSEEN_FACTOR, _MOST_UNSEEN = 3.0, 0.04
 
 
 class Claim(NamedTuple):
-    """An estimate to be checked, as the rule for the runs that check it."""
+    """An estimate to be checked, as the rule for the runs that check it.
+
+    Attributes:
+        triggered: The share of it that comes after the trigger of each event.
+    """
 
     log_estimate: Float[Any, ""]
     relative_error: Float[Any, ""]
-    budget: Float[Any, ""]
+    triggered: Float[Any, " events"]
+
+    @classmethod
+    def of(cls, tally: Tally) -> "Claim":
+        return cls(tally.log_mean, tally.relative_error, tally.triggered)
+
+    @classmethod
+    def rough(cls, experiment: Experiment, log_estimate: Float[Any, ""]) -> "Claim":
+        """One that nothing can refute, for a check that is only to find the routes."""
+        events = len(experiment.layout.structure.events) - 1
+        return cls(log_estimate, jnp.float64(np.inf), jnp.ones(events))
+
+    @property
+    def budget(self) -> Float[Any, ""]:
+        return _BUDGET
 
     def first_round(self, sampler: Sampler) -> tuple[Any, Any]:
         return _FIRST_REPLICAS, block_width()
 
     def next_round(self, sampler: Sampler, tally: Tally) -> Float[Array, ""]:
         excess = self.excess(tally)
-        suspect = excess > _SUSPECT
+        large = tally.log_mean - self.log_estimate > np.log(_SUSPECT_FACTOR)
+        suspect = (excess > _SUSPECT) | (large & (excess > 0))
         # Student's t has long tails while there are few replicas.
         proven = excess > 3 + 12 / (tally.runs - 1)
         settled = jnp.where(suspect, proven, tally.relative_error <= _PRECISE)
@@ -65,24 +88,33 @@ class Claim(NamedTuple):
         difference = tally.log_mean - self.log_estimate - _MARGIN
         return difference / jnp.hypot(tally.relative_error, self.relative_error)
 
+    def unseen(self, tally: Tally) -> Float[Array, ""]:
+        """What splitting found behind a trigger that the paths seldom reached, over the estimate.
+
+        Such a route can be far smaller than splitting's error in the whole, and still show here.
+        """
+        found = tally.triggered * jnp.exp(tally.log_mean - self.log_estimate)
+        missed = jnp.where(found > _UNSEEN_FACTOR * self.triggered, found - self.triggered, 0.0)
+        return missed.max(initial=0.0)
+
 
 class Check(NamedTuple):
     """What splitting found, and whether that is too much for the estimate to be right.
 
     Attributes:
+        unseen: The share that the estimate lacks, for routes through events.
         splitting: The sampler that suits the routes that it found.
     """
 
     tally: Tally
     failed: Bool[Array, ""]
+    unseen: Float[Array, ""]
     splitting: Splitting
 
 
-def check(experiment: Experiment, log_estimate: Any, relative_error: Any) -> Check:
-    """Test an estimate, which may be 0. A few replicas explore, and more follow what they found."""
-    experiment, claim = lax.stop_gradient(
-        (experiment, Claim(log_estimate, relative_error, _BUDGET))
-    )
+def check(experiment: Experiment, claim: Claim) -> Check:
+    """Test an estimate. A few replicas explore, and more follow what they found."""
+    experiment, claim = lax.stop_gradient((experiment, claim))
     few = Stop(np.float64(0), _BUDGET, np.float64(_FIRST_REPLICAS))
     even = Splitting.even(experiment, claim.log_estimate)
     explored = run(_split(experiment, even, _EXPLORING_KEY), few)
@@ -104,6 +136,8 @@ def _focused(claim: Claim, found: Tally, focus: float) -> Splitting:
 
 @jax.jit
 def _verdict(claim: Claim, explored: Tally, tested: Tally) -> Check:
-    splitting = _focused(claim, merge(explored, tested), _FOCUS_OF_AN_ESTIMATE)
-    tally = tested._replace(status=first_failure(explored.status, tested.status))
-    return Check(tally, claim.excess(tested) > _FAILING, splitting)
+    both = merge(explored, tested)
+    unseen = claim.unseen(both)
+    failed = (claim.excess(tested) > _FAILING) | (unseen > _MOST_UNSEEN)
+    splitting = _focused(claim, both, _FOCUS_OF_AN_ESTIMATE)
+    return Check(tested._replace(status=both.status), failed, unseen, splitting)

@@ -93,7 +93,7 @@ def rare_event(
         return by_inspection(holds, net.kinetics(), start, event)
     if isinstance(method, MasterEquation):
         return solve_exactly(equation.pose(net, ts, start, event, ()), FULL, method, nearest)
-    if method is None and not net.structure.events:
+    if method is None:
         try:
             task = equation.pose(net, ts, start, event, ())
             return solve_exactly(task, CHEAP, MasterEquation(), nearest)

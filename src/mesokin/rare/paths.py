@@ -81,10 +81,11 @@ class Trail(NamedTuple):
 
 
 class _Bank(NamedTuple):
-    """The weight that has reached the event through each lane, and its mean score."""
+    """The weight that has reached the event through each lane, and means over it."""
 
     logs: Float[Array, " lanes"]
     gradient: Float[Array, " numbers"]
+    triggered: Float[Array, " events"]
     hits: Int[Array, ""]
     status: Int[Array, ""]
 
@@ -125,9 +126,13 @@ def launch(
     plan = Plan(experiment.layout, Exact(sparse=False), width, 1, (), scored=scored)
     chunk = prepare(plan, experiment.problem, batch.number * width, jnp.array(width)).chunk
     logs = jnp.where(jnp.arange(width) < batch.runs * batch.size, -jnp.log(batch.size), -jnp.inf)
-    lanes = _with_weight(begin(plan, chunk).lanes, Weight(logs, jnp.zeros(width, bool)))
+    events = len(plan.layout.structure.events) - 1
+    weight = Weight(logs, jnp.zeros(width, bool), jnp.zeros((events, width), bool))
+    lanes = _with_weight(begin(plan, chunk).lanes, weight)
     gradient = jnp.zeros(len(scores.flat(chunk.model)) if scored else 0)
-    bank = _Bank(jnp.full(width, -jnp.inf), gradient, jnp.zeros((), int), chunk.status)
+    bank = _Bank(
+        jnp.full(width, -jnp.inf), gradient, jnp.zeros(events), jnp.zeros((), int), chunk.status
+    )
     return plan, chunk.model, Flight(lanes, bank)
 
 
@@ -152,7 +157,7 @@ def tally_of(flight: Flight, batch: Batch) -> Tally:
     runs = replica_logsumexp(bank.logs, jnp.arange(len(bank.logs)) // batch.size)
     sums = (logsumexp(runs), logsumexp(2 * runs), runs.max(), bank.hits.astype(float))
     firings = lanes.firings.sum().astype(float)
-    rest = (firings, firings, bank.gradient, jnp.zeros(0), bank.status)
+    rest = (firings, firings, bank.gradient, bank.triggered, jnp.zeros(0), bank.status)
     return Tally(batch.runs.astype(float), *sums, *rest)
 
 
@@ -216,6 +221,7 @@ def _cross(
     def advance(state: tuple[Lanes, Array]) -> tuple[Lanes, Array]:
         lanes, served = method.run(model, state[0], end, steps_between_checks, bias), Status.OK
         if not quiet:
+            lanes = _note_triggers(lanes)
             lanes, served = lax.cond(due(lanes).any(), serve, lambda x: (x, jnp.int32(0)), lanes)
         return lanes, first_failure(
             (lanes.memory.weight.negative.any(), Status.NEGATIVE_BIAS),
@@ -244,6 +250,12 @@ def _cross(
     )
 
 
+def _note_triggers(lanes: Lanes) -> Lanes:
+    assert lanes.mode is not None
+    weight, held = lanes.memory.weight, lanes.mode.triggers.held[:-1]
+    return _with_weight(lanes, weight._replace(triggered=weight.triggered | held))
+
+
 def _is_hopeless(lanes: Lanes, t_max: Array, allowance: Array) -> Bool[Array, ""]:
     """Whether a path has used up its allowance, or at its pace would need a hundred of them."""
     # An opening burst is fast too, but it is over once it has used up its molecules.
@@ -257,14 +269,18 @@ def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> Fligh
     weight = lanes.memory.weight
     hit = _has_met(target, model, lanes) & (weight.log > -jnp.inf)
     logs, gradient = jnp.where(hit, weight.log, -jnp.inf), bank.gradient
+
+    def mean(so_far: Array, values: Float[Array, "values lanes"]) -> Array:
+        new = jnp.sum(jnp.where(hit, values * jnp.exp(logs - logsumexp(logs)), 0.0), axis=1)
+        return blend(logsumexp(bank.logs), so_far, logsumexp(logs), new)
+
     if lanes.score is not None:
-        score = jax.vmap(scores.flat, -1, -1)(lanes.score.gradient)
-        mean = jnp.sum(jnp.where(hit, score * jnp.exp(logs - logsumexp(logs)), 0.0), axis=1)
-        gradient = blend(logsumexp(bank.logs), gradient, logsumexp(logs), mean)
+        gradient = mean(gradient, jax.vmap(scores.flat, -1, -1)(lanes.score.gradient))
+    triggered = mean(bank.triggered, weight.triggered)
     ended = hit | ((lanes.t == jnp.inf) & _is_quiet(model.layout))
     lanes = _with_weight(lanes, weight._replace(log=jnp.where(ended, -jnp.inf, weight.log)))
     banked = jnp.logaddexp(bank.logs, logs)
-    return Flight(lanes, _Bank(banked, gradient, bank.hits + hit.sum(), bank.status))
+    return Flight(lanes, _Bank(banked, gradient, triggered, bank.hits + hit.sum(), bank.status))
 
 
 def _resampled(
@@ -286,7 +302,7 @@ def draw_uniforms(lanes: Lanes) -> tuple[Lanes, Float[Array, " lanes"]]:
 def descendants(lanes: Lanes, parents: Int[Array, " lanes"], log_copies: Array) -> Lanes:
     """Each lane as a copy of its parent, with its share of the weight and its own stream."""
     weight = lanes.memory.weight
-    inherited = (lanes.counts, lanes.mode, lanes.score, weight.log)
-    counts, mode, score, logs = jax.tree.map(lambda x: x[..., parents], inherited)
+    inherited = (lanes.counts, lanes.mode, lanes.score, weight.log, weight.triggered)
+    counts, mode, score, logs, triggered = jax.tree.map(lambda x: x[..., parents], inherited)
     lanes = lanes._replace(counts=counts, mode=mode, score=score)
-    return _with_weight(lanes, weight._replace(log=logs - log_copies))
+    return _with_weight(lanes, weight._replace(log=logs - log_copies, triggered=triggered))

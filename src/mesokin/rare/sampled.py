@@ -19,7 +19,7 @@ from mesokin.network.network import Network
 from mesokin.network.syntax import format_expression
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.rare.bins import waypoints
-from mesokin.rare.check import Check, check
+from mesokin.rare.check import Check, Claim, check
 from mesokin.rare.estimate import estimate
 from mesokin.rare.guide import Guide
 from mesokin.rare.paths import Experiment
@@ -27,8 +27,8 @@ from mesokin.rare.published import Plain
 from mesokin.rare.result import Diagnostics, RareEvent
 from mesokin.rare.splitting import Splitting, shares_of
 from mesokin.rare.steered import Steered, choose_guide
-from mesokin.rare.stopping import FEWEST_REPLICAS, LARGEST_ERROR, Stop, half_width, is_reliable
-from mesokin.rare.tally import Tally
+from mesokin.rare.stopping import FEWEST_REPLICAS, LARGEST_ERROR, Stop, is_reliable
+from mesokin.rare.tally import Tally, t_quantile
 from mesokin.rare.target import Clause, Target, clauses_of
 from mesokin.rare.weights import Sampler
 from mesokin.results.start import Start
@@ -82,7 +82,7 @@ def _attempt(
     attempt = _Attempt(sampler, tally, None, firings)
     if not checked or isinstance(sampler, Plain | Splitting) or concrete(_status(attempt)):
         return attempt
-    return attempt._replace(check=check(experiment, tally.log_mean, tally.relative_error))
+    return attempt._replace(check=check(experiment, Claim.of(tally)))
 
 
 def _steer(
@@ -117,8 +117,7 @@ def _split(
         log_estimate, budget = guided.log_mean, budget - np.float64(guided.work)
         firings += float(guided.firings)
     if found is None:
-        # An estimate that has failed by itself needs no test, which an infinite error spares it.
-        found = check(experiment, log_estimate, jnp.float64(np.inf))
+        found = check(experiment, Claim.rough(experiment, log_estimate))
     look = found.tally
     raise_if_concrete(look.status, look)
     if not look.hits or FEWEST_REPLICAS * look.work / look.runs > budget:
@@ -212,7 +211,8 @@ def _numbers(attempt: _Attempt, rtol: Array) -> tuple:
     """The fields of a result, from the probability to the diagnostics, and its status."""
     (sampler, tally, check, spent), status = attempt, _status(attempt)
     nan = jnp.float64(jnp.nan)
-    log_p, width = blank_unless_ok((tally.log_mean, half_width(tally)), status)
+    error = tally.relative_error if check is None else jnp.hypot(tally.relative_error, check.unseen)
+    log_p, width = blank_unless_ok((tally.log_mean, t_quantile(tally.runs - 1) * error), status)
     p, mean = jnp.exp(log_p), jnp.exp(tally.log_mean)
     diagnostics = Diagnostics(
         without_derivative(mean),
@@ -229,7 +229,7 @@ def _numbers(attempt: _Attempt, rtol: Array) -> tuple:
     )
     interval = (p * (1 - width), jnp.minimum(p * (1 + width), jnp.maximum(p, 1.0)))
     firings = (tally.firings + spent).astype(int)
-    return p, log_p, p * tally.relative_error, interval, firings, diagnostics, status
+    return p, log_p, p * error, interval, firings, diagnostics, status
 
 
 def _complaint(attempt: _Attempt) -> str:
@@ -237,8 +237,8 @@ def _complaint(attempt: _Attempt) -> str:
     if check is not None:
         found, claimed = (float(jnp.exp(x.log_mean)) for x in (check.tally, tally))
         cause = (
-            f"its paths miss a route to the event, since it gives {claimed:.2g} where splitting "
-            f"finds about {found:.2g}"
+            f"its paths miss a route to the event (it gives {claimed:.2g}, and splitting about "
+            f"{found:.2g})"
         )
     elif not tally.hits:
         cause = f"none of {int(tally.runs):,} runs met the event"

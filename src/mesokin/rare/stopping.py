@@ -69,7 +69,7 @@ class Stop(NamedTuple):
     def next_round(self, sampler: Sampler, tally: Tally) -> Float[Array, ""]:
         shortfall = (half_width(tally) / self.rtol) ** 2
         reliable = is_reliable(tally, sampler.resampled)
-        # Overshooting a little makes it rare to stop just because the spread happened to look small.
+        # Overshooting a little makes it rare to stop just because the spread looked small.
         growth = jnp.nan_to_num(1.2 * shortfall, nan=4.0).clip(jnp.where(reliable, 1.25, 2.0), 4.0)
         finished = jnp.where(reliable, shortfall <= 1, self._is_hopeless(sampler, tally))
         wanted = jnp.where(finished, 0.0, jnp.ceil(tally.runs * (growth - 1)))

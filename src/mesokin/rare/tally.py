@@ -20,6 +20,7 @@ class Tally(NamedTuple):
         hits: The paths that met the event.
         work: The firings or, if paths fire less often than they are resampled, what that costs.
         gradient: The weighted mean score of the hits, if paths carried it.
+        triggered: The share of the estimate that comes after the trigger of each event.
         occupancy: Where the weight has been, if the runs were splitting.
     """
 
@@ -31,6 +32,7 @@ class Tally(NamedTuple):
     firings: Scalar
     work: Scalar
     gradient: Float[Any, " numbers"]
+    triggered: Float[Any, " events"]
     occupancy: Float[Any, "*bins"]
     status: Int[Any, ""]
 
@@ -68,6 +70,7 @@ def merge(a: Tally, b: Tally) -> Tally:
         a.firings + b.firings,
         a.work + b.work,
         blend(a.log_sum, a.gradient, b.log_sum, b.gradient),
+        blend(a.log_sum, a.triggered, b.log_sum, b.triggered),
         a.occupancy + b.occupancy,
         first_failure(a.status, b.status),
     )

@@ -58,10 +58,16 @@ class Sampler(eqx.Module):
 
 
 class Weight(NamedTuple):
-    """The log of each lane's weight, and whether it has met a negative factor."""
+    """The log of each lane's weight, and what its path has met.
+
+    Attributes:
+        negative: Whether a factor has been negative.
+        triggered: Whether the condition of each of the network's own events has held.
+    """
 
     log: Vector
     negative: Bool[Array, " lanes"]
+    triggered: Bool[Array, "events lanes"]
 
 
 class Weighting(NamedTuple):
@@ -99,7 +105,8 @@ class Weighting(NamedTuple):
         change -= streams.log(jnp.where(fires, (a + more) / a, 1.0))
         weight, drawn = lanes.memory.weight, (lanes.reaction >= 0) & ~lanes.mode.halted
         negative = weight.negative | (drawn & (total == -jnp.inf))
-        return Weight(jnp.where(drawn, weight.log + change, weight.log), negative)
+        log = jnp.where(drawn, weight.log + change, weight.log)
+        return weight._replace(log=log, negative=negative)
 
 
 def levels_around(
