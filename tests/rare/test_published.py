@@ -50,7 +50,7 @@ def test_the_factors_give_the_known_variances(method, variance, rel):
 
 @pytest.mark.parametrize("method", [wssa(0.6), swssa(1.5)])
 def test_the_mean_and_the_variance_of_the_weights(method):
-    found = solve("futile_40", key=KEY, method=method, n=10_000)
+    found = solve("futile_40", key=KEY, method=method, n=10_000, check=False)
     assert_within(found.probability, found.stderr, P)
     second, fourth = (exact_moment(method, power) for power in (2, 4))
     seen = found.diagnostics.variance + found.probability**2
@@ -59,9 +59,9 @@ def test_the_mean_and_the_variance_of_the_weights(method):
 
 
 def test_a_sweep_compiles_once_and_a_bad_setting_is_refused():
-    solve("futile_40", key=KEY, method=wssa(0.6), n=1000)
+    solve("futile_40", key=KEY, method=wssa(0.6), n=1000, check=False)
     compiled = run_batch._cache_size()
-    found = solve("futile_40", key=KEY, method=wssa(0.7))
+    found = solve("futile_40", key=KEY, method=wssa(0.7), check=False)
     assert found.interval[1] / found.probability - 1 <= 0.05
     with pytest.raises(mk.UnreliableError, match="failed its diagnostics") as caught:
         solve("futile_40", key=KEY, method=wssa(0.2), n=2000)

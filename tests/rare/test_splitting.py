@@ -51,6 +51,7 @@ def test_triggers_and_steps_in_rate_laws_are_waypoints():
     assert found == {(("<=", (3.0, "X")),), (("<=", (5.0, "G")),), (("<", ("G", 5.0)),)}
 
 
+@pytest.mark.slow
 def test_a_route_through_an_event_is_found_and_its_choice_compiles_nothing_more():
     found = steered(ALARM, "P >= 45", 3.0, rtol=0.15)
     assert found.method == "splitting"
@@ -88,6 +89,14 @@ def test_three_chains_that_finish_together():
         "when t >= 5: g = 1.2"
     )
     assert_right(steered(net, "P >= 40", 10.0, rtol=0.2), 9.54e-9)
+
+
+@pytest.mark.slow
+def test_a_far_threshold_behind_a_step_in_a_rate_law():
+    net = parse("0 -> G, 2; G -> 0, 1; 0 => X, 300 + piecewise(3000, G >= 12, 0); X -> 0, 1")
+    net = net.set(X=300, G=2)
+    exact = mk.rare_event(net, "X >= 600", t_max=1.5, method=mk.MasterEquation()).probability
+    assert_right(steered(net, "X >= 600", 1.5, rtol=0.12), exact)
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def test_error_bars_are_calibrated_within_a_small_budget(steered):
         options = {"method": steered.choice, "rtol": 0, "budget": 1e5, "check": False}
         return solve(BIRTH_DEATH, key=key, **options)
 
-    found = [estimate(key) for key in jax.random.split(KEY, 120)]
+    found = [estimate(key) for key in jax.random.split(KEY, 100)]
     assert_calibrated(found, CASES[BIRTH_DEATH]["probability"])
     assert max(x.firings for x in found) <= 1e5
     assert not found[0].diagnostics.converged

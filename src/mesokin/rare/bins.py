@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.errors import ModelError
 from mesokin.network.expression import Call, Expr, call, is_condition
+from mesokin.network.functions import Function
 from mesokin.network.structure import Structure
 from mesokin.network.triggers import Triggers
 from mesokin.rare.target import Clause, clauses_of
@@ -35,8 +36,9 @@ def waypoints(structure: Structure) -> tuple[Clause, ...]:
 
     A step is approached from either side.
     """
-    laws = [rate for j in structure.varying if not callable(rate := structure.rates[j])]
-    laws += [structure.running[name] for name in structure.running if name in structure.reads(laws)]
+    laws = [structure.rates[j] for j in structure.varying]
+    read = structure.reads(laws)
+    laws += [formula for name, formula in structure.running.items() if name in read]
     steps = [step for law in laws for step in _conditions_in(law)]
     conditions = [event.condition for event in structure.events]
     conditions += [*steps, *(call("not", step) for step in steps)]
@@ -54,7 +56,7 @@ def waypoints(structure: Structure) -> tuple[Clause, ...]:
     return tuple(dict.fromkeys(filter(None, found)))
 
 
-def _conditions_in(expr: Expr) -> list[Expr]:
+def _conditions_in(expr: Expr | Function) -> list[Expr]:
     if not isinstance(expr, Call):
         return []
     return [expr] if is_condition(expr) else [x for arg in expr.args for x in _conditions_in(arg)]

@@ -39,11 +39,14 @@ _FEWEST_PATHS = 1024
 _SNAPSHOTS = 96
 # Only the first few replicas report their occupancy, which takes a fifth of their time.
 _REPORTING = 8
-# A reaction that is slower fires this often in the whole time span, with the weight to match.
-_LEAST_FIRINGS = 3.0
+# A reaction that is slower fires this often in the whole time span, with the weight to match. Each
+# such firing adds noise to the usual paths' weights, so many slow reactions share a limit.
+_LEAST_FIRINGS, _MOST_FORCED_FIRINGS = 3.0, 18.0
 # A stage is as long as it can be while resampling drops this share of the paths, but is not made
 # shorter than this many firings.
 _DROPPED, _STAGE_FIRINGS = 0.14, 1.5
+# Fast species would otherwise ask for a stage for every firing or two of a long path.
+_MOST_STAGES = 4096
 # A bin gets few paths if it would bring under this share of the probability, even if all its weight
 # met the event in every stage.
 _NEGLIGIBLE = 0.03
@@ -71,7 +74,10 @@ class Splitting(Sampler):
         return cls(log_scale, jnp.zeros((len(shares_of(experiment)), bins.SLOTS)))
 
     def factors(self, now: Situation) -> Matrix:
-        return jnp.maximum(_LEAST_FIRINGS / ((now.t + now.left) * now.propensities), 1.0)
+        firings = (now.t + now.left) * now.propensities
+        slow = jnp.sum((firings > 0) & (firings < _LEAST_FIRINGS), axis=0)
+        least = jnp.minimum(_LEAST_FIRINGS, _MOST_FORCED_FIRINGS / slow)
+        return jnp.maximum(least / (firings + 1e-200), 1.0)
 
 
 class _Ensemble(NamedTuple):
@@ -158,7 +164,7 @@ def _stage(
         Snapshot(slots, weights, origins, banked),
         jnp.where(left > 1, origins[parents], parents),
         end,
-        (end - t) * growth,
+        jnp.maximum((end - t) * growth, t_max / _MOST_STAGES),
         stages + 1,
     )
 
