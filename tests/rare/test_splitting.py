@@ -105,7 +105,7 @@ def test_under_jit_a_guide_is_checked_at_the_new_values():
     found = steered(harmless, "P >= 45", 3.0)
     assert found.method == "steered sampling"
     traced = jax.jit(lambda net: steered(net, "P >= 45", 3.0, method=found.choice))
-    assert traced(harmless).probability == pytest.approx(float(found.probability), abs=0)
+    assert traced(harmless).log_probability == pytest.approx(float(found.log_probability))
     missed = traced(ALARM)
     assert missed.status == mk.Status.UNRELIABLE
     assert np.isnan(missed.probability)

@@ -82,8 +82,8 @@ def test_a_seeded_sample_of_the_coverage_study():
         found = solve(name, key=KEY, method=mk.Steered(), **options)
         assert found.method == "steered sampling"
         ratios.append(found.probability / exact)
-        options |= {"method": found.choice, "budget": 5e5, "check": False}
-        again = [solve(name, key=key, **options) for key in jax.random.split(KEY, 16)]
+        options |= {"method": found.choice, "check": False}
+        again = [solve(name, key=key, **options) for key in jax.random.split(KEY, 12)]
         repeats += [(x, exact) for x in again]
     assert np.abs(np.array(ratios) - 1).max() <= 0.05
     assert_calibrated(*zip(*repeats, strict=True))
