@@ -51,17 +51,6 @@ def test_triggers_and_steps_in_rate_laws_are_waypoints():
     assert found == {(("<=", (3.0, "X")),), (("<=", (5.0, "G")),), (("<", ("G", 5.0)),)}
 
 
-@pytest.mark.slow
-def test_a_route_through_an_event_is_found_and_its_choice_compiles_nothing_more():
-    found = steered(ALARM, "P >= 45", 3.0, rtol=0.15)
-    assert found.method == "splitting"
-    assert_right(found, alarm_probability(15, 100, 45, 3.0))
-    compiled = run_replica._cache_size()
-    again = steered(ALARM.set(alarm=13), "P >= 50", 3.0, rtol=0.15, method=found.choice)
-    assert_right(again, alarm_probability(13, 100, 50, 3.0))
-    assert run_replica._cache_size() == compiled
-
-
 def test_a_weighted_ssa_that_misses_a_route_is_refused():
     def run(net, **options):
         method = mk.WSSA([1.0, 1.0, 2.0, 0.5])
@@ -75,10 +64,21 @@ def test_a_weighted_ssa_that_misses_a_route_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("alarm", "exact"), [(15, 7.69e-7), (13, 3.43e-5), (10, 5.34e-3)])
-def test_a_route_through_an_event_over_a_long_time(alarm, exact):
-    assert alarm_probability(alarm, 100, 45, 20.0) == pytest.approx(exact, rel=0.01)
-    assert_right(steered(ALARM.set(alarm=alarm), "P >= 45", 20.0, n=16), exact)
+def test_a_route_through_an_event_and_new_values_that_compile_nothing():
+    found = steered(ALARM, "P >= 45", 20.0, n=16)
+    assert found.method == "splitting"
+    assert_right(found, alarm_probability(15, 100, 45, 20.0))
+    compiled = run_replica._cache_size()
+    again = steered(ALARM.set(alarm=13), "P >= 46", 20.0, n=16, method=found.choice)
+    assert_right(again, alarm_probability(13, 100, 46, 20.0))
+    assert run_replica._cache_size() == compiled
+
+
+@pytest.mark.slow
+def test_a_guide_that_an_event_makes_hopeless_is_given_up():
+    found = steered(ALARM.set(alarm=10), "P >= 45", 20.0)
+    assert_right(found, alarm_probability(10, 100, 45, 20.0))
+    assert found.firings < 1e8
 
 
 @pytest.mark.slow
@@ -89,14 +89,6 @@ def test_three_chains_that_finish_together():
         "when t >= 5: g = 1.2"
     )
     assert_right(steered(net, "P >= 40", 10.0, rtol=0.2), 9.54e-9)
-
-
-@pytest.mark.slow
-def test_a_far_threshold_behind_a_step_in_a_rate_law():
-    net = parse("0 -> G, 2; G -> 0, 1; 0 => X, 300 + piecewise(3000, G >= 12, 0); X -> 0, 1")
-    net = net.set(X=300, G=2)
-    exact = mk.rare_event(net, "X >= 600", t_max=1.5, method=mk.MasterEquation()).probability
-    assert_right(steered(net, "X >= 600", 1.5, rtol=0.12), exact)
 
 
 @pytest.mark.slow

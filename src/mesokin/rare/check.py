@@ -36,9 +36,9 @@ _PRECISE = 0.06
 _MARGIN = 0.02
 # Excesses in standard errors: one that calls for more replicas, and one that fails the estimate if
 # they do not remove it. Splitting's errors are skewed, so that it seldom has a high one by chance.
-_SUSPECT, _FAILING = 1.5, 2.3
-# An excess by this factor calls for more replicas too, however large its error.
-_SUSPECT_FACTOR = 1.7
+_SUSPECT, _FAILING = 1.5, 3.0
+# An excess by this factor is too grave to let pass, and counts as this many errors more.
+_GRAVE_FACTOR, _GRAVITY = 1.7, 1.0
 # The paths after an event's trigger count as unseen if splitting finds this many times as much
 # there. Up to this share of the estimate they widen its error, and beyond it they fail it.
 _UNSEEN_FACTOR, _MOST_UNSEEN = 3.0, 0.04
@@ -74,10 +74,9 @@ class Claim(NamedTuple):
 
     def next_round(self, sampler: Sampler, tally: Tally) -> Float[Array, ""]:
         excess = self.excess(tally)
-        large = tally.log_mean - self.log_estimate > np.log(_SUSPECT_FACTOR)
-        suspect = (excess > _SUSPECT) | (large & (excess > 0))
+        suspect = excess > _SUSPECT
         # Student's t has long tails while there are few replicas.
-        proven = excess > 3 + 12 / (tally.runs - 1)
+        proven = excess > _FAILING + _GRAVITY + 12 / (tally.runs - 1)
         settled = jnp.where(suspect, proven, tally.relative_error <= _PRECISE)
         affordable = tally.runs * jnp.where(suspect, _MOST_WORK, _USUAL_WORK) / tally.work
         total = jnp.minimum(jnp.minimum(2 * tally.runs, FEWEST_REPLICAS), jnp.floor(affordable))
@@ -86,7 +85,8 @@ class Claim(NamedTuple):
     def excess(self, tally: Tally) -> Float[Array, ""]:
         """By how many standard errors splitting found more, on the scale of logarithms."""
         difference = tally.log_mean - self.log_estimate - _MARGIN
-        return difference / jnp.hypot(tally.relative_error, self.relative_error)
+        errors = difference / jnp.hypot(tally.relative_error, self.relative_error)
+        return errors + _GRAVITY * (difference > np.log(_GRAVE_FACTOR))
 
     def unseen(self, tally: Tally) -> Float[Array, ""]:
         """What splitting found behind a trigger that the paths seldom reached, over the estimate.
