@@ -8,8 +8,9 @@ from scipy import sparse
 from scipy.sparse.linalg import expm_multiply
 
 import mesokin as mk
+from mesokin.rare import sampled
 from mesokin.rare.bins import waypoints
-from mesokin.rare.splitting import run_replica
+from mesokin.rare.splitting import Splitting, run_replica
 
 ALARM = parse(
     "0 -> D, 2; D -> 0, 1; 0 -> P, k; P -> 0, 1; k = 10; D = 2; P = 10; alarm = 15; raised = 100;"
@@ -89,6 +90,26 @@ def test_three_chains_that_finish_together():
         "when t >= 5: g = 1.2"
     )
     assert_right(steered(net, "P >= 40", 10.0, rtol=0.2), 9.54e-9)
+
+
+@pytest.mark.slow
+def test_a_guide_that_failed_its_check_by_chance_is_cleared(monkeypatch):
+    check, estimate = sampled.check, sampled.estimate
+
+    def unlucky(*args):
+        return check(*args)._replace(failed=np.True_)
+
+    def too_few(experiment, stop):
+        few = stop._replace(runs=np.float64(7))
+        return estimate(experiment, few if isinstance(experiment.sampler, Splitting) else stop)
+
+    monkeypatch.setattr(sampled, "check", unlucky)
+    monkeypatch.setattr(sampled, "estimate", too_few)
+    found = steered(ALARM.set(raised=10), "P >= 28", 3.0)
+    assert found.method == "steered sampling"
+    assert_right(found, alarm_probability(15, 10, 28, 3.0))
+    with pytest.raises(mk.UnreliableError, match="by splitting failed"):
+        steered(ALARM, "P >= 45", 3.0)
 
 
 @pytest.mark.slow

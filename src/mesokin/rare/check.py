@@ -32,6 +32,8 @@ _USUAL_WORK, _MOST_WORK = 2.5e7, 2e8
 _BUDGET = np.float64(1e9)
 # The check can end early once its relative standard error is this small.
 _PRECISE = 0.06
+# With a larger one than this, it could agree with an estimate that is half the truth.
+_TELLING = 0.2
 # An excess of this fraction is within the usual error of an estimate.
 _MARGIN = 0.02
 # Excesses in standard errors: one that calls for more replicas, and one that fails the estimate if
@@ -120,6 +122,14 @@ def check(experiment: Experiment, claim: Claim) -> Check:
     explored = run(_split(experiment, even, _EXPLORING_KEY), few)
     focused = _focused(claim, explored, _FOCUS_OF_A_CHECK)
     return _verdict(claim, explored, run(_split(experiment, focused, _CHECKING_KEY), claim))
+
+
+def acquittal(claim: Claim, first: Check, retrial: Tally) -> Check | None:
+    """The check that clears a failed estimate, if many more replicas show that chance failed it."""
+    claim, retrial = lax.stop_gradient((claim, retrial))
+    second = _verdict(claim, first.tally, retrial)
+    agrees = claim.excess(retrial) < _SUSPECT and retrial.relative_error < _TELLING
+    return second if agrees and not second.failed else None
 
 
 def _split(experiment: Experiment, splitting: Splitting, own_key: int) -> Experiment:

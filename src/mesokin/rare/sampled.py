@@ -19,7 +19,7 @@ from mesokin.network.network import Network
 from mesokin.network.syntax import format_expression
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.rare.bins import waypoints
-from mesokin.rare.check import Check, Claim, check
+from mesokin.rare.check import Check, Claim, acquittal, check
 from mesokin.rare.estimate import estimate
 from mesokin.rare.guide import Guide
 from mesokin.rare.paths import Experiment
@@ -122,7 +122,12 @@ def _split(
     raise_if_concrete(look.status, look)
     if not look.hits or FEWEST_REPLICAS * look.work / look.runs > budget:
         return failed
-    return _attempt(experiment, found.splitting, stop._replace(budget=budget), False, firings)
+    split = _attempt(experiment, found.splitting, stop._replace(budget=budget), False, firings)
+    if failed is None or failed.check is None or _status(split) != Status.UNRELIABLE:
+        return split
+    # Too noisy to stand by itself, it may still bear out the guide.
+    cleared = acquittal(Claim.of(failed.tally), found, split.tally)
+    return split if cleared is None else failed._replace(check=cleared)
 
 
 def _experiment(problem: Problem, event: Expr) -> Experiment:
@@ -137,9 +142,9 @@ def _experiment(problem: Problem, event: Expr) -> Experiment:
     ending = Event(event, {}, held_before_start=False)
     net = problem.net.extended(parameters=thresholds, events=[ending])
     values = lax.stop_gradient((net, problem.start))
-    targets = _targets(values, clauses_of(net.structure, event), waypoints(structure))
+    target, stops = _targets(values, clauses_of(net.structure, event), waypoints(structure))
     layout = layout_of(net.structure, sparse=False, halts=True)
-    return Experiment(dataclasses.replace(problem, net=net), *targets, Plain(), layout)
+    return Experiment(dataclasses.replace(problem, net=net), target, stops, Plain(), layout)
 
 
 def _with_named_thresholds(expr: Expr, thresholds: dict[str, float]) -> Expr:
