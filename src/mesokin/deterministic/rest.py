@@ -111,10 +111,14 @@ class _Search(NamedTuple):
 def _relax(moving: Subsystem, problem: Problem) -> _Search:
     pick, link = moving.coordinates
     fastest = jnp.abs(pick @ jax.jacfwd(problem.drift)(problem.start) @ link).max()
+    speed = problem.drift(problem.start)
+    # A saturated law has no slope to show how soon it uses up its substrate.
+    falling = moving.mask & (speed < 0) & (problem.start > 1e-6 * problem.start.max())
+    fastest = jnp.maximum(fastest, jnp.where(falling, -speed / problem.start, 0.0).max())
     first_step = 0.1 / jnp.where(fastest > 0, fastest, 1e3)
     # Species that rise from zero cannot meet a purely relative tolerance. The floor for them stays
     # fixed, or a species that grows without bound would end the error control of all the others.
-    scale = jnp.abs(problem.start) + first_step * jnp.abs(problem.drift(problem.start))
+    scale = jnp.abs(problem.start) + first_step * jnp.abs(speed)
     floor = 1e-12 * jnp.max(scale * moving.mask)
 
     # A whole law, such as S / (K + S) or a root, can have a pole or no value just below zero.
