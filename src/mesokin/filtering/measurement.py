@@ -5,8 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.scipy import stats
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from mesokin.numerics import streams
+from mesokin.numerics.poisson import poisson
 
 Readings = Float[Array, "*points observables"]
 
@@ -77,7 +81,8 @@ def log_term(noise: str, y: Array, signal: Array, spread: Array) -> Array:
 
 def _draw(noise: str, signal: Array, spread: Array, key: PRNGKeyArray) -> Array:
     if noise == "poisson":
-        return jnp.where(signal >= 0, jax.random.poisson(key, signal), jnp.nan)
+        lanes = jnp.arange(signal.size).reshape(signal.shape)
+        return poisson(streams.seeds(key, lanes), lax.stop_gradient(signal))
     if noise == "binomial":
         return jax.random.binomial(key, _whole(signal), spread)
     error = jnp.where(spread >= 0, spread, jnp.nan) * jax.random.normal(key, signal.shape)

@@ -1,6 +1,6 @@
 """A filtering problem as the user gave it, and how its names tie the data to the model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -91,15 +91,46 @@ def wire(
                 raise unknown_name(name, (*own, *observation.parameters, *data.columns))
             covariates[name] = _column(data, name, "the name")
     if inputs is None:
-        taken = {None, *measured, *covariates.values(), *outputs}
-        found = {name: data.find(name) for name in parameters}
-        inputs = {
-            k: v for k, v in found.items() if v and v not in taken and (v == k or v not in own)
-        }
+        inputs = _default_inputs(model, data, {*measured, *covariates.values(), *outputs})
     for name in inputs.keys() - {*parameters}:
         raise unknown_name(name, parameters, "parameter in inputs=,")
     bound = tuple((name, _column(data, column, "the input")) for name, column in inputs.items())
     return Wiring(measured, tuple(covariates.items()), bound)
+
+
+def _default_inputs(model: Network | StateSpace, data: Data, taken: set[str]) -> dict[str, str]:
+    """The columns that have a parameter's name, and are not `taken` as something else."""
+    parameters, inputs = parameters_of(model), {}
+    for name in parameters:
+        column = data.find(name)
+        if column is None or column in taken or (column != name and column in parameters):
+            continue
+        if column == name or name in getattr(model, "inputs", ()):
+            inputs[name] = column
+        # G and g are two symbols, but Dose and dose may be one word.
+        elif len(name) > 1:
+            raise ModelError(
+                f"the column {column} and the parameter {name} differ only in letter case: pass "
+                f'inputs={{"{name}": "{column}"}} if it follows that column, or else inputs={{}}'
+            )
+    return inputs
+
+
+def inputs_note(inputs: Iterable[tuple[str, str]]) -> list[str]:
+    """The line of a summary that names the parameters which follow a column."""
+    names = [k if k == column else f"{k} (column {column})" for k, column in dict.fromkeys(inputs)]
+    return [f"Inputs from the data: {', '.join(names)}."] if names else []
+
+
+def as_data(data: Any) -> Any:
+    """A DataFrame as `read_data` reads it, and anything else as it is."""
+    if isinstance(data, Data):
+        return data
+    import pandas as pd
+
+    from mesokin.formats.data import read_data
+
+    return read_data(data) if isinstance(data, pd.DataFrame) else data
 
 
 def _column(data: Data, name: str, role: str) -> str:

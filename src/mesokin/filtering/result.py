@@ -17,7 +17,7 @@ from mesokin.filtering.estimates import Estimates
 from mesokin.filtering.gaussian import EKF, GaussianFilter
 from mesokin.filtering.method import Filter
 from mesokin.filtering.particles import ParticleFilter
-from mesokin.filtering.problem import Problem
+from mesokin.filtering.problem import Problem, inputs_note
 from mesokin.filtering.stepping import Euler, Stepper, Substeps
 from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
 from mesokin.network.named import ByName, Named
@@ -54,6 +54,7 @@ class Filtered(Result, ByName):
     residuals: Named
     ess: Float[Array, "*individuals times"] | None
     status: Int[Array, ""]
+    _terms: Float[Array, "*individuals times"]
     _states: Estimates
     _signals: Estimates
     _visited: Float[Array, "*individuals times size"] | None
@@ -176,8 +177,7 @@ class Filtered(Result, ByName):
             notes.append(f"Smallest effective sample size {np.nanmin(self.ess):.1f}{verdict}.")
         if self._problem.estimated:
             notes.append(f"Estimates after all the data: {self.parameters!r}")
-        if inputs := self._problem.wiring.inputs:
-            notes.append(f"Inputs from the data: {listing(name for name, _ in inputs)}.")
+        notes += inputs_note(self._problem.wiring.inputs)
         if measures := self.separation:
             notes.append("Separation of timescales: ε1 = {:.2g}, ε2 = {:.2g}.".format(*measures))
         return notes + ([] if self.substeps is None else [f"Steps: {self.substeps}."])
@@ -323,6 +323,7 @@ def assemble(
         residuals=Named(problem.observation.names, residuals),
         ess=ess,
         status=status,
+        _terms=at_times(records.log_likelihood),
         _states=states,
         _signals=signals,
         _visited=at_times(records.extra.last) if slow else None,

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from mesokin.filtering.method import Filter
 from mesokin.filtering.observation import Observation
 from mesokin.filtering.particles import ParticleFilter
 from mesokin.filtering.priors import as_priors
-from mesokin.filtering.problem import Problem, data_faults, locate, require_usable_data, wire
+from mesokin.filtering.problem import Problem, as_data, data_faults, locate, require_usable_data, wire
 from mesokin.filtering.rbpf import RBPF
 from mesokin.filtering.requirements import require_suitable
 from mesokin.filtering.result import Filtered, assemble, stepper_of
@@ -33,11 +33,14 @@ from mesokin.numerics.tracing import concrete, is_traced, require_float64
 from mesokin.results.start import Start, as_arrays
 from mesokin.results.status import Status, first_failure
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 def run_filter(
     net: Network | StateSpace,
     observation: Observation,
-    data: Data,
+    data: "Data | pd.DataFrame",
     *,
     method: Filter,
     key: PRNGKeyArray | None = None,
@@ -52,7 +55,7 @@ def run_filter(
     Args:
         net: A network, or a model written as functions.
         observation: What was measured.
-        data: The measurements.
+        data: The measurements, or a DataFrame that `read_data` can read.
         method: `EKF()`, `UKF()`, `RBPF()` or `JumpFilter()`.
         key: A JAX random key, for a particle filter.
         start: Where every individual starts at t = 0, if not sharply at the initial values.
@@ -65,7 +68,8 @@ def run_filter(
         substeps: `result.substeps` of an earlier call, a number for each gap, or `Euler(dt)`. By
             default they are chosen, which needs concrete values.
     """
-    problem = pose(net, observation, data, method, key, start, process_noise, estimate, inputs)
+    table = as_data(data)
+    problem = pose(net, observation, table, method, key, start, process_noise, estimate, inputs)
     return solve(problem, method, substeps)
 
 
@@ -84,7 +88,7 @@ def pose(
     require_float64()
     for value, kind, remedy in (
         (observation, Observation, 'Observation({"signal": "P"}, sd=1.0)'),
-        (data, Data, "the result of read_data or Observation.sample"),
+        (data, Data, "a DataFrame, or the result of read_data or Observation.sample"),
         (method, Filter, "method=EKF(), UKF(), RBPF() or JumpFilter()"),
     ):
         if not isinstance(value, kind):

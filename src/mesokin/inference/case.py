@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ from mesokin.network.network import Network
 from mesokin.results.result import Result
 from mesokin.results.start import Start
 from mesokin.results.status import Status, first_failure
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The name under which the arrays of all rate functions are free.
 WEIGHTS = "weights"
@@ -38,7 +41,7 @@ class Experiment:
         before: The conditions until t = 0, under which cells had become stationary.
     """
 
-    data: Data | Statistics
+    data: "Data | pd.DataFrame | Statistics"
     conditions: Mapping[str, Any] | None = None
     _: dataclasses.KW_ONLY
     observation: Observation | None = None
@@ -123,7 +126,7 @@ class Case(eqx.Module):
 
     def evaluate(self, values: Mapping[str, Any], key: PRNGKeyArray) -> Outcome:
         setting = self.setting(values)
-        value, status = self.term.evaluate(setting, key)
+        value, status, terms = self.term.evaluate(setting, key)
         return Outcome(
             value,
             first_failure(
@@ -132,4 +135,5 @@ class Case(eqx.Module):
                 (~(value < jnp.inf), Status.NOT_FINITE),
                 (value == -jnp.inf, Status.IMPOSSIBLE_DATA),
             ),
+            terms,
         )

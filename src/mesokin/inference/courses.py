@@ -42,10 +42,15 @@ class Courses(Term):
     method: Filter = eqx.field(static=True)
     substeps: Any = eqx.field(static=True)
     given: bool = eqx.field(static=True)
+    langevin: bool = eqx.field(static=True)
 
     @property
     def random(self) -> bool:
         return isinstance(self.method, ParticleFilter)
+
+    @property
+    def approximate(self) -> bool:
+        return self.langevin and not isinstance(self.method, JumpFilter)
 
     @property
     def title(self) -> str:
@@ -85,7 +90,8 @@ class Courses(Term):
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         result = self.run(setting, key)
-        return Outcome(result.log_likelihood, result.status)
+        terms = (jnp.atleast_2d(jnp.nan_to_num(result._terms)),) if self.approximate else ()
+        return Outcome(result.log_likelihood, result.status, terms)
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         return dict(self.run(setting, key).residuals)

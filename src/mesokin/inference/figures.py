@@ -206,10 +206,10 @@ def profiles(
     found: Mapping[str, Any],
     logged: Sequence[str],
     best: float,
-    drop: float,
+    drops: Mapping[str, float],
 ) -> "Figure":
     def draw(ax: "Axes", name: str) -> None:
-        values, log_likelihood = found[name]
+        (values, log_likelihood), drop = found[name], drops[name]
         ax.plot(values, log_likelihood - best, ".-", color=_colour(likelihood.cases[0]))
         ax.axhline(-drop, color=_REFERENCE, ls="--", lw=1)
         wide = name in logged and values[-1] > 10 * values[0]

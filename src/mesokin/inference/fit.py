@@ -54,7 +54,8 @@ def fit(
     Args:
         net: A network or, for a filter, a model written as functions.
         observation: What was measured, or None for `Statistics`.
-        data: `Data`, `Statistics`, an `Experiment` with conditions of its own, or a list of them.
+        data: `Data` or a DataFrame, `Statistics`, an `Experiment` with conditions of its own, or a
+            list of them.
         free: Parameters of the model or the observation, species for their initial values,
             `"volume"`, and `"weights"` for the arrays of all rate functions.
         method: The likelihood. Leave it out for a list of the choices.

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from mesokin.errors import ModelError, SolveError, listing
 from mesokin.filtering.data import Data
 from mesokin.filtering.observation import Observation
+from mesokin.filtering.problem import as_data
 from mesokin.filtering.state_space import StateSpace
 from mesokin.inference.case import Experiment
 from mesokin.inference.combinations import combination_note, determined_products
@@ -80,7 +81,7 @@ class Information(Result):
 def fisher_information(
     net: Network | StateSpace,
     observation: Observation | None,
-    design: ArrayLike | Experiments,
+    design: "ArrayLike | Experiments",
     *,
     free: Iterable[str] | str,
     method: Any = None,
@@ -129,13 +130,14 @@ def fisher_information(
 
 def _planned(design: Any, observation: Observation | None) -> Any:
     """The design with empty data in place of times."""
+    design = as_data(design)
     if isinstance(design, Data | Statistics):
         return design
     if isinstance(design, Experiment):
         data = _planned(design.data, design.observation or observation)
         return dataclasses.replace(design, data=data)
     if isinstance(design, list | tuple) and any(
-        isinstance(x, Data | Statistics | Experiment) for x in design
+        isinstance(as_data(x), Data | Statistics | Experiment) for x in design
     ):
         return [_planned(x, observation) for x in design]
     if not isinstance(observation, Observation):

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.data import Data
 from mesokin.filtering.observation import Observation
+from mesokin.filtering.problem import inputs_note
 from mesokin.filtering.result import unless_failed
 from mesokin.filtering.state_space import StateSpace
 from mesokin.inference.case import Case, Experiment
@@ -27,8 +28,12 @@ from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.start import Start
 from mesokin.results.status import Status, first_failure, raise_if_concrete
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 Values = Mapping[str, Any]
-Experiments = Data | Statistics | Experiment | Sequence[Data | Statistics | Experiment]
+_One: TypeAlias = "Data | pd.DataFrame | Statistics | Experiment"
+Experiments: TypeAlias = "_One | Sequence[_One]"
 
 
 class Likelihood(eqx.Module):
@@ -40,6 +45,15 @@ class Likelihood(eqx.Module):
 
     cases: tuple[Case, ...]
     listed: bool = eqx.field(static=True)
+
+    # `jax.jit` looks a function up by its hash, which arrays do not have.
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
+
+    @property
+    def approximate(self) -> bool:
+        """Whether it takes the network's noise for Gaussian."""
+        return any(case.term.approximate for case in self.cases)
 
     @property
     def random(self) -> bool:
@@ -54,7 +68,7 @@ class Likelihood(eqx.Module):
     def __call__(
         self, values: Values | None = None, /, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, ""]:
-        value, status = _evaluate(self.unlabelled(), self._checked(values), self._key(key))
+        value, status, _ = _evaluate(self.unlabelled(), self._checked(values), self._key(key))
         raise_if_concrete(jnp.where(status == Status.IMPOSSIBLE_DATA, Status.OK, status), value)
         return value
 
@@ -87,7 +101,7 @@ class Likelihood(eqx.Module):
         ]
         status = first_failure(*(outcome.status for outcome in outcomes))
         total = jnp.stack([outcome.log_likelihood for outcome in outcomes]).sum()
-        return Outcome(total, status)
+        return Outcome(total, status, tuple(x for outcome in outcomes for x in outcome.terms))
 
     def unlabelled(self) -> Self:
         """Without the individuals' labels, which would call for a compilation of their own."""
@@ -108,6 +122,10 @@ class Likelihood(eqx.Module):
             for ours, theirs in zip(self.cases, other.cases, strict=True)
         )
         return dataclasses.replace(self, cases=tuple(cases))
+
+    def notes(self) -> list[str]:
+        """What a summary must say of how the data were read."""
+        return inputs_note(pair for case in self.cases for pair in case.term.driven.items())
 
     def _checked(self, values: Values | None) -> dict[str, Any]:
         if not isinstance(values, Mapping | None):
@@ -139,13 +157,14 @@ def _together(cases: list[Case], values: Values, key: PRNGKeyArray) -> Outcome:
     if len(cases) == 1:
         return cases[0].evaluate(values, key)
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *cases), jax.random.split(key, len(cases))
-    terms, statuses = lax.map(lambda x: x[0].evaluate(values, x[1]), stacked)
-    return Outcome(terms.sum(), statuses[jnp.argmax(statuses != Status.OK)])
+    totals, statuses, terms = lax.map(lambda x: x[0].evaluate(values, x[1]), stacked)
+    terms = tuple(x.reshape(-1, x.shape[-1]) for x in terms)
+    return Outcome(totals.sum(), statuses[jnp.argmax(statuses != Status.OK)], terms)
 
 
 @jax.jit
 def _evaluate(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> Outcome:
-    value, status = likelihood.evaluate(values, key)
+    value, status, _ = likelihood.evaluate(values, key)
     return Outcome(unless_failed(value, status != Status.OK, values), status)
 
 

@@ -19,6 +19,10 @@ from mesokin.numerics.linalg import product, psd_factor
 class Moments(Rows):
     """Observables are linearised about the mean, and counting noise is taken as normal."""
 
+    @property
+    def approximate(self) -> bool:
+        return True
+
     def _states(self, setting: Setting) -> tuple[tuple[str, ...], Gaussian, Int[Array, ""]]:
         """The species that have a variance, their distribution in each row, and the status."""
         noise, places = self.solve(setting), self.readings.places
@@ -60,7 +64,8 @@ class Moments(Rows):
         normal = jax.vmap(_log_density)(laws, measurement.scaled(y), present)
         logged = present & measurement.has("lognormal")
         stretch = jnp.where(logged, log_term("lognormal", jnp.where(logged, y, 1.0), signal, y), 0)
-        return Outcome(normal.sum() + stretch.sum(), status)
+        terms = normal[:, None] + stretch.sum(axis=1, keepdims=True)
+        return Outcome(terms.sum(), status, (terms,))
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         mean, covariance = self._laws(setting)[0]

@@ -15,7 +15,7 @@ from mesokin.filtering.gaussian import EKF
 from mesokin.filtering.jumps import JumpFilter
 from mesokin.filtering.method import Filter
 from mesokin.filtering.observation import Observation
-from mesokin.filtering.problem import Wiring, require_usable_data, wire
+from mesokin.filtering.problem import Wiring, as_data, require_usable_data, wire
 from mesokin.filtering.run import pose
 from mesokin.inference.averages import Averages
 from mesokin.inference.case import Case, Experiment, Rest, assigned, settable
@@ -65,7 +65,7 @@ def require_method(options: Options) -> None:
 
 def prepare(model: Any, observation: Any, experiment: Experiment, options: Options) -> Case:
     """The case of one experiment, with its choices still to be made."""
-    data, method = experiment.data, options.method
+    data, method = as_data(experiment.data), options.method
     observation = experiment.observation or observation
     _require_kinds(model, observation, data, method)
     conditions, before = dict(experiment.conditions or {}), dict(experiment.before or {})
@@ -115,8 +115,8 @@ def prepare(model: Any, observation: Any, experiment: Experiment, options: Optio
 def _require_kinds(model: Any, observation: Any, data: Any, method: Any) -> None:
     if not isinstance(data, Data | Statistics):
         raise ModelError(
-            "data must be the result of read_data or Observation.sample, Statistics, or a list of "
-            f"Experiment, not {type(data).__name__}"
+            "data must be a DataFrame, the result of read_data or Observation.sample, Statistics, "
+            f"or a list of Experiment, not {type(data).__name__}"
         )
     if isinstance(data, Statistics):
         if observation is not None:
@@ -183,13 +183,14 @@ def _courses(
     options: Options,
 ) -> Courses:
     method, _, inputs, noise, substeps = options
-    if stationary and not (isinstance(model, Network) and noise is None):
+    langevin = isinstance(model, Network) and noise is None
+    if stationary and not langevin:
         raise ModelError(
             "a stationary start needs a network with its own noise: give a distribution"
         )
     problem = pose(model, observation, data, method, jax.random.key(0), start, noise, None, inputs)
     given = substeps is not None
-    return Courses(data, problem.process_noise, problem.wiring, method, substeps, given)
+    return Courses(data, problem.process_noise, problem.wiring, method, substeps, given, langevin)
 
 
 def _as_replicates(data: Data) -> Data:

@@ -8,6 +8,7 @@ import numpy as np
 from mesokin.inference.adam import NOISY_FLAT
 from mesokin.inference.curvature import FLAT, whitening
 from mesokin.inference.lbfgs import Minimum, descend, minimise
+from mesokin.inference.sandwich import Sandwich
 from mesokin.inference.space import Vector
 from mesokin.inference.surface import Point, Surface
 
@@ -34,23 +35,37 @@ class Side(NamedTuple):
 
 
 class Intervals:
-    """Normal intervals in the coordinates."""
+    """Normal intervals in the coordinates.
+
+    Attributes:
+        sd: By the curvature alone, as is `covariance`.
+        errors: The covariance of the estimates, which is wider if the likelihood is approximate.
+        z: For each coordinate, how many of its `sd` an interval reaches to either side.
+    """
 
     flat = NOISY_FLAT / 4
 
     def __init__(self, surface: Surface, minimum: Minimum, level: float) -> None:
         self.surface, self.best, self.hessian = surface, minimum.point, minimum.hessian
-        self.z, self.box = statistics.NormalDist().inv_cdf((1 + level) / 2), surface.space.box
+        self.box = surface.space.box
         self.better: Point | None = None
         moving = self.box.moving(self.best.x, self.best.gradient)
         basis, whole = (whitening(self.hessian, x, self.flat) for x in (moving, moving | True))
         self.unbounded_covariance = whole @ whole.T
         # The others vary with those that a bound holds staying there.
-        self.covariance = basis @ basis.T + np.diag(np.diag(self.unbounded_covariance) * ~moving)
+        basis = np.hstack([basis, np.diag(np.linalg.norm(whole, axis=1))[:, ~moving]])
+        self.covariance = basis @ basis.T
         self.sd = np.sqrt(np.diag(self.covariance))
+        scores = surface.scores(self.best.x)
+        # A held coordinate's sd is that of the whole, which its own score alone would overstate.
+        inner = Sandwich.of([x * moving for x in scores], basis)
+        outer = Sandwich.of(scores, whole)
+        self.errors = inner.covariance
+        reach = np.where(moving, inner.half_widths(level), outer.half_widths(level)) / self.sd
+        self.z = np.maximum(reach, statistics.NormalDist().inv_cdf((1 + level) / 2))
 
     def sides(self, i: int) -> tuple[Side, Side]:
-        ends = self.best.x[i] + self.z * self.sd[i] * np.array([-1, 1])
+        ends = self.best.x[i] + self.z[i] * self.sd[i] * np.array([-1, 1])
         known = (self.box.lower[i] < ends) & (ends < self.box.upper[i])
         known &= self.sd[i] < NOISY_FLAT**-0.5
         return Side(ends[0] if known[0] else None), Side(ends[1] if known[1] else None)
@@ -95,9 +110,9 @@ class Profiles(Intervals):
         firm = not self.loose and self.sd[i] < _LOOSE / 2
         quadratic = firm and 0.6 * expected < height < 1.25 * expected
         # Stopping short in a curved valley would make the interval too tight.
-        if careful and height > 0.98 * self.z and not quadratic:
+        if careful and height > 0.98 * self.z[i] and not quadratic:
             found = minimise(surface, point, box, _MOST_STEPS, self.hessian, _TOLERANCE)
-            trusted = found.converged or self.height(found.point) < self.z
+            trusted = found.converged or self.height(found.point) < self.z[i]
             point = found.point if trusted else found.point._replace(cost=np.inf)
         if point.cost < (self.better or self.best).cost - _BETTER:
             self.better = point
@@ -114,7 +129,7 @@ class Profiles(Intervals):
 
     def _walk(self, i: int, sign: int, anchors: list[Vector]) -> Side:
         """Newton's method on the height, kept within a bracket once there is one."""
-        surface, origin, z = self.surface.branch(choices=2), self.best.x[i], self.z
+        surface, origin, z = self.surface.branch(choices=2), self.best.x[i], self.z[i]
         space, limit = surface.space, self.box.upper[i] if sign > 0 else self.box.lower[i]
         room, inside, failures = abs(limit - origin), [self.best], 0
         near, far, distance = 0.0, np.inf, min(z * self.sd[i], 1.0)
@@ -156,7 +171,7 @@ class Profiles(Intervals):
         height, slope = self.height(point), sign * point.gradient[i]
         if slope <= 0 or height == 0:
             return np.inf
-        return abs(point.x[i] - self.best.x[i]) + (self.z - height) * height / slope
+        return abs(point.x[i] - self.best.x[i]) + (self.z[i] - height) * height / slope
 
     def curve(self, i: int) -> list[Point]:
         """The profile at evenly spaced points, to a little beyond each end of the interval."""

@@ -65,7 +65,7 @@ class Fit(ByName):
         parameters: The estimate of each free name, which indexing the fit gives too.
         values: The same with any weights, as `likelihood` takes them.
         interval: `(low, high)` by name. A side that the data leave open is at its bound.
-        stderr: From the curvature, by name. It is infinite for an undetermined parameter.
+        stderr: By name. It is infinite for an undetermined parameter.
         log_likelihood: At the estimates, without any prior.
         likelihood: The function that was maximised.
         converged: Whether an optimum was reached. If not, the uncertainties are NaN.
@@ -88,7 +88,8 @@ class Fit(ByName):
         self._space, self._best = intervals.surface.space, intervals.best
         self.likelihood, self.level, self.steps = likelihood, level, steps
         self.log_likelihood, self.converged = self._best.log_likelihood, fault is None
-        self.starts = np.array(starts or [self.log_likelihood])
+        # The best start's descent was only the beginning of the search.
+        self.starts = np.array([self.log_likelihood, *starts[1:]])
         self.values = self._space.values(self._best.x)
         self.parameters = Named(
             self._space.names, jnp.asarray(self._space.scalars(self._best.x, np))
@@ -162,7 +163,7 @@ class Fit(ByName):
             return math.nan
         if any(side.end is None for side in self._sides(i)):
             return math.inf
-        return float(self._intervals.sd[i] * self._space.slopes(self._best.x, np)[i])
+        return float(self._intervals.errors[i, i] ** 0.5 * self._space.slopes(self._best.x, np)[i])
 
     @property
     def undetermined(self) -> tuple[str, ...]:
@@ -187,8 +188,8 @@ class Fit(ByName):
     @property
     def correlation(self) -> Float[np.ndarray, "names names"]:
         """Of the estimates, in the order of `parameters`."""
-        sd, named = self._intervals.sd, slice(len(self.parameters))
-        return (self._intervals.covariance / np.outer(sd, sd))[named, named]
+        errors, named = self._intervals.errors, slice(len(self.parameters))
+        return (errors / np.sqrt(np.outer(np.diag(errors), np.diag(errors))))[named, named]
 
     @property
     def covariance(self) -> Float[np.ndarray, "names names"]:
@@ -225,8 +226,8 @@ class Fit(ByName):
         names, kinds = plots.chosen(names, self.parameters.names), self._space.kinds
         profiles = {name: self.profile(name) for name in names}
         logged = [name for name in names if kinds[self.parameters.position(name)] == "log"]
-        drop = self._intervals.z**2 / 2
-        return figures.profiles(self.likelihood, profiles, logged, -self._best.cost, drop)
+        drops = dict(zip(self.parameters, self._intervals.z**2 / 2, strict=False))
+        return figures.profiles(self.likelihood, profiles, logged, -self._best.cost, drops)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """A row for each parameter: its estimate, standard error and interval."""
@@ -264,6 +265,7 @@ class Fit(ByName):
         table = self.to_dataframe().to_string(float_format="{:.5g}".format)
         title = self.likelihood.cases[0].term.title
         kind = "profile likelihood" if isinstance(self._intervals, Profiles) else "curvature"
+        kind += " and the scatter of the cells" if self.likelihood.approximate else ""
         lines = [
             f"Fit by the {title}: log-likelihood {self.log_likelihood:.8g}, AIC {self.aic:.8g}"
         ]
@@ -274,10 +276,11 @@ class Fit(ByName):
             f"Converged in {self.steps} steps. {100 * self.level:g}% intervals from the {kind}.",
         ]
         if len(self.starts) > 1:
-            reached = np.sum(self.starts > self.starts[0] - 0.5)
+            reached = np.sum(np.abs(self.starts - self.starts[0]) < 0.5)
             lines.append(f"{reached} of {len(self.starts)} starts reached this optimum.")
         if any(isinstance(case.start, Result) for case in self.likelihood.cases):
             lines.append(
                 'The start stayed as given: start="stationary" would follow the parameters.'
             )
+        lines += self.likelihood.notes()
         return "\n".join([*lines, *self._open_notes(), *self._better_note()])

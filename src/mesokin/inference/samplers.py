@@ -107,7 +107,7 @@ _cost = jax.jit(cost)
 
 def _estimate(surface: Surface, x: Vector, key: PRNGKeyArray) -> Point:
     """A point without its gradient."""
-    value, (log_likelihood, status) = _cost(x, surface.likelihood, surface.space, key)
+    value, (log_likelihood, status, _) = _cost(x, surface.likelihood, surface.space, key)
     value = float(value) if status == Status.OK and jnp.isfinite(value) else np.inf
     return Point(x, value, 0 * x, float(log_likelihood), Status(int(status)))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -51,13 +52,15 @@ def goes_forward(x: Any) -> bool:
     return len(x) <= _MOST_FORWARD
 
 
-@jax.jit
-def _cost_and_gradient(x: Array, *given: Any) -> tuple[Array, tuple[Array, Outcome]]:
-    def twice(x: Array) -> tuple[Array, tuple[Array, Outcome]]:
-        value, outcome = cost(x, *given)
-        return value, (value, outcome)
+@functools.partial(jax.jit, static_argnums=0)
+def _derivatives(forward: bool, x: Array, *given: Any) -> tuple[tuple, tuple[Array, Outcome]]:
+    """The gradient and, in `forward` mode, that of each term; then the cost and the outcome."""
 
-    return (jax.jacfwd if goes_forward(x) else jax.grad)(twice, has_aux=True)(x)
+    def twice(x: Array) -> tuple[tuple, tuple[Array, Outcome]]:
+        value, outcome = cost(x, *given)
+        return (value, outcome.terms if forward else ()), (value, outcome._replace(terms=()))
+
+    return (jax.jacfwd if forward else jax.jacrev)(twice, has_aux=True)(x)
 
 
 class Surface:
@@ -76,8 +79,8 @@ class Surface:
 
     def __call__(self, x: Vector, key: PRNGKeyArray | None = None) -> Point:
         key = self._key if key is None else key
-        found = _cost_and_gradient(x, self.likelihood, self._on_device, key)
-        gradient, (value, outcome) = jax.device_get(found)
+        found = _derivatives(goes_forward(x), x, self.likelihood, self._on_device, key)
+        (gradient, _), (value, outcome) = jax.device_get(found)
         value, gradient, status = float(value), np.asarray(gradient), Status(int(outcome.status))
         finite = np.isfinite([value, *gradient]).all()
         if status == Status.OK and not finite:
@@ -90,6 +93,13 @@ class Surface:
             self._bar.set_postfix_str(f"log-likelihood {point.log_likelihood:.8g}", refresh=False)
             self._bar.update()
         return point
+
+    def scores(self, x: Vector) -> tuple[Float[np.ndarray, "cells times coordinates"], ...]:
+        """The gradient of each term of an approximate log-likelihood. An exact one has none."""
+        if not self.likelihood.approximate:
+            return ()
+        (_, scores), _ = _derivatives(True, x, self.likelihood, self._on_device, self._key)
+        return tuple(map(np.nan_to_num, jax.device_get(scores)))
 
     def choose(self, x: Vector) -> bool:
         """Make the choices suffice at `x`, and say whether that changed them."""

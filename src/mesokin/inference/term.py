@@ -23,8 +23,11 @@ class Setting(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """An approximate log-likelihood also gives the `terms` that it is the sum of."""
+
     log_likelihood: Float[Array, ""]
     status: Int[Array, ""]
+    terms: tuple[Float[Array, "cells times"], ...] = ()
 
 
 class _HasData:
@@ -42,6 +45,11 @@ class Term(eqx.Module, _HasData):
     @property
     def random(self) -> bool:
         """Whether the log-likelihood is a Monte Carlo estimate."""
+        return False
+
+    @property
+    def approximate(self) -> bool:
+        """Whether it takes the network's noise for Gaussian, so that its curvature misleads."""
         return False
 
     @property
