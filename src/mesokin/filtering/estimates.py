@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
 from mesokin.filtering.data import long_table, place_of
+from mesokin.filtering.priors import Bounds
 from mesokin.network.named import ByName, Named
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots
@@ -23,14 +24,14 @@ class Estimates(eqx.Module, ByName):
     """What is believed of each name at each time. Arrays have the shape of the data's times.
 
     Attributes:
-        positive: The names whose bands are log-normal: parameters held as logarithms.
+        bounds: Of the estimated parameters whose bands keep within them.
     """
 
     ts: Float[Array, "*individuals times"]
     mean: Named
     variance: Named
     individuals: tuple[Any, ...] | None = eqx.field(static=True)
-    positive: tuple[str, ...] = eqx.field(static=True, default=())
+    bounds: dict[str, Bounds]
 
     @property
     def _by_name(self) -> Named:
@@ -45,14 +46,17 @@ class Estimates(eqx.Module, ByName):
         if not 0 < level < 1:
             raise ModelError(f"level must be between 0 and 1, such as 0.95, not {level}")
         mean, width = self.mean[name], ndtri((1 + level) / 2) * self.sd[name]
-        if name in self.positive:
-            return mean * jnp.exp(-width / mean), mean * jnp.exp(width / mean)
+        if (bounds := self.bounds.get(name)) is not None:
+            # A batch of results has bounds for each member, along the first axes.
+            bounds = Bounds(*(x[(..., *[None] * (mean.ndim - x.ndim))] for x in bounds))
+            centre, width = bounds.coordinate(mean), width / (bounds.slope(mean) + 1e-300)
+            return bounds.value(centre - width), bounds.value(centre + width)
         return mean - width, mean + width
 
     def select(self, names: tuple[str, ...]) -> "Estimates":
         """These names only."""
         moments = self.mean.select(names), self.variance.select(names)
-        return Estimates(self.ts, *moments, self.individuals, self.positive)
+        return Estimates(self.ts, *moments, self.individuals, self.bounds)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """A long table with the columns `NAME` and `NAME_sd`."""

@@ -127,8 +127,8 @@ def _cross(
     shapes = ((size,), (size, len(sampled)), (size, size))
     log = _Substep(*(jnp.zeros((stepper.count, *shape)) for shape in shapes))
     moved, log = stepper.cross(row, substep, (carry, log))
-    moved = jax.tree.map(lambda a, b: jnp.where(row.end > 0, a, b), moved, carry)
-    return moved, log._replace(loading=log.loading * (row.end > 0))
+    moved = jax.tree.map(lambda a, b: jnp.where(row.moved, a, b), moved, carry)
+    return moved, log._replace(loading=log.loading * row.moved)
 
 
 def _take_in(

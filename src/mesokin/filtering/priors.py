@@ -1,11 +1,12 @@
 """What is known beforehand of the parameters that a filter estimates along with the state."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError
@@ -31,9 +32,9 @@ def _checked(name: str, prior: Any) -> Prior:
         "distribution of one positive number, such as LogNormal"
     )
     if is_distribution(prior):
-        with jax.ensure_compile_time_eval():
-            negative = prior.support(-1e-300)
-        if prior.shape() or prior.is_discrete or (not is_traced(negative) and negative):
+        if prior.shape() or prior.is_discrete:
+            raise fault
+        if not is_traced(low := support(prior)[0]) and float(low) < 0:
             raise fault
         return prior
     if not isinstance(prior, tuple | list | np.ndarray | jax.Array) or len(prior) != 2:
@@ -43,26 +44,100 @@ def _checked(name: str, prior: Any) -> Prior:
     return jnp.array(prior, float)
 
 
+def support(distribution: Any) -> tuple[Array, Array]:
+    """The least and the greatest value of a NumPyro distribution.
+
+    One that is built from others may declare a wider support than they leave it.
+    """
+    with jax.ensure_compile_time_eval():
+        declared = getattr(distribution.support, "base_constraint", distribution.support)
+        low = jnp.min(jnp.asarray(getattr(declared, "lower_bound", -np.inf), float))
+        high = jnp.max(jnp.asarray(getattr(declared, "upper_bound", np.inf), float))
+        if (ends := _inherited_ends(distribution)) is not None:
+            # A logistic transform stops just short of zero.
+            ends = jnp.where(jnp.abs(ends) < 1e-300, 0.0, ends)
+            low, high = jnp.fmax(low, ends.min()), jnp.fmin(high, ends.max())
+        return low, high
+
+
+def _inherited_ends(distribution: Any) -> Array | None:
+    """Values whose extremes bound a mixture, or a distribution that transforms or wraps another."""
+    if parts := getattr(distribution, "component_distributions", None):
+        return jnp.array([support(part) for part in parts])
+    if not hasattr(distribution, "base_dist"):
+        return None
+    ends = jnp.array(support(distribution.base_dist))
+    pending = list(getattr(distribution, "transforms", ()))
+    if not pending and not hasattr(distribution, "_mask"):
+        return None
+    while pending:
+        transform = pending.pop(0)
+        if hasattr(transform, "parts"):
+            pending = [*transform.parts, *pending]
+        else:
+            # Transforms are monotonic but for the absolute value, which turns at zero.
+            ends = transform(jnp.append(ends, jnp.clip(0.0, ends.min(), ends.max()))[:, None])
+    return ends
+
+
+class Bounds(NamedTuple):
+    """The range of a parameter, which a filter maps to the whole line.
+
+    The coordinate is the logarithm of the distance from `low`, until `high` comes near.
+    """
+
+    low: Array
+    high: Array
+
+    def value(self, x: Array) -> Array:
+        return self.low + 1 / (jnp.exp(-x) + 1 / (self.high - self.low))
+
+    def coordinate(self, value: Array) -> Array:
+        return jnp.log(value - self.low) - jnp.log(self._room(value))
+
+    def slope(self, value: Array) -> Array:
+        """Of the value by its coordinate."""
+        return (value - self.low) * self._room(value)
+
+    def _room(self, value: Array) -> Array:
+        return jnp.maximum(1 - (value - self.low) / (self.high - self.low), 1e-15)
+
+
+def bounds_of(prior: Prior) -> Bounds:
+    """A distribution's support. A plain range is a first guess, which the data may overrule."""
+    if is_distribution(prior):
+        return Bounds(*lax.stop_gradient(support(prior)))
+    return Bounds(jnp.zeros(()), jnp.full((), np.inf))
+
+
+def is_bounded(prior: Prior) -> bool:
+    """Whether it may say more than that the parameter is positive."""
+    if not is_distribution(prior):
+        return False
+    ends = support(prior)
+    return is_traced(ends) or tuple(map(float, ends)) != (0, np.inf)
+
+
 def draw_prior(prior: Prior, key: PRNGKeyArray) -> Float[Array, ""]:
     if is_distribution(prior):
         return prior.sample(key)
     return jax.random.uniform(key, minval=prior[0], maxval=prior[1])
 
 
-def prior_moments(prior: Prior, logarithmic: bool) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The mean and variance of the parameter or of its logarithm."""
-    grid = (np.arange(_NODES) + 0.5) / _NODES
+def prior_moments(prior: Prior, linear: bool) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The mean and variance of the parameter if it is `linear`, and else of its coordinate."""
+    grid, bounds = (np.arange(_NODES) + 0.5) / _NODES, bounds_of(prior)
     if is_distribution(prior):
-        if not logarithmic:
-            return prior.mean, prior.variance
-        # Not every distribution has a quantile function, so draws say where to integrate.
-        logs = jnp.log(prior.sample(jax.random.key(0), (256,)))
-        nodes = logs.min() + (logs.max() - logs.min()) * (3 * grid - 1)
-        inside = prior.support(jnp.exp(nodes))
-        density = prior.log_prob(jnp.exp(jnp.where(inside, nodes, logs[0]))) + nodes
-        weights = jax.nn.softmax(density, where=inside)
+        # Not every distribution has moments or quantiles, so draws say where to integrate.
+        drawn = lax.stop_gradient(bounds.coordinate(prior.sample(jax.random.key(0), (256,))))
+        nodes = drawn.min() + (drawn.max() - drawn.min()) * (3 * grid - 1)
+        values = bounds.value(nodes)
+        inside = (bounds.low < values) & (values < bounds.high)
+        safe = jnp.where(inside, values, bounds.value(jnp.median(drawn)))
+        weights = jax.nn.softmax(prior.log_prob(safe) + jnp.log(bounds.slope(safe)), where=inside)
     else:
-        nodes, weights = prior[0] + (prior[1] - prior[0]) * grid, np.full(_NODES, 1 / _NODES)
-        nodes = jnp.log(nodes) if logarithmic else nodes
+        values, weights = prior[0] + (prior[1] - prior[0]) * grid, np.full(_NODES, 1 / _NODES)
+        nodes = jnp.log(values)
+    nodes = values if linear else nodes
     mean = nodes @ weights
     return mean, (nodes - mean) ** 2 @ weights

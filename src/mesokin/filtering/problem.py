@@ -25,11 +25,13 @@ class Wiring(NamedTuple):
         measured: The column of each observable.
         covariates: A name that an observable or its noise reads point by point, and its column.
         inputs: A parameter that follows a column, and that column.
+        baseline: Whether some times are known to lie before t = 0.
     """
 
     measured: tuple[str, ...]
     covariates: tuple[tuple[str, str], ...]
     inputs: tuple[tuple[str, str], ...]
+    baseline: bool
 
 
 class Problem(eqx.Module):
@@ -95,7 +97,8 @@ def wire(
     for name in inputs.keys() - {*parameters}:
         raise unknown_name(name, parameters, "parameter in inputs=,")
     bound = tuple((name, _column(data, column, "the input")) for name, column in inputs.items())
-    return Wiring(measured, tuple(covariates.items()), bound)
+    baseline = not is_traced(data.ts) and bool(np.any(np.asarray(data.ts) < 0))
+    return Wiring(measured, tuple(covariates.items()), bound, baseline)
 
 
 def _default_inputs(model: Network | StateSpace, data: Data, taken: set[str]) -> dict[str, str]:
@@ -150,9 +153,9 @@ def data_faults(observation: Observation, data: Data, wiring: Wiring) -> list[tu
     ts, table = xp.asarray(data.ts), xp.asarray(data.values.array)
     columns = {name: table[..., i] for i, name in enumerate(data.columns)}
     gaps = xp.diff(ts, axis=-1, prepend=-np.inf)
-    faults: list[tuple[Any, str]] = [
-        ((ts < 0) | (gaps < 0), "the times must not be negative or out of order")
-    ]
+    faults: list[tuple[Any, str]] = [(gaps < 0, "the times are out of order")]
+    if not wiring.baseline:
+        faults.append((ts < 0, "times before 0 must be concrete"))
     if not data.replicates:
         cause = (
             "a time is repeated: if the rows are different cells, name their column with cell= in "

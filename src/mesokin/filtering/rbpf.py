@@ -127,8 +127,8 @@ class RBPF(ParticleFilter):
         )
         start = cloud.particles, untwist
         end = stepper.cross(row, substep, start)
-        # Data at t = 0 meet the starting distribution itself, before any of it is drawn.
-        moved, correction = jax.tree.map(lambda a, b: jnp.where(row.end > 0, a, b), end, start)
+        # Data at the start meet the starting distribution itself, before any of it is drawn.
+        moved, correction = jax.tree.map(lambda a, b: jnp.where(row.moved, a, b), end, start)
         if not (self.adapted and system.split.linear_readings):
             moved = draw(moved, normals(stepper.count))
         return cloud._replace(particles=moved), correction
@@ -164,7 +164,8 @@ def _draw_parameters(system: System, key: PRNGKeyArray) -> Gaussian:
     (mean, covariance), problem = system.prior(), system.problem
     for i, (name, prior) in enumerate(zip(problem.estimated, problem.priors, strict=True)):
         if name in system.split.sampled:
-            mean = mean.at[i].set(jnp.log(draw_prior(prior, jax.random.fold_in(key, i))))
+            drawn = draw_prior(prior, jax.random.fold_in(key, i))
+            mean = mean.at[i].set(system.bounds[i].coordinate(drawn))
             covariance = covariance.at[i, i].set(0.0)
     return Gaussian(mean, covariance)
 

@@ -17,6 +17,7 @@ from mesokin.filtering.estimates import Estimates
 from mesokin.filtering.gaussian import EKF, GaussianFilter
 from mesokin.filtering.method import Filter
 from mesokin.filtering.particles import ParticleFilter
+from mesokin.filtering.priors import bounds_of
 from mesokin.filtering.problem import Problem, inputs_note
 from mesokin.filtering.stepping import Euler, Stepper, Substeps
 from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
@@ -159,7 +160,8 @@ class Filtered(Result, ByName):
         problem = dataclasses.replace(self._problem, data=longer)
         substeps = Euler(self.substeps.dt) if isinstance(self.substeps, Euler) else None
         whole = solve(problem, self.method, substeps).filtered
-        return jax.tree.map(lambda x: jnp.take(x, np.arange(-len(times), 0), past.ndim - 1), whole)
+        ends = np.arange(-len(times), 0)
+        return jax.tree.map(lambda x: jnp.take(x, ends, past.ndim - 1) if x.ndim else x, whole)
 
     def _title(self) -> str:
         return f"{self.method.title}: log-likelihood {float(self.log_likelihood):.6g}"
@@ -236,12 +238,13 @@ def _estimates(
     """Of the problem's outputs, and of its observables."""
     moments = blank_unless_ok(moments, status)
     mean, variance = (_at_times(problem, courses, x) for x in moments)
-    positive = tuple(name for name in problem.estimated if name not in plan.split.linear)
+    priors = zip(problem.estimated, problem.priors, strict=True)
+    bounds = {name: bounds_of(prior) for name, prior in priors if name not in plan.split.linear}
     data, cut = problem.data, len(problem.outputs)
 
     def part(names: tuple[str, ...], which: slice) -> Estimates:
         moments = Named(names, mean[..., which]), Named(names, variance[..., which])
-        return Estimates(data.ts, *moments, data.individuals, positive)
+        return Estimates(data.ts, *moments, data.individuals, bounds)
 
     return part(problem.outputs, slice(cut)), part(problem.observation.names, slice(cut, None))
 

@@ -16,9 +16,14 @@ from mesokin.network.syntax import format_expression
 
 
 class Row(NamedTuple):
-    """A stretch of time, and the columns of the data at its end. NaN is missing."""
+    """A stretch of time, and the columns of the data at its end. NaN is missing.
+
+    Attributes:
+        moved: Whether it ends later than the filter began.
+    """
 
     number: Int[Array, "*rows"]
+    moved: Bool[Array, "*rows"]
     start: Float[Array, "*rows"]
     end: Float[Array, "*rows"]
     measured: Float[Array, "*rows observables"]
@@ -44,12 +49,14 @@ def build_rows(
     """Rows that end at each time and each break, in whole blocks, and where the times are."""
     measured = jnp.where(jnp.isnan(ts)[:, None], jnp.nan, measured)
     ts = without_padding(ts)
+    origin = jnp.minimum(ts[0], 0.0)
     spare = jnp.full(-(len(ts) + len(breaks)) % block, ts[-1])
-    ends = jnp.concatenate([ts, jnp.where(breaks < 0, 0.0, jnp.minimum(breaks, ts[-1])), spare])
+    breaks = jnp.where(breaks < origin, origin, jnp.minimum(breaks, ts[-1]))
+    ends = jnp.concatenate([ts, breaks, spare])
     order = jnp.argsort(ends, stable=True)
     ends = ends[order]
     columns = (jnp.take(x, order, axis=0, fill_value=jnp.nan) for x in (measured, covariates))
-    rows = Row(jnp.arange(len(ends)), jnp.append(0.0, ends[:-1]), ends, *columns)
+    rows = Row(jnp.arange(len(ends)), ends > origin, jnp.append(origin, ends[:-1]), ends, *columns)
     return rows, jnp.argsort(order)[: len(ts)]
 
 

@@ -11,14 +11,22 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
 from mesokin.filtering.accuracy import choose_substeps, flexible, gaussian_split, too_coarse
+from mesokin.filtering.baseline import require_resting_start, with_first_inputs
 from mesokin.filtering.data import Data
 from mesokin.filtering.gaussian import EKF, UKF
 from mesokin.filtering.jumps import JumpFilter
 from mesokin.filtering.method import Filter
 from mesokin.filtering.observation import Observation
 from mesokin.filtering.particles import ParticleFilter
-from mesokin.filtering.priors import as_priors
-from mesokin.filtering.problem import Problem, as_data, data_faults, locate, require_usable_data, wire
+from mesokin.filtering.priors import as_priors, is_bounded
+from mesokin.filtering.problem import (
+    Problem,
+    as_data,
+    data_faults,
+    locate,
+    require_usable_data,
+    wire,
+)
 from mesokin.filtering.rbpf import RBPF
 from mesokin.filtering.requirements import require_suitable
 from mesokin.filtering.result import Filtered, assemble, stepper_of
@@ -70,6 +78,8 @@ def run_filter(
     """
     table = as_data(data)
     problem = pose(net, observation, table, method, key, start, process_noise, estimate, inputs)
+    if problem.wiring.baseline:
+        require_resting_start(with_first_inputs(net, table, problem.wiring), start, table)
     return solve(problem, method, substeps)
 
 
@@ -158,6 +168,11 @@ def _plan(problem: Problem, method: Filter) -> Plan:
         problem.observation,
         problem.estimated,
         None if names is None else tuple(names),
+        [
+            k
+            for k, prior in zip(problem.estimated, problem.priors, strict=True)
+            if is_bounded(prior)
+        ],
     )
     if isinstance(method, JumpFilter):
         return Plan(method, split._replace(linear_readings=False))

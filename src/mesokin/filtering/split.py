@@ -117,8 +117,12 @@ def find_split(
     observation: Observation,
     estimated: tuple[str, ...] = (),
     sampled: Collection[str] | None = None,
+    bounded: Collection[str] = (),
 ) -> Split:
-    """The split with these `sampled` names or, by default, with as few as possible."""
+    """The split with these `sampled` names or, by default, with as few as possible.
+
+    A `bounded` parameter is never linear, since a Gaussian would leave its bounds.
+    """
     states = model.species if isinstance(model, Network) else model.states
     known = {name: _Terms(frozenset([name])) for name in (*states, *estimated)}
     everything, dynamics = _sum(known.values()).curved(), _dynamics(model, known)
@@ -140,7 +144,7 @@ def find_split(
         if missing := sorted(counted - chosen):
             raise ModelError(f"{listing(missing)} is measured as counts, so it must be sampled")
     linear = [name for name in states if name not in chosen]
-    for name in estimated:
+    for name in (name for name in estimated if name not in bounded):
         if name not in chosen and not any(frozenset([name, k]) in pairs for k in (*linear, name)):
             linear.append(name)
     uncertain = {*states, *linear}

@@ -9,7 +9,7 @@ from mesokin.filtering.dynamics import Dynamics, FunctionDynamics, NetworkDynami
 from mesokin.filtering.kalman import Affine, Gaussian, join, propagate, with_slope
 from mesokin.filtering.measurement import log_term
 from mesokin.filtering.observation import Observation
-from mesokin.filtering.priors import prior_moments
+from mesokin.filtering.priors import Bounds, bounds_of, prior_moments
 from mesokin.filtering.problem import Problem
 from mesokin.filtering.rows import Row, column_input
 from mesokin.filtering.split import Split
@@ -25,12 +25,13 @@ class System(eqx.Module):
     """What a filter asks of a model, at points z = (state, estimated parameters).
 
     Attributes:
-        split: The coordinates' roles. A parameter is held as its logarithm unless it is linear.
+        split: The coordinates' roles. A parameter that is not linear is held within its `bounds`.
         rough: Whether to treat all measurement noise as normal, which is enough to judge sub-steps.
     """
 
     problem: Problem
     dynamics: Dynamics
+    bounds: tuple[Bounds, ...]
     split: Split = eqx.field(static=True)
     rough: bool = eqx.field(static=True)
 
@@ -54,7 +55,9 @@ class System(eqx.Module):
             name: column_input(ts, columns[column], kinds.get(name, "linear"))
             for name, column in problem.wiring.inputs
         }
-        return cls(problem, dynamics.set(inputs), split, rough)
+        return cls(
+            problem, dynamics.set(inputs), tuple(map(bounds_of, problem.priors)), split, rough
+        )
 
     @property
     def states(self) -> int:
@@ -70,7 +73,7 @@ class System(eqx.Module):
 
     def _estimates(self, theta: Array) -> dict[str, Array]:
         return {
-            name: theta[i] if name in self.split.linear else jnp.exp(theta[i])
+            name: theta[i] if name in self.split.linear else self.bounds[i].value(theta[i])
             for i, name in enumerate(self.problem.estimated)
         }
 
@@ -83,7 +86,7 @@ class System(eqx.Module):
     def prior(self) -> Gaussian:
         """Of the estimated parameters."""
         pairs = zip(self.problem.estimated, self.problem.priors, strict=True)
-        moments = [prior_moments(prior, name not in self.split.linear) for name, prior in pairs]
+        moments = [prior_moments(prior, name in self.split.linear) for name, prior in pairs]
         mean, variance = jnp.array(moments, float).reshape(-1, 2).T
         return Gaussian(mean, jnp.diag(variance))
 

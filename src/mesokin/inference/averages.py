@@ -1,20 +1,37 @@
 """Population averages: the rate equations, with measurement noise."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from mesokin.deterministic.integrate import RTOL
+from mesokin.deterministic.ode import ode
 from mesokin.filtering.data import Data
+from mesokin.filtering.observation import Observation
 from mesokin.filtering.rows import column_input
 from mesokin.inference.readings import Readings, Rows, Table, signals
 from mesokin.inference.term import Outcome, Setting, normal_root
 from mesokin.network.input import Input
 from mesokin.network.named import Named
+from mesokin.network.network import Network
+from mesokin.results.start import as_arrays, start_moments
+
+# By default a solution has its digits down to this fraction of its peak.
+_RESOLVED = 1e-6
 
 
 class Averages(Rows):
     """Individuals are replicates of one solution, unless each has inputs of its own."""
+
+    atol: Float[Array, ""] | None
+
+    def solve(self, setting: Setting) -> Any:
+        if self.atol is None or self.ts is None:
+            return super().solve(setting)
+        return ode(setting.model, self.ts, start=setting.start, atol=self.atol)  # pyright: ignore[reportArgumentType]
 
     def signals(self, setting: Setting) -> tuple[Table, Table, Int[Array, ""]]:
         """The signal and the spread of each row, and the status."""
@@ -49,13 +66,19 @@ class Averages(Rows):
             return signals(setting.observation, self.readings.wiring, covariates, scope)
 
         values = jnp.atleast_2d(found.values.array)[places]
+        if self.baseline and not self.settled:
+            # The solution at t = 0 already shows any event or step at that time.
+            levels, _ = start_moments(kinetics, as_arrays(setting.start))
+            before = jnp.minimum(times, 0.0)
+            first = jax.vmap(lambda t: kinetics.read(found.values.names, levels, t))(before)
+            values = jnp.where(times[:, None] < 0, first, values)
         return *jax.vmap(row)(values, times, covariates), found.status
 
     def densely(self) -> "Averages":
         """The design with many more times, for drawing curves. Inputs keep their own knots."""
         data, wiring = self.data, self.readings.wiring
         ts = np.atleast_2d(data.ts)[: None if wiring.inputs or wiring.covariates else 1]
-        grid = np.linspace(0, np.nanmax(data.ts), 300)
+        grid = np.linspace(np.nanmin(data.ts, initial=0.0), np.nanmax(data.ts), 300)
         times = np.hstack([ts, np.tile(grid, (len(ts), 1))])
         order, columns = np.argsort(times, axis=1, kind="stable"), {}
         for name in data.columns:
@@ -67,7 +90,7 @@ class Averages(Rows):
             columns[name] = np.take_along_axis(np.hstack([old, new]), order, axis=1)
         dense = Data(np.take_along_axis(times, order, axis=1), columns)
         readings, ts = Readings.of(dense, wiring, self.settled)
-        return Averages(self.theory, ts, self.settled, readings)
+        return Averages(self.theory, ts, self.settled, readings, self.atol)
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         signal, spread, status = self.signals(setting)
@@ -91,3 +114,24 @@ class Averages(Rows):
         # A Poisson count's variance tells nothing that its mean does not.
         scales *= np.invert(setting.observation.measurement.has("poisson"))
         return jnp.append(shifts * counted, scales)
+
+
+def tolerance_for(net: Network, observation: Observation, readings: Readings) -> Array | None:
+    """An absolute tolerance, if log-normal data lie so far below the peak that they need one."""
+    logged = observation.measurement.has("lognormal")
+    if not logged.any():
+        return None
+    kinetics, ys = net.kinetics(), np.asarray(readings.measured)[:, logged]
+
+    def signal(values: Array) -> Array:
+        scope = kinetics.scope(values)
+        return signals(observation, readings.wiring, readings.covariates[0], scope)[0][logged]
+
+    least = np.nanmin(ys, axis=0, initial=np.inf)
+    depth = least / np.fmax(np.nanmax(ys, axis=0, initial=1e-300), signal(kinetics.initial))
+    if not depth.min() < 100 * _RESOLVED:
+        return None
+    gain = np.nan_to_num(np.abs(jax.jacfwd(signal)(kinetics.initial)), posinf=0.0).max(axis=1)
+    # As many decades again serve the rates that a search tries on its way.
+    floor = least / np.where(gain > 0, gain, 1.0) * np.minimum(depth, _RESOLVED)
+    return jnp.asarray(max(RTOL * floor.min(), 1e-290))

@@ -16,6 +16,7 @@ from mesokin.filtering.problem import parameters_of
 from mesokin.inference.statistics import Statistics
 from mesokin.inference.term import Outcome, Setting, Term
 from mesokin.inference.theories import Theory
+from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.results.result import Result
 from mesokin.results.start import Start
@@ -71,14 +72,25 @@ def assigned(owner: Any, values: Mapping[str, Any], held: tuple[str, ...] = ()) 
 
 
 class Rest(eqx.Module):
-    """The network as it was until t = 0, whose stationary distribution is the start."""
+    """The network as it was until t = 0, whose stationary distribution is the start.
+
+    Attributes:
+        stepped: The parameters that step from their values here at t = 0, if data precede it.
+    """
 
     net: Network
     theory: Theory
     held: tuple[str, ...] = eqx.field(static=True)
+    stepped: tuple[str, ...] = eqx.field(static=True)
 
     def at(self, values: Mapping[str, Any]) -> tuple[Network, None, None]:
         return assigned(self.net, values, self.held), None, None
+
+    def preceding(self, model: Network, values: Mapping[str, Any]) -> Network:
+        """The `model`, with the conditions that held before t = 0."""
+        before, ts = self.at(values)[0], [-1.0, 0.0]
+        steps = {k: Input(ts, jnp.stack([before[k], model[k]]), "step") for k in self.stepped}
+        return model.set(steps) if steps else model
 
 
 class Case(eqx.Module):
@@ -106,7 +118,7 @@ class Case(eqx.Module):
         if self.find_start is not None:
             start = self.find_start(model)
         elif isinstance(start, Rest):
-            start = start.theory.solve(*start.at(values))
+            model, start = start.preceding(model, values), start.theory.solve(*start.at(values))
         return Setting(model, assigned(self.observation, values, self.held), start)
 
     def chosen(self, values: Mapping[str, Any]) -> Self:

@@ -57,6 +57,10 @@ class Courses(Term):
         return type(self.method).__name__
 
     @property
+    def baseline(self) -> bool:
+        return self.wiring.baseline
+
+    @property
     def driven(self) -> dict[str, str]:
         return dict(self.wiring.inputs)
 

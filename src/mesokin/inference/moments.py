@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -14,6 +15,7 @@ from mesokin.inference.readings import Rows, signals, species_read
 from mesokin.inference.term import Outcome, Setting
 from mesokin.network.named import Named
 from mesokin.numerics.linalg import product, psd_factor
+from mesokin.results.start import as_arrays, start_moments
 
 
 class Moments(Rows):
@@ -34,7 +36,15 @@ class Moments(Rows):
             )
         mean = noise.mean.select(noise.species).array.reshape(-1, size)
         covariance = noise.covariance.reshape(-1, size, size)
-        return noise.species, Gaussian(mean[places], covariance[places]), noise.status
+        states = Gaussian(mean[places], covariance[places])
+        if self.baseline and not self.settled:
+            # The solution at t = 0 already shows any event at that time.
+            early, first = self.readings.times[:, None] < 0, _first_state(setting, noise.species)
+            states = Gaussian(
+                jnp.where(early, first.mean, states.mean),
+                jnp.where(early[..., None], first.covariance, states.covariance),
+            )
+        return noise.species, states, noise.status
 
     def _signals(self, setting: Setting, state: Named, t: Array, covariates: Array) -> tuple:
         scope = setting.model.kinetics().scope(state, t)
@@ -86,6 +96,17 @@ class Moments(Rows):
             return jnp.append(whiten @ law.mean, whiten @ covariance @ whiten.T / 2**0.5)
 
         return jax.vmap(row)(self._laws(setting)[0], self.readings.wanted).ravel()
+
+
+def _first_state(setting: Setting, species: tuple[str, ...]) -> Gaussian:
+    kinetics = setting.model.kinetics()
+    levels, covariance = start_moments(kinetics, as_arrays(setting.start))
+    places, scale = (
+        np.array([kinetics.structure.index[k] for k in species]),
+        kinetics.relative_volumes,
+    )
+    covariance = covariance / jnp.outer(scale, scale)
+    return Gaussian((levels / scale)[places], covariance[np.ix_(places, places)])
 
 
 def _log_density(law: Gaussian, y: Array, present: Array) -> Float[Array, ""]:

@@ -10,6 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mesokin.errors import ModelError, listing, unknown_name
+from mesokin.filtering.baseline import (
+    SHIFT,
+    require_resting_rates,
+    require_resting_start,
+    with_first_inputs,
+)
 from mesokin.filtering.data import Data
 from mesokin.filtering.gaussian import EKF
 from mesokin.filtering.jumps import JumpFilter
@@ -17,14 +23,19 @@ from mesokin.filtering.method import Filter
 from mesokin.filtering.observation import Observation
 from mesokin.filtering.problem import Wiring, as_data, require_usable_data, wire
 from mesokin.filtering.run import pose
-from mesokin.inference.averages import Averages
+from mesokin.inference.averages import Averages, tolerance_for
 from mesokin.inference.case import Case, Experiment, Rest, assigned, settable
 from mesokin.inference.counts import Counts, Tally, corner_of
 from mesokin.inference.courses import Courses
 from mesokin.inference.moments import Moments
 from mesokin.inference.projected import Projected, bound_for
 from mesokin.inference.readings import Readings, species_read
-from mesokin.inference.resting import as_at_start, common_inputs, starting_inputs
+from mesokin.inference.resting import (
+    as_at_start,
+    common_inputs,
+    starting_inputs,
+    switched_by_events,
+)
 from mesokin.inference.statistics import Statistics, Summaries
 from mesokin.inference.term import Term
 from mesokin.inference.theories import LNA, SSLNA, RateEquations, Theory
@@ -89,7 +100,7 @@ def prepare(model: Any, observation: Any, experiment: Experiment, options: Optio
     else:
         if not isinstance(method, RateEquations):
             observation = _with_zero_sds(observation, data, model)
-            if not (stationary or find_start) and start is None and np.nanmax(data.ts) == 0:
+            if not (stationary or find_start) and start is None and np.nanmax(data.ts) <= 0:
                 raise ModelError(
                     "every cell is measured at t = 0, where all have the initial values: for cells "
                     'at rest, pass start="stationary"'
@@ -106,10 +117,39 @@ def prepare(model: Any, observation: Any, experiment: Experiment, options: Optio
 
     held = (*conditions, *driven)
     if stationary:
-        resting = model.set(starting_inputs(data, driven, before) | before)
-        theory = _resting_theory(model, term, method)
-        start = Rest(as_at_start(resting), theory, (*held, *before))
+        held += switched_by_events(model)
+        start = _rest(model, term, method, held, before)
+    if term.baseline:
+        _require_rest_until_zero(model, term, start if find_start is None else find_start(model))
     return Case(term, model, observation, start, find_start, held)
+
+
+def _rest(
+    model: Network, term: Term, method: Any, held: tuple[str, ...], before: dict[str, Any]
+) -> Rest:
+    resting = model.set(starting_inputs(term.data, term.driven, before) | before)
+    if changed := [k for k in before if k in model.species and resting[k] != model[k]]:
+        raise ModelError(
+            f"cells keep their molecules at t = 0, so {listing(changed)} cannot change there by "
+            "before=: make it a parameter, or add it with an event such as `when t >= 0: ...`"
+        )
+    timed = (*model.species, *model.inputs, *term.driven)
+    stepped = tuple(name for name in before if term.baseline and name not in timed)
+    held = (*held, *before)
+    return Rest(as_at_start(resting, held), _resting_theory(model, term, method), held, stepped)
+
+
+def _require_rest_until_zero(model: Any, term: Any, start: Any) -> None:
+    """Refuse data from before t = 0 that would be compared with the wrong state."""
+    model = with_first_inputs(model, term.data, term.wiring)
+    if isinstance(term, Counts) and model.structure.events:
+        raise ModelError(
+            f"with events, MasterEquation() takes no time before 0: use LNA(), {SHIFT}"
+        )
+    if isinstance(term, Courses) and isinstance(start, Rest):
+        require_resting_rates(start.preceding(model, {}), start.net, term.data)
+    elif isinstance(term, Courses):
+        require_resting_start(model, start, term.data)
 
 
 def _require_kinds(model: Any, observation: Any, data: Any, method: Any) -> None:
@@ -222,7 +262,7 @@ def _rows(
             raise ModelError(
                 "binomial noise needs whole counts: use MasterEquation() or JumpFilter()"
             )
-        return Averages(method, ts, settled, readings)
+        return Averages(method, ts, settled, readings, tolerance_for(net, observation, readings))
     if not isinstance(method, MasterEquation):
         return Moments(method, ts, settled, readings)
     keep, channels = species_read(net, observation), observation.channels

@@ -66,7 +66,7 @@ class Readings(eqx.Module):
     @classmethod
     def of(cls, data: Data, wiring: Wiring, settled: bool) -> tuple["Readings", Array | None]:
         """The readings and their distinct times, of which there are none if all is stationary."""
-        ts = np.asarray(data.ts).ravel()
+        ts = np.maximum(np.asarray(data.ts).ravel(), 0.0)
         distinct, places = np.unique(np.nan_to_num(ts, nan=np.nanmin(ts)), return_inverse=True)
         readings = cls(data, jnp.asarray(places * (not settled)), wiring)
         return readings, None if settled else jnp.asarray(distinct)
@@ -100,13 +100,24 @@ class Readings(eqx.Module):
 
 
 class Rows(Solved):
-    """A term whose rows are independent, given the solution at their times."""
+    """A term whose rows are independent, given the solution at their times.
+
+    Cells that were measured before t = 0 are as they start.
+    """
 
     readings: Readings
 
     @property
     def data(self) -> Data:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.readings.data
+
+    @property
+    def wiring(self) -> Wiring:
+        return self.readings.wiring
+
+    @property
+    def baseline(self) -> bool:
+        return self.wiring.baseline
 
     @property
     def driven(self) -> dict[str, str]:

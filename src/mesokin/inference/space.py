@@ -9,11 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.observation import Observation
+from mesokin.filtering.priors import support
 from mesokin.inference.case import WEIGHTS, settable
 from mesokin.network.named import as_names
 from mesokin.network.network import Network
@@ -97,10 +99,13 @@ class Space(eqx.Module):
         return tuple(itertools.compress(self.names, stopped & ~bounded))
 
     def log_prior(self, x: Array) -> Float[Array, ""]:
-        values = {
-            WEIGHTS: x[len(self.names) :],
-            **dict(zip(self.names, self.scalars(x), strict=True)),
-        }
+        # At a bound, rounding or a difference for the curvature may step outside a support.
+        scalars, bounds = self.scalars(x), jnp.asarray(self.bounds)
+        inside = jnp.clip(
+            scalars, *(bounds * (1 + jnp.sign(bounds) * jnp.array([1e-12, -1e-12]))).T
+        )
+        scalars = scalars - lax.stop_gradient(scalars) + lax.stop_gradient(inside)
+        values = {WEIGHTS: x[len(self.names) :], **dict(zip(self.names, scalars, strict=True))}
         terms = (prior.log_prob(values[name]).sum() for name, prior in self.priors.items())
         stretch = jnp.log(jnp.abs(self.slopes(x))).sum() if self.sampling else jnp.zeros(())
         return sum(terms, stretch)
@@ -194,9 +199,8 @@ def _pair(name: str, given: Any) -> tuple[float, float]:
 
 
 def _support(prior: Any) -> tuple[float, float]:
-    ends = (("lower_bound", -math.inf), ("upper_bound", math.inf))
-    low, high = (float(getattr(prior.support, end, default)) for end, default in ends)
-    return low, high
+    low, high = support(prior)
+    return float(low), float(high)
 
 
 def _value(owners: Sequence[Any], name: str) -> float:

@@ -53,6 +53,11 @@ class Term(eqx.Module, _HasData):
         return False
 
     @property
+    def baseline(self) -> bool:
+        """Whether some of the data precede t = 0."""
+        return False
+
+    @property
     def driven(self) -> dict[str, str]:
         """The column of the data that each of some parameters follows."""
         return {}

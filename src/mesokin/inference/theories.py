@@ -18,9 +18,6 @@ from mesokin.results.start import Start
 
 Times = Float[Array, " times"] | None
 
-# Of each step. A gradient then has some eight digits, at a third of the cost of ten.
-_RTOL = 1e-6
-
 
 class Theory(eqx.Module):
     """A way to solve a network at the times `ts` or, without them, for its stationary state."""
@@ -44,7 +41,7 @@ class RateEquations(Theory):
     title: ClassVar[str] = "rate equations"
 
     def solve(self, net: Network, ts: Times, start: Start) -> Solution:
-        return steady_state(net) if ts is None else ode(net, ts, start=start, rtol=_RTOL)
+        return steady_state(net) if ts is None else ode(net, ts, start=start)
 
 
 class LNA(Theory):
@@ -53,7 +50,7 @@ class LNA(Theory):
     title: ClassVar[str] = "LNA"
 
     def solve(self, net: Network, ts: Times, start: Start) -> Noise:
-        return lna(net, ts, start=start, rtol=_RTOL)
+        return lna(net, ts, start=start)
 
 
 class SSLNA(Theory):
@@ -67,12 +64,10 @@ class SSLNA(Theory):
         self.fast = None if fast is None else as_names(fast)
 
     def solve(self, net: Network, ts: Times, start: Start) -> Noise:
-        return sslna(net, ts, fast=self.fast, start=start, rtol=_RTOL)
+        return sslna(net, ts, fast=self.fast, start=start)
 
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
-        return (
-            type(self)(sslna(net, ts, start=start, rtol=_RTOL).fast) if self.fast is None else self
-        )
+        return type(self)(sslna(net, ts, start=start).fast) if self.fast is None else self
 
     def review(self, net: Network, ts: Times, start: Start) -> None:
         self.solve(net, ts, start)
@@ -84,4 +79,4 @@ class HLNA(SSLNA):
     title: ClassVar[str] = "hLNA"
 
     def solve(self, net: Network, ts: Times, start: Start) -> Noise:
-        return hlna(net, ts, fast=self.fast, start=start, rtol=_RTOL)
+        return hlna(net, ts, fast=self.fast, start=start)
