@@ -138,11 +138,12 @@ class RBPF(ParticleFilter):
         places = np.setdiff1d(system.places(system.split.sampled), _sampled_states(system))
         if not len(places):
             return cloud.particles.mean
-        theta, weights = cloud.particles.mean[:, places], jax.nn.softmax(cloud.log_weights)
-        deviations, kept = theta - weights @ theta, (3 * self.discount - 1) / (2 * self.discount)
-        factor = psd_factor((1 - kept**2) * (deviations.T * weights) @ deviations)
-        change = jax.random.normal(key, theta.shape) @ factor.T - (1 - kept) * deviations
-        return cloud.particles.mean.at[:, places].add(change)
+        means, weights = cloud.particles.mean, jax.nn.softmax(cloud.log_weights)
+        deviations, kept = means - weights @ means, (3 * self.discount - 1) / (2 * self.discount)
+        covariance = (deviations.T * weights) @ deviations[:, places]
+        whitened = deviations[:, places] @ (whiten := kalman.whitener(psd_factor(covariance[places]))).T
+        change = (1 - kept**2) ** 0.5 * jax.random.normal(key, whitened.shape) - (1 - kept) * whitened
+        return means + change @ whiten @ covariance.T
 
 
 def _sampled_states(system: System) -> np.ndarray:

@@ -100,12 +100,12 @@ class Courses(Term):
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         return dict(self.run(setting, key).residuals)
 
-    def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
+    def sample(self, setting: Setting, key: PRNGKeyArray, exact: bool = False) -> Data:
         """With no data to weigh it, the one particle of a filter is a simulated individual."""
         first, second = jax.random.split(key)
         method, steps = RBPF(1, sampled="all", adapted=False), self.substeps
-        if isinstance(self.method, JumpFilter):
-            method = JumpFilter(1)
+        if exact or isinstance(self.method, JumpFilter):
+            method, steps = JumpFilter(1), None
         elif isinstance(self.method, EKF) and self.method.fast and isinstance(steps, Substeps):
             steps = Substeps(steps.count, steps.doublings + _DOUBLINGS_FOR_FAST)
         problem = self._problem(setting, first, self.blank)

@@ -159,6 +159,7 @@ class Posterior(ByName):
             f"Posterior by {self.sampler} on the {title}: {chains} chains of {draws:,} draws",
             self.summary().to_string(float_format="{:.5g}".format),
             f"95% intervals. Acceptance {self.acceptance:.2f}, {self.divergences} divergences.",
+            *self.likelihood.notes(),
             *(f"Warning: {fault}." for fault in self.faults),
         ])  # fmt: skip
 

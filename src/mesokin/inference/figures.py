@@ -206,12 +206,13 @@ def profiles(
     found: Mapping[str, Any],
     logged: Sequence[str],
     best: float,
-    drops: Mapping[str, float],
+    drops: Mapping[str, np.ndarray],
 ) -> "Figure":
     def draw(ax: "Axes", name: str) -> None:
-        (values, log_likelihood), drop = found[name], drops[name]
+        (values, log_likelihood), drop = found[name], drops[name].max()
         ax.plot(values, log_likelihood - best, ".-", color=_colour(likelihood.cases[0]))
-        ax.axhline(-drop, color=_REFERENCE, ls="--", lw=1)
+        peak = values[np.argmax(log_likelihood)]
+        ax.hlines(-drops[name], [values[0], peak], [peak, values[-1]], _REFERENCE, "--", lw=1)
         wide = name in logged and values[-1] > 10 * values[0]
         ax.set(xscale="log" if wide else "linear", xlabel="value", ylabel="Δ log-likelihood")
         ax.set_ylim(-2 * drop, max(drop / 5, 1.2 * (log_likelihood.max() - best)))

@@ -13,14 +13,13 @@ from mesokin.inference import samplers
 from mesokin.inference.adam import keys_from
 from mesokin.inference.draws import Posterior
 from mesokin.inference.likelihood import Experiments
+from mesokin.inference.modes import find_modes
 from mesokin.inference.prepare import Options
-from mesokin.inference.search import first_point, optimum, set_up
+from mesokin.inference.search import set_up
 from mesokin.inference.surface import Surface
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_count, as_key
 from mesokin.results.start import Start
-
-_STEPS_TO_THE_MODE = 500
 
 
 def posterior(
@@ -68,9 +67,9 @@ def posterior(
     if likelihood.random:
         found = samplers.metropolis(surface, shape, warmup, keys)
     else:
-        with surface.showing("finding the mode"):
-            mode = optimum(surface, first_point(surface), _STEPS_TO_THE_MODE, keys)
-        found = samplers.nuts(surface, mode, shape, warmup, keys)
+        with surface.showing("finding the modes"):
+            modes = find_modes(surface, keys)
+        found = samplers.nuts(surface, modes, shape, warmup, keys)
     likelihood = likelihood.with_choices_of(surface.likelihood)
     for case in likelihood.cases:
         case.review(space.values(found.x.mean(axis=(0, 1))), next(keys))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mesokin.inference.adam import NOISY_FLAT
+from mesokin.inference.bias import mean_score
 from mesokin.inference.curvature import FLAT, whitening
 from mesokin.inference.lbfgs import Minimum, descend, minimise
 from mesokin.inference.sandwich import Sandwich
@@ -40,7 +41,8 @@ class Intervals:
     Attributes:
         sd: By the curvature alone, as is `covariance`.
         errors: The covariance of the estimates, which is wider if the likelihood is approximate.
-        z: For each coordinate, how many of its `sd` an interval reaches to either side.
+        z: For each coordinate, how many of its `sd` an interval reaches below and above. If the
+            estimate is biased, the interval holds that about the corrected estimate too.
     """
 
     flat = NOISY_FLAT / 4
@@ -61,8 +63,11 @@ class Intervals:
         inner = Sandwich.of([x * moving for x in scores], basis)
         outer = Sandwich.of(scores, whole)
         self.errors = inner.covariance
-        reach = np.where(moving, inner.half_widths(level), outer.half_widths(level)) / self.sd
-        self.z = np.maximum(reach, statistics.NormalDist().inv_cdf((1 + level) / 2))
+        reach = np.where(moving, inner.reach(level), outer.reach(level))
+        # J is local, so it cannot vouch for a tighter end of a wide interval.
+        least = statistics.NormalDist().inv_cdf((1 + level) / 2) * (self.sd > _LOOSE / 2)
+        bias = self.covariance @ mean_score(surface, self.best.x) if inner.understated else 0.0
+        self.z = np.maximum(reach, least)[:, None] + np.maximum(np.outer(bias / self.sd, [1, -1]), 0)
 
     def sides(self, i: int) -> tuple[Side, Side]:
         ends = self.best.x[i] + self.z[i] * self.sd[i] * np.array([-1, 1])
@@ -107,12 +112,13 @@ class Profiles(Intervals):
             return point
         point, _ = descend(surface, point, box, _MOST_STEPS // 4, self.hessian, _TOLERANCE / 30)
         height, expected = self.height(point), abs(x[i] - self.best.x[i]) / self.sd[i]
+        z = self.z[i, int(x[i] > self.best.x[i])]
         firm = not self.loose and self.sd[i] < _LOOSE / 2
         quadratic = firm and 0.6 * expected < height < 1.25 * expected
         # Stopping short in a curved valley would make the interval too tight.
-        if careful and height > 0.98 * self.z[i] and not quadratic:
+        if careful and height > 0.98 * z and not quadratic:
             found = minimise(surface, point, box, _MOST_STEPS, self.hessian, _TOLERANCE)
-            trusted = found.converged or self.height(found.point) < self.z[i]
+            trusted = found.converged or self.height(found.point) < z
             point = found.point if trusted else found.point._replace(cost=np.inf)
         if point.cost < (self.better or self.best).cost - _BETTER:
             self.better = point
@@ -129,7 +135,7 @@ class Profiles(Intervals):
 
     def _walk(self, i: int, sign: int, anchors: list[Vector]) -> Side:
         """Newton's method on the height, kept within a bracket once there is one."""
-        surface, origin, z = self.surface.branch(choices=2), self.best.x[i], self.z[i]
+        surface, origin, z = self.surface.branch(choices=2), self.best.x[i], self.z[i, int(sign > 0)]
         space, limit = surface.space, self.box.upper[i] if sign > 0 else self.box.lower[i]
         room, inside, failures = abs(limit - origin), [self.best], 0
         near, far, distance = 0.0, np.inf, min(z * self.sd[i], 1.0)
@@ -171,7 +177,8 @@ class Profiles(Intervals):
         height, slope = self.height(point), sign * point.gradient[i]
         if slope <= 0 or height == 0:
             return np.inf
-        return abs(point.x[i] - self.best.x[i]) + (self.z[i] - height) * height / slope
+        z = self.z[i, int(sign > 0)]
+        return abs(point.x[i] - self.best.x[i]) + (z - height) * height / slope
 
     def curve(self, i: int) -> list[Point]:
         """The profile at evenly spaced points, to a little beyond each end of the interval."""

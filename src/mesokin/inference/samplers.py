@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from mesokin.inference.curvature import Matrix, whitening
-from mesokin.inference.lbfgs import Minimum
+from mesokin.inference.curvature import Matrix
 from mesokin.inference.likelihood import Likelihood
-from mesokin.inference.search import require_possible
+from mesokin.inference.modes import Mode
+from mesokin.inference.search import SCATTER, require_possible, scattered
 from mesokin.inference.space import Space, Vector
 from mesokin.inference.surface import OUTGROWN, Point, Surface, cost, goes_forward
 from mesokin.results.progress import progress_bar
@@ -24,6 +24,8 @@ _COVERED = 4.0
 # The fractions of the warm-up at which Metropolis proposals take on the chains' covariance.
 _WINDOWS = (0.0, 0.1, 0.2, 0.35, 0.6, 1.0)
 _ACCEPTANCE = 0.2
+# For each Metropolis chain, this many draws from the prior compete to be a start.
+_CANDIDATES = 25
 
 
 class Chains(NamedTuple):
@@ -41,32 +43,57 @@ def _gathered(chains: list[list[tuple]]) -> Chains:
 
 def nuts(
     surface: Surface,
-    mode: Minimum,
+    modes: list[Mode],
     shape: tuple[int, int],
     warmup: int,
     keys: Iterator[PRNGKeyArray],
 ) -> Chains:
-    """NumPyro's kernel, in coordinates that the curvature at the mode makes round."""
-    centre, (count, draws), surface.lenient = mode.point.x, shape, False
-    basis = whitening(mode.hessian, np.ones(len(centre), bool), flat=1.0)
-    for x in centre + _COVERED * np.vstack([basis.T, -basis.T]):
-        if surface(x).status in OUTGROWN:
-            surface.choose(x)
-    target, chains = jax.device_put((surface.likelihood, surface.space, centre, basis)), []
+    """NumPyro's kernel, in coordinates z that the curvature at a mode makes round.
+
+    Between its transitions a chain may jump to the same z of another mode.
+    """
+    (count, draws), surface.lenient = shape, False
+    for mode in modes:
+        for x in mode.centre + _COVERED * np.vstack([mode.basis.T, -mode.basis.T]):
+            if surface(x).status in OUTGROWN:
+                surface.choose(x)
+    targets = [jax.device_put((surface.likelihood, surface.space, *mode[:2])) for mode in modes]
+    rng, chains = np.random.default_rng(np.asarray(jax.random.key_data(next(keys)))), []
     with progress_bar("sampling", total=count * (warmup + draws)) as bar:
-        for _ in range(count):
-            z = 1.5 * np.asarray(jax.random.normal(next(keys), centre.shape))
-            while not (point := surface(centre + basis @ z)).ok and z.any():
-                z = np.where(np.abs(z) < 1e-3, 0.0, z / 2)
-            state = _begin(target, (z, point.cost, point.gradient @ basis), warmup, next(keys))
+        for chain in range(count):
+            i = chain % len(modes)
+            state = _begin(targets[i], _near(surface, modes[i], rng), warmup, next(keys))
             chains.append([])
             for _ in range(warmup + draws):
-                state = _transition(target, state, warmup)
-                x = centre + basis @ np.asarray(state.z)
+                state = _transition(targets[i], state, warmup)
+                i, state = _jump(surface, modes, i, state, rng)
+                x = modes[i].at(modes[i].stretch @ np.asarray(state.z))
                 found = (-float(state.potential_energy), float(state.accept_prob))
                 chains[-1].append((x, *found, bool(state.diverging)))
                 bar.update()
     return _gathered([chain[warmup:] for chain in chains])
+
+
+def _near(surface: Surface, mode: Mode, rng: np.random.Generator) -> tuple[Vector, float, Vector]:
+    """A random z that does not fail, with its potential and gradient."""
+    z = 1.5 * rng.normal(size=len(mode.centre))
+    while not (point := surface(mode.at(z))).ok and z.any():
+        z = np.where(np.abs(z) < 1e-3, 0.0, z / 2)
+    return z, point.cost, point.gradient @ mode.basis
+
+
+def _jump(
+    surface: Surface, modes: list[Mode], i: int, state: Any, rng: np.random.Generator
+) -> tuple[int, Any]:
+    """A Metropolis step from mode i to a random one, whose ratio includes their volumes."""
+    if (j := int(rng.integers(len(modes)))) == i:
+        return i, state
+    point = surface(modes[j].at(np.asarray(state.z)))
+    gain = float(state.potential_energy) - point.cost + modes[j].log_volume - modes[i].log_volume
+    if not np.log(rng.random()) < gain:
+        return i, state
+    known = jax.device_put((np.float64(point.cost), point.gradient @ modes[j].basis))
+    return j, state._replace(potential_energy=known[0], z_grad=known[1])
 
 
 Target = tuple[Likelihood, Space, Array, Array]
@@ -112,6 +139,19 @@ def _estimate(surface: Surface, x: Vector, key: PRNGKeyArray) -> Point:
     return Point(x, value, 0 * x, float(log_likelihood), Status(int(status)))
 
 
+def _dispersed(surface: Surface, count: int, keys: Iterator[PRNGKeyArray]) -> list[Point]:
+    """The best of the model's values and of draws from the prior, so that R-hat can see modes."""
+    start, reach = surface.space.start, np.log(SCATTER)
+    points = [_estimate(surface, start, next(keys))]
+    require_possible(points[0].status)
+    for _ in range(_CANDIDATES * count):
+        # Much faster rates could take a simulation for ever.
+        x = np.clip(scattered(surface.space, next(keys)), start - reach, start + reach)
+        points.append(_estimate(surface, x, next(keys)))
+    usable = sorted((point for point in points if point.ok), key=lambda point: point.cost)
+    return list(itertools.islice(itertools.cycle(usable), count))
+
+
 def metropolis(
     surface: Surface, shape: tuple[int, int], warmup: int, keys: Iterator[PRNGKeyArray]
 ) -> Chains:
@@ -120,9 +160,8 @@ def metropolis(
     After the warm-up the proposal is fixed and a point keeps its estimate, which makes it exact.
     """
     rng = np.random.default_rng(np.asarray(jax.random.key_data(next(keys))))
-    (count, draws), start, size = shape, surface.space.start, len(surface.space.start)
-    points = [_estimate(surface, start, next(keys))] * count
-    require_possible(points[0].status)
+    (count, draws), size = shape, len(surface.space.start)
+    points = _dispersed(surface, count, keys)
     basis, scale = 0.1 * np.eye(size), 2.4 / size**0.5
 
     def advance(point: Point, spread: Matrix, adapting: bool) -> tuple[Point, float, bool]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from mesokin.inference.curvature import Matrix
 from mesokin.inference.space import Vector
@@ -18,13 +18,20 @@ from mesokin.inference.space import Vector
 # Fewer cells than this cannot measure a covariance, so their courses are cut into stretches. Those
 # are uncorrelated too, as each term of a filter is conditional on the earlier data.
 _FEWEST_CLUSTERS = 50
+# A smaller J / H is that of a flat direction, or of data without noise.
+_LEAST_RATIO = 0.05
 
 
 class Sandwich(NamedTuple):
-    """The score of each cell or stretch, along the columns of `basis`, which are sds by H."""
+    """The score of each cell or stretch, along the columns of `basis`, which are sds by H.
+
+    Attributes:
+        margin: The factor by which chance may part J from H if the noise is Gaussian after all.
+    """
 
     basis: Matrix
     scores: Float[np.ndarray, "clusters directions"]
+    margin: float
 
     @classmethod
     def of(
@@ -39,30 +46,46 @@ class Sandwich(NamedTuple):
         ]
         clusters = np.vstack([np.zeros((0, len(basis))), *sums])
         clusters = clusters[clusters.any(axis=1)] @ basis
+        count, terms = max(len(clusters), 1), sum(each.any(axis=2).sum() for each in scores)
+        # Two standard errors of J for a variance, whose terms have an excess kurtosis of 12.
+        margin = 1 + 2 * math.sqrt(2 / count + 12 / max(terms, 1))
         # They add up to zero by themselves only where no prior or bound pulls.
-        return cls(basis, clusters - clusters.sum(axis=0) / max(len(clusters), 1))
+        return cls(basis, clusters - clusters.sum(axis=0) / count, margin)
+
+    @property
+    def understated(self) -> bool:
+        """Whether H⁻¹ is too small beyond doubt, in some direction."""
+        return bool(np.linalg.eigvalsh(self.scores.T @ self.scores).max() > self.margin)
+
+    def _overstated(self, ratios: Vector) -> Bool[np.ndarray, " ratios"]:
+        """Which values of J / H are below 1 beyond doubt."""
+        measured = len(self.scores) >= _FEWEST_CLUSTERS
+        return measured & (ratios > _LEAST_RATIO) & (ratios < 1 / self.margin)
 
     @property
     def stretch(self) -> Matrix:
-        """What turns sds by H into true ones. It shrinks none, as a small J is mostly chance."""
+        """What turns sds by H into true ones."""
         ratios, axes = np.linalg.eigh(self.scores.T @ self.scores)
-        return axes * np.sqrt(np.maximum(ratios, 1.0)) @ axes.T
+        ratios = np.where(self._overstated(ratios), ratios, np.maximum(ratios, 1.0))
+        return axes * np.sqrt(ratios) @ axes.T
 
     @property
     def covariance(self) -> Matrix:
         root = self.basis @ self.stretch
         return root @ root.T
 
-    def half_widths(self, level: float) -> Vector:
-        """Of each coordinate's interval, by J alone.
+    def reach(self, level: float) -> Vector:
+        """How far each coordinate's interval extends, in its sds by H.
 
         Where a few cells dominate J it is uncertain, so the quantile is Student's, with
         Satterthwaite's degrees of freedom.
         """
-        from scipy.special import stdtrit
+        from scipy.special import ndtri, stdtrit
 
         shares = (self.scores @ self.basis.T) ** 2
         variance = shares.sum(axis=0)
         doubt = np.sum((shares - variance / max(len(shares), 1)) ** 2, axis=0)
         freedom = np.clip(2 * variance**2 / (doubt + 1e-300), 1, max(len(shares) - 1, 1))
-        return stdtrit(freedom, (1 + level) / 2) * np.sqrt(variance)
+        ratios, quantile = variance / np.sum(self.basis**2, axis=1), (1 + level) / 2
+        reach = stdtrit(freedom, quantile) * np.sqrt(ratios)
+        return np.where(self._overstated(ratios), reach, np.maximum(reach, ndtri(quantile)))

@@ -19,7 +19,7 @@ from mesokin.inference.surface import Point, Surface
 from mesokin.results.status import Status
 
 # Further starts lie within this factor of the first, unless bounds or a prior say where.
-_SCATTER = 10.0
+SCATTER = 10.0
 
 
 def set_up(
@@ -82,14 +82,14 @@ def scattered(space: Space, key: PRNGKeyArray) -> Vector:
     bounded = np.isfinite(space.bounds) & (
         (space.bounds != 0) | (np.array(space.kinds) != "log")[:, None]
     )
-    low = np.where(bounded[:, 0], lower[:named], x[:named] - np.log(_SCATTER))
-    high = np.where(bounded[:, 1], upper[:named], x[:named] + np.log(_SCATTER))
+    low = np.where(bounded[:, 0], lower[:named], x[:named] - np.log(SCATTER))
+    high = np.where(bounded[:, 1], upper[:named], x[:named] + np.log(SCATTER))
     x[:named] = rng.uniform(low, high)
     x[named:] += rng.normal(size=len(x) - named) * (x[named:].std() if len(x) > named else 0.0)
-    for i, (name, kind) in enumerate(zip(space.names, space.kinds, strict=True)):
+    for i, name in enumerate(space.names):
         if name in space.priors:
-            ratio = float(space.priors[name].sample(jax.random.fold_in(key, i))) / space.unit[i]
-            x[i] = np.arcsinh(ratio) if kind == "signed" else np.log(ratio) if ratio > 0 else x[i]
+            drawn = space.coordinate(i, space.priors[name].sample(jax.random.fold_in(key, i)))
+            x[i] = drawn if np.isfinite(drawn) else x[i]
     return space.box.clip(x)
 
 

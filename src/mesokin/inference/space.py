@@ -77,6 +77,13 @@ class Space(eqx.Module):
         others = xp.where(kinds == "signed", xp.sinh(x), 1 / (1 + xp.exp(-x)))
         return self.origin + self.unit * xp.where(kinds == "log", xp.exp(x), others)
 
+    def coordinate(self, i: int, value: float) -> float:
+        """Of one name's value, which is not finite if no coordinate gives that value."""
+        ratio = np.float64(value - self.origin[i]) / self.unit[i]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            inverses = {"signed": np.arcsinh(ratio), "interval": np.log(ratio / (1 - ratio))}
+            return float(inverses.get(self.kinds[i], np.log(ratio)))
+
     def slopes(self, x: Any, xp: Any = jnp) -> Any:
         """The derivative of each name by its coordinate."""
         x, kinds = x[: len(self.names)], np.array(self.kinds, str)

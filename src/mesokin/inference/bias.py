@@ -1,0 +1,71 @@
+"""The bias of a Gaussian filter's estimates at a few molecules, from exact simulation.
+
+Its score then has a mean that is not zero at the true values, and the estimates are off by H⁻¹
+times that mean. More cells do not shrink this as they do the interval.
+"""
+
+import dataclasses
+import warnings
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from mesokin.errors import MesokinWarning
+from mesokin.inference.case import Case
+from mesokin.inference.courses import Courses
+from mesokin.inference.likelihood import Values
+from mesokin.inference.readings import species_read
+from mesokin.inference.space import Vector
+from mesokin.inference.surface import Surface
+
+# Their mean gives the bias to a quarter of a standard error.
+_DATA_SETS = 16
+# With more molecules of each observed species, the bias is a small part of 1%.
+_FEW_MOLECULES = 10.0
+# In all the data sets together: about ten seconds' work.
+_MOST_FIRINGS = 1e8
+
+
+def mean_score(surface: Surface, x: Vector) -> Vector:
+    """Over exact simulations of the experiments at `x`, or zero if molecules are not few."""
+    likelihood, values = surface.likelihood, surface.space.values(x)
+    if not all(isinstance(case.term, Courses) for case in likelihood.cases):
+        return 0 * x
+    fewest, firings = np.transpose([_counts(case, values) for case in likelihood.cases])
+    if not (fewest.min() < _FEW_MOLECULES and _DATA_SETS * firings.sum() < _MOST_FIRINGS):
+        return 0 * x
+    other, scores = surface.branch(choices=0), []
+    for keys in jax.random.split(jax.random.key(0), (_DATA_SETS, len(likelihood.cases))):
+        cases = (_simulated(c, values, key) for c, key in zip(likelihood.cases, keys, strict=True))
+        other.likelihood = dataclasses.replace(likelihood, cases=tuple(cases))
+        scores.append(sum(each.sum(axis=(0, 1)) for each in other.scores(x)))
+    return np.mean(scores, axis=0)
+
+
+def _counts(case: Case, values: Values) -> tuple[float, float]:
+    """The mean molecules of the scarcest observed species, and about how many reactions fire."""
+    term, setting = case.term, case.setting(values)
+    assert isinstance(term, Courses)
+    net, ts = setting.model, np.atleast_2d(term.data.ts)
+    if net.structure.uncounted:
+        return np.inf, np.inf
+    with warnings.catch_warnings():
+        # The fit's own review gives them.
+        warnings.simplefilter("ignore", MesokinWarning)
+        means = term.run(setting, jax.random.key(0)).mean.select(net.species).array
+    kinetics = net.kinetics()
+    typical = np.nanmean(np.abs(means).reshape(ts.size, -1), axis=0)
+    read = np.isin(net.species, species_read(net, setting.observation))
+    levels = typical * kinetics.relative_volumes
+    rate = float(kinetics.rates(levels, np.nanmean(ts)).sum() * kinetics.volume)
+    molecules = np.asarray(typical * kinetics.molecules_per_unit)[read]
+    return molecules.min(initial=np.inf), rate * np.nanmax(np.abs(ts), axis=1).sum()
+
+
+@jax.jit
+def _simulated(case: Case, values: Values, key: PRNGKeyArray) -> Case:
+    assert isinstance(case.term, Courses)
+    data = case.term.sample(case.setting(values), key, exact=True)
+    return eqx.tree_at(lambda case: case.term.data, case, data)

@@ -1,0 +1,92 @@
+"""The peaks of a posterior, from descents that start all over the prior."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from mesokin.inference.curvature import Matrix, whitening
+from mesokin.inference.lbfgs import Minimum, descend, minimise
+from mesokin.inference.sandwich import Sandwich
+from mesokin.inference.search import first_point, optimum, scattered
+from mesokin.inference.space import Vector
+from mesokin.inference.surface import Point, Surface
+
+# They find a basin that holds a tenth of the prior 97 times in 100, for a few per cent of the work.
+_STARTS = 32
+_MOST_STEPS = 500
+# A start that fails is moved halfway to the first mode, at most this often.
+_RETREATS = 3
+# Within this many sds, two descents ended at one mode.
+_SAME = 2.0
+# A mode is left out if the logarithm of its mass is this far below the largest.
+_NEGLIGIBLE = 8.0
+
+
+class Mode(NamedTuple):
+    """A peak, and its sds as the columns of `basis`.
+
+    Attributes:
+        stretch: What widens draws about it, if an approximate likelihood makes it too narrow.
+    """
+
+    centre: Vector
+    basis: Matrix
+    stretch: Matrix
+    cost: float
+
+    def at(self, z: Vector) -> Vector:
+        return self.centre + self.basis @ z
+
+    def holds(self, x: Vector) -> bool:
+        return bool(np.linalg.norm(np.linalg.solve(self.basis, x - self.centre)) < _SAME)
+
+    @property
+    def log_volume(self) -> float:
+        return float(np.linalg.slogdet(self.basis)[1])
+
+    @property
+    def log_mass(self) -> float:
+        """By Laplace's approximation, up to a constant."""
+        return self.log_volume - self.cost
+
+
+def find_modes(surface: Surface, keys: Iterator[PRNGKeyArray]) -> list[Mode]:
+    """Those that matter, the largest first."""
+    space = surface.space
+    modes = [_mode(surface, optimum(surface, first_point(surface), _MOST_STEPS, keys))]
+    # New sub-steps or states for a far corner of the prior could cost more than all the sampling.
+    own = surface.branch(choices=0)
+    # The weights of a rate function have countless equivalent modes.
+    for _ in range(_STARTS if space.weights is None else 0):
+        point = _usable(own, scattered(space, next(keys)), modes[0].centre)
+        if point.ok:
+            point, _ = descend(own, point, space.box, _MOST_STEPS // 5, least_gain=1e-4)
+        if _is_new(point, modes):
+            found = minimise(own, point, space.box, _MOST_STEPS)
+            modes += [_mode(own, found)] if _is_new(found.point, modes) else []
+    modes.sort(key=lambda mode: -mode.log_mass)
+    return [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE]
+
+
+def _usable(surface: Surface, x: Vector, centre: Vector) -> Point:
+    point = surface(x)
+    for _ in range(_RETREATS):
+        point = point if point.ok else surface((point.x + centre) / 2)
+    return point
+
+
+def _is_new(point: Point, modes: list[Mode]) -> bool:
+    """Whether it is at no known mode, and could have mass. No mode's sd is taken as above 1."""
+    promising = -point.cost > max(mode.log_mass for mode in modes) - _NEGLIGIBLE
+    return promising and not any(mode.holds(point.x) for mode in modes)
+
+
+def _mode(surface: Surface, minimum: Minimum) -> Mode:
+    x = minimum.point.x
+    basis = whitening(minimum.hessian, np.ones(len(x), bool), flat=1.0)
+    sandwich = Sandwich.of(surface.scores(x), basis)
+    # The open-faced sandwich (Shaby 2014).
+    stretch = sandwich.stretch if sandwich.understated else np.eye(len(x))
+    return Mode(x, basis, stretch, minimum.point.cost)
