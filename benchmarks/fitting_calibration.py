@@ -72,6 +72,21 @@ def counts(sets: int) -> Study:
     return Study(net, mk.Observation("M"), data, ["kon", "koff", "kr"], options)
 
 
+def few_molecules(sets: int) -> Study:
+    net, ts = mk.Network.parse("0 -> P, k; P -> 0, g; k = 0.5; g = 1"), np.arange(1, 41) / 4
+    ys = _noisy(np.asarray(mk.simulate(net, ts, key=KEY, n=sets * 20)["P"]), 0.2)
+    data = [mk.Data(ts, {"P": y}) for y in ys.reshape(sets, 20, -1)]
+    return Study(net, mk.Observation("P", sd=0.2), data, ["k", "g"], {"method": mk.EKF()})
+
+
+def bursts(sets: int) -> Study:
+    text = "off <-> on, kon, 10; on -> on + M, kr; M -> 0, 1; kon = 0.1; kr = 300; off = 1"
+    net = mk.Network.parse(text)
+    data = [mk.Data([0.0], {"M": y}) for y in _snapshots(net, "M", np.array([15.0]), sets, 500)]
+    options = {"method": mk.LNA(), "start": "stationary"}
+    return Study(net, mk.Observation("M"), data, ["kon", "kr"], options)
+
+
 def _two_stage() -> mk.Network:
     return mk.models.two_stage(k0=40.0, kdM=2.0, ks=10.0, kdP=0.5)
 
@@ -108,10 +123,12 @@ def hill(method: Any, sets: int) -> Study:
 STUDIES: dict[str, Callable[[int], Study]] = {
     "RateEquations": averages,
     "EKF": functools.partial(courses, mk.EKF(), ["k", "g", "P_sd"], 5),
+    "EKF-few": few_molecules,
     "UKF": functools.partial(courses, mk.UKF(), ["k", "g", "P_sd"], 5),
     "RBPF": functools.partial(courses, mk.RBPF(50), ["k", "g"], 1),
     "MasterEquation": counts,
     "LNA": moments,
+    "LNA-bursts": bursts,
     "Statistics": statistics,
     "SSLNA": functools.partial(hill, mk.SSLNA),
     "HLNA": functools.partial(hill, mk.HLNA),

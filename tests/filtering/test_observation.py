@@ -34,6 +34,16 @@ def test_samples_have_the_stated_distributions():
         assert abs(np.corrcoef(first, second)[0, 1]) < 4 / np.sqrt(2000)
 
 
+def test_counting_noise_keeps_its_variance_at_large_numbers():
+    noise = {"a": "poisson", "b": "binomial"}
+    seen = mk.Observation({"a": "5e6 * P", "b": "5e8 * P"}, noise=noise, probability=0.25)
+    data = seen.sample(mk.simulate(NET, [0.0, 2.0], key=KEY, n=2000), key=KEY)
+    for name, exact in (("a", stats.poisson(1e8)), ("b", stats.binom(10**10, 0.25))):
+        scores = (np.ravel(data[name]) - exact.mean()) / exact.std()
+        assert abs(np.mean(scores**2) - 1) < 4 * stats.sem(scores**2)
+        assert abs(np.mean(np.ravel(data[name]) % 2) - 0.5) < 4 * 0.5 / np.sqrt(4000)
+
+
 def test_a_numerical_sd_is_a_parameter():
     seen = mk.Observation({"y": "gain * P"}, sd=0.5, parameters={"gain": 2.0}).set(y_sd=0.7)
     assert dict(seen.parameters) == {"gain": 2.0, "y_sd": 0.7}

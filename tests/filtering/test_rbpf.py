@@ -83,9 +83,9 @@ def test_the_guide_leaves_a_nonlinear_likelihood_and_its_gradient_unbiased():
         method = mk.RBPF(500, guided=True, alpha=1.0)
         return mk.run_filter(model.set(a=a), *problem, method=method, key=key).log_likelihood
 
-    values, slopes = over_keys(lambda key: jax.value_and_grad(likelihood)(0.3, key), 200)
-    cases.assert_unbiased(values, exact([0.3]))
-    assert abs(slopes.mean() - cases.differences(exact, np.array([0.3]))[0]) < 4 * stats.sem(slopes)
+    values, slopes = over_keys(lambda key: jax.value_and_grad(likelihood)(1.2, key), 1000)
+    cases.assert_unbiased(values, exact([1.2]))
+    assert abs(slopes.mean() - cases.differences(exact, np.array([1.2]))[0]) < 4 * stats.sem(slopes)
 
 
 def test_the_smoother_agrees_with_the_joint_gaussian():

@@ -3,9 +3,10 @@
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import KEY
-from numpyro.distributions import Normal
+from numpyro.distributions import Normal, TransformedDistribution, Uniform, transforms
 from scipy import optimize, stats
 
 import mesokin as mk
@@ -89,7 +90,7 @@ def test_a_curve_that_never_bends_bounds_its_constant_from_below():
 
 
 @pytest.mark.parametrize(
-    ("law", "high", "combinations"), [("a * b", np.inf, ("a * b",)), ("(a + b)", 3.0, None)]
+    ("law", "high", "combinations"), [("a * b", np.inf, ("a * b",)), ("(a + b)", 3.0, ())]
 )
 def test_parameters_that_act_together_get_no_tight_interval(law, high, combinations):
     """The ridge of a sum is curved on the log scale, and is steep with such precise data."""
@@ -98,7 +99,7 @@ def test_parameters_that_act_together_get_no_tight_interval(law, high, combinati
     assert found.undetermined == ("a", "b")
     assert found.interval["a"] == pytest.approx((0, high), rel=0.01)
     assert found.stderr["c"] == pytest.approx(0.01 * (np.mean(TS**2) / TS.var() / 12) ** 0.5, 0.01)
-    assert combinations in (None, found.combinations)
+    assert found.combinations == combinations
 
 
 def test_a_bound_holds_and_ends_the_interval():
@@ -114,6 +115,47 @@ def test_a_normal_prior_is_one_more_measurement():
     found = fit(LINE, y, "b", priors={"b": Normal(0.0, 0.25)})
     assert found.parameters["b"] == pytest.approx(4 * np.sum(y - TS) / (48 + 16), abs=1e-3)
     assert found.stderr["b"] == pytest.approx(1 / 8, rel=1e-2)
+
+
+def test_a_transformed_prior_keeps_its_bounds():
+    prior = TransformedDistribution(Uniform(0.0, np.log(2)), transforms.ExpTransform())
+    found = fit(LINE, 10 * TS - 1, "a", priors={"a": prior})
+    assert found.parameters["a"] == pytest.approx(2.0)
+    assert found.converged
+
+
+def test_the_starts_hold_an_optimum_that_lay_beyond_a_plateau():
+    y = 5 * TS / (2 + TS) + 0.5 * NOISE
+    found = fit(RISE.set(b=1e-5), y, starts=2, key=KEY)
+    assert profile_drop(y, found["b"]) < 1e-4
+    assert found.starts[0] == found.log_likelihood
+
+
+def test_only_a_column_of_a_parameter_s_own_name_replaces_it():
+    model = mk.StateSpace(
+        "x", transition=lambda x, t, p: x, noise=0.0, parameters={"g": 2, "dose": 1}
+    )
+    seen = mk.Observation({"y": "a * g * dose"}, sd=0.5, parameters={"a": 1.0})
+
+    def with_column(name):
+        table = pd.DataFrame({"time": TS, "y": 6 + 0 * TS, name: 3.0})
+        return mk.fit(model, seen, table, free="a", method=mk.EKF())
+
+    unused, followed = with_column("G"), with_column("g")
+    assert (unused["a"], followed["a"]) == pytest.approx((3, 2), rel=1e-4)
+    assert "Inputs from the data: g." in repr(followed)
+    assert "Inputs" not in repr(unused)
+    with pytest.raises(mk.ModelError, match=r'inputs=\{"dose": "Dose"'):
+        with_column("Dose")
+
+
+def test_a_data_frame_is_data_and_a_likelihood_can_be_jitted():
+    y = TS + NOISE
+    table, options = pd.DataFrame({"time": TS, "y": y}), {"method": mk.EKF()}
+    exact = stats.norm.logpdf(y, TS - 1, 0.5).sum()
+    assert mk.run_filter(STILL, LINE, table, **options).log_likelihood == pytest.approx(exact)
+    twice = mk.likelihood(STILL, LINE, [table, mk.Experiment(table)], **options)
+    assert jax.jit(twice)({"a": 1.0}) == pytest.approx(2 * exact)
 
 
 def test_several_starts_find_the_frequency_that_one_misses():

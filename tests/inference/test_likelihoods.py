@@ -41,6 +41,17 @@ def test_rate_equations_with_each_noise_and_missing_values():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("rate", "gain"), [(50.0, 1.0), (9.0, 1e6)])
+def test_a_log_normal_signal_is_followed_down_many_decades(rate, gain):
+    ts, net = np.linspace(0.25, 2, 8), parse("X -> 0, k; X = 8; k = 1").set(k=0.9 * rate)
+    logs = -rate * ts + 0.1 * np.random.default_rng(0).normal(size=8)
+    seen = mk.Observation({"X": "gain * X"}, 0.1, {"gain": gain}, noise="lognormal")
+    data = mk.Data(ts, {"X": 8 * gain * np.exp(logs)})
+    found = mk.fit(net, seen, data, free="k", method=mk.RateEquations())
+    assert abs(found["k"] + logs @ ts / (ts @ ts)) < 0.01 * 0.1 / np.linalg.norm(ts)
+
+
+@pytest.mark.slow
 def test_wells_with_inputs_of_their_own_are_experiments_with_conditions():
     doses, seen = np.array([[5.0], [20.0]]), mk.Observation("P", sd=2.0)
     wells = mk.Data(TS, {"P": COUNTS[:2], "k": doses + 0 * TS})

@@ -7,7 +7,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from helpers import KEY, assert_moments, assert_within, parse
-from numpyro.distributions import Gamma, LogNormal
+from numpyro.distributions import (
+    Gamma,
+    LogNormal,
+    Normal,
+    TransformedDistribution,
+    Uniform,
+    transforms,
+)
 from scipy import stats
 
 import mesokin as mk
@@ -119,6 +126,24 @@ def test_nuts_and_particle_mcmc_agree_with_quadrature(walk):
             sd = (weights @ (x.ravel() - mean) ** 2) ** 0.5
             assert_within(found.mean[name], sd / found.ess[name] ** 0.5, mean)
             assert_within(found.sd[name], sd / found.ess[name] ** 0.5, sd)
+
+
+def test_a_posterior_weighs_both_of_its_modes(walk):
+    """Without its sign a gain fits as well, so the prior alone weighs the two."""
+    seen = mk.Observation({"x": "gain * x"}, sd=1.0, parameters={"gain": 1.0})
+    prior, grid = Normal(0.5, 1.0), np.linspace(-4, 4, 800)
+    logs = jax.vmap(mk.likelihood(WALK, seen, walk, method=mk.EKF()))({"gain": grid})
+    exact = jax.nn.softmax(logs + prior.log_prob(grid)) @ (grid < 0)
+    options = {"method": mk.EKF(), "key": KEY, "chains": 2, "warmup": 100}
+    found = mk.posterior(WALK, seen, walk, priors={"gain": prior}, **options)
+    error = (exact * (1 - exact) / found.ess["gain"]) ** 0.5
+    assert 4 * error < exact
+    assert_within(np.mean(found["gain"] < 0), error, exact)
+
+    one_to_two = TransformedDistribution(Uniform(0.0, np.log(2)), transforms.ExpTransform())
+    loud = mk.Data(walk.ts, {"x": 10 * walk["x"]})
+    bounded = mk.posterior(WALK, seen, loud, priors={"gain": one_to_two}, **options)
+    assert 1.9 < bounded["gain"].min() < bounded["gain"].max() <= 2
 
 
 def test_the_posterior_of_a_poisson_rate_is_gamma():

@@ -3,7 +3,8 @@
 Linearised about an EKF's path, a particle's mean follows a linear model whose inputs are its
 standard normal draws. One backward Riccati pass then gives the best proposal for each draw, and the
 likelihood of the later data as a function of the mean. Weights correct for both, so a poor guide
-costs variance but no bias.
+costs variance but no bias. Each is mixed with its plain counterpart, which bounds those weights
+where the model strays from its linearisation (Hesterberg 1995).
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.filtering import kalman
 from mesokin.filtering.gaussian import linear_reading
@@ -24,6 +25,18 @@ from mesokin.numerics.linalg import inverse, psd_factor
 
 Means = Float[Array, "particles size"]
 
+_PLAIN_SHARE = 0.1
+
+
+def _plain_share(means: Means) -> float:
+    """A cloud too small to spare a whole particle for the plain proposal would only get noisier."""
+    return _PLAIN_SHARE if _PLAIN_SHARE * len(means) >= 1 else 0.0
+
+
+def _mixed(log_ratio: Array, share: float) -> Array:
+    """The logarithm of a mixture over its plain part, given that of the other part over it."""
+    return jnp.logaddexp(np.log1p(-share) + log_ratio, np.log(share)) if share else log_ratio
+
 
 class Twist(NamedTuple):
     """The log-likelihood of later data, up to a constant, near a mean of `centre`."""
@@ -34,7 +47,8 @@ class Twist(NamedTuple):
 
     def __call__(self, means: Means) -> Float[Array, " particles"]:
         deviations = means[:, : len(self.centre)] - self.centre
-        return jnp.sum(deviations * (self.slope - deviations @ self.curvature / 2), axis=1)
+        twist = jnp.sum(deviations * (self.slope - deviations @ self.curvature / 2), axis=1)
+        return _mixed(twist, _plain_share(means))
 
 
 class Proposal(NamedTuple):
@@ -45,13 +59,18 @@ class Proposal(NamedTuple):
     gain: Float[Array, "*substeps sampled size"]
     root: Float[Array, "*substeps sampled sampled"]
 
-    def __call__(self, means: Means, normals: Array) -> tuple[Array, Float[Array, " particles"]]:
+    def __call__(
+        self, means: Means, normals: Array, key: PRNGKeyArray
+    ) -> tuple[Array, Float[Array, " particles"]]:
         """The draws, and the logarithm of their true density over the proposed one."""
         deviations = means[:, : len(self.centre)] - self.centre
-        draws = self.offset - deviations @ self.gain.T + normals @ self.root.T
-        return draws, jnp.sum(normals**2 - draws**2, axis=1) / 2 + jnp.log(
-            jnp.diag(self.root)
-        ).sum()
+        centres = self.offset - deviations @ self.gain.T
+        draws = centres + normals @ self.root.T
+        if share := _plain_share(means):
+            draws = jnp.where(jax.random.bernoulli(key, share, (len(means), 1)), normals, draws)
+            normals = (draws - centres) @ inverse(self.root).T
+        gain = jnp.sum(draws**2 - normals**2, axis=1) / 2 - jnp.log(jnp.diag(self.root)).sum()
+        return draws, -_mixed(gain, share)
 
 
 class Guide(NamedTuple):

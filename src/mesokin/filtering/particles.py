@@ -86,9 +86,11 @@ class ParticleFilter(Filter):
         """What steers the particles over these rows, if anything does."""
         return None
 
-    def rejuvenate(self, system: System, cloud: Cloud, key: PRNGKeyArray) -> Array:
-        """The particles' means after a resampling."""
-        return cloud.particles.mean
+    def rejuvenate(
+        self, system: System, cloud: Cloud, ess: ArrayLike, key: PRNGKeyArray
+    ) -> Gaussian:
+        """The particles after a resampling from this effective sample size."""
+        return cloud.particles
 
     def advance(
         self, system: System, stepper: Stepper, belief: Any, rows: Row, key: PRNGKeyArray, lag: bool
@@ -107,9 +109,11 @@ class ParticleFilter(Filter):
                 record.extra < self.resample_below * self.particles
             )
             cloud, ancestors = self._resample(posterior, informed & uneven, keys[1])
-            mean, covariance = cloud.particles.part(slice(system.size))
-            moved = self.rejuvenate(system, cloud, keys[2])[:, : system.size]
-            cloud = cloud._replace(particles=Gaussian(jnp.where(informed, moved, mean), covariance))
+            cloud = cloud._replace(particles=cloud.particles.part(slice(system.size)))
+            if system.problem.estimated:
+                pair = self.rejuvenate(system, cloud, record.extra, keys[2]), cloud.particles
+                moved = jax.tree.map(lambda a, b: jnp.where(informed, a, b), *pair)
+                cloud = cloud._replace(particles=moved)
             history = History(posterior.particles, weights, ancestors) if lag else None
             return cloud, record._replace(history=history)
 
@@ -136,7 +140,7 @@ def _weigh(
     """The cloud after the row's data, and its weights without the guide's view of later data."""
     (y, present), axes = system.measured(row), axes_of(prior.particles)
     reference = reference_of(prior.particles) if system.split.linear_readings else None
-    certain = not system.split.linear and not system.split.linear_readings
+    certain = not (system.split.linear or system.split.linear_readings or system.problem.estimated)
 
     def update(x: Gaussian) -> tuple[Gaussian, Array, Array, Array]:
         z = x.mean[: system.size]

@@ -26,6 +26,7 @@ from mesokin.filtering.rows import Row
 from mesokin.filtering.state_space import StateSpace
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
+from mesokin.network.expression import names_in
 from mesokin.network.named import as_names
 from mesokin.numerics.linalg import psd_factor
 from mesokin.results.start import draw_start, is_distribution, is_random
@@ -51,7 +52,7 @@ class RBPF(ParticleFilter):
     sampled: Iterable[str] | str | None = None
     adapted: bool = True
     guided: bool = False
-    discount: float = 0.98
+    discount: float = 0.5
 
     title: ClassVar[str] = "Rao-Blackwellised particle filter"
 
@@ -73,7 +74,11 @@ class RBPF(ParticleFilter):
         particles, log_weights = jax.vmap(one, out_axes=(axes, 0))(
             jax.random.split(key, self.particles), earlier and earlier.particles
         )
-        return Cloud(particles, log_weights + (earlier.log_weights if earlier else 0.0))
+        if earlier:
+            return Cloud(particles, log_weights + earlier.log_weights)
+        key = jax.random.fold_in(key, self.particles)
+        particles = self.rejuvenate(system, Cloud(particles, log_weights), self.particles, key)
+        return Cloud(particles, log_weights)
 
     def guides(self, system: System, stepper: Stepper, cloud: Cloud, rows: Row) -> Guide | None:
         if not self.guided:
@@ -100,7 +105,8 @@ class RBPF(ParticleFilter):
         guide: Guide | None,
         key: PRNGKeyArray,
     ) -> tuple[Cloud, ArrayLike]:
-        sampled, linear = _sampled_states(system), system.places(system.split.linear)
+        sampled = _sampled_states(system)
+        linear = np.setdiff1d(np.arange(system.size), sampled)
         axes = axes_of(cloud.particles)
         draw = jax.vmap(lambda x, normals: kalman.draw(x, sampled, normals), (axes, 0), axes)
 
@@ -111,7 +117,8 @@ class RBPF(ParticleFilter):
             (particles, correction), draws = carry, normals(i)
             if guide is not None:
                 proposal = jax.tree.map(lambda x: x[i], guide.proposals)
-                draws, ratio = proposal(particles.mean, draws)
+                choice = jax.random.fold_in(key, stepper.count + 1 + i)
+                draws, ratio = proposal(particles.mean, draws, choice)
                 correction += ratio
             particles = draw(particles, draws)
             reference = reference_of(particles.part(slice(system.size)))
@@ -133,17 +140,51 @@ class RBPF(ParticleFilter):
             moved = draw(moved, normals(stepper.count))
         return cloud._replace(particles=moved), correction
 
-    def rejuvenate(self, system: System, cloud: Cloud, key: PRNGKeyArray) -> Array:
-        """The move of Liu and West (2001), which keeps the parameters' mean and covariance."""
-        places = np.setdiff1d(system.places(system.split.sampled), _sampled_states(system))
+    def rejuvenate(
+        self, system: System, cloud: Cloud, ess: ArrayLike, key: PRNGKeyArray
+    ) -> Gaussian:
+        """The move of Liu and West (2001), which keeps the cloud's mean and covariance.
+
+        The state follows the parameters by its regression on them. Their kernel stays undrawn until
+        the next data have moved it, or one telling measurement would leave a single value alive.
+        """
+        places = _sampled_parameters(system)
         if not len(places):
-            return cloud.particles.mean
-        means, weights = cloud.particles.mean, jax.nn.softmax(cloud.log_weights)
-        deviations, kept = means - weights @ means, (3 * self.discount - 1) / (2 * self.discount)
+            return cloud.particles
+        first, second = jax.random.split(key)
+        means, own = _drawn(cloud.particles, places, first)
+        weights, kept = jax.nn.softmax(cloud.log_weights), (3 - 1 / self.discount) / 2
+        deviations = means - weights @ means
         covariance = (deviations.T * weights) @ deviations[:, places]
-        whitened = deviations[:, places] @ (whiten := kalman.whitener(psd_factor(covariance[places]))).T
-        change = (1 - kept**2) ** 0.5 * jax.random.normal(key, whitened.shape) - (1 - kept) * whitened
-        return means + change @ whiten @ covariance.T
+        whiten = kalman.whitener(psd_factor(covariance[places]))
+        loading = covariance @ whiten.T
+        explained = deviations[:, places] @ whiten.T @ loading.T
+        # A weighted sample lacks 1 / ESS of the variance, and as much again is its mean's error.
+        kernel = 1 - kept**2 + 2 / jnp.maximum(ess, 1.0)
+        moved = Gaussian(means - (1 - kept) * explained, own + kernel * loading @ loading.T)
+        return _drawn(moved, np.intersect1d(places, _noise_parameters(system)), second)
+
+
+def _drawn(particles: Gaussian, places: np.ndarray, key: PRNGKeyArray) -> Gaussian:
+    if not len(places):
+        return particles
+    normals = jax.random.normal(key, (len(particles.mean), len(places)))
+    return jax.vmap(lambda x, z: kalman.draw(x, places, z))(particles, normals)
+
+
+def _noise_parameters(system: System) -> np.ndarray:
+    """Those that a Kalman update may not learn from, as they set some noise or a count's mean."""
+    model, observation = system.problem.model, system.problem.observation
+    read = {k for c in observation.channels for k in (c.reads if c.counts else names_in(c.spread))}
+    if isinstance(model, StateSpace) and model.noise is not None:
+        read.update(model.parameters)
+    if any(channel.counts and callable(channel.signal) for channel in observation.channels):
+        read.update(system.problem.estimated)
+    return system.places(tuple(read))
+
+
+def _sampled_parameters(system: System) -> np.ndarray:
+    return np.setdiff1d(system.places(system.split.sampled), _sampled_states(system))
 
 
 def _sampled_states(system: System) -> np.ndarray:

@@ -154,7 +154,9 @@ def _require_rest_until_zero(model: Any, term: Any, start: Any) -> None:
         ts = np.asarray(term.data.ts)
         for name, course in model.inputs.items():
             if np.any(jax.vmap(course)(ts[ts < 0]) != start.net[name]):
-                raise ModelError(f"cells rest until t = 0, so keep {name} constant until then, {SHIFT}")
+                raise ModelError(
+                    f"cells rest until t = 0, so keep {name} constant until then, {SHIFT}"
+                )
 
 
 def _require_kinds(model: Any, observation: Any, data: Any, method: Any) -> None:

@@ -67,7 +67,9 @@ class Intervals:
         # J is local, so it cannot vouch for a tighter end of a wide interval.
         least = statistics.NormalDist().inv_cdf((1 + level) / 2) * (self.sd > _LOOSE / 2)
         bias = self.covariance @ mean_score(surface, self.best.x) if inner.understated else 0.0
-        self.z = np.maximum(reach, least)[:, None] + np.maximum(np.outer(bias / self.sd, [1, -1]), 0)
+        self.z = np.maximum(reach, least)[:, None] + np.maximum(
+            np.outer(bias / self.sd, [1, -1]), 0
+        )
 
     def sides(self, i: int) -> tuple[Side, Side]:
         ends = self.best.x[i] + self.z[i] * self.sd[i] * np.array([-1, 1])
@@ -135,7 +137,11 @@ class Profiles(Intervals):
 
     def _walk(self, i: int, sign: int, anchors: list[Vector]) -> Side:
         """Newton's method on the height, kept within a bracket once there is one."""
-        surface, origin, z = self.surface.branch(choices=2), self.best.x[i], self.z[i, int(sign > 0)]
+        surface, origin, z = (
+            self.surface.branch(choices=2),
+            self.best.x[i],
+            self.z[i, int(sign > 0)],
+        )
         space, limit = surface.space, self.box.upper[i] if sign > 0 else self.box.lower[i]
         room, inside, failures = abs(limit - origin), [self.best], 0
         near, far, distance = 0.0, np.inf, min(z * self.sd[i], 1.0)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from mesokin.inference.curvature import Matrix
 from mesokin.inference.space import Vector
@@ -57,16 +57,16 @@ class Sandwich(NamedTuple):
         """Whether H⁻¹ is too small beyond doubt, in some direction."""
         return bool(np.linalg.eigvalsh(self.scores.T @ self.scores).max() > self.margin)
 
-    def _overstated(self, ratios: Vector) -> Bool[np.ndarray, " ratios"]:
-        """Which values of J / H are below 1 beyond doubt."""
-        measured = len(self.scores) >= _FEWEST_CLUSTERS
-        return measured & (ratios > _LEAST_RATIO) & (ratios < 1 / self.margin)
+    def _floor(self, ratios: Vector) -> Vector:
+        """The least J / H to go by: 1, unless these measured values are below it beyond doubt."""
+        measured = (len(self.scores) >= _FEWEST_CLUSTERS) & (ratios > _LEAST_RATIO)
+        return np.where(measured, np.minimum(ratios * self.margin, 1.0), 1.0)
 
     @property
     def stretch(self) -> Matrix:
         """What turns sds by H into true ones."""
         ratios, axes = np.linalg.eigh(self.scores.T @ self.scores)
-        ratios = np.where(self._overstated(ratios), ratios, np.maximum(ratios, 1.0))
+        ratios = np.maximum(ratios, self._floor(ratios))
         return axes * np.sqrt(ratios) @ axes.T
 
     @property
@@ -88,4 +88,5 @@ class Sandwich(NamedTuple):
         freedom = np.clip(2 * variance**2 / (doubt + 1e-300), 1, max(len(shares) - 1, 1))
         ratios, quantile = variance / np.sum(self.basis**2, axis=1), (1 + level) / 2
         reach = stdtrit(freedom, quantile) * np.sqrt(ratios)
-        return np.where(self._overstated(ratios), reach, np.maximum(reach, ndtri(quantile)))
+        least = ndtri(quantile) * np.sqrt(self._floor(ratios))
+        return np.maximum(reach, least)
