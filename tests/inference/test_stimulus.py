@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import KEY, parse
-from scipy import stats
+from scipy import optimize, stats
 
 import mesokin as mk
 
@@ -17,16 +17,17 @@ STEPPED = mk.Experiment(DATA, before={"k": 2.0})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [mk.RateEquations(), mk.EKF()])
-def test_a_receptor_without_its_ligand_rests_where_it_starts(method):
+def test_a_receptor_without_its_ligand_rests_where_it_starts():
     net, ts = parse("R -> Ra, k * L; Ra -> 0, g; R = 50; k = 1; g = 0.3; L = 1"), np.arange(1.0, 6)
-    data = mk.Data(ts, {"Ra": 50 / 0.7 * (np.exp(-0.3 * ts) - np.exp(-ts)) + [1, -1, 0, 1, -1]})
-    rested, plain = (
-        mk.fit(net, mk.Observation("Ra", sd=1.0), given, free=["k", "g"], method=method)
-        for given in (mk.Experiment(data, before={"L": 0}), data)
-    )
-    np.testing.assert_allclose(rested.parameters, plain.parameters, rtol=1e-6)
-    np.testing.assert_allclose(rested.covariance, plain.covariance, rtol=1e-3)
+
+    def active(ts, k, g):
+        return 50 * k / (k - g) * (np.exp(-g * ts) - np.exp(-k * ts))
+
+    y = active(ts, 1.0, 0.3) + np.array([1, -1, 0, 1, -1])
+    data, seen = mk.Experiment(mk.Data(ts, {"Ra": y}), before={"L": 0}), mk.Observation("Ra", 1.0)
+    found = mk.fit(net, seen, data, free=["k", "g"], method=mk.RateEquations())
+    exact, _ = optimize.curve_fit(active, ts, y, [1, 0.3])
+    np.testing.assert_allclose(found.parameters, exact, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,21 @@
 """Which products of undetermined parameters the data do determine."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mesokin.errors import listing
 from mesokin.inference.curvature import Matrix
-from mesokin.inference.space import Space
+from mesokin.inference.space import Space, Vector
 
 
 def determined_products(
-    space: Space, covariance: Matrix, undetermined: tuple[str, ...]
+    space: Space, covariance: Matrix, undetermined: tuple[str, ...], ridge: Sequence[Vector] = ()
 ) -> list[str]:
-    """Such as `k * gain` or `a / b^2`, from the narrow axes of their logarithms' covariance."""
+    """Such as `k * gain` or `a / b^2`, from the narrow axes of their logarithms' covariance.
+
+    A product must hold at all the points of a `ridge` that fit as well: a sum has such an axis too.
+    """
     names = [k for k in undetermined if space.kinds[space.names.index(k)] == "log"]
     places = [space.names.index(name) for name in names]
     variances, axes = np.linalg.eigh(covariance[np.ix_(places, places)])
@@ -25,7 +30,10 @@ def determined_products(
             rows -= np.outer(rows[:, column], leader)
             rows[done], done = leader, done + 1
     rows = np.where(np.abs(rows - rows.round()) < 0.03, rows.round(), rows.round(2))
-    return [_product(names, row) for row in rows[:done] if np.count_nonzero(row) > 1]
+    logs = np.reshape(ridge, (-1, len(covariance)))[:, places]
+    # Four of the largest sd that a product may have.
+    held = (row for row in rows[:done] if np.all(np.abs((logs - logs[:1]) @ row) < 4))
+    return [_product(names, row) for row in held if np.count_nonzero(row) > 1]
 
 
 def _product(names: list[str], powers: np.ndarray) -> str:

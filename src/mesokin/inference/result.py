@@ -173,11 +173,10 @@ class Fit(ByName):
     @property
     def combinations(self) -> tuple[str, ...]:
         """The products of undetermined parameters that the data do determine."""
-        return tuple(
-            determined_products(
-                self._space, self._intervals.unbounded_covariance, self.undetermined
-            )
-        )
+        names, covariance = self.undetermined, self._intervals.unbounded_covariance
+        sides = (side for name in names for side in self._sides(self.parameters.position(name)))
+        ridge = [point.x for side in sides for point in side.points]
+        return tuple(determined_products(self._space, covariance, names, ridge))
 
     @property
     def information(self) -> Float[np.ndarray, "names names"]:
