@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.errors import MesokinWarning
+from mesokin.errors import MesokinWarning, ModelError
 from mesokin.inference.case import Case
 from mesokin.inference.courses import Courses
 from mesokin.inference.likelihood import Values
@@ -39,7 +39,11 @@ def mean_score(surface: Surface, x: Vector) -> Vector:
     other, scores = surface.branch(choices=0), []
     for keys in jax.random.split(jax.random.key(0), (_DATA_SETS, len(likelihood.cases))):
         cases = (_simulated(c, values, key) for c, key in zip(likelihood.cases, keys, strict=True))
-        other.likelihood = dataclasses.replace(likelihood, cases=tuple(cases))
+        try:
+            other.likelihood = dataclasses.replace(likelihood, cases=tuple(cases))
+        except ModelError:
+            # Not every network that a Gaussian filter takes can be simulated exactly.
+            return 0 * x
         scores.append(sum(each.sum(axis=(0, 1)) for each in other.scores(x)))
     return np.mean(scores, axis=0)
 

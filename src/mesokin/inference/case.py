@@ -88,7 +88,7 @@ class Rest(eqx.Module):
 
     def preceding(self, model: Network, values: Mapping[str, Any]) -> Network:
         """The `model`, with the conditions that held before t = 0."""
-        before, ts = self.at(values)[0], [-1.0, 0.0]
+        before, ts = self.at(values)[0], jnp.array([-1.0, 0.0])
         steps = {k: Input(ts, jnp.stack([before[k], model[k]]), "step") for k in self.stepped}
         return model.set(steps) if steps else model
 

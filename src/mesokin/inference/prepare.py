@@ -153,7 +153,9 @@ def _require_rest_until_zero(model: Any, term: Any, start: Any) -> None:
     elif isinstance(start, Rest):
         ts = np.asarray(term.data.ts)
         for name, course in model.inputs.items():
-            if np.any(jax.vmap(course)(ts[ts < 0]) != start.net[name]):
+            if name in model.structure.clocks and np.any(
+                jax.vmap(course)(ts[ts < 0]) != start.net[name]
+            ):
                 raise ModelError(
                     f"cells rest until t = 0, so keep {name} constant until then, {SHIFT}"
                 )

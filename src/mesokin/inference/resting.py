@@ -20,9 +20,8 @@ def as_at_start(net: Network, held: Collection[str]) -> Network:
     is then conserved, where otherwise the steady state would be one of many, with no derivative.
     """
     structure = net.structure
-    if not (structure.clocks or structure.events or held):
-        return net
-    values = net.declared_values() | {k: float(u(JUST_BEFORE)) for k, u in net.inputs.items()}
+    values: dict[str, Any] = net.declared_values()
+    values |= {name: float(course(JUST_BEFORE)) for name, course in net.inputs.items()}
     formulas = {name: _stopped(expr) for name, expr in structure.formulas.items()}
     changed = {name for reaction in structure.reactions for name in reaction.change}
     fixed = {*held, *net.inputs} - changed
@@ -32,9 +31,12 @@ def as_at_start(net: Network, held: Collection[str]) -> Network:
         for name, value in values.items()
         if name in fixed
     }
+    reactions = tuple(_at_rest(reaction, known) for reaction in net.reactions)
+    if not (structure.clocks or structure.events or any(not r.change for r in reactions)):
+        return net
     volume = values.pop("volume")
     return Network(
-        [_at_rest(reaction, known) for reaction in net.reactions],
+        reactions,
         {name: value for name, value in values.items() if name not in structure.index},
         {name: values[name] for name in structure.species},
         volume,
