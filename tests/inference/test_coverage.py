@@ -50,7 +50,7 @@ def test_the_ekf_covers_at_half_a_molecule():
         data = mk.Data(ts, {"P": np.transpose(counts[1:]) + 0.2 * rng.normal(size=(20, 30))})
         return mk.fit(net, mk.Observation("P", sd=0.2), data, free=["k", "g"], method=mk.EKF())
 
-    fits = [fitted() for _ in range(30)]
+    fits = [fitted() for _ in range(80)]
     for name in ("k", "g"):
         assert_covers(net, fits, name)
 
