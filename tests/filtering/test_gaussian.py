@@ -157,7 +157,7 @@ def test_inputs_switches_and_pointwise_errors():
     net = mk.Network.parse("0 => X, u + v + 3 * (t > tau)", {"u": 0, "v": 0, "tau": 1.3}, {"X": 1})
     net = net.set(v=mk.Input([0, 0.4, 0.5], [0, 10, 0], "step"))
     ts, ys, sds = np.array([1.0, 2.0, 4.0]), np.array([3.0, 7.0, 19.0]), np.array([0.1, 0.2, 0.3])
-    data = mk.Data(ts, {"x": ys, "X_SD": sds, "U": [1.0, np.nan, 4.0]})
+    data = mk.Data(ts, {"x": ys, "X_SD": sds, "u": [1.0, np.nan, 4.0]})
     seen = mk.Observation("X", noise="lognormal")
 
     def exact(tau):

@@ -141,12 +141,21 @@ def test_only_a_column_of_a_parameter_s_own_name_replaces_it():
         table = pd.DataFrame({"time": TS, "y": 6 + 0 * TS, name: 3.0})
         return mk.fit(model, seen, table, free="a", method=mk.EKF())
 
-    unused, followed = with_column("G"), with_column("g")
+    unused, followed = with_column("other"), with_column("g")
     assert (unused["a"], followed["a"]) == pytest.approx((3, 2), rel=1e-4)
     assert "Inputs from the data: g." in repr(followed)
     assert "Inputs" not in repr(unused)
     with pytest.raises(mk.ModelError, match=r'inputs=\{"dose": "Dose"'):
         with_column("Dose")
+    with pytest.raises(mk.ModelError, match="differ only in letter case"):
+        with_column("G")
+
+
+def test_an_unused_column_leaves_a_rate_constant_alone():
+    net = mk.Network.parse("0 -> R, k; R -> 0, g; k = 20; g = 0.5")
+    table = pd.DataFrame({"cell": 1, "time": TS, "R": 40 * (1 - np.exp(-TS / 2)), "G": 3.0})
+    found = mk.likelihood(net, mk.Observation("R", sd=1.0), table, method=mk.RateEquations())
+    assert found() == pytest.approx(12 * stats.norm.logpdf(0))
 
 
 def test_a_data_frame_is_data_and_a_likelihood_can_be_jitted():

@@ -104,14 +104,16 @@ def wire(
 def _default_inputs(model: Network | StateSpace, data: Data, taken: set[str]) -> dict[str, str]:
     """The columns that have a parameter's name, and are not `taken` as something else."""
     parameters, inputs = parameters_of(model), {}
+    reactions = model.structure.reactions if isinstance(model, Network) else ()
+    constants = [reaction.rate for reaction in reactions if reaction.mass_action]
     for name in parameters:
         column = data.find(name)
         if column is None or column in taken or (column != name and column in parameters):
             continue
         if column == name or name in getattr(model, "inputs", ()):
             inputs[name] = column
-        # G and g are two symbols, but Dose and dose may be one word.
-        elif len(name) > 1:
+        # G is not the rate constant g, but U may be the input u, and Dose the dose.
+        elif len(name) > 1 or name not in constants:
             raise ModelError(
                 f"the column {column} and the parameter {name} differ only in letter case: pass "
                 f'inputs={{"{name}": "{column}"}} if it follows that column, or else inputs={{}}'
