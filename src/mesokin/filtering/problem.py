@@ -1,6 +1,6 @@
 """A filtering problem as the user gave it, and how its names tie the data to the model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -25,11 +25,13 @@ class Wiring(NamedTuple):
         measured: The column of each observable.
         covariates: A name that an observable or its noise reads point by point, and its column.
         inputs: A parameter that follows a column, and that column.
+        baseline: Whether some times are known to lie before t = 0.
     """
 
     measured: tuple[str, ...]
     covariates: tuple[tuple[str, str], ...]
     inputs: tuple[tuple[str, str], ...]
+    baseline: bool
 
 
 class Problem(eqx.Module):
@@ -91,15 +93,49 @@ def wire(
                 raise unknown_name(name, (*own, *observation.parameters, *data.columns))
             covariates[name] = _column(data, name, "the name")
     if inputs is None:
-        taken = {None, *measured, *covariates.values(), *outputs}
-        found = {name: data.find(name) for name in parameters}
-        inputs = {
-            k: v for k, v in found.items() if v and v not in taken and (v == k or v not in own)
-        }
+        inputs = _default_inputs(model, data, {*measured, *covariates.values(), *outputs})
     for name in inputs.keys() - {*parameters}:
         raise unknown_name(name, parameters, "parameter in inputs=,")
     bound = tuple((name, _column(data, column, "the input")) for name, column in inputs.items())
-    return Wiring(measured, tuple(covariates.items()), bound)
+    baseline = not is_traced(data.ts) and bool(np.any(np.asarray(data.ts) < 0))
+    return Wiring(measured, tuple(covariates.items()), bound, baseline)
+
+
+def _default_inputs(model: Network | StateSpace, data: Data, taken: set[str]) -> dict[str, str]:
+    """The columns that have a parameter's name, and are not `taken` as something else."""
+    parameters, inputs = parameters_of(model), {}
+    reactions = model.structure.reactions if isinstance(model, Network) else ()
+    constants = [reaction.rate for reaction in reactions if reaction.mass_action]
+    for name in parameters:
+        column = data.find(name)
+        if column is None or column in taken or (column != name and column in parameters):
+            continue
+        if column == name or name in getattr(model, "inputs", ()):
+            inputs[name] = column
+        # G is not the rate constant g, but U may be the input u, and Dose the dose.
+        elif len(name) > 1 or name not in constants:
+            raise ModelError(
+                f"the column {column} and the parameter {name} differ only in letter case: pass "
+                f'inputs={{"{name}": "{column}"}} if it follows that column, or else inputs={{}}'
+            )
+    return inputs
+
+
+def inputs_note(inputs: Iterable[tuple[str, str]]) -> list[str]:
+    """The line of a summary that names the parameters which follow a column."""
+    names = [k if k == column else f"{k} (column {column})" for k, column in dict.fromkeys(inputs)]
+    return [f"Inputs from the data: {', '.join(names)}."] if names else []
+
+
+def as_data(data: Any) -> Any:
+    """A DataFrame as `read_data` reads it, and anything else as it is."""
+    if isinstance(data, Data):
+        return data
+    import pandas as pd
+
+    from mesokin.formats.data import read_data
+
+    return read_data(data) if isinstance(data, pd.DataFrame) else data
 
 
 def _column(data: Data, name: str, role: str) -> str:
@@ -119,9 +155,9 @@ def data_faults(observation: Observation, data: Data, wiring: Wiring) -> list[tu
     ts, table = xp.asarray(data.ts), xp.asarray(data.values.array)
     columns = {name: table[..., i] for i, name in enumerate(data.columns)}
     gaps = xp.diff(ts, axis=-1, prepend=-np.inf)
-    faults: list[tuple[Any, str]] = [
-        ((ts < 0) | (gaps < 0), "the times must not be negative or out of order")
-    ]
+    faults: list[tuple[Any, str]] = [(gaps < 0, "the times are out of order")]
+    if not wiring.baseline:
+        faults.append((ts < 0, "times before 0 must be concrete"))
     if not data.replicates:
         cause = (
             "a time is repeated: if the rows are different cells, name their column with cell= in "

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,22 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
 from mesokin.filtering.accuracy import choose_substeps, flexible, gaussian_split, too_coarse
+from mesokin.filtering.baseline import require_resting_start, with_first_inputs
 from mesokin.filtering.data import Data
 from mesokin.filtering.gaussian import EKF, UKF
 from mesokin.filtering.jumps import JumpFilter
 from mesokin.filtering.method import Filter
 from mesokin.filtering.observation import Observation
 from mesokin.filtering.particles import ParticleFilter
-from mesokin.filtering.priors import as_priors
-from mesokin.filtering.problem import Problem, data_faults, locate, require_usable_data, wire
+from mesokin.filtering.priors import as_priors, is_bounded
+from mesokin.filtering.problem import (
+    Problem,
+    as_data,
+    data_faults,
+    locate,
+    require_usable_data,
+    wire,
+)
 from mesokin.filtering.rbpf import RBPF
 from mesokin.filtering.requirements import require_suitable
 from mesokin.filtering.result import Filtered, assemble, stepper_of
@@ -33,11 +41,14 @@ from mesokin.numerics.tracing import concrete, is_traced, require_float64
 from mesokin.results.start import Start, as_arrays
 from mesokin.results.status import Status, first_failure
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 def run_filter(
     net: Network | StateSpace,
     observation: Observation,
-    data: Data,
+    data: "Data | pd.DataFrame",
     *,
     method: Filter,
     key: PRNGKeyArray | None = None,
@@ -52,7 +63,7 @@ def run_filter(
     Args:
         net: A network, or a model written as functions.
         observation: What was measured.
-        data: The measurements.
+        data: The measurements, or a DataFrame that `read_data` can read.
         method: `EKF()`, `UKF()`, `RBPF()` or `JumpFilter()`.
         key: A JAX random key, for a particle filter.
         start: Where every individual starts at t = 0, if not sharply at the initial values.
@@ -65,7 +76,10 @@ def run_filter(
         substeps: `result.substeps` of an earlier call, a number for each gap, or `Euler(dt)`. By
             default they are chosen, which needs concrete values.
     """
-    problem = pose(net, observation, data, method, key, start, process_noise, estimate, inputs)
+    table = as_data(data)
+    problem = pose(net, observation, table, method, key, start, process_noise, estimate, inputs)
+    if problem.wiring.baseline:
+        require_resting_start(with_first_inputs(net, table, problem.wiring), start, table)
     return solve(problem, method, substeps)
 
 
@@ -84,7 +98,7 @@ def pose(
     require_float64()
     for value, kind, remedy in (
         (observation, Observation, 'Observation({"signal": "P"}, sd=1.0)'),
-        (data, Data, "the result of read_data or Observation.sample"),
+        (data, Data, "a DataFrame, or the result of read_data or Observation.sample"),
         (method, Filter, "method=EKF(), UKF(), RBPF() or JumpFilter()"),
     ):
         if not isinstance(value, kind):
@@ -154,6 +168,11 @@ def _plan(problem: Problem, method: Filter) -> Plan:
         problem.observation,
         problem.estimated,
         None if names is None else tuple(names),
+        [
+            k
+            for k, prior in zip(problem.estimated, problem.priors, strict=True)
+            if is_bounded(prior)
+        ],
     )
     if isinstance(method, JumpFilter):
         return Plan(method, split._replace(linear_readings=False))

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,10 +16,14 @@ from mesokin.filtering.problem import parameters_of
 from mesokin.inference.statistics import Statistics
 from mesokin.inference.term import Outcome, Setting, Term
 from mesokin.inference.theories import Theory
+from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.results.result import Result
 from mesokin.results.start import Start
 from mesokin.results.status import Status, first_failure
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The name under which the arrays of all rate functions are free.
 WEIGHTS = "weights"
@@ -38,7 +42,7 @@ class Experiment:
         before: The conditions until t = 0, under which cells had become stationary.
     """
 
-    data: Data | Statistics
+    data: "Data | pd.DataFrame | Statistics"
     conditions: Mapping[str, Any] | None = None
     _: dataclasses.KW_ONLY
     observation: Observation | None = None
@@ -68,14 +72,25 @@ def assigned(owner: Any, values: Mapping[str, Any], held: tuple[str, ...] = ()) 
 
 
 class Rest(eqx.Module):
-    """The network as it was until t = 0, whose stationary distribution is the start."""
+    """The network as it was until t = 0, whose stationary distribution is the start.
+
+    Attributes:
+        stepped: The parameters that step from their values here at t = 0, if data precede it.
+    """
 
     net: Network
     theory: Theory
     held: tuple[str, ...] = eqx.field(static=True)
+    stepped: tuple[str, ...] = eqx.field(static=True)
 
     def at(self, values: Mapping[str, Any]) -> tuple[Network, None, None]:
         return assigned(self.net, values, self.held), None, None
+
+    def preceding(self, model: Network, values: Mapping[str, Any]) -> Network:
+        """The `model`, with the conditions that held before t = 0."""
+        before, ts = self.at(values)[0], jnp.array([-1.0, 0.0])
+        steps = {k: Input(ts, jnp.stack([before[k], model[k]]), "step") for k in self.stepped}
+        return model.set(steps) if steps else model
 
 
 class Case(eqx.Module):
@@ -103,7 +118,7 @@ class Case(eqx.Module):
         if self.find_start is not None:
             start = self.find_start(model)
         elif isinstance(start, Rest):
-            start = start.theory.solve(*start.at(values))
+            model, start = start.preceding(model, values), start.theory.solve(*start.at(values))
         return Setting(model, assigned(self.observation, values, self.held), start)
 
     def chosen(self, values: Mapping[str, Any]) -> Self:
@@ -123,7 +138,7 @@ class Case(eqx.Module):
 
     def evaluate(self, values: Mapping[str, Any], key: PRNGKeyArray) -> Outcome:
         setting = self.setting(values)
-        value, status = self.term.evaluate(setting, key)
+        value, status, terms = self.term.evaluate(setting, key)
         return Outcome(
             value,
             first_failure(
@@ -132,4 +147,5 @@ class Case(eqx.Module):
                 (~(value < jnp.inf), Status.NOT_FINITE),
                 (value == -jnp.inf, Status.IMPOSSIBLE_DATA),
             ),
+            terms,
         )

@@ -42,14 +42,23 @@ class Courses(Term):
     method: Filter = eqx.field(static=True)
     substeps: Any = eqx.field(static=True)
     given: bool = eqx.field(static=True)
+    langevin: bool = eqx.field(static=True)
 
     @property
     def random(self) -> bool:
         return isinstance(self.method, ParticleFilter)
 
     @property
+    def approximate(self) -> bool:
+        return self.langevin and not isinstance(self.method, JumpFilter)
+
+    @property
     def title(self) -> str:
         return type(self.method).__name__
+
+    @property
+    def baseline(self) -> bool:
+        return self.wiring.baseline
 
     @property
     def driven(self) -> dict[str, str]:
@@ -85,17 +94,18 @@ class Courses(Term):
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         result = self.run(setting, key)
-        return Outcome(result.log_likelihood, result.status)
+        terms = (jnp.atleast_2d(jnp.nan_to_num(result._terms)),) if self.approximate else ()
+        return Outcome(result.log_likelihood, result.status, terms)
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         return dict(self.run(setting, key).residuals)
 
-    def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
+    def sample(self, setting: Setting, key: PRNGKeyArray, exact: bool = False) -> Data:
         """With no data to weigh it, the one particle of a filter is a simulated individual."""
         first, second = jax.random.split(key)
         method, steps = RBPF(1, sampled="all", adapted=False), self.substeps
-        if isinstance(self.method, JumpFilter):
-            method = JumpFilter(1)
+        if exact or isinstance(self.method, JumpFilter):
+            method, steps = JumpFilter(1), None
         elif isinstance(self.method, EKF) and self.method.fast and isinstance(steps, Substeps):
             steps = Substeps(steps.count, steps.doublings + _DOUBLINGS_FOR_FAST)
         problem = self._problem(setting, first, self.blank)

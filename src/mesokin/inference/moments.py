@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -14,10 +15,15 @@ from mesokin.inference.readings import Rows, signals, species_read
 from mesokin.inference.term import Outcome, Setting
 from mesokin.network.named import Named
 from mesokin.numerics.linalg import product, psd_factor
+from mesokin.results.start import as_arrays, start_moments
 
 
 class Moments(Rows):
     """Observables are linearised about the mean, and counting noise is taken as normal."""
+
+    @property
+    def approximate(self) -> bool:
+        return True
 
     def _states(self, setting: Setting) -> tuple[tuple[str, ...], Gaussian, Int[Array, ""]]:
         """The species that have a variance, their distribution in each row, and the status."""
@@ -30,7 +36,15 @@ class Moments(Rows):
             )
         mean = noise.mean.select(noise.species).array.reshape(-1, size)
         covariance = noise.covariance.reshape(-1, size, size)
-        return noise.species, Gaussian(mean[places], covariance[places]), noise.status
+        states = Gaussian(mean[places], covariance[places])
+        if self.baseline and not self.settled:
+            # The solution at t = 0 already shows any event at that time.
+            early, first = self.readings.times[:, None] < 0, _first_state(setting, noise.species)
+            states = Gaussian(
+                jnp.where(early, first.mean, states.mean),
+                jnp.where(early[..., None], first.covariance, states.covariance),
+            )
+        return noise.species, states, noise.status
 
     def _signals(self, setting: Setting, state: Named, t: Array, covariates: Array) -> tuple:
         scope = setting.model.kinetics().scope(state, t)
@@ -60,7 +74,8 @@ class Moments(Rows):
         normal = jax.vmap(_log_density)(laws, measurement.scaled(y), present)
         logged = present & measurement.has("lognormal")
         stretch = jnp.where(logged, log_term("lognormal", jnp.where(logged, y, 1.0), signal, y), 0)
-        return Outcome(normal.sum() + stretch.sum(), status)
+        terms = normal[:, None] + stretch.sum(axis=1, keepdims=True)
+        return Outcome(terms.sum(), status, (terms,))
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         mean, covariance = self._laws(setting)[0]
@@ -81,6 +96,17 @@ class Moments(Rows):
             return jnp.append(whiten @ law.mean, whiten @ covariance @ whiten.T / 2**0.5)
 
         return jax.vmap(row)(self._laws(setting)[0], self.readings.wanted).ravel()
+
+
+def _first_state(setting: Setting, species: tuple[str, ...]) -> Gaussian:
+    kinetics = setting.model.kinetics()
+    levels, covariance = start_moments(kinetics, as_arrays(setting.start))
+    places, scale = (
+        np.array([kinetics.structure.index[k] for k in species]),
+        kinetics.relative_volumes,
+    )
+    covariance = covariance / jnp.outer(scale, scale)
+    return Gaussian((levels / scale)[places], covariance[np.ix_(places, places)])
 
 
 def _log_density(law: Gaussian, y: Array, present: Array) -> Float[Array, ""]:

@@ -9,11 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.observation import Observation
+from mesokin.filtering.priors import support
 from mesokin.inference.case import WEIGHTS, settable
 from mesokin.network.named import as_names
 from mesokin.network.network import Network
@@ -75,6 +77,13 @@ class Space(eqx.Module):
         others = xp.where(kinds == "signed", xp.sinh(x), 1 / (1 + xp.exp(-x)))
         return self.origin + self.unit * xp.where(kinds == "log", xp.exp(x), others)
 
+    def coordinate(self, i: int, value: float) -> float:
+        """Of one name's value, which is not finite if no coordinate gives that value."""
+        ratio = np.float64(value - self.origin[i]) / self.unit[i]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            inverses = {"signed": np.arcsinh(ratio), "interval": np.log(ratio / (1 - ratio))}
+            return float(inverses.get(self.kinds[i], np.log(ratio)))
+
     def slopes(self, x: Any, xp: Any = jnp) -> Any:
         """The derivative of each name by its coordinate."""
         x, kinds = x[: len(self.names)], np.array(self.kinds, str)
@@ -97,10 +106,13 @@ class Space(eqx.Module):
         return tuple(itertools.compress(self.names, stopped & ~bounded))
 
     def log_prior(self, x: Array) -> Float[Array, ""]:
-        values = {
-            WEIGHTS: x[len(self.names) :],
-            **dict(zip(self.names, self.scalars(x), strict=True)),
-        }
+        # At a bound, rounding or a difference for the curvature may step outside a support.
+        scalars, bounds = self.scalars(x), jnp.asarray(self.bounds)
+        inside = jnp.clip(
+            scalars, *(bounds * (1 + jnp.sign(bounds) * jnp.array([1e-12, -1e-12]))).T
+        )
+        scalars = scalars - lax.stop_gradient(scalars) + lax.stop_gradient(inside)
+        values = {WEIGHTS: x[len(self.names) :], **dict(zip(self.names, scalars, strict=True))}
         terms = (prior.log_prob(values[name]).sum() for name, prior in self.priors.items())
         stretch = jnp.log(jnp.abs(self.slopes(x))).sum() if self.sampling else jnp.zeros(())
         return sum(terms, stretch)
@@ -194,9 +206,8 @@ def _pair(name: str, given: Any) -> tuple[float, float]:
 
 
 def _support(prior: Any) -> tuple[float, float]:
-    ends = (("lower_bound", -math.inf), ("upper_bound", math.inf))
-    low, high = (float(getattr(prior.support, end, default)) for end, default in ends)
-    return low, high
+    low, high = support(prior)
+    return float(low), float(high)
 
 
 def _value(owners: Sequence[Any], name: str) -> float:
