@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
@@ -15,6 +14,7 @@ from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_times, require_network
 from mesokin.network.structure import Structure
+from mesokin.numerics.compiled import filter_jit
 from mesokin.results.readings import Readings
 from mesokin.results.solution import Solution
 from mesokin.results.start import Start, as_arrays, start_moments
@@ -77,7 +77,7 @@ def _read_smoothly(structure: Structure, expressions: Iterable[Expr]) -> set[str
     return names
 
 
-@eqx.filter_jit
+@filter_jit
 def _solve(
     net: Network,
     ts: Float[Array, " times"],

@@ -18,6 +18,7 @@ from mesokin.deterministic.rest import EXTINCT, Levels, Problem, polish
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import Subsystem, lasting, subsystem
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.linalg import inverse
 from mesokin.results.status import Status
 
@@ -52,7 +53,7 @@ def differ(first: Array, second: Array) -> Bool[Array, "*batch species"]:
     return jnp.abs(first - second) > _SAME * (jnp.abs(first) + jnp.abs(second))
 
 
-@functools.partial(jax.jit, static_argnames="thorough")
+@functools.partial(jit, static_argnames="thorough")
 def find_roots(kinetics: Kinetics, *, thorough: bool) -> Roots:
     """The isolated steady states within the totals of the initial values. It has no derivative.
 

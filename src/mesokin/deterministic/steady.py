@@ -1,6 +1,5 @@
 """The steady state of a network."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -11,6 +10,7 @@ from mesokin.network.network import Network
 from mesokin.network.requirements import require_autonomous, require_network
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import accumulating, lasting, subsystem
+from mesokin.numerics.compiled import jit
 from mesokin.results.readings import Readings
 from mesokin.results.solution import Solution
 from mesokin.results.status import Status, blank_unless_ok, first_failure
@@ -42,7 +42,7 @@ def require_stationary(net: Network) -> None:
         )
 
 
-@jax.jit
+@jit
 def steady_levels(net: Network) -> tuple[Float[Array, " species"], Int[Array, ""]]:
     """The levels of all species at rest, with the accumulating ones at their initial values."""
     kinetics = net.kinetics()
@@ -62,7 +62,7 @@ def without_stationary_value(structure: Structure) -> dict[str, str]:
     return absent
 
 
-@jax.jit
+@jit
 def as_solution(net: Network, levels: Float[Array, " species"], status: Int[Array, ""]) -> Solution:
     """The result for steady `levels`."""
     kinetics, absent = net.kinetics(), without_stationary_value(net.structure)

@@ -14,6 +14,7 @@ from mesokin.deterministic.flow import Flow, State
 from mesokin.deterministic.jumps import Jumps, Mode
 from mesokin.deterministic.powers import straightened
 from mesokin.network.named import Named
+from mesokin.numerics.compiled import filter_jit
 from mesokin.numerics.rosenbrock import Step, error_ratio, rosenbrock_step, step_factor
 from mesokin.results.status import Status, first_failure
 
@@ -129,7 +130,7 @@ class Stepper(diffrax.AbstractSolver):
         return *self._step(jumps, ts, t0, t1, y0[0], solver_state), diffrax.RESULTS.successful
 
     # diffrax traces a step three times, and this makes the later two free.
-    @eqx.filter_jit
+    @filter_jit
     def _step(self, jumps: Jumps, ts: Array, t0: Array, t1: Array, y: State, memory: Memory) -> Any:
         mode = memory.mode
         step, landing, memory, ratio = self._try(jumps, ts, t0, t1, y, memory)

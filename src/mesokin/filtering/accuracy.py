@@ -8,7 +8,6 @@ sub-step must also be short beside the timescales of the nonlinear species.
 import functools
 import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +22,7 @@ from mesokin.filtering.problem import Problem
 from mesokin.filtering.split import Split
 from mesokin.filtering.stepping import Stepper, Substeps
 from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
+from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.results.status import Status
 
 # The error allowed in a log-likelihood of N values is this times √N, and more for a poor fit.
@@ -60,7 +60,7 @@ def flexible(count: int, doublings: int) -> Stepper:
     return Stepper(jnp.asarray(np.int64(count)), jnp.asarray(np.int64(doublings)))
 
 
-@jax.jit
+@jit
 def _error(coarse: Float[Array, "individuals rows"], fine: Record) -> Float[Array, ""]:
     """Of the `coarse` terms, in tolerances. With twice the steps, `fine` has a quarter of it."""
     # Sweeps that are cut into different blocks end in different numbers of empty rows.
@@ -98,7 +98,7 @@ def too_coarse(plan: Plan, problem: Problem, substeps: Substeps, done: Sweep) ->
     return ~(_error(run(count // 2).log_likelihood, own) / 4 <= _FAILURE)
 
 
-@eqx.filter_jit
+@filter_jit
 def _scaled_jacobians(plan: Plan, problem: Problem, done: Sweep) -> Array:
     """The Jacobian of the states' drift at both ends of each row, times the row's length."""
 

@@ -20,6 +20,7 @@ from mesokin.network.network import Network
 from mesokin.network.requirements import as_key
 from mesokin.network.scope import Scope
 from mesokin.network.syntax import as_expression, format_expression
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import is_traced
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.solution import Solution
@@ -203,7 +204,7 @@ def _checked(channels: tuple[Channel, ...], values: Mapping[str, Any]) -> Named:
     return Named(tuple(values), jnp.asarray(xp.array(list(values.values()), float)))
 
 
-@jax.jit
+@jit
 def _draw_all(
     observation: Observation, ts: Array, paths: Named, net: Network | None, key: PRNGKeyArray
 ) -> Float[Array, "*runs times observables"]:

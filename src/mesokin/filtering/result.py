@@ -24,6 +24,7 @@ from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
 from mesokin.network.named import ByName, Named
 from mesokin.network.requirements import as_times
 from mesokin.noise.timescales import Separation, separation
+from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.results import plots
 from mesokin.results.result import Result
 from mesokin.results.status import Status, blank_unless_ok
@@ -249,13 +250,13 @@ def _estimates(
     return part(problem.outputs, slice(cut)), part(problem.observation.names, slice(cut, None))
 
 
-@eqx.filter_jit
+@filter_jit
 def _smoothed(plan: Plan, problem: Problem, stepper: Stepper, status: Array) -> Estimates:
     done = sweep(plan, problem, stepper)
     return _merged(*_estimates(plan, problem, done.courses, done.records.history, status))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _linearisations(plan: Plan, problem: Problem, visited: Array) -> tuple[Array, Array, Array]:
     """What `separation` takes, at each time."""
 
@@ -296,7 +297,7 @@ def _mask_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _mask(*primals), tangents[0] * (1 + spoilt) + tangents[2] * spoilt
 
 
-@eqx.filter_jit
+@filter_jit
 def assemble(
     plan: Plan,
     problem: Problem,

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
@@ -37,6 +36,7 @@ from mesokin.filtering.sweep import Plan, Sweep, sweep, sweep_visibly
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_key, require_network
 from mesokin.noise.timescales import TOLERANCE
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced, require_float64
 from mesokin.results.start import Start, as_arrays
 from mesokin.results.status import Status, first_failure
@@ -217,7 +217,7 @@ def _needs_concrete(what: str) -> str:
     )
 
 
-@jax.jit
+@jit
 def _status(
     problem: Problem, done: Sweep, steps: Substeps | Euler | None, coarse: ArrayLike
 ) -> Int[Array, ""]:

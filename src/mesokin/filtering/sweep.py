@@ -4,7 +4,6 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +21,7 @@ from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
 from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.numerics.compiled import filter_jit
 from mesokin.results.progress import progress_bar
 
 # A gradient keeps the belief at every sub-step. Above this size it keeps one for each block.
@@ -73,7 +73,7 @@ def system_of(plan: Plan, problem: Problem, course: Course) -> System:
     return System.of(problem, course.ts, course.columns, plan.split, fast, plan.rough)
 
 
-@eqx.filter_jit
+@filter_jit
 def _courses(plan: Plan, problem: Problem, stepper: Stepper) -> Course:
     data, wiring, model = problem.data, problem.wiring, problem.model
     breaks = jnp.zeros(0)
@@ -101,14 +101,14 @@ def _keys(problem: Problem, course: Course) -> PRNGKeyArray:
     return jax.random.split(jax.random.fold_in(key, course.number))
 
 
-@eqx.filter_jit
+@filter_jit
 def _begin(plan: Plan, problem: Problem, stepper: Stepper, course: Course, earlier: Any) -> Any:
     system = system_of(plan, problem, course)
     belief = plan.method.begin(system, stepper, _keys(problem, course)[0], earlier)
     return belief, system.dynamics.valid
 
 
-@eqx.filter_jit
+@filter_jit
 def _advance(
     plan: Plan, problem: Problem, stepper: Stepper, course: Course, belief: Any, block: Row
 ) -> tuple[Any, Record]:
@@ -134,7 +134,7 @@ def _individual(
     return belief, (records, valid)
 
 
-@eqx.filter_jit
+@filter_jit
 def sweep(plan: Plan, problem: Problem, stepper: Stepper) -> Sweep:
     """As one computation. Individuals are independent, unless they share estimated parameters."""
     courses = _courses(plan, problem, stepper)

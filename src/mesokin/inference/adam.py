@@ -13,6 +13,7 @@ from mesokin.inference.curvature import Matrix, differenced, whitening
 from mesokin.inference.lbfgs import Minimum
 from mesokin.inference.space import Box, Vector
 from mesokin.inference.surface import Point, Surface
+from mesokin.numerics.compiled import jit
 
 _RATES = (0.08, 0.03)
 _WINDOW = 20
@@ -37,7 +38,7 @@ def _directions() -> tuple[Any, Any]:
 
     # A short memory, since gradients shrink a thousandfold on the way to the optimum.
     moments = optax.scale_by_adam(b1=0.7, b2=0.9)
-    return jax.jit(moments.init), jax.jit(moments.update)
+    return jit(moments.init), jit(moments.update)
 
 
 def wander(

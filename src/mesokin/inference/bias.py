@@ -19,6 +19,7 @@ from mesokin.inference.likelihood import Values
 from mesokin.inference.readings import species_read
 from mesokin.inference.space import Vector
 from mesokin.inference.surface import Surface
+from mesokin.numerics.compiled import jit
 
 # Their mean gives the bias to a quarter of a standard error.
 _DATA_SETS = 16
@@ -68,7 +69,7 @@ def _counts(case: Case, values: Values) -> tuple[float, float]:
     return molecules.min(initial=np.inf), rate * np.nanmax(np.abs(ts), axis=1).sum()
 
 
-@jax.jit
+@jit
 def _simulated(case: Case, values: Values, key: PRNGKeyArray) -> Case:
     assert isinstance(case.term, Courses)
     data = case.term.sample(case.setting(values), key, exact=True)

@@ -17,6 +17,7 @@ from mesokin.inference.space import Space
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_count, as_key
+from mesokin.numerics.compiled import jit
 from mesokin.results import plots, tables
 from mesokin.results.status import Status
 from mesokin.simulation.simulate import simulate
@@ -164,7 +165,7 @@ class Posterior(ByName):
         ])  # fmt: skip
 
 
-@jax.jit
+@jit
 def _replicates(likelihood: Likelihood, space: Space, x: Array, keys: PRNGKeyArray) -> list[dict]:
     def one(draw: tuple[Array, PRNGKeyArray]) -> list[dict]:
         found = likelihood.sample(space.values(draw[0]), key=draw[1])

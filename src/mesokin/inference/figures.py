@@ -14,6 +14,7 @@ from mesokin.inference.case import Case
 from mesokin.inference.courses import Courses
 from mesokin.inference.likelihood import Likelihood, Values
 from mesokin.inference.statistics import Summaries
+from mesokin.numerics.compiled import jit
 from mesokin.results import plots
 
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ def _simulated(case: Case, values: Values, key: PRNGKeyArray, cells: int, each: 
     return _copies(case, values, jax.random.split(key, math.ceil(cells / np.prod(each))))
 
 
-@jax.jit
+@jit
 def _copies(case: Case, values: Values, keys: PRNGKeyArray) -> Data:
     return jax.vmap(case.term.sample, (None, 0))(case.setting(values), keys)
 

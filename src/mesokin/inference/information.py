@@ -26,6 +26,7 @@ from mesokin.inference.statistics import Statistics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_count, as_key, as_times
+from mesokin.numerics.compiled import jit
 from mesokin.results import plots, tables
 from mesokin.results.result import Result
 from mesokin.results.start import Start
@@ -146,7 +147,7 @@ def _planned(design: Any, observation: Observation | None) -> Any:
     return Data(ts, dict.fromkeys(observation.names, np.full(len(ts), np.nan)))
 
 
-@jax.jit
+@jit
 def _information(x: Array, likelihood: Likelihood, space: Space, key: PRNGKeyArray) -> Array:
     def root(x: Array) -> Array:
         values, keys = space.values(x), jax.random.split(key, len(likelihood.cases))

@@ -7,7 +7,6 @@ and a failed point is only a step that was too long.
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from mesokin.inference.curvature import (
@@ -21,6 +20,7 @@ from mesokin.inference.curvature import (
 )
 from mesokin.inference.space import Box, Vector
 from mesokin.inference.surface import Point, Surface
+from mesokin.numerics.compiled import jit
 from mesokin.results.status import Status
 
 _MEMORY = 40
@@ -98,7 +98,7 @@ def _directions() -> tuple[Any, Any]:
     import optax
 
     memory = optax.scale_by_lbfgs(_MEMORY)
-    return jax.jit(memory.init), jax.jit(memory.update)
+    return jit(memory.init), jit(memory.update)
 
 
 def descend(

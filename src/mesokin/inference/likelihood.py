@@ -24,6 +24,7 @@ from mesokin.inference.statistics import Statistics
 from mesokin.inference.term import Outcome
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_key
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.start import Start
 from mesokin.results.status import Status, first_failure, raise_if_concrete
@@ -162,18 +163,18 @@ def _together(cases: list[Case], values: Values, key: PRNGKeyArray) -> Outcome:
     return Outcome(totals.sum(), statuses[jnp.argmax(statuses != Status.OK)], terms)
 
 
-@jax.jit
+@jit
 def _evaluate(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> Outcome:
     value, status, _ = likelihood.evaluate(values, key)
     return Outcome(unless_failed(value, status != Status.OK, values), status)
 
 
-@jax.jit
+@jit
 def _residuals(case: Case, values: Values, key: PRNGKeyArray) -> dict[str, Array]:
     return case.term.residuals(case.setting(values), key)
 
 
-@jax.jit
+@jit
 def _sample(case: Case, values: Values, key: PRNGKeyArray) -> Any:
     return case.term.sample(case.setting(values), key)
 

@@ -16,6 +16,7 @@ from mesokin.inference.modes import Mode
 from mesokin.inference.search import SCATTER, require_possible, scattered
 from mesokin.inference.space import Space, Vector
 from mesokin.inference.surface import OUTGROWN, Point, Surface, cost, goes_forward
+from mesokin.numerics.compiled import jit
 from mesokin.results.progress import progress_bar
 from mesokin.results.status import Status
 
@@ -116,20 +117,20 @@ def _kernel(target: Target, known: tuple, warmup: int, key: PRNGKeyArray) -> tup
     return begin(ParamInfo(*known), warmup, rng_key=key, **options), transition
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def _begin(target: Target, known: tuple, warmup: int, key: PRNGKeyArray) -> Any:
     state = _kernel(target, known, warmup, key)[0]
     # Weakly typed numbers would make the second transition compile anew.
     return jax.tree.map(lambda x: x.astype(x.dtype), state)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def _transition(target: Target, state: Any, warmup: int) -> Any:
     known = (state.z, state.potential_energy, state.z_grad)
     return _kernel(target, known, warmup, state.rng_key)[1](state)
 
 
-_cost = jax.jit(cost)
+_cost = jit(cost)
 
 
 def _estimate(surface: Surface, x: Vector, key: PRNGKeyArray) -> Point:

@@ -14,6 +14,7 @@ from mesokin.errors import MesokinError
 from mesokin.inference.likelihood import Likelihood
 from mesokin.inference.space import Space, Vector
 from mesokin.inference.term import Outcome
+from mesokin.numerics.compiled import jit
 from mesokin.results.progress import progress_bar
 from mesokin.results.status import Status
 
@@ -52,7 +53,7 @@ def goes_forward(x: Any) -> bool:
     return len(x) <= _MOST_FORWARD
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _derivatives(forward: bool, x: Array, *given: Any) -> tuple[tuple, tuple[Array, Outcome]]:
     """The gradient and, in `forward` mode, that of each term; then the cost and the outcome."""
 

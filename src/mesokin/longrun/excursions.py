@@ -17,6 +17,7 @@ from mesokin.deterministic.search import States
 from mesokin.network.influence import read_species
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of
+from mesokin.numerics.compiled import jit
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.stationary import Stationary
 from mesokin.simulation.layout import layout_of
@@ -107,7 +108,7 @@ def molecules(kinetics: Kinetics, runs: Ensemble) -> Float[Array, "runs times sp
     return jnp.where(layout_of(kinetics.structure).whole, jnp.maximum(counts.round(), 0), counts)
 
 
-@jax.jit
+@jit
 def expected_firings(
     kinetics: Kinetics, counts: Float[Array, "runs times species"], exposure: Array
 ) -> Float[Array, "runs reactions"]:
@@ -115,7 +116,7 @@ def expected_firings(
     return lax.map(lambda x: x[1] @ jax.vmap(kinetics.propensities)(x[0]), (counts, exposure))
 
 
-_propensities = jax.jit(jax.vmap(Kinetics.propensities, (None, 0)))
+_propensities = jit(jax.vmap(Kinetics.propensities, (None, 0)))
 
 
 def _seldom_seen(net: Network, counts: np.ndarray) -> Bool[np.ndarray, " species"]:

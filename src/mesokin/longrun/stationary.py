@@ -21,6 +21,7 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of
 from mesokin.network.requirements import as_count, as_key, require_autonomous, require_network
 from mesokin.network.subsystem import accumulating, lasting
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete
 from mesokin.results.stationary import Stationary, Timing
 from mesokin.results.status import Status, blank_unless_ok, first_failure
@@ -171,7 +172,7 @@ def _remembering(rest: Stationary) -> tuple[str, ...]:
     return tuple(np.array(rest.species)[np.asarray(_remembers(rest))].tolist())
 
 
-@jax.jit
+@jit
 def _remembers(rest: Stationary) -> Bool[Array, " species"]:
     """Whether each species keeps to a level for too long to have forgotten its start.
 
@@ -191,7 +192,7 @@ def _surrounded(kinetics: Kinetics, rest: Stationary, states: States) -> np.ndar
     return np.all(np.abs(counts.mean((0, 1)) - steady) <= counts.std((0, 1)) + 0.5, axis=1)
 
 
-@jax.jit
+@jit
 def _checked_in_transform(kinetics: Kinetics, rest: Stationary) -> Stationary:
     """With hidden values no further runs can be chosen, so these must have seen it all."""
     kinetics, structure = lax.stop_gradient(kinetics), kinetics.structure

@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mesokin.master.moves import Moves
 from mesokin.master.states import Counts
 from mesokin.network.kinetics import Kinetics
+from mesokin.numerics.compiled import jit
 
 Vector = Float[np.ndarray, " species"]
 
@@ -96,6 +96,6 @@ def mean_path(
     return np.array(path) * moves.counted
 
 
-@jax.jit
+@jit
 def _propensities(kinetics: Kinetics, counts: Array, t: Array) -> Array:
     return kinetics.propensities(counts, t)

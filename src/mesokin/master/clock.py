@@ -17,6 +17,7 @@ from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named
 from mesokin.network.structure import Structure
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.interval import hides_detail, next_jump
 
 _MOST_TIMES = 4096
@@ -157,8 +158,8 @@ def choose_stops(
     return np.array(mesh), switches
 
 
-_stops = jax.jit(stops, static_argnums=3)
-_too_coarse = jax.jit(too_coarse)
+_stops = jit(stops, static_argnums=3)
+_too_coarse = jit(too_coarse)
 
 
 def _within_limit(count: int) -> int:

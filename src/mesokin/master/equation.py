@@ -32,6 +32,7 @@ from mesokin.network.requirements import (
 )
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import lasting
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.start import Start, as_arrays
 from mesokin.results.status import Status, blank_unless_ok
@@ -183,7 +184,7 @@ def _require_match(task: Task, states: States) -> None:
         raise ModelError(f"these states were chosen for {listing(found[:2])}: choose them again")
 
 
-@jax.jit
+@jit
 def describe(task: Task, found: Projection) -> Distribution:
     """The result of a solve, with its `states` still to be put in."""
     chain, kinetics, structure = found.chain, task.kinetics, task.kinetics.structure

@@ -15,6 +15,7 @@ from mesokin.master.moves import Moves
 from mesokin.master.result import Distribution
 from mesokin.master.states import ALTERNATIVES, Counts, Graph, keys_of
 from mesokin.network.kinetics import Kinetics
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import spoil
 from mesokin.numerics.lattice import count_weights
 from mesokin.results.result import Result
@@ -179,12 +180,12 @@ def _require_few(count: float | np.floating, most: int) -> None:
         raise TooLargeError(f"the start alone spans more than {most:,} states: {ALTERNATIVES}")
 
 
-@jax.jit
+@jit
 def _count_moments(kinetics: Kinetics, start: Start) -> tuple[Array, Array]:
     mean, covariance = start_moments(kinetics, start)
     return mean * kinetics.volume, jnp.diag(covariance) * kinetics.volume**2
 
 
-@jax.jit
+@jit
 def _draws(kinetics: Kinetics, start: Start, keys: Array) -> Float[Array, "draws species"]:
     return jax.vmap(lambda key: draw_start(kinetics, start, key)[0])(keys)

@@ -39,6 +39,7 @@ from mesokin.master.visible import solve_visibly
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.requirements import times_valid
+from mesokin.numerics.compiled import jit
 from mesokin.results.result import Result
 from mesokin.results.start import Start
 from mesokin.results.status import Status, first_failure
@@ -119,7 +120,7 @@ def solve(
     return Projection(chain, solved, error, status)
 
 
-@jax.jit
+@jit
 def _beyond_reach(task: Task, sides: Float[Array, "2 species"]) -> Float[Array, ""]:
     """The error bound that a mode outside the states calls for."""
     task = jax.lax.stop_gradient(task)
@@ -127,7 +128,7 @@ def _beyond_reach(task: Task, sides: Float[Array, "2 species"]) -> Float[Array, 
     return jnp.where(misses_mode(modes, sides), jnp.inf, 0.0)
 
 
-@jax.jit
+@jit
 def _chain(task: Task, graph: Graph, plan: Plan | None) -> Chain:
     kinetics, moves = task.kinetics, task.moves
     fixed = initial.rounded(kinetics, initial.mean_molecules(kinetics, task.start))
@@ -140,7 +141,7 @@ def _chain(task: Task, graph: Graph, plan: Plan | None) -> Chain:
     return Chain.of(kinetics, moves, graph, fixed, p, task.until)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jit, static_argnums=4)
 def _judge(
     task: Task, chain: Chain, solved: Solved, tol: Array, relative: bool
 ) -> tuple[Array, Array]:
@@ -160,7 +161,7 @@ def _judge(
     return error, status
 
 
-@jax.jit
+@jit
 def _validity(task: Task) -> Int[Array, ""]:
     molecules = initial.mean_molecules(task.kinetics, task.start)
     valid = dataclasses.replace(task.kinetics, initial=molecules).valid
@@ -251,10 +252,10 @@ def _timed(task: Task, states: States, fixed: np.ndarray) -> States:
     return dataclasses.replace(states, mesh=mesh, switches=switches, variants=places)
 
 
-_variants = jax.jit(Chain.variants)
+_variants = jit(Chain.variants)
 
 
-@jax.jit
+@jit
 def _starting_counts(task: Task) -> tuple[Array, Array]:
     molecules = initial.mean_molecules(task.kinetics, task.start)
     return molecules, initial.rounded(task.kinetics, molecules)
@@ -295,12 +296,12 @@ def _work_per_term(states: States) -> int:
     return plan.width * (len(states.moves.change) + 1) + relayed + 1000
 
 
-@jax.jit
+@jit
 def _rates(chain: Chain) -> Array:
     return chain.rates().values
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jit, static_argnums=3)
 def _mean_firings(chain: Chain, ts: Array, mesh: Array, switches: int) -> Array:
     """For each span between stops, roughly the most firings to expect from any one state."""
     times, epochs, *_ = clock.stops(chain.kinetics, ts, mesh, switches, chain.changes)

@@ -23,6 +23,7 @@ from mesokin.master.moves import Moves
 from mesokin.master.states import Fates, Graph, adjacency, connect
 from mesokin.master.transient import Solved
 from mesokin.numerics.banded import Factors, eliminate, occupation
+from mesokin.numerics.compiled import jit
 
 Vector = Float[Array, " states"]
 Matrix = Float[Array, "moves states"]
@@ -37,7 +38,7 @@ _LONGEST = 1e280
 _MOST_FIRINGS = 1e12
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def solve_stationary(chain: Chain, fates: Fates, bandwidth: int) -> Solved:
     """The solution. Its `tail` is infinite if probability is trapped away from the anchors."""
     graph, (every, invalid) = chain.graph, chain.rates()

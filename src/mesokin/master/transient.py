@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mesokin.master import clock
 from mesokin.master.generator import Chain, Rates
 from mesokin.master.uniformisation import propagate
+from mesokin.numerics.compiled import filter_jit
 
 _GAUSS = (0.5 - math.sqrt(3) / 6, 0.5 + math.sqrt(3) / 6)
 _NEAR, _FAR = 0.25 + math.sqrt(3) / 6, 0.25 - math.sqrt(3) / 6
@@ -61,7 +61,7 @@ class Marched(NamedTuple):
 March = Callable[[Chain, clock.Stops, Stepping], Marched]
 
 
-@eqx.filter_jit
+@filter_jit
 def solve_transient(chain: Chain, ts: Float[Array, " times"], stepping: Stepping) -> Solved:
     """The distribution at each time, in one traced computation."""
     return solve_by(_march, chain, ts, stepping)

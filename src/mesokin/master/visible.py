@@ -11,15 +11,16 @@ from mesokin.master import clock
 from mesokin.master.generator import Chain
 from mesokin.master.transient import Marched, Solved, Stepping, held_rates, solve_by
 from mesokin.master.uniformisation import Series, terms_needed
+from mesokin.numerics.compiled import jit
 from mesokin.simulation.progress import Progress
 
 # The multiplications between two looks at the keyboard.
 _PIECE = 2e8
 
-_held_rates, _add_terms, _across = map(jax.jit, (held_rates, Series.add_terms, Chain.across))
+_held_rates, _add_terms, _across = map(jit, (held_rates, Series.add_terms, Chain.across))
 
 
-@jax.jit
+@jit
 def _series(chain: Chain, rates: Array, epoch: Array) -> Series:
     return Series.of(chain.flow(rates, epoch))
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -25,6 +24,7 @@ from mesokin.network.structure import Structure, Unit
 from mesokin.network.syntax import format_expression, format_number
 from mesokin.network.text import read_text, refuse_misspelt_volume, refuse_words_for_nothing
 from mesokin.network.validate import check_values
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import is_traced
 
 
@@ -319,7 +319,7 @@ class Network(eqx.Module):
 
 
 # Outside `jit`, building it a value at a time would take milliseconds.
-kinetics_of = jax.jit(Network.kinetics)
+kinetics_of = jit(Network.kinetics)
 
 
 def _vector(values: list[Any]) -> Float[Array, " values"]:

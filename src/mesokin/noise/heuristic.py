@@ -22,6 +22,7 @@ from mesokin.network.syntax import unused_name
 from mesokin.noise.linear import Fast, fast_species
 from mesokin.noise.quasi_steady import rate_expression, solve_fast
 from mesokin.noise.reduction import Reduction, reduction
+from mesokin.numerics.compiled import filter_jit
 from mesokin.results.status import Status, blank_unless_ok
 
 
@@ -144,7 +145,7 @@ def has_reduced_master_equation(net: Network, *, fast: Fast = None) -> bool:
     return bool(np.allclose(jumps, jumps[0].round(), rtol=0, atol=1e-6))
 
 
-@eqx.filter_jit
+@filter_jit
 def _jumps_around_steady_state(split: Reduction, net: Network) -> tuple[Array, Array]:
     kinetics, (steady, found) = net.kinetics(), steady_levels(net)
     # Each slow species is scaled by its own factor between 1/3 and 3, after the state itself.

@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,6 +12,7 @@ from mesokin.deterministic.integrate import integrate
 from mesokin.network.named import Named
 from mesokin.noise.flow import NoiseFlow
 from mesokin.noise.spectrum import Process, transition
+from mesokin.numerics.compiled import filter_jit
 from mesokin.numerics.linalg import psd_factor
 from mesokin.results.status import blank_unless_ok
 
@@ -26,7 +26,7 @@ class Dynamics(NamedTuple):
     readout: Float[Array, "times names slow"]
 
 
-@eqx.filter_jit
+@filter_jit
 def fluctuations(
     dynamics: Process | Dynamics, ts: Float[Array, " times"], key: PRNGKeyArray, n: int
 ) -> Float[Array, "runs times names"]:

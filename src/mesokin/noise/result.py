@@ -24,6 +24,7 @@ from mesokin.noise.reach import Expansion, estimated_errors
 from mesokin.noise.reduction import Linearisation, Reduction
 from mesokin.noise.spectrum import Peak, Process
 from mesokin.noise.timescales import Separation, separation
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete
 from mesokin.results import plots, tables
 from mesokin.results.ensemble import Ensemble
@@ -292,7 +293,7 @@ class Noise(Result, Moments):
         return plots.mean_and_sd(self.ts, self._mean.select(names), self.sd, ax, style)
 
 
-_peak = jax.jit(spectrum.peak)
+_peak = jit(spectrum.peak)
 
 
 def _roots(noise: Noise) -> Roots | None:
@@ -304,7 +305,7 @@ def _roots(noise: Noise) -> Roots | None:
     return find_roots(kinetics if known is None else known, thorough=known is not None)
 
 
-@jax.jit
+@jit
 def _corrected(noise: Noise, roots: Roots | None) -> Corrected:
     assert noise._rest is not None
     assert isinstance(noise._dynamics, Process)
@@ -323,7 +324,7 @@ def _corrected(noise: Noise, roots: Roots | None) -> Corrected:
     return Corrected(noise.units, status, *blank_unless_ok(tuple(map(mean.like, parts)), status))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _along(function: Callable[[Process, Array], Array], process: Process, points: Array) -> Array:
     values = jax.lax.map(lambda x: function(process, x), points.ravel(), batch_size=256)
     return values.reshape(*points.shape, len(process.readout))

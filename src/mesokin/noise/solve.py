@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +18,7 @@ from mesokin.noise.paths import Dynamics
 from mesokin.noise.reduction import Linearisation, Reduction
 from mesokin.noise.result import Noise
 from mesokin.noise.spectrum import Process
+from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.linalg import congruence
 from mesokin.numerics.lyapunov import is_stable
 from mesokin.results.start import Start, start_moments
@@ -26,7 +26,7 @@ from mesokin.results.status import Status, blank_unless_ok, first_failure
 from mesokin.results.units import Units
 
 
-@functools.partial(jax.jit, static_argnames="reduction")
+@functools.partial(jit, static_argnames="reduction")
 def stationary(
     net: Network, levels: Float[Array, " species"], status: Int[Array, ""], reduction: Reduction
 ) -> Noise:
@@ -50,7 +50,7 @@ def stationary(
     return _noise(reduction, kinetics, None, status, parts)
 
 
-@eqx.filter_jit
+@filter_jit
 def time_course(
     net: Network,
     ts: Float[Array, " times"],

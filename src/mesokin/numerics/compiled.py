@@ -11,12 +11,10 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
-
-Arguments, Value = ParamSpec("Arguments"), TypeVar("Value")
 
 # Either is the work of some twenty small networks, and about half a gigabyte.
 _MOST_NEW_MAPPINGS, _MOST_TRACES = 16_000, 1000
@@ -41,7 +39,7 @@ class _Holder:
             _STORE.note_trace()
             return function(*args, **kwargs)
 
-        self.compiled = jax.jit(traced, **self._options)
+        self.compiled = jax.jit(traced, **self._options)  # noqa: TID251
 
 
 class _Store:
@@ -79,20 +77,20 @@ def count_mappings() -> int:
     return _MAPPINGS.read_bytes().count(b"\n") if _MAPPINGS.exists() else 0
 
 
-def jit(function: Callable[Arguments, Value], **options: Any) -> Callable[Arguments, Value]:
+def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit`."""
     holder = _Holder(function, options)
     with _STORE.lock:
         _STORE.holders.add(holder)
 
     @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return holder.compiled(*args, **kwargs)
 
     return call
 
 
-def filter_jit(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+def filter_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """`equinox.filter_jit`: whatever is not an array is static, in arguments and results."""
 
     @functools.wraps(function)
@@ -104,7 +102,7 @@ def filter_jit(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
     compiled = jit(on_arrays)
 
     @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return compiled(_Split.of((args, kwargs))).joined()
 
     return call

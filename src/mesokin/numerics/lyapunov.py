@@ -4,12 +4,12 @@ The iteration needs only inverses and products, so it costs O(n³), runs on any 
 its accuracy on stiff matrices where Schur-based solvers lose all of theirs.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from mesokin.errors import ModelError, SolveError
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.linalg import congruence, inverse
 from mesokin.numerics.tracing import is_traced, require_float64
 
@@ -39,7 +39,7 @@ def solve_lyapunov(jacobian: ArrayLike, diffusion: ArrayLike) -> Float[Array, "n
     return solution
 
 
-@jax.jit
+@jit
 def lyapunov(jacobian: Float[Array, "n n"], source: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """`solve_lyapunov` without its checks."""
     if len(jacobian) <= 1:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from mesokin.numerics.compiled import jit
 from mesokin.rare.estimate import run
 from mesokin.rare.focus import emphasis
 from mesokin.rare.paths import Experiment, block_width
@@ -138,13 +139,13 @@ def _split(experiment: Experiment, splitting: Splitting, own_key: int) -> Experi
     return dataclasses.replace(experiment, problem=problem, sampler=splitting)
 
 
-@jax.jit
+@jit
 def _focused(claim: Claim, found: Tally, focus: float) -> Splitting:
     log_scale = jnp.maximum(claim.log_estimate, found.log_mean)
     return Splitting(log_scale, focus * emphasis(found.occupancy))
 
 
-@jax.jit
+@jit
 def _verdict(claim: Claim, explored: Tally, tested: Tally) -> Check:
     both = merge(explored, tested)
     unseen = claim.unseen(both)

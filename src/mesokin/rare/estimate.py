@@ -12,6 +12,7 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Int
 
 from mesokin.network.network import Network
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.tracing import concrete
 from mesokin.rare.paths import Batch, Experiment, block_width, run_batch
@@ -31,13 +32,13 @@ from mesokin.simulation.score import flat
 _BATCHES_AT_ONCE = 64
 
 
-@jax.jit
+@jit
 def _first_round(rule: Rule, sampler: Sampler) -> tuple[Int[Array, ""], Int[Array, ""]]:
     runs, size = rule.first_round(sampler)
     return jnp.asarray(runs).astype(int), jnp.asarray(size).astype(int)
 
 
-@jax.jit
+@jit
 def _next_round(rule: Rule, sampler: Sampler, tally: Tally) -> Int[Array, ""]:
     return jnp.where(tally.status == Status.OK, rule.next_round(sampler, tally), 0).astype(int)
 
@@ -55,7 +56,7 @@ def _batch(first: Any, i: Any, runs: Any, size: Any, budget: Any, xp: Any = jnp)
     return Batch(first + i, xp.minimum(room, runs - i * room), size, allowance)
 
 
-_merge = jax.jit(merge)
+_merge = jit(merge)
 
 
 def _run_concrete(experiment: Experiment, rule: Rule, scored: bool) -> Tally:
@@ -85,7 +86,7 @@ def _run_concrete(experiment: Experiment, rule: Rule, scored: bool) -> Tally:
     return total
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def _run_traced(experiment: Experiment, rule: Rule, scored: bool) -> Tally:
     """The same batches in one traced loop. The members of a `vmap` take turns."""
 
@@ -147,7 +148,7 @@ def _log_change(experiment: Experiment, tangent: Experiment, score: Array) -> Fl
     return known + spoil(jnp.where(missing, direction, 0.0)).sum() + spoil(unknown).sum()
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _numbers(layout: Layout, net: Network, start: Start, ts: Array) -> tuple[Model, Array]:
     """The numbers that the score covers, and those that it does not."""
     kinetics = net.kinetics()

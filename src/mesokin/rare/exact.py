@@ -1,7 +1,6 @@
 """The probability of an event without sampling: by inspection, or from the master equation."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,6 +13,7 @@ from mesokin.master.states import States
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.syntax import format_expression
+from mesokin.numerics.compiled import jit
 from mesokin.rare.result import RareEvent
 from mesokin.results.start import Start
 from mesokin.results.status import Status, blank_unless_ok
@@ -43,7 +43,7 @@ def solve_exactly(
     return _certain(p, error, found.status, MasterEquation(states), "master equation", task.until)
 
 
-@jax.jit
+@jit
 def _passed(task: Task, found: Projection) -> Float[Array, ""]:
     assert task.until is not None
     p = found.solved.probabilities[-1] @ found.chain.passed
@@ -59,7 +59,7 @@ def by_inspection(holds: bool, kinetics: Kinetics, start: Start, event: Expr) ->
     return _certain(p, jnp.zeros(()), ok, None, "inspection", event)
 
 
-@jax.jit
+@jit
 def _constant(p: Array, kinetics: Kinetics, start: Start) -> Float[Array, ""]:
     """`p`, with no derivative by the starting counts or by a rate that is switched off."""
     asleep = jnp.where(kinetics.coefficients == 0, kinetics.coefficients, 0.0)
@@ -81,7 +81,7 @@ def _certain(
     ).checked()
 
 
-@jax.jit
+@jit
 def _numbers(p: Array, error: Array) -> tuple[Array, Array, Array, tuple[Array, Array], Array]:
     interval = (jnp.maximum(p - error, 0.0), jnp.minimum(p + error, 1.0))
     return p, jnp.log(p), 0 * p, interval, jnp.zeros((), int)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from mesokin.numerics.compiled import jit
 from mesokin.rare.bins import SLOTS
 
 # A bin is on a route if the paths that meet the event spend this share of their time in it.
@@ -45,7 +46,7 @@ def occupancy(history: Snapshot) -> Float[Array, "3 binnings slots"]:
     return jnp.moveaxis(tables, -1, 0)
 
 
-@jax.jit
+@jit
 def emphasis(halves: Float[Array, "2 3 binnings slots"]) -> Float[Array, "binnings slots"]:
     """Shares of the paths for the bins, from the occupancy in two sets of replicas.
 

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.network.kinetics import Kinetics
+from mesokin.numerics.compiled import jit
 from mesokin.rare.terrain import Terrain, in_chunks
 
 Vector = Float[np.ndarray, " species"]
@@ -72,7 +73,7 @@ def rates_and_slopes(
     return rates[:, moves.reactions], slopes[:, moves.reactions] * moves.counted
 
 
-@jax.jit
+@jit
 def _rates_and_slopes(kinetics: Kinetics, counts: Array, ts: Array) -> tuple[Array, Array]:
     def rates(counts: Array, t: Array) -> Array:
         return jnp.maximum(kinetics.volume * kinetics.rates(counts / kinetics.volume, t), 0.0)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.master.moves import Moves, moves_of
 from mesokin.numerics import streams
+from mesokin.numerics.compiled import jit
 from mesokin.rare.guide import KNOTS, STAGES, Guide
 from mesokin.rare.resample import replica_logsumexp, resample
 from mesokin.rare.tally import Tally, blend
@@ -97,7 +98,7 @@ class Flight(NamedTuple):
     bank: _Bank
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally, Trail]:
     """The tally of a batch, and where its paths went."""
     plan, model, flight = launch(experiment, batch, block_width(), scored)

@@ -17,6 +17,7 @@ from mesokin.network.expression import COMPARISONS, Call, Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
 from mesokin.network.syntax import format_expression
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.rare.bins import waypoints
 from mesokin.rare.check import Check, Claim, acquittal, check
@@ -163,7 +164,7 @@ def _with_named_thresholds(expr: Expr, thresholds: dict[str, float]) -> Expr:
     return Call(expr.op, tuple(args))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jit, static_argnums=(1, 2))
 def _targets(
     values: tuple[Network, Start], clauses: tuple[Clause, ...], stops: tuple[Clause, ...]
 ) -> tuple[Target, Target | None]:
@@ -172,7 +173,7 @@ def _targets(
     return Target.of(clauses, *start), Target.of(stops, *start) if stops else None
 
 
-@jax.jit
+@jit
 def starting_point(net: Network, start: Start) -> tuple[Kinetics, Float[Array, " species"]]:
     """The kinetics, and the counts at the start or, if that is random, near its mean."""
     kinetics = net.kinetics()
@@ -203,7 +204,7 @@ def _require_match(guide: Guide | Splitting, experiment: Experiment) -> None:
         raise ModelError("this is not a guide for this network and event: use Steered()")
 
 
-@jax.jit
+@jit
 def _status(attempt: _Attempt) -> Int[Array, ""]:
     sampler, tally, check, _ = attempt
     own = (tally.status, (~is_reliable(tally, sampler.resampled), Status.UNRELIABLE))
@@ -211,7 +212,7 @@ def _status(attempt: _Attempt) -> Int[Array, ""]:
     return first_failure(*own, *checks)
 
 
-@jax.jit
+@jit
 def _numbers(attempt: _Attempt, rtol: Array) -> tuple:
     """The fields of a result, from the probability to the diagnostics, and its status."""
     (sampler, tally, check, spent), status = attempt, _status(attempt)

@@ -8,12 +8,12 @@ many. As with a guide, a poor choice of what to copy costs variance and never bi
 import functools
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from mesokin.numerics.compiled import jit
 from mesokin.rare import bins
 from mesokin.rare.focus import Snapshot, occupancy
 from mesokin.rare.paths import (
@@ -102,7 +102,7 @@ def shares_of(experiment: Experiment) -> Float[np.ndarray, " binnings"]:
     return bins.shares(len(experiment.target.clauses), experiment.moves.known.sum() + waypoints)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def run_replica(experiment: Experiment, batch: Batch, scored: bool) -> Tally:
     """The tally of one ensemble, which takes a block to itself."""
     width, binnings = max(block_width(), _FEWEST_PATHS), len(shares_of(experiment))

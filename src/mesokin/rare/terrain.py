@@ -11,6 +11,7 @@ from mesokin.master.condition import scope_at
 from mesokin.master.moves import Moves
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
+from mesokin.numerics.compiled import jit
 from mesokin.rare.target import Target
 
 States = Float[np.ndarray, "*states species"]
@@ -56,7 +57,7 @@ def in_chunks(function: Callable, shared: Any, size: int, *rows: np.ndarray) -> 
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *found)
 
 
-@jax.jit
+@jit
 def _propensities(setting: tuple[Kinetics, Array, Array], counts: Array) -> Array:
     kinetics, t, assigned = setting
     overrides = Named(kinetics.structure.assigned, assigned)

@@ -16,6 +16,7 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float, Int
 
 from mesokin.numerics import streams
+from mesokin.numerics.compiled import jit
 from mesokin.rare.guide import RUNGS, Guide
 from mesokin.rare.instanton import Instanton, flow, rates_and_slopes
 from mesokin.rare.terrain import Terrain
@@ -78,7 +79,7 @@ def _log_chance(row: Row, counts: Float[Array, "species lanes"]) -> Float[Array,
     return row.log_scale + bend - (squared + streams.log(1 + 1.85 * squared)) / 2
 
 
-@jax.jit
+@jit
 def log_chance_at(tilt: Tilt, t: Array, counts: Array) -> Float[Array, " lanes"]:
     """log h by one tilt."""
     return _log_chance(tilt.at(t), counts)

@@ -14,6 +14,7 @@ from mesokin.errors import ModelError
 from mesokin.network.expression import holds
 from mesokin.network.named import Named
 from mesokin.network.syntax import as_expression
+from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.derivatives import refuse_derivative
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
@@ -182,7 +183,7 @@ class Ensemble(Result, Moments):
         return plots.mean_and_sd(self.ts, self.mean.select(names), self.sd, ax, style, singles)
 
 
-@jax.jit
+@jit
 def _mean(values: Array, log_weight: Array | None) -> Array:
     if log_weight is None:
         return values.mean(axis=-3)
@@ -191,6 +192,6 @@ def _mean(values: Array, log_weight: Array | None) -> Array:
     return jnp.sum(weights * values, axis=-3) / weights.sum(axis=-3)
 
 
-@eqx.filter_jit
+@filter_jit
 def _central(values: Array, log_weight: Array | None, power: int) -> Array:
     return _mean((values - _mean(values, log_weight)[..., None, :, :]) ** power, log_weight)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from mesokin.numerics.compiled import jit
 from mesokin.results.summary import Tally, merge
 from mesokin.simulation.keep import Kept, Paths
 from mesokin.simulation.progress import Progress
@@ -43,7 +44,7 @@ def run_concrete(
     return total or Paths(jax.device_put(values), None, jax.device_put(firings)), strays
 
 
-_merge = jax.jit(merge)
+_merge = jit(merge)
 
 
 def _aligned_empty(shape: tuple[int, ...]) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from mesokin.deterministic.flow import RateFlow
 from mesokin.deterministic.integrate import integrate
 from mesokin.errors import SolveError
+from mesokin.numerics.compiled import jit
 from mesokin.results.progress import QUIET_SECONDS, progress_bar
 from mesokin.results.start import start_moments
 from mesokin.results.status import Status
@@ -67,7 +68,7 @@ def require_finite_work(problem: Problem) -> None:
         raise SolveError(Status.TOO_MANY_FIRINGS.message.replace(":", f"{estimate}:", 1))
 
 
-@jax.jit
+@jit
 def _expected_firings(problem: Problem) -> jax.Array:
     kinetics, end = problem.net.kinetics(), problem.ts[-1]
     ts = end * np.unique(np.append(np.geomspace(1e-12, 1, 300), np.linspace(0, 1, 300)))

@@ -2,7 +2,6 @@
 
 import warnings
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -13,6 +12,7 @@ from mesokin.network.network import Network
 from mesokin.network.reaction import format_side
 from mesokin.network.subsystem import subsystem
 from mesokin.numerics import streams
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.lattice import snapped
 from mesokin.numerics.streams import Stream
 from mesokin.numerics.tracing import concrete
@@ -88,7 +88,7 @@ def warn_if_totals_round(net: Network) -> None:
             return
 
 
-@jax.jit
+@jit
 def _molecules(net: Network) -> Float[Array, " species"]:
     kinetics = net.kinetics()
     return kinetics.initial * kinetics.molecules_per_unit

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
@@ -18,6 +17,7 @@ from mesokin.network.requirements import (
     require_network,
     require_separate_directions,
 )
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.replicas import mark_sampled
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.ensemble import Ensemble
@@ -131,6 +131,6 @@ def run_ensemble(
     return Ensemble(problem.ts, part.firings, units, status, values, part.log_weight, method.title)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jit, static_argnums=1)
 def _units(net: Network, names: tuple[str, ...]) -> Units:
     return Units.of(net.kinetics(), names)

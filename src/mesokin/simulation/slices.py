@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from mesokin.numerics.compiled import jit
 from mesokin.results.status import raise_if_concrete
 from mesokin.simulation import block as blocks
 from mesokin.simulation.block import Block, Plan
@@ -52,16 +53,16 @@ def stages_for(plan: Plan, kept: Kept, mesh: Mesh | None) -> tuple[Callable, Cal
     """`_begin`, `_advance` and `_finish`; with a mesh, for one chunk on each of its devices."""
     begin, advance = functools.partial(_begin, plan), functools.partial(_advance, plan)
     finish = functools.partial(_finish, plan, kept)
-    jit_in_place = functools.partial(jax.jit, donate_argnums=1, compiler_options=_CPU_OPTIONS)
+    jit_in_place = functools.partial(jit, donate_argnums=1, compiler_options=_CPU_OPTIONS)
     if mesh is None:
-        return jax.jit(begin), jit_in_place(advance), jax.jit(finish)
+        return jit(begin), jit_in_place(advance), jit(finish)
     each, same = NamedSharding(mesh, EACH), NamedSharding(mesh, SAME)
     # Reports and results go to every host, so that all take the same decisions.
     advance = _sharded(mesh, advance, EACH, EACH, SAME)
     return (
-        jax.jit(_sharded(mesh, begin, SAME, EACH, EACH)),
+        jit(_sharded(mesh, begin, SAME, EACH, EACH)),
         jit_in_place(advance, out_shardings=(each, same)),
-        jax.jit(_sharded(mesh, finish, EACH, EACH), out_shardings=same),
+        jit(_sharded(mesh, finish, EACH, EACH), out_shardings=same),
     )
 
 

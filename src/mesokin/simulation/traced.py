@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from mesokin.numerics.compiled import filter_jit
 from mesokin.results.status import first_failure
 from mesokin.results.summary import Tally, merge
 from mesokin.simulation.gradient import run_chunk
@@ -16,7 +16,7 @@ from mesokin.simulation.runs import Problem, prepare
 from mesokin.simulation.schedule import Schedule
 
 
-@eqx.filter_jit
+@filter_jit
 def run_traced(
     schedule: Schedule, kept: Kept, problem: Problem
 ) -> tuple[Paths | Tally, Int[Array, ""]]:

@@ -12,6 +12,7 @@ from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.requirements import as_count
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.lattice import quotient
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.results.start import Start
@@ -69,7 +70,7 @@ def trajectory(
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _begin(plan: Plan, problem: Problem, run: int) -> tuple[Runs, Block]:
     runs = prepare(plan, problem, jnp.asarray(run), jnp.array(1))
     return runs, blocks.begin(plan, runs.chunk)
@@ -81,7 +82,7 @@ def _state(block: Block) -> tuple[Array, Array]:
     return block.lanes.counts[:, 0], parameters
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _log(plan: Plan, runs: Runs, block: Block) -> tuple[Block, tuple[Array, ...]]:
     """Take steps and services one at a time, noting the state after each and whether it is new."""
     chunk, numbers = runs.chunk, np.append(plan.layout.order, -1)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +39,7 @@ from mesokin.master.states import (
 from mesokin.network.agenda import exposed
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.triggers import MOST_AT_ONCE
+from mesokin.numerics.compiled import filter_jit
 from mesokin.results.status import Status
 
 Table = Float[np.ndarray, "states columns"]
@@ -278,7 +278,7 @@ def _next_epoch(state: Search, probes: Probes, end: float) -> tuple[float, float
     return float(start), float(clear)
 
 
-@eqx.filter_jit
+@filter_jit
 def _compiled_next(
     rules: Rules, kinetics: Kinetics, fixed: Any, table: Any, probes: Probes, times: Any
 ) -> tuple[Array, Array]:
