@@ -4,6 +4,7 @@ python benchmarks/many_networks.py --networks 500
 """
 
 import argparse
+import sys
 import time
 
 import jax
@@ -43,6 +44,7 @@ def main():
             span, figures = f"{number - len(usage) + 1} to {number}", np.max(usage, axis=0)
             rows.append([span, *(f"{x:,.0f}" for x in (*figures, time.perf_counter() - started))])
             usage = []
+            print(*rows[-1], file=sys.stderr)
     print(markdown_table(HEADER, rows), describe_machine(["jax"]), sep="\n\n")
 
 

@@ -1,7 +1,6 @@
 import os
 from pathlib import Path
 
-import jax
 import matplotlib
 import pytest
 
@@ -14,10 +13,3 @@ def data_dir():
     if "MESOKIN_DATA" not in os.environ:
         pytest.skip("MESOKIN_DATA is not set: docs/development.md says where the data is published")
     return Path(os.environ["MESOKIN_DATA"])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def release_compiled_code():
-    """Compiled kernels hold memory mappings, of which a process may have only so many."""
-    yield
-    jax.clear_caches()

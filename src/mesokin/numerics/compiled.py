@@ -55,9 +55,12 @@ class _Store:
             self._traces += 1
             if self._traces % _TRACES_BETWEEN_COUNTS:
                 return
+            # The function that was being traced at the last release has let go only since.
+            mappings = count_mappings()
+            self._baseline = min(self._baseline, mappings)
             # Where the user's own code holds many mappings, less is left for ours.
             room = min(_MOST_NEW_MAPPINGS, (_KERNEL_LIMIT - self._baseline) / 2)
-            if self._traces >= _MOST_TRACES or count_mappings() - self._baseline > room:
+            if self._traces >= _MOST_TRACES or mappings - self._baseline > room:
                 self.release()
 
     def release(self) -> None:
