@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -68,7 +68,7 @@ class NoiseReport:
         best = next(k for k in ("master equation", "simulation", "LNA") if k in self.results)
         faults = [self._fault(method, best) for method in self.results if method != best]
         lines = [f"  {fault}" for fault in faults if fault]
-        several = self.results["LNA"]._state_note()
+        several = cast(Noise, self.results["LNA"])._state_note()
         doubts = several or ([] if self.corrected is None else self.corrected._notes())
         if best == "LNA" and doubts:
             return "\n".join(

@@ -48,7 +48,7 @@ def is_linear(structure: Structure) -> bool:
     return not structure.varying and all(order <= 1 for order in orders)
 
 
-def differ(first: Array, second: Array) -> Bool[Array, "*batch species"]:
+def differ(first: Array | np.ndarray, second: Array | np.ndarray) -> Bool[Array, "*batch species"]:
     """Which species tell two steady states apart."""
     return jnp.abs(first - second) > _SAME * (jnp.abs(first) + jnp.abs(second))
 
@@ -75,7 +75,7 @@ def find_roots(kinetics: Kinetics, *, thorough: bool) -> Roots:
     largest = problem.start.max()
     typical = jnp.where(problem.start > 0, problem.start, jnp.where(largest > 0, largest, 1.0))
 
-    def search(known: Roots, draws: tuple[Array, ...]) -> tuple[Roots, None]:
+    def search(known: Roots, draws: tuple) -> tuple[Roots, None]:
         first, factor, picks, between = draws
         order = jnp.argsort(~known.found)
         ends = known.levels[order[(picks * known.found.sum()).astype(int)]]

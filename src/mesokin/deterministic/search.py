@@ -61,9 +61,10 @@ class SteadyStates(tuple[SteadyState, ...]):
         ax = plots.axes(ax)
         for number, state in enumerate(self):
             shown = list(plots.chosen(names, state.values.names))
-            marks = {"marker": "o", "fillstyle": "full" if state.stable else "none", "ls": ":"}
+            fill = "full" if state.stable else "none"
             label = f"{number}: {'stable' if state.stable else 'unstable'}"
-            ax.plot([float(state[k]) for k in shown], shown, **{"label": label} | marks | style)
+            marks: dict[str, Any] = {"marker": "o", "fillstyle": fill, "ls": ":", "label": label}
+            ax.plot([float(state[k]) for k in shown], shown, **marks | style)
         ax.set(xlabel="steady state")
         ax.legend(frameon=False)
         return ax

@@ -137,16 +137,16 @@ def _firings(
         return []
     structure, departures = kinetics.structure, []
     by_run = np.asarray(expected_firings(kinetics, counts, exposure))
-    for j in np.flatnonzero(waiting):
+    for j in np.flatnonzero(waiting).tolist():
         change, arrivals = structure.stoichiometry[:, j], by_run[:, j].sum()
         if arrivals > 0:
             states = []
             for run in rng.choice(len(counts), 16, p=by_run[:, j] / arrivals):
                 chances = exposure[run] * np.asarray(_propensities(kinetics, counts[run]))[:, j]
                 states.append(rng.choice(counts[run], p=chances / chances.sum()))
-            departures.append(Departure(int(j), np.array(states) + change, arrivals))
+            departures.append(Departure(j, np.array(states) + change, arrivals))
         elif _may_switch_on(kinetics, j) and (counts[0, -1] + change >= 0).all():
-            departures.append(Departure(int(j), counts[0, -1:] + change, 0.0))
+            departures.append(Departure(j, counts[0, -1:] + change, 0.0))
     return departures
 
 

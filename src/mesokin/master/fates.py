@@ -23,7 +23,7 @@ class Modes(NamedTuple):
 
 
 def modes_of(
-    kinetics: Kinetics, moves: Moves, start: Float[Array, " species"], thorough: bool = True
+    kinetics: Kinetics, moves: Moves, start: Float[Any, " species"], thorough: bool = True
 ) -> Modes:
     """Those that the path from the `start`, in molecules, need not show.
 

@@ -89,8 +89,9 @@ class Stationary(Result, Moments):
         first, second = deviations.mean(axis=-2), (deviations**2).mean(axis=-2)
         second = second - second.mean(axis=-2, keepdims=True)
         products = (first**2, second**2, first * second)
-        *scatter, between = (x.mean(axis=-2) / (self.runs.n - 1) for x in products)
-        return self._errors(*map(jnp.maximum, scatter, jnp.moveaxis(self._floor, -2, 0)), between)
+        of_mean, of_variance, between = (x.mean(axis=-2) / (self.runs.n - 1) for x in products)
+        of_mean = jnp.maximum(of_mean, self._floor[..., 0, :])
+        return self._errors(of_mean, jnp.maximum(of_variance, self._floor[..., 1, :]), between)
 
     @property
     def drifting(self) -> tuple[str, ...]:
