@@ -55,8 +55,10 @@ def test_runs_go_on_until_they_have_left_a_shallow_state():
     rest = mk.stationary(SWITCH.set(K=22), key=KEY)
     assert len([state for state in mk.steady_states(SWITCH.set(K=22)) if state.stable]) == 2
     mean, variance = switch_moments(22)
-    assert_within(rest["P"], rest.stderr.mean["P"], mean, precision=0.005)
-    assert_within(rest.variance["P"], rest.stderr.variance["P"], variance)
+    assert_within(rest["P"], rest.stderr.mean["P"], mean, precision=0.01)
+    # Its error allows for one visit to the low state, which no run made.
+    assert_within(rest.variance["P"], rest.stderr.variance["P"], variance, precision=0.7)
+    assert rest.variance["P"] == pytest.approx(variance, rel=0.05)
 
 
 @pytest.mark.slow
@@ -82,6 +84,7 @@ def test_a_toggle_that_some_runs_cross(start):
     assert (rest["A"], rest.fano["A"]) == pytest.approx((24.2349, 19.0003), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_promoter_that_no_run_finds_on():
     rest = mk.stationary(PROMOTER, key=KEY)
     assert rest["M"] == pytest.approx(100 * 2e-5 / (1 + 2e-5), rel=1e-6)

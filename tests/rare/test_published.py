@@ -7,7 +7,7 @@ from helpers import KEY, assert_within, parse
 from rare_helpers import CASES, network, solve
 
 import mesokin as mk
-from mesokin.rare.paths import run_batch
+from mesokin.rare import paths
 from mesokin.rare.weights import Situation
 
 FUTILE, P = network("futile_40"), CASES["futile_40"]["probability"]
@@ -58,9 +58,9 @@ def test_the_mean_and_the_variance_of_the_weights(method):
     assert found.diagnostics.runs == 10_000
 
 
-def test_a_sweep_compiles_once_and_a_bad_setting_is_refused():
+def test_a_sweep_compiles_once_and_a_bad_setting_is_refused(monkeypatch):
     solve("futile_40", key=KEY, method=wssa(0.6), n=1000, check=False)
-    compiled = run_batch._cache_size()
+    monkeypatch.setattr(paths, "launch", lambda *_: pytest.fail("the runs were traced again"))
     found = solve("futile_40", key=KEY, method=wssa(0.7), check=False)
     assert found.interval[1] / found.probability - 1 <= 0.05
     with pytest.raises(mk.UnreliableError, match="failed its diagnostics") as caught:
@@ -68,7 +68,6 @@ def test_a_sweep_compiles_once_and_a_bad_setting_is_refused():
     assert caught.value.diagnostics.effective_runs < 200
     with pytest.raises(mk.SolveError, match="raise budget"):
         solve("futile_40", key=KEY, method=wssa(0.6), budget=1000)
-    assert run_batch._cache_size() == compiled
 
 
 def test_guided_factors_and_their_repairs():
