@@ -55,10 +55,8 @@ def test_runs_go_on_until_they_have_left_a_shallow_state():
     rest = mk.stationary(SWITCH.set(K=22), key=KEY)
     assert len([state for state in mk.steady_states(SWITCH.set(K=22)) if state.stable]) == 2
     mean, variance = switch_moments(22)
-    assert_within(rest["P"], rest.stderr.mean["P"], mean, precision=0.01)
-    # Its error allows for one visit to the low state, which no run made.
-    assert_within(rest.variance["P"], rest.stderr.variance["P"], variance, precision=0.7)
-    assert rest.variance["P"] == pytest.approx(variance, rel=0.05)
+    assert_within(rest["P"], rest.stderr.mean["P"], mean, precision=0.005)
+    assert_within(rest.variance["P"], rest.stderr.variance["P"], variance)
 
 
 @pytest.mark.slow

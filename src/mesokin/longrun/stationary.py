@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mesokin.deterministic.roots import find_roots, is_linear
 from mesokin.deterministic.search import States, describe_states, stable_levels
@@ -91,7 +91,7 @@ def settled(
             message = f"{_unsettled(drifting, timing)}: pass a longer timing="
             warnings.warn(message, MesokinWarning, stacklevel=3)
             return rest
-    elif unsettled := seen.drifting or _remembering(seen):
+    elif (unsettled := seen.drifting or _remembering(seen)) or _lingers(values, seen, states):
         doubt = _apart(values, states) if several else _unsettled(unsettled, timing)
         return _resolved(net, rest, doubt, key, method, extensions)
 
@@ -186,6 +186,32 @@ def _remembers(rest: Stationary) -> Bool[Array, " species"]:
     return between * duration > 2 * longest * within + duration * (1e-9 * values.max((0, 1))) ** 2
 
 
+@jit
+def _nearest(
+    counts: Float[Array, "runs times species"],
+    centres: Float[Array, "states species"],
+    stable: Bool[Array, " states"],
+) -> Int[Array, "runs times"]:
+    """The stable state that each sample is closest to."""
+    weights = 1 / (1 + counts.mean(axis=(0, 1)))
+
+    def of_run(run: Array) -> Array:
+        return jnp.argmin(jnp.where(stable, (run[:, None] - centres) ** 2 @ weights, jnp.inf), 1)
+
+    return lax.map(of_run, counts)
+
+
+def _lingers(net: Network, rest: Stationary, states: States) -> bool:
+    """Whether runs have yet to leave a state that few enter. Too few may do so to show as drift."""
+    if len(states) < 2:
+        return False
+    counts, centres = molecules(kinetics_of(net), rest.runs), states * float(net.volume)
+    nearest = np.asarray(_nearest(counts, centres, np.ones(len(states), bool)))
+    inside = nearest[..., None] == np.arange(len(states))
+    first, entering = inside[:, 0].sum(axis=0), (inside.any(axis=1) & ~inside[:, 0]).sum(axis=0)
+    return bool(np.delete(first > 2 * entering, first.argmax()).any())
+
+
 def _surrounded(kinetics: Kinetics, rest: Stationary, states: States) -> np.ndarray:
     """Whether the runs scatter about each state, as they do not if noise keeps them elsewhere."""
     counts, steady = np.asarray(molecules(kinetics, rest.runs)), states * float(kinetics.volume)
@@ -205,14 +231,9 @@ def _checked_in_transform(kinetics: Kinetics, rest: Stationary) -> Stationary:
     if is_linear(structure):
         return rest
     roots = find_roots(kinetics, thorough=False)
-    centres, weights = roots.levels * kinetics.volume, 1 / (1 + counts.mean(axis=(0, 1)))
-
-    def visited(run: Array) -> Bool[Array, " states"]:
-        distances = (run[:, None] - centres) ** 2 @ weights
-        nearest = jnp.argmin(jnp.where(roots.stable, distances, jnp.inf), axis=1)
-        return jnp.any(nearest[:, None] == jnp.arange(len(centres)), axis=0)
-
-    avoided = jnp.any(roots.stable & (lax.map(visited, counts).mean(axis=0) < 0.25))
+    nearest = _nearest(counts, roots.levels * kinetics.volume, roots.stable)
+    visitors = jax.vmap(lambda state: jnp.any(nearest == state, axis=1).mean())
+    avoided = jnp.any(roots.stable & (visitors(jnp.arange(len(roots.stable))) < 0.25))
     stuck = (roots.stable.sum() > 1) & (avoided | _remembers(rest).any())
     status = first_failure(rest.status, (stuck, Status.SEVERAL_STATES))
     runs = dataclasses.replace(blank_unless_ok(rest.runs, status), status=status)
