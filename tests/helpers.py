@@ -32,18 +32,14 @@ def assert_within(estimate, stderr, exact, sigmas=4.0, precision=0.05):
     report = f"{estimate} ± {stderr} against {exact}"
     import os
 
-    open("/tmp/within.log", "a").write(
-        f"{os.environ.get('PYTEST_CURRENT_TEST')} {__import__('sys')._getframe(1).f_lineno} {stderr.max() / np.abs(exact).max()} {precision}\n"
-    )  # CALIBRATE
-    precision = np.inf  # CALIBRATE
     assert (stderr <= precision * (np.abs(exact).max() + 1e-300)).all(), f"too imprecise: {report}"
     assert (np.abs(estimate - exact) <= sigmas * stderr + 1e-12 * np.abs(exact)).all(), report
 
 
-def assert_moments(runs, name, mean, variance=None, at=-1):
-    assert_within(runs.mean[name][at], runs.stderr.mean[name][at], mean)
+def assert_moments(runs, name, mean, variance=None, at=-1, **options):
+    assert_within(runs.mean[name][at], runs.stderr.mean[name][at], mean, **options)
     if variance is not None:
-        assert_within(runs.variance[name][at], runs.stderr.variance[name][at], variance)
+        assert_within(runs.variance[name][at], runs.stderr.variance[name][at], variance, **options)
         np.testing.assert_allclose(runs.stderr.mean[name][at] ** 2 * runs.n, variance, 0.2, 1e-20)
 
 

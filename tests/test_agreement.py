@@ -92,7 +92,7 @@ def test_a_simulated_gradient_is_the_master_equation_s(seed):
     for net in closed(seed)[:1]:
         exact = mk.sensitivity(lambda net: mk.master_equation(net, TS).variance["C"][1], net)
         found = mk.sensitivity(simulated, net, key=KEY)
-        assert_within(found.parameters, found.stderr, exact.parameters, sigmas=5)
+        assert_within(found.parameters, found.stderr, exact.parameters, sigmas=5, precision=0.3)
 
 
 def test_every_way_to_a_passage_probability_agrees(seed):

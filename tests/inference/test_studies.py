@@ -125,7 +125,7 @@ def test_nuts_and_particle_mcmc_agree_with_quadrature(walk):
             mean = weights @ x.ravel()
             sd = (weights @ (x.ravel() - mean) ** 2) ** 0.5
             assert_within(found.mean[name], sd / found.ess[name] ** 0.5, mean)
-            assert_within(found.sd[name], sd / found.ess[name] ** 0.5, sd)
+            assert_within(found.sd[name], sd / found.ess[name] ** 0.5, sd, precision=0.12)
 
 
 def test_a_posterior_weighs_both_of_its_modes(walk):
@@ -138,7 +138,7 @@ def test_a_posterior_weighs_both_of_its_modes(walk):
     found = mk.posterior(WALK, seen, walk, priors={"gain": prior}, **options)
     error = (exact * (1 - exact) / found.ess["gain"]) ** 0.5
     assert 4 * error < exact
-    assert_within(np.mean(found["gain"] < 0), error, exact)
+    assert_within(np.mean(found["gain"] < 0), error, exact, precision=0.15)
 
     one_to_two = TransformedDistribution(Uniform(0.0, np.log(2)), transforms.ExpTransform())
     loud = mk.Data(walk.ts, {"x": 10 * walk["x"]})

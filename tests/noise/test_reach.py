@@ -21,7 +21,7 @@ def test_a_promoter_that_takes_a_saturated_law_out_of_saturation():
     better = mk.lna(CASCADE).corrected()
     assert better.mean_error["Y"] == better.variance_error["Y"] == np.inf
     assert max(better.mean_error["X"], better.variance_error["X"]) < 1e-14
-    assert "no estimate of the LNA's error for Y" in repr(better)
+    assert "has no estimate, and may be above 10% for Y" in repr(better)
     # Off for a thousandth of the time, it still makes most of what it represses.
     repressed = CASCADE.set(kon=0.1, koff=1e-4, low=60.0, high=0.0)
     assert mk.lna(repressed).corrected().mean_error["Y"] == np.inf

@@ -157,4 +157,4 @@ def test_random_rounding_holds_in_single_runs_and_first_passages():
     assert_within(lost.probability, lost.stderr, 0.75)
     unseen = mk.first_passage(net.set(k1=1e-6), "R <= 0", t_max=0.5, key=KEY, n=N)
     assert unseen.probability == 0
-    assert_within(unseen.probability, unseen.stderr, 5e-7)
+    assert unseen.stderr == pytest.approx(1 / N, rel=0.01)

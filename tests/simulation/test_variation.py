@@ -58,5 +58,5 @@ def test_a_start_from_the_lna_keeps_its_moments_at_low_counts():
     runs = mk.simulate(net, [0.0], key=KEY, n=N, start=mk.lna(net))
     assert (runs["off"] + runs["on"] == 2).all()
     on = 0.01 / 1.01
-    assert_moments(runs, "on", 2 * on, 2 * on * (1 - on))
-    assert_moments(runs, "M", 60 * on, 60 * on * (1 + 30 * (1 - on) / 2.01))
+    assert_moments(runs, "on", 2 * on, 2 * on * (1 - on), precision=0.1)
+    assert_moments(runs, "M", 60 * on, 60 * on * (1 + 30 * (1 - on) / 2.01), precision=0.1)

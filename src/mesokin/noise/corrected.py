@@ -64,12 +64,14 @@ class Corrected(Result, Moments):
 
     def _notes(self) -> list[str]:
         worst = np.maximum(self.mean_error.array, self.variance_error.array)
-        names, notes = np.array(self.mean.names), []
+        names, notes, above = np.array(self.mean.names), [], f"above {LARGE_ERROR:.0%} for"
         if unknown := listing(names[np.isinf(worst)]):
             cause = "the noise is too large, or reaches a steep rate law or another state"
-            notes.append(f"There is no estimate of the LNA's error for {unknown}, since {cause}")
+            notes.append(
+                f"The LNA's error has no estimate, and may be {above} {unknown}, since {cause}"
+            )
         if large := listing(names[(worst > LARGE_ERROR) & np.isfinite(worst)]):
-            notes.append(f"The LNA's estimated error is above {LARGE_ERROR:.0%} for {large}")
+            notes.append(f"The LNA's estimated error is {above} {large}")
         return [f"{note}: use simulation or the master equation" for note in notes]
 
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
