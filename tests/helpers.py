@@ -30,7 +30,6 @@ def assert_within(estimate, stderr, exact, sigmas=4.0, precision=0.05):
     """
     estimate, stderr, exact = np.broadcast_arrays(*map(np.asarray, (estimate, stderr, exact)))
     report = f"{estimate} ± {stderr} against {exact}"
-    import os
 
     assert (stderr <= precision * (np.abs(exact).max() + 1e-300)).all(), f"too imprecise: {report}"
     assert (np.abs(estimate - exact) <= sigmas * stderr + 1e-12 * np.abs(exact)).all(), report

@@ -8,9 +8,9 @@ from scipy import sparse
 from scipy.sparse.linalg import expm_multiply
 
 import mesokin as mk
-from mesokin.rare import sampled
+from mesokin.rare import sampled, splitting
 from mesokin.rare.bins import waypoints
-from mesokin.rare.splitting import Splitting, run_replica
+from mesokin.rare.splitting import Splitting
 
 ALARM = parse(
     "0 -> D, 2; D -> 0, 1; 0 -> P, k; P -> 0, 1; k = 10; D = 2; P = 10; alarm = 15; raised = 100;"
@@ -65,14 +65,13 @@ def test_a_weighted_ssa_that_misses_a_route_is_refused():
 
 
 @pytest.mark.slow
-def test_a_route_through_an_event_and_new_values_that_compile_nothing():
+def test_a_route_through_an_event_and_new_values_that_compile_nothing(monkeypatch):
     found = steered(ALARM, "P >= 45", 20.0, n=16)
     assert found.method == "splitting"
     assert_right(found, alarm_probability(15, 100, 45, 20.0))
-    compiled = run_replica._cache_size()
+    monkeypatch.setattr(splitting, "launch", lambda *_: pytest.fail("the runs were traced again"))
     again = steered(ALARM.set(alarm=13), "P >= 46", 20.0, n=16, method=found.choice)
     assert_right(again, alarm_probability(13, 100, 46, 20.0))
-    assert run_replica._cache_size() == compiled
 
 
 @pytest.mark.slow
