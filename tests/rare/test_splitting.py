@@ -39,7 +39,7 @@ def steered(net, event, t_max, **options):
 
 
 def assert_right(found, exact):
-    assert_within(found.probability, found.stderr, exact)
+    assert_within(found.probability, found.stderr, exact, precision=0.1)
     assert found.stderr <= 0.08 * exact
 
 
