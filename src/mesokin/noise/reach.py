@@ -245,4 +245,4 @@ def _widening(lna: Expansion, species: Array) -> Float[Array, ""]:
         weights = jnp.nan_to_num(density) * (steps + jnp.append(steps[1:], 0.0)) / 2
         return jnp.sum(weights * z**2) / (weights.sum() + steps[0])
 
-    return mean_square(sides * pull) / mean_square(jnp.asarray(z)) - 1
+    return mean_square(pull * sides) / mean_square(jnp.asarray(z)) - 1
