@@ -80,6 +80,7 @@ def test_the_command_in_a_narrow_encoding_and_a_closed_pipe(tmp_path):
     assert figure.exists()
 
 
+@pytest.mark.slow
 def test_the_report_says_why_a_method_is_missing_or_doubtful(capsys, tmp_path):
     path = tmp_path / "model.crn"
     path.write_text(mk.models.text("two_stage").replace("kdP = 0.01", "kdP = 1"))

@@ -30,6 +30,7 @@ def switch_moments(threshold):
     return mean, np.average((n - mean) ** 2, weights=weights)
 
 
+@pytest.mark.slow
 def test_a_switch_that_runs_do_not_cross_is_solved_exactly():
     for threshold, mean in ((30, 104.25), (40, 101.45)):
         rest = mk.stationary(SWITCH.set(K=threshold), key=KEY)
@@ -44,6 +45,7 @@ def test_a_switch_that_runs_do_not_cross_is_solved_exactly():
 
 
 @pytest.mark.usefixtures("no_master_equation")
+@pytest.mark.slow
 def test_a_switch_that_is_too_large_is_refused_with_its_states():
     with pytest.raises(mk.UnreliableError, match=r"2 stable states, \(P = 5.025\), \(P = 102.8\)"):
         mk.stationary(SWITCH.set(K=40), key=KEY, timing=(40.0, 40.0))

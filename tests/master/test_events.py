@@ -121,6 +121,7 @@ def test_a_trigger_of_time_and_state():
     assert np.isnan(slopes["N"])
 
 
+@pytest.mark.slow
 def test_a_condition_that_holds_only_until_an_event_undoes_it_has_passed(monkeypatch):
     monkeypatch.setattr(projection, "_LONG_WORK", 0)
     found = mk.master_equation(parse("0 -> X, 1; when X >= 5: X = 0"), [3.0], until="X >= 5")

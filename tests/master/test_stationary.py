@@ -62,6 +62,7 @@ def healthy_at_the_end(b):
     return mean
 
 
+@pytest.mark.slow
 def test_where_an_epidemic_ends():
     found = mk.master_equation(EPIDEMIC)
     assert found["H"] == pytest.approx(healthy_at_the_end(0.02), rel=1e-10)

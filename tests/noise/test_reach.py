@@ -17,6 +17,7 @@ CASCADE = parse(
 SWITCH = parse("0 => P, 5 + 100 * P^4 / (K^4 + P^4); P -> 0, 1; K = 30")
 
 
+@pytest.mark.slow
 def test_a_promoter_that_takes_a_saturated_law_out_of_saturation():
     better = mk.lna(CASCADE).corrected()
     assert better.mean_error["Y"] == better.variance_error["Y"] == np.inf

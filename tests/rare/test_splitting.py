@@ -52,6 +52,7 @@ def test_triggers_and_steps_in_rate_laws_are_waypoints():
     assert found == {(("<=", (3.0, "X")),), (("<=", (5.0, "G")),), (("<", ("G", 5.0)),)}
 
 
+@pytest.mark.slow
 def test_a_weighted_ssa_that_misses_a_route_is_refused():
     def run(net, **options):
         method = mk.WSSA([1.0, 1.0, 2.0, 0.5])

@@ -20,6 +20,7 @@ assert len(jax.devices("cpu")) == 3
 """
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend():
     subprocess.run([sys.executable, "-c", IMPORT_ALL], check=True, timeout=300)
 
