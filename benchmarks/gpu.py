@@ -33,7 +33,7 @@ def plain_firings(net, t_max, key):
     def step(state):
         t, counts, firings, key = state
         key, for_time, for_choice = jax.random.split(key, 3)
-        cumulative = jnp.cumsum(kinetics.propensities(counts))
+        cumulative = jnp.cumsum(kinetics.propensities(kinetics.at_start.holding(counts)))
         t = t + jax.random.exponential(for_time) / cumulative[-1]
         reaction = jnp.sum(cumulative <= jax.random.uniform(for_choice) * cumulative[-1])
         return t, counts + jumps[reaction], firings + (t < t_max), key

@@ -9,8 +9,8 @@ if "JAX_ENABLE_X64" not in os.environ:
 
 from mesokin import models
 from mesokin.deterministic.ode import ode
-from mesokin.deterministic.search import SteadyState, SteadyStates, steady_states
-from mesokin.deterministic.steady import steady_state
+from mesokin.deterministic.steady.multistability import SteadyState, SteadyStates, steady_states
+from mesokin.deterministic.steady.state import steady_state
 from mesokin.errors import (
     MesokinError,
     MesokinWarning,
@@ -20,17 +20,13 @@ from mesokin.errors import (
     UnknownNameError,
     UnreliableError,
 )
-from mesokin.filtering.data import Data
 from mesokin.filtering.estimates import Estimates
 from mesokin.filtering.gaussian import EKF, UKF
 from mesokin.filtering.jumps import JumpFilter
-from mesokin.filtering.observation import Observation
 from mesokin.filtering.rbpf import RBPF
 from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import run_filter
-from mesokin.filtering.state_space import StateSpace
 from mesokin.filtering.stepping import Euler, Substeps
-from mesokin.formats.data import read_data
 from mesokin.formats.load import load, loads
 from mesokin.formats.save import dumps, save
 from mesokin.inference.case import Experiment
@@ -44,20 +40,24 @@ from mesokin.inference.statistics import Statistics
 from mesokin.inference.theories import HLNA, LNA, SSLNA, RateEquations
 from mesokin.longrun.stationary import stationary
 from mesokin.longrun.timing import stationary_timing
-from mesokin.master.equation import master_equation
+from mesokin.master.equation import MasterEquation, master_equation
 from mesokin.master.result import Distribution
 from mesokin.network.event import Event
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
-from mesokin.noise.corrected import Corrected
-from mesokin.noise.heuristic import has_reduced_master_equation, heuristic_network
+from mesokin.noise.accuracy.corrected import Corrected
 from mesokin.noise.linear import hlna, lna, pahlajani, sslna
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
+from mesokin.noise.slow_scale.heuristic import has_reduced_master_equation, heuristic_network
 from mesokin.numerics.lyapunov import solve_lyapunov
+from mesokin.observation.data import Data
+from mesokin.observation.observables import Observation
+from mesokin.observation.tables.read import read_data
+from mesokin.process.state_space import StateSpace
+from mesokin.process.status import Status
 from mesokin.rare.event import rare_event
-from mesokin.rare.exact import MasterEquation
 from mesokin.rare.published import SWSSA, WSSA, GuidedWSSA
 from mesokin.rare.result import RareEvent
 from mesokin.rare.steered import Steered
@@ -67,7 +67,6 @@ from mesokin.results.passage import Passage
 from mesokin.results.plots import METHOD_COLOURS
 from mesokin.results.solution import Solution
 from mesokin.results.stationary import Stationary
-from mesokin.results.status import Status
 from mesokin.results.summary import Summary
 from mesokin.results.trajectory import Trajectory
 from mesokin.simulation.jump import Exact

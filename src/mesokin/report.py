@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.deterministic.roots import is_linear
-from mesokin.deterministic.search import stable_levels
-from mesokin.deterministic.steady import require_stationary, steady_levels
+from mesokin.deterministic.steady.multistability import stable_levels
+from mesokin.deterministic.steady.roots import is_linear
+from mesokin.deterministic.steady.state import require_stationary, steady_levels
 from mesokin.errors import MesokinError, MesokinWarning, SolveError, TooLargeError, listing
 from mesokin.longrun.exact import Solved, solve_if_cheap
 from mesokin.longrun.excursions import whole_counts, with_fixed_parameters
@@ -18,15 +18,15 @@ from mesokin.longrun.stationary import settled
 from mesokin.longrun.timing import stationary_timing
 from mesokin.master.result import Distribution
 from mesokin.network.network import Network, kinetics_of
-from mesokin.network.requirements import as_key
-from mesokin.noise.corrected import LARGE_ERROR, Corrected, percent
+from mesokin.noise.accuracy.corrected import LARGE_ERROR, Corrected, percent
 from mesokin.noise.linear import hlna, lna, sslna
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
+from mesokin.process.arguments import as_key
+from mesokin.process.status import Status
 from mesokin.results import plots
 from mesokin.results.solution import accumulation_note
 from mesokin.results.stationary import Stationary, Timing
-from mesokin.results.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -25,9 +25,12 @@ def test_the_sparse_solve_is_the_dense_one(seed):
 
     @jax.jit
     def residual(kinetics, y):
-        b = kinetics.drift(y)
+        def drift(y):
+            return kinetics.drift(kinetics.at_start.holding(y))
+
+        b = drift(y)
         x = flow.RateFlow(kinetics).linear_solver(0.0, y, {})(0.3)(b)
-        return (0.3 * x - jax.jvp(kinetics.drift, (y,), (x,))[1] - b) / abs(b).max()
+        return (0.3 * x - jax.jvp(drift, (y,), (x,))[1] - b) / abs(b).max()
 
     np.testing.assert_allclose(residual(kinetics, y), 0, atol=1e-11)
 

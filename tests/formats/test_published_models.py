@@ -50,7 +50,10 @@ def assert_same_rate_equations(path):
     kinetics = net.kinetics()
     values = np.random.default_rng(0).uniform(1, 2, len(net.species))
     expected, size = reference_derivative(path, dict(zip(net.species, values, strict=True)))
-    drift = kinetics.drift(values * kinetics.relative_volumes) / kinetics.relative_volumes
+    drift = (
+        kinetics.drift(kinetics.at_start.holding(values * kinetics.relative_volumes))
+        / kinetics.relative_volumes
+    )
     assert np.all(abs(drift * amounts_per_unit(net) - expected) <= 1e-9 * size), path
     return net
 

@@ -12,7 +12,7 @@ import mesokin as mk
 from mesokin.formats.load import loads
 from mesokin.formats.save import dumps, save
 from mesokin.network.expression import ARITY, Call, evaluate
-from mesokin.network.syntax import format_expression, parse_expression
+from mesokin.network.text.syntax import format_expression, parse_expression
 
 SPECIES = ["α", "alpha", "time", "E1", "net", "avogadro", "蛋白", "_x"]
 PARAMETERS = ["pi", "lambda", "λ", "exp", "INF", "R1", "compartment", "unit", "é", "substance"]

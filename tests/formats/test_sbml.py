@@ -10,7 +10,7 @@ import mesokin as mk
 def derivative(net, t=0.0):
     """The rate of change of each species' value at the initial state."""
     kinetics = net.kinetics()
-    drift = kinetics.drift(kinetics.initial_levels, t) / kinetics.relative_volumes
+    drift = kinetics.drift(kinetics.at_start._replace(t=t)) / kinetics.relative_volumes
     return dict(zip(net.species, drift.tolist(), strict=True))
 
 
@@ -167,7 +167,7 @@ def test_species_of_other_compartments_and_amounts(new_model):
     kinetics = net.kinetics()
     assert net.volume == 4
     assert kinetics.molecules_per_unit.tolist() == [0.5, 4, 4, 1]
-    units, scope = net.structure.units.values(), kinetics.scope(kinetics.initial)
+    units, scope = net.structure.units.values(), kinetics.scope(kinetics.at_start)
     assert [scope.value(unit.amount) for unit in units] == [0.5, 4, 4, 1]
     assert [scope.value(unit.concentration) for unit in units] == [1, 1, 1, 0.25]
     assert derivative(net) == pytest.approx({"N": -8, "A": -3.5, "B": 4.5, "G": -18})

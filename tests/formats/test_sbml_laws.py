@@ -100,7 +100,7 @@ def test_what_cannot_be_split_is_marked_as_a_net_rate(model, law, reversible, ra
     model.reaction("A -> B", law, reversible=reversible)
     net = model.load()
     assert [reaction.net_rate for reaction in net.set(k2="2 * K").reactions] == [True]
-    assert net.kinetics().drift(net.kinetics().initial)[1] == pytest.approx(rate)
+    assert net.kinetics().drift(net.kinetics().at_start)[1] == pytest.approx(rate)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from helpers import parse
 
 import mesokin as mk
 from mesokin.network.expression import Call, evaluate
-from mesokin.network.syntax import format_expression, parse_expression
+from mesokin.network.text.syntax import format_expression, parse_expression
 
 
 def test_printed_network_reads_back():

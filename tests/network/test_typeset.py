@@ -4,9 +4,9 @@ import pytest
 from helpers import parse
 
 import mesokin as mk
-from mesokin.network.latex import latex
-from mesokin.network.syntax import parse_expression
-from mesokin.network.typeset import typeset
+from mesokin.network.text.latex import latex
+from mesokin.network.text.syntax import parse_expression
+from mesokin.network.text.typeset import typeset
 
 
 @pytest.mark.parametrize(

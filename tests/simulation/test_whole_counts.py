@@ -9,7 +9,7 @@ from scipy import stats
 
 import mesokin as mk
 from mesokin.network.expression import evaluate
-from mesokin.network.syntax import as_expression
+from mesokin.network.text.syntax import as_expression
 
 N = 4000
 OPERATORS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}

@@ -2,8 +2,7 @@
 
 import abc
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Self
 
 import equinox as eqx
@@ -12,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mesokin.deterministic import large
-from mesokin.deterministic.rest import Levels, come_to_rest
+from mesokin.deterministic import large_systems
+from mesokin.deterministic.steady.relaxation import Levels, relax_to_steady_state
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.state import Regime, State
 from mesokin.network.subsystem import Coordinates, Subsystem, subsystem
 from mesokin.numerics.linalg import inverse
-from mesokin.results.status import Status
+from mesokin.process.status import Status
 
-State = Float[Array, " size"]
+Vector = Float[Array, " size"]
 Flags = Bool[Array, " size"]
-Overrides = Mapping[str, Array]
-LinearSolver = Callable[[Array], Callable[[State], State]]
+LinearSolver = Callable[[Array], Callable[[Vector], Vector]]
 
 _LARGEST_DENSE = 100
 
@@ -38,7 +37,7 @@ class Flow(eqx.Module):
     def levels(self, y: Float[Array, "*batch size"]) -> Float[Array, "*batch species"]:
         return y[..., : len(self.kinetics.structure.species)]
 
-    def rounding(self, y: State, change: State) -> ArrayLike:
+    def rounding(self, y: Vector, change: Vector) -> ArrayLike:
         """The error that no shorter step removes, in a step that changes the state by this much.
 
         A species that a conservation law ties to others changes by a difference of their changes,
@@ -51,10 +50,10 @@ class Flow(eqx.Module):
         terms = np.abs(link[tied] @ pick) @ self.levels(1e-13 * abs(change) + 1e-15 * abs(y))
         return jnp.zeros_like(change).at[tied].set(terms)
 
-    def dormant(self, t: Array, y: State, seen: Flags, overrides: Overrides) -> Flags:
+    def dormant(self, t: Array, y: Vector, seen: Flags, regime: Regime) -> Flags:
         """The species that have never been `seen` above zero, and that the others do not make."""
         levels, seen = self.levels(y), self.levels(seen)
-        idle = ~seen & (self.kinetics.drift(levels * seen, t, overrides) == 0)
+        idle = ~seen & (self.kinetics.drift(State(t, levels * seen, regime)) == 0)
         return jnp.pad(idle, (0, len(y) - len(levels)))
 
     @property
@@ -63,31 +62,31 @@ class Flow(eqx.Module):
         """The diagonal of M."""
 
     @abc.abstractmethod
-    def velocity(self, t: Array, y: State, overrides: Overrides) -> State:
+    def velocity(self, t: Array, y: Vector, regime: Regime) -> Vector:
         """f(t, y)."""
 
     @abc.abstractmethod
-    def motion(self, t: Array, y: State, overrides: Overrides) -> State:
+    def motion(self, t: Array, y: Vector, regime: Regime) -> Vector:
         """y', also for the components that have an algebraic equation."""
 
     @abc.abstractmethod
-    def linear_solver(self, t: Array, y: State, overrides: Overrides) -> LinearSolver:
+    def linear_solver(self, t: Array, y: Vector, regime: Regime) -> LinearSolver:
         """What `rosenbrock_step` needs at this point."""
 
     @abc.abstractmethod
-    def settle(self, t: Array, y: State, overrides: Overrides) -> tuple[State, Int[Array, ""]]:
+    def settle(self, t: Array, y: Vector, regime: Regime) -> tuple[Vector, Int[Array, ""]]:
         """`y` with its algebraic equations solved, and a status."""
 
     @abc.abstractmethod
-    def moved(self, y: State, move: Callable[[Levels], Levels]) -> State:
+    def moved(self, y: Vector, move: Callable[[Levels], Levels]) -> Vector:
         """The state after an event has mapped the levels by `move`."""
 
     @abc.abstractmethod
-    def magnitude(self, y: State) -> State:
+    def magnitude(self, y: Vector) -> Vector:
         """What the error of each component is measured against."""
 
     @abc.abstractmethod
-    def largest(self, magnitude: State) -> ArrayLike:
+    def largest(self, magnitude: Vector) -> ArrayLike:
         """For each component, the largest magnitude among those of its kind."""
 
 
@@ -109,48 +108,53 @@ class RateFlow(Flow):
         slow, (pick, link) = np.eye(self.fast.size)[~self.fast.mask], self.fast.coordinates
         return Coordinates(np.vstack([slow, pick]), np.hstack([slow.T, link]))
 
-    def velocity(self, t: Array, y: State, overrides: Overrides) -> State:
-        return self.kinetics.drift(y, t, overrides)
+    def velocity(self, t: Array, y: Vector, regime: Regime) -> Vector:
+        return self.kinetics.drift(State(t, y, regime))
 
-    def motion(self, t: Array, y: State, overrides: Overrides) -> State:
-        slow = self.mass * self.velocity(t, y, overrides)
+    def motion(self, t: Array, y: Vector, regime: Regime) -> Vector:
+        slow = self.mass * self.velocity(t, y, regime)
         if self.fast is None:
             return jnp.asarray(slow)
         pick, link = self.fast.coordinates
-        ageing, jacobian = jax.jacfwd(self.velocity, (0, 1))(t, y, overrides)
+        ageing, jacobian = jax.jacfwd(self.velocity, (0, 1))(t, y, regime)
         return slow - link @ inverse(pick @ jacobian @ link) @ pick @ (ageing + jacobian @ slow)
 
-    def linear_solver(self, t: Array, y: State, overrides: Overrides) -> LinearSolver:
+    def linear_solver(self, t: Array, y: Vector, regime: Regime) -> LinearSolver:
         # In independent coordinates the matrix stays regular however long the step, and every
         # increment respects the conservation laws.
         pick, link = self._coordinates
         kept = np.nonzero(pick)[1]
         if len(kept) > _LARGEST_DENSE:
-            rates = functools.partial(self.kinetics.rates, t=t, overrides=overrides)
+
+            def rates(y: Vector) -> Array:
+                return self.kinetics.rates(State(t, y, regime))
+
             structure = self.kinetics.structure
-            return large.linear_solver(structure, rates, y, self.mass, Coordinates(pick, link))
-        tangent = jax.linearize(lambda y: self.velocity(t, y, overrides)[kept], y)[1]
+            return large_systems.linear_solver(
+                structure, rates, y, self.mass, Coordinates(pick, link)
+            )
+        tangent = jax.linearize(lambda y: self.velocity(t, y, regime)[kept], y)[1]
         jacobian = jax.vmap(tangent, 1, 1)(link)
 
-        def for_shift(shift: Array) -> Callable[[State], State]:
+        def for_shift(shift: Array) -> Callable[[Vector], Vector]:
             solution = inverse(shift * np.diag(self.mass[kept]) - jacobian)
             return lambda b: link @ (solution @ b[kept])
 
         return for_shift
 
-    def settle(self, t: Array, y: State, overrides: Overrides) -> tuple[State, Int[Array, ""]]:
+    def settle(self, t: Array, y: Vector, regime: Regime) -> tuple[Vector, Int[Array, ""]]:
         if self.fast is None:
             return y, jnp.array(Status.OK, jnp.int32)
-        y, status = come_to_rest(self.kinetics, self.fast, y, t, overrides)
+        y, status = relax_to_steady_state(self.kinetics, self.fast, State(t, y, regime))
         return y, jnp.where(status == Status.OK, status, jnp.int32(Status.FAST_UNSTABLE))
 
-    def moved(self, y: State, move: Callable[[Levels], Levels]) -> State:
+    def moved(self, y: Vector, move: Callable[[Levels], Levels]) -> Vector:
         return move(y)
 
-    def magnitude(self, y: State) -> State:
+    def magnitude(self, y: Vector) -> Vector:
         return jnp.abs(y)
 
-    def largest(self, magnitude: State) -> ArrayLike:
+    def largest(self, magnitude: Vector) -> ArrayLike:
         structure = self.kinetics.structure
         if not structure.ruled:
             return magnitude.max(initial=0.0)

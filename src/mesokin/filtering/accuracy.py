@@ -23,7 +23,7 @@ from mesokin.filtering.split import Split
 from mesokin.filtering.stepping import Stepper, Substeps
 from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
 from mesokin.numerics.compiled import filter_jit, jit
-from mesokin.results.status import Status
+from mesokin.process.status import Status
 
 # The error allowed in a log-likelihood of N values is this times √N, and more for a poor fit.
 _TOLERANCE = 1e-3

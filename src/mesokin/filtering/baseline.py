@@ -12,15 +12,15 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
-from mesokin.filtering.data import Data
 from mesokin.filtering.problem import Wiring
 from mesokin.network.network import Network
+from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.observation.data import Data
+from mesokin.process.events import JUST_BEFORE as JUST_BEFORE
+from mesokin.process.population import Population, Start
 from mesokin.results.result import Result
-from mesokin.results.start import Start, start_moments
 
-# A stimulus at t = 0 has not yet begun at this time, whether it is written with > or with >=.
-JUST_BEFORE = -1e-300
 SHIFT = "or shift the times so that the first is 0"
 # At rest, what makes a species and what removes it differ by less than this fraction.
 _IMBALANCE = 1e-3
@@ -52,7 +52,7 @@ def require_resting_start(model: Any, start: Start, data: Data) -> None:
         return
     kinetics, stoichiometry = known[0].kinetics(), model.stoichiometry
     lasting = np.isin(model.species, start.as_start()[0].names)
-    rates = _early_rates(known[0], start_moments(kinetics, known[1])[0], data)
+    rates = _early_rates(known[0], Population.of(known[1]).mean(kinetics), data)
     imbalance, turnover = np.abs(rates @ stoichiometry.T), np.abs(rates) @ np.abs(stoichiometry.T)
     if not np.all((imbalance <= _IMBALANCE * turnover)[:, lasting]):
         raise _restless()
@@ -61,13 +61,17 @@ def require_resting_start(model: Any, start: Start, data: Data) -> None:
 def require_resting_rates(model: Network, resting: Network, data: Data) -> None:
     """Refuse a model whose rates before t = 0 are not those of the `resting` network."""
     levels = jnp.ones(len(model.species))
-    if not np.allclose(_early_rates(model, levels, data), resting.kinetics().rates(levels), atol=0):
+    if not np.allclose(
+        _early_rates(model, levels, data), resting.kinetics().rates(State.initial(levels)), atol=0
+    ):
         raise _restless()
 
 
 def _early_rates(model: Network, levels: Array, data: Data) -> Float[np.ndarray, "times reactions"]:
     ts, kinetics = np.asarray(data.ts), model.kinetics()
-    return np.asarray(jax.vmap(lambda t: kinetics.rates(levels, t))(np.unique(ts[ts < 0])))
+    return np.asarray(
+        jax.vmap(lambda t: kinetics.rates(State(t, levels, UNCHANGED)))(np.unique(ts[ts < 0]))
+    )
 
 
 def _restless() -> ModelError:

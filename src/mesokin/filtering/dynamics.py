@@ -12,19 +12,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mesokin.deterministic.rest import come_to_rest
+from mesokin.deterministic.steady.relaxation import relax_to_steady_state
 from mesokin.filtering.kalman import Gaussian
-from mesokin.filtering.state_space import StateSpace, as_covariance
 from mesokin.network.input import Input
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
+from mesokin.network.state import UNCHANGED
+from mesokin.network.state import State as Cell
 from mesokin.noise.reduction import Linearisation, Reduction
 from mesokin.numerics.linalg import congruence, inverse
 from mesokin.numerics.lyapunov import lyapunov
-from mesokin.results.start import Start, start_moments
-from mesokin.results.status import Status
+from mesokin.process.population import Population
+from mesokin.process.state_space import StateSpace, as_covariance
+from mesokin.process.status import Status
 
 State = Float[Array, " states"]
 Covariance = Float[Array, "states states"]
@@ -44,7 +46,7 @@ class Dynamics(eqx.Module):
     def valid(self) -> Bool[Array, ""]: ...
 
     @abc.abstractmethod
-    def initial(self, start: Start) -> Gaussian: ...
+    def initial(self, start: Population) -> Gaussian: ...
 
     @abc.abstractmethod
     def drift(self, x: State, t: Array) -> State: ...
@@ -74,7 +76,7 @@ class FunctionDynamics(Dynamics):
         changes = {k: v(t) if isinstance(v, Input) else v for k, v in self.changes.items()}
         return Scope((changes, self.model.parameters), {})
 
-    def initial(self, start: Start) -> Gaussian:
+    def initial(self, start: Population) -> Gaussian:
         return Gaussian(self.model.mean, self.model.covariance)
 
     def drift(self, x: State, t: Array) -> State:
@@ -111,27 +113,31 @@ class NetworkDynamics(Dynamics):
     def valid(self) -> Bool[Array, ""]:
         return self.kinetics.valid
 
-    def initial(self, start: Start) -> Gaussian:
-        return Gaussian(*start_moments(self.kinetics, start))
+    def initial(self, start: Population) -> Gaussian:
+        return Gaussian(*start.moments(self.kinetics))
 
     def drift(self, x: State, t: Array) -> State:
         # Gaussian noise reaches negative levels, where a rate law may have a pole or the wrong
         # sign. Its tangent at zero continues it, which leaves a first-order rate as it is.
         inside = _not_negative(x)
-        rates, excess = jax.jvp(lambda x: self.kinetics.rates(x, t), (inside,), (x - inside,))
+        rates, excess = jax.jvp(
+            lambda x: self.kinetics.rates(Cell(t, x, UNCHANGED)), (inside,), (x - inside,)
+        )
         return self.kinetics.net_change(rates + excess)
 
     def diffusion(self, x: State, t: Array) -> Covariance:
         if self.additive is not None:
             scale = self.kinetics.relative_volumes
             return self.additive * jnp.outer(scale, scale)
-        return self._langevin(self.net.stoichiometry, self.kinetics.rates(_not_negative(x), t))
+        return self._langevin(
+            self.net.stoichiometry, self.kinetics.rates(Cell(t, _not_negative(x), UNCHANGED))
+        )
 
     def _langevin(self, jumps: Array | np.ndarray, rates: Array) -> Array:
         return (_not_negative(rates) / self.kinetics.volume * jumps) @ jumps.T
 
     def scope(self, x: State, t: Array) -> Mapping[str, Any]:
-        return self.kinetics.scope(x / self.kinetics.relative_volumes, t)
+        return self.kinetics.scope(Cell(t, x, UNCHANGED))
 
 
 class SlowDynamics(NetworkDynamics):
@@ -139,9 +145,11 @@ class SlowDynamics(NetworkDynamics):
 
     reduction: Reduction = eqx.field(static=True)
 
-    def initial(self, start: Start) -> Gaussian:
+    def initial(self, start: Population) -> Gaussian:
         levels, covariance = super().initial(start)
-        levels, status = come_to_rest(self.kinetics, self.reduction.fast, levels)
+        levels, status = relax_to_steady_state(
+            self.kinetics, self.reduction.fast, Cell.initial(levels)
+        )
         return Gaussian(levels * jnp.where(status == Status.OK, 1.0, jnp.nan), covariance)
 
     def settle(self, x: State, t: Array) -> State:
@@ -174,7 +182,7 @@ class SlowDynamics(NetworkDynamics):
         return x * jnp.where(moving, jnp.nan, 1.0)
 
     def linearise(self, settled: State, t: Array) -> Linearisation:
-        return self.reduction.linearise(self.kinetics, _not_negative(settled), t)
+        return self.reduction.linearise(self.kinetics, Cell(t, _not_negative(settled), UNCHANGED))
 
     def drift(self, x: State, t: Array) -> State:
         return super().drift(self.settle(x, t), t) * ~self.reduction.fast.mask

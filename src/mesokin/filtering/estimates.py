@@ -8,10 +8,10 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
-from mesokin.filtering.data import long_table, place_of
 from mesokin.filtering.priors import Bounds
 from mesokin.network.named import ByName, Named
 from mesokin.numerics.tracing import is_traced
+from mesokin.observation.data import long_table, place_of
 from mesokin.results import plots
 from mesokin.results.moments import root
 

@@ -21,7 +21,6 @@ from mesokin.network.functions import Function
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.numerics.derivatives import spoil
-from mesokin.results.start import draw_start
 from mesokin.simulation.simulate import simulate
 
 _ELAPSED = "_elapsed_time"
@@ -39,7 +38,7 @@ class JumpFilter(ParticleFilter):
 
     def begin(self, system: System, stepper: Stepper, key: PRNGKeyArray, earlier: Any) -> Cloud:
         kinetics = _dynamics(system).kinetics
-        values, log_density = jax.vmap(lambda key: draw_start(kinetics, system.problem.start, key))(
+        values, log_density = jax.vmap(lambda key: system.problem.start.draw(kinetics, key))(
             jax.random.split(key, self.particles)
         )
         levels = values * kinetics.relative_volumes

@@ -20,7 +20,7 @@ from mesokin.filtering.method import Filter, Record, standardised, with_copy
 from mesokin.filtering.rows import Row
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
-from mesokin.network.requirements import as_count
+from mesokin.process.arguments import as_count
 
 
 class Cloud(NamedTuple):

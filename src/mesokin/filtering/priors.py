@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.numerics.tracing import is_traced
-from mesokin.results.start import is_distribution
+from mesokin.process.population import is_distribution
 
 # The two ends of a uniform distribution, or a NumPyro distribution.
 Prior: TypeAlias = Any

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing, unknown_name
-from mesokin.filtering.data import Data
-from mesokin.filtering.observation import Observation
 from mesokin.filtering.priors import Prior
-from mesokin.filtering.state_space import StateSpace
 from mesokin.network.network import Network
 from mesokin.numerics.tracing import is_traced
-from mesokin.results.start import Start
+from mesokin.observation.data import Data
+from mesokin.observation.observables import Observation
+from mesokin.process.population import Population
+from mesokin.process.state_space import StateSpace
 
 
 class Wiring(NamedTuple):
@@ -41,7 +41,7 @@ class Problem(eqx.Module):
     observation: Observation
     data: Data
     key: PRNGKeyArray | None
-    start: Start
+    start: Population
     process_noise: Float[Array, "states states"] | None
     priors: tuple[Prior, ...]
     estimated: tuple[str, ...] = eqx.field(static=True)
@@ -133,7 +133,7 @@ def as_data(data: Any) -> Any:
         return data
     import pandas as pd
 
-    from mesokin.formats.data import read_data
+    from mesokin.observation.tables.read import read_data
 
     return read_data(data) if isinstance(data, pd.DataFrame) else data
 

@@ -23,13 +23,13 @@ from mesokin.filtering.kalman import Gaussian
 from mesokin.filtering.particles import Cloud, ParticleFilter, axes_of, reference_of
 from mesokin.filtering.priors import draw_prior
 from mesokin.filtering.rows import Row
-from mesokin.filtering.state_space import StateSpace
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
 from mesokin.network.expression import names_in
 from mesokin.network.named import as_names
 from mesokin.numerics.linalg import psd_factor
-from mesokin.results.start import draw_start, is_distribution, is_random
+from mesokin.process.population import is_distribution
+from mesokin.process.state_space import StateSpace
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -214,13 +214,20 @@ def _draw_parameters(system: System, key: PRNGKeyArray) -> Gaussian:
 
 def _start(system: System, theta: Gaussian, key: PRNGKeyArray) -> tuple[Gaussian, Array]:
     """One particle at t = 0, and its log-weight. What is sampled need not start Gaussian."""
-    x, start = system.initial(theta), system.problem.start
+    x, cells = system.initial(theta), system.problem.start
+    start = cells.start
     independent = isinstance(start, Mapping) or is_distribution(start)
-    if not (independent and is_random(start)) or hasattr(start, "covariance_matrix"):
+    if not (independent and any(map(is_distribution, _sources(start)))) or hasattr(
+        start, "covariance_matrix"
+    ):
         return x, jnp.zeros(())
     dynamics = system.at(theta.mean)[0]
     assert isinstance(dynamics, NetworkDynamics)
-    values, log_density = draw_start(dynamics.kinetics, start, key)
+    values, log_density = cells.draw(dynamics.kinetics, key)
     sampled, levels = _sampled_states(system), values * dynamics.kinetics.relative_volumes
     covariance = x.covariance.at[sampled, sampled].set(0.0)
     return Gaussian(x.mean.at[sampled].set(levels[sampled]), covariance), log_density
+
+
+def _sources(start: Any) -> list[Any]:
+    return list(start.values()) if isinstance(start, Mapping) else [start]

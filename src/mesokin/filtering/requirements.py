@@ -9,11 +9,11 @@ from mesokin.filtering.method import Filter
 from mesokin.filtering.problem import Problem, parameters_of
 from mesokin.filtering.rows import switch_times
 from mesokin.filtering.split import drives_mean
-from mesokin.filtering.state_space import StateSpace
 from mesokin.network.network import Network
-from mesokin.network.requirements import require_separate_directions
 from mesokin.noise.reduction import reduction
 from mesokin.numerics.tracing import is_traced
+from mesokin.process import features
+from mesokin.process.state_space import StateSpace
 
 
 def require_suitable(problem: Problem, method: Filter) -> None:
@@ -33,7 +33,12 @@ def require_suitable(problem: Problem, method: Filter) -> None:
                 "change of rate as an Input or with piecewise, and a dose as a short inflow"
             )
         if langevin:
-            require_separate_directions(model.structure)
+            features.require(
+                model.structure,
+                features.JUMP_FILTER
+                if isinstance(method, JumpFilter)
+                else features.GAUSSIAN_FILTERS,
+            )
         if fast:
             reduction(model.structure, "ssLNA", fast, False)
     for channel in problem.observation.channels:

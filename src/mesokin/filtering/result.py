@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.errors import ModelError, listing
-from mesokin.filtering.data import Data
 from mesokin.filtering.dynamics import SlowDynamics
 from mesokin.filtering.estimates import Estimates
 from mesokin.filtering.gaussian import EKF, GaussianFilter
@@ -22,12 +21,13 @@ from mesokin.filtering.problem import Problem, inputs_note
 from mesokin.filtering.stepping import Euler, Stepper, Substeps
 from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
 from mesokin.network.named import ByName, Named
-from mesokin.network.requirements import as_times
-from mesokin.noise.timescales import Separation, separation
+from mesokin.noise.slow_scale.timescales import Separation, separation
 from mesokin.numerics.compiled import filter_jit, jit
+from mesokin.observation.data import Data
+from mesokin.process.arguments import as_times
+from mesokin.process.status import Status, blank_unless_ok
 from mesokin.results import plots
 from mesokin.results.result import Result
-from mesokin.results.status import Status, blank_unless_ok
 
 if TYPE_CHECKING:
     import pandas as pd

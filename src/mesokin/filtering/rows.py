@@ -12,7 +12,7 @@ from mesokin.network.functions import Function
 from mesokin.network.input import Input
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.structure import Structure
-from mesokin.network.syntax import format_expression
+from mesokin.network.text.syntax import format_expression
 
 
 class Row(NamedTuple):
@@ -88,6 +88,6 @@ def switch_times(structure: Structure) -> tuple[Expr, ...]:
 
 def break_times(kinetics: Kinetics) -> Float[Array, " breaks"]:
     """Where the rates are not smooth in time: at switches and at the knots of inputs."""
-    scope = kinetics.scope(kinetics.initial)
+    scope = kinetics.scope(kinetics.at_start)
     switches = jnp.array([scope.value(time) for time in switch_times(kinetics.structure)], float)
     return jnp.concatenate([switches, *(course.ts for course in kinetics.inputs.values())])

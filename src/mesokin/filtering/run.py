@@ -11,11 +11,9 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 from mesokin.errors import MesokinWarning, ModelError
 from mesokin.filtering.accuracy import choose_substeps, flexible, gaussian_split, too_coarse
 from mesokin.filtering.baseline import require_resting_start, with_first_inputs
-from mesokin.filtering.data import Data
 from mesokin.filtering.gaussian import EKF, UKF
 from mesokin.filtering.jumps import JumpFilter
 from mesokin.filtering.method import Filter
-from mesokin.filtering.observation import Observation
 from mesokin.filtering.particles import ParticleFilter
 from mesokin.filtering.priors import as_priors, is_bounded
 from mesokin.filtering.problem import (
@@ -30,16 +28,18 @@ from mesokin.filtering.rbpf import RBPF
 from mesokin.filtering.requirements import require_suitable
 from mesokin.filtering.result import Filtered, assemble, stepper_of
 from mesokin.filtering.split import find_split
-from mesokin.filtering.state_space import StateSpace, as_covariance
 from mesokin.filtering.stepping import Euler, Substeps, steps_needed
 from mesokin.filtering.sweep import Plan, Sweep, sweep, sweep_visibly
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_key, require_network
-from mesokin.noise.timescales import TOLERANCE
+from mesokin.noise.slow_scale.timescales import TOLERANCE
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced, require_float64
-from mesokin.results.start import Start, as_arrays
-from mesokin.results.status import Status, first_failure
+from mesokin.observation.data import Data
+from mesokin.observation.observables import Observation
+from mesokin.process.arguments import as_key, require_network
+from mesokin.process.population import Population, Start
+from mesokin.process.state_space import StateSpace, as_covariance
+from mesokin.process.status import Status, first_failure
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -117,7 +117,7 @@ def pose(
         observation=observation,
         data=data,
         key=as_key(key) if isinstance(method, ParticleFilter) else None,
-        start=as_arrays(start),
+        start=Population.of(start),
         process_noise=process_noise,
         priors=tuple(priors.values()),
         estimated=tuple(priors),

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from mesokin.errors import ModelError, listing, unknown_name
-from mesokin.filtering.observation import Observation
-from mesokin.filtering.state_space import StateSpace
 from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.functions import Function
 from mesokin.network.network import Network
+from mesokin.observation.observables import Observation
+from mesokin.process.state_space import StateSpace
 
 # One name that is coupled with itself, or two different ones.
 Pair = frozenset[str]

@@ -15,8 +15,8 @@ from mesokin.errors import ModelError
 from mesokin.filtering.kalman import Affine
 from mesokin.filtering.rows import Row
 from mesokin.filtering.system import Point, System
-from mesokin.network.requirements import as_count
 from mesokin.numerics.linalg import product
+from mesokin.process.arguments import as_count
 
 Carry = TypeVar("Carry")
 

@@ -7,15 +7,15 @@ from jaxtyping import Array, Bool, Float
 
 from mesokin.filtering.dynamics import Dynamics, FunctionDynamics, NetworkDynamics, SlowDynamics
 from mesokin.filtering.kalman import Affine, Gaussian, join, propagate, with_slope
-from mesokin.filtering.measurement import log_term
-from mesokin.filtering.observation import Observation
 from mesokin.filtering.priors import Bounds, bounds_of, prior_moments
 from mesokin.filtering.problem import Problem
 from mesokin.filtering.rows import Row, column_input
 from mesokin.filtering.split import Split
-from mesokin.filtering.state_space import StateSpace
 from mesokin.network.named import Named
 from mesokin.noise.reduction import reduction
+from mesokin.observation.measurement import log_term
+from mesokin.observation.observables import Observation
+from mesokin.process.state_space import StateSpace
 
 Point = Float[Array, " size"]
 Readings = Float[Array, " observables"]

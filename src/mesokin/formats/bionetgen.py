@@ -15,7 +15,7 @@ from mesokin.formats.names import network_names
 from mesokin.network.expression import Call, Expr, call
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
-from mesokin.network.syntax import NAME, NUMBER, parse_expression, unused_name
+from mesokin.network.text.syntax import NAME, NUMBER, parse_expression, unused_name
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mesokin.errors import ModelError
 from mesokin.network.expression import Expr, call
-from mesokin.network.syntax import Macro
+from mesokin.network.text.syntax import Macro
 
 
 def _rint(*args: Expr) -> Expr:

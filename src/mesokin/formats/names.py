@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mesokin.network.syntax import RESERVED, unused_name
+from mesokin.network.text.syntax import RESERVED, unused_name
 
 
 def network_names(identifiers: Iterable[str]) -> dict[str, str]:

@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 
 from mesokin.errors import ModelError, unknown_name
+from mesokin.formats.crn import write_text
 from mesokin.formats.load import SUFFIXES
 from mesokin.network.network import Network
-from mesokin.network.writer import write_text
 
 
 def save(net: Network, path: str | os.PathLike[str]) -> None:

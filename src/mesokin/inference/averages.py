@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.deterministic.integrate import RTOL
 from mesokin.deterministic.ode import ode
-from mesokin.filtering.data import Data
-from mesokin.filtering.observation import Observation
+from mesokin.deterministic.solver.integrate import RTOL
 from mesokin.filtering.rows import column_input
 from mesokin.inference.readings import Readings, Rows, Table, signals
 from mesokin.inference.term import Outcome, Setting, normal_root
 from mesokin.network.input import Input
 from mesokin.network.named import Named
 from mesokin.network.network import Network
-from mesokin.results.start import as_arrays, start_moments
+from mesokin.network.state import UNCHANGED, State
+from mesokin.observation.data import Data
+from mesokin.observation.observables import Observation
+from mesokin.process.population import Population
 
 # By default a solution has its digits down to this fraction of its peak.
 _RESOLVED = 1e-6
@@ -62,15 +63,17 @@ class Averages(Rows):
         found, kinetics = self.solve(setting), setting.model.kinetics()
 
         def row(values: Array, t: Array, covariates: Array) -> tuple[Array, Array]:
-            scope = kinetics.scope(found.values.like(values), t)
+            scope = kinetics.scope(State(t, found.values.like(values), UNCHANGED))
             return signals(setting.observation, self.readings.wiring, covariates, scope)
 
         values = jnp.atleast_2d(found.values.array)[places]
         if self.baseline and not self.settled:
             # The solution at t = 0 already shows any event or step at that time.
-            levels, _ = start_moments(kinetics, as_arrays(setting.start))
+            levels = Population.of(setting.start).mean(kinetics)
             before = jnp.minimum(times, 0.0)
-            first = jax.vmap(lambda t: kinetics.read(found.values.names, levels, t))(before)
+            first = jax.vmap(
+                lambda t: kinetics.read(found.values.names, State(t, levels, UNCHANGED))
+            )(before)
             values = jnp.where(times[:, None] < 0, first, values)
         return *jax.vmap(row)(values, times, covariates), found.status
 
@@ -124,7 +127,7 @@ def tolerance_for(net: Network, observation: Observation, readings: Readings) ->
     kinetics, ys = net.kinetics(), np.asarray(readings.measured)[:, logged]
 
     def signal(values: Array) -> Array:
-        scope = kinetics.scope(values)
+        scope = kinetics.scope(State.initial(values * kinetics.relative_volumes))
         return signals(observation, readings.wiring, readings.covariates[0], scope)[0][logged]
 
     least = np.nanmin(ys, axis=0, initial=np.inf)

@@ -19,6 +19,7 @@ from mesokin.inference.likelihood import Values
 from mesokin.inference.readings import species_read
 from mesokin.inference.space import Vector
 from mesokin.inference.surface import Surface
+from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.compiled import jit
 
 # Their mean gives the bias to a quarter of a standard error.
@@ -64,7 +65,7 @@ def _counts(case: Case, values: Values) -> tuple[float, float]:
     typical = np.nanmean(np.abs(means).reshape(ts.size, -1), axis=0)
     read = np.isin(net.species, species_read(net, setting.observation))
     levels = typical * kinetics.relative_volumes
-    rate = float(kinetics.rates(levels, np.nanmean(ts)).sum() * kinetics.volume)
+    rate = float(kinetics.rates(State(np.nanmean(ts), levels, UNCHANGED)).sum() * kinetics.volume)
     molecules = np.asarray(typical * kinetics.molecules_per_unit)[read]
     return molecules.min(initial=np.inf), rate * np.nanmax(np.abs(ts), axis=1).sum()
 

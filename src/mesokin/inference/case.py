@@ -10,17 +10,17 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning
-from mesokin.filtering.data import Data
-from mesokin.filtering.observation import Observation
 from mesokin.filtering.problem import parameters_of
 from mesokin.inference.statistics import Statistics
 from mesokin.inference.term import Outcome, Setting, Term
 from mesokin.inference.theories import Theory
 from mesokin.network.input import Input
 from mesokin.network.network import Network
+from mesokin.observation.data import Data
+from mesokin.observation.observables import Observation
+from mesokin.process.population import Start
+from mesokin.process.status import Status, first_failure
 from mesokin.results.result import Result
-from mesokin.results.start import Start
-from mesokin.results.status import Status, first_failure
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,15 +10,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.filtering.data import Data
-from mesokin.filtering.measurement import matches
-from mesokin.filtering.observation import Observation
 from mesokin.inference.readings import Readings, Rows, signals
 from mesokin.inference.term import Outcome, Setting
 from mesokin.master.result import Distribution
 from mesokin.network.named import Named
 from mesokin.network.network import Network
-from mesokin.results.status import blank_unless_ok
+from mesokin.network.state import UNCHANGED, State
+from mesokin.observation.data import Data
+from mesokin.observation.measurement import matches
+from mesokin.observation.observables import Observation
+from mesokin.process.status import blank_unless_ok
 
 _OUTCOMES_AT_ONCE = 256
 # For the Fisher information, the noise on each state is sampled this many times.
@@ -71,7 +72,7 @@ class Counts(Rows):
 
         def read(t: Array, covariates: Array, states: Any = slice(None)) -> tuple[Array, Array]:
             def one(state: Array) -> tuple[Array, Array]:
-                scope = kinetics.scope(Named(found.species, state), t)
+                scope = kinetics.scope(State(t, Named(found.species, state), UNCHANGED))
                 return signals(setting.observation, self.readings.wiring, covariates, scope)
 
             return jax.vmap(one)(values[states])
@@ -150,7 +151,7 @@ def corner_of(net: Network, observation: Observation, readings: Readings) -> np.
     kinetics = net.kinetics()
 
     def mean(counts: Array) -> Array:
-        scope = kinetics.scope(counts / kinetics.molecules_per_unit, readings.times[0])
+        scope = kinetics.scope(State(readings.times[0], counts / kinetics.volume, UNCHANGED))
         signal, spread = signals(observation, readings.wiring, readings.covariates[0], scope)
         return signal * jnp.where(observation.measurement.has("binomial"), spread, 1.0)
 

@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError
-from mesokin.filtering.data import Data
 from mesokin.filtering.gaussian import EKF
 from mesokin.filtering.jumps import JumpFilter
 from mesokin.filtering.method import Filter
@@ -25,7 +24,9 @@ from mesokin.inference.term import Outcome, Setting, Term
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
-from mesokin.results.start import as_arrays
+from mesokin.network.state import Regime, State
+from mesokin.observation.data import Data
+from mesokin.process.population import Population
 
 # The Fisher information is the mean square of the scores of this many simulated individuals.
 _SIMULATED = 2000
@@ -67,7 +68,9 @@ class Courses(Term):
     def _problem(self, setting: Setting, key: PRNGKeyArray | None, data: Data) -> Problem:
         model, observation, start = setting
         noise = self.process_noise
-        return Problem(model, observation, data, key, as_arrays(start), noise, (), (), self.wiring)
+        return Problem(
+            model, observation, data, key, Population.of(start), noise, (), (), self.wiring
+        )
 
     def run(self, setting: Setting, key: PRNGKeyArray, data: Data | None = None) -> Filtered:
         problem = self._problem(setting, key, self.data if data is None else data)
@@ -116,7 +119,7 @@ class Courses(Term):
             values = Named(problem.states, state)
             driven = Named([name for name, _ in wiring.inputs], inputs)
             if isinstance(model, Network):
-                scope = model.kinetics().scope(values, t, driven)
+                scope = model.kinetics().scope(State(t, values, Regime(driven)))
             else:
                 scope = Scope((values, {"t": t}, driven, model.parameters), {})
             return signals(setting.observation, wiring, covariates, scope)

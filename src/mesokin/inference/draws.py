@@ -16,10 +16,10 @@ from mesokin.inference.samplers import Chains
 from mesokin.inference.space import Space
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_count, as_key
 from mesokin.numerics.compiled import jit
+from mesokin.process.arguments import as_count, as_key
+from mesokin.process.status import Status
 from mesokin.results import plots, tables
-from mesokin.results.status import Status
 from mesokin.simulation.simulate import simulate
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.filtering.data import Data
 from mesokin.inference.averages import Averages
 from mesokin.inference.case import Case
 from mesokin.inference.courses import Courses
 from mesokin.inference.likelihood import Likelihood, Values
 from mesokin.inference.statistics import Summaries
 from mesokin.numerics.compiled import jit
+from mesokin.observation.data import Data
 from mesokin.results import plots
 
 if TYPE_CHECKING:

@@ -8,8 +8,6 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError, listing
-from mesokin.filtering.observation import Observation
-from mesokin.filtering.state_space import StateSpace
 from mesokin.inference.adam import keys_from
 from mesokin.inference.lbfgs import Minimum
 from mesokin.inference.likelihood import Experiments
@@ -20,8 +18,10 @@ from mesokin.inference.search import best_start, optimum, set_up
 from mesokin.inference.space import REACH, Space
 from mesokin.inference.surface import OUTGROWN, Point, Surface
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_count, as_key
-from mesokin.results.start import Start
+from mesokin.observation.observables import Observation
+from mesokin.process.arguments import as_count, as_key
+from mesokin.process.population import Start
+from mesokin.process.state_space import StateSpace
 
 _MOST_RESTARTS = 4
 

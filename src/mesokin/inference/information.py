@@ -11,10 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, SolveError, listing
-from mesokin.filtering.data import Data
-from mesokin.filtering.observation import Observation
 from mesokin.filtering.problem import as_data
-from mesokin.filtering.state_space import StateSpace
 from mesokin.inference.case import Experiment
 from mesokin.inference.combinations import combination_note, determined_products
 from mesokin.inference.curvature import whitening
@@ -25,12 +22,15 @@ from mesokin.inference.space import Space
 from mesokin.inference.statistics import Statistics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_count, as_key, as_times
 from mesokin.numerics.compiled import jit
+from mesokin.observation.data import Data
+from mesokin.observation.observables import Observation
+from mesokin.process.arguments import as_count, as_key, as_times
+from mesokin.process.population import Start
+from mesokin.process.state_space import StateSpace
+from mesokin.process.status import Status
 from mesokin.results import plots, tables
 from mesokin.results.result import Result
-from mesokin.results.start import Start
-from mesokin.results.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -21,7 +21,7 @@ from mesokin.inference.curvature import (
 from mesokin.inference.space import Box, Vector
 from mesokin.inference.surface import Point, Surface
 from mesokin.numerics.compiled import jit
-from mesokin.results.status import Status
+from mesokin.process.status import Status
 
 _MEMORY = 40
 # No coordinate moves further in one step, and sub-steps or states are chosen again only for a point

@@ -13,21 +13,21 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.filtering.data import Data
-from mesokin.filtering.observation import Observation
 from mesokin.filtering.problem import inputs_note
 from mesokin.filtering.result import unless_failed
-from mesokin.filtering.state_space import StateSpace
 from mesokin.inference.case import Case, Experiment
 from mesokin.inference.prepare import Options, prepare, require_method
 from mesokin.inference.statistics import Statistics
 from mesokin.inference.term import Outcome
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_key
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced
-from mesokin.results.start import Start
-from mesokin.results.status import Status, first_failure, raise_if_concrete
+from mesokin.observation.data import Data
+from mesokin.observation.observables import Observation
+from mesokin.process.arguments import as_key
+from mesokin.process.population import Start
+from mesokin.process.state_space import StateSpace
+from mesokin.process.status import Status, first_failure, raise_if_concrete
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,14 +8,15 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
 from mesokin.filtering import kalman
-from mesokin.filtering.data import Data
 from mesokin.filtering.kalman import Affine, Gaussian
-from mesokin.filtering.measurement import log_term
 from mesokin.inference.readings import Rows, signals, species_read
 from mesokin.inference.term import Outcome, Setting
 from mesokin.network.named import Named
+from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.linalg import product, psd_factor
-from mesokin.results.start import as_arrays, start_moments
+from mesokin.observation.data import Data
+from mesokin.observation.measurement import log_term
+from mesokin.process.population import Population
 
 
 class Moments(Rows):
@@ -47,7 +48,7 @@ class Moments(Rows):
         return noise.species, states, noise.status
 
     def _signals(self, setting: Setting, state: Named, t: Array, covariates: Array) -> tuple:
-        scope = setting.model.kinetics().scope(state, t)
+        scope = setting.model.kinetics().scope(State(t, state, UNCHANGED))
         return signals(setting.observation, self.readings.wiring, covariates, scope)
 
     def _laws(self, setting: Setting) -> tuple[Gaussian, Array, Int[Array, ""]]:
@@ -100,7 +101,7 @@ class Moments(Rows):
 
 def _first_state(setting: Setting, species: tuple[str, ...]) -> Gaussian:
     kinetics = setting.model.kinetics()
-    levels, covariance = start_moments(kinetics, as_arrays(setting.start))
+    levels, covariance = Population.of(setting.start).moments(kinetics)
     places, scale = (
         np.array([kinetics.structure.index[k] for k in species]),
         kinetics.relative_volumes,

@@ -7,8 +7,6 @@ from typing import Any
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
-from mesokin.filtering.observation import Observation
-from mesokin.filtering.state_space import StateSpace
 from mesokin.inference import samplers
 from mesokin.inference.adam import keys_from
 from mesokin.inference.draws import Posterior
@@ -18,8 +16,10 @@ from mesokin.inference.prepare import Options
 from mesokin.inference.search import set_up
 from mesokin.inference.surface import Surface
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_count, as_key
-from mesokin.results.start import Start
+from mesokin.observation.observables import Observation
+from mesokin.process.arguments import as_count, as_key
+from mesokin.process.population import Start
+from mesokin.process.state_space import StateSpace
 
 
 def posterior(

@@ -16,11 +16,9 @@ from mesokin.filtering.baseline import (
     require_resting_start,
     with_first_inputs,
 )
-from mesokin.filtering.data import Data
 from mesokin.filtering.gaussian import EKF
 from mesokin.filtering.jumps import JumpFilter
 from mesokin.filtering.method import Filter
-from mesokin.filtering.observation import Observation
 from mesokin.filtering.problem import Wiring, as_data, require_usable_data, wire
 from mesokin.filtering.run import pose
 from mesokin.inference.averages import Averages, tolerance_for
@@ -39,12 +37,14 @@ from mesokin.inference.resting import (
 from mesokin.inference.statistics import Statistics, Summaries
 from mesokin.inference.term import Term
 from mesokin.inference.theories import LNA, SSLNA, RateEquations, Theory
+from mesokin.master.equation import MasterEquation
 from mesokin.network.named import Named
 from mesokin.network.network import Network
-from mesokin.network.requirements import require_network
-from mesokin.network.subsystem import accumulating, lasting
-from mesokin.rare.exact import MasterEquation
-from mesokin.results.start import Start, as_arrays, is_distribution
+from mesokin.network.subsystem import accumulating, non_accumulating
+from mesokin.observation.data import Data
+from mesokin.observation.observables import Observation
+from mesokin.process.arguments import require_network
+from mesokin.process.population import Population, Start, is_distribution
 
 _CHOICES = """method= must name the likelihood, since the data alone do not tell it:
   population averages                  RateEquations()
@@ -86,7 +86,7 @@ def prepare(model: Any, observation: Any, experiment: Experiment, options: Optio
     start = options.start if experiment.start is None else experiment.start
     stationary = _is_stationary(start, experiment.before is not None)
     find_start = start if callable(start) and not is_distribution(start) else None
-    start = None if stationary or find_start else as_arrays(start)
+    start = None if stationary or find_start else Population.of(start).start
 
     driven: dict[str, Any] = {}
     if isinstance(data, Statistics):
@@ -213,10 +213,10 @@ def _theory(method: Any, keep: tuple[str, ...], *options: Any) -> Any:
 def _resting_theory(net: Network, term: Any, method: Any) -> Theory:
     if isinstance(method, Filter):
         if isinstance(method, JumpFilter):
-            return Projected(lasting(net.structure))
+            return Projected(non_accumulating(net.structure))
         return SSLNA(method.fast) if isinstance(method, EKF) and method.fast else LNA()
     if isinstance(term.theory, Projected) and accumulating(net.structure):
-        return Projected(lasting(net.structure))
+        return Projected(non_accumulating(net.structure))
     if isinstance(term.theory, Projected):
         # Its error adds to that of the time course.
         return dataclasses.replace(term.theory, bound=term.theory.bound / 10)

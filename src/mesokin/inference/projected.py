@@ -19,8 +19,8 @@ from mesokin.master.result import Distribution
 from mesokin.master.states import States
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
-from mesokin.results.start import Start
-from mesokin.results.status import Status, first_failure
+from mesokin.process.population import Start
+from mesokin.process.status import Status, first_failure
 from mesokin.simulation.rounding import warn_if_totals_round
 
 # Away from where the states were chosen, a solve fails at this multiple of the error bound.

@@ -20,9 +20,9 @@ from mesokin.inference.profiles import Intervals, Profiles, Side
 from mesokin.inference.resting import common_inputs
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
+from mesokin.process.status import Status
 from mesokin.results import plots, tables
 from mesokin.results.result import Result
-from mesokin.results.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd

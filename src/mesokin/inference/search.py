@@ -16,7 +16,7 @@ from mesokin.inference.likelihood import Experiments, Likelihood, pose
 from mesokin.inference.prepare import Options
 from mesokin.inference.space import Space, Vector, space_of
 from mesokin.inference.surface import Point, Surface
-from mesokin.results.status import Status
+from mesokin.process.status import Status
 
 # Further starts lie within this factor of the first, unless bounds or a prior say where.
 SCATTER = 10.0

@@ -14,12 +14,12 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.filtering.observation import Observation
 from mesokin.filtering.priors import support
 from mesokin.inference.case import WEIGHTS, settable
 from mesokin.network.named import as_names
 from mesokin.network.network import Network
-from mesokin.results.start import is_distribution
+from mesokin.observation.observables import Observation
+from mesokin.process.population import is_distribution
 
 Vector = Float[np.ndarray, " coordinates"]
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from mesokin.errors import ModelError
 from mesokin.inference.term import Outcome, Setting, Solved
 from mesokin.inference.theories import Times
-from mesokin.network.requirements import as_times
+from mesokin.process.arguments import as_times
 
 Measured = Mapping[str, tuple[Any, Any]] | None
 

@@ -15,8 +15,8 @@ from mesokin.inference.likelihood import Likelihood
 from mesokin.inference.space import Space, Vector
 from mesokin.inference.term import Outcome
 from mesokin.numerics.compiled import jit
-from mesokin.results.progress import progress_bar
-from mesokin.results.status import Status
+from mesokin.process.progress import progress_bar
+from mesokin.process.status import Status
 
 _MOST_FORWARD = 6
 OUTGROWN = (Status.TOO_FEW_SUBSTEPS, Status.TRUNCATED)

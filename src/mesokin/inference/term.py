@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.filtering.observation import Observation
 from mesokin.inference.theories import Theory, Times
-from mesokin.results.start import Start
+from mesokin.observation.observables import Observation
+from mesokin.process.population import Start
 
 
 class Setting(NamedTuple):

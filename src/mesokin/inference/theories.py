@@ -8,13 +8,13 @@ import equinox as eqx
 from jaxtyping import Array, Float
 
 from mesokin.deterministic.ode import ode
-from mesokin.deterministic.steady import steady_state
+from mesokin.deterministic.steady.state import steady_state
 from mesokin.network.named import as_names
 from mesokin.network.network import Network
 from mesokin.noise.linear import hlna, lna, sslna
 from mesokin.noise.result import Noise
+from mesokin.process.population import Start
 from mesokin.results.solution import Solution
-from mesokin.results.start import Start
 
 Times = Float[Array, " times"] | None
 

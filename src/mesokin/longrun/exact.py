@@ -12,7 +12,7 @@ from mesokin.master.projection import Goal
 from mesokin.master.result import Distribution
 from mesokin.network.named import Named
 from mesokin.network.network import Network
-from mesokin.network.subsystem import lasting
+from mesokin.network.subsystem import non_accumulating
 from mesokin.results.ensemble import SampleSpectrum
 from mesokin.results.moments import Errors
 from mesokin.results.stationary import Stationary
@@ -25,7 +25,7 @@ _MOST_STATES, _MOST_WORK = 200_000, 1e10
 def solve_if_cheap(net: Network, effort: float = 1.0) -> Distribution:
     """`master_equation(net)`, or a `TooLargeError` if that would take long."""
     goal = Goal(1e-8, most_states=int(effort * _MOST_STATES), most_work=effort * _MOST_WORK)
-    task = pose(net, None, None, None, lasting(net.structure))
+    task = pose(net, None, None, None, non_accumulating(net.structure))
     states, found = solve_or_project(task, goal, None, "states=result.states")
     return dataclasses.replace(describe(task, found), states=states).checked()
 

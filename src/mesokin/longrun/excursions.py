@@ -13,10 +13,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from mesokin.deterministic.search import States
+from mesokin.deterministic.steady.multistability import States
 from mesokin.network.influence import read_species
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of
+from mesokin.network.state import State
 from mesokin.numerics.compiled import jit
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.stationary import Stationary
@@ -113,7 +114,10 @@ def expected_firings(
     kinetics: Kinetics, counts: Float[Array, "runs times species"], exposure: Array
 ) -> Float[Array, "runs reactions"]:
     """The firings to expect in each run, if it spends the time `exposure` in each state."""
-    return lax.map(lambda x: x[1] @ jax.vmap(kinetics.propensities)(x[0]), (counts, exposure))
+    return lax.map(
+        lambda x: x[1] @ jax.vmap(lambda n: kinetics.propensities(State.initial(n)))(x[0]),
+        (counts, exposure),
+    )
 
 
 _propensities = jit(jax.vmap(Kinetics.propensities, (None, 0)))

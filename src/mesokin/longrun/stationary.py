@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mesokin.deterministic.roots import find_roots, is_linear
-from mesokin.deterministic.search import States, describe_states, stable_levels
-from mesokin.deterministic.steady import without_stationary_value
+from mesokin.deterministic.steady.multistability import States, describe_states, stable_levels
+from mesokin.deterministic.steady.roots import find_roots, is_linear
+from mesokin.deterministic.steady.state import without_stationary_value
 from mesokin.errors import MesokinWarning, ModelError, TooLargeError, UnreliableError, listing
 from mesokin.longrun.exact import Solved, solve_if_cheap
 from mesokin.longrun.excursions import SELDOM, expected_firings, follow_excursions, molecules
@@ -19,12 +19,13 @@ from mesokin.longrun.timing import stationary_timing
 from mesokin.network.influence import downstream
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of
-from mesokin.network.requirements import as_count, as_key, require_autonomous, require_network
-from mesokin.network.subsystem import accumulating, lasting
+from mesokin.network.subsystem import accumulating, non_accumulating
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete
+from mesokin.process import features
+from mesokin.process.arguments import as_count, as_key, require_network
+from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results.stationary import Stationary, Timing
-from mesokin.results.status import Status, blank_unless_ok, first_failure
 from mesokin.simulation.method import Method
 from mesokin.simulation.simulate import simulate
 
@@ -63,7 +64,7 @@ def stationary(
         UnreliableError: If the runs disagree and the master equation is too large.
     """
     require_network(net)
-    require_autonomous(net.structure)
+    features.require(net.structure, features.STATIONARY_COUNTS)
     if timing is None:
         return settled(net, as_key(key), n, stationary_timing(net), method, _MOST_EXTENSIONS)
     return settled(net, as_key(key), n, Timing(*timing), method, None)
@@ -122,7 +123,10 @@ def _sample(
     absent = without_stationary_value(structure)
     names = [name for name in structure.outputs if name not in absent]
     runs = simulate(net, ts, key=key, n=n, method=method, keep=names)
-    species, floor = (lasting(structure), accumulating(structure)), jnp.zeros((2, len(names)))
+    species, floor = (
+        (non_accumulating(structure), accumulating(structure)),
+        jnp.zeros((2, len(names))),
+    )
     return Stationary(runs, tuple(absent.items()), *species, floor)
 
 

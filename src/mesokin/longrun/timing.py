@@ -3,8 +3,8 @@
 import numpy as np
 
 from mesokin.deterministic.ode import ode
-from mesokin.deterministic.search import stable_levels
-from mesokin.deterministic.steady import require_stationary
+from mesokin.deterministic.steady.multistability import stable_levels
+from mesokin.deterministic.steady.state import require_stationary
 from mesokin.errors import ModelError, SolveError
 from mesokin.network.network import Network
 from mesokin.noise import solve
@@ -12,8 +12,8 @@ from mesokin.noise.linear import lna
 from mesokin.noise.reduction import reduction
 from mesokin.noise.result import Noise
 from mesokin.numerics.tracing import concrete
+from mesokin.process.status import Status
 from mesokin.results.stationary import Timing
-from mesokin.results.status import Status
 
 # In relaxation times.
 _SETTLING, _SAMPLING = 3, 40

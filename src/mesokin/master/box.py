@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from mesokin.master.moves import Moves
 from mesokin.master.states import Counts
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.compiled import jit
 
 Vector = Float[np.ndarray, " species"]
@@ -98,4 +99,4 @@ def mean_path(
 
 @jit
 def _propensities(kinetics: Kinetics, counts: Array, t: Array) -> Array:
-    return kinetics.propensities(counts, t)
+    return kinetics.propensities(State(t, counts, UNCHANGED))

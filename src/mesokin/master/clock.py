@@ -12,13 +12,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.errors import TooLargeError
 from mesokin.master.states import ALTERNATIVES
-from mesokin.master.switches import switches_in
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named
+from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.interval import hides_detail, next_jump
+from mesokin.process.switches import cause_of, switches_in
 
 _MOST_TIMES = 4096
 _SAMPLES = np.linspace(1e-9, 1 - 1e-9, 5)
@@ -35,15 +36,15 @@ def _switches(structure: Structure) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]
     """The switches in the rates that the clock alone can flip, and their causes."""
     found, state = {}, {*structure.species, *structure.assigned}
     rates = [structure.rates[j] for j in structure.varying]
-    for switch, cause in switches_in(structure, rates).items():
+    for switch in switches_in(structure, rates):
         names = structure.reads([switch])
         if not names.isdisjoint(structure.clocks) and names.isdisjoint(state):
-            found[switch] = cause
+            found[switch] = cause_of(switch)
     return tuple(found), tuple(found.values())
 
 
 def _values(exprs: tuple[Expr, ...], kinetics: Kinetics, t: Array) -> Float[Array, " exprs"]:
-    return stack_values(exprs, kinetics.scope(kinetics.initial, t))
+    return stack_values(exprs, kinetics.scope(kinetics.at_start._replace(t=t)))
 
 
 def switch_times(kinetics: Kinetics, end: Array, count: int) -> Float[Array, " count"]:
@@ -121,12 +122,12 @@ def too_coarse(
         return jnp.array(False)
     kinetics, counts, variants = lax.stop_gradient((kinetics, counts, variants))
     start, end = lax.stop_gradient((start, end))
-    structure, values = kinetics.structure, counts / kinetics.molecules_per_unit
+    structure, levels = kinetics.structure, counts / kinetics.volume
     timed = [rate for rate in structure.rates if "t" in structure.reads([rate])]
 
     def laws(assigned: Named | dict, t: Array) -> Array:
         pieces = {name: u.piece_at((start + end) / 2)(t) for name, u in kinetics.inputs.items()}
-        return stack_values(timed, kinetics.scope(values, t, {**pieces, **assigned}))
+        return stack_values(timed, kinetics.scope(State(t, levels, Regime({**pieces, **assigned}))))
 
     def hides(assigned: Named | dict) -> Array:
         return hides_detail(functools.partial(laws, assigned), start + (end - start) * _SAMPLES)

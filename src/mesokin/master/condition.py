@@ -12,7 +12,7 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
-from mesokin.network.syntax import as_expression, format_expression
+from mesokin.network.text.syntax import as_expression, format_expression
 
 
 def as_condition(structure: Structure, text: Expr) -> Expr:

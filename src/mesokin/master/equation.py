@@ -4,6 +4,7 @@ import dataclasses
 import numbers
 from collections.abc import Sequence
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.master.condition import as_condition
 from mesokin.master.events.rules import rules_of
 from mesokin.master.generator import Chain, arrivals, inflow
-from mesokin.master.initial import mean_molecules, without_derivative
+from mesokin.master.initial import mean_molecules
 from mesokin.master.projection import Goal, Projection, Task, project, solve
 from mesokin.master.result import Distribution
 from mesokin.master.states import States
@@ -23,24 +24,33 @@ from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named, as_names
 from mesokin.network.network import Network, kinetics_of
-from mesokin.network.requirements import (
-    as_count,
-    as_times,
-    require_autonomous,
-    require_network,
-    require_separate_directions,
-)
+from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
-from mesokin.network.subsystem import lasting
+from mesokin.network.subsystem import non_accumulating
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.derivatives import without_derivative
 from mesokin.numerics.tracing import concrete, is_traced
-from mesokin.results.start import Start, as_arrays
-from mesokin.results.status import Status, blank_unless_ok
+from mesokin.process import features
+from mesokin.process.arguments import as_count, as_times, require_network
+from mesokin.process.population import Population, Start
+from mesokin.process.status import Status, blank_unless_ok
 from mesokin.results.units import Units
 from mesokin.simulation.rounding import warn_if_totals_round
 
 # So many firings in a time course stand in for none, where a gradient needs their effect.
 _RARELY = 1e-4
+
+
+class MasterEquation(eqx.Module):
+    """The master equation as `method=`: for the likelihood of counts, or for a rare event.
+
+    A rare event is then solved to a relative error of 1e-6, even where sampling would be quicker.
+
+    Args:
+        states: The states of an earlier result: `result.choice` holds them.
+    """
+
+    states: States | None = None
 
 
 def master_equation(
@@ -87,7 +97,7 @@ def master_equation(
 
 def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary: bool) -> Sequence:
     if keep is None:
-        names = lasting(structure) if stationary else structure.outputs
+        names = non_accumulating(structure) if stationary else structure.outputs
         if not names:
             raise ModelError("every species only accumulates, so none is stationary: pass ts")
         return names
@@ -118,15 +128,15 @@ def _task(
     net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
 ) -> Task:
     structure = net.structure
-    require_separate_directions(structure)
-    if ts is None:
-        require_autonomous(structure)
-        if until is not None:
-            raise ModelError("a first passage is a time course: pass ts with until")
+    features.require(
+        structure, features.STATIONARY_COUNTS if ts is None else features.MASTER_EQUATION
+    )
+    if ts is None and until is not None:
+        raise ModelError("a first passage is a time course: pass ts with until")
     watched = [*watched, *structure.reads([] if until is None else [until])]
     moves, rules = rules_of(structure, watched, until)
     times = None if ts is None else as_times(ts)
-    return Task(kinetics_of(net), times, as_arrays(start), moves, until, rules)
+    return Task(kinetics_of(net), times, Population.of(start), moves, until, rules)
 
 
 def solve_or_project(
@@ -224,7 +234,9 @@ def _statistics(
     """The means, the variances, the probability of having passed and its rate, at one time."""
     kinetics, graph = chain.kinetics, chain.graph
     levels = chain.counts / kinetics.volume
-    values = jax.vmap(lambda x, own: kinetics.read(names, x, t, own))(levels, chain.assigned)
+    values = jax.vmap(lambda x, own: kinetics.read(names, State(t, x, Regime(own or {}))))(
+        levels, chain.assigned
+    )
     # A formula may be undefined at a state that is never visited.
     values = jnp.where((p == 0)[:, None] & ~jnp.isfinite(values), 0.0, values)
     mean = p @ values

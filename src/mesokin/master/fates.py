@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mesokin.deterministic.roots import find_roots, is_linear
+from mesokin.deterministic.steady.roots import find_roots, is_linear
 from mesokin.master.moves import Moves
 from mesokin.master.states import Fates, Graph, adjacency, reachable
 from mesokin.network.kinetics import Kinetics

@@ -14,6 +14,7 @@ from mesokin.master.states import Graph
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
+from mesokin.network.state import Regime, State
 
 # A negative propensity this small against the state's others is rounding error.
 _ROUNDING = 1e-12
@@ -175,7 +176,8 @@ class Chain(eqx.Module):
     def rates(self, t: ArrayLike = 0.0) -> Rates:
         """The propensities at time `t`, with 0 in place of an invalid one."""
         graph = self.graph
-        every = jax.vmap(self.kinetics.propensities, (0, None, 0), 1)(self.counts, t, self.assigned)
+        states = State(t, self.counts, Regime(self.assigned or {}))
+        every = jax.vmap(self.kinetics.propensities, (State(None, 0, 0),), 1)(states)  # pyright: ignore[reportArgumentType]
         possible = graph.real[graph.targets] & graph.inner & ~self.passed
         values = jnp.where(possible, every[self.moves.reactions], 0.0)
         usable = (values >= 0) & (values < jnp.inf)

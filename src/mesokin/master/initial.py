@@ -16,10 +16,10 @@ from mesokin.master.result import Distribution
 from mesokin.master.states import ALTERNATIVES, Counts, Graph, keys_of
 from mesokin.network.kinetics import Kinetics
 from mesokin.numerics.compiled import jit
-from mesokin.numerics.derivatives import spoil
+from mesokin.numerics.derivatives import without_derivative
 from mesokin.numerics.lattice import count_weights
+from mesokin.process.population import Population, Start, is_distribution
 from mesokin.results.result import Result
-from mesokin.results.start import Start, draw_start, is_distribution, start_moments
 from mesokin.simulation.layout import layout_of
 
 Vector = Float[Array, " states"]
@@ -29,18 +29,9 @@ _NEGLIGIBLE = 1e-40
 _GAUSSIAN_DRAWS = 256
 
 
-@jax.custom_jvp
-def without_derivative(values: Array) -> Array:
-    """`values`, with NaN for a derivative: whole numbers of molecules have none."""
-    return values
-
-
-without_derivative.defjvp(lambda primals, tangents: (primals[0], spoil(tangents[0])))
-
-
-def mean_molecules(kinetics: Kinetics, start: Start) -> Float[Array, " species"]:
+def mean_molecules(kinetics: Kinetics, cells: Population) -> Float[Array, " species"]:
     """The mean starting counts, before rounding."""
-    return start_moments(kinetics, start)[0] * kinetics.volume
+    return cells.mean(kinetics) * kinetics.volume
 
 
 def rounded(kinetics: Kinetics, molecules: Float[Array, " species"]) -> Float[Array, " species"]:
@@ -90,7 +81,7 @@ def _joint_mass(distribution: Any, counts: Any, sizes: Any) -> Array:
 def _moment_mass(kinetics: Kinetics, moves: Moves, graph: Graph, start: Result) -> Vector:
     """Counts with a result's mean and covariance, as simulation draws them."""
     mean, covariance = (
-        x * kinetics.volume**k for k, x in enumerate(start_moments(kinetics, start), 1)
+        x * kinetics.volume**k for k, x in enumerate(Population.of(start).moments(kinetics), 1)
     )
     covariance = covariance * np.outer(moves.counted, moves.counted)
     weights = count_weights(graph.counts * moves.counted, mean * moves.counted, covariance)
@@ -117,16 +108,22 @@ def _solved_counts(kinetics: Kinetics, moves: Moves, start: Distribution) -> Arr
     return lax.stop_gradient(jnp.stack(jnp.broadcast_arrays(*columns), axis=1)) * moves.counted
 
 
-def initial_probabilities(kinetics: Kinetics, moves: Moves, graph: Graph, start: Start) -> Vector:
+def initial_probabilities(
+    kinetics: Kinetics, moves: Moves, graph: Graph, cells: Population
+) -> Vector:
     """The probability of each state at t = 0. It sums to less than 1 if states are missing."""
-    sizes, molecules = kinetics.molecules_per_unit, mean_molecules(kinetics, start)
+    start, sizes, molecules = (
+        cells.start,
+        kinetics.molecules_per_unit,
+        mean_molecules(kinetics, cells),
+    )
     sharp, names = moves.counted.copy(), kinetics.structure.species
     if isinstance(start, Distribution):
         sharp &= [name not in start.molecules for name in names]
         p = _solved_mass(moves, graph, start, kinetics)
     elif isinstance(start, Result):
         p = _moment_mass(kinetics, moves, graph, start)
-        sharp = sharp & (jnp.diag(start_moments(kinetics, start)[1]) == 0)
+        sharp = sharp & (jnp.diag(Population.of(start).moments(kinetics)[1]) == 0)
     elif is_distribution(start):
         if not moves.counted.all():
             raise ModelError(
@@ -144,8 +141,9 @@ def initial_probabilities(kinetics: Kinetics, moves: Moves, graph: Graph, start:
     return p * graph.real * (1 + (unknown - lax.stop_gradient(unknown)))
 
 
-def starting_states(kinetics: Kinetics, moves: Moves, start: Start, most: int) -> Counts:
+def starting_states(kinetics: Kinetics, moves: Moves, cells: Population, most: int) -> Counts:
     """The states that the start can be in or, for a Gaussian one, a sample of them."""
+    start = cells.start
     if isinstance(start, Distribution):
         counts = np.asarray(_solved_counts(kinetics, moves, start))
         return counts[np.asarray(start.probabilities) > _NEGLIGIBLE]
@@ -182,10 +180,10 @@ def _require_few(count: float | np.floating, most: int) -> None:
 
 @jit
 def _count_moments(kinetics: Kinetics, start: Start) -> tuple[Array, Array]:
-    mean, covariance = start_moments(kinetics, start)
+    mean, covariance = Population.of(start).moments(kinetics)
     return mean * kinetics.volume, jnp.diag(covariance) * kinetics.volume**2
 
 
 @jit
 def _draws(kinetics: Kinetics, start: Start, keys: Array) -> Float[Array, "draws species"]:
-    return jax.vmap(lambda key: draw_start(kinetics, start, key)[0])(keys)
+    return jax.vmap(lambda key: Population.of(start).draw(kinetics, key)[0])(keys)

@@ -38,11 +38,11 @@ from mesokin.master.uniformisation import terms_needed
 from mesokin.master.visible import solve_visibly
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.requirements import times_valid
 from mesokin.numerics.compiled import jit
+from mesokin.process.arguments import times_valid
+from mesokin.process.population import Population
+from mesokin.process.status import Status, first_failure
 from mesokin.results.result import Result
-from mesokin.results.start import Start
-from mesokin.results.status import Status, first_failure
 
 # While a solve takes less work than this, the truncation is pushed down to the deep bound.
 _CHEAP_WORK = 2e7
@@ -62,7 +62,7 @@ class Task(eqx.Module):
 
     kinetics: Kinetics
     ts: Float[Array, " times"] | None
-    start: Start
+    start: Population
     moves: Moves = eqx.field(static=True)
     until: Expr | None = eqx.field(static=True)
     rules: Rules | None = eqx.field(static=True, default=None)
@@ -197,7 +197,7 @@ def project(
         box = box.including(corner * moves.counted)
     if task.rules is not None:
         box = box.with_axes(len(task.rules.registers))
-        if isinstance(task.start, Result) and not isinstance(task.start, Distribution):
+        if isinstance(start := task.start.start, Result) and not isinstance(start, Distribution):
             # The seeds only sample a Gaussian start, and no move leads to a starting state.
             seeds = reach(moves, seeds, Box.around(seeds).contains, goal.most_states)
 

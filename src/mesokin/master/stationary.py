@@ -18,12 +18,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mesokin.master.generator import Chain, arrivals, inflow
-from mesokin.master.initial import without_derivative
 from mesokin.master.moves import Moves
 from mesokin.master.states import Fates, Graph, adjacency, connect
 from mesokin.master.transient import Solved
 from mesokin.numerics.banded import Factors, eliminate, occupation
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.derivatives import without_derivative
 
 Vector = Float[Array, " states"]
 Matrix = Float[Array, "moves states"]

@@ -16,7 +16,7 @@ from mesokin.network.functions import Function, split_function
 from mesokin.network.input import Input
 from mesokin.network.reaction import Reaction, check_name
 from mesokin.network.structure import Structure, Unit, read_by
-from mesokin.network.syntax import as_expression, unused_name
+from mesokin.network.text.syntax import as_expression, unused_name
 from mesokin.numerics.tracing import is_traced
 
 Value: TypeAlias = ArrayLike | Expr | Input

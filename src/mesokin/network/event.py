@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from mesokin.errors import ModelError
 from mesokin.network.expression import Expr, is_condition
 from mesokin.network.reaction import check_name
-from mesokin.network.syntax import as_expression, format_expression
+from mesokin.network.text.syntax import as_expression, format_expression
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)

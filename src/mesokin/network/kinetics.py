@@ -6,7 +6,6 @@ stoichiometry stays whole and the conservation laws exact.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from mesokin.network.functions import Function
 from mesokin.network.input import Input
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.network.state import UNCHANGED, State
 from mesokin.network.structure import Structure, Unit, first_size, undiluted
 from mesokin.numerics.lattice import quotient
 
@@ -65,70 +65,64 @@ class Kinetics(eqx.Module):
         values = jnp.concatenate([constants, initial, self.molecules_per_unit])
         return jnp.all(jnp.isfinite(values) & (values >= 0)) & jnp.all(self.molecules_per_unit > 0)
 
-    def scope(
-        self,
-        values: Float[Array, "*batch species"] | Mapping[str, Any],
-        t: ArrayLike = 0.0,
-        overrides: Mapping[str, Any] | None = None,
-    ) -> Scope:
-        """All names at time `t`, given the species in model units and any changed parameters.
+    @property
+    def at_start(self) -> State:
+        return State.initial(self.initial_levels)
 
-        An array holds levels over `relative_volumes`, which a change of size has yet to dilute.
-        """
-        species = values if isinstance(values, Mapping) else self._named(values)
-        clock = {"t": t, "volume": self.volume}
-        for name in self.structure.dilution:
-            clock[first_size(name)] = self.relative_volumes[self.structure.index[name]]
-        overrides = {} if overrides is None else overrides
-        inputs = {name: u(t) for name, u in self.inputs.items() if name not in overrides}
-        sources = (overrides, species, clock, inputs, self.constants)
+    def per_unit(self, species: str) -> Float[Array, ""]:
+        return self.relative_volumes[self.structure.index[species]]
+
+    def scope(self, state: State) -> Scope:
+        """Every name at this state, in model units."""
+        amounts = state.amounts
+        species = amounts if isinstance(amounts, Mapping) else self._named(self._values(amounts))
+        sizes = {first_size(name): self.per_unit(name) for name in self.structure.dilution}
+        fixed = {"volume": self.volume, **sizes}
+        sources = (
+            state.regime.parameters,
+            species,
+            state.clock(self.inputs),
+            fixed,
+            self.constants,
+        )
         return Scope(sources, self.structure.running, self.modules)
+
+    def _values(self, levels: Float[Array, "*batch species"]) -> Float[Array, "*batch species"]:
+        """In model units, which a change of size has yet to dilute."""
+        return levels / self.relative_volumes if self.structure.units else levels
 
     def _named(self, values: Float[Array, "*batch species"]) -> Named:
         names, diluted = self.structure.species, self.structure.dilution
         return Named([undiluted(k) if k in diluted else k for k in names], values)
 
     def levels(self, values: Float[Array, " species"], t: ArrayLike) -> Float[Array, " species"]:
-        """The levels at which the species have these values at time `t`."""
+        """The levels at which the species have these values at time `t`, if no event has fired."""
         structure = self.structure
-        scope = self.scope(Named(structure.species, values), t)
+        scope = self.scope(State(t, Named(structure.species, values), UNCHANGED))
         factors = stack_values([structure.dilution.get(k, 1.0) for k in structure.species], scope)
         return values * self.relative_volumes / factors
 
-    def _coefficients_at(
-        self, values: Float[Array, " species"], t: ArrayLike, overrides: Mapping[str, Any] | None
-    ) -> Float[Array, " reactions"]:
+    def _coefficients_at(self, state: State, values: Array) -> Float[Array, " reactions"]:
         varying = self.structure.varying
         if not varying:
             return self.coefficients
-        scope = self.scope(values, t, overrides)
+        scope = self.scope(state.holding(self._named(values)))
         current = stack_values([self.structure.rates[j] for j in varying], scope)
         return self.coefficients.at[np.array(varying)].set(current)
 
-    def rates(
-        self,
-        levels: Float[Array, " species"],
-        t: ArrayLike = 0.0,
-        overrides: Mapping[str, Any] | None = None,
-    ) -> Float[Array, " reactions"]:
+    def rates(self, state: State) -> Float[Array, " reactions"]:
         """Macroscopic rates, in levels per time."""
-        values = levels / self.relative_volumes if self.structure.units else levels
-        padded = jnp.append(values, 1.0)
-        rates = self._coefficients_at(values, t, overrides)
+        values = self._values(state.amounts)
+        padded, rates = jnp.append(values, 1.0), self._coefficients_at(state, values)
         for column in self.structure.tables.factors.T:
             rates = rates * padded[column]
         return rates
 
-    def propensities(
-        self,
-        counts: Float[Array, " species"],
-        t: ArrayLike = 0.0,
-        overrides: Mapping[str, Any] | None = None,
-    ) -> Float[Array, " reactions"]:
-        """Firings per time at these molecule counts."""
-        tables, sizes = self.structure.tables, self.molecules_per_unit
+    def propensities(self, state: State) -> Float[Array, " reactions"]:
+        """Firings per time, at a state whose amounts are molecule counts."""
+        tables, sizes, counts = self.structure.tables, self.molecules_per_unit, state.amounts
         padded, padded_sizes = jnp.append(counts, 1.0), jnp.append(sizes, 1.0)
-        rates = self.volume * self._coefficients_at(quotient(counts, sizes), t, overrides)
+        rates = self.volume * self._coefficients_at(state, quotient(counts, sizes))
         for column, offset in zip(tables.factors.T, tables.offsets.T, strict=True):
             rates = rates * jnp.maximum(padded[column] - offset, 0.0) / padded_sizes[column]
         if tables.needed.any():
@@ -143,25 +137,14 @@ class Kinetics(eqx.Module):
         terms = structure.tables.change * extents[:, None]
         return jnp.zeros(size + 1).at[structure.tables.changed].add(terms)[:-1]
 
-    def drift(
-        self,
-        levels: Float[Array, " species"],
-        t: ArrayLike = 0.0,
-        overrides: Mapping[str, Any] | None = None,
-    ) -> Float[Array, " species"]:
+    def drift(self, state: State) -> Float[Array, " species"]:
         """The right-hand side of the rate equations."""
-        return self.net_change(self.rates(levels, t, overrides))
+        return self.net_change(self.rates(state))
 
-    def read(
-        self,
-        names: Sequence[str],
-        levels: Float[Array, " species"],
-        t: ArrayLike = 0.0,
-        overrides: Mapping[str, Any] | None = None,
-    ) -> Float[Array, " names"]:
+    def read(self, names: Sequence[str], state: State) -> Float[Array, " names"]:
         """The values of species and formulas, in model units."""
-        values = self._named(levels / self.relative_volumes)
-        return stack_values(names, self.scope(values, t, overrides), values)
+        values = self._named(self._values(state.amounts))
+        return stack_values(names, self.scope(state.holding(values)), values)
 
 
 def stack_values(

@@ -20,9 +20,11 @@ from mesokin.network.kinetics import Kinetics, build_kinetics
 from mesokin.network.named import Named
 from mesokin.network.reaction import Reaction
 from mesokin.network.scope import Scope
+from mesokin.network.state import UNCHANGED, State
 from mesokin.network.structure import Structure, Unit
-from mesokin.network.syntax import format_expression, format_number
-from mesokin.network.text import read_text, refuse_misspelt_volume, refuse_words_for_nothing
+from mesokin.network.text.reader import read_text, refuse_misspelt_volume, refuse_words_for_nothing
+from mesokin.network.text.syntax import format_expression, format_number
+from mesokin.network.text.typeset import typeset
 from mesokin.network.validate import check_values
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import is_traced
@@ -282,15 +284,15 @@ class Network(eqx.Module):
     ) -> Float[Array, " reactions"]:
         """The macroscopic rate of each reaction at the values `x`, in model units."""
         kinetics = self.kinetics()
-        return kinetics.rates(kinetics.levels(self._state(x), t), t)
+        return kinetics.rates(State(t, kinetics.levels(self._amounts(x), t), UNCHANGED))
 
     def propensities(
         self, n: ArrayLike | Mapping[str, ArrayLike], t: ArrayLike = 0.0
     ) -> Float[Array, " reactions"]:
         """The firings per time of each reaction at the molecule counts `n`."""
-        return self.kinetics().propensities(self._state(n), t)
+        return self.kinetics().propensities(State(t, self._amounts(n), UNCHANGED))
 
-    def _state(self, state: ArrayLike | Mapping[str, ArrayLike]) -> Float[Array, " species"]:
+    def _amounts(self, state: ArrayLike | Mapping[str, ArrayLike]) -> Float[Array, " species"]:
         if isinstance(state, Mapping):
             for name in state.keys() - {*self.species, *self.structure.formulas}:
                 raise unknown_name(name, self.species, "species")
@@ -301,9 +303,10 @@ class Network(eqx.Module):
         return array
 
     def _repr_latex_(self) -> str | None:
-        from mesokin.network.typeset import typeset  # which imports this module
-
-        return typeset(self)
+        array = self.parameters.array
+        if is_traced(self) or not eqx.is_array(array) or array.ndim != 1:
+            return None
+        return typeset(self.structure, self.declared_values())
 
     def __repr__(self) -> str:
         structure = self.structure

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from mesokin.errors import ModelError
 from mesokin.network.expression import Call, Expr, call, names_in
-from mesokin.network.syntax import (
+from mesokin.network.text.syntax import (
     NAME,
     RESERVED,
     as_expression,
@@ -208,3 +208,21 @@ def format_side(side: Side) -> str:
     """One side in the text form. A count takes no exponent, since `2E1` is two of E1."""
     counts = ((name, np.format_float_positional(count, trim="-")) for name, count in side)
     return " + ".join(name if n == "1" else f"{n} {name}" for name, n in counts) or "0"
+
+
+def reversible_pairs(reactions: Sequence[Reaction]) -> Iterator[tuple[Reaction, Reaction | None]]:
+    """The reactions, each with the next if one `<->` stands for both."""
+    pending = list(reversed(reactions))
+    while pending:
+        first = pending.pop()
+        paired = pending and _undoes(pending[-1], first)
+        yield first, pending.pop() if paired else None
+
+
+def _undoes(second: Reaction, first: Reaction) -> bool:
+    return (
+        first.mass_action
+        and second.mass_action
+        and (second.reactants, second.products) == (first.products, first.reactants)
+        and second.name == (first.name and f"{first.name}_backward")
+    )

@@ -108,7 +108,7 @@ def accumulating(structure: Structure) -> tuple[str, ...]:
     return tuple(name for name in structure.species if name in adrift)
 
 
-def lasting(structure: Structure) -> tuple[str, ...]:
+def non_accumulating(structure: Structure) -> tuple[str, ...]:
     """The species that can have a stationary state."""
     left_out = set(accumulating(structure))
     return tuple(name for name in structure.species if name not in left_out)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from mesokin.deterministic.flow import Flow, LinearSolver, Overrides, RateFlow, State
-from mesokin.deterministic.rest import Levels
+from mesokin.deterministic.flow import Flow, LinearSolver, RateFlow, Vector
+from mesokin.deterministic.steady.relaxation import Levels
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.state import Regime, State
 from mesokin.noise.reduction import Reduction
 from mesokin.numerics.linalg import congruence
 from mesokin.numerics.lyapunov import lyapunov
@@ -28,10 +29,10 @@ class NoiseFlow(Flow):
     def mean(self) -> RateFlow:
         return RateFlow(self.kinetics, self.reduction.fast if self.reduction.fast_names else None)
 
-    def join(self, levels: Levels, covariance: Covariance) -> State:
+    def join(self, levels: Levels, covariance: Covariance) -> Vector:
         return jnp.concatenate([levels, covariance.ravel()])
 
-    def split(self, y: State) -> tuple[Levels, Covariance]:
+    def split(self, y: Vector) -> tuple[Levels, Covariance]:
         levels, size = self.levels(y), len(self.reduction.slow_names)
         return levels, y[len(levels) :].reshape(size, size)
 
@@ -40,30 +41,30 @@ class NoiseFlow(Flow):
         return np.append(self.mean.mass, np.ones(len(self.reduction.slow_names) ** 2))
 
     def _spreading(
-        self, t: Array, levels: Levels, covariance: Covariance, overrides: Overrides
+        self, t: Array, levels: Levels, covariance: Covariance, regime: Regime
     ) -> tuple[Covariance, Covariance]:
         """Σ' and J."""
-        local = self.reduction.linearise(self.kinetics, levels, t, overrides)
+        local = self.reduction.linearise(self.kinetics, State(t, levels, regime))
         drift = local.jacobian @ covariance + covariance @ local.jacobian.T
         return drift + local.diffusion, local.jacobian
 
-    def velocity(self, t: Array, y: State, overrides: Overrides) -> State:
+    def velocity(self, t: Array, y: Vector, regime: Regime) -> Vector:
         levels, covariance = self.split(y)
-        spreading, _ = self._spreading(t, levels, covariance, overrides)
-        return self.join(self.mean.velocity(t, levels, overrides), spreading)
+        spreading, _ = self._spreading(t, levels, covariance, regime)
+        return self.join(self.mean.velocity(t, levels, regime), spreading)
 
-    def motion(self, t: Array, y: State, overrides: Overrides) -> State:
+    def motion(self, t: Array, y: Vector, regime: Regime) -> Vector:
         levels, covariance = self.split(y)
-        spreading, _ = self._spreading(t, levels, covariance, overrides)
-        return self.join(self.mean.motion(t, levels, overrides), spreading)
+        spreading, _ = self._spreading(t, levels, covariance, regime)
+        return self.join(self.mean.motion(t, levels, regime), spreading)
 
-    def linear_solver(self, t: Array, y: State, overrides: Overrides) -> LinearSolver:
+    def linear_solver(self, t: Array, y: Vector, regime: Regime) -> LinearSolver:
         # The mean ignores Σ, and Σ's own block is a Lyapunov operator. Solving block by block
         # costs O(n³), where the plain Jacobian of this flow would cost O(n⁶).
         levels, covariance = self.split(y)
-        mean_solver = self.mean.linear_solver(t, levels, overrides)
+        mean_solver = self.mean.linear_solver(t, levels, regime)
         _, coupling, jacobian = jax.linearize(
-            lambda x: self._spreading(t, x, covariance, overrides), levels, has_aux=True
+            lambda x: self._spreading(t, x, covariance, regime), levels, has_aux=True
         )
         # With conserved totals as coordinates, their rows are zero exactly and not by rounding.
         slow = self.reduction.slow
@@ -74,11 +75,11 @@ class NoiseFlow(Flow):
         jacobian = moving @ jacobian @ back
         varies = 1 - np.outer(np.diag(totals), np.diag(totals))
 
-        def for_shift(shift: Array) -> Callable[[State], State]:
+        def for_shift(shift: Array) -> Callable[[Vector], Vector]:
             solve_mean = mean_solver(shift)
             shifted = jacobian - shift / 2 * np.eye(len(moving))
 
-            def solve(b: State) -> State:
+            def solve(b: Vector) -> Vector:
                 mean_part, source = self.split(b)
                 slope = solve_mean(mean_part)
                 source = varies * congruence(forward, source + coupling(slope))
@@ -88,23 +89,23 @@ class NoiseFlow(Flow):
 
         return for_shift
 
-    def settle(self, t: Array, y: State, overrides: Overrides) -> tuple[State, Int[Array, ""]]:
+    def settle(self, t: Array, y: Vector, regime: Regime) -> tuple[Vector, Int[Array, ""]]:
         levels, covariance = self.split(y)
-        levels, status = self.mean.settle(t, levels, overrides)
+        levels, status = self.mean.settle(t, levels, regime)
         return self.join(levels, covariance), status
 
-    def moved(self, y: State, move: Callable[[Levels], Levels]) -> State:
+    def moved(self, y: Vector, move: Callable[[Levels], Levels]) -> Vector:
         levels, covariance = self.split(y)
         slow = self.reduction.slow.members
         stretch = jax.jacfwd(move)(levels)[np.ix_(slow, slow)]
         return self.join(move(levels), congruence(stretch, covariance))
 
-    def magnitude(self, y: State) -> State:
+    def magnitude(self, y: Vector) -> Vector:
         levels, covariance = self.split(y)
         deviations = jnp.sqrt(jnp.abs(jnp.diag(covariance)))
         return self.join(jnp.abs(levels), jnp.outer(deviations, deviations))
 
-    def largest(self, magnitude: State) -> ArrayLike:
+    def largest(self, magnitude: Vector) -> ArrayLike:
         levels, covariance = self.split(magnitude)
         return self.join(
             jnp.full_like(levels, levels.max()), jnp.full_like(covariance, magnitude.max())

@@ -7,21 +7,20 @@ from typing import Any
 from jax.tree_util import Partial
 from jaxtyping import ArrayLike
 
-from mesokin.deterministic.integrate import RTOL
-from mesokin.deterministic.steady import require_stationary, steady_levels
+from mesokin.deterministic.solver.integrate import RTOL
+from mesokin.deterministic.steady.state import require_stationary, steady_levels
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.network.named import as_names
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_times, require_network, require_separate_directions
 from mesokin.network.structure import Structure
-from mesokin.network.switches import pull_switches
-from mesokin.network.syntax import format_expression
 from mesokin.noise import solve
-from mesokin.noise.choice import Solver, choose_fast, fault_of
 from mesokin.noise.reduction import Method, reduction
 from mesokin.noise.result import Noise
+from mesokin.noise.slow_scale.choice import Solver, choose_fast, fault_of
 from mesokin.numerics.tracing import concrete
-from mesokin.results.start import Start, as_arrays
+from mesokin.process import features
+from mesokin.process.arguments import as_times, require_network
+from mesokin.process.population import Population, Start
 
 Fast = Iterable[str] | str | None
 
@@ -147,30 +146,14 @@ def _solver(
 ) -> Solver:
     """Check the network, and return what computes its noise under any reduction, as a pytree."""
     require_network(net)
-    require_separate_directions(net.structure)
     if ts is not None:
-        _require_timed_switches(net.structure)
-        times, start = as_times(ts), as_arrays(start)
-        return Partial(solve.time_course, net, times, start, rtol, max_steps)
+        cells = Population.of(start)
+        features.require(net.structure, features.LINEAR_NOISE, cells.varied(net.structure))
+        return Partial(solve.time_course, net, as_times(ts), cells, rtol, max_steps)
     if start is not None:
         raise ModelError("start= applies to a time course: pass ts as well")
-    require_stationary(net)
+    require_stationary(net, features.STATIONARY_LINEAR_NOISE)
     return Partial(solve.stationary, net, *steady_levels(net))
-
-
-def _require_timed_switches(structure: Structure) -> None:
-    """Linear noise cannot follow a jump whose time, or a parameter whose value, is random."""
-    remedy = "which the linear noise approximation cannot follow: use simulate"
-    species = set(structure.species)
-    for event in structure.events:
-        if species & structure.reads([event.condition]):
-            raise ModelError(f"the event `{event}` fires at a random time, {remedy}")
-        for target, value in event.assignments:
-            if target not in species and species & structure.reads([value]):
-                raise ModelError(f"the event `{event}` gives {target} a random value, {remedy}")
-    for switch in pull_switches(structure)[1]:
-        if switch.reads_species:
-            raise ModelError(f"a rate jumps at `{format_expression(switch.expr)}`, {remedy}")
 
 
 def _require_events_on_slow(structure: Structure, fast: tuple[str, ...]) -> None:

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mesokin.deterministic.integrate import integrate
+from mesokin.deterministic.solver.integrate import integrate
 from mesokin.network.named import Named
 from mesokin.noise.flow import NoiseFlow
 from mesokin.noise.spectrum import Process, transition
 from mesokin.numerics.compiled import filter_jit
 from mesokin.numerics.linalg import psd_factor
-from mesokin.results.status import blank_unless_ok
+from mesokin.process.status import blank_unless_ok
 
 
 class Dynamics(NamedTuple):

@@ -7,18 +7,18 @@ responsible for. With no fast species they are all the full LNA.
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from mesokin.errors import MesokinWarning, ModelError, listing, unknown_name
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.state import State
 from mesokin.network.structure import Structure
-from mesokin.network.subsystem import Subsystem, accumulating, lasting, subsystem
+from mesokin.network.subsystem import Subsystem, accumulating, non_accumulating, subsystem
 from mesokin.numerics.exact import column_basis
 from mesokin.numerics.linalg import inverse
 
@@ -64,7 +64,7 @@ class Reduction:
     @functools.cached_property
     def species(self) -> tuple[str, ...]:
         """The species that have a mean."""
-        return lasting(self.structure) if self.stationary else self.structure.species
+        return non_accumulating(self.structure) if self.stationary else self.structure.species
 
     @functools.cached_property
     def slow_names(self) -> tuple[str, ...]:
@@ -118,17 +118,11 @@ class Reduction:
                 stacklevel=2,
             )
 
-    def linearise(
-        self,
-        kinetics: Kinetics,
-        levels: Float[Array, " species"],
-        t: ArrayLike = 0.0,
-        overrides: Mapping[str, Array] | None = None,
-    ) -> Linearisation:
-        """The fluctuations about `levels`, where the fast species are at rest."""
-        slow, stoichiometry = self.slow.members, self.structure.stoichiometry
-        rates = kinetics.rates(levels, t, overrides)
-        full = stoichiometry @ jax.jacfwd(kinetics.rates)(levels, t, overrides)
+    def linearise(self, kinetics: Kinetics, state: State) -> Linearisation:
+        """The fluctuations about a state in which the fast species are at rest."""
+        slow, stoichiometry, levels = self.slow.members, self.structure.stoichiometry, state.amounts
+        rates = kinetics.rates(state)
+        full = stoichiometry @ jax.jacfwd(lambda x: kinetics.rates(state.holding(x)))(levels)
         pick, link = self.fast.coordinates_at(levels)
         fast_jacobian = pick @ full @ link
         relaxation = inverse(fast_jacobian) @ pick

@@ -11,27 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from mesokin.deterministic.roots import Roots, find_roots, is_linear
-from mesokin.deterministic.search import describe_states, other_stable_levels
+from mesokin.deterministic.steady.multistability import describe_states, other_stable_levels
+from mesokin.deterministic.steady.roots import Roots, find_roots, is_linear
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
-from mesokin.network.requirements import as_count, as_key, as_times
+from mesokin.network.state import UNCHANGED, Regime
 from mesokin.noise import paths, spectrum
-from mesokin.noise.corrected import Corrected
-from mesokin.noise.expansion import next_order
-from mesokin.noise.reach import Expansion, estimated_errors
+from mesokin.noise.accuracy.corrected import Corrected
+from mesokin.noise.accuracy.error_estimate import Expansion, estimated_errors
+from mesokin.noise.accuracy.expansion import next_order
 from mesokin.noise.reduction import Linearisation, Reduction
+from mesokin.noise.slow_scale.timescales import Separation, separation
 from mesokin.noise.spectrum import Peak, Process
-from mesokin.noise.timescales import Separation, separation
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete
+from mesokin.process.arguments import as_count, as_key, as_times
+from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results import plots, tables
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.moments import Moments
 from mesokin.results.result import Result
 from mesokin.results.solution import accumulation_note
-from mesokin.results.status import Status, blank_unless_ok, first_failure
 from mesokin.results.units import Units, aligned, scaled
 
 if TYPE_CHECKING:
@@ -74,6 +75,12 @@ class Noise(Result, Moments):
     def variance(self) -> Named:
         """The variance of each slow species, and of each formula in them."""
         return self._variance
+
+    @property
+    def regime(self) -> Regime:
+        """The parameters that events assign, at each time: what a `State` needs of them."""
+        dynamics = self._dynamics
+        return UNCHANGED if isinstance(dynamics, Process) else Regime(dynamics.parameters)
 
     @property
     def method(self) -> str:

@@ -11,12 +11,12 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_count, as_key, require_network
 from mesokin.numerics.replicas import replica, sampled_in
 from mesokin.numerics.tracing import is_traced
+from mesokin.process.arguments import as_count, as_key, require_network
+from mesokin.process.status import Status, first_failure
 from mesokin.results import plots, tables
 from mesokin.results.result import Result
-from mesokin.results.status import Status, first_failure
 
 if TYPE_CHECKING:
     import pandas as pd

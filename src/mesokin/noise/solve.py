@@ -1,18 +1,18 @@
 """The Gaussian noise of one reduction, at the steady state or along a time course."""
 
 import functools
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
-from mesokin.deterministic.integrate import integrate
-from mesokin.deterministic.steady import without_stationary_value
+from mesokin.deterministic.solver.integrate import integrate
+from mesokin.deterministic.steady.state import without_stationary_value
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.network.state import Regime, State
 from mesokin.noise.flow import NoiseFlow
 from mesokin.noise.paths import Dynamics
 from mesokin.noise.reduction import Linearisation, Reduction
@@ -21,8 +21,8 @@ from mesokin.noise.spectrum import Process
 from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.linalg import congruence
 from mesokin.numerics.lyapunov import is_stable
-from mesokin.results.start import Start, start_moments
-from mesokin.results.status import Status, blank_unless_ok, first_failure
+from mesokin.process.population import Population
+from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results.units import Units
 
 
@@ -32,10 +32,10 @@ def stationary(
 ) -> Noise:
     """The noise about the full network's steady `levels`, which were found with `status`."""
     kinetics, slow = net.kinetics(), reduction.slow
-    local = reduction.linearise(kinetics, levels)
+    local = reduction.linearise(kinetics, State.initial(levels))
     pick, link = slow.coordinates_at(levels)
     pick, link = pick[:, slow.members], link[slow.members]
-    mean, readout = _read(reduction, kinetics, levels)
+    mean, readout = _read(reduction, kinetics, State.initial(levels))
     source = congruence(pick, local.diffusion) / kinetics.volume
     process = Process.stationary(pick @ local.jacobian @ link, source, readout @ link)
     status = first_failure(
@@ -54,7 +54,7 @@ def stationary(
 def time_course(
     net: Network,
     ts: Float[Array, " times"],
-    start: Start,
+    start: Population,
     rtol: float,
     max_steps: int | None,
     reduction: Reduction,
@@ -62,16 +62,17 @@ def time_course(
     """The noise from t = 0. Fast species begin at their quasi-steady state."""
     kinetics, slow = net.kinetics(), reduction.slow.members
     flow = NoiseFlow(kinetics, reduction)
-    levels, covariance = start_moments(kinetics, start)
+    levels, covariance = start.moments(kinetics)
     initial = flow.join(levels, kinetics.volume * covariance[np.ix_(slow, slow)])
     course = integrate(flow, initial, ts, rtol=rtol, max_steps=max_steps)
 
-    def at(state: Array, t: Array, parameters: Named) -> tuple:
-        levels, spread = flow.split(state)
+    def at(y: Array, t: Array, parameters: Named) -> tuple:
+        levels, spread = flow.split(y)
         covariance = (spread + spread.T) / (2 * kinetics.volume)
-        mean, readout = _read(reduction, kinetics, levels, t, parameters)
+        state = State(t, levels, Regime(parameters))
+        mean, readout = _read(reduction, kinetics, state)
         variance = jnp.sum((readout @ covariance) * readout, axis=1)
-        local = reduction.linearise(kinetics, levels, t, parameters)
+        local = reduction.linearise(kinetics, state)
         # Rounding can leave the variance of a species that has died out just below zero.
         variance = jnp.where(variance < 0, 0 * variance, variance)
         return mean, variance, covariance, local, readout
@@ -80,7 +81,9 @@ def time_course(
     status = first_failure(
         course.status,
         (
-            _has_negative_rate(local, jnp.append(local.rates, kinetics.rates(levels))),
+            _has_negative_rate(
+                local, jnp.append(local.rates, kinetics.rates(State.initial(levels)))
+            ),
             Status.NEGATIVE,
         ),
         (~jax.vmap(is_stable)(local.fast_jacobian).all(), Status.FAST_UNSTABLE),
@@ -111,16 +114,13 @@ def _named(reduction: Reduction, values: Array, absent: dict[str, str]) -> Named
 
 
 def _read(
-    reduction: Reduction,
-    kinetics: Kinetics,
-    levels: Float[Array, " species"],
-    t: ArrayLike = 0.0,
-    overrides: Mapping[str, Array] | None = None,
+    reduction: Reduction, kinetics: Kinetics, state: State
 ) -> tuple[Array, Float[Array, "names slow"]]:
     """The means, and how the names that have a variance respond to the slow species."""
+    levels = state.amounts
     with_mean, with_variance = (_named(reduction, levels, x).names for x in _outputs(reduction))
-    readout = jax.jacfwd(lambda x: kinetics.read(with_variance, x, t, overrides))(levels)
-    return kinetics.read(with_mean, levels, t, overrides), readout[:, reduction.slow.members]
+    readout = jax.jacfwd(lambda x: kinetics.read(with_variance, state.holding(x)))(levels)
+    return kinetics.read(with_mean, state), readout[:, reduction.slow.members]
 
 
 def _noise(

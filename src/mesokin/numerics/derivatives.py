@@ -32,6 +32,15 @@ def spoil(tangent: Array) -> Array:
     return _spoil_p.bind(tangent)
 
 
+@jax.custom_jvp
+def without_derivative(values: Array) -> Array:
+    """`values`, with NaN for a derivative: whole numbers of molecules, say, have none."""
+    return values
+
+
+without_derivative.defjvp(lambda primals, tangents: (primals[0], spoil(tangents[0])))
+
+
 def _refuse(primals: Any, tangents: Any, *, reason: str) -> Any:
     raise ModelError(reason)
 

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int
 from mesokin.errors import ModelError
 from mesokin.network.expression import Call, Expr, call, is_condition
 from mesokin.network.functions import Function
+from mesokin.network.state import Regime
 from mesokin.network.structure import Structure
-from mesokin.network.triggers import Triggers
 from mesokin.rare.target import Clause, clauses_of
 
 Vector = Float[Array, " lanes"]
@@ -63,14 +63,14 @@ def _conditions_in(expr: Expr | Function) -> list[Expr]:
 
 
 def slots(
-    levels: list[Vector], coordinates: list[Vector], triggers: Triggers
+    levels: list[Vector], coordinates: list[Vector], events: Regime
 ) -> Int[Array, "binnings lanes"]:
     """Each lane's bin in each binning, from the clauses' levels and the other `coordinates`.
 
     Those are the counts and the waypoints' levels. Lanes whose events differ never share a bin.
     """
-    parameters = lax.bitcast_convert_type(triggers.parameters.array, jnp.int64)
-    regime = _joint(*triggers.held, *(parameters >> (52 - _MANTISSA_BITS)))
+    parameters = lax.bitcast_convert_type(events.assigned.array, jnp.int64)
+    regime = _joint(*events.memory.held, *(parameters >> (52 - _MANTISSA_BITS)))
     nearest = _bin(functools.reduce(jnp.minimum, levels), _COARSE)
     coarse = [_bin(x, _COARSE) for x in coordinates]
     present = _joint(regime, *(x > 0 for x in coordinates))

@@ -15,13 +15,13 @@ from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.tracing import concrete
+from mesokin.process.population import Population
+from mesokin.process.status import Status
 from mesokin.rare.paths import Batch, Experiment, block_width, run_batch
 from mesokin.rare.splitting import Splitting, run_replica
 from mesokin.rare.stopping import FEWEST_REPLICAS, Rule, Stop
 from mesokin.rare.tally import Tally, merge
 from mesokin.rare.weights import Sampler
-from mesokin.results.start import Start, start_moments
-from mesokin.results.status import Status
 from mesokin.simulation.gradient import undifferentiable
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.model import Model
@@ -149,9 +149,9 @@ def _log_change(experiment: Experiment, tangent: Experiment, score: Array) -> Fl
 
 
 @functools.partial(jit, static_argnums=0)
-def _numbers(layout: Layout, net: Network, start: Start, ts: Array) -> tuple[Model, Array]:
+def _numbers(layout: Layout, net: Network, start: Population, ts: Array) -> tuple[Model, Array]:
     """The numbers that the score covers, and those that it does not."""
     kinetics = net.kinetics()
-    mean, covariance = start_moments(kinetics, start)
+    mean, covariance = start.moments(kinetics)
     others = jnp.concatenate([mean * kinetics.volume, covariance.ravel(), ts])
     return Model.of(kinetics, layout), others

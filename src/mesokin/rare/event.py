@@ -11,17 +11,15 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from mesokin.errors import ModelError, TooLargeError
 from mesokin.master import equation
 from mesokin.master.condition import as_condition, satisfied
+from mesokin.master.equation import MasterEquation
 from mesokin.master.moves import moves_of
 from mesokin.network.expression import Expr
 from mesokin.network.network import Network
-from mesokin.network.requirements import (
-    as_count,
-    as_key,
-    require_network,
-    require_separate_directions,
-)
 from mesokin.numerics.tracing import concrete, is_traced
-from mesokin.rare.exact import CHEAP, FULL, MasterEquation, by_inspection, solve_exactly
+from mesokin.process import features
+from mesokin.process.arguments import as_count, as_key, require_network
+from mesokin.process.population import Population, Start
+from mesokin.rare.exact import CHEAP, FULL, by_inspection, solve_exactly
 from mesokin.rare.feasible import Feasibility, feasibility
 from mesokin.rare.result import RareEvent
 from mesokin.rare.sampled import sample, starting_point
@@ -29,7 +27,6 @@ from mesokin.rare.steered import Steered
 from mesokin.rare.stopping import Stop
 from mesokin.rare.target import clauses_of
 from mesokin.rare.weights import Sampler
-from mesokin.results.start import Start, as_arrays, is_random
 from mesokin.simulation.jump import Exact
 from mesokin.simulation.rounding import warn_if_totals_round
 from mesokin.simulation.simulate import pose
@@ -81,10 +78,10 @@ def rare_event(
             f"Exact(), not {method!r}"
         )
     event, ts = as_condition(net.structure, condition), _as_span(t_max)
-    stop, start = _as_stop(rtol, budget, n), as_arrays(start)
+    stop, start = _as_stop(rtol, budget, n), Population.of(start)
     key = None if key is None else as_key(key)
-    require_separate_directions(net.structure)
-    if start is None:
+    features.require(net.structure, features.RARE_EVENTS)
+    if start.start is None:
         warn_if_totals_round(net)
 
     holds, (possible, nearest) = _inspect(net, event, start)
@@ -105,10 +102,10 @@ def rare_event(
     return sample(problem, event, Steered() if method is None else method, stop, check)
 
 
-def _inspect(net: Network, condition: Expr, start: Start) -> tuple[bool, Feasibility]:
+def _inspect(net: Network, condition: Expr, start: Population) -> tuple[bool, Feasibility]:
     """Whether the condition surely holds at the start, and whether it ever can."""
     known, structure = concrete((net, start)), net.structure
-    if known is None or is_random(start):
+    if known is None or start.varied(structure):
         return False, Feasibility(True, None)
     kinetics, counts = jax.tree.map(np.asarray, starting_point(*known))
     with np.errstate(all="ignore"):

@@ -1,36 +1,25 @@
 """The probability of an event without sampling: by inspection, or from the master equation."""
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mesokin.master.equation import solve_or_project, threshold_factor
-from mesokin.master.initial import mean_molecules, without_derivative
+from mesokin.master.equation import MasterEquation, solve_or_project, threshold_factor
+from mesokin.master.initial import mean_molecules
 from mesokin.master.projection import Goal, Projection, Task
-from mesokin.master.states import States
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.syntax import format_expression
+from mesokin.network.text.syntax import format_expression
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.derivatives import without_derivative
+from mesokin.process.population import Population
+from mesokin.process.status import Status, blank_unless_ok
 from mesokin.rare.result import RareEvent
-from mesokin.results.start import Start
-from mesokin.results.status import Status, blank_unless_ok
 
 FULL = Goal(1e-6, relative=True)
 # About what sampling would take: a second or two for each solve.
 CHEAP = FULL._replace(most_states=200_000, most_work=1e9)
-
-
-class MasterEquation(eqx.Module):
-    """The exact probability, to a relative error of 1e-6, even where sampling would be quicker.
-
-    Args:
-        states: The states of an earlier result: `result.choice` holds them.
-    """
-
-    states: States | None = None
 
 
 def solve_exactly(
@@ -52,7 +41,7 @@ def _passed(task: Task, found: Projection) -> Float[Array, ""]:
     )
 
 
-def by_inspection(holds: bool, kinetics: Kinetics, start: Start, event: Expr) -> RareEvent:
+def by_inspection(holds: bool, kinetics: Kinetics, start: Population, event: Expr) -> RareEvent:
     """1 for an event that holds at the start, and 0 for one that no firings lead to."""
     p = _constant(float(holds), kinetics, start) + (threshold_factor(kinetics, event) - 1)
     ok = jnp.int32(Status.OK)
@@ -60,7 +49,7 @@ def by_inspection(holds: bool, kinetics: Kinetics, start: Start, event: Expr) ->
 
 
 @jit
-def _constant(p: Array, kinetics: Kinetics, start: Start) -> Float[Array, ""]:
+def _constant(p: Array, kinetics: Kinetics, start: Population) -> Float[Array, ""]:
     """`p`, with no derivative by the starting counts or by a rate that is switched off."""
     asleep = jnp.where(kinetics.coefficients == 0, kinetics.coefficients, 0.0)
     unknown = without_derivative(jnp.append(mean_molecules(kinetics, start), asleep)).sum()

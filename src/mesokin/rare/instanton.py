@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.compiled import jit
 from mesokin.rare.terrain import Terrain, in_chunks
 
@@ -76,7 +77,9 @@ def rates_and_slopes(
 @jit
 def _rates_and_slopes(kinetics: Kinetics, counts: Array, ts: Array) -> tuple[Array, Array]:
     def rates(counts: Array, t: Array) -> Array:
-        return jnp.maximum(kinetics.volume * kinetics.rates(counts / kinetics.volume, t), 0.0)
+        return jnp.maximum(
+            kinetics.volume * kinetics.rates(State(t, counts / kinetics.volume, UNCHANGED)), 0.0
+        )
 
     return jax.vmap(rates)(counts, ts), jax.vmap(jax.jacfwd(rates))(counts, ts)
 

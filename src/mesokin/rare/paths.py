@@ -14,16 +14,16 @@ from jaxtyping import Array, Bool, Float, Int
 from mesokin.master.moves import Moves, moves_of
 from mesokin.numerics import streams
 from mesokin.numerics.compiled import jit
+from mesokin.process.status import Status, first_failure
 from mesokin.rare.guide import KNOTS, STAGES, Guide
 from mesokin.rare.resample import replica_logsumexp, resample
 from mesokin.rare.tally import Tally, blend
 from mesokin.rare.target import Target
 from mesokin.rare.weights import Sampler, Weight, Weighting, levels_around
-from mesokin.results.status import Status, first_failure
 from mesokin.simulation import score as scores
 from mesokin.simulation.block import Plan, begin, change_modes
 from mesokin.simulation.jump import Exact
-from mesokin.simulation.lanes import Lanes, select
+from mesokin.simulation.lanes import Lanes, assigned_in, select
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.model import Model
 from mesokin.simulation.runs import Problem, prepare
@@ -109,7 +109,7 @@ def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally
         span = (knots[k], knots[k + 1])
         lanes, bank = fly(plan, experiment, model, flight, span, k, batch.allowance)
         assert lanes.mode is not None
-        trail = Trail(lanes.counts, lanes.mode.triggers.parameters.array, lanes.memory.weight.log)
+        trail = Trail(lanes.counts, assigned_in(lanes.mode).array, lanes.memory.weight.log)
         if guide is not None:
             lanes = _resampled(guide, experiment.target, model, lanes, k + 1, span[1], batch.size)
         return Flight(lanes, bank), trail
@@ -253,7 +253,7 @@ def _cross(
 
 def _note_triggers(lanes: Lanes) -> Lanes:
     assert lanes.mode is not None
-    weight, held = lanes.memory.weight, lanes.mode.triggers.held[:-1]
+    weight, held = lanes.memory.weight, lanes.mode.regime.memory.held[:-1]
     return _with_weight(lanes, weight._replace(triggered=weight.triggered | held))
 
 

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from mesokin.errors import SolveError
+from mesokin.process.status import Status
 from mesokin.rare.guide import Guide
 from mesokin.rare.paths import Batch, Experiment, Trail, block_width, run_batch
 from mesokin.rare.tally import Tally
-from mesokin.results.status import Status
 
 # Folded into the key, so that the pilots share no random numbers with the estimate.
 _OWN_KEY = 2**32 - 1

@@ -11,14 +11,17 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.errors import ModelError, UnreliableError
-from mesokin.master.initial import mean_molecules, rounded, without_derivative
+from mesokin.master.initial import mean_molecules, rounded
 from mesokin.network.event import Event
 from mesokin.network.expression import COMPARISONS, Call, Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
-from mesokin.network.syntax import format_expression
+from mesokin.network.text.syntax import format_expression
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.derivatives import without_derivative
 from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.process.population import Population, Start
+from mesokin.process.status import Status, blank_unless_ok, first_failure, raise_if_concrete
 from mesokin.rare.bins import waypoints
 from mesokin.rare.check import Check, Claim, acquittal, check
 from mesokin.rare.estimate import estimate
@@ -32,8 +35,6 @@ from mesokin.rare.stopping import FEWEST_REPLICAS, LARGEST_ERROR, Stop, is_relia
 from mesokin.rare.tally import Tally, t_quantile
 from mesokin.rare.target import Clause, Target, clauses_of
 from mesokin.rare.weights import Sampler
-from mesokin.results.start import Start
-from mesokin.results.status import Status, blank_unless_ok, first_failure, raise_if_concrete
 from mesokin.simulation.jump import Exact
 from mesokin.simulation.layout import layout_of
 from mesokin.simulation.runs import Problem
@@ -174,7 +175,7 @@ def _targets(
 
 
 @jit
-def starting_point(net: Network, start: Start) -> tuple[Kinetics, Float[Array, " species"]]:
+def starting_point(net: Network, start: Population) -> tuple[Kinetics, Float[Array, " species"]]:
     """The kinetics, and the counts at the start or, if that is random, near its mean."""
     kinetics = net.kinetics()
     return kinetics, rounded(kinetics, mean_molecules(kinetics, start))

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.numerics.compiled import jit
+from mesokin.process.status import Status
 from mesokin.rare import bins
 from mesokin.rare.focus import Snapshot, occupancy
 from mesokin.rare.paths import (
@@ -30,7 +31,6 @@ from mesokin.rare.paths import (
 )
 from mesokin.rare.tally import Tally
 from mesokin.rare.weights import Matrix, Sampler, Situation, Vector
-from mesokin.results.status import Status
 from mesokin.simulation.block import Plan
 from mesokin.simulation.lanes import Lanes
 from mesokin.simulation.model import Model
@@ -176,7 +176,7 @@ def _slots(experiment: Experiment, model: Model, lanes: Lanes) -> Int[Array, "bi
         for target in (experiment.target, experiment.waypoints)
     )
     coordinates = [*lanes.counts[experiment.moves.known], *waypoints]
-    return bins.slots(levels, coordinates, lanes.mode.triggers)
+    return bins.slots(levels, coordinates, lanes.mode.regime)
 
 
 def _resampled(lanes: Lanes, copies: Vector) -> tuple[Lanes, Int[Array, " lanes"]]:

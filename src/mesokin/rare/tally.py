@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mesokin.results.status import first_failure
+from mesokin.process.status import first_failure
 
 Scalar = Float[Any, ""]
 

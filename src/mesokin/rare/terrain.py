@@ -11,6 +11,7 @@ from mesokin.master.condition import scope_at
 from mesokin.master.moves import Moves
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
+from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 from mesokin.rare.target import Target
 
@@ -60,5 +61,5 @@ def in_chunks(function: Callable, shared: Any, size: int, *rows: np.ndarray) -> 
 @jit
 def _propensities(setting: tuple[Kinetics, Array, Array], counts: Array) -> Array:
     kinetics, t, assigned = setting
-    overrides = Named(kinetics.structure.assigned, assigned)
-    return jax.vmap(kinetics.propensities, (0, None, None))(counts, t, overrides)
+    regime = Regime(Named(kinetics.structure.assigned, assigned))
+    return jax.vmap(lambda n: kinetics.propensities(State(t, n, regime)))(counts)

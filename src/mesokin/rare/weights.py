@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.interval import enclose
 from mesokin.rare.target import Target
-from mesokin.simulation.lanes import Lanes, Mode, overrides_at
+from mesokin.simulation.lanes import Lanes, Mode, assigned_in, state_of
 from mesokin.simulation.model import Counts, Model
 
 Matrix = Float[Array, "reactions lanes"]
@@ -115,15 +116,15 @@ def levels_around(
     """Each clause's level in each lane, now and after each of these changes."""
     assert lanes.mode is not None
     # Mapping over the lanes would put them first, and XLA vectorises only along the last axis.
-    steps, parameters = np.pad(change, ((0, 0), (1, 0))), lanes.mode.triggers.parameters
+    steps, parameters = np.pad(change, ((0, 0), (1, 0))), assigned_in(lanes.mode)
     counts = [row + step[:, None] for row, step in zip(lanes.counts, steps, strict=True)]
     assigned = dict(zip(parameters, parameters.array, strict=True))
-    scope = model.scope(model.values(counts), 0.0, assigned)  # pyright: ignore[reportArgumentType]
+    scope = model.scope(State(0.0, counts, Regime(assigned)))
     return [jnp.broadcast_to(level, counts[0].shape) for level in target.levels(scope)]
 
 
 def _propensities(model: Model, counts: Counts, mode: Mode, t: Array) -> list[Array]:
-    return [jnp.maximum(a, 0.0) for a in model.unrolled(counts, t, overrides_at(mode, t))]
+    return [jnp.maximum(a, 0.0) for a in model.unrolled(state_of(counts, t, mode))]
 
 
 def _floors(model: Model, counts: Counts, mode: Mode, start: Array, end: Array) -> list[Array]:

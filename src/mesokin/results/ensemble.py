@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from mesokin.errors import ModelError
 from mesokin.network.expression import holds
 from mesokin.network.named import Named
-from mesokin.network.syntax import as_expression
+from mesokin.network.text.syntax import as_expression
 from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.derivatives import refuse_derivative
 from mesokin.numerics.tracing import is_traced

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from mesokin.errors import ModelError
-from mesokin.network.syntax import NUMBER
+from mesokin.network.text.syntax import NUMBER
 
 _FORMULA = re.compile(rf"(?![-+]?{NUMBER}\Z)\s*[-+=@\t\r]")
 

@@ -12,8 +12,8 @@ from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.numerics.lattice import draw_counts
 from mesokin.numerics.tracing import is_traced
+from mesokin.process.status import Status, raise_if_concrete
 from mesokin.results import tables
-from mesokin.results.status import Status, raise_if_concrete
 from mesokin.results.units import Units
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.errors import listing, unknown_name
 from mesokin.network.named import ByName, Named
+from mesokin.network.state import Regime
 from mesokin.results import plots, tables
 from mesokin.results.readings import Readings
 from mesokin.results.result import Result
@@ -42,6 +43,11 @@ class Solution(Result, Convertible, ByName):
     @property
     def _by_name(self) -> Named:
         return self.values
+
+    @property
+    def regime(self) -> Regime:
+        """The parameters that events assign, at each time: what a `State` needs of them."""
+        return Regime(self.readings.changing.select(self.readings.structure.assigned))
 
     def __getitem__(self, name: str) -> Array:
         if not isinstance(name, str) or name in self.values or name in dict(self.values.absent):

@@ -33,7 +33,7 @@ class Units(eqx.Module):
         if structure.uncounted:
             unknown["molecules"] = f"{structure.uncounted}: set volume=, the molecules per unit"
         if scope is None:
-            scope = kinetics.scope(kinetics.initial)
+            scope = kinetics.scope(kinetics.at_start)
             if resized := [name for name in structure.resized if name in names]:
                 unknown["concentration"] = (
                     f"the compartment of {resized[0]} changes size, which this result does not "

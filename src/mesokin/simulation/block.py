@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.numerics.streams import Stream
 from mesokin.numerics.tracing import in_any_member, largest_of_members
-from mesokin.results.status import Status, first_failure
+from mesokin.process.status import Status, first_failure
 from mesokin.simulation import score as scores
-from mesokin.simulation.lanes import Lanes, overrides_at, select
+from mesokin.simulation.lanes import Lanes, assigned_in, select, state_of
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.method import Method
 from mesokin.simulation.model import Model
@@ -245,7 +245,7 @@ def _record(plan: Plan, model: Model, lanes: Lanes) -> Records:
     nothing = jnp.zeros((plan.lanes, 0))
     return Records(
         lanes.counts[np.array(plan.recorded, int)].T,
-        nothing if lanes.mode is None else lanes.mode.triggers.parameters.array.T,
+        nothing if lanes.mode is None else assigned_in(lanes.mode).array.T,
         jax.vmap(flat_score, -1)(lanes.score) if plan.scored else nothing,
     )
 
@@ -317,7 +317,7 @@ def _audit(chunk: Chunk, block: Block) -> Int[Array, ""]:
 
     def total(model: Model, counts: Any, mode: Any, t: Array) -> Array:
         table = model.tabled(counts).sum() if model.layout.sparse else 0.0
-        return sum(model.unrolled(counts, t, overrides_at(mode, t)), jnp.zeros(()) + table)
+        return sum(model.unrolled(state_of(counts, t, mode)), jnp.zeros(()) + table)
 
     ahead = model.per_lane(total, lanes.counts, lanes.mode, t) * (chunk.ts[-1] - t)
     molecules = jnp.sum(jnp.abs(chunk.counts.T) * np.asarray(model.layout.whole), axis=-1).max()

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from mesokin.network.structure import Structure
 from mesokin.numerics.interval import Interval, enclose
-from mesokin.simulation.lanes import Mode, overrides_at
+from mesokin.simulation.lanes import Mode, state_of
 from mesokin.simulation.model import NEGLIGIBLE_FIRINGS, Model
 
 PerSpecies = Float[Array, "species lanes"]
@@ -133,5 +133,5 @@ def times(combinations: Array, rate: Array) -> Array:
 def _laws(
     model: Model, counts: Array, mode: Mode | None, t: Array, reactions: Sequence[int]
 ) -> Float[Array, " chosen"]:
-    scope = model.scope(model.values(jnp.maximum(counts, 0.0)), t, overrides_at(mode, t))
+    scope = model.scope(state_of(jnp.maximum(counts, 0.0), t, mode))
     return jnp.array([scope.value(model.structure.rates[j]) for j in reactions], float)

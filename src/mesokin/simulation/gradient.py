@@ -12,9 +12,9 @@ from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
 from mesokin.network.functions import Function
-from mesokin.network.switches import pull_switches
 from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.tracing import in_any_member
+from mesokin.process.switches import on_clock, rate_switches
 from mesokin.simulation import block as blocks
 from mesokin.simulation.block import Chunk, Outcome, Plan
 from mesokin.simulation.layout import Layout
@@ -106,12 +106,11 @@ def undifferentiable(model: Model, runs: int) -> np.ndarray:
     """Which of the model's numbers move a jump in time or in whole molecules, as a flat mask."""
     structure = model.structure
     assignments = [pair for event in structure.events for pair in event.assignments]
-    smooth, switches = pull_switches(structure)
     names = structure.reads([event.condition for event in structure.events])
     names |= structure.reads(
         [p for pair in assignments if pair[0] in structure.index for p in pair]
     )
-    names |= smooth.reads([switch.expr for switch in switches if switch.reads_clock])
+    names |= structure.reads(on_clock(structure, rate_switches(structure)))
     timed = {function: _switching_times(model, function) for function in structure.functions}
     names |= structure.reads([x for found in timed.values() for x in found if isinstance(x, str)])
     for _ in assignments:

@@ -21,7 +21,7 @@ from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.streams import Stream
 from mesokin.simulation import table
-from mesokin.simulation.lanes import Lanes, Mode, overrides_at, select
+from mesokin.simulation.lanes import Lanes, Mode, select, state_of
 from mesokin.simulation.layout import Layout, layout_of
 from mesokin.simulation.method import Method
 from mesokin.simulation.model import NEGLIGIBLE_FIRINGS, Counts, Model
@@ -199,7 +199,7 @@ def _running_sum(
 ) -> tuple[list[Array], Array]:
     """The running sum of the unrolled propensities from 0, and whether all are valid."""
     varying, valid = set(model.structure.varying), jnp.array(True)
-    propensities = model.unrolled(counts, t, overrides_at(mode, t))
+    propensities = model.unrolled(state_of(counts, t, mode))
     for place, j in enumerate(model.layout.unrolled):
         if j in varying:
             valid &= propensities[place] * horizon >= -NEGLIGIBLE_FIRINGS

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named, as_names
+from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import quotient
 from mesokin.results.summary import Tally, tally
@@ -96,7 +97,7 @@ def condense(plan: Plan, kept: Kept, runs: Runs, outcome: Outcome) -> Paths | Ta
         species = Named(recorded, quotient(counts, sizes))
         if tuple(recorded) == kept.names:
             return species.array
-        scope = kinetics.scope(species, t, Named(structure.assigned, parameters))
+        scope = kinetics.scope(State(t, species, Regime(Named(structure.assigned, parameters))))
         return stack_values(kept.names, scope, species)
 
     along_time = jax.vmap(read, (None, 0, 0, 0))

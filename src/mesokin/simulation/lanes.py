@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mesokin.network.input import Piece
-from mesokin.network.triggers import Triggers
+from mesokin.network.named import Named
+from mesokin.network.state import UNCHANGED, Regime, State
 from mesokin.numerics.streams import Stream
 from mesokin.simulation.model import Counts
 
@@ -24,16 +24,14 @@ class Mode(NamedTuple):
     Attributes:
         until: When it next has to change, at the latest.
         halted: Whether it has to change before the lane takes another step.
-        triggers: The events' memory, and the parameters that they assign.
-        pieces: The present stretch of each input.
+        regime: The assigned parameters, the events' memory and the inputs' present pieces.
         window: The length of time to try next for bounding the rates that depend on time.
         rounds: The events fired at this instant.
     """
 
     until: Float[Array, " lanes"]
     halted: Bool[Array, " lanes"]
-    triggers: Triggers
-    pieces: dict[str, Piece]
+    regime: Regime
     window: Float[Array, " lanes"]
     rounds: Int[Array, " lanes"]
 
@@ -65,11 +63,14 @@ class Lanes(NamedTuple):
     score: Any
 
 
-def overrides_at(mode: Mode | None, t: Array) -> dict[str, Array]:
-    """The assigned parameters and the inputs of one lane."""
-    if mode is None:
-        return {}
-    return {**mode.triggers.parameters, **{name: piece(t) for name, piece in mode.pieces.items()}}
+def state_of(counts: Counts, t: Array, mode: Mode | None) -> State:
+    """That of one lane."""
+    return State(t, counts, UNCHANGED if mode is None else mode.regime)
+
+
+def assigned_in(mode: Mode | None) -> Named:
+    """The parameters that events assign."""
+    return Named((), jnp.zeros(0)) if mode is None else mode.regime.assigned
 
 
 def select(condition: Bool[Array, " lanes"], chosen: Tree, otherwise: Tree) -> Tree:

@@ -5,10 +5,9 @@ import functools
 
 import numpy as np
 
-from mesokin.errors import ModelError
-from mesokin.network.expression import Expr
+from mesokin.network.expression import Call, Expr
 from mesokin.network.structure import Structure
-from mesokin.network.switches import Switch, pull_switches
+from mesokin.process.switches import event_switches, on_clock
 
 # Up to this many mass-action reactions, computing them all at every step beats a table of bounds.
 _MOST_UNROLLED = 120
@@ -68,10 +67,9 @@ class Layout:
         return np.array([name in sides for name in self.structure.species])
 
     @functools.cached_property
-    def clocked_switches(self) -> tuple[Switch, ...]:
+    def clocked_switches(self) -> tuple[Call, ...]:
         """The switches in event conditions that time can flip."""
-        only_events = dataclasses.replace(self.structure, reactions=())
-        return tuple(switch for switch in pull_switches(only_events)[1] if switch.reads_clock)
+        return on_clock(self.structure, event_switches(self.structure))
 
     @functools.cached_property
     def watches_state(self) -> bool:
@@ -99,12 +97,6 @@ def _tableable(structure: Structure) -> np.ndarray:
 @functools.lru_cache(maxsize=128)
 def layout_of(structure: Structure, sparse: bool | None = None, halts: bool = False) -> Layout:
     """The layout for a structure. By default it is sparse if the network is large."""
-    for reaction in structure.reactions:
-        if any(count % 1 for count in reaction.change.values()):
-            raise ModelError(
-                f"{reaction.label} changes a species by a fraction of a molecule, "
-                "so it cannot be simulated: use lna, or scale its stoichiometry"
-            )
     candidates = len(_tableable(structure))
     sparse = candidates > _MOST_UNROLLED if sparse is None else sparse and candidates > 0
     return Layout(structure, sparse, halts)

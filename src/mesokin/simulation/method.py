@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from jaxtyping import Array, Float, Int
 
 from mesokin.network.structure import Structure
-from mesokin.results.status import Status
+from mesokin.process.status import Status
 from mesokin.simulation.lanes import Lanes
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.model import Model

@@ -8,12 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from mesokin.network.input import Input
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.network.state import State
 from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import quotient
 from mesokin.simulation.layout import Layout
@@ -78,22 +78,19 @@ class Model(eqx.Module):
         axes = (-1 if self.varied else None, *[-1] * len(args))
         return jax.vmap(single, axes, -1)(self.numbers, *args)
 
-    def values(self, counts: Counts) -> Mapping[str, Array]:
-        """The species that something reads, in model units."""
-        return _Values(self, counts)
+    def per_unit(self, species: str) -> Array:
+        return self.numbers.sizes[species]
 
-    def scope(self, values: Any, t: ArrayLike = 0.0, overrides: Any = None) -> Scope:
-        """All names at time `t`, given the species in model units and any changed parameters."""
-        overrides = {} if overrides is None else overrides
-        species = values if isinstance(values, Mapping) else Named(self.structure.species, values)
-        inputs = {name: u(t) for name, u in self.inputs.items() if name not in overrides}
-        sources = (overrides, species, {"t": t}, inputs, self.numbers.constants)
+    def scope(self, state: State) -> Scope:
+        """Every name that a varying rate or an event reads, at a state in molecules."""
+        species, clock = _Values(self, state.amounts), state.clock(self.inputs)
+        sources = (state.regime.parameters, species, clock, self.numbers.constants)
         return Scope(sources, self.structure.running, self.modules)
 
-    def unrolled(self, counts: Counts, t: ArrayLike, overrides: Mapping[str, Any]) -> list[Array]:
+    def unrolled(self, state: State) -> list[Array]:
         """The propensity of each unrolled reaction."""
         structure, tables, size = self.structure, self.structure.tables, len(self.structure.species)
-        scope, varying = self.scope(self.values(counts), t, overrides), set(structure.varying)
+        counts, scope, varying = state.amounts, self.scope(state), set(structure.varying)
         propensities = []
         scales = jnp.unstack(self.numbers.scales) if self.layout.unrolled else ()
         for j, propensity in zip(self.layout.unrolled, scales, strict=True):

@@ -1,23 +1,20 @@
 """Changes of mode: events, the knots of inputs, and the windows over which rates are bounded."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from mesokin.errors import ModelError
-from mesokin.network import triggers as events
-from mesokin.network.agenda import queued
-from mesokin.network.expression import COMPARISONS, Call, Expr
+from mesokin.network.state import State
 from mesokin.network.structure import Structure
-from mesokin.network.triggers import Triggers
 from mesokin.numerics import streams
-from mesokin.numerics.interval import Interval, enclose, next_jump
+from mesokin.numerics.interval import Interval, enclose
 from mesokin.numerics.streams import Stream
-from mesokin.results.status import Status, first_failure
-from mesokin.simulation.lanes import Lanes, Mode, overrides_at, select
+from mesokin.process import events as events
+from mesokin.process.schedule import next_jump, on_pieces
+from mesokin.process.status import Status, first_failure
+from mesokin.simulation.lanes import Lanes, Mode, select, state_of
 from mesokin.simulation.model import Counts, Model
 from mesokin.simulation.rounding import round_assigned
 from mesokin.simulation.score import Score
@@ -25,9 +22,8 @@ from mesokin.simulation.score import Score
 
 def fresh_mode(model: Model, counts: Counts) -> Mode:
     """One lane's mode before t = 0. It is halted, so that the first service completes it."""
-    triggers = events.before_start(model, counts / _sizes(model))
-    pieces = {name: course.piece_at(0.0) for name, course in model.inputs.items()}
-    return Mode(jnp.zeros(()), jnp.array(True), triggers, pieces, jnp.array(jnp.inf), jnp.array(0))
+    regime = on_pieces(model, events.before_start(model, counts)).regime
+    return Mode(jnp.zeros(()), jnp.array(True), regime, jnp.array(jnp.inf), jnp.array(0))
 
 
 def halt(lanes: Lanes, which: Bool[Array, " lanes"]) -> Lanes:
@@ -42,18 +38,14 @@ def watch(model: Model, lanes: Lanes, moved: Bool[Array, " lanes"]) -> Lanes:
     if not model.layout.watches_state:
         return lanes
     assert lanes.mode is not None
-    if any(switch.reads_species for switch in model.layout.clocked_switches):
+    structure = model.structure
+    if not structure.reads(model.layout.clocked_switches).isdisjoint(structure.species):
         # The time at which such a condition turns true moves with every firing.
         return halt(lanes, moved)
-
-    def look(model: Model, counts: Counts, t: Array, triggers: Triggers) -> Triggers:
-        return events.look(model, model.values(counts), t, triggers)
-
-    seen = model.per_lane(look, lanes.counts, lanes.t, lanes.mode.triggers)
-    triggers = select(
-        moved, seen._replace(parameters=lanes.mode.triggers.parameters), lanes.mode.triggers
-    )
-    lanes = lanes._replace(mode=lanes.mode._replace(triggers=triggers))
+    regime = lanes.mode.regime
+    seen = model.per_lane(events.look, State(lanes.t, lanes.counts, regime))
+    triggers = select(moved, seen, regime.triggers)
+    lanes = lanes._replace(mode=lanes.mode._replace(regime=regime._replace(triggers=triggers)))
     return halt(lanes, moved & triggers.pending.any(axis=0))
 
 
@@ -63,7 +55,7 @@ def propensity_bounds(
     """Bounds on one lane's total unrolled propensity over a window of time."""
 
     def total(t: Array) -> Array:
-        propensities = model.unrolled(counts, t, overrides_at(mode, t))
+        propensities = model.unrolled(state_of(counts, t, mode))
         return sum((jnp.maximum(a, 0.0) for a in propensities), jnp.zeros(()))
 
     return enclose(total, start, jnp.maximum(start, end)).bounds
@@ -82,30 +74,27 @@ def change_mode(
 
     It does one piece of work, and leaves the lane halted if there is more.
     """
-    structure, triggers = model.structure, mode.triggers
+    structure, state = model.structure, on_pieces(model, State(t, counts, mode.regime))
     ends, status = jnp.array(False), jnp.array(Status.OK, jnp.int32)
+    triggers = state.regime.memory
     if structure.events:
-        triggers = events.look(model, model.values(counts), t, triggers)
+        triggers = events.look(model, state)
         ends = model.layout.halts & triggers.pending[-1] & ~triggers.pending[:-1].any()
         # The Langevin equation can leave a species below zero, which is not the event's fault.
         lowest = jnp.where(counts < 0, -jnp.inf, 0.0)
         # No step comes between the events of one instant, so their number tells their draws apart.
         stream = streams.bits(stream) + mode.rounds.astype(stream.dtype)
-        counts, triggers, score = _fire_first(model, counts, t, triggers, score, stream)
-        triggers = events.look(model, model.values(counts), t, triggers)
+        state, score = _fire_first(model, state.changed(triggers=triggers), score, stream)
+        counts, triggers = state.amounts, events.look(model, state)
+        endless = (mode.rounds > events.MOST_AT_ONCE) | events.lost_a_firing(triggers)
         status = first_failure(
             (~jnp.all((counts >= lowest) & (counts < 2.0**53)), Status.OVERFLOW),
-            ((mode.rounds > events.MOST_AT_ONCE) | triggers.failed, Status.ENDLESS_EVENTS),
+            (endless, Status.ENDLESS_EVENTS),
         )
-    more = triggers.pending.any()
-    pieces = {name: course.piece_at(t) for name, course in model.inputs.items()}
-    mode = mode._replace(
-        triggers=triggers, pieces=pieces, rounds=jnp.where(more, mode.rounds + 1, 0)
-    )
-    until = functools.reduce(
-        jnp.minimum, (piece.end for piece in pieces.values()), jnp.array(jnp.inf)
-    )
-    until = jnp.minimum(until, _next_trigger(model, counts, t, mode, jnp.minimum(until, horizon)))
+    more, state = triggers.pending.any(), state.changed(triggers=triggers)
+    mode = mode._replace(regime=state.regime, rounds=jnp.where(more, mode.rounds + 1, 0))
+    # Thinning takes care of the switches in rates, and no queued firing here has a delay.
+    until = next_jump(model, state.changed(triggers=None), model.layout.clocked_switches, horizon)
     if structure.clocks:
         present = jnp.maximum(counts, 0.0)
         fits, end, window = _try_window(model, present, t, mode, jnp.minimum(until, 2 * horizon))
@@ -116,79 +105,35 @@ def change_mode(
     return counts, mode, score, ends, status
 
 
-def _sizes(model: Model) -> Float[Array, " species"]:
-    """Molecules per unit, and 1 for the species that no event touches."""
-    sizes = model.numbers.sizes
-    places = jnp.array([model.structure.index[name] for name in sizes], int)
-    return jnp.ones(len(model.structure.species)).at[places].set(jnp.array(list(sizes.values())))
-
-
 def _fire_first(
-    model: Model, counts: Counts, t: Array, triggers: Triggers, score: Score | None, stream: Stream
-) -> tuple[Counts, Triggers, Score | None]:
-    def fire(model: Model, assigned: Array) -> tuple[Array, Triggers]:
-        current = triggers._replace(parameters=triggers.parameters.like(assigned))
-        values, after = events.fire_first(model, counts / _sizes(model), t, current)
-        return values * _sizes(model), after
-
-    molecules, after = fire(model, triggers.parameters.array)
-    if score is not None and len(triggers.parameters):
+    model: Model, state: State, score: Score | None, stream: Stream
+) -> tuple[State, Score | None]:
+    after, parameters = events.fire_first(model, state), state.regime.assigned
+    if score is not None and len(parameters):
         _require_values_of_the_moment(model.structure)
         vector, unflatten = ravel_pytree(model)
-        direct, carried = jax.jacrev(
-            lambda vector, assigned: fire(unflatten(vector), assigned)[1].parameters.array, (0, 1)
-        )(vector, triggers.parameters.array)
+
+        def assigned(vector: Array, earlier: Array) -> Array:
+            before = state.changed(parameters=parameters.like(earlier))
+            return events.fire_first(unflatten(vector), before).regime.assigned.array
+
+        direct, carried = jax.jacrev(assigned, (0, 1))(vector, parameters.array)
         score = score._replace(assigned=direct + carried @ score.assigned)
-    untouched = jnp.isclose(molecules, counts, rtol=1e-14, atol=0)
-    molecules = jnp.where(untouched, counts, molecules)
-    fired = triggers.pending & ~after.pending
-    return round_assigned(model.layout, molecules, fired, stream), after, score
+    untouched = jnp.isclose(after.amounts, state.amounts, rtol=1e-14, atol=0)
+    molecules = jnp.where(untouched, state.amounts, after.amounts)
+    fired = state.regime.memory.pending & ~after.regime.memory.pending
+    return after.holding(round_assigned(model.layout, molecules, fired, stream)), score
 
 
 def _require_values_of_the_moment(structure: Structure) -> None:
     """The score follows an assigned parameter through its firing, and not from an earlier time."""
-    for event in (structure.events[i] for i in queued(structure)):
+    for event in (structure.events[i] for i in events.queued(structure)):
         values = (value for target, value in event.assignments if target not in structure.index)
         if event.values_at_trigger and structure.reads(values):
             raise ModelError(
                 f"a simulation cannot be differentiated through `{event}`, which sets a parameter "
                 "from values that another event may have changed since its trigger"
             )
-
-
-def _next_trigger(model: Model, counts: Counts, t: Array, mode: Mode, horizon: Array) -> Array:
-    """The first time after `t` at which the clock alone may change an event's condition."""
-    structure = model.structure
-    clocks = {"t", *structure.inputs}
-    scope = model.scope(model.values(counts), t, overrides_at(mode, t))
-    times, searched = [jnp.array(jnp.inf)], []
-    for event in structure.events:
-        for part in _comparisons(event.condition):
-            timed = [not clocks.isdisjoint(structure.reads([side])) for side in part.args]
-            if part.op in COMPARISONS and "t" in part.args and sum(timed) == 1:
-                # `t >= T` changes at T, and `t > T` one representable time later.
-                threshold = jnp.asarray(scope.value(part.args[timed.index(False)]), float)
-                after = jnp.maximum(jnp.nextafter(threshold, jnp.inf), threshold + 1e-300)
-                times += [jnp.where(x > t, x, jnp.inf) for x in (threshold, after)]
-            elif any(timed):
-                searched.append(part)
-
-    def outcomes(t: Array) -> Array:
-        scope = model.scope(model.values(counts), t, overrides_at(mode, t))
-        return jnp.array([scope.value(part) for part in searched])
-
-    if searched:
-        times.append(next_jump(outcomes, t, horizon))
-    return functools.reduce(jnp.minimum, times)
-
-
-def _comparisons(condition: Expr) -> list[Call]:
-    """The parts that `and`, `or` and `not` join into a condition, each as a comparison."""
-    if isinstance(condition, Call) and condition.op in ("and", "or", "xor", "not"):
-        return [part for arg in condition.args for part in _comparisons(arg)]
-    if isinstance(condition, Call) and condition.op in COMPARISONS:
-        return [condition]
-    return [Call("!=", (condition, 0.0))]
 
 
 def _try_window(

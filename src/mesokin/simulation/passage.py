@@ -8,11 +8,11 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from mesokin.network.event import Event
 from mesokin.network.network import Network
-from mesokin.network.requirements import require_network
-from mesokin.network.syntax import unused_name
+from mesokin.network.text.syntax import unused_name
+from mesokin.process.arguments import require_network
+from mesokin.process.population import Start
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.passage import Passage
-from mesokin.results.start import Start
 from mesokin.simulation.method import Method
 from mesokin.simulation.simulate import run_ensemble
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mesokin.deterministic.flow import RateFlow
-from mesokin.deterministic.integrate import integrate
+from mesokin.deterministic.solver.integrate import integrate
 from mesokin.errors import SolveError
+from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
-from mesokin.results.progress import QUIET_SECONDS, progress_bar
-from mesokin.results.start import start_moments
-from mesokin.results.status import Status
+from mesokin.process.progress import QUIET_SECONDS, progress_bar
+from mesokin.process.status import Status
 from mesokin.simulation.block import ASTRONOMICAL
 from mesokin.simulation.runs import Problem
 
@@ -72,9 +72,11 @@ def require_finite_work(problem: Problem) -> None:
 def _expected_firings(problem: Problem) -> jax.Array:
     kinetics, end = problem.net.kinetics(), problem.ts[-1]
     ts = end * np.unique(np.append(np.geomspace(1e-12, 1, 300), np.linspace(0, 1, 300)))
-    levels, _ = start_moments(kinetics, problem.start)
+    levels = problem.start.mean(kinetics)
     course = integrate(RateFlow(kinetics), levels, ts, rtol=1e-3, max_steps=5000)
-    totals = jax.vmap(kinetics.rates)(course.states, ts, course.parameters).sum(axis=1)
+    totals = jax.vmap(kinetics.rates)(State(ts, course.states, Regime(course.parameters))).sum(
+        axis=1
+    )
     # A solve that fails part-way still gives a lower bound. So does each interval's lower end.
     totals = jnp.where(jnp.isfinite(totals), totals, 0.0)
     return kinetics.volume * jnp.sum(jnp.minimum(totals[1:], totals[:-1]) * jnp.diff(ts))

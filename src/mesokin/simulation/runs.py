@@ -1,8 +1,7 @@
 """What each run starts from: its values, its whole molecule counts and its random stream."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,13 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from mesokin.errors import ModelError, unknown_name
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
-from mesokin.network.requirements import times_valid
 from mesokin.numerics import streams
-from mesokin.results.start import Start, draw, draw_start, is_distribution, is_random
-from mesokin.results.status import Status, first_failure
+from mesokin.process.arguments import times_valid
+from mesokin.process.population import Population
+from mesokin.process.status import Status, first_failure
 from mesokin.simulation.block import Chunk, Plan
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.model import Model
@@ -29,8 +27,7 @@ class Problem(eqx.Module):
     net: Network
     ts: Float[Array, " times"]
     key: PRNGKeyArray
-    start: Start
-    vary: dict[str, Any]
+    start: Population
 
 
 class Runs(NamedTuple):
@@ -47,44 +44,14 @@ class Runs(NamedTuple):
     molecules: Float[Array, "*runs species"]
 
 
-def checked_vary(net: Network, vary: Mapping[str, Any] | None, n: int) -> tuple[Network, dict]:
-    """The network with every varied name made free, and `vary` as arrays and distributions."""
-    vary = {} if vary is None else dict(vary)
-    checked, declared = {}, net.declared_values() if vary else {}
-    for name, source in vary.items():
-        if name not in declared:
-            raise unknown_name(name, declared)
-        if name == "volume" or name in net.inputs:
-            raise ModelError(f"{name} cannot differ between runs: vary a parameter that scales it")
-        if not is_distribution(source) and hasattr(source, "rvs"):
-            raise ModelError(f"vary takes NumPyro's distributions: for {name}, pass its .rvs({n})")
-        checked[name] = source if is_distribution(source) else jnp.asarray(source, float)
-        shape = source.shape() if is_distribution(source) else checked[name].shape
-        if shape != (() if is_distribution(source) else (n,)):
-            raise ModelError(
-                f"vary takes a scalar distribution or one value for each of the {n} runs, "
-                f"but {name} has shape {shape}"
-            )
-    derived = [name for name in checked if name in net.structure.derived]
-    return net.set({name: net[name] for name in derived}) if derived else net, checked
-
-
 def prepare(plan: Plan, problem: Problem, first: Array, size: Array) -> Runs:
     """The `size` runs from number `first` on. Run i depends only on the key and i."""
     numbers = first + jnp.minimum(jnp.arange(plan.capacity), jnp.maximum(size - 1, 0))
     keys = jax.vmap(lambda i: jax.random.fold_in(problem.key, i))(numbers)
-    varied, differ = bool(problem.vary), bool(problem.vary) or is_random(problem.start)
+    varied, differ = bool(problem.start.vary), bool(problem.start.varied(problem.net.structure))
 
     def one(number: Array, key: PRNGKeyArray) -> tuple:
-        values, log_density = {}, jnp.zeros(())
-        for i, (name, source) in enumerate(problem.vary.items()):
-            if is_distribution(source):
-                values[name], term = draw(source, jax.random.fold_in(key, i + 1))
-                log_density += term
-            else:
-                values[name] = jnp.take(source, number, mode="clip")
-        kinetics = (problem.net.set(values) if values else problem.net).kinetics()
-        initial, term = draw_start(kinetics, problem.start, jax.random.fold_in(key, 0))
+        kinetics, (initial, log_density) = problem.start.cell(problem.net, number, key)
         molecules = initial * kinetics.molecules_per_unit
         counts = jnp.where(plan.layout.whole, jnp.floor(molecules + 0.5), molecules)
         vanished = False if differ else _vanishes(plan.layout, molecules, counts)
@@ -101,7 +68,7 @@ def prepare(plan: Plan, problem: Problem, first: Array, size: Array) -> Runs:
             Model.of(kinetics, plan.layout).numbers,
             counts,
             exposed,
-            log_density + term,
+            log_density,
             status,
         )
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from mesokin.errors import SolveError, listing
 from mesokin.network.structure import Structure
 from mesokin.numerics.tracing import in_any_member, is_traced
-from mesokin.results.status import Status, first_failure
+from mesokin.process.status import Status, first_failure
 from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies
 
 # The share of the time below zero, or of a reaction's firings misjudged, that fails the runs.

@@ -13,8 +13,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from mesokin.network.named import Named
+from mesokin.network.state import Regime, State
 from mesokin.numerics import streams
-from mesokin.simulation.lanes import Lanes, Mode
+from mesokin.simulation.lanes import Lanes, Mode, assigned_in
 from mesokin.simulation.model import Counts, Model
 
 
@@ -64,11 +65,11 @@ def _accrue(
     fraction: Array,
 ) -> Score:
     layout, span = model.layout, jnp.maximum(until - score.since, 0.0)
-    parameters = Named((), jnp.zeros(0)) if mode is None else mode.triggers.parameters
+    parameters = assigned_in(mode)
 
     def propensities(model: Model, parameters: Named, t: Array) -> list[Array]:
         table = [model.tabled(counts)] if layout.sparse else []
-        return [*model.unrolled(counts, t, parameters), *table]
+        return [*model.unrolled(State(t, counts, Regime(parameters))), *table]
 
     def log_likelihood(model: Model, parameters: Named) -> Array:
         # Where rates depend on time, their value at a random moment estimates their integral.

@@ -10,19 +10,14 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
-from mesokin.network.requirements import (
-    as_count,
-    as_key,
-    as_times,
-    require_network,
-    require_separate_directions,
-)
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.replicas import mark_sampled
 from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.process import features
+from mesokin.process.arguments import as_count, as_key, as_times, require_network
+from mesokin.process.population import Population, Start
+from mesokin.process.status import blank_unless_ok
 from mesokin.results.ensemble import Ensemble
-from mesokin.results.start import Start, as_arrays
-from mesokin.results.status import blank_unless_ok
 from mesokin.results.summary import Summary, Tally
 from mesokin.results.units import Units
 from mesokin.simulation.driver import run_concrete
@@ -31,7 +26,7 @@ from mesokin.simulation.keep import Keep, checked_keep
 from mesokin.simulation.method import Method
 from mesokin.simulation.progress import Progress, require_finite_work
 from mesokin.simulation.rounding import warn_if_totals_round
-from mesokin.simulation.runs import Problem, checked_vary
+from mesokin.simulation.runs import Problem
 from mesokin.simulation.schedule import available_workers, require_room, schedule
 from mesokin.simulation.traced import run_traced
 
@@ -76,11 +71,11 @@ def pose(
 ) -> Problem:
     """The checked arguments of any kind of simulation."""
     require_network(net)
-    require_separate_directions(net.structure)
+    features.require(net.structure, features.SIMULATION)
     if n > _MOST_RUNS:
         raise ModelError(f"one key gives at most {_MOST_RUNS:,} runs: split it and call again")
-    net, vary = checked_vary(net, vary, n)
-    return mark_sampled(Problem(net, as_times(ts), as_key(key), as_arrays(start), vary))
+    net, cells = Population.of(start).varying(net, vary, n)
+    return mark_sampled(Problem(net, as_times(ts), as_key(key), cells))
 
 
 def run_ensemble(
@@ -119,7 +114,7 @@ def run_ensemble(
             plan = schedule(layout, method, kept, n, times, available_workers())
             part, strays = run_concrete(plan, kept, problem, progress)
         status = jnp.int32(method.review(structure, strays))
-        if start is None and not problem.vary:
+        if start is None and not vary:
             warn_if_totals_round(net)
 
     units = _units(problem.net, kept.names)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from mesokin.numerics.compiled import jit
-from mesokin.results.status import raise_if_concrete
+from mesokin.process.status import raise_if_concrete
 from mesokin.simulation import block as blocks
 from mesokin.simulation.block import Block, Plan
 from mesokin.simulation.keep import Kept, Paths, condense

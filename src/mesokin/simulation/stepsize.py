@@ -21,7 +21,7 @@ from mesokin.network.expression import COMPARISONS, Call, Expr
 from mesokin.network.structure import Structure
 from mesokin.numerics.interval import Interval
 from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies, padded, times
-from mesokin.simulation.lanes import Mode, overrides_at
+from mesokin.simulation.lanes import Mode, state_of
 from mesokin.simulation.model import Model
 
 # The share of its distance from a threshold that a species is expected to cover in one step.
@@ -162,7 +162,7 @@ def _distance(
     """How many molecules of species `i` lie between one lane and the nearest of these flips."""
 
     def gaps(counts: Array) -> Array:
-        scope = model.scope(model.values(counts), t, overrides_at(mode, t))
+        scope = model.scope(state_of(counts, t, mode))
         sides = jnp.array([[scope.value(x) for x in call.args] for call in comparisons], float)
         return sides[:, 0] - sides[:, 1]
 

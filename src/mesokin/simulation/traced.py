@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from mesokin.numerics.compiled import filter_jit
-from mesokin.results.status import first_failure
+from mesokin.process.status import first_failure
 from mesokin.results.summary import Tally, merge
 from mesokin.simulation.gradient import run_chunk
 from mesokin.simulation.keep import Kept, Paths, condense

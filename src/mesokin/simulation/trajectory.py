@@ -11,17 +11,19 @@ from jaxtyping import Array, PRNGKeyArray
 from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
-from mesokin.network.requirements import as_count
+from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.lattice import quotient
 from mesokin.numerics.tracing import concrete, is_traced
-from mesokin.results.start import Start
-from mesokin.results.status import raise_if_concrete
+from mesokin.process.arguments import as_count
+from mesokin.process.population import Start
+from mesokin.process.status import raise_if_concrete
 from mesokin.results.trajectory import Trajectory
 from mesokin.results.units import Units
 from mesokin.simulation import block as blocks
 from mesokin.simulation.block import Block, Plan
 from mesokin.simulation.jump import Exact
+from mesokin.simulation.lanes import assigned_in
 from mesokin.simulation.progress import Progress, require_finite_work
 from mesokin.simulation.runs import Problem, Runs, prepare
 from mesokin.simulation.schedule import require_room
@@ -62,7 +64,7 @@ def trajectory(
     kinetics = runs.kinetics
     read = jax.vmap(functools.partial(kinetics.read, structure.outputs))
     levels = quotient(jnp.asarray(counts), kinetics.volume)
-    values = read(levels, ts, Named(structure.assigned, jnp.asarray(parameters)))
+    values = read(State(ts, levels, Regime(Named(structure.assigned, jnp.asarray(parameters)))))
     units = Units.of(kinetics, structure.outputs)
     named = Named(structure.outputs, values)
     return Trajectory(
@@ -78,7 +80,7 @@ def _begin(plan: Plan, problem: Problem, run: int) -> tuple[Runs, Block]:
 
 def _state(block: Block) -> tuple[Array, Array]:
     mode = block.lanes.mode
-    parameters = jnp.zeros(0) if mode is None else mode.triggers.parameters.array[:, 0]
+    parameters = jnp.zeros(0) if mode is None else assigned_in(mode).array[:, 0]
     return block.lanes.counts[:, 0], parameters
 
 

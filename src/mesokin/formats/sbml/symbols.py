@@ -9,7 +9,7 @@ from mesokin.formats.names import network_names
 from mesokin.formats.sbml.document import Element, describe
 from mesokin.formats.sbml.mathml import RATE_OF, Translator
 from mesokin.network.expression import Call, Expr
-from mesokin.network.syntax import RESERVED, unused_name
+from mesokin.network.text.syntax import RESERVED, unused_name
 
 
 def species_references(reaction: Element) -> list[Element]:

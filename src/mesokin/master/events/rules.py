@@ -1,4 +1,4 @@
-"""What events do to many states at once, in NumPy or JAX, by the rules of `network/triggers`.
+"""What events do to many states at once, in NumPy or JAX, by the rules of `process/events`.
 
 A state is a row of whole numbers. What events assign, other than molecule counts, is held in
 *registers*, and a row names each one's value by its place in a table. The same rows so serve for
@@ -18,13 +18,13 @@ from jaxtyping import Bool, Float
 
 from mesokin.errors import TooLargeError
 from mesokin.master.moves import Moves, moves_of
-from mesokin.master.switches import switches_by_state
 from mesokin.network.event import Event
-from mesokin.network.expression import Expr, holds
+from mesokin.network.expression import Call, Expr, holds
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
+from mesokin.process.switches import on_clock, switches_in
 from mesokin.simulation.layout import layout_of
 from mesokin.simulation.rounding import shares
 
@@ -66,7 +66,7 @@ class Rules:
     Attributes:
         written: The same events in full, for messages.
         registers: The parameters, and the species in no reaction, that they assign.
-        jumps: The switches in the rates whose time depends on the state, and their causes.
+        jumps: The switches in the rates whose time depends on the state.
     """
 
     structure: Structure
@@ -74,7 +74,7 @@ class Rules:
     written: tuple[Event, ...]
     registers: tuple[str, ...]
     until: Expr | None
-    jumps: tuple[tuple[Expr, Expr], ...]
+    jumps: tuple[Call, ...]
 
     @functools.cached_property
     def settings(self) -> tuple[tuple[int, int, Expr], ...]:
@@ -115,7 +115,11 @@ def rules_of(
         needed = wider
     written = [e for e in structure.events if any(name in needed for name, _ in e.assignments)]
     moves = moves_of(structure, needed)
-    jumps = switches_by_state(structure, [structure.rates[j] for j in moves.reactions])
+    clocked = on_clock(
+        structure, switches_in(structure, [structure.rates[j] for j in moves.reactions])
+    )
+    state = {*structure.species, *structure.assigned}
+    jumps = tuple(switch for switch in clocked if structure.reads([switch]) & state)
     if not (written or jumps):
         return moves, None
     written.sort(key=lambda e: -e.priority if isinstance(e.priority, float) else np.inf)

@@ -36,11 +36,10 @@ from mesokin.master.states import (
     reach,
     require_within,
 )
-from mesokin.network.agenda import exposed
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.triggers import MOST_AT_ONCE
 from mesokin.numerics.compiled import filter_jit
-from mesokin.results.status import Status
+from mesokin.process.events import MOST_AT_ONCE, exposed
+from mesokin.process.status import Status
 
 Table = Float[np.ndarray, "states columns"]
 

@@ -27,12 +27,13 @@ from mesokin.master.events.rules import (
     first_values,
 )
 from mesokin.master.generator import Chain, Relay, Timeline
-from mesokin.master.initial import initial_probabilities, without_derivative
+from mesokin.master.initial import initial_probabilities
 from mesokin.master.moves import Moves
 from mesokin.master.states import Graph, keys_of
-from mesokin.master.switches import switches_in
 from mesokin.network.kinetics import Kinetics
-from mesokin.results.start import Start
+from mesokin.numerics.derivatives import without_derivative
+from mesokin.process.population import Population
+from mesokin.process.switches import switches_in
 
 
 def chain_with_events(
@@ -42,7 +43,7 @@ def chain_with_events(
     graph: Graph,
     plan: Plan,
     fixed: Float[Array, " species"],
-    start: Start,
+    start: Population,
     end: Float[Array, ""],
 ) -> Chain:
     """The network on the states of a plan, once the events of t = 0 have fired."""

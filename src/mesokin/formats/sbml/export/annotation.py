@@ -14,9 +14,9 @@ from xml.etree.ElementTree import Element
 from jaxtyping import ArrayLike
 
 from mesokin.errors import MesokinWarning
+from mesokin.formats.crn import written_values
 from mesokin.formats.sbml.export.elements import node
 from mesokin.network.network import Network
-from mesokin.network.writer import written_values
 
 _NAMESPACE = "urn:mesokin:network"
 # The free values, which may be edited: they are read from the SBML.

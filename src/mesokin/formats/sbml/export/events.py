@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
+from mesokin.formats.crn import as_name
 from mesokin.formats.sbml.export.elements import flag, list_of, node
 from mesokin.formats.sbml.export.mathml import mathml
 from mesokin.formats.sbml.export.symbols import Symbols
-from mesokin.network.agenda import exposed
 from mesokin.network.event import Event
 from mesokin.network.expression import Expr, call
 from mesokin.network.structure import Structure
-from mesokin.network.writer import as_name
+from mesokin.process.events import exposed
 
 
 def write_events(structure: Structure, symbols: Symbols) -> Iterator[Element]:

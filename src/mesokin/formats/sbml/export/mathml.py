@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 from mesokin.formats.sbml.export.elements import node
 from mesokin.network.expression import LOGICAL, Call, Expr, call, is_condition
-from mesokin.network.syntax import format_number
+from mesokin.network.text.syntax import format_number
 
 # The other operators have the same name in MathML.
 _TAGS = {

@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element
 
 from scipy.constants import Avogadro
 
+from mesokin.formats.crn import write_text
 from mesokin.formats.sbml.export.annotation import annotate
 from mesokin.formats.sbml.export.elements import flag, list_of, node, number
 from mesokin.formats.sbml.export.events import write_events
@@ -18,7 +19,6 @@ from mesokin.formats.sbml.export.reactions import write_reactions
 from mesokin.formats.sbml.export.symbols import Symbols
 from mesokin.network.expression import Expr
 from mesokin.network.network import Network
-from mesokin.network.writer import write_text
 
 _CORE = "http://www.sbml.org/sbml/level3/version2/core"
 

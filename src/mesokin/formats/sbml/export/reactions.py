@@ -2,6 +2,7 @@
 
 from xml.etree.ElementTree import Element
 
+from mesokin.formats.crn import as_name
 from mesokin.formats.sbml.export.elements import flag, list_of, node, number
 from mesokin.formats.sbml.export.layout import times
 from mesokin.formats.sbml.export.mathml import mathml
@@ -9,7 +10,6 @@ from mesokin.formats.sbml.export.symbols import Symbols
 from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.reaction import Reaction
 from mesokin.network.structure import Structure
-from mesokin.network.writer import as_name
 
 
 def write_reactions(structure: Structure, symbols: Symbols) -> list[Element]:

@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 
+from mesokin.formats.crn import written_values
 from mesokin.formats.sbml.export.ids import Ids
 from mesokin.formats.sbml.export.layout import layout
 from mesokin.network.expression import Expr, call, holds
@@ -12,7 +13,6 @@ from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure, in_order
-from mesokin.network.writer import written_values
 
 
 class Symbols:

@@ -1,0 +1,1 @@
+"""The stiff solver, and how it crosses discontinuities and singular rate laws."""

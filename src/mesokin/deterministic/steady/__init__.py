@@ -1,0 +1,1 @@
+"""Steady states: the one that the start leads to, and all the others."""

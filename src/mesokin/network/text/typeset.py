@@ -1,0 +1,113 @@
+"""A network as LaTeX: its reactions, rate equations, formulas, events and values."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+from mesokin.network.declare import Value
+from mesokin.network.event import Event
+from mesokin.network.expression import Call, Expr, call
+from mesokin.network.input import Input
+from mesokin.network.reaction import Reaction, Side, reversible_pairs
+from mesokin.network.structure import Structure, Unit
+from mesokin.network.text.latex import PRODUCT, latex
+
+_MOST_ROWS = 20
+_MOST_TERMS = 8
+_MOST_VALUES = 40
+_VALUES_PER_ROW = 4
+
+
+def typeset(structure: Structure, given: Mapping[str, Value]) -> str:
+    """Display mathematics for a notebook, with the values as they were `given`."""
+    changed = {name for reaction in structure.reactions for name in reaction.change}
+    formulas = (f"{latex(k)} &:= {latex(v)}" for k, v in structure.formulas.items())
+    blocks = (
+        _abridged(_reactions(structure), _MOST_ROWS),
+        _abridged((_equation(k, structure) for k in structure.species if k in changed), _MOST_ROWS),
+        _abridged(formulas, _MOST_ROWS),
+        _abridged(map(_event, structure.events), _MOST_ROWS),
+        _values(structure, given),
+    )
+    rows = [" \\\\\n".join(block) for block in blocks if block]
+    size = f"{len(structure.species):,} species, {len(structure.reactions):,} reactions"
+    body = " \\\\[1em]\n".join([rf"&\text{{{size}}}", *rows])
+    return f"$$\\begin{{aligned}}\n{body}\n\\end{{aligned}}$$"
+
+
+def _abridged(parts: Iterable[str], most: int, rest: str = r"&\;\;\vdots") -> list[str]:
+    shown = list(itertools.islice(parts, most + 1))
+    return shown if len(shown) <= most else [*shown[:most], rest]
+
+
+def _reactions(structure: Structure) -> Iterator[str]:
+    """A mass-action reaction bears its constant. A whole law gets a symbol for the equations."""
+    j = 0
+    for reaction, back in reversible_pairs(structure.reactions):
+        left, right = _side(reaction.reactants), _side(reaction.products)
+        if back:
+            arrow = rf"\overset{{{_rate(reaction)}}}{{\rightleftharpoons}}"
+            yield rf"{left} &\underset{{{_rate(back)}}}{{{arrow}}} {right}"
+        elif reaction.mass_action:
+            yield rf"{left} &\xrightarrow{{{_rate(reaction)}}} {right}"
+        elif reaction.role != "rate rule":
+            yield rf"{left} &\Longrightarrow {right}, \quad {_flux(j)} = {_rate(reaction)}"
+        j += 2 if back else 1
+
+
+def _side(side: Side) -> str:
+    terms = (latex(k) if count == 1 else rf"{latex(count)}\,{latex(k)}" for k, count in side)
+    return " + ".join(_abridged(terms, _MOST_TERMS, r"\cdots")) or r"\emptyset"
+
+
+def _rate(reaction: Reaction, context: int = 0) -> str:
+    return r"\text{function}" if callable(reaction.rate) else latex(reaction.rate, context)
+
+
+def _flux(j: int) -> str:
+    return rf"\mathcal{{V}}_{{{j + 1}}}"
+
+
+def _equation(name: str, structure: Structure) -> str:
+    size = structure.units.get(name, Unit()).relative_volume
+    level = name if size == 1 or name in structure.ruled else call("*", size, name)
+    terms = (
+        _term(count, reaction, j)
+        for j, reaction in enumerate(structure.reactions)
+        if (count := reaction.change.get(name))
+    )
+    total = " ".join(_abridged(terms, _MOST_TERMS, r"+ \cdots")).removeprefix("+ ")
+    return rf"\frac{{\mathrm{{d}}}}{{\mathrm{{d}}t}} {latex(level, PRODUCT + 1)} &= {total}"
+
+
+def _term(count: float, reaction: Reaction, j: int) -> str:
+    if reaction.role == "rate rule":
+        return _rate(reaction)
+    factors = [] if abs(count) == 1 else [latex(abs(count))]
+    if reaction.mass_action:
+        powers = (latex(k if n == 1 else call("^", k, n)) for k, n in reaction.reactants)
+        factors += [_rate(reaction, PRODUCT), *powers]
+    else:
+        factors.append(_flux(j))
+    return f"{'-' if count < 0 else '+'} " + r" \cdot ".join(factors)
+
+
+def _event(event: Event) -> str:
+    changes = (rf"{latex(k)} \leftarrow {latex(v)}" for k, v in event.assignments)
+    delay = "" if event.delay is None else rf"\text{{, after }} {latex(event.delay)}"
+    done = r",\; ".join(_abridged(changes, _MOST_TERMS, r"\ldots"))
+    return rf"\text{{when }} &{latex(event.condition)}{delay} : \quad {done}"
+
+
+def _values(structure: Structure, given: Mapping[str, Value]) -> list[str]:
+    def shown(name: str, value: Value) -> str:
+        if isinstance(value, Input):
+            return rf"{latex(name)} = \text{{{value.kind} input}}"
+        if name == "volume" and structure.uncounted:
+            return rf"{latex(name)} = \text{{?}}"
+        expr: Expr = value if isinstance(value, str | Call) else float(value)  # pyright: ignore[reportArgumentType]
+        return f"{latex(name)}{'(0)' if name in structure.index else ''} = {latex(expr)}"
+
+    values = (shown(k, v) for k, v in given.items() if k not in structure.index or v != 0)
+    cells = _abridged(values, _MOST_VALUES, r"\ldots")
+    rows = range(0, len(cells), _VALUES_PER_ROW)
+    return ["&" + r",\quad ".join(cells[i : i + _VALUES_PER_ROW]) for i in rows]

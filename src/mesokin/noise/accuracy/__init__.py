@@ -1,0 +1,1 @@
+"""How far the linear noise approximation is off, and its next order."""

@@ -1,0 +1,115 @@
+"""The next order of the system-size expansion at a steady state.
+
+The mean's term is the EMRE of Grima (2010), and the covariance's the IOS of Grima, Thomas and
+Straube (2011). Every function here takes y, the independent species' distance from rest.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.state import State
+from mesokin.network.subsystem import Coordinates
+from mesokin.noise.accuracy.cumulant import third_cumulant
+from mesokin.noise.spectrum import Process
+from mesokin.numerics.linalg import inverse
+from mesokin.numerics.lyapunov import lyapunov
+
+Function = Callable[[Float[Array, " rank"]], Float[Array, " values"]]
+
+
+class Fluctuations(NamedTuple):
+    """The leading term of each of the first three cumulants of y."""
+
+    mean: Float[Array, " rank"]
+    covariance: Float[Array, "rank rank"]
+    third: Float[Array, "rank rank rank"]
+
+    def shift(self, function: Function, y: Array) -> Float[Array, " values"]:
+        """By how much the fluctuations about `y` raise the mean of `function`."""
+        return _slope(function, y, self.mean) + _bend(function, y, self.covariance) / 2
+
+    def coupling(self, function: Function) -> Float[Array, "values rank"]:
+        """What the curvature of `function` adds to its covariance with y."""
+        rest = jnp.zeros_like(self.mean)
+        slopes = jax.jacfwd(lambda y: self.shift(function, y))(rest)
+        return slopes @ self.covariance + jnp.tensordot(_hessian(function, rest), self.third) / 2
+
+
+def next_order(
+    kinetics: Kinetics,
+    levels: Float[Array, " species"],
+    coordinates: Coordinates,
+    process: Process,
+    names: Sequence[str],
+) -> tuple[Float[Array, " names"], Float[Array, " names"], Fluctuations]:
+    """What the next order adds to the mean and the variance of `names`, in model units, and y's."""
+    pick, link = coordinates
+    jumps, volume = pick @ kinetics.structure.stoichiometry, kinetics.volume
+    jacobian, covariance, rest = process.drift, process.covariance, jnp.zeros(len(pick))
+
+    def rates(y: Array) -> Array:
+        return kinetics.rates(State.initial(levels + link @ y))
+
+    def drift(y: Array) -> Array:
+        return jumps @ rates(y)
+
+    def shortfall(y: Array) -> Array:
+        return _shortfall(kinetics, levels + link @ y)
+
+    def read(y: Array) -> Array:
+        return kinetics.read(names, State.initial(levels + link @ y))
+
+    mean = -inverse(jacobian) @ jumps @ (_bend(rates, rest, covariance) / 2 - shortfall(rest))
+    # A third of each source of skew: curved rates, noise that varies with y, and whole jumps.
+    curved = jnp.einsum("iab,ak,bl->ikl", _hessian(drift, rest), covariance, covariance)
+    varied = (jax.jacfwd(rates)(rest) @ covariance).T + jumps * rates(rest) / (3 * volume)
+    skew = curved + jnp.einsum("ij,kj,lj->ikl", varied, jumps, jumps) / volume
+    third = third_cumulant(jacobian, skew + skew.transpose(1, 2, 0) + skew.transpose(2, 0, 1))
+    spread = Fluctuations(mean, covariance, third)
+
+    pull = spread.coupling(drift) - jumps @ jax.jacfwd(shortfall)(rest) @ covariance
+    firings = spread.shift(rates, rest) - shortfall(rest)
+    added = lyapunov(jacobian, pull + pull.T + (jumps * firings) @ jumps.T / volume)
+
+    slopes, bends = jax.jacfwd(read)(rest), _hessian(read, rest) @ covariance
+    variance = jnp.sum(slopes * (slopes @ added + 2 * spread.coupling(read)), axis=1)
+    variance += jnp.sum(bends * bends.mT, axis=(1, 2)) / 2
+    return spread.shift(read, rest), variance, spread
+
+
+def _shortfall(kinetics: Kinetics, levels: Float[Array, " species"]) -> Float[Array, " reactions"]:
+    """By how much n(n - 1) for n² lowers each mass-action rate, to first order in 1 / volume."""
+    structure, values = kinetics.structure, levels / kinetics.relative_volumes
+    tables = structure.tables
+    sizes = jnp.append(kinetics.molecules_per_unit, 1.0)[tables.factors]
+    factors = jnp.append(values, 1.0)[tables.factors]
+    constants = stack_values(
+        structure.rates,
+        kinetics.scope(State.initial(values * kinetics.relative_volumes)),
+        kinetics.constants,
+    )
+    return constants * _slope(
+        lambda x: jnp.prod(x, axis=1), factors, jnp.divide(tables.offsets, sizes)
+    )
+
+
+def _slope(function: Callable[[Array], Array], at: Array, direction: Array) -> Array:
+    return jax.jvp(function, (at,), (direction,))[1]
+
+
+def _hessian(function: Function, y: Array) -> Float[Array, "values rank rank"]:
+    return jax.jacfwd(jax.jacfwd(function))(y)
+
+
+def _bend(function: Function, y: Array, weights: Float[Array, "rank rank"]) -> Array:
+    """The Hessian summed with `weights`. It is never formed, so that its derivative stays small."""
+
+    def along(first: Array, second: Array) -> Array:
+        return _slope(lambda y: _slope(function, y, first), y, second)
+
+    return jax.vmap(along)(jnp.eye(len(y)), weights).sum(axis=0)

@@ -1,0 +1,1 @@
+"""Choosing fast species, and the network without them."""

@@ -1,0 +1,1 @@
+"""Data, what is observed of a model, and measurement noise."""

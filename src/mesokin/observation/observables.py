@@ -1,0 +1,227 @@
+"""What is measured, and with what noise."""
+
+import copy
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from mesokin.errors import ModelError, listing, unknown_name
+from mesokin.network.expression import Call, Expr, evaluate, names_in
+from mesokin.network.named import Named, as_names
+from mesokin.network.network import Network
+from mesokin.network.scope import Scope
+from mesokin.network.state import UNCHANGED, State
+from mesokin.network.text.syntax import as_expression, format_expression
+from mesokin.numerics.compiled import jit
+from mesokin.numerics.tracing import is_traced
+from mesokin.observation.data import Data
+from mesokin.observation.measurement import Measurement
+from mesokin.process.arguments import as_key
+from mesokin.results.ensemble import Ensemble
+from mesokin.results.solution import Solution
+
+Signal = Expr | Callable[[Mapping[str, Array]], ArrayLike]
+
+# Each kind of noise, with the option that says how much of it there is.
+_SPREAD = {"normal": "sd", "lognormal": "sd", "poisson": None, "binomial": "probability"}
+
+
+class Channel(NamedTuple):
+    """One observable: its signal, its kind of noise, and that noise's sd or probability."""
+
+    name: str
+    signal: Signal
+    noise: str
+    spread: Expr
+
+    @property
+    def counts(self) -> bool:
+        return self.noise in ("poisson", "binomial")
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The names in its expressions. What a function reads is not known."""
+        return (*(() if callable(self.signal) else names_in(self.signal)), *names_in(self.spread))
+
+
+class Observation(eqx.Module):
+    """Observables and their measurement noise: a pytree whose one leaf is `parameters`.
+
+    ```python
+    Observation({"signal": "gain * P"}, sd={"signal": 0.5}, parameters={"gain": 1.0})
+    Observation({"spots": "M"}, noise="binomial", probability=0.8)
+    ```
+
+    `sd`, `noise` and `probability` take one value for all observables, or a mapping.
+
+    Args:
+        observables: For each column of the data, an expression in species, formulas, parameters,
+            `t` and other columns, or a JAX function of a mapping of the model's names. Plain names
+            stand for species that are measured as they are.
+        sd: The standard deviation, of the logarithm for log-normal noise. A number becomes the
+            parameter `NAME_sd`; an expression may read what an observable can. Without one, the
+            data's column `NAME_sd` gives it point by point.
+        noise: `"normal"`, `"lognormal"` (the observable is the median), `"poisson"` (the mean) or
+            `"binomial"` (the number of trials).
+        probability: The chance of success of binomial noise, given like `sd`.
+        parameters: The values of names that are not the model's.
+    """
+
+    parameters: Named
+    channels: tuple[Channel, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        observables: Mapping[str, Signal] | Iterable[str] | str,
+        sd: Any = None,
+        parameters: Mapping[str, ArrayLike] | None = None,
+        *,
+        noise: str | Mapping[str, str] = "normal",
+        probability: Any = None,
+    ) -> None:
+        names = list(as_names(observables))
+        if not names:
+            raise ModelError("an observation needs at least one observable")
+        signals = observables if isinstance(observables, Mapping) else {k: k for k in names}
+        kinds = dict.fromkeys(names, "normal") | _for_each(noise, names)
+        for kind in set(kinds.values()) - _SPREAD.keys():
+            raise unknown_name(kind, _SPREAD, "noise")
+        spreads: dict[str, Any] = {}
+        for option, given in (("sd", sd), ("probability", probability)):
+            takers = [name for name in names if _SPREAD[kinds[name]] == option]
+            if not isinstance(given, Mapping) and given is not None and not takers:
+                raise ModelError(f"{option}= does not apply to {listing({*kinds.values()})} noise")
+            spreads |= _for_each(given, takers, f"observable with {option}=,")
+        values, channels = dict(parameters or {}), []
+        for name in names:
+            option, spread = _SPREAD[kinds[name]], spreads.get(name)
+            if not isinstance(spread, str | Call):
+                if spread is not None:
+                    values[f"{name}_{option}"] = spread
+                spread = f"{name}_{option}" if option else 0.0
+            else:
+                spread = as_expression(spread)
+            signal: Any = signals[name]
+            signal = signal if callable(signal) else as_expression(signal)
+            channels.append(Channel(name, signal, kinds[name], spread))
+        self.channels = tuple(channels)
+        self.parameters = _checked(self.channels, values)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The observables."""
+        return tuple(channel.name for channel in self.channels)
+
+    @property
+    def measurement(self) -> Measurement:
+        return Measurement(tuple(channel.noise for channel in self.channels))
+
+    def set(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> "Observation":
+        """A new observation with other values of its parameters."""
+        changes = {**(values or {}), **more}
+        for name in changes.keys() - {*self.parameters}:
+            raise unknown_name(name, self.parameters, "parameter")
+        new = copy.copy(self)
+        object.__setattr__(
+            new, "parameters", _checked(self.channels, {**self.parameters, **changes})
+        )
+        return new
+
+    def evaluate(
+        self, *sources: Mapping[str, Any]
+    ) -> tuple[Float[Array, " observables"], Float[Array, " observables"]]:
+        """The signals, and their sds or probabilities, given the values of all other names."""
+        scope = Scope((self.parameters, *sources), {})
+        signals = [
+            jnp.reshape(c.signal(scope), ()) if callable(c.signal) else evaluate(c.signal, scope)
+            for c in self.channels
+        ]
+        spreads = [evaluate(c.spread, scope) for c in self.channels]
+        return jnp.array(signals, float), jnp.array(spreads, float)
+
+    def sample(
+        self, runs: Ensemble | Solution, *, key: PRNGKeyArray, net: Network | None = None
+    ) -> Data:
+        """Synthetic data: an individual for each simulated run, or one from the rate equations.
+
+        Pass `net` if an observable reads the network's parameters.
+        """
+        if not isinstance(runs, Ensemble | Solution) or runs.ts is None:
+            raise ModelError("sample takes the result of simulate or ode, with output times")
+        values = _draw_all(self, runs.ts, runs.values, net, as_key(key))
+        if not is_traced(values):
+            for name, column in zip(
+                self.names, np.moveaxis(np.asarray(values), -1, 0), strict=True
+            ):
+                if not np.isfinite(column).all():
+                    raise ModelError(
+                        f"{name} cannot be drawn: an sd and a Poisson mean must not be negative, a "
+                        "log-normal signal must be positive, and a number of trials must be whole"
+                    )
+        return Data(runs.ts, Named(self.names, values), replicates=True)
+
+    def __repr__(self) -> str:
+        def line(c: Channel) -> str:
+            signal = "<function>" if callable(c.signal) else format_expression(c.signal)
+            option = _SPREAD[c.noise]
+            spread = f", {option}={format_expression(c.spread)}" if option else ""
+            return f"{c.name} ~ {c.noise}({signal}{spread})"
+
+        return "\n".join([*map(line, self.channels), f"parameters: {self.parameters!r}"])
+
+
+def _for_each(given: Any, names: list[str], kind: str = "observable") -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(names, given)
+    for name in given.keys() - {*names}:
+        raise unknown_name(name, names, kind)
+    return dict(given)
+
+
+def _checked(channels: tuple[Channel, ...], values: Mapping[str, Any]) -> Named:
+    for name, value in values.items():
+        if not isinstance(value, numbers.Real | np.ndarray | jax.Array) or getattr(
+            value, "ndim", 0
+        ):
+            raise ModelError(
+                f"{name} must be one number, not {value!r}: put values that differ from point to "
+                "point in a column of the data"
+            )
+        if is_traced(value):
+            continue
+        if not np.isfinite(float(value)):
+            raise ModelError(f"{name} must be finite, not {value}")
+        for channel in (c for c in channels if c.spread == name):
+            if float(value) < 0 or (channel.noise == "binomial" and float(value) > 1):
+                limits = "between 0 and 1" if channel.noise == "binomial" else "zero or more"
+                raise ModelError(f"{name} must be {limits}, not {value}")
+    xp = jnp if is_traced(values) else np
+    return Named(tuple(values), jnp.asarray(xp.array(list(values.values()), float)))
+
+
+@jit
+def _draw_all(
+    observation: Observation, ts: Array, paths: Named, net: Network | None, key: PRNGKeyArray
+) -> Float[Array, "*runs times observables"]:
+    def point(t: Array, values: Named, key: PRNGKeyArray) -> Array:
+        model = {"t": t} if net is None else net.kinetics().scope(State(t, values, UNCHANGED))
+        for name in (name for channel in observation.channels for name in channel.reads):
+            if not any(name in source for source in (observation.parameters, values, model)):
+                raise ModelError(
+                    f"sample has no value for {name}: give it in sd= or parameters=, or pass net= "
+                    "if it is one of the network's"
+                )
+        return observation.measurement.draw(key, *observation.evaluate(values, model))
+
+    def run(number: ArrayLike, path: Named) -> Array:
+        return jax.vmap(point)(ts, path, jax.random.split(jax.random.fold_in(key, number), len(ts)))
+
+    if paths.array.ndim == 2:
+        return run(0, paths)
+    return jax.vmap(run)(jnp.arange(len(paths.array)), paths)

@@ -1,0 +1,235 @@
+"""What a network can contain, and which methods take it.
+
+This one table gives every refusal of a network, and the table in the manual.
+"""
+
+import enum
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from mesokin.errors import ModelError, listing
+from mesokin.network.expression import Call, Expr, is_condition, names_in, walk
+from mesokin.network.structure import Structure
+from mesokin.network.text.syntax import format_expression
+from mesokin.process.events import can_tie, exposed
+from mesokin.process.switches import random_names, rate_switches
+
+
+class Feature(enum.Enum):
+    """Something in a network that not every method can follow."""
+
+    CHANGING_RATES = "rates that follow the time or an input"
+    TIMED_EVENTS = "events triggered by time"
+    STATE_EVENTS = "events triggered by the state"
+    EXACT_COUNTS = "triggers that test a reacting species with == or !="
+    RANDOM_PARAMETERS = "events that set a parameter from a species"
+    STATE_SWITCHES = "rate laws that jump with the state"
+    DELAYED_EVENTS = "delayed events"
+    OPEN_ORDER = "computed priorities, or equal ones where the order matters"
+    FRACTIONS = "stoichiometry that is not whole"
+    NET_RATES = "net rates that cannot be split into two directions"
+    RATE_RULES = "rate rules and computed stoichiometry"
+    RESIZING = "compartments that change size"
+    UNCOUNTED = "values that are no known number of molecules"
+
+
+class Family(NamedTuple):
+    """Methods that take the same networks: their title, how users call them, and what they take."""
+
+    title: str
+    calls: str
+    takes: frozenset[Feature]
+
+
+def _family(title: str, calls: str, *takes: Feature) -> Family:
+    return Family(title, calls, frozenset(takes))
+
+
+_TIMED = (Feature.CHANGING_RATES, Feature.TIMED_EVENTS)
+_EXACT = (
+    *_TIMED,
+    Feature.STATE_EVENTS,
+    Feature.EXACT_COUNTS,
+    Feature.RANDOM_PARAMETERS,
+    Feature.STATE_SWITCHES,
+)
+_WITHOUT_MOLECULES = (
+    Feature.FRACTIONS,
+    Feature.NET_RATES,
+    Feature.RATE_RULES,
+    Feature.RESIZING,
+    Feature.UNCOUNTED,
+)
+
+RATE_EQUATIONS = _family("the rate equations", "ode", *set(Feature) - {Feature.EXACT_COUNTS})
+LINEAR_NOISE = _family("linear noise along time", "lna(net, ts)", *_TIMED, Feature.FRACTIONS)
+SIMULATION = _family("simulation", "simulate", *_EXACT)
+MASTER_EQUATION = _family("the master equation along time", "master_equation(net, ts)", *_EXACT)
+RARE_EVENTS = _family("rare-event estimation", "rare_event", *_EXACT)
+JUMP_FILTER = _family("the jump filter", "JumpFilter()", *_EXACT)
+GAUSSIAN_FILTERS = _family(
+    "the Gaussian filters",
+    "EKF(), UKF(), RBPF()",
+    *_TIMED,
+    Feature.STATE_SWITCHES,
+    Feature.FRACTIONS,
+)
+ADDED_NOISE_FILTERS = _family(
+    "filters with noise of their own",
+    "run_filter(process_noise=...)",
+    *_TIMED,
+    Feature.STATE_SWITCHES,
+    *_WITHOUT_MOLECULES,
+)
+STEADY_STATE = _family(
+    "a steady state", "steady_state", Feature.STATE_SWITCHES, *_WITHOUT_MOLECULES
+)
+STATIONARY_LINEAR_NOISE = _family(
+    "stationary linear noise", "lna(net)", Feature.STATE_SWITCHES, Feature.FRACTIONS
+)
+STATIONARY_COUNTS = _family(
+    "a stationary distribution", "stationary, master_equation(net)", Feature.STATE_SWITCHES
+)
+REDUCED_NETWORK = _family("a reduced network", "heuristic_network", *_EXACT, Feature.FRACTIONS)
+FAMILIES = (
+    RATE_EQUATIONS,
+    LINEAR_NOISE,
+    SIMULATION,
+    MASTER_EQUATION,
+    RARE_EVENTS,
+    JUMP_FILTER,
+    GAUSSIAN_FILTERS,
+    ADDED_NOISE_FILTERS,
+    STEADY_STATE,
+    STATIONARY_LINEAR_NOISE,
+    STATIONARY_COUNTS,
+)
+
+
+class Finding(NamedTuple):
+    """A feature, the place where a network has it, and any way to do without it."""
+
+    feature: Feature
+    place: str
+    remedy: str = ""
+
+
+def require(structure: Structure, family: Family, varied: tuple[str, ...] = ()) -> None:
+    """Refuse a network that has a feature which the `family` does not take.
+
+    Args:
+        varied: The names that differ between cells from the start.
+    """
+    findings = features_of(structure, varied)
+    for feature, place, remedy in findings:
+        if feature in family.takes:
+            continue
+        takers = [other for other in FAMILIES if feature in other.takes]
+        suited = [other for other in takers if all(f.feature in other.takes for f in findings)]
+        if Feature.CHANGING_RATES not in family.takes and feature in _TIMED:
+            remedy = "pass ts for a time course"
+        ways = [*filter(None, [remedy]), "use " + ", ".join(x.calls for x in suited or takers)]
+        raise ModelError(
+            f"{place}, and {family.title} cannot take {feature.value}: {', or '.join(ways)}"
+        )
+
+
+@functools.lru_cache(maxsize=128)
+def features_of(structure: Structure, varied: tuple[str, ...] = ()) -> tuple[Finding, ...]:
+    """All that the network has, with what fewest methods take first."""
+    random = random_names(structure, varied)
+    return (
+        *_in_reactions(structure),
+        *_in_events(structure, random),
+        *_in_laws(structure, random),
+        *_in_units(structure),
+    )
+
+
+def _in_reactions(structure: Structure) -> Iterator[Finding]:
+    if ruled := structure.ruled:
+        yield Finding(
+            Feature.RATE_RULES, f"a rate rule changes {listing(ruled, 3)}", "write reactions"
+        )
+    for name in structure.resized:
+        # Amounts are counted as well in a compartment that grows as in one that does not.
+        for size in filter(structure.changes, structure.units[name][:2]):
+            place = f"the compartment {listing(names_in(size))} of {name} changes size"
+            yield Finding(Feature.RESIZING, place)
+    for reaction in (r for r in structure.reactions if r.role == "stoichiometry"):
+        where = f"{reaction.products[0][0]} in {reaction.name or f'`{reaction}`'}"
+        place = f"the stoichiometry of {where} is computed"
+        yield Finding(Feature.RATE_RULES, place, "make it a number")
+    if net_rates := [reaction.label for reaction in structure.reactions if reaction.net_rate]:
+        place = f"the law of {listing(net_rates, 3)} is a net rate, so its noise is undefined"
+        yield Finding(Feature.NET_RATES, place, "write it as two reactions")
+    for reaction in structure.reactions:
+        if any(count % 1 for count in reaction.change.values()):
+            place = f"{reaction.label} changes a species by a fraction of a molecule"
+            yield Finding(Feature.FRACTIONS, place, "scale its stoichiometry")
+
+
+def _in_events(structure: Structure, random: frozenset[str]) -> Iterator[Finding]:
+    reacting = {name for reaction in structure.reactions for name in reaction.change}
+    for event in structure.events:
+        the_event = f"the event `{event}`"
+        if event.delay is not None:
+            yield Finding(Feature.DELAYED_EVENTS, f"{the_event} has a delay")
+        if not isinstance(event.priority, float | None):
+            place = f"{the_event} has a computed priority"
+            yield Finding(Feature.OPEN_ORDER, place, "make it a number")
+        if random.isdisjoint(structure.reads([event.condition])):
+            yield Finding(Feature.TIMED_EVENTS, f"{the_event} changes the cell at a set time")
+        else:
+            yield Finding(Feature.STATE_EVENTS, f"{the_event} fires at a random time")
+        if not reacting.isdisjoint(_tested_for_equality(structure, event.condition)):
+            place = f"{the_event} tests a species for equality, which continuous values pass by"
+            yield Finding(Feature.EXACT_COUNTS, place, "write >= or <=")
+        for target, value in event.assignments:
+            if target not in structure.index and not random.isdisjoint(structure.reads([value])):
+                place = f"{the_event} gives {target} a random value"
+                yield Finding(Feature.RANDOM_PARAMETERS, place)
+    if can_tie(structure) and exposed(structure):
+        event = structure.events[exposed(structure)[0]]
+        place = f"the event `{event}` depends on the order of events with equal priorities"
+        yield Finding(Feature.OPEN_ORDER, place, "give them different priorities")
+
+
+def _tested_for_equality(structure: Structure, condition: Expr) -> set[str]:
+    """The names that `==` and `!=` read, other than through a comparison or a rounding."""
+    tests = (x for x in walk(condition) if isinstance(x, Call) and x.op in ("==", "!="))
+    names, pending = set(), [side for test in tests for side in test.args]
+    while pending:
+        if isinstance(expr := pending.pop(), str) and expr not in names:
+            names.add(expr)
+            pending.append(structure.running.get(expr, 0.0))
+        elif isinstance(expr, Call) and not (is_condition(expr) or expr.op in ("floor", "ceil")):
+            pending += expr.args
+    return names
+
+
+def _in_laws(structure: Structure, random: frozenset[str]) -> Iterator[Finding]:
+    for clock in structure.clocks:
+        what = "the time t" if clock == "t" else f"the input {clock}"
+        yield Finding(Feature.CHANGING_RATES, f"a rate depends on {what}")
+    for switch in rate_switches(structure):
+        if not random.isdisjoint(structure.reads([switch])):
+            yield Finding(Feature.STATE_SWITCHES, f"a rate jumps at `{format_expression(switch)}`")
+
+
+def _in_units(structure: Structure) -> Iterator[Finding]:
+    if structure.uncounted:
+        place = f"{structure.uncounted}, so noise has no scale"
+        yield Finding(Feature.UNCOUNTED, place, "set volume=, the molecules per unit")
+    if not structure.species:
+        yield Finding(Feature.UNCOUNTED, "the network has no species, so it has no noise")
+
+
+def markdown_table(families: Iterable[Family] = FAMILIES) -> str:
+    """The table for the manual."""
+    rows = [["", *(f"`{family.calls}`" for family in families)]]
+    rows.append(["---"] * len(rows[0]))
+    for feature in Feature:
+        rows.append([feature.value, *("yes" if feature in x.takes else "" for x in families)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
