@@ -29,15 +29,15 @@ from mesokin.filtering.run import run_filter
 from mesokin.filtering.stepping import Euler, Substeps
 from mesokin.formats.load import load, loads
 from mesokin.formats.save import dumps, save
-from mesokin.inference.case import Experiment
-from mesokin.inference.draws import Posterior
 from mesokin.inference.fit import fit
 from mesokin.inference.information import Information, fisher_information
-from mesokin.inference.likelihood import Likelihood, likelihood
+from mesokin.inference.likelihoods.condition import Experiment
+from mesokin.inference.likelihoods.forward import HLNA, LNA, SSLNA, RateEquations
+from mesokin.inference.likelihoods.likelihood import Likelihood, likelihood
+from mesokin.inference.likelihoods.statistics import Statistics
 from mesokin.inference.posterior import posterior
 from mesokin.inference.result import Fit
-from mesokin.inference.statistics import Statistics
-from mesokin.inference.theories import HLNA, LNA, SSLNA, RateEquations
+from mesokin.inference.samplers.result import Posterior
 from mesokin.longrun.stationary import stationary
 from mesokin.longrun.timing import stationary_timing
 from mesokin.master.equation import MasterEquation, master_equation

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.inference.averages import Averages
-from mesokin.inference.case import Case
-from mesokin.inference.courses import Courses
-from mesokin.inference.likelihood import Likelihood, Values
-from mesokin.inference.statistics import Summaries
+from mesokin.inference.likelihoods.condition import Case
+from mesokin.inference.likelihoods.likelihood import Likelihood, Values
+from mesokin.inference.likelihoods.rate_equations import Averages
+from mesokin.inference.likelihoods.statistics import Summaries
+from mesokin.inference.likelihoods.time_series import Courses
 from mesokin.numerics.compiled import jit
 from mesokin.observation.data import Data
 from mesokin.results import plots

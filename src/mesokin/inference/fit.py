@@ -8,15 +8,15 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError, listing
-from mesokin.inference.adam import keys_from
-from mesokin.inference.lbfgs import Minimum
-from mesokin.inference.likelihood import Experiments
-from mesokin.inference.prepare import Options
-from mesokin.inference.profiles import Intervals, Profiles
+from mesokin.inference.intervals.profiles import Intervals, Profiles
+from mesokin.inference.likelihoods.likelihood import Experiments
+from mesokin.inference.likelihoods.prepare import Options
+from mesokin.inference.objective import OUTGROWN, Point, Surface
+from mesokin.inference.optimisers.adam import keys_from
+from mesokin.inference.optimisers.lbfgs import Minimum
+from mesokin.inference.optimisers.search import best_start, optimum, set_up
 from mesokin.inference.result import Fit
-from mesokin.inference.search import best_start, optimum, set_up
-from mesokin.inference.space import REACH, Space
-from mesokin.inference.surface import OUTGROWN, Point, Surface
+from mesokin.inference.transform import REACH, Space
 from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
 from mesokin.process.arguments import as_count, as_key

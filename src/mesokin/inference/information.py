@@ -12,14 +12,14 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, SolveError, listing
 from mesokin.filtering.problem import as_data
-from mesokin.inference.case import Experiment
-from mesokin.inference.combinations import combination_note, determined_products
-from mesokin.inference.curvature import whitening
-from mesokin.inference.likelihood import Experiments, Likelihood
-from mesokin.inference.prepare import Options
-from mesokin.inference.search import set_up
-from mesokin.inference.space import Space
-from mesokin.inference.statistics import Statistics
+from mesokin.inference.intervals.combinations import combination_note, determined_products
+from mesokin.inference.likelihoods.condition import Experiment
+from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood
+from mesokin.inference.likelihoods.prepare import Options
+from mesokin.inference.likelihoods.statistics import Statistics
+from mesokin.inference.optimisers.curvature import whitening
+from mesokin.inference.optimisers.search import set_up
+from mesokin.inference.transform import Space
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit

@@ -7,14 +7,14 @@ from typing import Any
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
-from mesokin.inference import samplers
-from mesokin.inference.adam import keys_from
-from mesokin.inference.draws import Posterior
-from mesokin.inference.likelihood import Experiments
-from mesokin.inference.modes import find_modes
-from mesokin.inference.prepare import Options
-from mesokin.inference.search import set_up
-from mesokin.inference.surface import Surface
+from mesokin.inference.likelihoods.likelihood import Experiments
+from mesokin.inference.likelihoods.prepare import Options
+from mesokin.inference.objective import Surface
+from mesokin.inference.optimisers.adam import keys_from
+from mesokin.inference.optimisers.search import set_up
+from mesokin.inference.samplers import chains as samplers
+from mesokin.inference.samplers.modes import find_modes
+from mesokin.inference.samplers.result import Posterior
 from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
 from mesokin.process.arguments import as_count, as_key

@@ -13,11 +13,11 @@ from jaxtyping import Float, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.inference import figures
-from mesokin.inference.case import assigned
-from mesokin.inference.combinations import combination_note, determined_products
-from mesokin.inference.likelihood import Likelihood
-from mesokin.inference.profiles import Intervals, Profiles, Side
-from mesokin.inference.resting import common_inputs
+from mesokin.inference.intervals.combinations import combination_note, determined_products
+from mesokin.inference.intervals.profiles import Intervals, Profiles, Side
+from mesokin.inference.likelihoods.condition import assigned
+from mesokin.inference.likelihoods.likelihood import Likelihood
+from mesokin.inference.likelihoods.preequilibration import common_inputs
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.process.status import Status

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.inference.curvature import Matrix, whitening
-from mesokin.inference.lbfgs import Minimum, descend, minimise
-from mesokin.inference.sandwich import Sandwich
-from mesokin.inference.search import first_point, optimum, scattered
-from mesokin.inference.space import Vector
-from mesokin.inference.surface import Point, Surface
+from mesokin.inference.intervals.sandwich import Sandwich
+from mesokin.inference.objective import Point, Surface
+from mesokin.inference.optimisers.curvature import Matrix, whitening
+from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
+from mesokin.inference.optimisers.search import first_point, optimum, scattered
+from mesokin.inference.transform import Vector
 
 # They find a basin that holds a tenth of the prior 97 times in 100, for a few per cent of the work.
 _STARTS = 32

@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import MesokinError
-from mesokin.inference.likelihood import Likelihood
-from mesokin.inference.space import Space, Vector
-from mesokin.inference.term import Outcome
+from mesokin.inference.likelihoods.likelihood import Likelihood
+from mesokin.inference.likelihoods.term import Outcome
+from mesokin.inference.transform import Space, Vector
 from mesokin.numerics.compiled import jit
 from mesokin.process.progress import progress_bar
 from mesokin.process.status import Status

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mesokin.errors import ModelError, listing
 from mesokin.filtering import kalman
 from mesokin.filtering.kalman import Affine, Gaussian
-from mesokin.inference.readings import Rows, signals, species_read
-from mesokin.inference.term import Outcome, Setting
+from mesokin.inference.likelihoods.rows import Rows, signals, species_read
+from mesokin.inference.likelihoods.term import Outcome, Setting
 from mesokin.network.named import Named
 from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.linalg import product, psd_factor

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mesokin.errors import listing
-from mesokin.inference.curvature import Matrix
-from mesokin.inference.space import Space, Vector
+from mesokin.inference.optimisers.curvature import Matrix
+from mesokin.inference.transform import Space, Vector
 
 
 def determined_products(

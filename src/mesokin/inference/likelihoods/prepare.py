@@ -21,22 +21,22 @@ from mesokin.filtering.jumps import JumpFilter
 from mesokin.filtering.method import Filter
 from mesokin.filtering.problem import Wiring, as_data, require_usable_data, wire
 from mesokin.filtering.run import pose
-from mesokin.inference.averages import Averages, tolerance_for
-from mesokin.inference.case import Case, Experiment, Rest, assigned, settable
-from mesokin.inference.counts import Counts, Tally, corner_of
-from mesokin.inference.courses import Courses
-from mesokin.inference.moments import Moments
-from mesokin.inference.projected import Projected, bound_for
-from mesokin.inference.readings import Readings, species_read
-from mesokin.inference.resting import (
+from mesokin.inference.likelihoods.condition import Case, Experiment, Rest, assigned, settable
+from mesokin.inference.likelihoods.forward import LNA, SSLNA, RateEquations, Theory
+from mesokin.inference.likelihoods.linear_noise import Moments
+from mesokin.inference.likelihoods.master_equation import Counts, Tally, corner_of
+from mesokin.inference.likelihoods.preequilibration import (
     as_at_start,
     common_inputs,
     starting_inputs,
     switched_by_events,
 )
-from mesokin.inference.statistics import Statistics, Summaries
-from mesokin.inference.term import Term
-from mesokin.inference.theories import LNA, SSLNA, RateEquations, Theory
+from mesokin.inference.likelihoods.projected import Projected, bound_for
+from mesokin.inference.likelihoods.rate_equations import Averages, tolerance_for
+from mesokin.inference.likelihoods.rows import Readings, species_read
+from mesokin.inference.likelihoods.statistics import Statistics, Summaries
+from mesokin.inference.likelihoods.term import Term
+from mesokin.inference.likelihoods.time_series import Courses
 from mesokin.master.equation import MasterEquation
 from mesokin.network.named import Named
 from mesokin.network.network import Network

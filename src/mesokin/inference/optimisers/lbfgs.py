@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mesokin.inference.curvature import (
+from mesokin.inference.objective import Point, Surface
+from mesokin.inference.optimisers.curvature import (
     FLAT,
     Matrix,
     fine_hessian,
@@ -18,8 +19,7 @@ from mesokin.inference.curvature import (
     rough_hessian,
     whitening,
 )
-from mesokin.inference.space import Box, Vector
-from mesokin.inference.surface import Point, Surface
+from mesokin.inference.transform import Box, Vector
 from mesokin.numerics.compiled import jit
 from mesokin.process.status import Status
 

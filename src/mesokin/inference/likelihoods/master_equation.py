@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.inference.readings import Readings, Rows, signals
-from mesokin.inference.term import Outcome, Setting
+from mesokin.inference.likelihoods.rows import Readings, Rows, signals
+from mesokin.inference.likelihoods.term import Outcome, Setting
 from mesokin.master.result import Distribution
 from mesokin.network.named import Named
 from mesokin.network.network import Network

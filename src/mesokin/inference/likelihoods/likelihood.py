@@ -15,10 +15,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.problem import inputs_note
 from mesokin.filtering.result import unless_failed
-from mesokin.inference.case import Case, Experiment
-from mesokin.inference.prepare import Options, prepare, require_method
-from mesokin.inference.statistics import Statistics
-from mesokin.inference.term import Outcome
+from mesokin.inference.likelihoods.condition import Case, Experiment
+from mesokin.inference.likelihoods.prepare import Options, prepare, require_method
+from mesokin.inference.likelihoods.statistics import Statistics
+from mesokin.inference.likelihoods.term import Outcome
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced

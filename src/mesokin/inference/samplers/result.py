@@ -10,10 +10,10 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
 from mesokin.inference import figures
-from mesokin.inference.case import WEIGHTS, settable
-from mesokin.inference.likelihood import Likelihood
-from mesokin.inference.samplers import Chains
-from mesokin.inference.space import Space
+from mesokin.inference.likelihoods.condition import WEIGHTS, settable
+from mesokin.inference.likelihoods.likelihood import Likelihood
+from mesokin.inference.samplers.chains import Chains
+from mesokin.inference.transform import Space
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.inference.theories import Theory, Times
+from mesokin.inference.likelihoods.forward import Theory, Times
 from mesokin.observation.observables import Observation
 from mesokin.process.population import Start
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.inference.curvature import Matrix, differenced, whitening
-from mesokin.inference.lbfgs import Minimum
-from mesokin.inference.space import Box, Vector
-from mesokin.inference.surface import Point, Surface
+from mesokin.inference.objective import Point, Surface
+from mesokin.inference.optimisers.curvature import Matrix, differenced, whitening
+from mesokin.inference.optimisers.lbfgs import Minimum
+from mesokin.inference.transform import Box, Vector
 from mesokin.numerics.compiled import jit
 
 _RATES = (0.08, 0.03)

@@ -12,8 +12,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Float
 
-from mesokin.inference.curvature import Matrix
-from mesokin.inference.space import Vector
+from mesokin.inference.optimisers.curvature import Matrix
+from mesokin.inference.transform import Vector
 
 # Fewer cells than this cannot measure a covariance, so their courses are cut into stretches. Those
 # are uncorrelated too, as each term of a filter is conditional on the earlier data.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mesokin.inference.space import Box, Vector
-from mesokin.inference.surface import Point, Surface
+from mesokin.inference.objective import Point, Surface
+from mesokin.inference.transform import Box, Vector
 
 Matrix = Float[np.ndarray, "coordinates coordinates"]
 Mask = Bool[np.ndarray, " coordinates"]

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.priors import support
-from mesokin.inference.case import WEIGHTS, settable
+from mesokin.inference.likelihoods.condition import WEIGHTS, settable
 from mesokin.network.named import as_names
 from mesokin.network.network import Network
 from mesokin.observation.observables import Observation

@@ -11,9 +11,9 @@ from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning
 from mesokin.filtering.problem import parameters_of
-from mesokin.inference.statistics import Statistics
-from mesokin.inference.term import Outcome, Setting, Term
-from mesokin.inference.theories import Theory
+from mesokin.inference.likelihoods.forward import Theory
+from mesokin.inference.likelihoods.statistics import Statistics
+from mesokin.inference.likelihoods.term import Outcome, Setting, Term
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.observation.data import Data

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import ModelError, SolveError, listing
-from mesokin.inference import adam
-from mesokin.inference.case import WEIGHTS, Experiment, assigned
-from mesokin.inference.lbfgs import Minimum, descend, minimise
-from mesokin.inference.likelihood import Experiments, Likelihood, pose
-from mesokin.inference.prepare import Options
-from mesokin.inference.space import Space, Vector, space_of
-from mesokin.inference.surface import Point, Surface
+from mesokin.inference.likelihoods.condition import WEIGHTS, Experiment, assigned
+from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood, pose
+from mesokin.inference.likelihoods.prepare import Options
+from mesokin.inference.objective import Point, Surface
+from mesokin.inference.optimisers import adam
+from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
+from mesokin.inference.transform import Space, Vector, space_of
 from mesokin.process.status import Status
 
 # Further starts lie within this factor of the first, unless bounds or a prior say where.

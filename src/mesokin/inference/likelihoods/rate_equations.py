@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.solver.integrate import RTOL
 from mesokin.filtering.rows import column_input
-from mesokin.inference.readings import Readings, Rows, Table, signals
-from mesokin.inference.term import Outcome, Setting, normal_root
+from mesokin.inference.likelihoods.rows import Readings, Rows, Table, signals
+from mesokin.inference.likelihoods.term import Outcome, Setting, normal_root
 from mesokin.network.input import Input
 from mesokin.network.named import Named
 from mesokin.network.network import Network

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.filtering.problem import Wiring
-from mesokin.inference.term import Solved
+from mesokin.inference.likelihoods.term import Solved
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.observation.data import Data

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from mesokin.inference.theories import Theory, Times
+from mesokin.inference.likelihoods.forward import Theory, Times
 from mesokin.master.clock import choose_stops, is_stepwise
 from mesokin.master.equation import describe, pose, solve_or_project
 from mesokin.master.projection import Goal, Task, project, solve

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from mesokin.inference.curvature import Matrix
-from mesokin.inference.likelihood import Likelihood
-from mesokin.inference.modes import Mode
-from mesokin.inference.search import SCATTER, require_possible, scattered
-from mesokin.inference.space import Space, Vector
-from mesokin.inference.surface import OUTGROWN, Point, Surface, cost, goes_forward
+from mesokin.inference.likelihoods.likelihood import Likelihood
+from mesokin.inference.objective import OUTGROWN, Point, Surface, cost, goes_forward
+from mesokin.inference.optimisers.curvature import Matrix
+from mesokin.inference.optimisers.search import SCATTER, require_possible, scattered
+from mesokin.inference.samplers.modes import Mode
+from mesokin.inference.transform import Space, Vector
 from mesokin.numerics.compiled import jit
 from mesokin.process.progress import progress_bar
 from mesokin.process.status import Status

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mesokin.inference.adam import NOISY_FLAT
-from mesokin.inference.bias import mean_score
-from mesokin.inference.curvature import FLAT, whitening
-from mesokin.inference.lbfgs import Minimum, descend, minimise
-from mesokin.inference.sandwich import Sandwich
-from mesokin.inference.space import Vector
-from mesokin.inference.surface import Point, Surface
+from mesokin.inference.intervals.bias import mean_score
+from mesokin.inference.intervals.sandwich import Sandwich
+from mesokin.inference.objective import Point, Surface
+from mesokin.inference.optimisers.adam import NOISY_FLAT
+from mesokin.inference.optimisers.curvature import FLAT, whitening
+from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
+from mesokin.inference.transform import Vector
 
 # A coordinate with a larger sd may lie on a plateau, where the gradient shows no way off it.
 _LOOSE = 1.0

@@ -13,12 +13,12 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
-from mesokin.inference.case import Case
-from mesokin.inference.courses import Courses
-from mesokin.inference.likelihood import Values
-from mesokin.inference.readings import species_read
-from mesokin.inference.space import Vector
-from mesokin.inference.surface import Surface
+from mesokin.inference.likelihoods.condition import Case
+from mesokin.inference.likelihoods.likelihood import Values
+from mesokin.inference.likelihoods.rows import species_read
+from mesokin.inference.likelihoods.time_series import Courses
+from mesokin.inference.objective import Surface
+from mesokin.inference.transform import Vector
 from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.compiled import jit
 

@@ -11,8 +11,8 @@ from jax.scipy import stats
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
-from mesokin.inference.term import Outcome, Setting, Solved
-from mesokin.inference.theories import Times
+from mesokin.inference.likelihoods.forward import Times
+from mesokin.inference.likelihoods.term import Outcome, Setting, Solved
 from mesokin.process.arguments import as_times
 
 Measured = Mapping[str, tuple[Any, Any]] | None

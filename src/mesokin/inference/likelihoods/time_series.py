@@ -19,8 +19,8 @@ from mesokin.filtering.rbpf import RBPF
 from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import solve, substeps_for
 from mesokin.filtering.stepping import Substeps
-from mesokin.inference.readings import columns, filled, signals
-from mesokin.inference.term import Outcome, Setting, Term
+from mesokin.inference.likelihoods.rows import columns, filled, signals
+from mesokin.inference.likelihoods.term import Outcome, Setting, Term
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
