@@ -4,7 +4,7 @@ MODEL ?= gene_feedback
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: report test test-slow lint typecheck docs package notebooks bench lock
+.PHONY: report test test-slow lint typecheck docs features package notebooks bench lock
 
 report: .venv/ready
 	@$(BIN)/mesokin $(MODEL)
@@ -25,6 +25,9 @@ typecheck: .venv/ready
 
 docs: .venv/ready
 	$(BIN)/mkdocs build
+
+features: .venv/ready
+	$(BIN)/python docs/features.py
 
 package: .venv/ready
 	.ci/package

@@ -14,7 +14,15 @@ class ModelError(MesokinError, ValueError):
 
 
 class SolveError(MesokinError, RuntimeError):
-    """A method failed on these values. Under a transform it gives NaN and a status instead."""
+    """A method failed on these values. Under a transform it gives NaN and a status instead.
+
+    Attributes:
+        cause: The message without its remedy, for a caller that has another.
+    """
+
+    def __init__(self, message: str, cause: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause or message
 
 
 class TooLargeError(ModelError):

@@ -68,8 +68,8 @@ class NoiseReport:
         best = next(k for k in ("master equation", "simulation", "LNA") if k in self.results)
         faults = [self._fault(method, best) for method in self.results if method != best]
         lines = [f"  {fault}" for fault in faults if fault]
-        several = cast(Noise, self.results["LNA"])._state_note()
-        doubts = several or ([] if self.corrected is None else self.corrected._notes())
+        several = cast(Noise, self.results["LNA"]).stable_states_note()
+        doubts = several or ([] if self.corrected is None else self.corrected.doubts())
         if best == "LNA" and doubts:
             return "\n".join(
                 ["Do not rely on these columns: no exact method checks them.", *doubts]
@@ -221,7 +221,7 @@ def noise_report(
         return result
 
     if corrected := attempt("estimate of the LNA's error", full.corrected, MesokinError):
-        notes.extend(corrected._notes())
+        notes.extend(corrected.doubts())
     if reduced := attempt("ssLNA or hLNA", lambda: sslna(about, fast=fast)):
         eps1, eps2 = reduced.separation
         notes.append(f"Fast: {listing(reduced.fast, 30)} (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})")

@@ -43,7 +43,7 @@ _SPELLINGS = {"&&": " and ", "||": " or ", "!": " not ", "if": "piecewise", "tim
 _SPELLINGS |= {"_pi": repr(math.pi), "_e": repr(math.e)}
 
 
-class _Row(NamedTuple):
+class _Line(NamedTuple):
     line: int
     fields: list[str]
 
@@ -108,8 +108,8 @@ def read_net(text: str, volume: ArrayLike | None = None) -> Network:
     )
 
 
-def _blocks(text: str) -> dict[str, list[_Row]]:
-    blocks: dict[str, list[_Row]] = {name: [] for name in _LAYOUTS}
+def _blocks(text: str) -> dict[str, list[_Line]]:
+    blocks: dict[str, list[_Line]] = {name: [] for name in _LAYOUTS}
     current = None
     for number, raw in enumerate(text.splitlines(), start=1):
         line = " ".join(raw.partition("#")[0].split())
@@ -140,17 +140,17 @@ def _opened_block(line: str, number: int) -> str:
     return name
 
 
-def _row(line: str, number: int, block: str) -> _Row:
+def _row(line: str, number: int, block: str) -> _Line:
     layout = _LAYOUTS[block]
     fields = line.split(" ", len(layout) - 1)
     if block == "groups" and len(fields) == 2:
         fields.append("")  # an observable that matches no species
     if len(fields) != len(layout) or not fields[0].isdecimal():
         raise ModelError(f"line {number}: expected {', '.join(layout)}, not {line[:60]!r}")
-    return _Row(number, fields)
+    return _Line(number, fields)
 
 
-def _read(rows: list[_Row], convert: Callable[..., T]) -> Iterator[T]:
+def _read(rows: list[_Line], convert: Callable[..., T]) -> Iterator[T]:
     for line, fields in rows:
         try:
             yield convert(*fields)
@@ -158,7 +158,7 @@ def _read(rows: list[_Row], convert: Callable[..., T]) -> Iterator[T]:
             raise ModelError(f"line {line}: {error}") from None
 
 
-def _declared_names(blocks: Mapping[str, list[_Row]], kinds: tuple[str, ...]) -> dict[str, str]:
+def _declared_names(blocks: Mapping[str, list[_Line]], kinds: tuple[str, ...]) -> dict[str, str]:
     lines: dict[str, int] = {}
     for block in kinds:
         for line, (_, name, _) in blocks[block]:
@@ -170,7 +170,7 @@ def _declared_names(blocks: Mapping[str, list[_Row]], kinds: tuple[str, ...]) ->
     return network_names(lines)
 
 
-def _species_names(rows: list[_Row], names: Mapping[str, str]) -> dict[str, str]:
+def _species_names(rows: list[_Line], names: Mapping[str, str]) -> dict[str, str]:
     lines: dict[str, int] = {}
     for line, (index, _, _) in rows:
         if lines.setdefault(index, line) != line:

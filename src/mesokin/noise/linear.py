@@ -14,7 +14,7 @@ from mesokin.network.named import as_names
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
 from mesokin.noise import solve
-from mesokin.noise.reduction import Method, reduction
+from mesokin.noise.reduction import MethodName, reduction
 from mesokin.noise.result import Noise
 from mesokin.noise.slow_scale.choice import Solver, choose_fast, fault_of
 from mesokin.numerics.tracing import concrete
@@ -119,7 +119,7 @@ def _chosen(structure: Structure, solver: Solver, stationary: bool) -> tuple[str
 
 
 def _reduced(
-    method: Method, net: Network, ts: ArrayLike | None, fast: Fast, *options: Any
+    method: MethodName, net: Network, ts: ArrayLike | None, fast: Fast, *options: Any
 ) -> Noise:
     solver = _solver(net, ts, *options)
     structure, stationary = net.structure, ts is None

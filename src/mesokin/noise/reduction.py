@@ -22,7 +22,7 @@ from mesokin.network.subsystem import Subsystem, accumulating, non_accumulating,
 from mesokin.numerics.exact import column_basis
 from mesokin.numerics.linalg import inverse
 
-Method: TypeAlias = Literal["LNA", "ssLNA", "hLNA", "Pahlajani"]
+MethodName: TypeAlias = Literal["LNA", "ssLNA", "hLNA", "Pahlajani"]
 
 
 class Linearisation(NamedTuple):
@@ -57,7 +57,7 @@ class Reduction:
     """
 
     structure: Structure
-    method: Method
+    method: MethodName
     fast_names: tuple[str, ...]
     stationary: bool
 
@@ -119,7 +119,7 @@ class Reduction:
             )
 
     def linearise(self, kinetics: Kinetics, state: State) -> Linearisation:
-        """The fluctuations about a state in which the fast species are at rest."""
+        """The fluctuations about a state whose fast species are at their quasi-steady state."""
         slow, stoichiometry, levels = self.slow.members, self.structure.stoichiometry, state.amounts
         rates = kinetics.rates(state)
         full = stoichiometry @ jax.jacfwd(lambda x: kinetics.rates(state.holding(x)))(levels)
@@ -146,7 +146,7 @@ class Reduction:
 
 @functools.lru_cache(maxsize=128)
 def reduction(
-    structure: Structure, method: Method, fast: tuple[str, ...], stationary: bool
+    structure: Structure, method: MethodName, fast: tuple[str, ...], stationary: bool
 ) -> Reduction:
     """The checked reduction with these fast species."""
     for name in fast:

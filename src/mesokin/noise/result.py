@@ -63,7 +63,7 @@ class Noise(Result, Moments):
     _local: Linearisation
     _volume: Float[Array, ""]
     _dynamics: Process | paths.Dynamics
-    _rest: tuple[Kinetics, Float[Array, " species"]] | None
+    _steady: tuple[Kinetics, Float[Array, " species"]] | None
     _reduction: Reduction = eqx.field(static=True)
 
     @property
@@ -167,9 +167,9 @@ class Noise(Result, Moments):
     def _other_states(self) -> tuple[Kinetics, np.ndarray, np.ndarray]:
         self._process("other stable states")
         self._require_single()
-        if (rest := concrete(self._rest)) is None:
+        if (steady := concrete(self._steady)) is None:
             raise ModelError("stable_states needs a search: read it outside jit and vmap")
-        kinetics, levels = rest[0], np.asarray(rest[1])
+        kinetics, levels = steady[0], np.asarray(steady[1])
         return kinetics, levels, other_stable_levels(kinetics, levels)
 
     @property
@@ -275,9 +275,10 @@ class Noise(Result, Moments):
         if self.fast:
             eps1, eps2 = self.separation
             notes.append(f"Fast: {listing(self.fast)} (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})")
-        return notes + self._state_note()
+        return notes + self.stable_states_note()
 
-    def _state_note(self) -> list[str]:
+    def stable_states_note(self) -> list[str]:
+        """A sentence that says if this steady state is one of several, or none."""
         if self.ts is not None or is_linear(self._reduction.structure):
             return []
         if len(self._reduction.species) > _MOST_SEARCHED:
@@ -304,8 +305,8 @@ _peak = jit(spectrum.peak)
 
 
 def _roots(noise: Noise) -> Roots | None:
-    assert noise._rest is not None
-    kinetics = noise._rest[0]
+    assert noise._steady is not None
+    kinetics = noise._steady[0]
     if is_linear(kinetics.structure):
         return None
     known = concrete(kinetics)
@@ -314,9 +315,9 @@ def _roots(noise: Noise) -> Roots | None:
 
 @jit
 def _corrected(noise: Noise, roots: Roots | None) -> Corrected:
-    assert noise._rest is not None
+    assert noise._steady is not None
     assert isinstance(noise._dynamics, Process)
-    (kinetics, levels), mean, process = noise._rest, noise.mean, noise._dynamics
+    (kinetics, levels), mean, process = noise._steady, noise.mean, noise._dynamics
     coordinates = noise._reduction.slow.coordinates_at(levels)
     *added, spread = next_order(kinetics, levels, coordinates, process, mean.names)
     added = jnp.stack(added)

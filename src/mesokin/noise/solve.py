@@ -126,7 +126,7 @@ def _read(
 def _noise(
     reduction: Reduction, kinetics: Kinetics, ts: Array | None, status: Array, parts: tuple
 ) -> Noise:
-    mean, variance, covariance, local, dynamics, rest = blank_unless_ok(parts, status)
+    mean, variance, covariance, local, dynamics, steady = blank_unless_ok(parts, status)
     no_mean, no_variance = _outputs(reduction)
     mean = _named(reduction, mean, no_mean)
     return Noise(
@@ -139,6 +139,6 @@ def _noise(
         _local=local,
         _volume=kinetics.volume,
         _dynamics=dynamics,
-        _rest=rest,
+        _steady=steady,
         _reduction=reduction,
     )

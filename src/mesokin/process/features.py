@@ -5,7 +5,7 @@ This one table gives every refusal of a network, and the table in the manual.
 
 import enum
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from mesokin.errors import ModelError, listing
@@ -38,60 +38,43 @@ class Family(NamedTuple):
     """Methods that take the same networks: their title, how users call them, and what they take."""
 
     title: str
-    calls: str
+    calls: tuple[str, ...]
     takes: frozenset[Feature]
 
 
-def _family(title: str, calls: str, *takes: Feature) -> Family:
-    return Family(title, calls, frozenset(takes))
-
-
-_TIMED = (Feature.CHANGING_RATES, Feature.TIMED_EVENTS)
+_TIMED = frozenset({Feature.CHANGING_RATES, Feature.TIMED_EVENTS})
+_SWITCHES, _FRACTIONS = frozenset({Feature.STATE_SWITCHES}), frozenset({Feature.FRACTIONS})
 _EXACT = (
-    *_TIMED,
-    Feature.STATE_EVENTS,
-    Feature.EXACT_COUNTS,
-    Feature.RANDOM_PARAMETERS,
-    Feature.STATE_SWITCHES,
+    _TIMED | _SWITCHES | {Feature.STATE_EVENTS, Feature.EXACT_COUNTS, Feature.RANDOM_PARAMETERS}
 )
-_WITHOUT_MOLECULES = (
-    Feature.FRACTIONS,
+_NO_MOLECULES = _FRACTIONS | {
     Feature.NET_RATES,
     Feature.RATE_RULES,
     Feature.RESIZING,
     Feature.UNCOUNTED,
-)
+}
 
-RATE_EQUATIONS = _family("the rate equations", "ode", *set(Feature) - {Feature.EXACT_COUNTS})
-LINEAR_NOISE = _family("linear noise along time", "lna(net, ts)", *_TIMED, Feature.FRACTIONS)
-SIMULATION = _family("simulation", "simulate", *_EXACT)
-MASTER_EQUATION = _family("the master equation along time", "master_equation(net, ts)", *_EXACT)
-RARE_EVENTS = _family("rare-event estimation", "rare_event", *_EXACT)
-JUMP_FILTER = _family("the jump filter", "JumpFilter()", *_EXACT)
-GAUSSIAN_FILTERS = _family(
-    "the Gaussian filters",
-    "EKF(), UKF(), RBPF()",
-    *_TIMED,
-    Feature.STATE_SWITCHES,
-    Feature.FRACTIONS,
+RATE_EQUATIONS = Family("the rate equations", ("ode",), frozenset(Feature) - {Feature.EXACT_COUNTS})
+LINEAR_NOISE = Family("linear noise along time", ("lna(net, ts)",), _TIMED | _FRACTIONS)
+SIMULATION = Family("simulation", ("simulate",), _EXACT)
+MASTER_EQUATION = Family("the master equation", ("master_equation(net, ts)",), _EXACT)
+RARE_EVENTS = Family("rare-event estimation", ("rare_event",), _EXACT)
+JUMP_FILTER = Family("the jump filter", ("JumpFilter()",), _EXACT)
+GAUSSIAN_FILTERS = Family(
+    "the Gaussian filters", ("EKF()", "UKF()", "RBPF()"), _TIMED | _SWITCHES | _FRACTIONS
 )
-ADDED_NOISE_FILTERS = _family(
-    "filters with noise of their own",
-    "run_filter(process_noise=...)",
-    *_TIMED,
-    Feature.STATE_SWITCHES,
-    *_WITHOUT_MOLECULES,
+ADDED_NOISE_FILTERS = Family(
+    "filters with process_noise=",
+    ("run_filter(process_noise=...)",),
+    _TIMED | _SWITCHES | _NO_MOLECULES,
 )
-STEADY_STATE = _family(
-    "a steady state", "steady_state", Feature.STATE_SWITCHES, *_WITHOUT_MOLECULES
+STEADY_STATE = Family("a steady state", ("steady_state",), _SWITCHES | _NO_MOLECULES)
+STATIONARY_LINEAR_NOISE = Family("stationary linear noise", ("lna(net)",), _SWITCHES | _FRACTIONS)
+STATIONARY_COUNTS = Family(
+    "a stationary distribution", ("stationary", "master_equation(net)"), _SWITCHES
 )
-STATIONARY_LINEAR_NOISE = _family(
-    "stationary linear noise", "lna(net)", Feature.STATE_SWITCHES, Feature.FRACTIONS
-)
-STATIONARY_COUNTS = _family(
-    "a stationary distribution", "stationary, master_equation(net)", Feature.STATE_SWITCHES
-)
-REDUCED_NETWORK = _family("a reduced network", "heuristic_network", *_EXACT, Feature.FRACTIONS)
+# It gives a network and no answer, so it is offered to no one as a way out.
+REDUCED_NETWORK = Family("the heuristic reduction", ("heuristic_network",), _EXACT | _FRACTIONS)
 FAMILIES = (
     RATE_EQUATIONS,
     LINEAR_NOISE,
@@ -129,10 +112,9 @@ def require(structure: Structure, family: Family, varied: tuple[str, ...] = ()) 
         suited = [other for other in takers if all(f.feature in other.takes for f in findings)]
         if Feature.CHANGING_RATES not in family.takes and feature in _TIMED:
             remedy = "pass ts for a time course"
-        ways = [*filter(None, [remedy]), "use " + ", ".join(x.calls for x in suited or takers)]
-        raise ModelError(
-            f"{place}, and {family.title} cannot take {feature.value}: {', or '.join(ways)}"
-        )
+        calls = ", ".join(call for other in suited or takers for call in other.calls)
+        ways = f"{remedy}, or use {calls}" if remedy else f"use {calls}"
+        raise ModelError(f"{place}, and {family.title} cannot take {feature.value}: {ways}")
 
 
 @functools.lru_cache(maxsize=128)
@@ -226,10 +208,11 @@ def _in_units(structure: Structure) -> Iterator[Finding]:
         yield Finding(Feature.UNCOUNTED, "the network has no species, so it has no noise")
 
 
-def markdown_table(families: Iterable[Family] = FAMILIES) -> str:
-    """The table for the manual."""
-    rows = [["", *(f"`{family.calls}`" for family in families)]]
-    rows.append(["---"] * len(rows[0]))
-    for feature in Feature:
-        rows.append([feature.value, *("yes" if feature in x.takes else "" for x in families)])
+def markdown_table() -> str:
+    """The table for the manual. Methods that take the same features share a column."""
+    columns: dict[frozenset[Feature], list[str]] = {}
+    for family in FAMILIES:
+        columns.setdefault(family.takes, []).extend(f"`{call}`" for call in family.calls)
+    rows = [["", *map(", ".join, columns.values())], ["---"] * (1 + len(columns))]
+    rows += [[x.value, *("yes" if x in takes else "no" for takes in columns)] for x in Feature]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

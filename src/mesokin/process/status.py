@@ -45,109 +45,135 @@ class Status(enum.IntEnum):
     BELOW_ZERO = enum.auto()
 
     @property
+    def cause(self) -> str:
+        return _CAUSES_AND_REMEDIES[self][0]
+
+    @property
+    def remedy(self) -> str:
+        return _CAUSES_AND_REMEDIES[self][1]
+
+    @property
     def message(self) -> str:
         """The cause and the remedy."""
-        return _MESSAGES[self]
+        separator = "; " if ":" in self.cause else ": "
+        return separator.join(filter(None, (self.cause, self.remedy)))
 
 
-_MESSAGES = {
-    Status.OK: "the computation succeeded",
+_CAUSES_AND_REMEDIES = {
+    Status.OK: (
+        "the computation succeeded",
+        "",
+    ),
     Status.INVALID_VALUES: (
         "a rate constant or initial value, perhaps one that vary= or start= drew, is negative or "
         "not finite, the volume is not positive, or the output times are not finite, non-negative "
-        "and in order"
+        "and in order",
+        "",
     ),
     Status.NOT_FINITE: (
-        "the rate equations blow up or meet an undefined rate: look for unbounded growth, a "
-        "division by zero, or a root or logarithm of a negative value"
+        "the rate equations blow up or meet an undefined rate",
+        "look for unbounded growth, a division by zero, or a root or logarithm of a negative value",
     ),
     Status.DIVERGED: (
-        "the filter met a value that is not finite: look for unbounded growth, an undefined rate "
-        "or observable, a negative sd, a log-normal signal near zero, or too long a sub-step"
+        "the filter met a value that is not finite",
+        "look for unbounded growth, an undefined rate or observable, a negative sd, a log-normal "
+        "signal near zero, or too long a sub-step",
     ),
     Status.TOO_FEW_SUBSTEPS: (
-        "the sub-steps are too long for these values: raise substeps=, or leave it out to have "
-        "them chosen again"
+        "the sub-steps are too long for these values",
+        "raise substeps=, or leave it out to have them chosen again",
     ),
     Status.IMPOSSIBLE_DATA: (
         "a measurement is impossible in every state that the filter holds, so the likelihood is "
-        "zero: look for an outlier or an sd of zero, or use more particles"
+        "zero",
+        "look for an outlier or an sd of zero, or use more particles",
     ),
     Status.TOO_MANY_STEPS: (
-        "the solver ran out of steps: raise max_steps, loosen rtol or shorten the time span"
+        "the solver ran out of steps",
+        "raise max_steps, loosen rtol or shorten the time span",
     ),
     Status.NO_REST: (
-        "the network does not settle: it oscillates, or its oscillations decay too slowly; "
-        "follow it in time instead, with ode(net, ts), lna(net, ts) or simulate"
+        "the network does not settle: it oscillates, or its oscillations decay too slowly",
+        "follow it in time instead, with ode(net, ts), lna(net, ts) or simulate",
     ),
     Status.UNBOUNDED: (
         "the network has no steady state: it is unbounded, since a species is made faster than it "
-        "can be removed; check the rate constants, or follow it in time with ode(net, ts)"
+        "can be removed",
+        "check the rate constants, or follow it in time with ode(net, ts)",
     ),
     Status.UNSTABLE: (
         "the initial state leads to an unstable steady state, from which any noise would start a "
-        "switch, growth or an oscillation; start from other initial values"
+        "switch, growth or an oscillation",
+        "start from other initial values",
     ),
     Status.NOT_ISOLATED: (
         "the steady state is one of a continuum (a zero rate constant or an extinct species can "
-        "cause this), so its noise is not stationary; pass ts for a time course"
+        "cause this), so its noise is not stationary",
+        "pass ts for a time course",
     ),
     Status.NEGATIVE: (
-        "a species or a rate turns negative: a whole rate law must be non-negative and vanish "
-        "when a reactant runs out; write a net rate as two reactions"
+        "a species or a rate turns negative",
+        "a whole rate law must be non-negative and vanish when a reactant runs out; write a net "
+        "rate as two reactions",
     ),
     Status.FAST_UNSTABLE: (
-        "the fast species have no stable quasi-steady state while the slow ones are held fixed: "
-        "choose other fast species, or use lna"
+        "the fast species have no stable quasi-steady state while the slow ones are held fixed",
+        "choose other fast species, or use lna",
     ),
     Status.BAD_PROPENSITY: (
-        "a propensity became negative or not finite: a whole rate law must be non-negative at "
-        "every state; write a net rate as two reactions"
-    ),
-    Status.BELOW_ZERO: (
-        "a species has too few molecules for the Langevin equation, which takes it below zero: "
-        "use TauLeap() or exact simulation"
+        "a propensity became negative or not finite",
+        "a whole rate law must be non-negative at every state; write a net rate as two reactions",
     ),
     Status.OVERFLOW: (
-        "a molecule count left the range from 0 to 2^53 in which counts are exact: "
-        "check volume= (the molecules per unit) and what events assign"
+        "a molecule count left the range from 0 to 2^53 in which counts are exact",
+        "check volume= (the molecules per unit) and what events assign",
     ),
     Status.TOO_MANY_FIRINGS: (
-        "the runs would need astronomically many firings: lower volume= (the molecules per "
-        "unit), shorten the time span, or use lna or sslna"
+        "the runs would need astronomically many firings",
+        "lower volume= (the molecules per unit), shorten the time span, or use lna or sslna",
+    ),
+    Status.ENDLESS_EVENTS: (
+        "events keep triggering each other at one instant, a rate law flips back and forth "
+        "without end, or a delay is negative or has over 256 firings waiting",
+        "check the events, and write a law that jumps at floor or ceil as a smooth one",
     ),
     Status.NO_MOLECULES: (
-        "initial values round to no molecules: raise volume= (the molecules per unit), "
-        "or set them to 0"
+        "initial values round to no molecules",
+        "raise volume= (the molecules per unit), or set them to 0",
     ),
     Status.NO_LOGARITHM: (
-        "the statistic is zero or not finite, so d ln f / d ln k is undefined: use jax.grad"
+        "the statistic is zero or not finite, so d ln f / d ln k is undefined",
+        "use jax.grad",
     ),
     Status.TRUNCATED: (
         "the states that were passed in do not suffice for these values, so the error bound is "
-        "above the tolerance: choose them again, at values that spread at least as far"
+        "above the tolerance",
+        "choose them again, at values that spread at least as far",
+    ),
+    Status.SEVERAL_STATES: (
+        "the network has several stable states, and the runs do not move freely between them",
+        "pass a longer timing=, or use master_equation",
     ),
     Status.NEGATIVE_BIAS: (
         'the guide asked for a negative rate, which repair="rescale" cannot turn into a valid '
-        'process: use repair="reset", or no method at all'
+        "process",
+        'use repair="reset", or no method at all',
     ),
     Status.LONG_PATHS: (
-        "single paths take too much of the budget of firings: raise budget, lower volume= (the "
-        "molecules per unit), or shorten t_max"
+        "single paths take too much of the budget of firings",
+        "raise budget, lower volume= (the molecules per unit), or shorten t_max",
     ),
     Status.UNRELIABLE: (
-        "the estimate failed its diagnostics: raise the budget or, if you chose a method, "
-        "leave the choice to rare_event"
+        "the estimate failed its diagnostics",
+        "raise the budget or, if you chose a method, leave the choice to rare_event",
     ),
-    Status.NOT_CONVERGED: "the fit or the chains did not converge: printing the result says why",
-    Status.SEVERAL_STATES: (
-        "the network has several stable states, and the runs do not move freely between them: "
-        "pass a longer timing=, or use master_equation"
+    Status.NOT_CONVERGED: (
+        "the fit or the chains did not converge",
+        "printing the result says why",
     ),
-    Status.ENDLESS_EVENTS: (
-        "events keep triggering each other at one instant, a rate law flips back and forth without "
-        "end, or a delay is negative or has over 256 firings waiting: check the events, and write "
-        "a law that jumps at floor or ceil as a smooth one"
+    Status.BELOW_ZERO: (
+        "a species has too few molecules for the Langevin equation, which takes it below zero",
+        "use TauLeap() or exact simulation",
     ),
 }
 
@@ -177,4 +203,5 @@ def blank_unless_ok(values: Tree, status: Int[Array, ""], source: object = None)
 def raise_if_concrete(status: Int[Array, ""], values: object) -> None:
     """Raise for a failure, unless `values` are part of a transform, where NaN must stand for it."""
     if not is_traced(status, values) and int(status) != Status.OK:
-        raise SolveError(Status(int(status)).message)
+        failure = Status(int(status))
+        raise SolveError(failure.message, failure.cause)

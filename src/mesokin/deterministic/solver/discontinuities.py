@@ -20,7 +20,7 @@ from mesokin.deterministic.flow import Flow, Vector
 from mesokin.deterministic.solver.depletion import as_laws_see
 from mesokin.deterministic.solver.frozen_switches import Switch, pull_switches
 from mesokin.deterministic.solver.pulses import bumps, can_pulse
-from mesokin.deterministic.solver.sliding import Surface, bands, choose_bands, with_sliding
+from mesokin.deterministic.solver.sliding import SlidingSurface, bands, choose_bands, with_sliding
 from mesokin.network.expression import COMPARISONS, call
 from mesokin.network.kinetics import stack_values
 from mesokin.network.named import Named
@@ -35,7 +35,7 @@ from mesokin.process.status import Status, first_failure
 Resumption = tuple[Float[Array, ""], Named]
 
 
-class Mode(NamedTuple):
+class Branch(NamedTuple):
     """All that stands still between two discontinuities, and the time of the next known one."""
 
     regime: Regime
@@ -55,7 +55,7 @@ class Mode(NamedTuple):
         return Regime(parameters, None, self.regime.pieces)
 
 
-class Jumps(eqx.Module):
+class Discontinuities(eqx.Module):
     """The discontinuities of a flow up to the time `horizon`.
 
     Attributes:
@@ -72,7 +72,7 @@ class Jumps(eqx.Module):
         return pull_switches(self.flow.kinetics.structure)[1]
 
     @property
-    def surfaces(self) -> tuple[Surface, ...]:
+    def surfaces(self) -> tuple[SlidingSurface, ...]:
         return with_sliding(self.flow.kinetics.structure)[1]
 
     @property
@@ -91,12 +91,12 @@ class Jumps(eqx.Module):
     def follow_state(self) -> bool:
         return any(switch.reads_species for switch in self.switches)
 
-    def within(self, mode: Mode, t: Array) -> tuple[Array, Regime]:
-        """The time and the regime with which to evaluate the smooth flow in this mode."""
+    def within(self, branch: Branch, t: Array) -> tuple[Array, Regime]:
+        """The time and the regime with which to evaluate the smooth flow in this branch."""
         if self.flow.kinetics.structure.functions:
             # A rate function has no switches to freeze, so keep it short of its jump.
-            t = t + lax.stop_gradient(jnp.minimum(t, _before(mode.until)) - t)
-        return t, mode.frozen
+            t = t + lax.stop_gradient(jnp.minimum(t, _before(branch.until)) - t)
+        return t, branch.frozen
 
     def _scope(self, t: Array, y: Vector, regime: Regime) -> Scope:
         return self.smooth.kinetics.scope(State(t, self.flow.levels(y), regime))
@@ -110,37 +110,37 @@ class Jumps(eqx.Module):
         names = [switch.name for switch in self.switches]
         return Named(names, lax.stop_gradient(jnp.array([current[name] for name in names], float)))
 
-    def _mode(self, t: Array, y: Vector, regime: Regime) -> Mode:
+    def _branch(self, t: Array, y: Vector, regime: Regime) -> Branch:
         regime = on_pieces(self.flow.kinetics, State(t, y, regime)).regime
         switches = self._outcomes(t, y, regime)
-        mode = Mode(regime, switches, bands(self.surfaces), jnp.array(jnp.inf))
+        branch = Branch(regime, switches, bands(self.surfaces), jnp.array(jnp.inf))
         if not self.possible:
-            return mode
-        fixed, t, y, still = lax.stop_gradient((self, t, y, mode))
+            return branch
+        fixed, t, y, still = lax.stop_gradient((self, t, y, branch))
         # Only a rate function can jump at a time that no switch marks.
         timed = [switch.expr for switch in self.switches if not switch.reads_species]
         laws = [*self.flow.kinetics.structure.functions, *timed]
         state = State(t, self.flow.levels(y), still.frozen._replace(triggers=still.regime.triggers))
         until = next_jump(fixed.smooth.kinetics, state, laws, fixed.horizon)
-        return mode._replace(until=until, bands=fixed._bands(t, y, still))
+        return branch._replace(until=until, bands=fixed._bands(t, y, still))
 
-    def _bands(self, t: Array, y: Vector, mode: Mode) -> Named:
+    def _bands(self, t: Array, y: Vector, branch: Branch) -> Named:
         if not (surfaces := self.surfaces):
-            return mode.bands
+            return branch.bands
 
         def gaps(t: Array, y: Vector) -> Array:
-            scope = self._scope(t, y, mode.frozen)
+            scope = self._scope(t, y, branch.frozen)
             return stack_values([surface.gap for surface in surfaces], scope)
 
         def speeds(bands: Named) -> Array:
-            motion = self._motion(t, y, mode._replace(bands=bands))
+            motion = self._motion(t, y, branch._replace(bands=bands))
             return jax.jvp(gaps, (t, y), (jnp.ones(()), motion))[1]
 
-        scope = self._scope(t, y, mode.frozen)
+        scope = self._scope(t, y, branch.frozen)
         return choose_bands(surfaces, scope, speeds, t + 1e-10 * self.horizon)
 
-    def begin(self, y: Vector, resume: Resumption | None) -> tuple[Vector, Mode, Int[Array, ""]]:
-        """The state and mode at t = 0 after any events there, or where a solve resumes."""
+    def begin(self, y: Vector, resume: Resumption | None) -> tuple[Vector, Branch, Int[Array, ""]]:
+        """The state and branch at t = 0 after any events there, or where a solve resumes."""
         start = events.before_start(self.flow.kinetics, self.flow.levels(y))
         if resume is None:
             return self._enter(jnp.zeros(()), y, start.regime)
@@ -148,7 +148,7 @@ class Jumps(eqx.Module):
         (t, parameters), triggers = resume, start.regime.memory
         return self._enter(t, y, Regime(parameters, triggers._replace(held=~triggers.pending)))
 
-    def _enter(self, t: Array, y: Vector, regime: Regime) -> tuple[Vector, Mode, Int[Array, ""]]:
+    def _enter(self, t: Array, y: Vector, regime: Regime) -> tuple[Vector, Branch, Int[Array, ""]]:
         kinetics, before = self.flow.kinetics, regime._replace(pieces=None)
 
         def fired(levels: Array) -> State:
@@ -160,9 +160,9 @@ class Jumps(eqx.Module):
             y, after = self.flow.moved(y, lambda x: fired(x).amounts), fired(after.amounts)
         y, status = self.flow.settle(t, y, Regime(after.regime.parameters))
         status = first_failure((events.unfinished(after), Status.ENDLESS_EVENTS), status)
-        return y, self._mode(t, y, after.regime), status
+        return y, self._branch(t, y, after.regime), status
 
-    def too_coarse(self, t0: Array, t1: Array, y: Vector, mode: Mode) -> Bool[Array, ""]:
+    def too_coarse(self, t0: Array, t1: Array, y: Vector, branch: Branch) -> Bool[Array, ""]:
         """Whether a step could pass over a brief change in a rate that depends on time."""
         structure = self.smooth.kinetics.structure
         if not can_pulse(structure, tuple(self.flow.kinetics.inputs)):
@@ -170,19 +170,19 @@ class Jumps(eqx.Module):
 
         def rates(t: Array) -> Array:
             laws = [structure.rates[j] for j in structure.varying]
-            return stack_values(laws, self._scope(t, y, mode.frozen))
+            return stack_values(laws, self._scope(t, y, branch.frozen))
 
-        end = jnp.maximum(t0, jnp.minimum(t1, _before(mode.until)))
+        end = jnp.maximum(t0, jnp.minimum(t1, _before(branch.until)))
         return hides_detail(rates, t0 + (end - t0) * SAMPLED_FRACTIONS)
 
-    def skips_bump(self, t: Array, step: Step, mode: Mode) -> Bool[Array, ""]:
+    def skips_bump(self, t: Array, step: Step, branch: Branch) -> Bool[Array, ""]:
         """Whether a step could pass over a narrow peak in a rate that depends on a species."""
         if not (parts := bumps(pull_switches(self.flow.kinetics.structure)[0])):
             return jnp.array(False)
         start, end = self.flow.levels(step.start), self.flow.levels(step.end)
         # A removable pole, as in `x / (1 - exp(-x))`, has no bounds however short the step.
         change = jnp.where(jnp.abs(end - start) > 1e-6 * jnp.abs(start), end - start, 0.0)
-        t, regime = self.within(mode, t)
+        t, regime = self.within(branch, t)
 
         def along(fraction: Array) -> Array:
             return stack_values(parts, self._scope(t, start + fraction * change, regime))
@@ -190,7 +190,7 @@ class Jumps(eqx.Module):
         return hides_detail(along, jnp.asarray(SAMPLED_FRACTIONS))
 
     def first_flip(
-        self, t0: Array, t1: Array, step: Step, mode: Mode, wanted: Bool[Array, ""]
+        self, t0: Array, t1: Array, step: Step, branch: Branch, wanted: Bool[Array, ""]
     ) -> Float[Array, ""]:
         """The first time in a step at which the state flips a switch, or infinity."""
         if not self.follow_state:
@@ -205,7 +205,7 @@ class Jumps(eqx.Module):
             return jnp.append(t, self.flow.levels(as_laws_see(self.smooth, y, step.start)))
 
         def outcomes(point: Array) -> Array:
-            return self._watched(point[0], point[1:], mode)
+            return self._watched(point[0], point[1:], branch)
 
         def at(t: Array) -> Array:
             return outcomes(point(t, step.at(fraction(t))))
@@ -215,29 +215,29 @@ class Jumps(eqx.Module):
             return enclose(outcomes, point(a, lo), point(b, hi)).bounds
 
         span, resolution = (t0, jnp.where(wanted, t1, t0)), 1e-13 * (t1 - t0) + 1e-15 * t1
-        return first_change(at, between, self._standing(mode), span, resolution)
+        return first_change(at, between, self._standing(branch), span, resolution)
 
     def finish_step(
-        self, t: Array, y: Vector, mode: Mode, wanted: Bool[Array, ""]
-    ) -> tuple[Vector, Mode, Int[Array, ""]]:
+        self, t: Array, y: Vector, branch: Branch, wanted: Bool[Array, ""]
+    ) -> tuple[Vector, Branch, Int[Array, ""]]:
         """Cross the discontinuity at the end of a step, if there is one."""
-        unchanged = (y, mode, jnp.array(Status.OK, jnp.int32))
+        unchanged = (y, branch, jnp.array(Status.OK, jnp.int32))
         if not self.possible:
             return unchanged
-        due = (t >= mode.until) | self.flipped_by_state(t, y, mode)
-        due |= _queue_is_due(mode, t)
-        return lax.cond(wanted & due, lambda: self._cross(t, y, mode), lambda: unchanged)
+        due = (t >= branch.until) | self.flipped_by_state(t, y, branch)
+        due |= _queue_is_due(branch, t)
+        return lax.cond(wanted & due, lambda: self._cross(t, y, branch), lambda: unchanged)
 
-    def flipped_by_state(self, t: Array, y: Vector, mode: Mode) -> Bool[Array, ""]:
-        """Whether this state lies outside the mode."""
-        return jnp.any(jnp.abs(self._watched(t, y, mode) - self._standing(mode)) > 0)
+    def flipped_by_state(self, t: Array, y: Vector, branch: Branch) -> Bool[Array, ""]:
+        """Whether this state lies outside the branch."""
+        return jnp.any(jnp.abs(self._watched(t, y, branch) - self._standing(branch)) > 0)
 
-    def _watched(self, t: Array, y: Vector, mode: Mode) -> Float[Array, " watched"]:
+    def _watched(self, t: Array, y: Vector, branch: Branch) -> Float[Array, " watched"]:
         """How each switch that the state can flip would fall, while the others stand still.
 
         One that slides counts as flipped once its share leaves the range from 0 to 1.
         """
-        t, regime = self.within(mode, t)
+        t, regime = self.within(branch, t)
         watched = {switch.name: switch.expr for switch in self.switches if switch.reads_species}
         for surface in self.surfaces:
             left = call("or", call("<", surface.share, 0.0), call(">", surface.share, 1.0))
@@ -246,54 +246,56 @@ class Jumps(eqx.Module):
                 watched[name] = call("piecewise", call("xor", name, left), sliding, watched[name])
         return jnp.array(list(map(self._scope(t, y, regime).value, watched.values())), float)
 
-    def _standing(self, mode: Mode) -> Float[Array, " watched"]:
-        return mode.switches.array[self._by_state]
+    def _standing(self, branch: Branch) -> Float[Array, " watched"]:
+        return branch.switches.array[self._by_state]
 
     @property
     def _by_state(self) -> Bool[np.ndarray, " switches"]:
         return np.array([switch.reads_species for switch in self.switches], bool)
 
-    def _cross(self, t: Array, y: Vector, mode: Mode) -> tuple[Vector, Mode, Int[Array, ""]]:
-        """The state and mode just after a discontinuity at `t`.
+    def _cross(self, t: Array, y: Vector, branch: Branch) -> tuple[Vector, Branch, Int[Array, ""]]:
+        """The state and branch just after a discontinuity at `t`.
 
         Other parameters would have moved the discontinuity by some `delay`. Its value here is
         zero, but going forward by it under the old equations and back under the new ones gives
         the first and second derivatives their jumps.
         """
         if not self.differentiated:
-            return self._enter(t, y, mode.regime)
-        gap = self._gap(t, y, mode)
-        direction = (jnp.ones(()), self._motion(t, y, mode))
+            return self._enter(t, y, branch.regime)
+        gap = self._gap(t, y, branch)
+        direction = (jnp.ones(()), self._motion(t, y, branch))
         level, rate = lax.stop_gradient(jax.jvp(gap, (t, y), direction))
         delay = jnp.zeros(())
         for _ in range(2):
-            miss = gap(t + delay, self._glide(t, y, delay, mode)) - level
+            miss = gap(t + delay, self._glide(t, y, delay, branch)) - level
             delay = delay - (miss - lax.stop_gradient(miss)) / jnp.where(rate == 0, 1.0, rate)
-        y, mode, status = self._enter(t + delay, self._glide(t, y, delay, mode), mode.regime)
-        return self._glide(t + delay, y, -delay, mode), mode, status
+        y, branch, status = self._enter(t + delay, self._glide(t, y, delay, branch), branch.regime)
+        return self._glide(t + delay, y, -delay, branch), branch, status
 
-    def _motion(self, t: Array, y: Vector, mode: Mode) -> Vector:
-        t, regime = self.within(mode, t)
+    def _motion(self, t: Array, y: Vector, branch: Branch) -> Vector:
+        t, regime = self.within(branch, t)
         return self.smooth.motion(t, y, regime)
 
-    def _glide(self, t: Array, y: Vector, span: Array, mode: Mode) -> Vector:
-        return y + span * self._motion(t + span / 2, y + span / 2 * self._motion(t, y, mode), mode)
+    def _glide(self, t: Array, y: Vector, span: Array, branch: Branch) -> Vector:
+        return y + span * self._motion(
+            t + span / 2, y + span / 2 * self._motion(t, y, branch), branch
+        )
 
-    def _gap(self, t: Array, y: Vector, mode: Mode) -> Callable[[Array, Vector], Array]:
+    def _gap(self, t: Array, y: Vector, branch: Branch) -> Callable[[Array, Vector], Array]:
         """The smooth function whose crossing of a fixed level is the discontinuity at `t`."""
-        flipped = self._outcomes(t, y, self.within(mode, t)[1]).array != mode.switches.array
+        flipped = self._outcomes(t, y, self.within(branch, t)[1]).array != branch.switches.array
         if self.surfaces:
             flipped = flipped.at[self._by_state].set(
-                self._watched(t, y, mode) != self._standing(mode)
+                self._watched(t, y, branch) != self._standing(branch)
             )
-        known = known_jumps(State(t, y, mode.regime))
+        known = known_jumps(State(t, y, branch.regime))
         reached = jnp.array([time == t for time in known], bool)
         if known:
-            reached = reached.at[-1].max(_queue_is_due(mode, t))
+            reached = reached.at[-1].max(_queue_is_due(branch, t))
         cause = jnp.argmax(jnp.concatenate([reached, flipped, jnp.ones(1, bool)]))
 
         def gap(t: Array, y: Vector) -> Array:
-            scope = self._scope(t, y, self.within(mode, t)[1])
+            scope = self._scope(t, y, self.within(branch, t)[1])
             gaps = [t - jnp.nan_to_num(time, posinf=0.0) for time in known]
             for switch in self.switches:
                 sides = [scope.value(arg) for arg in switch.expr.args]
@@ -303,8 +305,8 @@ class Jumps(eqx.Module):
         return gap
 
 
-def _queue_is_due(mode: Mode, t: Array) -> Bool[ArrayLike, ""]:
-    queue = mode.regime.memory.queue
+def _queue_is_due(branch: Branch, t: Array) -> Bool[ArrayLike, ""]:
+    queue = branch.regime.memory.queue
     return False if queue is None else events.due(queue, t).any()
 
 

@@ -15,13 +15,11 @@ class Switch(NamedTuple):
         name: What stands for it in the smooth structure. No user can write such a name.
         expr: The comparison or rounding, with any switches inside it replaced by their names.
         reads_species: Whether the state, and not only the clock, can flip it.
-        reads_clock: Whether the time or an input can flip it.
     """
 
     name: str
     expr: Call
     reads_species: bool
-    reads_clock: bool
 
 
 @functools.lru_cache(maxsize=128)
@@ -46,9 +44,7 @@ def pull_switches(structure: Structure) -> tuple[Structure, tuple[Switch, ...]]:
         if expr.op not in (*COMPARISONS, "floor", "ceil") or not note(f"#{len(switches)}", expr):
             return expr
         name = f"#{len(switches)}"
-        return switches.setdefault(
-            expr, Switch(name, expr, name in on_species, name in on_clock)
-        ).name
+        return switches.setdefault(expr, Switch(name, expr, name in on_species)).name
 
     def note(name: str, expr: Expr) -> bool:
         for group in (on_species, on_clock):

@@ -17,12 +17,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.deterministic.flow import Flow, Vector
-from mesokin.deterministic.solver.discontinuities import Jumps, Mode, Resumption
+from mesokin.deterministic.solver.discontinuities import Branch, Discontinuities, Resumption
 from mesokin.deterministic.solver.stepper import (
     Controller,
     Interpolant,
     Memory,
-    Stepper,
+    RodasStepper,
     advance,
     negligible_after,
 )
@@ -38,7 +38,7 @@ _MAX_STEPS = 200_000
 _BLOCK = 64
 _ROUND = 32
 
-Carry = tuple[Vector, Mode, Vector]
+Carry = tuple[Vector, Branch, Vector]
 Problem = tuple[Flow, Vector, Array, Resumption | None]
 Outputs = tuple[Float[Array, "times size"], Named]
 
@@ -79,14 +79,14 @@ def _origin(resume: Resumption | None) -> Array:
 
 @eqx.filter_custom_jvp
 def _integrate(problem: Problem, rtol: float, atol: Any, max_steps: Any) -> Any:
-    stepper = Stepper(rtol, atol, probing=False)
+    stepper = RodasStepper(rtol, atol, probing=False)
     return _solve(*problem, stepper, max_steps or _MAX_STEPS)[:2]
 
 
 @_integrate.def_jvp
 def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     problem, rtol, atol, max_steps = primals
-    stepper = Stepper(rtol, atol, probing=True)
+    stepper = RodasStepper(rtol, atol, probing=True)
     flow, start, ts, resume = lax.stop_gradient(problem)
     (states, _), status, step_ends = _solve(
         flow, start, ts, resume, stepper, max_steps or _MAX_STEPS
@@ -109,11 +109,11 @@ def _solve(
     start: Vector,
     ts: Array,
     resume: Resumption | None,
-    stepper: Stepper,
+    stepper: RodasStepper,
     max_steps: int,
 ) -> tuple[Outputs, Int[Array, ""], Float[Array, " steps"]]:
-    jumps, t0 = Jumps(flow, ts[-1], differentiated=stepper.probing), _origin(resume)
-    start, mode, status = jumps.begin(start, resume)
+    jumps, t0 = Discontinuities(flow, ts[-1], differentiated=stepper.probing), _origin(resume)
+    start, branch, status = jumps.begin(start, resume)
     saves = [diffrax.SubSaveAt(ts=ts)]
     saves += [diffrax.SubSaveAt(steps=True, fn=_time)] if stepper.probing else []
     solution: Any = diffrax.diffeqsolve(
@@ -122,12 +122,12 @@ def _solve(
         stepper,
         t0=t0,
         t1=ts[-1],
-        dt0=jnp.minimum(1e-6 * (ts[-1] - t0) + 1e-14 * t0, mode.until - t0),
-        y0=(start, mode.parameters),
+        dt0=jnp.minimum(1e-6 * (ts[-1] - t0) + 1e-14 * t0, branch.until - t0),
+        y0=(start, branch.parameters),
         args=(jumps, ts),
         saveat=diffrax.SaveAt(subs=saves, controller_state=True),
         stepsize_controller=Controller(),
-        solver_state=Memory.at_start(flow, start, mode),
+        solver_state=Memory.at_start(flow, start, branch),
         adjoint=diffrax.ForwardMode(),
         max_steps=max_steps,
         throw=False,
@@ -160,21 +160,21 @@ def _replay(
     rtol: float,
 ) -> Outputs:
     """Take the steps that end at the first `count` of `step_ends`."""
-    jumps = Jumps(flow, lax.stop_gradient(ts[-1]), differentiated=True)
-    start, mode, _ = jumps.begin(start, resume)
+    jumps = Discontinuities(flow, lax.stop_gradient(ts[-1]), differentiated=True)
+    start, branch, _ = jumps.begin(start, resume)
     origin, holders = _origin(resume), jnp.searchsorted(step_ends, lax.stop_gradient(ts))
     count = jnp.where(step_ends[0] > origin, count, 0)
 
     def step(carry: Carry, span: tuple[Array, Array, Array]) -> tuple[Carry, Interpolant]:
-        (y, mode, negligible), (t0, t1, live) = carry, span
+        (y, branch, negligible), (t0, t1, live) = carry, span
         # The padding in the last block takes a harmless step, which is thrown away.
         t0, t1 = jnp.where(live, t0, 0.0), jnp.where(live, t1, 1e-30)
         negligible = negligible_after(negligible, y, rtol)
-        taken, landing = advance(jumps, t0, t1, y, mode, negligible)
-        y1, new_mode, _ = jumps.finish_step(t1, landing.end, mode, live)
-        after = (y1, new_mode.parameters)
-        interpolant = Interpolant(t0, t1, taken, landing.held, mode.parameters, after)
-        return (jnp.where(live, y1, y), new_mode, negligible), interpolant
+        taken, landing = advance(jumps, t0, t1, y, branch, negligible)
+        y1, new_branch, _ = jumps.finish_step(t1, landing.end, branch, live)
+        after = (y1, new_branch.parameters)
+        interpolant = Interpolant(t0, t1, taken, landing.held, branch.parameters, after)
+        return (jnp.where(live, y1, y), new_branch, negligible), interpolant
 
     def block(knots: Array, carry: Carry, first: Array) -> tuple[Carry, Outputs]:
         knots = lax.dynamic_slice_in_dim(knots, first % (_BLOCK * _ROUND), _BLOCK + 1)
@@ -189,7 +189,7 @@ def _replay(
 
         return carry, jax.vmap(output)(ts, holders - first)
 
-    initial = jax.tree.map(lambda x: jnp.tile(x, (len(ts), 1)), (start, mode.parameters))
+    initial = jax.tree.map(lambda x: jnp.tile(x, (len(ts), 1)), (start, branch.parameters))
     blank = jax.tree.map(jnp.zeros_like, initial)
 
     def round_(carry: Carry, first: Array) -> tuple[Carry, Outputs]:
@@ -200,7 +200,7 @@ def _replay(
         return _in_parts(functools.partial(block, knots), carry, firsts, count, blank)
 
     firsts = jnp.arange(0, len(step_ends), _BLOCK * _ROUND)
-    _, outputs = _in_parts(round_, (start, mode, jnp.zeros_like(start)), firsts, count, blank)
+    _, outputs = _in_parts(round_, (start, branch, jnp.zeros_like(start)), firsts, count, blank)
     return jax.tree.map(lambda a, b: jnp.where(count > 0, a, b), outputs, initial)
 
 

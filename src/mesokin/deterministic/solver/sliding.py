@@ -35,7 +35,7 @@ _SWEEPS = 32
 _PARTS = ("sliding", "share", "slope", "centre")
 
 
-class Surface(NamedTuple):
+class SlidingSurface(NamedTuple):
     """Where two expressions are equal, and the switches that compare them.
 
     Attributes:
@@ -61,7 +61,7 @@ class Surface(NamedTuple):
 
 
 @functools.lru_cache(maxsize=128)
-def with_sliding(structure: Structure) -> tuple[Structure, tuple[Surface, ...]]:
+def with_sliding(structure: Structure) -> tuple[Structure, tuple[SlidingSurface, ...]]:
     """The smooth structure with laws that can mix, and the surfaces that they can slide along."""
     smooth, switches = pull_switches(structure)
     reactions, formulas, surfaces = list(smooth.reactions), dict(smooth.formulas), []
@@ -90,25 +90,27 @@ def with_sliding(structure: Structure) -> tuple[Structure, tuple[Surface, ...]]:
     return mixing, tuple(surfaces)
 
 
-def _surfaces(switches: tuple[Switch, ...]) -> list[Surface]:
+def _surfaces(switches: tuple[Switch, ...]) -> list[SlidingSurface]:
     groups: dict[frozenset[Expr], list[Switch]] = {}
     for switch in switches:
         if switch.reads_species and switch.expr.op in _ON_ABOVE:
             groups.setdefault(frozenset(switch.expr.args), []).append(switch)
     return [
-        Surface(group[0].expr.args, tuple(s.name for s in group), _ON_ABOVE[group[0].expr.op])
+        SlidingSurface(
+            group[0].expr.args, tuple(s.name for s in group), _ON_ABOVE[group[0].expr.op]
+        )
         for group in groups.values()
     ]
 
 
-def bands(surfaces: tuple[Surface, ...], *parts: Array) -> Named:
+def bands(surfaces: tuple[SlidingSurface, ...], *parts: Array) -> Named:
     """What the mixed laws read. With no `parts`, nothing slides."""
     names = [surface.name(part) for part in _PARTS for surface in surfaces]
     return Named(names, jnp.concatenate(parts).astype(float) if parts else jnp.zeros(len(names)))
 
 
 def choose_bands(
-    surfaces: tuple[Surface, ...],
+    surfaces: tuple[SlidingSurface, ...],
     scope: Scope,
     speeds: Callable[[Named], Float[Array, " surfaces"]],
     time_scale: Array,

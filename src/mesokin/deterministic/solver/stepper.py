@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.deterministic.flow import Flow, Vector
 from mesokin.deterministic.solver.depletion import Landing, as_laws_see, land, lifted
-from mesokin.deterministic.solver.discontinuities import Jumps, Mode
+from mesokin.deterministic.solver.discontinuities import Branch, Discontinuities
 from mesokin.deterministic.solver.powers import straightened
 from mesokin.network.named import Named
 from mesokin.numerics.compiled import filter_jit
@@ -26,20 +26,20 @@ _MOST_CROSSINGS = 200
 
 
 def advance(
-    jumps: Jumps, t0: Array, t1: Array, y: Vector, mode: Mode, negligible: Vector
+    jumps: Discontinuities, t0: Array, t1: Array, y: Vector, branch: Branch, negligible: Vector
 ) -> tuple[Step, Landing]:
-    """One step under the equations of one mode."""
-    t, regime = jumps.within(mode, t0)
+    """One step under the equations of one branch."""
+    t, regime = jumps.within(branch, t0)
     flow = straightened(jumps.smooth, t, y, negligible, regime)
 
     def velocity(t: Array, stage: Vector) -> Vector:
-        t, regime = jumps.within(mode, t)
+        t, regime = jumps.within(branch, t)
         return flow.velocity(t, as_laws_see(flow, stage, y), regime)
 
     solver = flow.linear_solver(t, y, regime)
     autonomous = not jumps.flow.kinetics.structure.clocks
     step = rosenbrock_step(velocity, solver, t0, y, t1 - t0, mass=flow.mass, autonomous=autonomous)
-    return step, land(flow, step, (t0, t1), jumps.within(mode, t1))
+    return step, land(flow, step, (t0, t1), jumps.within(branch, t1))
 
 
 def negligible_after(negligible: Vector, y: Vector, rtol: float) -> Vector:
@@ -79,7 +79,7 @@ class Memory(NamedTuple):
         crossings: How many discontinuities have followed each other `since` a time just past.
     """
 
-    mode: Mode
+    branch: Branch
     peak: Vector
     negligible: Vector
     probe: Vector
@@ -87,10 +87,10 @@ class Memory(NamedTuple):
     crossings: Int[Array, ""]
 
     @classmethod
-    def at_start(cls, flow: Flow, y: Vector, mode: Mode) -> "Memory":
+    def at_start(cls, flow: Flow, y: Vector, branch: Branch) -> "Memory":
         generic = np.cos(1.0 + np.arange(len(y)) ** 2)
         probe, none = jnp.asarray(flow.mass * generic), jnp.zeros((), int)
-        return cls(mode, flow.magnitude(y), jnp.zeros_like(y), probe, jnp.zeros(()), none)
+        return cls(branch, flow.magnitude(y), jnp.zeros_like(y), probe, jnp.zeros(()), none)
 
 
 class _Verdict(NamedTuple):
@@ -102,8 +102,8 @@ class _Verdict(NamedTuple):
     status: Int[Array, ""]
 
 
-class Stepper(diffrax.AbstractSolver):
-    """Steps a state and its assigned parameters. `args` holds the `Jumps` and the output times.
+class RodasStepper(diffrax.AbstractSolver):
+    """Steps a state and its assigned parameters. `args` holds the `Discontinuities` and the output times.
 
     Attributes:
         probing: Whether to control the error of a generic tangent too. Without that, a start at
@@ -132,36 +132,38 @@ class Stepper(diffrax.AbstractSolver):
     # diffrax traces a step three times, and this makes the later two free.
     @filter_jit
     def _step(
-        self, jumps: Jumps, ts: Array, t0: Array, t1: Array, y: Vector, memory: Memory
+        self, jumps: Discontinuities, ts: Array, t0: Array, t1: Array, y: Vector, memory: Memory
     ) -> Any:
-        mode = memory.mode
+        branch = memory.branch
         step, landing, memory, ratio = self._try(jumps, ts, t0, t1, y, memory)
-        flip = jumps.first_flip(t0, t1, step, mode, ratio <= 1)
+        flip = jumps.first_flip(t0, t1, step, branch, ratio <= 1)
         # A switch that has flipped back by the end of the step may be on for less than the slack.
-        lasts = jumps.flipped_by_state(t1, landing.end, mode)
+        lasts = jumps.flipped_by_state(t1, landing.end, branch)
         accepted = (ratio <= 1) & (flip >= t1 - _slack(t0, t1, jumps.horizon, lasts))
-        y1, new_mode, status = jumps.finish_step(t1, landing.end, mode, accepted)
+        y1, new_branch, status = jumps.finish_step(t1, landing.end, branch, accepted)
         if jumps.follow_state:
             memory = _counting(memory, t1, lasts)
             endless = memory.crossings > _MOST_CROSSINGS
             status = first_failure(status, (endless, Status.ENDLESS_EVENTS))
         # A good step that overshot a switch is tried again, to end just past it.
         retry = (ratio <= 1) & ~accepted
-        limit = jnp.where(retry, flip + _slack(t0, flip, jumps.horizon, lasts) / 2, new_mode.until)
-        end, parameters = (y1, new_mode.parameters), mode.parameters
+        limit = jnp.where(
+            retry, flip + _slack(t0, flip, jumps.horizon, lasts) / 2, new_branch.until
+        )
+        end, parameters = (y1, new_branch.parameters), branch.parameters
         dense = {"step": step, "held": landing.held, "parameters": parameters, "after": end}
         verdict = _Verdict(accepted, ratio, limit, status)
-        return end, verdict, dense, memory._replace(mode=new_mode)
+        return end, verdict, dense, memory._replace(branch=new_branch)
 
     def _try(
-        self, jumps: Jumps, ts: Array, t0: Array, t1: Array, y: Vector, memory: Memory
+        self, jumps: Discontinuities, ts: Array, t0: Array, t1: Array, y: Vector, memory: Memory
     ) -> tuple[Step, Landing, Memory, Array]:
-        flow, mode, peak, probe = jumps.flow, memory.mode, memory.peak, memory.probe
+        flow, branch, peak, probe = jumps.flow, memory.branch, memory.peak, memory.probe
         negligible = negligible_after(memory.negligible, y, self.rtol)
         ratios = []
 
         def attempt(y: Vector) -> tuple[Step, Landing]:
-            return advance(jumps, t0, t1, y, mode, negligible)
+            return advance(jumps, t0, t1, y, branch, negligible)
 
         if self.probing:
             (step, landing), (tangent, landed) = jax.jvp(attempt, (y,), (probe,))
@@ -170,12 +172,12 @@ class Stepper(diffrax.AbstractSolver):
             ratios.append(error_ratio(tangent.error, 30 * self.rtol * length))
         else:
             step, landing = attempt(y)
-        blind = jumps.too_coarse(t0, t1, y, mode) | jumps.skips_bump(t0, step, mode)
+        blind = jumps.too_coarse(t0, t1, y, branch) | jumps.skips_bump(t0, step, branch)
         ratios.append(jnp.where(blind, 100.0, 0.0))
         size = jnp.maximum(flow.magnitude(y), flow.magnitude(step.end))
         # Pivoting leaks rounding error into a species that stays at zero, however short the step.
         leak = 1e-14 * flow.largest(jnp.maximum(peak, size))
-        t, regime = jumps.within(mode, t0)
+        t, regime = jumps.within(branch, t0)
         dormant = jumps.smooth.dormant(t, y, peak > 0, regime) & (size <= leak)
         peak = jnp.where(dormant, 0.0, jnp.maximum(peak, size))
         floor = self.rtol * (_DEPTH * peak + 1e-14 * flow.largest(peak))

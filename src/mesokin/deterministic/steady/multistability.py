@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mesokin.deterministic.steady.relaxation import Problem, in_balance
+from mesokin.deterministic.steady.relaxation import Balance, in_balance
 from mesokin.deterministic.steady.roots import differ, find_roots, is_linear
 from mesokin.deterministic.steady.state import as_solution, require_stationary, steady_levels
 from mesokin.errors import ModelError, listing
@@ -129,7 +129,7 @@ def _with_derivative(net: Network, levels: Float[np.ndarray, " species"]) -> Arr
     if not is_traced(net):
         return jnp.asarray(levels)
     kinetics = net.kinetics()
-    return in_balance(moving, Problem(kinetics, kinetics.at_start), levels, jnp.ones(()))
+    return in_balance(moving, Balance(kinetics, kinetics.at_start), levels, jnp.ones(()))
 
 
 def describe_states(kinetics: Kinetics, states: States) -> str:

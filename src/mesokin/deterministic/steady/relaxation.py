@@ -1,4 +1,4 @@
-"""The state of rest that a subsystem flows to, differentiated implicitly.
+"""The steady state that a subsystem flows to, differentiated implicitly.
 
 Newton's method and pseudo-transient continuation both leave the basin of attraction, so the search
 follows the rate equations with error control until nothing moves, and only then polishes.
@@ -35,7 +35,7 @@ EXTINCT = 1e-14
 _FOREVER = 1e40
 
 
-class Problem(eqx.Module):
+class Balance(eqx.Module):
     """The rate equations at a fixed time, with the levels that set their conserved totals."""
 
     kinetics: Kinetics
@@ -66,29 +66,29 @@ def relax_to_steady_state(
     """
     if not moving.rank:
         return start.amounts, jnp.array(Status.OK, jnp.int32)
-    problem = Problem(kinetics, start._replace(t=jnp.asarray(start.t, float)))
-    fixed = lax.stop_gradient(problem)
+    balance = Balance(kinetics, start._replace(t=jnp.asarray(start.t, float)))
+    fixed = lax.stop_gradient(balance)
     search = _relax(moving, fixed)
     levels, status, _ = polish(moving, fixed, search.levels, search.peak)
-    status = first_failure(_why_no_rest(moving, search), status)
-    return in_balance(moving, problem, levels, jnp.where(status == Status.OK, 1.0, jnp.nan)), status
+    status = first_failure(_why_not_steady(moving, search), status)
+    return in_balance(moving, balance, levels, jnp.where(status == Status.OK, 1.0, jnp.nan)), status
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def in_balance(moving: Subsystem, problem: Problem, levels: Levels, defined: Array) -> Levels:
+def in_balance(moving: Subsystem, balance: Balance, levels: Levels, defined: Array) -> Levels:
     """`levels`, a steady state, with the derivative that keeps it one. `defined` is 1 or NaN."""
     return levels
 
 
 @in_balance.defjvp
 def _in_balance_jvp(moving: Subsystem, primals: tuple, tangents: tuple) -> tuple[Levels, Levels]:
-    (problem, _, defined), change = primals, tangents[0]
+    (balance, _, defined), change = primals, tangents[0]
     levels = in_balance(moving, *primals)
     pick, link = moving.coordinates_at(levels)
     # First the eliminated species absorb the change in the totals; then the rest restore balance.
     carried = change.start - link @ (pick @ change.start)
-    _, imbalance = jax.jvp(Problem.drift, (problem, levels), (change, carried))
-    response = defined * inverse(pick @ jax.jacfwd(problem.drift)(levels) @ link)
+    _, imbalance = jax.jvp(Balance.drift, (balance, levels), (change, carried))
+    response = defined * inverse(pick @ jax.jacfwd(balance.drift)(levels) @ link)
     return levels, carried - link @ (response @ (pick @ imbalance))
 
 
@@ -98,7 +98,7 @@ class _Search(NamedTuple):
     t: Array
     h: Array
     steps: Array
-    at_rest: Bool[Array, ""]
+    steady: Bool[Array, ""]
     runaway: Bool[Array, ""]
     # The lowest and highest levels in this round of steps, and their span in the round before.
     low: Levels
@@ -107,29 +107,29 @@ class _Search(NamedTuple):
     undamped: Bool[Array, ""]
 
 
-def _relax(moving: Subsystem, problem: Problem) -> _Search:
+def _relax(moving: Subsystem, balance: Balance) -> _Search:
     pick, link = moving.coordinates
-    fastest = jnp.abs(pick @ jax.jacfwd(problem.drift)(problem.start) @ link).max()
-    speed = problem.drift(problem.start)
+    fastest = jnp.abs(pick @ jax.jacfwd(balance.drift)(balance.start) @ link).max()
+    speed = balance.drift(balance.start)
     # A saturated law has no slope to show how soon it uses up its substrate.
-    falling = moving.mask & (speed < 0) & (problem.start > 1e-6 * problem.start.max())
-    fastest = jnp.maximum(fastest, jnp.where(falling, -speed / problem.start, 0.0).max())
+    falling = moving.mask & (speed < 0) & (balance.start > 1e-6 * balance.start.max())
+    fastest = jnp.maximum(fastest, jnp.where(falling, -speed / balance.start, 0.0).max())
     first_step = 0.1 / jnp.where(fastest > 0, fastest, 1e3)
     # Species that rise from zero cannot meet a purely relative tolerance. The floor for them stays
     # fixed, or a species that grows without bound would end the error control of all the others.
-    scale = jnp.abs(problem.start) + first_step * jnp.abs(speed)
+    scale = jnp.abs(balance.start) + first_step * jnp.abs(speed)
     floor = 1e-12 * jnp.max(scale * moving.mask)
 
     # A whole law, such as S / (K + S) or a root, can have a pole or no value just below zero.
-    structure = problem.kinetics.structure
+    structure = balance.kinetics.structure
     guarded = moving.mask & ~structure.signed & bool(structure.varying)
 
     def drift(_: Array, levels: Levels) -> Levels:
-        return problem.drift(jnp.where(guarded & (levels < 0), 0.0, levels))
+        return balance.drift(jnp.where(guarded & (levels < 0), 0.0, levels))
 
     def advance(search: _Search) -> _Search:
         levels, t, h = search.levels, search.t, search.h
-        jacobian = jax.jacfwd(problem.drift)(levels)
+        jacobian = jax.jacfwd(balance.drift)(levels)
 
         def linear_solver(shift: Array) -> Callable[[Levels], Levels]:
             reduced = shift * jnp.eye(moving.rank) - pick @ jacobian @ link
@@ -150,12 +150,12 @@ def _relax(moving: Subsystem, problem: Problem) -> _Search:
         # Each test alone can be fooled: stillness by a slow mode that has not begun to move,
         # balance by slow growth beside a fast exchange.
         still = (h >= t / 4) & (jnp.abs(step.end - levels) <= 1e-6 * size)
-        turnover = problem.turnover(levels, jacobian)
+        turnover = balance.turnover(levels, jacobian)
         # An eliminated species inherits the rounding of those that it is computed from.
         turnover = jnp.maximum(turnover, abs(link) @ pick @ turnover)
-        balanced = jnp.abs(problem.drift(levels)) <= 1e-13 * turnover
+        balanced = jnp.abs(balance.drift(levels)) <= 1e-13 * turnover
         extinct = size <= EXTINCT * peak
-        at_rest = accepted & jnp.all((still & balanced) | extinct | ~moving.mask)
+        steady = accepted & jnp.all((still & balanced) | extinct | ~moving.mask)
         levels = jnp.where(accepted, step.end, levels)
         round_ends, span = (search.steps + 1) % _ROUND == 0, search.high - search.low
         swings = span > _RTOL * search.high
@@ -166,7 +166,7 @@ def _relax(moving: Subsystem, problem: Problem) -> _Search:
             t=jnp.where(accepted, t + h, t),
             h=h * step_factor(ratio),
             steps=search.steps + 1,
-            at_rest=at_rest,
+            steady=steady,
             runaway=(t > _FOREVER * first_step) | (jnp.abs(levels).max() > _FOREVER),
             low=jnp.where(round_ends, levels, jnp.minimum(search.low, levels)),
             high=jnp.where(round_ends, levels, jnp.maximum(search.high, levels)),
@@ -176,16 +176,16 @@ def _relax(moving: Subsystem, problem: Problem) -> _Search:
 
     def going(search: _Search) -> Array:
         stuck = ~(search.h > 1e-15 * search.t + 1e-40 * first_step)
-        return ~(search.at_rest | search.runaway | search.undamped | stuck)
+        return ~(search.steady | search.runaway | search.undamped | stuck)
 
-    levels, no = problem.start, jnp.array(False)
+    levels, no = balance.start, jnp.array(False)
     progress = (jnp.abs(levels), jnp.zeros(()), first_step, jnp.array(0), no, no)
     start = _Search(levels, *progress, levels, levels, jnp.full_like(levels, jnp.inf), no)
     return lax.while_loop(going, advance, start)
 
 
 def polish(
-    moving: Subsystem, problem: Problem, levels: Levels, peak: Levels
+    moving: Subsystem, balance: Balance, levels: Levels, peak: Levels
 ) -> tuple[Levels, Int[Array, ""], Bool[Array, ""]]:
     """A steady state to full precision, its status, and whether it is isolated.
 
@@ -193,28 +193,28 @@ def polish(
     """
     levels = jnp.where(moving.mask & (jnp.abs(levels) <= EXTINCT * peak), 0.0, levels)
     pick, link = moving.coordinates_at(levels)
-    jacobian = jax.jacfwd(problem.drift)(levels)
+    jacobian = jax.jacfwd(balance.drift)(levels)
     reduced = pick @ jacobian @ link
     response = link @ inverse(reduced) @ pick
 
     # A Jacobian that is singular but for rounding would amplify that rounding without limit.
-    turnover = problem.turnover(levels, jacobian)
+    turnover = balance.turnover(levels, jacobian)
     doubt = jnp.abs(response) @ (1e-16 * turnover)
     isolated = jnp.all(doubt <= 1e-4 * jnp.abs(levels) + EXTINCT * peak.max())
-    levels = jnp.where(isolated, levels - response @ problem.drift(levels), levels)
+    levels = jnp.where(isolated, levels - response @ balance.drift(levels), levels)
     margin = jnp.where(isolated, 0.0, 1e-9 * jnp.abs(reduced).max() + 1e-60)
     stable = is_stable(reduced - margin * jnp.eye(moving.rank))
 
     status = first_failure(
         (jnp.any(moving.mask & (levels < -1e-6 * peak - 1e-12 * peak.max())), Status.NEGATIVE),
-        (~isolated & _loses_a_flux(moving, problem, levels, turnover), Status.UNBOUNDED),
+        (~isolated & _loses_a_flux(moving, balance, levels, turnover), Status.UNBOUNDED),
         (~stable, Status.UNSTABLE),
         (~isolated, Status.NOT_ISOLATED),
     )
-    return jnp.where(moving.mask, jnp.maximum(levels, 0.0), problem.start), status, isolated
+    return jnp.where(moving.mask, jnp.maximum(levels, 0.0), balance.start), status, isolated
 
 
-def _why_no_rest(moving: Subsystem, search: _Search) -> Int[Array, ""]:
+def _why_not_steady(moving: Subsystem, search: _Search) -> Int[Array, ""]:
     levels = jnp.where(moving.mask, search.levels, 0.0)
     largest = jnp.abs(levels).max()
     growing = (search.t > 0) & (largest >= (1 - 1e-6) * jnp.max(search.peak * moving.mask))
@@ -224,11 +224,11 @@ def _why_no_rest(moving: Subsystem, search: _Search) -> Int[Array, ""]:
         (search.undamped, Status.NO_REST),
         Status.NOT_FINITE,
     )
-    return jnp.where(search.at_rest, Status.OK, cause)
+    return jnp.where(search.steady, Status.OK, cause)
 
 
-def _loses_a_flux(moving: Subsystem, problem: Problem, levels: Levels, turnover: Levels) -> Array:
+def _loses_a_flux(moving: Subsystem, balance: Balance, levels: Levels, turnover: Levels) -> Array:
     """Whether a reaction runs but vanishes in rounding, as a feed does after enough growth."""
-    stoichiometry = problem.kinetics.structure.stoichiometry[moving.members]
-    fluxes = jnp.abs(problem.rates(levels) * stoichiometry)
+    stoichiometry = balance.kinetics.structure.stoichiometry[moving.members]
+    fluxes = jnp.abs(balance.rates(levels) * stoichiometry)
     return jnp.any((fluxes > 0) & (fluxes < 1e-12 * turnover[moving.members, None]))

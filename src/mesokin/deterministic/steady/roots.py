@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mesokin.deterministic.steady.relaxation import EXTINCT, Levels, Problem, polish
+from mesokin.deterministic.steady.relaxation import EXTINCT, Balance, Levels, polish
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import Subsystem, non_accumulating, subsystem
@@ -61,9 +61,9 @@ def find_roots(kinetics: Kinetics, *, thorough: bool) -> Roots:
     """
     kinetics = lax.stop_gradient(kinetics)
     moving = subsystem(kinetics.structure, non_accumulating(kinetics.structure))
-    problem = Problem(kinetics, kinetics.at_start)
+    balance = Balance(kinetics, kinetics.at_start)
     if not moving.rank:
-        return Roots(problem.start[None], jnp.array([True]), jnp.array([True]))
+        return Roots(balance.start[None], jnp.array([True]), jnp.array([True]))
     # A step costs the cube of the size, so a large network gets fewer starts.
     starts = int(np.clip(2048 // len(moving.members), 8, 192 if thorough else 16))
     rng, shape = np.random.default_rng(0), (len(_DECADES), starts)
@@ -72,8 +72,8 @@ def find_roots(kinetics: Kinetics, *, thorough: bool) -> Roots:
     share = rng.uniform(size=(*shape, 1))
     direction = np.select([share < 0.3, share < 0.6], [together, together + alone / 4], alone)
     factors = 10 ** (np.array(_DECADES)[:, None, None] * direction)
-    largest = problem.start.max()
-    typical = jnp.where(problem.start > 0, problem.start, jnp.where(largest > 0, largest, 1.0))
+    largest = balance.start.max()
+    typical = jnp.where(balance.start > 0, balance.start, jnp.where(largest > 0, largest, 1.0))
 
     def search(known: Roots, draws: tuple) -> tuple[Roots, None]:
         first, factor, picks, between = draws
@@ -82,9 +82,9 @@ def find_roots(kinetics: Kinetics, *, thorough: bool) -> Roots:
         # A species that is extinct in the states found may thrive in another.
         centre = between * ends[0] + (1 - between) * ends[1]
         centre = jnp.where(known.found.any() & (centre > 0), centre, typical)
-        begin = jnp.where(moving.mask, centre * factor, problem.start)
+        begin = jnp.where(moving.mask, centre * factor, balance.start)
         newton = jnp.arange(starts) % 2 == 1
-        new = jax.vmap(lambda *x: _converge(moving, problem, typical, *x))(begin, newton)
+        new = jax.vmap(lambda *x: _converge(moving, balance, typical, *x))(begin, newton)
         place = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
         return _without_repeats(Roots(*map(place, known, new))), None
 
@@ -104,20 +104,20 @@ def _without_repeats(roots: Roots) -> Roots:
 
 
 def _converge(
-    moving: Subsystem, problem: Problem, typical: Levels, levels: Levels, newton: Array
+    moving: Subsystem, balance: Balance, typical: Levels, levels: Levels, newton: Array
 ) -> Roots:
     """The steady state that one start leads to. The steps also bring it to the right totals."""
     members, laws = moving.members, moving.laws
-    totals, corner = laws @ problem.start[members], jnp.zeros((len(laws),) * 2)
+    totals, corner = laws @ balance.start[members], jnp.zeros((len(laws),) * 2)
 
     def advance(state: tuple) -> tuple:
         levels, _, pace, steps = state
-        x, jacobian = levels[members], jax.jacfwd(problem.drift)(levels)[np.ix_(members, members)]
+        x, jacobian = levels[members], jax.jacfwd(balance.drift)(levels)[np.ix_(members, members)]
         pace = jnp.where(steps == 0, jnp.abs(jacobian).max() * jnp.where(newton, 1e-14, 10.0), pace)
         # The unknowns are relative changes, and one for each total that scales its species.
         top = jnp.hstack([(pace * jnp.eye(len(x)) - jacobian) * x, x[:, None] * laws.T])
         matrix = jnp.vstack([top, jnp.hstack([laws * x, corner])])
-        wanted = jnp.concatenate([problem.drift(levels)[members], totals - laws @ x])
+        wanted = jnp.concatenate([balance.drift(levels)[members], totals - laws @ x])
         rows = jnp.abs(matrix[:, : len(x)]).max(axis=1)
         change = (inverse(matrix / rows[:, None]) @ (wanted / rows))[: len(x)]
         factor = jnp.ones_like(levels).at[members].set(jnp.clip(1 + change, 1 / _FALL, _RISE))
@@ -134,11 +134,11 @@ def _converge(
     dying = (factor < 1 - 1e-3) | (levels < 1e-100 * typical)
     levels = jnp.where(dying & (levels < EXTINCT * typical), 0.0, levels)
 
-    turnover = problem.turnover(levels, jax.jacfwd(problem.drift)(levels))
-    balanced = jnp.all((jnp.abs(problem.drift(levels)) <= 1e-9 * turnover)[members])
+    turnover = balance.turnover(levels, jax.jacfwd(balance.drift)(levels))
+    balanced = jnp.all((jnp.abs(balance.drift(levels)) <= 1e-9 * turnover)[members])
     excess = jnp.abs(laws @ levels[members] - totals)
-    kept = jnp.all(excess <= 1e-9 * np.abs(laws) @ (levels + problem.start)[members])
-    polished, status, isolated = polish(moving, problem, levels, levels)
+    kept = jnp.all(excess <= 1e-9 * np.abs(laws) @ (levels + balance.start)[members])
+    polished, status, isolated = polish(moving, balance, levels, levels)
     # Beside a slow enough reaction any state looks balanced, but polishing then moves it.
     found = balanced & kept & isolated & ~differ(polished, levels).any()
     found &= (status == Status.OK) | (status == Status.UNSTABLE)

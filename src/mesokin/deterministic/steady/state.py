@@ -46,7 +46,7 @@ def require_stationary(net: Network, family: features.Family = features.STEADY_S
 
 @jit
 def steady_levels(net: Network) -> tuple[Float[Array, " species"], Int[Array, ""]]:
-    """The levels of all species at rest, with the accumulating ones at their initial values."""
+    """The steady levels, with the species that only accumulate at their initial values."""
     kinetics = net.kinetics()
     moving = subsystem(net.structure, non_accumulating(net.structure))
     levels, status = relax_to_steady_state(kinetics, moving, kinetics.at_start)

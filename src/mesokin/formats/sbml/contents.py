@@ -14,7 +14,7 @@ from mesokin.formats.sbml.quantities import (
     folded,
     read_species,
 )
-from mesokin.formats.sbml.reactions import Step, read_step
+from mesokin.formats.sbml.reactions import WrittenReaction, read_step
 from mesokin.formats.sbml.symbols import Symbols
 from mesokin.network.event import Event
 from mesokin.network.expression import Expr, names_in
@@ -38,7 +38,7 @@ class Contents(NamedTuple):
     formulas: dict[str, Expr]
     readouts: dict[str, Expr]
     derivatives: dict[str, Expr]
-    steps: list[Step]
+    steps: list[WrittenReaction]
     events: list[Event]
 
 
@@ -94,7 +94,7 @@ def _check_setters(
     derivatives: Mapping[str, Expr],
     assigned: set[str],
     declared: Mapping[str, Expr | None],
-    steps: list[Step],
+    steps: list[WrittenReaction],
 ) -> None:
     for name in formulas:
         if name in derivatives or name in assigned:

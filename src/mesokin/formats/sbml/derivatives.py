@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from mesokin.formats.sbml.quantities import Species
-from mesokin.formats.sbml.reactions import Step
+from mesokin.formats.sbml.reactions import WrittenReaction
 from mesokin.formats.sbml.unsupported import unsupported
 from mesokin.network.expression import Expr, call
 
@@ -11,7 +11,7 @@ from mesokin.network.expression import Expr, call
 def rate_of(
     name: str,
     species: Mapping[str, Species],
-    steps: Sequence[Step],
+    steps: Sequence[WrittenReaction],
     derivatives: Mapping[str, Expr],
     formulas: Mapping[str, Expr],
 ) -> Expr:

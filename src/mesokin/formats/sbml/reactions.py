@@ -16,7 +16,7 @@ from mesokin.network.expression import Expr, call
 from mesokin.network.reaction import Reaction
 
 
-class Step(NamedTuple):
+class WrittenReaction(NamedTuple):
     """A reaction as the file has it, less the species that reactions do not change.
 
     Attributes:
@@ -42,7 +42,7 @@ class Step(NamedTuple):
         """The net change of every species that the step alters."""
         return {**self.change, **self.computed}
 
-    def converted(self, factors: Mapping[str, str]) -> "Step":
+    def converted(self, factors: Mapping[str, str]) -> "WrittenReaction":
         """The step with the change of some species multiplied by a factor."""
         scaled = {k: call("*", factors[k], n) for k, n in self.counts.items() if k in factors}
         reactants, products = (
@@ -56,7 +56,7 @@ class Step(NamedTuple):
 
 def read_step(
     reaction: Element, symbols: Symbols, species: Mapping[str, Species], fixed: Mapping[str, float]
-) -> Step:
+) -> WrittenReaction:
     """One reaction. `fixed` holds the stoichiometries with an id that are plain numbers."""
     counts: dict[str, list[Expr]] = collections.defaultdict(list)
     listed = (-1.0, reaction.getListOfReactants()), (1.0, reaction.getListOfProducts())
@@ -79,7 +79,7 @@ def read_step(
             if total := sum(max(sign * number, 0.0) for number in numbers):
                 side[name] = total
     name, law = symbols.names[reaction.getId()], symbols.law(reaction)
-    return Step(name, reactants, products, computed, law, reaction.getReversible())
+    return WrittenReaction(name, reactants, products, computed, law, reaction.getReversible())
 
 
 def _count(
@@ -94,7 +94,7 @@ def _count(
 
 
 def one_way_reactions(
-    step: Step,
+    step: WrittenReaction,
     directions: Directions,
     extent_per_level: float,
     moving: Set[str],

@@ -63,6 +63,10 @@ class Corrected(Result, Moments):
         return table.assign(**{k: table[k].map(percent) for k in ("mean_error", "variance_error")})
 
     def _notes(self) -> list[str]:
+        return self.doubts()
+
+    def doubts(self) -> list[str]:
+        """A sentence for the species whose error is large, and one for those with no estimate."""
         worst = np.maximum(self.mean_error.array, self.variance_error.array)
         names, notes, above = np.array(self.mean.names), [], f"above {LARGE_ERROR:.0%} for"
         if unknown := listing(names[np.isinf(worst)]):

@@ -1,7 +1,7 @@
 """The LNA's estimated error, from the network as far out as its noise reaches.
 
 The next order of the expansion knows only derivatives at the steady state. A law that is flat there
-can switch a few standard deviations away, or whenever a promoter does, and the pull back to rest
+can switch a few standard deviations away, or whenever a promoter does, and the restoring pull
 can fade. So each species is moved over its range, and the estimate is withdrawn where that shows.
 The limits below keep it within a factor of 3 on networks like those of `benchmarks/error_bars.py`.
 """
@@ -133,7 +133,7 @@ def _root(square: Array) -> Array:
 
 
 class Probes(NamedTuple):
-    """For each species, points along its line: their shift from rest, weight and length in sds."""
+    """For each species, points along its line: their shift from the mean, weight and length in sds."""
 
     shifts: Float[Array, "lines points species"]
     weights: Float[Array, "lines points"]
@@ -211,7 +211,7 @@ def _widening(lna: Expansion, species: Array) -> Float[Array, ""]:
     """By what share the true pull raises one species' mean square over what a linear one gives.
 
     The species diffuses along the path on which the others' drift keeps the direction that it has
-    near rest. If the species never changes, this is NaN.
+    near the mean. If the species never changes, this is NaN.
     """
     link, jacobian = jnp.asarray(lna.coordinates.link), lna.process.drift
     row, variance = link[species], lna.covariance[species, species]

@@ -1,7 +1,7 @@
 """The next order of the system-size expansion at a steady state.
 
 The mean's term is the EMRE of Grima (2010), and the covariance's the IOS of Grima, Thomas and
-Straube (2011). Every function here takes y, the independent species' distance from rest.
+Straube (2011). Every function here takes y, the independent species' distance from the steady state.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,9 +35,9 @@ class Fluctuations(NamedTuple):
 
     def coupling(self, function: Function) -> Float[Array, "values rank"]:
         """What the curvature of `function` adds to its covariance with y."""
-        rest = jnp.zeros_like(self.mean)
-        slopes = jax.jacfwd(lambda y: self.shift(function, y))(rest)
-        return slopes @ self.covariance + jnp.tensordot(_hessian(function, rest), self.third) / 2
+        origin = jnp.zeros_like(self.mean)
+        slopes = jax.jacfwd(lambda y: self.shift(function, y))(origin)
+        return slopes @ self.covariance + jnp.tensordot(_hessian(function, origin), self.third) / 2
 
 
 def next_order(
@@ -50,7 +50,7 @@ def next_order(
     """What the next order adds to the mean and the variance of `names`, in model units, and y's."""
     pick, link = coordinates
     jumps, volume = pick @ kinetics.structure.stoichiometry, kinetics.volume
-    jacobian, covariance, rest = process.drift, process.covariance, jnp.zeros(len(pick))
+    jacobian, covariance, origin = process.drift, process.covariance, jnp.zeros(len(pick))
 
     def rates(y: Array) -> Array:
         return kinetics.rates(State.initial(levels + link @ y))
@@ -64,22 +64,22 @@ def next_order(
     def read(y: Array) -> Array:
         return kinetics.read(names, State.initial(levels + link @ y))
 
-    mean = -inverse(jacobian) @ jumps @ (_bend(rates, rest, covariance) / 2 - shortfall(rest))
+    mean = -inverse(jacobian) @ jumps @ (_bend(rates, origin, covariance) / 2 - shortfall(origin))
     # A third of each source of skew: curved rates, noise that varies with y, and whole jumps.
-    curved = jnp.einsum("iab,ak,bl->ikl", _hessian(drift, rest), covariance, covariance)
-    varied = (jax.jacfwd(rates)(rest) @ covariance).T + jumps * rates(rest) / (3 * volume)
+    curved = jnp.einsum("iab,ak,bl->ikl", _hessian(drift, origin), covariance, covariance)
+    varied = (jax.jacfwd(rates)(origin) @ covariance).T + jumps * rates(origin) / (3 * volume)
     skew = curved + jnp.einsum("ij,kj,lj->ikl", varied, jumps, jumps) / volume
     third = third_cumulant(jacobian, skew + skew.transpose(1, 2, 0) + skew.transpose(2, 0, 1))
     spread = Fluctuations(mean, covariance, third)
 
-    pull = spread.coupling(drift) - jumps @ jax.jacfwd(shortfall)(rest) @ covariance
-    firings = spread.shift(rates, rest) - shortfall(rest)
+    pull = spread.coupling(drift) - jumps @ jax.jacfwd(shortfall)(origin) @ covariance
+    firings = spread.shift(rates, origin) - shortfall(origin)
     added = lyapunov(jacobian, pull + pull.T + (jumps * firings) @ jumps.T / volume)
 
-    slopes, bends = jax.jacfwd(read)(rest), _hessian(read, rest) @ covariance
+    slopes, bends = jax.jacfwd(read)(origin), _hessian(read, origin) @ covariance
     variance = jnp.sum(slopes * (slopes @ added + 2 * spread.coupling(read)), axis=1)
     variance += jnp.sum(bends * bends.mT, axis=(1, 2)) / 2
-    return spread.shift(read, rest), variance, spread
+    return spread.shift(read, origin), variance, spread
 
 
 def _shortfall(kinetics: Kinetics, levels: Float[Array, " species"]) -> Float[Array, " reactions"]:

@@ -49,7 +49,7 @@ def fault_of(noise: Noise, full: Noise) -> str | None:
     variance is still off by a factor of two.
     """
     if not noise.ok:
-        return Status(int(noise.status)).message.partition(":")[0]
+        return Status(int(noise.status)).cause
     eps1, eps2 = noise.separation
     if not max(eps1, eps2) < TOLERANCE:
         return f"the timescales are poorly separated (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})"

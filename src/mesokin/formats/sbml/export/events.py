@@ -6,14 +6,14 @@ from xml.etree.ElementTree import Element
 from mesokin.formats.crn import as_name
 from mesokin.formats.sbml.export.elements import flag, list_of, node
 from mesokin.formats.sbml.export.mathml import mathml
-from mesokin.formats.sbml.export.symbols import Symbols
+from mesokin.formats.sbml.export.symbols import ExportedNames
 from mesokin.network.event import Event
 from mesokin.network.expression import Expr, call
 from mesokin.network.structure import Structure
 from mesokin.process.events import exposed
 
 
-def write_events(structure: Structure, symbols: Symbols) -> Iterator[Element]:
+def write_events(structure: Structure, symbols: ExportedNames) -> Iterator[Element]:
     ids = symbols.ids.of
     for i, (event, priority) in enumerate(
         zip(structure.events, _priorities(structure), strict=True)
@@ -39,7 +39,7 @@ def write_events(structure: Structure, symbols: Symbols) -> Iterator[Element]:
         )
 
 
-def _held_before_start(event: Event, structure: Structure, symbols: Symbols) -> bool:
+def _held_before_start(event: Event, structure: Structure, symbols: ExportedNames) -> bool:
     if event.held_before_start is not None:
         return event.held_before_start
     # Only time can turn a condition true at the very start, whatever the values are.

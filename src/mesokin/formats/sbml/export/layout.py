@@ -14,7 +14,7 @@ class Place(NamedTuple):
     is_amount: bool = False
 
 
-class Layout(NamedTuple):
+class Amounts(NamedTuple):
     """How values become amounts.
 
     Attributes:
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     molecules: float
 
 
-def layout(structure: Structure, volume: Expr) -> Layout:
+def layout(structure: Structure, volume: Expr) -> Amounts:
     """The network's own compartments if its units name such, and else amounts in molecules."""
     ruled = set(structure.ruled)
     counted = {k: structure.units.get(k, Unit()) for k in structure.species if k not in ruled}
@@ -46,9 +46,9 @@ def layout(structure: Structure, volume: Expr) -> Layout:
         and all(name in places for name in (*counted, *structure.resized))
         and not any(place.size in places for place in places.values())
     ):
-        return Layout(places, scales[0], volume / scales[0])
+        return Amounts(places, scales[0], volume / scales[0])
     sizes = {name: times("volume", unit.relative_volume) for name, unit in units.items()}
-    return Layout({name: Place(size) for name, size in sizes.items()}, "volume", 1.0)
+    return Amounts({name: Place(size) for name, size in sizes.items()}, "volume", 1.0)
 
 
 def times(factor: Expr, expr: Expr) -> Expr:

@@ -16,7 +16,7 @@ from mesokin.formats.sbml.export.elements import flag, list_of, node, number
 from mesokin.formats.sbml.export.events import write_events
 from mesokin.formats.sbml.export.mathml import mathml
 from mesokin.formats.sbml.export.reactions import write_reactions
-from mesokin.formats.sbml.export.symbols import Symbols
+from mesokin.formats.sbml.export.symbols import ExportedNames
 from mesokin.network.expression import Expr
 from mesokin.network.network import Network
 
@@ -25,7 +25,7 @@ _CORE = "http://www.sbml.org/sbml/level3/version2/core"
 
 def write_sbml(net: Network) -> str:
     """The SBML document of a network."""
-    text, symbols = write_text(net), Symbols(net)
+    text, symbols = write_text(net), ExportedNames(net)
     reactions = write_reactions(net.structure, symbols)
     unit = {} if net.structure.uncounted else _substance_unit(symbols.layout.molecules)
     definition = node("unitDefinition", *list_of("Units", [node("unit", **unit)]), id="substance")
@@ -62,7 +62,7 @@ def _substance_unit(molecules: float) -> dict[str, str]:
     return {"kind": "item", "exponent": "1", "scale": "0", "multiplier": number(molecules)}
 
 
-def _declared(tag: str, name: str, value: str, symbols: Symbols, **more: str) -> Element:
+def _declared(tag: str, name: str, value: str, symbols: ExportedNames, **more: str) -> Element:
     """An element with its id, its name, and its start value under the attribute `value`."""
     attributes = {"id": symbols.ids.of[name]} | ({"name": name} if name in symbols.own else {})
     if name not in symbols.formulas:
@@ -70,12 +70,12 @@ def _declared(tag: str, name: str, value: str, symbols: Symbols, **more: str) ->
     return node(tag, **attributes, **more, constant=flag(symbols.is_constant(name)))
 
 
-def _compartments(symbols: Symbols) -> Iterable[Element]:
+def _compartments(symbols: ExportedNames) -> Iterable[Element]:
     for name in symbols.compartments.values():
         yield _declared("compartment", name, "size", symbols, spatialDimensions="3")
 
 
-def _species(net: Network, symbols: Symbols) -> Iterator[Element]:
+def _species(net: Network, symbols: ExportedNames) -> Iterator[Element]:
     reactions = [r for r in net.structure.reactions if r.role != "rate rule"]
     reacting = {name for r in reactions for name, _ in (*r.reactants, *r.products)}
     for name, place in symbols.layout.places.items():
@@ -90,13 +90,13 @@ def _species(net: Network, symbols: Symbols) -> Iterator[Element]:
         )
 
 
-def _parameters(symbols: Symbols) -> Iterable[Element]:
+def _parameters(symbols: ExportedNames) -> Iterable[Element]:
     others = {*symbols.layout.places, *symbols.compartments.values()}
     return (_declared("parameter", k, "value", symbols) for k in symbols.own if k not in others)
 
 
 def _setters(
-    tag: str, target: str, definitions: Mapping[str, Expr], symbols: Symbols
+    tag: str, target: str, definitions: Mapping[str, Expr], symbols: ExportedNames
 ) -> Iterator[Element]:
     for name, expr in definitions.items():
         yield node(tag, mathml(expr, symbols.ids.of), **{target: symbols.ids.of[name]})

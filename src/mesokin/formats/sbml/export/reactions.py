@@ -6,13 +6,13 @@ from mesokin.formats.crn import as_name
 from mesokin.formats.sbml.export.elements import flag, list_of, node, number
 from mesokin.formats.sbml.export.layout import times
 from mesokin.formats.sbml.export.mathml import mathml
-from mesokin.formats.sbml.export.symbols import Symbols
+from mesokin.formats.sbml.export.symbols import ExportedNames
 from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.reaction import Reaction
 from mesokin.network.structure import Structure
 
 
-def write_reactions(structure: Structure, symbols: Symbols) -> list[Element]:
+def write_reactions(structure: Structure, symbols: ExportedNames) -> list[Element]:
     """One for each direction, so that a stochastic simulator finds every propensity."""
     numbered = enumerate(structure.reactions, start=1)
     return [
@@ -22,7 +22,7 @@ def write_reactions(structure: Structure, symbols: Symbols) -> list[Element]:
     ]
 
 
-def _reaction(reaction: Reaction, name: str, symbols: Symbols) -> Element:
+def _reaction(reaction: Reaction, name: str, symbols: ExportedNames) -> Element:
     ids, rate = symbols.ids.of, reaction.rate
     assert not callable(rate)
     identifier = symbols.ids.new(name)
@@ -50,7 +50,7 @@ def _reaction(reaction: Reaction, name: str, symbols: Symbols) -> Element:
     )
 
 
-def _reference(species: str, count: Expr, reaction: str, symbols: Symbols) -> Element:
+def _reference(species: str, count: Expr, reaction: str, symbols: ExportedNames) -> Element:
     ids = symbols.ids.of
     if isinstance(count, float):
         attributes = {"stoichiometry": number(count), "constant": "true"}

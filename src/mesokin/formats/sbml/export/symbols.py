@@ -15,7 +15,7 @@ from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure, in_order
 
 
-class Symbols:
+class ExportedNames:
     """The network's names, and those that only its SBML needs.
 
     Attributes:
