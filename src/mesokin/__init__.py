@@ -21,12 +21,11 @@ from mesokin.errors import (
     UnreliableError,
 )
 from mesokin.filtering.estimates import Estimates
-from mesokin.filtering.gaussian import EKF, UKF
-from mesokin.filtering.jumps import JumpFilter
-from mesokin.filtering.rbpf import RBPF
+from mesokin.filtering.kalman import EKF, UKF
+from mesokin.filtering.particle.jump import JumpFilter
+from mesokin.filtering.particle.rbpf import RBPF
 from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import run_filter
-from mesokin.filtering.stepping import Euler, Substeps
 from mesokin.formats.load import load, loads
 from mesokin.formats.save import dumps, save
 from mesokin.inference.case import Experiment
@@ -51,6 +50,7 @@ from mesokin.noise.linear import hlna, lna, pahlajani, sslna
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.noise.slow_scale.heuristic import has_reduced_master_equation, heuristic_network
+from mesokin.noise.stepping import Euler, Substeps
 from mesokin.numerics.lyapunov import solve_lyapunov
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation

@@ -10,7 +10,7 @@ from numpyro.distributions import transforms
 from scipy import stats
 
 import mesokin as mk
-from mesokin.filtering.priors import support
+from mesokin.process.priors import support
 
 Transformed = dist.TransformedDistribution
 ONE_TO_TWO = Transformed(dist.Uniform(0.0, np.log(2)), transforms.ExpTransform())

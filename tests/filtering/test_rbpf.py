@@ -6,7 +6,7 @@ from filtering import cases
 from scipy import integrate, optimize, stats
 
 import mesokin as mk
-from mesokin.filtering.particles import systematic
+from mesokin.filtering.particle.cloud import systematic
 
 KEY = jax.random.key(0)
 STATES = ["x1", "x2", "x3"]

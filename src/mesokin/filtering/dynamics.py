@@ -13,7 +13,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mesokin.deterministic.steady.relaxation import relax_to_steady_state
-from mesokin.filtering.kalman import Gaussian
 from mesokin.network.input import Input
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
@@ -22,6 +21,7 @@ from mesokin.network.scope import Scope
 from mesokin.network.state import UNCHANGED
 from mesokin.network.state import State as Cell
 from mesokin.noise.reduction import Linearisation, Reduction
+from mesokin.numerics.gaussian import Gaussian
 from mesokin.numerics.linalg import congruence, inverse
 from mesokin.numerics.lyapunov import lyapunov
 from mesokin.process.population import Population

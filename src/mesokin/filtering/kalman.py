@@ -1,157 +1,147 @@
-"""The Gaussian algebra that every filter shares.
+"""The extended and unscented Kalman filters, and their Rauch-Tung-Striebel smoother."""
 
-Observing a value and drawing one are the same Kalman update, made one coordinate at a time. No
-matrix is inverted, so a covariance may be singular, as conservation laws make it.
-"""
-
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+import abc
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mesokin.numerics.linalg import inverse, product, psd_factor
-
-# A coordinate with less than this fraction of its variance left is fixed by the earlier ones.
-_DETERMINED = 1e-10
-_EXACTLY_MEASURED = 1e-14
-
-
-class Gaussian(NamedTuple):
-    mean: Float[Array, "*batch size"]
-    covariance: Float[Array, "*batch size size"]
-
-    def part(self, which: slice) -> "Gaussian":
-        """The marginal of some coordinates."""
-        return Gaussian(self.mean[..., which], self.covariance[..., which, which])
+from mesokin.filtering.filter import Filter, Record, standardised, with_copy
+from mesokin.filtering.rows import Row
+from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.system import Point, System
+from mesokin.network.named import as_names
+from mesokin.numerics import gaussian
+from mesokin.numerics.gaussian import Affine, Gaussian
+from mesokin.numerics.linalg import congruence
 
 
-class Affine(NamedTuple):
-    """y = `mean` + `slope` (x − E x) + e, where e has the covariance `noise`."""
+class Visited(NamedTuple):
+    """The mean at the two ends of a row, before its data, which tell its timescales."""
 
-    mean: Float[Array, " outputs"]
-    slope: Float[Array, "outputs inputs"]
-    noise: Float[Array, "outputs outputs"]
-
-
-def _as_slice(places: np.ndarray) -> slice | np.ndarray:
-    """A slice if there is one: the derivative of a gather is a scatter, which is slow."""
-    consecutive = len(places) and np.all(np.diff(places) == 1)
-    return slice(int(places[0]), int(places[-1]) + 1) if consecutive else places
+    first: Float[Array, "*rows size"]
+    last: Float[Array, "*rows size"]
 
 
-def join(x: Gaussian, y: Affine, inputs: np.ndarray, kept: slice) -> Gaussian:
-    """The joint distribution of y, a function of x's `inputs`, and the `kept` part of x."""
-    read = _as_slice(inputs)
-    cross = product(y.slope, x.covariance[read])
-    own = product(cross[:, read], y.slope.T) + y.noise
-    own, rest = (own + own.T) / 2, x.part(kept)
-    if not rest.mean.size:
-        return Gaussian(y.mean, own)
-    covariance = jnp.block([[own, cross[:, kept]], [cross[:, kept].T, rest.covariance]])
-    return Gaussian(jnp.concatenate([y.mean, rest.mean]), covariance)
+@dataclasses.dataclass(frozen=True)
+class GaussianFilter(Filter):
+    """A filter whose belief is one Gaussian. Its kinds differ in how they linearise."""
+
+    @abc.abstractmethod
+    def transition(
+        self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array
+    ) -> Affine:
+        """Over one sub-step."""
+
+    @abc.abstractmethod
+    def reading(self, system: System, x: Gaussian, row: Row) -> Affine:
+        """From the state to the data."""
+
+    def begin(self, system: System, stepper: Stepper, key: PRNGKeyArray, earlier: Any) -> Gaussian:
+        theta = system.prior() if earlier is None else earlier.part(slice(system.states, None))
+        return system.initial(theta)
+
+    def advance(
+        self, system: System, stepper: Stepper, belief: Any, rows: Row, key: PRNGKeyArray, lag: bool
+    ) -> tuple[Gaussian, Record]:
+        return lax.scan(functools.partial(self._step, system, stepper, lag), belief, rows)
+
+    def _step(
+        self, system: System, stepper: Stepper, lag: bool, belief: Gaussian, row: Row
+    ) -> tuple[Gaussian, Record]:
+        own = slice(system.size)
+
+        def substep(x: Gaussian, _: Array, t: Array, h: Array) -> Gaussian:
+            return gaussian.propagate(x, self.transition(system, stepper, x.part(own), t, h))
+
+        prior = stepper.cross(row, substep, with_copy(belief) if lag else belief)
+        prior = system.settle(prior, row.end)
+        y, present = system.measured(row)
+        reading = self.reading(system, prior.part(own), row)
+        posterior, density, forecast = gaussian.observe(prior, reading, y, present)
+        return posterior.part(own), Record(
+            log_likelihood=density + system.log_weight(prior.mean[own], row),
+            filtered=system.read(posterior, row),
+            predicted=system.read(prior, row),
+            residuals=standardised(y, forecast.mean, jnp.diag(forecast.covariance), row),
+            extra=Visited(belief.mean, prior.mean[own]),
+            history=posterior if lag else None,
+        )
+
+    def smooth(self, system: System, history: Gaussian, rows: Row) -> tuple[Array, Array]:
+        def back(later: Gaussian, joint: Gaussian) -> tuple[Gaussian, Gaussian]:
+            return step_back(gaussian.backward(joint), later), later
+
+        last = jax.tree.map(lambda x: x[-1], history).part(slice(system.size))
+        return jax.vmap(system.read)(lax.scan(back, last, history, reverse=True)[1], rows)
 
 
-def propagate(x: Gaussian, step: Affine, inputs: np.ndarray | None = None) -> Gaussian:
-    """The state after `step`. Coordinates beyond the state, which a smoother adds, stay."""
-    size = len(step.mean)
-    return join(x, step, np.arange(size) if inputs is None else inputs, slice(size, None))
+def step_back(kernel: Affine, later: Gaussian) -> Gaussian:
+    """The earlier state, given the `later` one and the result of `gaussian.backward`."""
+    covariance = kernel.noise + congruence(kernel.slope, later.covariance)
+    return Gaussian(kernel.mean + kernel.slope @ later.mean, covariance)
 
 
-def _pin(covariance: Array, j: Array, skip: Array) -> tuple[Array, Array, Array]:
-    """The covariance given coordinate j, how the mean moves for each sd of it, and 1 / sd."""
-    scale = jnp.where(skip, 0.0, lax.rsqrt(jnp.where(skip, 1.0, covariance[j, j])))
-    column = covariance[j] * scale
-    return covariance - jnp.outer(column, column), column, scale
+def linear_reading(system: System, z: Point, row: Row, reference: Point | None = None) -> Affine:
+    """The data as a function of the state near `z`, with slope and noise from any `reference`."""
+    at = z if reference is None else reference
+    slope, variance = jax.jacfwd(system.expected, has_aux=True)(at, row)
+    return Affine(system.expected(z, row)[0], slope, jnp.diag(variance))
 
 
-def loadings(
-    covariance: Float[Array, "size size"], sampled: Int[np.ndarray, " n"]
-) -> tuple[Float[Array, "size n"], Float[Array, "size size"]]:
-    """How standard normal draws of the `sampled` coordinates move the mean, and what is left."""
-    floor = _DETERMINED * jnp.abs(jnp.diag(covariance))
+@dataclasses.dataclass(frozen=True)
+class EKF(GaussianFilter):
+    """The extended Kalman filter. With Langevin noise, it is the LNA restarted at each time.
 
-    def one(covariance: Array, j: Array) -> tuple[Array, Array]:
-        return _pin(covariance, j, covariance[j, j] <= floor[j])[:2]
+    Args:
+        fast: Species to hold at their quasi-steady state, which makes it the slow-scale LNA.
+    """
 
-    rest, columns = lax.scan(one, covariance, jnp.asarray(sampled))
-    free = ~np.isin(np.arange(len(covariance)), sampled)
-    return columns.T, rest * np.outer(free, free)
+    fast: Iterable[str] | str = ()
 
+    title: ClassVar[str] = "Extended Kalman filter"
 
-def draw(x: Gaussian, sampled: Int[np.ndarray, " n"], normals: Float[Array, " n"]) -> Gaussian:
-    """Draw the `sampled` coordinates, and condition the others on them."""
-    if not len(sampled):
-        return x
-    columns, covariance = loadings(x.covariance, sampled)
-    return Gaussian(x.mean + columns @ normals, covariance)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fast", as_names(self.fast))
 
+    @property
+    def fast_species(self) -> tuple[str, ...]:
+        return tuple(self.fast)
 
-def observe(
-    x: Gaussian, reading: Affine, y: Float[Array, " m"], present: Bool[Array, " m"]
-) -> tuple[Gaussian, Float[Array, ""], Gaussian]:
-    """The state given `y`, the log-density of `y`, and the distribution that `y` was to have."""
-    count, size = reading.slope.shape
-    joint = join(x, reading, np.arange(size), slice(None))
-    floor = _EXACTLY_MEASURED * jnp.diag(joint.covariance)
+    def transition(
+        self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array
+    ) -> Affine:
+        return stepper.transition(system, x.mean, t, h)
 
-    def one(joint: Gaussian, j: Array) -> tuple[Gaussian, Array]:
-        variance, residual = joint.covariance[j, j], y[j] - joint.mean[j]
-        certain = variance <= floor[j]
-        skip = certain | ~present[j]
-        covariance, column, scale = _pin(joint.covariance, j, skip)
-        deviate = residual * scale
-        density = -(deviate**2 + jnp.log(2 * math.pi * jnp.where(skip, 1.0, variance))) / 2
-        # A value that was certain has probability 1, and any other has none.
-        missed = present[j] & (jnp.abs(residual) > 1e-9 * jnp.abs(y[j]) + 1e-300)
-        term = jnp.where(skip, jnp.where(missed, -jnp.inf, 0.0), density)
-        return Gaussian(joint.mean + column * deviate, covariance), term
-
-    posterior, terms = lax.scan(one, joint, jnp.arange(count))
-    return posterior.part(slice(count, None)), terms.sum(), joint.part(slice(count))
+    def reading(self, system: System, x: Gaussian, row: Row) -> Affine:
+        return linear_reading(system, x.mean, row)
 
 
-def whitener(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """A generalised inverse of a triangular factor that may have zero columns."""
-    dead = jnp.diag(factor) == 0
-    return inverse(factor + jnp.diag(dead.astype(float))) * ~dead[:, None]
+@dataclasses.dataclass(frozen=True)
+class UKF(GaussianFilter):
+    """The unscented Kalman filter, which sees the curvature of rates and observables."""
 
+    title: ClassVar[str] = "Unscented Kalman filter"
 
-def with_slope(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
-    """A function's value and Jacobian."""
-    slope, value = jax.jacfwd(lambda x: (function(x),) * 2, has_aux=True)(x)
-    return value, slope
+    def transition(
+        self, system: System, stepper: Stepper, x: Gaussian, t: Array, h: Array
+    ) -> Affine:
+        def image(z: Point) -> tuple[Array, Array]:
+            mean, _, noise = stepper.transition(system, z, t, h)
+            return mean, noise
 
+        return gaussian.unscented(image, x)
 
-def unscented(function: Callable[[Array], tuple[Array, Array]], x: Gaussian) -> Affine:
-    """The unscented transform (α = 1, β = 2, κ = 0) of a function that gives a mean and a noise."""
-    size, factor = len(x.mean), psd_factor(x.covariance)
-    offsets = math.sqrt(size) * factor.T
-    images, noises = jax.vmap(function)(x.mean + jnp.vstack([jnp.zeros(size), offsets, -offsets]))
-    centre, above, below = images[0], images[1 : size + 1], images[size + 1 :]
-    mean = images[1:].mean(axis=0)
-    slope = (above - below).T / (2 * math.sqrt(size)) @ whitener(factor)
-    bends, shift = (above + below) / 2 - mean, centre - mean
-    return Affine(mean, slope, bends.T @ bends / size + 2 * jnp.outer(shift, shift) + noises[0])
+    def reading(self, system: System, x: Gaussian, row: Row) -> Affine:
+        def image(z: Point) -> tuple[Array, Array]:
+            mean, variance = system.expected(z, row)
+            # A point where a log-normal signal is not positive has no image.
+            undefined = jnp.where(jnp.isfinite(system.log_weight(z, row)), 0.0, jnp.nan)
+            return mean + undefined, jnp.diag(variance)
 
-
-def backward(joint: Gaussian) -> Affine:
-    """The second half of `joint` as a function of the first. The mean is its value at zero."""
-    size = len(joint.mean) // 2
-    whiten = whitener(psd_factor(joint.covariance[:size, :size]))
-    explained = joint.covariance[size:, :size] @ whiten.T
-    gain = explained @ whiten
-    noise = joint.covariance[size:, size:] - explained @ explained.T
-    return Affine(joint.mean[size:] - gain @ joint.mean[:size], gain, noise)
-
-
-def mixture(
-    weights: Float[Array, " particles"], means: Float[Array, "particles n"], variances: Array
-) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
-    """The mean and variance of weighted components."""
-    mean = weights @ means
-    return mean, weights @ (variances + (means - mean) ** 2)
+        return gaussian.unscented(image, x)

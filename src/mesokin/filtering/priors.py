@@ -1,7 +1,7 @@
 """What is known beforehand of the parameters that a filter estimates along with the state."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mesokin.errors import ModelError
 from mesokin.numerics.tracing import is_traced
 from mesokin.process.population import is_distribution
-
-# The two ends of a uniform distribution, or a NumPyro distribution.
-Prior: TypeAlias = Any
+from mesokin.process.priors import Prior, Range, as_prior, support
 
 _NODES = 4096
 
@@ -23,61 +21,16 @@ def as_priors(estimate: Mapping[str, Any] | None) -> dict[str, Prior]:
     """The checked priors, with ranges as arrays."""
     if estimate is not None and not isinstance(estimate, Mapping):
         raise ModelError('estimate takes a prior for each name, such as {"k": (0.5, 2.0)}')
-    return {name: _checked(name, prior) for name, prior in (estimate or {}).items()}
+    return {k: _positive(k, as_prior(k, given)) for k, given in (estimate or {}).items()}
 
 
-def _checked(name: str, prior: Any) -> Prior:
-    fault = ModelError(
-        f"the prior of {name} must be a range (low, high) with 0 <= low < high, or a NumPyro "
-        "distribution of one positive number, such as LogNormal"
-    )
-    if is_distribution(prior):
-        if prior.shape() or prior.is_discrete:
-            raise fault
-        if not is_traced(low := support(prior)[0]) and float(low) < 0:
-            raise fault
-        return prior
-    if not isinstance(prior, tuple | list | np.ndarray | jax.Array) or len(prior) != 2:
-        raise fault
-    if not is_traced(prior) and not 0 <= float(prior[0]) < float(prior[1]) < np.inf:
-        raise fault
-    return jnp.array(prior, float)
-
-
-def support(distribution: Any) -> tuple[Array, Array]:
-    """The least and the greatest value of a NumPyro distribution.
-
-    One that is built from others may declare a wider support than they leave it.
-    """
-    with jax.ensure_compile_time_eval():
-        declared = getattr(distribution.support, "base_constraint", distribution.support)
-        low = jnp.min(jnp.asarray(getattr(declared, "lower_bound", -np.inf), float))
-        high = jnp.max(jnp.asarray(getattr(declared, "upper_bound", np.inf), float))
-        if (ends := _inherited_ends(distribution)) is not None:
-            # A logistic transform stops just short of zero.
-            ends = jnp.where(jnp.abs(ends) < 1e-300, 0.0, ends)
-            low, high = jnp.fmax(low, ends.min()), jnp.fmin(high, ends.max())
-        return low, high
-
-
-def _inherited_ends(distribution: Any) -> Array | None:
-    """Values whose extremes bound a mixture, or a distribution that transforms or wraps another."""
-    if parts := getattr(distribution, "component_distributions", None):
-        return jnp.array([support(part) for part in parts])
-    if not hasattr(distribution, "base_dist"):
-        return None
-    ends = jnp.array(support(distribution.base_dist))
-    pending = list(getattr(distribution, "transforms", ()))
-    if not pending and not hasattr(distribution, "_mask"):
-        return None
-    while pending:
-        transform = pending.pop(0)
-        if hasattr(transform, "parts"):
-            pending = [*transform.parts, *pending]
-        else:
-            # Transforms are monotonic but for the absolute value, which turns at zero.
-            ends = transform(jnp.append(ends, jnp.clip(0.0, ends.min(), ends.max()))[:, None])
-    return ends
+def _positive(name: str, prior: Prior) -> Prior:
+    if not is_traced(low := support(prior).low) and low < 0:
+        raise ModelError(
+            f"the prior of {name} must be a range (low, high) with 0 <= low < high, or a NumPyro "
+            "distribution of one positive number, such as LogNormal"
+        )
+    return prior if is_distribution(prior) else Range(*jnp.array(prior, float))
 
 
 class Bounds(NamedTuple):

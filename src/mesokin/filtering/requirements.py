@@ -3,20 +3,21 @@
 import numpy as np
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.filtering.gaussian import EKF, GaussianFilter
-from mesokin.filtering.jumps import JumpFilter
-from mesokin.filtering.method import Filter
-from mesokin.filtering.problem import Problem, parameters_of
+from mesokin.filtering.filter import Filter
+from mesokin.filtering.kalman import EKF, GaussianFilter
+from mesokin.filtering.particle.jump import JumpFilter
+from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.rows import switch_times
 from mesokin.filtering.split import drives_mean
 from mesokin.network.network import Network
 from mesokin.noise.reduction import reduction
 from mesokin.numerics.tracing import is_traced
+from mesokin.observation.wiring import parameters_of
 from mesokin.process import features
 from mesokin.process.state_space import StateSpace
 
 
-def require_suitable(problem: Problem, method: Filter) -> None:
+def require_suitable(problem: FilterProblem, method: Filter) -> None:
     """Refuse a problem that `method` would get wrong."""
     model = problem.model
     langevin = isinstance(model, Network) and problem.process_noise is None
@@ -50,14 +51,14 @@ def require_suitable(problem: Problem, method: Filter) -> None:
         _require_estimable(problem, method, name)
 
 
-def _require_whole_steps(problem: Problem, dt: float | None) -> None:
+def _require_whole_steps(problem: FilterProblem, dt: float | None) -> None:
     if dt is not None and not is_traced(problem.data.ts):
         steps = np.asarray(problem.data.ts) / dt
         if (off := np.abs(steps - steps.round()) > 1e-7).any():
             raise ModelError(f"the time {steps[off][0] * dt:g} is not a multiple of dt = {dt:g}")
 
 
-def _require_estimable(problem: Problem, method: Filter, name: str) -> None:
+def _require_estimable(problem: FilterProblem, method: Filter, name: str) -> None:
     model, observation = problem.model, problem.observation
     if isinstance(method, JumpFilter):
         raise ModelError("JumpFilter takes no estimate=: use RBPF, or maximise its likelihood")

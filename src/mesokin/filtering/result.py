@@ -13,17 +13,19 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from mesokin.errors import ModelError, listing
 from mesokin.filtering.dynamics import SlowDynamics
 from mesokin.filtering.estimates import Estimates
-from mesokin.filtering.gaussian import EKF, GaussianFilter
-from mesokin.filtering.method import Filter
-from mesokin.filtering.particles import ParticleFilter
+from mesokin.filtering.filter import Filter
+from mesokin.filtering.forward_pass import Course, Plan, Sweep, sweep, system_of
+from mesokin.filtering.kalman import EKF, GaussianFilter
+from mesokin.filtering.particle.cloud import ParticleFilter
 from mesokin.filtering.priors import bounds_of
-from mesokin.filtering.problem import Problem, inputs_note
-from mesokin.filtering.stepping import Euler, Stepper, Substeps
-from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
+from mesokin.filtering.problem import FilterProblem
+from mesokin.filtering.stepping import Stepper
 from mesokin.network.named import ByName, Named
 from mesokin.noise.slow_scale.timescales import Separation, separation
+from mesokin.noise.stepping import Euler, Substeps
 from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.observation.data import Data
+from mesokin.observation.wiring import inputs_note
 from mesokin.process.arguments import as_times
 from mesokin.process.status import Status, blank_unless_ok
 from mesokin.results import plots
@@ -60,7 +62,7 @@ class Filtered(Result, ByName):
     _states: Estimates
     _signals: Estimates
     _visited: Float[Array, "*individuals times size"] | None
-    _problem: Problem
+    _problem: FilterProblem
     method: Filter = eqx.field(static=True)
     substeps: Substeps | Euler | None = eqx.field(static=True)
     _plan: Plan = eqx.field(static=True)
@@ -226,7 +228,7 @@ def _merged(first: Estimates, second: Estimates) -> Estimates:
     return dataclasses.replace(first, mean=mean, variance=variance)
 
 
-def _at_times(problem: Problem, courses: Course, by_row: Array) -> Array:
+def _at_times(problem: FilterProblem, courses: Course, by_row: Array) -> Array:
     """The rows that are the data's own, shaped like them and NaN in their padding."""
     picked = jax.vmap(lambda x, places: x[places])(by_row, courses.places)
     padding = jnp.isnan(courses.ts).reshape(courses.ts.shape + (1,) * (picked.ndim - 2))
@@ -234,7 +236,7 @@ def _at_times(problem: Problem, courses: Course, by_row: Array) -> Array:
 
 
 def _estimates(
-    plan: Plan, problem: Problem, courses: Course, moments: tuple[Array, Array], status: Array
+    plan: Plan, problem: FilterProblem, courses: Course, moments: tuple[Array, Array], status: Array
 ) -> tuple[Estimates, Estimates]:
     """Of the problem's outputs, and of its observables."""
     moments = blank_unless_ok(moments, status)
@@ -251,13 +253,15 @@ def _estimates(
 
 
 @filter_jit
-def _smoothed(plan: Plan, problem: Problem, stepper: Stepper, status: Array) -> Estimates:
+def _smoothed(plan: Plan, problem: FilterProblem, stepper: Stepper, status: Array) -> Estimates:
     done = sweep(plan, problem, stepper)
     return _merged(*_estimates(plan, problem, done.courses, done.records.history, status))
 
 
 @functools.partial(jit, static_argnums=0)
-def _linearisations(plan: Plan, problem: Problem, visited: Array) -> tuple[Array, Array, Array]:
+def _linearisations(
+    plan: Plan, problem: FilterProblem, visited: Array
+) -> tuple[Array, Array, Array]:
     """What `separation` takes, at each time."""
 
     def individual(ts: Array, columns: Named, means: Array) -> tuple[Array, Array, Array]:
@@ -300,7 +304,7 @@ def _mask_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 @filter_jit
 def assemble(
     plan: Plan,
-    problem: Problem,
+    problem: FilterProblem,
     method: Filter,
     substeps: Substeps | Euler | None,
     done: Sweep,

@@ -3,13 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.errors import ModelError
 from mesokin.network.expression import COMPARISONS, Call, Expr, walk
 from mesokin.network.functions import Function
-from mesokin.network.input import Input
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.structure import Structure
 from mesokin.network.text.syntax import format_expression
@@ -58,14 +56,6 @@ def build_rows(
     columns = (jnp.take(x, order, axis=0, fill_value=jnp.nan) for x in (measured, covariates))
     rows = Row(jnp.arange(len(ends)), ends > origin, jnp.append(origin, ends[:-1]), ends, *columns)
     return rows, jnp.argsort(order)[: len(ts)]
-
-
-def column_input(ts: Float[Array, " times"], values: Float[Array, " times"], kind: str) -> Input:
-    """A column as an input. A missing value is bridged from the present ones."""
-    present = ~jnp.isnan(values) & ~jnp.isnan(ts)
-    # Each gap repeats the knot before it, which changes neither kind of input.
-    knots = lax.cummax(jnp.where(present, jnp.arange(len(ts)), jnp.argmax(present)))
-    return Input(ts[knots], values[knots], "step" if kind == "step" else "linear")
 
 
 def switch_times(structure: Structure) -> tuple[Expr, ...]:

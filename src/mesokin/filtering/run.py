@@ -9,33 +9,29 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
-from mesokin.filtering.accuracy import choose_substeps, flexible, gaussian_split, too_coarse
-from mesokin.filtering.baseline import require_resting_start, with_first_inputs
-from mesokin.filtering.gaussian import EKF, UKF
-from mesokin.filtering.jumps import JumpFilter
-from mesokin.filtering.method import Filter
-from mesokin.filtering.particles import ParticleFilter
+from mesokin.filtering.filter import Filter
+from mesokin.filtering.forward_pass import Plan, Sweep, sweep, sweep_visibly
+from mesokin.filtering.kalman import EKF, UKF
+from mesokin.filtering.particle.cloud import ParticleFilter
+from mesokin.filtering.particle.jump import JumpFilter
+from mesokin.filtering.particle.rbpf import RBPF
 from mesokin.filtering.priors import as_priors, is_bounded
-from mesokin.filtering.problem import (
-    Problem,
-    as_data,
-    data_faults,
-    locate,
-    require_usable_data,
-    wire,
-)
-from mesokin.filtering.rbpf import RBPF
+from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.requirements import require_suitable
 from mesokin.filtering.result import Filtered, assemble, stepper_of
 from mesokin.filtering.split import find_split
-from mesokin.filtering.stepping import Euler, Substeps, steps_needed
-from mesokin.filtering.sweep import Plan, Sweep, sweep, sweep_visibly
+from mesokin.filtering.substeps import choose_substeps, flexible, gaussian_split, too_coarse
 from mesokin.network.network import Network
 from mesokin.noise.slow_scale.timescales import TOLERANCE
+from mesokin.noise.stepping import Euler, Substeps, steps_needed
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced, require_float64
+from mesokin.observation.baseline import require_resting_start, with_first_inputs
 from mesokin.observation.data import Data
+from mesokin.observation.faults import data_faults, locate, require_usable_data
 from mesokin.observation.observables import Observation
+from mesokin.observation.tables.read import as_data
+from mesokin.observation.wiring import wire
 from mesokin.process.arguments import as_key, require_network
 from mesokin.process.population import Population, Start
 from mesokin.process.state_space import StateSpace, as_covariance
@@ -93,7 +89,7 @@ def pose(
     process_noise: Any,
     estimate: Mapping[str, Any] | None,
     inputs: Mapping[str, str] | None,
-) -> Problem:
+) -> FilterProblem:
     """The checked arguments of `run_filter`."""
     require_float64()
     for value, kind, remedy in (
@@ -112,7 +108,7 @@ def pose(
         if process_noise is not None:
             process_noise = as_covariance(process_noise, model.species, "process_noise")
     priors = as_priors(estimate)
-    problem = Problem(
+    problem = FilterProblem(
         model=model,
         observation=observation,
         data=data,
@@ -129,13 +125,15 @@ def pose(
 
 
 def substeps_for(
-    problem: Problem, method: Filter, given: int | Substeps | Euler | None
+    problem: FilterProblem, method: Filter, given: int | Substeps | Euler | None
 ) -> Substeps | Euler | None:
     """The sub-steps that `solve` would take."""
     return _substeps(_plan(problem, method), problem, given)
 
 
-def solve(problem: Problem, method: Filter, substeps: int | Substeps | Euler | None) -> Filtered:
+def solve(
+    problem: FilterProblem, method: Filter, substeps: int | Substeps | Euler | None
+) -> Filtered:
     """`run_filter` on a checked problem."""
     plan = _plan(problem, method)
     steps = _substeps(plan, problem, substeps)
@@ -158,7 +156,7 @@ def solve(problem: Problem, method: Filter, substeps: int | Substeps | Euler | N
     return result
 
 
-def _plan(problem: Problem, method: Filter) -> Plan:
+def _plan(problem: FilterProblem, method: Filter) -> Plan:
     if not isinstance(method, ParticleFilter):
         return Plan(method, gaussian_split(problem))
     sampled = method.sampled if isinstance(method, RBPF) else "all"
@@ -183,7 +181,7 @@ def _plan(problem: Problem, method: Filter) -> Plan:
 
 
 def _substeps(
-    plan: Plan, problem: Problem, given: int | Substeps | Euler | None
+    plan: Plan, problem: FilterProblem, given: int | Substeps | Euler | None
 ) -> Substeps | Euler | None:
     model, ts = problem.model, problem.data.ts
     if isinstance(plan.method, JumpFilter):
@@ -219,7 +217,7 @@ def _needs_concrete(what: str) -> str:
 
 @jit
 def _status(
-    problem: Problem, done: Sweep, steps: Substeps | Euler | None, coarse: ArrayLike
+    problem: FilterProblem, done: Sweep, steps: Substeps | Euler | None, coarse: ArrayLike
 ) -> Int[Array, ""]:
     terms, blocks = done.records.log_likelihood, done.courses.blocks
     faults = data_faults(problem.observation, problem.data, problem.wiring)

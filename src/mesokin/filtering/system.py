@@ -6,15 +6,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mesokin.filtering.dynamics import Dynamics, FunctionDynamics, NetworkDynamics, SlowDynamics
-from mesokin.filtering.kalman import Affine, Gaussian, join, propagate, with_slope
 from mesokin.filtering.priors import Bounds, bounds_of, prior_moments
-from mesokin.filtering.problem import Problem
-from mesokin.filtering.rows import Row, column_input
+from mesokin.filtering.problem import FilterProblem
+from mesokin.filtering.rows import Row
 from mesokin.filtering.split import Split
 from mesokin.network.named import Named
 from mesokin.noise.reduction import reduction
+from mesokin.numerics.gaussian import Affine, Gaussian, join, propagate, with_slope
 from mesokin.observation.measurement import log_term
 from mesokin.observation.observables import Observation
+from mesokin.observation.wiring import column_input
 from mesokin.process.state_space import StateSpace
 
 Point = Float[Array, " size"]
@@ -29,7 +30,7 @@ class System(eqx.Module):
         rough: Whether to treat all measurement noise as normal, which is enough to judge sub-steps.
     """
 
-    problem: Problem
+    problem: FilterProblem
     dynamics: Dynamics
     bounds: tuple[Bounds, ...]
     split: Split = eqx.field(static=True)
@@ -37,7 +38,13 @@ class System(eqx.Module):
 
     @classmethod
     def of(
-        cls, problem: Problem, ts: Array, columns: Named, split: Split, fast: tuple, rough: bool
+        cls,
+        problem: FilterProblem,
+        ts: Array,
+        columns: Named,
+        split: Split,
+        fast: tuple,
+        rough: bool,
     ) -> "System":
         """For the individual with these times and columns."""
         model = problem.model

@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.solver.integrate import RTOL
-from mesokin.filtering.rows import column_input
 from mesokin.inference.readings import Readings, Rows, Table, signals
 from mesokin.inference.term import Outcome, Setting, normal_root
 from mesokin.network.input import Input
@@ -18,6 +17,7 @@ from mesokin.network.network import Network
 from mesokin.network.state import UNCHANGED, State
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
+from mesokin.observation.wiring import column_input
 from mesokin.process.population import Population
 
 # By default a solution has its digits down to this fraction of its peak.

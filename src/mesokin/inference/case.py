@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning
-from mesokin.filtering.problem import parameters_of
 from mesokin.inference.statistics import Statistics
 from mesokin.inference.term import Outcome, Setting, Term
 from mesokin.inference.theories import Theory
@@ -18,6 +17,7 @@ from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
+from mesokin.observation.wiring import parameters_of
 from mesokin.process.population import Start
 from mesokin.process.status import Status, first_failure
 from mesokin.results.result import Result

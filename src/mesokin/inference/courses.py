@@ -10,22 +10,23 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError
-from mesokin.filtering.gaussian import EKF
-from mesokin.filtering.jumps import JumpFilter
-from mesokin.filtering.method import Filter
-from mesokin.filtering.particles import ParticleFilter
-from mesokin.filtering.problem import Problem, Wiring
-from mesokin.filtering.rbpf import RBPF
+from mesokin.filtering.filter import Filter
+from mesokin.filtering.kalman import EKF
+from mesokin.filtering.particle.cloud import ParticleFilter
+from mesokin.filtering.particle.jump import JumpFilter
+from mesokin.filtering.particle.rbpf import RBPF
+from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import solve, substeps_for
-from mesokin.filtering.stepping import Substeps
 from mesokin.inference.readings import columns, filled, signals
 from mesokin.inference.term import Outcome, Setting, Term
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
 from mesokin.network.state import Regime, State
+from mesokin.noise.stepping import Substeps
 from mesokin.observation.data import Data
+from mesokin.observation.wiring import Wiring
 from mesokin.process.population import Population
 
 # The Fisher information is the mean square of the scores of this many simulated individuals.
@@ -65,10 +66,10 @@ class Courses(Term):
     def driven(self) -> dict[str, str]:
         return dict(self.wiring.inputs)
 
-    def _problem(self, setting: Setting, key: PRNGKeyArray | None, data: Data) -> Problem:
+    def _problem(self, setting: Setting, key: PRNGKeyArray | None, data: Data) -> FilterProblem:
         model, observation, start = setting
         noise = self.process_noise
-        return Problem(
+        return FilterProblem(
             model, observation, data, key, Population.of(start), noise, (), (), self.wiring
         )
 

@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, SolveError, listing
-from mesokin.filtering.problem import as_data
 from mesokin.inference.case import Experiment
 from mesokin.inference.combinations import combination_note, determined_products
 from mesokin.inference.curvature import whitening
@@ -25,6 +24,7 @@ from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
+from mesokin.observation.tables.read import as_data
 from mesokin.process.arguments import as_count, as_key, as_times
 from mesokin.process.population import Start
 from mesokin.process.state_space import StateSpace

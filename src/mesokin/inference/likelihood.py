@@ -13,7 +13,6 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.filtering.problem import inputs_note
 from mesokin.filtering.result import unless_failed
 from mesokin.inference.case import Case, Experiment
 from mesokin.inference.prepare import Options, prepare, require_method
@@ -24,6 +23,7 @@ from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
+from mesokin.observation.wiring import inputs_note
 from mesokin.process.arguments import as_key
 from mesokin.process.population import Start
 from mesokin.process.state_space import StateSpace

@@ -7,12 +7,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
-from mesokin.filtering import kalman
-from mesokin.filtering.kalman import Affine, Gaussian
 from mesokin.inference.readings import Rows, signals, species_read
 from mesokin.inference.term import Outcome, Setting
 from mesokin.network.named import Named
 from mesokin.network.state import UNCHANGED, State
+from mesokin.numerics import gaussian
+from mesokin.numerics.gaussian import Affine, Gaussian
 from mesokin.numerics.linalg import product, psd_factor
 from mesokin.observation.data import Data
 from mesokin.observation.measurement import log_term
@@ -93,7 +93,7 @@ class Moments(Rows):
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
         def row(law: Gaussian, wanted: Array) -> Array:
             covariance = law.covariance * jnp.outer(wanted, wanted)
-            whiten = kalman.whitener(psd_factor(lax.stop_gradient(covariance)))
+            whiten = gaussian.whitener(psd_factor(lax.stop_gradient(covariance)))
             return jnp.append(whiten @ law.mean, whiten @ covariance @ whiten.T / 2**0.5)
 
         return jax.vmap(row)(self._laws(setting)[0], self.readings.wanted).ravel()
@@ -113,4 +113,4 @@ def _first_state(setting: Setting, species: tuple[str, ...]) -> Gaussian:
 def _log_density(law: Gaussian, y: Array, present: Array) -> Float[Array, ""]:
     nothing = Gaussian(jnp.zeros(0), jnp.zeros((0, 0)))
     reading = Affine(law.mean, jnp.zeros((len(y), 0)), law.covariance)
-    return kalman.observe(nothing, reading, y, present)[1]
+    return gaussian.observe(nothing, reading, y, present)[1]

@@ -10,16 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mesokin.errors import ModelError, listing, unknown_name
-from mesokin.filtering.baseline import (
-    SHIFT,
-    require_resting_rates,
-    require_resting_start,
-    with_first_inputs,
-)
-from mesokin.filtering.gaussian import EKF
-from mesokin.filtering.jumps import JumpFilter
-from mesokin.filtering.method import Filter
-from mesokin.filtering.problem import Wiring, as_data, require_usable_data, wire
+from mesokin.filtering.filter import Filter
+from mesokin.filtering.kalman import EKF
+from mesokin.filtering.particle.jump import JumpFilter
 from mesokin.filtering.run import pose
 from mesokin.inference.averages import Averages, tolerance_for
 from mesokin.inference.case import Case, Experiment, Rest, assigned, settable
@@ -41,8 +34,17 @@ from mesokin.master.equation import MasterEquation
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.subsystem import accumulating, non_accumulating
+from mesokin.observation.baseline import (
+    SHIFT,
+    require_resting_rates,
+    require_resting_start,
+    with_first_inputs,
+)
 from mesokin.observation.data import Data
+from mesokin.observation.faults import require_usable_data
 from mesokin.observation.observables import Observation
+from mesokin.observation.tables.read import as_data
+from mesokin.observation.wiring import Wiring, wire
 from mesokin.process.arguments import require_network
 from mesokin.process.population import Population, Start, is_distribution
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mesokin.filtering.problem import Wiring
 from mesokin.inference.term import Solved
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
+from mesokin.observation.wiring import Wiring
 
 Table = Float[Array, "rows observables"]
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from mesokin.errors import ModelError
-from mesokin.filtering.baseline import JUST_BEFORE
 from mesokin.network.expression import COMPARISONS, Call, Expr, call, evaluate, names_in, substitute
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
+from mesokin.process.events import JUST_BEFORE
 
 
 def as_at_start(net: Network, held: Collection[str]) -> Network:

@@ -14,12 +14,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.filtering.priors import support
 from mesokin.inference.case import WEIGHTS, settable
 from mesokin.network.named import as_names
 from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
-from mesokin.process.population import is_distribution
+from mesokin.process.priors import as_distribution, as_prior, as_range, support
 
 Vector = Float[np.ndarray, " coordinates"]
 
@@ -129,7 +128,7 @@ def space_of(
     """For the names `free` of a model, which is the first of the `owners`, and its observations."""
     names = _checked_names(owners, free)
     bounds, priors = _by_name(bounds, names, "bounds"), _by_name(priors, names, "priors")
-    priors = {name: _as_prior(name, prior) for name, prior in priors.items()}
+    priors = {name: as_distribution(as_prior(name, prior)) for name, prior in priors.items()}
     model, weights = owners[0], None
     if WEIGHTS in names and getattr(model, "modules", ()) and WEIGHTS not in model.parameters:
         names.remove(WEIGHTS)
@@ -181,30 +180,6 @@ def _by_name(given: Any, names: list[str], option: str) -> dict[str, Any]:
     return dict(given or {})
 
 
-def _as_prior(name: str, prior: Any) -> Any:
-    if not is_distribution(prior):
-        from numpyro.distributions import Uniform
-
-        low, high = _pair(name, prior)
-        if not np.isfinite([low, high]).all():
-            raise ModelError(
-                f"the prior of {name} must be a finite range or a NumPyro distribution"
-            )
-        return Uniform(low, high)
-    if prior.shape() or prior.is_discrete:
-        raise ModelError(f"the prior of {name} must be a distribution of one continuous number")
-    return prior
-
-
-def _pair(name: str, given: Any) -> tuple[float, float]:
-    """NaN stands for an end that was given as None."""
-    if isinstance(given, tuple | list | np.ndarray | jax.Array) and len(given) == 2:
-        low, high = (math.nan if end is None else float(end) for end in given)
-        if not low >= high:
-            return low, high
-    raise ModelError(f"the range of {name} must be (low, high) with low < high, not {given!r}")
-
-
 def _support(prior: Any) -> tuple[float, float]:
     low, high = support(prior)
     return float(low), float(high)
@@ -231,7 +206,7 @@ def _allowed(owners: Sequence[Any], name: str) -> tuple[float, float]:
 def _range(
     owners: Sequence[Any], name: str, value: float, bounds: Any, prior: Any
 ) -> tuple[float, float]:
-    given = (math.nan, math.nan) if bounds is None else _pair(name, bounds)
+    given = (math.nan, math.nan) if bounds is None else as_range(name, bounds)
     support = (math.nan, math.nan) if prior is None else _support(prior)
     lows, highs = zip(given, support, _allowed(owners, name), strict=True)
     unsaid = np.isnan(lows[:2]).all() and value > 0 and np.nanmin(highs) > 0

@@ -219,3 +219,12 @@ def _numeric(cells: "pd.DataFrame", decimal: str) -> tuple[dict[str, np.ndarray]
         name, reason = next(iter(texts.items()), ("there", "is no column of measurements"))
         raise ModelError(f"{name} {reason}")
     return columns, texts
+
+
+def as_data(data: Any) -> Any:
+    """A DataFrame as `read_data` reads it, and anything else as it is."""
+    if isinstance(data, Data):
+        return data
+    import pandas as pd
+
+    return read_data(data) if isinstance(data, pd.DataFrame) else data

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mesokin.filtering import kalman
-from mesokin.filtering.gaussian import step_back
-from mesokin.filtering.kalman import Gaussian
+from mesokin.filtering.kalman import step_back
 from mesokin.filtering.rows import Row
 from mesokin.filtering.system import System
+from mesokin.numerics import gaussian
+from mesokin.numerics.gaussian import Gaussian
 
 
 class History(NamedTuple):
@@ -45,14 +45,14 @@ def smooth_lineages(system: System, history: History, rows: Row) -> tuple[Array,
     if covariance.ndim == 3:
         covariance = jnp.broadcast_to(covariance[:, None], (*mean.shape, mean.shape[-1]))
     joint = Gaussian(mean, covariance)
-    kernels = jax.vmap(jax.vmap(kalman.backward))(joint)
+    kernels = jax.vmap(jax.vmap(gaussian.backward))(joint)
     fewest = max(particles**0.5, particles / 20)
 
     def moments(view: _View) -> tuple[Array, Array]:
         read = jax.vmap(jax.vmap(system.read, (0, None)))(view.states, rows)
-        return jax.vmap(kalman.mixture)(view.weights, *read)
+        return jax.vmap(gaussian.mixture)(view.weights, *read)
 
-    def back(later: _View, kernel: kalman.Affine, ancestors: Array) -> tuple[_View, Array]:
+    def back(later: _View, kernel: gaussian.Affine, ancestors: Array) -> tuple[_View, Array]:
         own = jax.tree.map(lambda x: x[later.lines], kernel)
         lines = ancestors[later.lines]
         diversity = 1 / jnp.sum(jnp.zeros(particles).at[lines].add(later.weights) ** 2)

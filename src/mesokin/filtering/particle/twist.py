@@ -15,12 +15,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mesokin.filtering import kalman
-from mesokin.filtering.gaussian import linear_reading
-from mesokin.filtering.kalman import Gaussian
+from mesokin.filtering.kalman import linear_reading
 from mesokin.filtering.rows import Row
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
+from mesokin.numerics import gaussian
+from mesokin.numerics.gaussian import Gaussian
 from mesokin.numerics.linalg import inverse, psd_factor
 
 Means = Float[Array, "particles size"]
@@ -135,10 +135,10 @@ def _cross(
     def substep(state: tuple, i: Array, t: Array, h: Array) -> tuple:
         (whole, own), log = state
         step = stepper.transition(system, whole.mean, t, h)
-        loading, own = kalman.loadings(own, sampled)
-        own = kalman.propagate(Gaussian(whole.mean, own), step).covariance
+        loading, own = gaussian.loadings(own, sampled)
+        own = gaussian.propagate(Gaussian(whole.mean, own), step).covariance
         entry = _Substep(whole.mean, loading, step.slope)
-        return (kalman.propagate(whole, step), own), jax.tree.map(
+        return (gaussian.propagate(whole, step), own), jax.tree.map(
             lambda a, b: a.at[i].set(b), log, entry
         )
 
@@ -155,7 +155,7 @@ def _take_in(
 ) -> tuple[tuple[Gaussian, Array], _Update]:
     y, present = system.measured(row)
     reading = linear_reading(system, whole.mean, row)
-    posterior = kalman.observe(whole, reading, y, present)[0]
+    posterior = gaussian.observe(whole, reading, y, present)[0]
     slope, residual = reading.slope * present[:, None], (y - reading.mean) * present
     precision = inverse(slope @ own @ slope.T + reading.noise + jnp.diag(1.0 - present))
     pull = slope.T @ precision

@@ -12,12 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
-from mesokin.filtering.problem import Wiring
 from mesokin.network.network import Network
 from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.observation.data import Data
-from mesokin.process.events import JUST_BEFORE as JUST_BEFORE
+from mesokin.observation.wiring import Wiring
 from mesokin.process.population import Population, Start
 from mesokin.results.result import Result
 

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,15 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
-from mesokin.filtering import kalman
-from mesokin.filtering.gaussian import linear_reading
-from mesokin.filtering.guide import Guide
-from mesokin.filtering.kalman import Gaussian
-from mesokin.filtering.lineages import History, smooth_lineages
-from mesokin.filtering.method import Filter, Record, standardised, with_copy
+from mesokin.filtering.filter import Filter, Record, standardised, with_copy
+from mesokin.filtering.kalman import linear_reading
+from mesokin.filtering.particle.genealogy import History, smooth_lineages
+from mesokin.filtering.particle.twist import Guide
 from mesokin.filtering.rows import Row
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
+from mesokin.numerics import gaussian
+from mesokin.numerics.gaussian import Gaussian
 from mesokin.process.arguments import as_count
 
 
@@ -63,6 +63,8 @@ class ParticleFilter(Filter):
     _: dataclasses.KW_ONLY
     alpha: float = 0.9
     resample_below: float = 1.0
+
+    random: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "particles", as_count(self.particles, "particles"))
@@ -144,7 +146,7 @@ def _weigh(
 
     def update(x: Gaussian) -> tuple[Gaussian, Array, Array, Array]:
         z = x.mean[: system.size]
-        updated, density, forecast = kalman.observe(
+        updated, density, forecast = gaussian.observe(
             x, linear_reading(system, z, row, reference), y, present
         )
         density += system.log_weight(z, row)
@@ -160,9 +162,9 @@ def _weigh(
     read = jax.vmap(system.read, (axes, None))
     record = Record(
         log_likelihood=jnp.where(impossible, -jnp.inf, total - logsumexp(prior.log_weights)),
-        filtered=kalman.mixture(after, *read(particles, row)),
-        predicted=kalman.mixture(before, *read(prior.particles, row)),
-        residuals=standardised(y, *kalman.mixture(before, *forecast), row),
+        filtered=gaussian.mixture(after, *read(particles, row)),
+        predicted=gaussian.mixture(before, *read(prior.particles, row)),
+        residuals=standardised(y, *gaussian.mixture(before, *forecast), row),
         extra=jnp.where(impossible, 0.0, 1 / jnp.sum(jnp.exp(2 * (twisted - total)))),
     )
     return Cloud(particles, twisted - total), after, record

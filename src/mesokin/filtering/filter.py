@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mesokin.filtering.kalman import Gaussian
 from mesokin.filtering.rows import Row
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
+from mesokin.numerics.gaussian import Gaussian
 
 
 class Record(NamedTuple):
@@ -34,9 +34,21 @@ class Record(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Filter(abc.ABC):
-    """A way to carry a belief about the state from row to row."""
+    """A way to carry a belief about the state from row to row.
+
+    Attributes:
+        random: Whether it draws particles, and so needs a key and gives a noisy likelihood.
+        exact: Whether it follows the jump process itself, in whole molecules.
+    """
 
     title: ClassVar[str]
+    random: ClassVar[bool] = False
+    exact: ClassVar[bool] = False
+
+    @property
+    def fast_species(self) -> tuple[str, ...]:
+        """Those that it holds at their quasi-steady state."""
+        return ()
 
     @abc.abstractmethod
     def begin(self, system: System, stepper: Stepper, key: PRNGKeyArray, earlier: Any) -> Any:

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mesokin.filtering.gaussian import EKF
-from mesokin.filtering.jumps import JumpFilter
-from mesokin.filtering.method import Filter, Record
-from mesokin.filtering.particles import ParticleFilter
-from mesokin.filtering.problem import Problem
+from mesokin.filtering.filter import Filter, Record
+from mesokin.filtering.kalman import EKF
+from mesokin.filtering.particle.cloud import ParticleFilter
+from mesokin.filtering.particle.jump import JumpFilter
+from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.rows import Row, break_times, build_rows
 from mesokin.filtering.split import Split
 from mesokin.filtering.stepping import Stepper
@@ -68,13 +68,13 @@ def _joined(blocks: Any, axis: int = 0) -> Any:
     return jax.tree.map(join, blocks)
 
 
-def system_of(plan: Plan, problem: Problem, course: Course) -> System:
+def system_of(plan: Plan, problem: FilterProblem, course: Course) -> System:
     fast = tuple(plan.method.fast) if isinstance(plan.method, EKF) else ()
     return System.of(problem, course.ts, course.columns, plan.split, fast, plan.rough)
 
 
 @filter_jit
-def _courses(plan: Plan, problem: Problem, stepper: Stepper) -> Course:
+def _courses(plan: Plan, problem: FilterProblem, stepper: Stepper) -> Course:
     data, wiring, model = problem.data, problem.wiring, problem.model
     breaks = jnp.zeros(0)
     if isinstance(model, Network) and not isinstance(plan.method, JumpFilter):
@@ -96,13 +96,15 @@ def _courses(plan: Plan, problem: Problem, stepper: Stepper) -> Course:
     return jax.vmap(one)(jnp.arange(len(ts)), ts, columns)
 
 
-def _keys(problem: Problem, course: Course) -> PRNGKeyArray:
+def _keys(problem: FilterProblem, course: Course) -> PRNGKeyArray:
     key = jax.random.key(0) if problem.key is None else problem.key
     return jax.random.split(jax.random.fold_in(key, course.number))
 
 
 @filter_jit
-def _begin(plan: Plan, problem: Problem, stepper: Stepper, course: Course, earlier: Any) -> Any:
+def _begin(
+    plan: Plan, problem: FilterProblem, stepper: Stepper, course: Course, earlier: Any
+) -> Any:
     system = system_of(plan, problem, course)
     belief = plan.method.begin(system, stepper, _keys(problem, course)[0], earlier)
     return belief, system.dynamics.valid
@@ -110,14 +112,14 @@ def _begin(plan: Plan, problem: Problem, stepper: Stepper, course: Course, earli
 
 @filter_jit
 def _advance(
-    plan: Plan, problem: Problem, stepper: Stepper, course: Course, belief: Any, block: Row
+    plan: Plan, problem: FilterProblem, stepper: Stepper, course: Course, belief: Any, block: Row
 ) -> tuple[Any, Record]:
     system, key = system_of(plan, problem, course), _keys(problem, course)[1]
     return plan.method.advance(system, stepper, belief, block, key, plan.smooth)
 
 
 def _individual(
-    plan: Plan, problem: Problem, stepper: Stepper, earlier: Any, course: Course
+    plan: Plan, problem: FilterProblem, stepper: Stepper, earlier: Any, course: Course
 ) -> tuple[Any, tuple[Record, Array]]:
     belief, valid = _begin(plan, problem, stepper, course, earlier)
     advance = functools.partial(_advance, plan, problem, stepper, course)
@@ -135,7 +137,7 @@ def _individual(
 
 
 @filter_jit
-def sweep(plan: Plan, problem: Problem, stepper: Stepper) -> Sweep:
+def sweep(plan: Plan, problem: FilterProblem, stepper: Stepper) -> Sweep:
     """As one computation. Individuals are independent, unless they share estimated parameters."""
     courses = _courses(plan, problem, stepper)
     individual = functools.partial(_individual, plan, problem, stepper)
@@ -152,7 +154,7 @@ def sweep(plan: Plan, problem: Problem, stepper: Stepper) -> Sweep:
     return Sweep._make((courses, *parts))
 
 
-def sweep_visibly(plan: Plan, problem: Problem, stepper: Stepper) -> Sweep:
+def sweep_visibly(plan: Plan, problem: FilterProblem, stepper: Stepper) -> Sweep:
     """The same numbers from a Python loop over blocks, with a progress bar and a clean Ctrl-C."""
     courses = jax.device_get(_courses(plan, problem, stepper))
     shape, belief, records, valid = courses.blocks.end.shape[:2], None, [], []

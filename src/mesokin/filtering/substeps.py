@@ -15,13 +15,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import SolveError
-from mesokin.filtering.gaussian import EKF
-from mesokin.filtering.method import Record
-from mesokin.filtering.particles import ParticleFilter
-from mesokin.filtering.problem import Problem
+from mesokin.filtering.filter import Record
+from mesokin.filtering.forward_pass import Course, Plan, Sweep, sweep, system_of
+from mesokin.filtering.kalman import EKF
+from mesokin.filtering.particle.cloud import ParticleFilter
+from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.split import Split
-from mesokin.filtering.stepping import Stepper, Substeps
-from mesokin.filtering.sweep import Course, Plan, Sweep, sweep, system_of
+from mesokin.filtering.stepping import Stepper
+from mesokin.noise.stepping import Substeps
 from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.process.status import Status
 
@@ -42,7 +43,7 @@ _MOST_WHILE_DIVERGING = 2**10
 _MOST_DOUBLINGS = 48
 
 
-def pilot_of(plan: Plan, problem: Problem) -> Plan:
+def pilot_of(plan: Plan, problem: FilterProblem) -> Plan:
     """The EKF that stands in for this filter."""
     if isinstance(plan.method, EKF):
         return plan
@@ -50,7 +51,7 @@ def pilot_of(plan: Plan, problem: Problem) -> Plan:
     return Plan(EKF(), gaussian_split(problem), rough)
 
 
-def gaussian_split(problem: Problem) -> Split:
+def gaussian_split(problem: FilterProblem) -> Split:
     """A Gaussian filter samples nothing, and holds each parameter as its logarithm."""
     return Split((), problem.states, False, False)
 
@@ -84,7 +85,9 @@ def _state_error(coarse: Record, fine: Record) -> float:
         return float(np.nan_to_num(change / (sd + 0.02 * largest)).max()) / _STATE_TOLERANCE
 
 
-def too_coarse(plan: Plan, problem: Problem, substeps: Substeps, done: Sweep) -> Bool[Array, ""]:
+def too_coarse(
+    plan: Plan, problem: FilterProblem, substeps: Substeps, done: Sweep
+) -> Bool[Array, ""]:
     """Whether `done` has an error that matters, as half as many sub-steps reveal, or twice one."""
     problem, records = lax.stop_gradient((problem, done.records))
     pilot, count = pilot_of(plan, problem), substeps.count
@@ -99,7 +102,7 @@ def too_coarse(plan: Plan, problem: Problem, substeps: Substeps, done: Sweep) ->
 
 
 @filter_jit
-def _scaled_jacobians(plan: Plan, problem: Problem, done: Sweep) -> Array:
+def _scaled_jacobians(plan: Plan, problem: FilterProblem, done: Sweep) -> Array:
     """The Jacobian of the states' drift at both ends of each row, times the row's length."""
 
     def individual(course: Course, ends: Array) -> Array:
@@ -135,7 +138,7 @@ def _doublings(jacobians: np.ndarray, count: int) -> int:
     return min(max(1, math.ceil(math.log2(8 * norm + 1e-300))), _MOST_DOUBLINGS)
 
 
-def choose_substeps(plan: Plan, problem: Problem, nonlinear: tuple[str, ...]) -> Substeps:
+def choose_substeps(plan: Plan, problem: FilterProblem, nonlinear: tuple[str, ...]) -> Substeps:
     """The fewest sub-steps that suffice for a concrete problem."""
     pilot = pilot_of(plan, problem)
     particles = isinstance(plan.method, ParticleFilter)

@@ -16,17 +16,17 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError
-from mesokin.filtering import kalman
 from mesokin.filtering.dynamics import NetworkDynamics
-from mesokin.filtering.guide import Guide, build_guide
-from mesokin.filtering.kalman import Gaussian
-from mesokin.filtering.particles import Cloud, ParticleFilter, axes_of, reference_of
+from mesokin.filtering.particle.cloud import Cloud, ParticleFilter, axes_of, reference_of
+from mesokin.filtering.particle.twist import Guide, build_guide
 from mesokin.filtering.priors import draw_prior
 from mesokin.filtering.rows import Row
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
 from mesokin.network.expression import names_in
 from mesokin.network.named import as_names
+from mesokin.numerics import gaussian
+from mesokin.numerics.gaussian import Gaussian
 from mesokin.numerics.linalg import psd_factor
 from mesokin.process.population import is_distribution
 from mesokin.process.state_space import StateSpace
@@ -108,7 +108,7 @@ class RBPF(ParticleFilter):
         sampled = _sampled_states(system)
         linear = np.setdiff1d(np.arange(system.size), sampled)
         axes = axes_of(cloud.particles)
-        draw = jax.vmap(lambda x, normals: kalman.draw(x, sampled, normals), (axes, 0), axes)
+        draw = jax.vmap(lambda x, normals: gaussian.draw(x, sampled, normals), (axes, 0), axes)
 
         def normals(i: ArrayLike) -> Array:
             return jax.random.normal(jax.random.fold_in(key, i), (self.particles, len(sampled)))
@@ -125,7 +125,7 @@ class RBPF(ParticleFilter):
 
             def predict(x: Gaussian) -> Gaussian:
                 step = stepper.transition(system, x.mean[: system.size], t, h, linear, reference)
-                return kalman.propagate(x, step, linear)
+                return gaussian.propagate(x, step, linear)
 
             return jax.vmap(predict, (axes,), axes)(particles), correction
 
@@ -156,7 +156,7 @@ class RBPF(ParticleFilter):
         weights, kept = jax.nn.softmax(cloud.log_weights), (3 - 1 / self.discount) / 2
         deviations = means - weights @ means
         covariance = (deviations.T * weights) @ deviations[:, places]
-        whiten = kalman.whitener(psd_factor(covariance[places]))
+        whiten = gaussian.whitener(psd_factor(covariance[places]))
         loading = covariance @ whiten.T
         explained = deviations[:, places] @ whiten.T @ loading.T
         # A weighted sample lacks 1 / ESS of the variance, and as much again is its mean's error.
@@ -169,7 +169,7 @@ def _drawn(particles: Gaussian, places: np.ndarray, key: PRNGKeyArray) -> Gaussi
     if not len(places):
         return particles
     normals = jax.random.normal(key, (len(particles.mean), len(places)))
-    return jax.vmap(lambda x, z: kalman.draw(x, places, z))(particles, normals)
+    return jax.vmap(lambda x, z: gaussian.draw(x, places, z))(particles, normals)
 
 
 def _noise_parameters(system: System) -> np.ndarray:

@@ -10,9 +10,8 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.filtering.dynamics import NetworkDynamics
-from mesokin.filtering.guide import Guide
-from mesokin.filtering.kalman import Gaussian
-from mesokin.filtering.particles import Cloud, ParticleFilter
+from mesokin.filtering.particle.cloud import Cloud, ParticleFilter
+from mesokin.filtering.particle.twist import Guide
 from mesokin.filtering.rows import Row
 from mesokin.filtering.stepping import Stepper
 from mesokin.filtering.system import System
@@ -21,6 +20,7 @@ from mesokin.network.functions import Function
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.numerics.derivatives import spoil
+from mesokin.numerics.gaussian import Gaussian
 from mesokin.simulation.simulate import simulate
 
 _ELAPSED = "_elapsed_time"
@@ -35,6 +35,7 @@ class JumpFilter(ParticleFilter):
     """
 
     title: ClassVar[str] = "Particle filter by exact simulation"
+    exact: ClassVar[bool] = True
 
     def begin(self, system: System, stepper: Stepper, key: PRNGKeyArray, earlier: Any) -> Cloud:
         kinetics = _dynamics(system).kinetics

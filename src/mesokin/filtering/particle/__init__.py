@@ -1,0 +1,1 @@
+"""Filters whose belief is a cloud of weighted particles."""
