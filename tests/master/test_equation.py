@@ -52,6 +52,15 @@ def test_values_are_in_model_units():
     assert found.probability("P <= 8") == pytest.approx(stats.poisson.cdf(40, 50))
 
 
+def test_a_condition_is_read_in_the_units_of_the_result():
+    net = NET.set(k=1.0, g=1.0, P=0.0, volume=10.0)
+    found = mk.master_equation(net, TS)
+    exact = stats.poisson.sf(9, 10 * (1 - np.exp(-TS)))
+    np.testing.assert_allclose(found.counts().probability("P >= 10"), exact)
+    np.testing.assert_allclose(found.counts().probability("P >= 10 * k and t > 0"), exact)
+    np.testing.assert_allclose(found.counts().concentrations().probability("P >= 1"), exact)
+
+
 def test_first_passage():
     net = NET.set(g=0.0, P=0.0)
     found = mk.master_equation(net, TS, until="P >= 80")

@@ -5,7 +5,7 @@ from helpers import parse
 from scipy import stats
 
 from mesokin.master.condition import as_condition
-from mesokin.master.moves import moves_of
+from mesokin.master.space.transitions import transitions_of
 from mesokin.rare.instanton import arriving, usual_course
 from mesokin.rare.target import Target, clauses_of
 from mesokin.rare.terrain import Terrain
@@ -21,7 +21,7 @@ def decay():
     kinetics = jax.tree.map(np.asarray, net.kinetics())
     clauses = clauses_of(net.structure, as_condition(net.structure, f"X <= {LEFT}"))
     target = Target.of(clauses, kinetics, start, np)
-    terrain = Terrain(kinetics, moves_of(net.structure, ["X"]), target, 0, 1.0)
+    terrain = Terrain(kinetics, transitions_of(net.structure, ["X"]), target, 0, 1.0)
     return terrain, arriving(terrain, usual_course(terrain, start), 1.0, np.inf)
 
 

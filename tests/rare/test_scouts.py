@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from helpers import parse
 
-from mesokin.master.moves import moves_of
+from mesokin.master.space.transitions import transitions_of
 from mesokin.rare.scouts import scout
 
 
@@ -11,7 +11,7 @@ def scouted(net, visited, regulators=()):
     """The scouts' counts by name, for an event on X and these visits."""
     species = net.structure.species
     counts = np.array([[state.get(name, 0.0) for name in species] for state in visited])
-    moves = moves_of(net.structure, ["X"])
+    moves = transitions_of(net.structure, ["X"])
     found = scout(
         moves,
         counts,

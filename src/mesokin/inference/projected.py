@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Float
 
 from mesokin.inference.theories import Theory, Times
-from mesokin.master.clock import choose_stops, is_stepwise
 from mesokin.master.equation import describe, pose, solve_or_project
 from mesokin.master.projection import Goal, Task, project, solve
 from mesokin.master.result import Distribution
-from mesokin.master.states import States
+from mesokin.master.solvers.breakpoints import choose_breakpoints, is_stepwise
+from mesokin.master.truncation import Truncation
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
 from mesokin.process.population import Start
@@ -33,10 +33,10 @@ class _Alike:
     """States that equal any others with the same content, so that they share a compilation."""
 
     content: tuple
-    states: States = dataclasses.field(compare=False)
+    states: Truncation = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, states: States) -> "_Alike":
+    def of(cls, states: Truncation) -> "_Alike":
         leaves = jax.tree.leaves([getattr(states, f.name) for f in dataclasses.fields(states)])
         return cls(tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in leaves), states)
 
@@ -54,17 +54,16 @@ class Projected(Theory):
     def solve(self, net: Network, ts: Times, start: Start) -> Distribution:
         """Its status fails well before its values turn NaN, as a search can use them."""
         task, states = pose(net, ts, start, None, self.keep), self.choice and self.choice.states
-        states, found = solve_or_project(task, Goal(1 + _ROUGH), states, "a chosen likelihood")
-        # A bound of 1 more only says that the mesh cannot rule out a pulse, as at a moving peak.
-        unresolved, error = jnp.divmod(found.error.max(), 1)
-        error = jnp.maximum(error, 1 - found.solved.probabilities[-1].sum())
+        goal = Goal(_ROUGH, resolved=False)
+        states, found = solve_or_project(task, goal, states, "a chosen likelihood")
+        error = jnp.maximum(found.error.max(), 1 - found.solved.probabilities[-1].sum())
         found = found._replace(
             status=first_failure(found.status, (error > _ROUGH, Status.TRUNCATED))
         )
         status = first_failure(
             found.status,
             (error > _SLACK * self.bound, Status.TRUNCATED),
-            (unresolved > 0, Status.TOO_FEW_SUBSTEPS),
+            (found.solved.unresolved, Status.TOO_FEW_SUBSTEPS),
         )
         return dataclasses.replace(describe(task, found), states=states, status=status).checked()
 
@@ -105,14 +104,14 @@ def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
         stops = np.unique([0.0, *ts, *mesh])
         quarters = np.linspace(stops[:-1], stops[1:], 5).ravel()
         places = np.unique(
-            np.searchsorted(stops, choose_stops(kinetics, counts, np.unique(quarters))[0])
+            np.searchsorted(stops, choose_breakpoints(kinetics, counts, np.unique(quarters))[0])
         )
         if not len(places):
             return mesh
         mesh = np.append(mesh, (stops[places - 1] + stops[places]) / 2)
 
 
-def _suffice(old: States, task: Task, goal: Goal, new: States) -> bool:
+def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation) -> bool:
     """Whether the old states lose little, are accurate, and have room for terms as the new do."""
     found = solve(task, old, goal, differentiable=False)
     lost = float(found.solved.lost[-1].sum())
@@ -120,7 +119,7 @@ def _suffice(old: States, task: Task, goal: Goal, new: States) -> bool:
     return roomy and int(found.status) == Status.OK and lost <= goal.tol / 5
 
 
-def _trimmed(task: Task, states: States, goal: Goal) -> States:
+def _trimmed(task: Task, states: Truncation, goal: Goal) -> Truncation:
     """With no more time steps and terms than the goal needs: a fit pays for them many times."""
     # A third of the room for terms still lets the rates grow several times over.
     states = dataclasses.replace(states, depth=12 - math.log(goal.tol), terms=states.terms // 3)

@@ -13,24 +13,31 @@ from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
 from mesokin.network.text.syntax import as_expression, format_expression
+from mesokin.process.switches import reads_clock
 
 
-def as_condition(structure: Structure, text: Expr) -> Expr:
-    """A checked condition that reads species and does not read the clock."""
+def parse_condition(structure: Structure, text: Expr) -> Expr:
+    """A condition in which every name is the network's."""
     if not isinstance(text, str | tuple):
         raise ModelError(f'a condition is text such as "P >= 80", not {text!r}')
     condition = as_expression(text)
-    shown = repr(format_expression(condition))
     if not is_condition(condition):
+        shown = repr(format_expression(condition))
         raise ModelError(f'{shown} is not a condition: write one such as "P >= 80"')
     known = {*structure.species, *structure.constants, *structure.running, *structure.inputs}
     for name in names_in(condition):
         if name not in {*known, "t", "volume"}:
             raise unknown_name(name, known)
-    read = structure.reads([condition])
-    if not read.isdisjoint({"t", *structure.inputs}):
+    return condition
+
+
+def as_condition(structure: Structure, text: Expr) -> Expr:
+    """A condition at which paths can stop: it reads species and does not read the clock."""
+    condition = parse_condition(structure, text)
+    shown = repr(format_expression(condition))
+    if reads_clock(structure, condition):
         raise ModelError(f"{shown} depends on time: the condition must be one on species alone")
-    if read.isdisjoint(structure.species):
+    if structure.reads([condition]).isdisjoint(structure.species):
         raise ModelError(f"{shown} names no species")
     return condition
 

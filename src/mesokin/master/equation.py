@@ -18,7 +18,7 @@ from mesokin.master.generator import Chain, arrivals, inflow
 from mesokin.master.initial import mean_molecules
 from mesokin.master.projection import Goal, Projection, Task, project, solve
 from mesokin.master.result import Distribution
-from mesokin.master.states import States
+from mesokin.master.truncation import Truncation
 from mesokin.network.conservation import conservation_laws
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
@@ -50,7 +50,7 @@ class MasterEquation(eqx.Module):
         states: The states of an earlier result: `result.choice` holds them.
     """
 
-    states: States | None = None
+    states: Truncation | None = None
 
 
 def master_equation(
@@ -61,7 +61,7 @@ def master_equation(
     until: str | None = None,
     keep: str | Sequence[str] | None = None,
     tol: float = 1e-8,
-    states: States | None = None,
+    states: Truncation | None = None,
     max_states: int = Goal._field_defaults["most_states"],
 ) -> Distribution:
     """The exact distribution of the molecule counts at the times `ts`, or the stationary one.
@@ -86,7 +86,7 @@ def master_equation(
         raise ModelError(f"tol must be a number from 1e-280 to below 1, not {tol!r}")
     condition = None if until is None else as_condition(net.structure, until)
     watched = _watched(net.structure, keep, stationary=ts is None)
-    task = _task(net, ts, start, condition, watched)
+    task = pose(net, ts, start, condition, watched)
     goal = Goal(float(tol), most_states=as_count(max_states, "max_states"))
     states, found = solve_or_project(task, goal, states, "states=result.states")
     result = dataclasses.replace(describe(task, found), states=states).checked()
@@ -113,20 +113,7 @@ def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary:
 def pose(
     net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
 ) -> Task:
-    """The checked arguments of a master equation whose caller reads formulas from counts alone."""
-    structure, task = net.structure, _task(net, ts, start, until, watched)
-    read = structure.reads([*structure.formulas, *structure.readouts])
-    if until is None and (moved := sorted(read.intersection(structure.assigned))):
-        raise ModelError(
-            f"events change {listing(moved)}, which a formula reads, and the likelihood from the "
-            "master equation cannot follow that: use LNA() or JumpFilter()"
-        )
-    return task
-
-
-def _task(
-    net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
-) -> Task:
+    """The checked arguments, for the `watched` species, formulas and assigned parameters."""
     structure = net.structure
     features.require(
         structure, features.STATIONARY_COUNTS if ts is None else features.MASTER_EQUATION
@@ -134,18 +121,18 @@ def _task(
     if ts is None and until is not None:
         raise ModelError("a first passage is a time course: pass ts with until")
     watched = [*watched, *structure.reads([] if until is None else [until])]
-    moves, rules = rules_of(structure, watched, until)
+    transitions, rules = rules_of(structure, watched, until)
     times = None if ts is None else as_times(ts)
-    return Task(kinetics_of(net), times, Population.of(start), moves, until, rules)
+    return Task(kinetics_of(net), times, Population.of(start), transitions, until, rules)
 
 
 def solve_or_project(
     task: Task,
     goal: Goal,
-    states: States | None,
+    states: Truncation | None,
     option: str,
     toward: Float[np.ndarray, " species"] | None = None,
-) -> tuple[States, Projection]:
+) -> tuple[Truncation, Projection]:
     """Solve on the `states` given or, if the values are known, on those that they need."""
     if states is not None:
         _require_match(task, states)
@@ -168,7 +155,7 @@ def _awakened(
     """`toward`, or as far as the reactions whose rate constant is zero lead: gradients go there."""
     constants = np.asarray(task.kinetics.coefficients)
     end = 0.0 if task.ts is None else float(np.asarray(task.ts)[-1])
-    if not end or constants[task.moves.reactions].all():
+    if not end or constants[task.transitions.reactions].all():
         return toward
     awake = jnp.asarray(np.where(constants == 0, _RARELY / end, constants))
     task = dataclasses.replace(
@@ -178,8 +165,8 @@ def _awakened(
     return graph.counts[graph.inner].max(axis=0, initial=0)
 
 
-def _require_match(task: Task, states: States) -> None:
-    if not isinstance(states, States):
+def _require_match(task: Task, states: Truncation) -> None:
+    if not isinstance(states, Truncation):
         raise ModelError(f"states must be those of an earlier result, not {type(states).__name__}")
     differences = {
         "another network": states.structure != task.kinetics.structure,
@@ -187,7 +174,7 @@ def _require_match(task: Task, states: States) -> None:
         "a stationary solve" if states.stationary else "a time course": (
             states.stationary != (task.ts is None)
         ),
-        "another keep": not np.array_equal(states.moves.known, task.moves.known)
+        "another keep": not np.array_equal(states.transitions.known, task.transitions.known)
         or (states.until == task.until and states.rules != task.rules),
     }
     if found := [what for what, differs in differences.items() if differs]:
@@ -199,7 +186,9 @@ def describe(task: Task, found: Projection) -> Distribution:
     """The result of a solve, with its `states` still to be put in."""
     chain, kinetics, structure = found.chain, task.kinetics, task.kinetics.structure
     left_out = {
-        name for name, known in zip(structure.species, task.moves.known, strict=True) if not known
+        name
+        for name, known in zip(structure.species, task.transitions.known, strict=True)
+        if not known
     }
     left_out |= {*structure.assigned} - {*(chain.assigned or ())}
     names = [name for name in structure.outputs if left_out.isdisjoint(structure.reads([name]))]
@@ -252,8 +241,8 @@ def _statistics(
 
 def _totals_factor(task: Task) -> Float[Array, ""]:
     """1, with NaN for its derivative by the conserved totals, which move in whole steps."""
-    (counted,) = np.nonzero(task.moves.counted)
-    conserved = counted[conservation_laws(task.moves.change.T[counted]).any(axis=0)]
+    (counted,) = np.nonzero(task.transitions.counted)
+    conserved = counted[conservation_laws(task.transitions.change.T[counted]).any(axis=0)]
     unknown = without_derivative(mean_molecules(task.kinetics, task.start)[conserved]).sum()
     return 1 + (unknown - lax.stop_gradient(unknown))
 

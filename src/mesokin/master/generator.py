@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.master.condition import satisfied
-from mesokin.master.moves import Moves
-from mesokin.master.states import Graph
+from mesokin.master.space.graph import Graph
+from mesokin.master.space.transitions import Transitions
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
@@ -21,9 +21,9 @@ _ROUNDING = 1e-12
 
 
 class Rates(NamedTuple):
-    """The propensity of each move at each state, and the states at which one is invalid."""
+    """The propensity of each transition at each state, and the states at which one is invalid."""
 
-    values: Float[Array, "moves states"]
+    values: Float[Array, "transitions states"]
     invalid: Bool[Array, " states"]
 
 
@@ -64,7 +64,7 @@ class Relay(eqx.Module):
 
 
 class Timeline(eqx.Module):
-    """What events do to the probabilities. See `events.plan.Plan` for the fields that it shares.
+    """What events do to the probabilities. See `EventPlan` for the fields that it shares.
 
     Attributes:
         starts: When each epoch starts, and when the last one ends.
@@ -82,13 +82,13 @@ class Timeline(eqx.Module):
     width: int = eqx.field(static=True)
 
 
-class Flow(NamedTuple):
+class Generator(NamedTuple):
     """The rates among the states from `first` on that can hold moving probability."""
 
     first: Int[Array, ""] | None
     leaving: Float[Array, " states"]
-    arriving: Float[Array, "moves states"]
-    sources: Int[Array, "moves states"]
+    arriving: Float[Array, "transitions states"]
+    sources: Int[Array, "transitions states"]
     relay: Relay | None
 
 
@@ -107,7 +107,7 @@ class Chain(eqx.Module):
     counts: Float[Array, "states species"]
     initial: Float[Array, " states"]
     passed: Bool[Array, " states"]
-    moves: Moves = eqx.field(static=True)
+    transitions: Transitions = eqx.field(static=True)
     assigned: Named | None = None
     timeline: Timeline | None = None
 
@@ -115,15 +115,15 @@ class Chain(eqx.Module):
     def of(
         cls,
         kinetics: Kinetics,
-        moves: Moves,
+        transitions: Transitions,
         graph: Graph,
         fixed: Float[Array, " species"],
         initial: Float[Array, " states"],
         until: Expr | None,
     ) -> "Chain":
-        counts = jnp.where(moves.counted, graph.counts, fixed)
+        counts = jnp.where(transitions.counted, graph.counts, fixed)
         passed = graph.real & satisfied(until, kinetics, counts)
-        return cls(kinetics, graph, counts, initial, passed, moves)
+        return cls(kinetics, graph, counts, initial, passed, transitions)
 
     @property
     def lost(self) -> Bool[Array, " states"]:
@@ -149,11 +149,11 @@ class Chain(eqx.Module):
         inner = self.graph.inner
         return inner if self.timeline is None else inner & (self.timeline.epochs == epoch)
 
-    def flow(self, rates: Float[Array, "moves states"], epoch: ArrayLike) -> Flow:
+    def flow(self, rates: Float[Array, "transitions states"], epoch: ArrayLike) -> Generator:
         """These rates, on the states of one epoch."""
         if (timeline := self.timeline) is None:
             sources = self.graph.sources
-            return Flow(None, rates.sum(axis=0), arrivals(sources, rates), sources, None)
+            return Generator(None, rates.sum(axis=0), arrivals(sources, rates), sources, None)
         width = timeline.width
         first = jnp.minimum(timeline.firsts[epoch], len(self.passed) - width)
         rates, sources = (
@@ -163,7 +163,7 @@ class Chain(eqx.Module):
         near = (sources >= first) & (sources < first + width)
         sources = jnp.where(near, sources - first, 0)
         relay = timeline.sudden and timeline.sudden.at(epoch, first, width)
-        return Flow(first, rates.sum(axis=0), arrivals(sources, rates) * near, sources, relay)
+        return Generator(first, rates.sum(axis=0), arrivals(sources, rates) * near, sources, relay)
 
     def across(self, p: Float[Array, " states"], old: Array, new: Array) -> Float[Array, " states"]:
         """`p` once the clock has gone from the `old` epoch to the `new`, which may be the same."""
@@ -179,7 +179,7 @@ class Chain(eqx.Module):
         states = State(t, self.counts, Regime(self.assigned or {}))
         every = jax.vmap(self.kinetics.propensities, (State(None, 0, 0),), 1)(states)  # pyright: ignore[reportArgumentType]
         possible = graph.real[graph.targets] & graph.inner & ~self.passed
-        values = jnp.where(possible, every[self.moves.reactions], 0.0)
+        values = jnp.where(possible, every[self.transitions.reactions], 0.0)
         usable = (values >= 0) & (values < jnp.inf)
         kept = jnp.where(usable, values, 0.0)
         rounding = (values < 0) & (values >= -_ROUNDING * (kept.sum(axis=0) + 1))
@@ -187,15 +187,15 @@ class Chain(eqx.Module):
 
 
 def arrivals(
-    sources: Int[Array, "moves states"], values: Float[Array, "moves states"]
-) -> Float[Array, "moves states"]:
-    """Values that stand at the state that a move leaves, put at the state that it reaches."""
+    sources: Int[Array, "transitions states"], values: Float[Array, "transitions states"]
+) -> Float[Array, "transitions states"]:
+    """Values that stand at the state that a transition leaves, put at the state that it reaches."""
     return jnp.take_along_axis(values, sources, axis=1, mode="promise_in_bounds")
 
 
 def inflow(
-    sources: Int[Array, "moves states"],
-    arriving: Float[Array, "moves states"],
+    sources: Int[Array, "transitions states"],
+    arriving: Float[Array, "transitions states"],
     p: Float[Array, " states"],
 ) -> Float[Array, " states"]:
     """What flows into each state, given the `arrivals` of the rates."""

@@ -11,9 +11,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError, TooLargeError, listing
-from mesokin.master.moves import Moves
 from mesokin.master.result import Distribution
-from mesokin.master.states import ALTERNATIVES, Counts, Graph, keys_of
+from mesokin.master.space.graph import ALTERNATIVES, Counts, Graph, keys_of
+from mesokin.master.space.transitions import Transitions
 from mesokin.network.kinetics import Kinetics
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import without_derivative
@@ -39,12 +39,12 @@ def rounded(kinetics: Kinetics, molecules: Float[Array, " species"]) -> Float[Ar
     return jnp.where(layout_of(kinetics.structure).whole, jnp.floor(molecules + 0.5), molecules)
 
 
-def _random(kinetics: Kinetics, moves: Moves, start: Start) -> dict[int, Any]:
+def _random(kinetics: Kinetics, transitions: Transitions, start: Start) -> dict[int, Any]:
     """The distribution of each species that matters and has one of its own."""
     index = kinetics.structure.index
     given = start.items() if isinstance(start, Mapping) else ()
-    random = {index[k]: v for k, v in given if is_distribution(v) and moves.known[index[k]]}
-    if fixed := [kinetics.structure.species[i] for i in random if not moves.counted[i]]:
+    random = {index[k]: v for k, v in given if is_distribution(v) and transitions.known[index[k]]}
+    if fixed := [kinetics.structure.species[i] for i in random if not transitions.counted[i]]:
         raise ModelError(
             f"{listing(fixed)} is in no reaction, so the master equation needs one value for it"
         )
@@ -78,19 +78,25 @@ def _joint_mass(distribution: Any, counts: Any, sizes: Any) -> Array:
     return jnp.where(whole & inside, jnp.exp(logs), 0.0)
 
 
-def _moment_mass(kinetics: Kinetics, moves: Moves, graph: Graph, start: Result) -> Vector:
+def _moment_mass(
+    kinetics: Kinetics, transitions: Transitions, graph: Graph, start: Result
+) -> Vector:
     """Counts with a result's mean and covariance, as simulation draws them."""
     mean, covariance = (
         x * kinetics.volume**k for k, x in enumerate(Population.of(start).moments(kinetics), 1)
     )
-    covariance = covariance * np.outer(moves.counted, moves.counted)
-    weights = count_weights(graph.counts * moves.counted, mean * moves.counted, covariance)
+    covariance = covariance * np.outer(transitions.counted, transitions.counted)
+    weights = count_weights(
+        graph.counts * transitions.counted, mean * transitions.counted, covariance
+    )
     return weights * graph.real / jnp.sum(weights * graph.real)
 
 
-def _solved_mass(moves: Moves, graph: Graph, start: Distribution, kinetics: Kinetics) -> Vector:
+def _solved_mass(
+    transitions: Transitions, graph: Graph, start: Distribution, kinetics: Kinetics
+) -> Vector:
     """An earlier solution on these states, matched by hash."""
-    counts, keys = _solved_counts(kinetics, moves, start), keys_of(graph.counts)
+    counts, keys = _solved_counts(kinetics, transitions, start), keys_of(graph.counts)
     keys = jnp.where(graph.real, keys, np.uint64(2**64 - 1))
     order = jnp.argsort(keys)
     places = order[jnp.searchsorted(keys[order], keys_of(counts))]
@@ -98,18 +104,20 @@ def _solved_mass(moves: Moves, graph: Graph, start: Distribution, kinetics: Kine
     return jnp.zeros(len(keys)).at[places].add(start.probabilities * found)
 
 
-def _solved_counts(kinetics: Kinetics, moves: Moves, start: Distribution) -> Array:
+def _solved_counts(kinetics: Kinetics, transitions: Transitions, start: Distribution) -> Array:
     """The states of an earlier solution, with this network's values for the species it lacks."""
     own = rounded(kinetics, kinetics.initial * kinetics.molecules_per_unit)
     columns = [
         start.molecules[name] if name in start.molecules else own[i]
         for i, name in enumerate(kinetics.structure.species)
     ]
-    return lax.stop_gradient(jnp.stack(jnp.broadcast_arrays(*columns), axis=1)) * moves.counted
+    return (
+        lax.stop_gradient(jnp.stack(jnp.broadcast_arrays(*columns), axis=1)) * transitions.counted
+    )
 
 
 def initial_probabilities(
-    kinetics: Kinetics, moves: Moves, graph: Graph, cells: Population
+    kinetics: Kinetics, transitions: Transitions, graph: Graph, cells: Population
 ) -> Vector:
     """The probability of each state at t = 0. It sums to less than 1 if states are missing."""
     start, sizes, molecules = (
@@ -117,22 +125,22 @@ def initial_probabilities(
         kinetics.molecules_per_unit,
         mean_molecules(kinetics, cells),
     )
-    sharp, names = moves.counted.copy(), kinetics.structure.species
+    sharp, names = transitions.counted.copy(), kinetics.structure.species
     if isinstance(start, Distribution):
         sharp &= [name not in start.molecules for name in names]
-        p = _solved_mass(moves, graph, start, kinetics)
+        p = _solved_mass(transitions, graph, start, kinetics)
     elif isinstance(start, Result):
-        p = _moment_mass(kinetics, moves, graph, start)
+        p = _moment_mass(kinetics, transitions, graph, start)
         sharp = sharp & (jnp.diag(Population.of(start).moments(kinetics)[1]) == 0)
     elif is_distribution(start):
-        if not moves.counted.all():
+        if not transitions.counted.all():
             raise ModelError(
                 "not every species is followed here, so start cannot be one distribution over "
                 "all of them: give a mapping with a distribution for each species"
             )
         sharp[:], p = False, _joint_mass(start, graph.counts, sizes)
     else:
-        random = _random(kinetics, moves, start)
+        random = _random(kinetics, transitions, start)
         sharp[list(random)] = False
         p = jnp.all((graph.counts == jnp.floor(molecules + 0.5)) | ~sharp, axis=1) * 1.0
         for i, distribution in random.items():
@@ -141,26 +149,33 @@ def initial_probabilities(
     return p * graph.real * (1 + (unknown - lax.stop_gradient(unknown)))
 
 
-def starting_states(kinetics: Kinetics, moves: Moves, cells: Population, most: int) -> Counts:
+def starting_states(
+    kinetics: Kinetics, transitions: Transitions, cells: Population, most: int
+) -> Counts:
     """The states that the start can be in or, for a Gaussian one, a sample of them."""
     start = cells.start
     if isinstance(start, Distribution):
-        counts = np.asarray(_solved_counts(kinetics, moves, start))
+        counts = np.asarray(_solved_counts(kinetics, transitions, start))
         return counts[np.asarray(start.probabilities) > _NEGLIGIBLE]
     sizes = np.asarray(kinetics.molecules_per_unit)
     if isinstance(start, Result):
         keys = jax.random.split(jax.random.key(0), _GAUSSIAN_DRAWS)
-        return np.floor(np.asarray(_draws(kinetics, start, keys)) * sizes + 0.5) * moves.counted
+        return (
+            np.floor(np.asarray(_draws(kinetics, start, keys)) * sizes + 0.5) * transitions.counted
+        )
     mean, variance = map(np.asarray, _count_moments(kinetics, start))
     if not np.isfinite(variance).all():
         raise ModelError("the master equation needs a start with a finite mean and variance")
     reach = np.where(
         variance > 0, np.ceil(20 * np.sqrt(variance) + 40 * variance / (mean + 1e-9)), 0
     )
-    reach, centre = (reach + 20 * (reach > 0)) * moves.counted, np.floor(mean + 0.5) * moves.counted
+    reach, centre = (
+        (reach + 20 * (reach > 0)) * transitions.counted,
+        np.floor(mean + 0.5) * transitions.counted,
+    )
     _require_few(reach.max(), most)
     axes = [np.arange(max(c - r, 0), c + r + 1) for c, r in zip(centre, reach, strict=True)]
-    for i, distribution in _random(kinetics, moves, start).items():
+    for i, distribution in _random(kinetics, transitions, start).items():
         axes[i] = axes[i][np.asarray(_mass(distribution, axes[i], sizes[i])) > _NEGLIGIBLE]
     _require_few(np.prod([float(len(axis)) for axis in axes]), most)
     counts = functools.reduce(_extend, axes, np.zeros((1, 0)))

@@ -11,30 +11,31 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mesokin.errors import SolveError, TooLargeError
-from mesokin.master import clock, initial
-from mesokin.master.box import Box, mean_path
+from mesokin.master import initial
 from mesokin.master.condition import satisfied
-from mesokin.master.events.plan import Plan
+from mesokin.master.events.plan import EventPlan
 from mesokin.master.events.rules import Rules
 from mesokin.master.events.search import search
 from mesokin.master.events.timeline import chain_with_events, event_links
-from mesokin.master.fates import classify, misses_mode, modes_of
 from mesokin.master.generator import Chain
-from mesokin.master.moves import Moves
 from mesokin.master.result import Distribution
-from mesokin.master.states import (
+from mesokin.master.solvers import breakpoints as clock
+from mesokin.master.solvers.classes import classify, fixed_points, misses_mode
+from mesokin.master.solvers.stationary import narrowed, solve_stationary
+from mesokin.master.solvers.transient import ChainSolution, Stepping, solve_transient
+from mesokin.master.solvers.uniformisation import terms_needed
+from mesokin.master.space.bounds import CountBounds, mean_path
+from mesokin.master.space.graph import (
     ALTERNATIVES,
     Graph,
-    States,
     adjacency,
     explore,
     padded_size,
     reach,
     reachable,
 )
-from mesokin.master.stationary import narrowed, solve_stationary
-from mesokin.master.transient import Solved, Stepping, solve_transient
-from mesokin.master.uniformisation import terms_needed
+from mesokin.master.space.transitions import Transitions
+from mesokin.master.truncation import Truncation
 from mesokin.master.visible import solve_visibly
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
@@ -63,7 +64,7 @@ class Task(eqx.Module):
     kinetics: Kinetics
     ts: Float[Array, " times"] | None
     start: Population
-    moves: Moves = eqx.field(static=True)
+    transitions: Transitions = eqx.field(static=True)
     until: Expr | None = eqx.field(static=True)
     rules: Rules | None = eqx.field(static=True, default=None)
 
@@ -74,25 +75,27 @@ class Goal(NamedTuple):
     Attributes:
         relative: Whether `tol` is a fraction of the probability of having passed by the last time.
         most_work: The most multiplications in one solve.
+        resolved: Whether a solution that is `unresolved` fails.
     """
 
     tol: float
     relative: bool = False
     most_states: int = 2_000_000
     most_work: float = 5e10
+    resolved: bool = True
 
 
 class Projection(NamedTuple):
     """A solution with its error bound at each time."""
 
     chain: Chain
-    solved: Solved
+    solved: ChainSolution
     error: Float[Array, " times"]
     status: Int[Array, ""]
 
 
 def solve(
-    task: Task, states: States, goal: Goal, *, differentiable: bool, work: float = 0.0
+    task: Task, states: Truncation, goal: Goal, *, differentiable: bool, work: float = 0.0
 ) -> Projection:
     """The solution on these states. Its status says whether they sufficed.
 
@@ -100,11 +103,11 @@ def solve(
     """
     chain = _chain(task, states.graph, states.plan)
     if task.ts is None:
-        assert states.fates is not None
-        solved = solve_stationary(chain, states.fates, states.bandwidth)
+        assert states.closed is not None
+        solved = solve_stationary(chain, states.closed, states.bandwidth)
         # The states were chosen to hold the modes, but those move with the values.
-        if differentiable and np.isfinite(states.fates.sides).any():
-            solved = solved._replace(tail=solved.tail + _beyond_reach(task, states.fates.sides))
+        if differentiable and np.isfinite(states.closed.sides).any():
+            solved = solved._replace(tail=solved.tail + _beyond_reach(task, states.closed.sides))
     else:
         substeps = states.substeps if differentiable else np.array(states.substeps)
         capacity = states.terms if differentiable else None
@@ -116,7 +119,7 @@ def solve(
             solved = solve_visibly(chain, task.ts, stepping, work / _work_per_term(states))
         else:
             solved = solve_transient(chain, task.ts, stepping)
-    error, status = _judge(task, chain, solved, goal.tol, goal.relative)
+    error, status = _judge(task, chain, solved, goal.tol, goal.resolved, goal.relative)
     return Projection(chain, solved, error, status)
 
 
@@ -124,32 +127,33 @@ def solve(
 def _beyond_reach(task: Task, sides: Float[Array, "2 species"]) -> Float[Array, ""]:
     """The error bound that a mode outside the states calls for."""
     task = jax.lax.stop_gradient(task)
-    modes = modes_of(task.kinetics, task.moves, _starting_counts(task)[1], thorough=False)
+    modes = fixed_points(task.kinetics, task.transitions, _starting_counts(task)[1], thorough=False)
     return jnp.where(misses_mode(modes, sides), jnp.inf, 0.0)
 
 
 @jit
-def _chain(task: Task, graph: Graph, plan: Plan | None) -> Chain:
-    kinetics, moves = task.kinetics, task.moves
+def _chain(task: Task, graph: Graph, plan: EventPlan | None) -> Chain:
+    kinetics, transitions = task.kinetics, task.transitions
     fixed = initial.rounded(kinetics, initial.mean_molecules(kinetics, task.start))
     if task.rules is not None:
         assert plan is not None
         assert task.ts is not None
         start, end = task.start, task.ts[-1]
-        return chain_with_events(kinetics, moves, task.rules, graph, plan, fixed, start, end)
-    p = initial.initial_probabilities(kinetics, moves, graph, task.start)
-    return Chain.of(kinetics, moves, graph, fixed, p, task.until)
+        return chain_with_events(kinetics, transitions, task.rules, graph, plan, fixed, start, end)
+    p = initial.initial_probabilities(kinetics, transitions, graph, task.start)
+    return Chain.of(kinetics, transitions, graph, fixed, p, task.until)
 
 
-@functools.partial(jit, static_argnums=4)
+@functools.partial(jit, static_argnums=5)
 def _judge(
-    task: Task, chain: Chain, solved: Solved, tol: Array, relative: bool
+    task: Task, chain: Chain, solved: ChainSolution, tol: Array, resolved: Array, relative: bool
 ) -> tuple[Array, Array]:
     chain, solved = jax.lax.stop_gradient((chain, solved))
     missing = 1 - chain.initial.sum()
     stepping = solved.passing if relative else solved.stepping
     error = solved.lost.sum(axis=1) + solved.tail + stepping
     error += jnp.where(jnp.abs(missing) < _ROUNDING, 0.0, jnp.abs(missing))
+    error = jnp.where(solved.unresolved & resolved, jnp.inf, error)
     scale = jnp.sum(solved.probabilities[-1] * chain.passed) if relative else 1.0
     broken = False if chain.timeline is None else solved.lost[-1] @ chain.timeline.broken > 0
     status = first_failure(
@@ -165,7 +169,7 @@ def _judge(
 def _validity(task: Task) -> Int[Array, ""]:
     molecules = initial.mean_molecules(task.kinetics, task.start)
     valid = dataclasses.replace(task.kinetics, initial=molecules).valid
-    reacting = jnp.where(task.moves.counted, molecules, 0.0)
+    reacting = jnp.where(task.transitions.counted, molecules, 0.0)
     return first_failure(
         (~valid | (False if task.ts is None else ~times_valid(task.ts)), Status.INVALID_VALUES),
         (jnp.any(reacting > 2.0**53), Status.OVERFLOW),
@@ -174,44 +178,48 @@ def _validity(task: Task) -> Int[Array, ""]:
 
 def project(
     task: Task, goal: Goal, toward: Float[np.ndarray, " species"] | None = None
-) -> tuple[States, Projection]:
+) -> tuple[Truncation, Projection]:
     """Choose states for concrete values, and solve. The first box reaches as far as `toward`."""
     if status := int(_validity(task)):
         raise SolveError(Status(status).message)
-    moves, host = task.moves, jax.tree.map(np.asarray, task.kinetics)
+    transitions, host = task.transitions, jax.tree.map(np.asarray, task.kinetics)
     mean, fixed = map(np.asarray, _starting_counts(task))
 
     def stopped(counts: np.ndarray) -> Any:
         with np.errstate(all="ignore"):
-            return satisfied(task.until, host, np.where(moves.counted, counts, fixed), np)
+            return satisfied(task.until, host, np.where(transitions.counted, counts, fixed), np)
 
-    seeds = initial.starting_states(task.kinetics, moves, task.start, goal.most_states)
+    seeds = initial.starting_states(task.kinetics, transitions, task.start, goal.most_states)
     end = None if task.ts is None else float(np.asarray(task.ts)[-1])
-    path = mean_path(task.kinetics, moves, mean, end, stopped)
+    path = mean_path(task.kinetics, transitions, mean, end, stopped)
     modes = path[:0]
     if task.ts is None:
-        counts, steady = map(np.asarray, modes_of(task.kinetics, moves, fixed))
+        counts, steady = map(np.asarray, fixed_points(task.kinetics, transitions, fixed))
         modes = counts[steady]
-    box = Box.around(np.concatenate([path, modes, np.floor(fixed * moves.counted)[None]]))
+    box = CountBounds.around(
+        np.concatenate([path, modes, np.floor(fixed * transitions.counted)[None]])
+    )
     for corner in (seeds.min(axis=0), seeds.max(axis=0), *([] if toward is None else [toward])):
-        box = box.including(corner * moves.counted)
+        box = box.including(corner * transitions.counted)
     if task.rules is not None:
         box = box.with_axes(len(task.rules.registers))
         if isinstance(start := task.start.start, Result) and not isinstance(start, Distribution):
-            # The seeds only sample a Gaussian start, and no move leads to a starting state.
-            seeds = reach(moves, seeds, Box.around(seeds).contains, goal.most_states)
+            # The seeds only sample a Gaussian start, and no transition leads to a starting state.
+            seeds = reach(transitions, seeds, CountBounds.around(seeds).contains, goal.most_states)
 
-    def states_in(box: Box) -> dict[str, Any]:
+    def states_in(box: CountBounds) -> dict[str, Any]:
         if task.rules is not None:
             limits = (box.contains, end or 0.0, goal.most_states)
-            graph, plan = search(task.rules, moves, task.kinetics, fixed, seeds, *limits)
+            graph, plan = search(task.rules, transitions, task.kinetics, fixed, seeds, *limits)
             return {"graph": graph, "plan": plan}
         inside = lambda x: box.contains(x) if task.until is None else box.contains(x) & ~stopped(x)  # noqa: E731
-        graph = explore(moves, seeds, inside, goal.most_states)
-        return {"graph": narrowed(moves, graph) if task.ts is None else graph}
+        graph = explore(transitions, seeds, inside, goal.most_states)
+        return {"graph": narrowed(transitions, graph) if task.ts is None else graph}
 
     posed = {"until": task.until, "stationary": task.ts is None, "rules": task.rules}
-    states = _timed(task, States(task.kinetics.structure, moves, **states_in(box), **posed), fixed)
+    states = _timed(
+        task, Truncation(task.kinetics.structure, transitions, **states_in(box), **posed), fixed
+    )
     enough = None
     while True:
         try:
@@ -234,7 +242,7 @@ def project(
             return enough
 
 
-def _timed(task: Task, states: States, fixed: np.ndarray) -> States:
+def _timed(task: Task, states: Truncation, fixed: np.ndarray) -> Truncation:
     """The states with the stops that their rates need."""
     if task.ts is None:
         return states
@@ -248,7 +256,9 @@ def _timed(task: Task, states: States, fixed: np.ndarray) -> States:
         places = inner[np.unique(values[inner], axis=0, return_index=True)[1]]
         places = np.resize(places, padded_size(len(places)))
         variants = _variants(chain, places)
-    mesh, switches = clock.choose_stops(task.kinetics, fixed + 1, np.asarray(task.ts), variants)
+    mesh, switches = clock.choose_breakpoints(
+        task.kinetics, fixed + 1, np.asarray(task.ts), variants
+    )
     return dataclasses.replace(states, mesh=mesh, switches=switches, variants=places)
 
 
@@ -262,9 +272,9 @@ def _starting_counts(task: Task) -> tuple[Array, Array]:
 
 
 def _prepared(
-    task: Task, states: States, goal: Goal, near: np.ndarray, modes: int
-) -> tuple[States, float]:
-    """The states with their fates or their room for terms, and the work of one solve."""
+    task: Task, states: Truncation, goal: Goal, near: np.ndarray, modes: int
+) -> tuple[Truncation, float]:
+    """The states with their closed classes or their room for terms, and the work of one solve."""
     chain, size = _chain(task, states.graph, states.plan), len(states.graph.inner)
     if task.ts is None:
         work, stored = size * float(states.bandwidth) ** 2, 4 * size * states.bandwidth
@@ -283,17 +293,17 @@ def _prepared(
         )
     if task.ts is None:
         multimodal = modes > 1 and work <= _MOST_STORED / 4
-        graph, fates = classify(states.graph, np.asarray(_rates(chain)), near, multimodal)
-        states = dataclasses.replace(states, graph=graph, fates=fates)
+        graph, closed = classify(states.graph, np.asarray(_rates(chain)), near, multimodal)
+        states = dataclasses.replace(states, graph=graph, closed=closed)
     return states, work
 
 
-def _work_per_term(states: States) -> int:
+def _work_per_term(states: Truncation) -> int:
     """However few the states, a term costs about as much as a thousand multiplications."""
     if (plan := states.plan) is None:
-        return len(states.graph.inner) * (len(states.moves.change) + 1) + 1000
+        return len(states.graph.inner) * (len(states.transitions.change) + 1) + 1000
     relayed = plan.sudden.depth * (plan.width + 4 * plan.sudden.places.shape[1])
-    return plan.width * (len(states.moves.change) + 1) + relayed + 1000
+    return plan.width * (len(states.transitions.change) + 1) + relayed + 1000
 
 
 @jit
@@ -317,7 +327,7 @@ def _mean_firings(chain: Chain, ts: Array, mesh: Array, switches: int) -> Array:
     return spans * rates.reshape(-1, 3).max(axis=1)
 
 
-def _never_passes(task: Task, states: States, found: Projection) -> bool:
+def _never_passes(task: Task, states: Truncation, found: Projection) -> bool:
     """Whether no firings lead from the start to the condition, or out of the truncation."""
     graph, chain = states.graph, found.chain
     if np.asarray(found.solved.probabilities)[-1, np.asarray(chain.passed)].any():
@@ -330,8 +340,8 @@ def _never_passes(task: Task, states: States, found: Projection) -> bool:
 
 
 def _refined(
-    box: Box, states: States, found: Projection, goal: Goal, work: float
-) -> tuple[Box, States]:
+    box: CountBounds, states: Truncation, found: Projection, goal: Goal, work: float
+) -> tuple[CountBounds, Truncation]:
     """A remedy for each source of error that is too large. They are unchanged if there is none."""
     solved, graph = jax.tree.map(np.asarray, found.solved), states.graph
     passed = solved.probabilities[-1, np.asarray(found.chain.passed)].sum()

@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
-from mesokin.master.condition import as_condition, satisfied
-from mesokin.master.states import States
+from mesokin.master.condition import parse_condition
+from mesokin.master.truncation import Truncation
+from mesokin.network.expression import holds, names_in
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
+from mesokin.network.state import Regime, State
+from mesokin.numerics.lattice import quotient, snapped
 from mesokin.results import plots, tables
 from mesokin.results.moments import Moments
 from mesokin.results.result import Result
@@ -35,7 +38,7 @@ class Distribution(Result, Moments):
 
     Attributes:
         ts: The output times, or None if stationary.
-        probabilities: One for each state. States that only pad the set have 0.
+        probabilities: One for each state. Truncation that only pad the set have 0.
         error_bound: The most by which the probability of any set of states is off, at any time.
         states: The choices made. Pass them back as `states=` under `jit` or `vmap`.
     """
@@ -52,7 +55,9 @@ class Distribution(Result, Moments):
     _passed: Float[Array, "*times"]
     _passing: Float[Array, "*times"]
     _kinetics: Kinetics
-    states: States = eqx.field(static=True)
+    states: Truncation = eqx.field(static=True)
+    # What conversions have multiplied each value by.
+    _factors: Named | None = None
 
     @property
     def mean(self) -> Named:
@@ -103,7 +108,10 @@ class Distribution(Result, Moments):
             raise ModelError('marginal needs the name of a species, as in marginal("P")')
         for name in names:
             self._mean.position(name)
-            if name not in structure.index or not self.states.moves.counted[structure.index[name]]:
+            if (
+                name not in structure.index
+                or not self.states.transitions.counted[structure.index[name]]
+            ):
                 raise ModelError(
                     f"{name} is not a species that reacts, so it has no molecule count: "
                     f'use probability("{name} >= 1") or the like'
@@ -118,17 +126,42 @@ class Distribution(Result, Moments):
         table = jnp.zeros((*batch, *shape))
         return table.at[(..., *counts.T)].add(self.probabilities)
 
+    def states_at(self, t: ArrayLike) -> State:
+        """Every state as a cell at time `t`, in the model's own units, as one batch.
+
+        `net.kinetics().scope` reads any expression from it, with the values that events have
+        assigned in each state. A parameter that `keep` left out is NaN.
+        """
+        structure, size = self.states.structure, len(self._counts)
+        values = quotient(self._counts, self._kinetics.molecules_per_unit)
+        species = Named(structure.species, values, self._mean.absent).select(self.species)
+        unknown = dict.fromkeys(structure.assigned, jnp.full(size, jnp.nan))
+        return State(t + jnp.zeros(size), species, Regime({**unknown, **self.assigned}))
+
     def probability(self, condition: str) -> Float[Array, "*times"]:
-        """The probability that a condition such as `"A + 2 * B >= 40"` holds."""
+        """The probability that a condition such as `"A + 2 * B >= 40"` holds.
+
+        Species and formulas are in the units of this result: after `counts()`, in molecules.
+        """
         self._require_single()
-        expr = as_condition(self.states.structure, condition)
-        read = self.states.structure.reads([expr])
-        for name in read & {*self.states.structure.species}:
-            self._mean.position(name)
-        for name in read & {*self.states.structure.assigned}:
-            self.assigned.position(name)
-        holds = satisfied(expr, self._kinetics, self._counts, assigned=self._assigned)
-        return self.probabilities @ jnp.broadcast_to(holds, len(self._counts)).astype(float)
+        structure = self.states.structure
+        expr = parse_condition(structure, condition)
+        # Asking for a name that was left out raises with the reason.
+        for name in structure.reads([expr]):
+            if name in structure.index:
+                self._mean.position(name)
+            elif name in structure.assigned:
+                self.assigned.position(name)
+        # A network with a stationary distribution does not read the time.
+        scope = self._kinetics.scope(self.states_at(0.0 if self.ts is None else self.ts[:, None]))
+        values = {name: self._converted(name, scope[name]) for name in names_in(expr)}
+        return jnp.sum(self.probabilities * holds(expr, values).astype(float), axis=-1)
+
+    def _converted(self, name: str, values: Array) -> Array:
+        """From the model's own units to those of this result."""
+        if self._factors is None or name not in self._factors:
+            return values
+        return snapped(values * self._factors[name])
 
     @property
     def passed(self) -> Float[Array, " times"]:
@@ -161,7 +194,10 @@ class Distribution(Result, Moments):
     def _rescaled(self, factors: Named) -> Self:
         mean, variance = scaled(self._mean, factors), scaled(self._variance, factors, 2)
         units = self.units.after(factors)
-        return dataclasses.replace(self, units=units, _mean=mean, _variance=variance)
+        total = factors if self._factors is None else scaled(self._factors, factors)
+        return dataclasses.replace(
+            self, units=units, _mean=mean, _variance=variance, _factors=total
+        )
 
     def _title(self) -> str:
         return f"Master equation, {'stationary' if self.ts is None else 'along a time course'}"
@@ -186,7 +222,7 @@ class Distribution(Result, Moments):
         if self.ts is not None:
             names = plots.chosen(names, self._mean.names)
             return plots.mean_and_sd(self.ts, self._mean.select(names), self.sd, ax, style)
-        ax, counted = plots.axes(ax), self.states.moves.counted
+        ax, counted = plots.axes(ax), self.states.transitions.counted
         names = plots.chosen(names, np.array(self.states.structure.species)[counted].tolist())
         for name in names:
             p = np.asarray(self.marginal(name))

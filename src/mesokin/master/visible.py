@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mesokin.master import clock
 from mesokin.master.generator import Chain
-from mesokin.master.transient import Marched, Solved, Stepping, held_rates, solve_by
-from mesokin.master.uniformisation import Series, terms_needed
+from mesokin.master.solvers import breakpoints as clock
+from mesokin.master.solvers.transient import ChainSolution, Marched, Stepping, held_rates, solve_by
+from mesokin.master.solvers.uniformisation import Series, terms_needed
 from mesokin.numerics.compiled import jit
 from mesokin.simulation.progress import Progress
 
@@ -27,7 +27,7 @@ def _series(chain: Chain, rates: Array, epoch: Array) -> Series:
 
 def solve_visibly(
     chain: Chain, ts: Float[Array, " times"], stepping: Stepping, terms: float
-) -> Solved:
+) -> ChainSolution:
     """What `solve_transient` gives, for concrete values and about this many terms in all."""
     piece, done = max(1, int(_PIECE / chain.graph.sources.size)), 0
 

@@ -12,7 +12,7 @@ from mesokin.errors import ModelError, TooLargeError
 from mesokin.master import equation
 from mesokin.master.condition import as_condition, satisfied
 from mesokin.master.equation import MasterEquation
-from mesokin.master.moves import moves_of
+from mesokin.master.space.transitions import transitions_of
 from mesokin.network.expression import Expr
 from mesokin.network.network import Network
 from mesokin.numerics.tracing import concrete, is_traced
@@ -111,7 +111,7 @@ def _inspect(net: Network, condition: Expr, start: Population) -> tuple[bool, Fe
     with np.errstate(all="ignore"):
         if (holds := bool(satisfied(condition, kinetics, counts, np))) or structure.events:
             return holds, Feasibility(True, None)
-        moves = moves_of(structure, structure.reads([condition]))
+        moves = transitions_of(structure, structure.reads([condition]))
         return False, feasibility(kinetics, moves, clauses_of(structure, condition), counts)
 
 

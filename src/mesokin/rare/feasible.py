@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mesokin.master.condition import scope_at
-from mesokin.master.moves import Moves
+from mesokin.master.space.transitions import Transitions
 from mesokin.network.expression import Call, Expr, names_in
 from mesokin.network.kinetics import Kinetics
 from mesokin.rare.target import Bound, Clause
@@ -25,7 +25,7 @@ class Feasibility(NamedTuple):
 
 
 def feasibility(
-    kinetics: Kinetics, moves: Moves, clauses: tuple[Clause, ...], start: Vector
+    kinetics: Kinetics, moves: Transitions, clauses: tuple[Clause, ...], start: Vector
 ) -> Feasibility:
     """It sees conservation laws, parity, counts that only fall and reactions that never fire.
 
@@ -54,7 +54,7 @@ def feasibility(
     return Feasibility(possible, nearest)
 
 
-def _can_fire(kinetics: Kinetics, moves: Moves, start: Vector) -> Bool[np.ndarray, " moves"]:
+def _can_fire(kinetics: Kinetics, moves: Transitions, start: Vector) -> Bool[np.ndarray, " moves"]:
     """The moves with a rate whose reactants are there, or can be made."""
     most, has_rate = start, np.asarray(kinetics.coefficients)[moves.reactions] != 0
     while True:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Bool, Float, Int
 
-from mesokin.master.moves import Moves, moves_of
+from mesokin.master.space.transitions import Transitions, transitions_of
 from mesokin.numerics import streams
 from mesokin.numerics.compiled import jit
 from mesokin.process.status import Status, first_failure
@@ -52,11 +52,11 @@ class Experiment(eqx.Module):
     layout: Layout = eqx.field(static=True)
 
     @property
-    def moves(self) -> Moves:
+    def moves(self) -> Transitions:
         """The part of the network that can influence the rare event, or any other."""
         structure = self.layout.structure
         read = structure.reads(part for event in structure.events for part in event.expressions)
-        return moves_of(structure, read)
+        return transitions_of(structure, read)
 
 
 class Batch(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from mesokin.master.moves import Moves
+from mesokin.master.space.transitions import Transitions
 from mesokin.rare.guide import STAGES
 from mesokin.rare.terrain import States
 from mesokin.rare.value import Ladder
@@ -57,7 +57,7 @@ def representatives(
     return counts, busy / np.maximum(busy.max(axis=1, keepdims=True), 1.0)
 
 
-def walked(moves: Moves, counts: States, rng: np.random.Generator) -> States:
+def walked(moves: Transitions, counts: States, rng: np.random.Generator) -> States:
     """Each state after a few moves, drawn evenly from those that can fire."""
     lengths = rng.integers(1, _LONGEST_WALK + 1, counts.shape[:-1])
     for step in range(_LONGEST_WALK):

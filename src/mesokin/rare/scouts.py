@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mesokin.master.moves import Moves
+from mesokin.master.space.transitions import Transitions
 from mesokin.rare.terrain import States
 
 Counts = Float[np.ndarray, "states species"]
@@ -41,7 +41,7 @@ class Scouts(NamedTuple):
 
 
 def scout(
-    moves: Moves,
+    moves: Transitions,
     visited: Counts,
     watched: Mask,
     regulators: Mask,
@@ -86,7 +86,7 @@ def _spaced(states: Counts, most: int) -> Counts:
 
 
 def _search(
-    moves: Moves, starts: Counts, searched: Mask, high: np.ndarray, width: int
+    moves: Transitions, starts: Counts, searched: Mask, high: np.ndarray, width: int
 ) -> tuple[Counts, list[int]]:
     """States in order of depth, and the place of the one that each came from.
 

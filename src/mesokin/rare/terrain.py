@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.master.condition import scope_at
-from mesokin.master.moves import Moves
+from mesokin.master.space.transitions import Transitions
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
@@ -22,7 +22,7 @@ class Terrain(NamedTuple):
     """The levels and the propensities at any states."""
 
     kinetics: Kinetics
-    moves: Moves
+    moves: Transitions
     target: Target
     clause: int
     t_max: float

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mesokin.master.events.rules import Frame, Rules
+from mesokin.master.events.rules import Rules, Valuation
 from mesokin.network.expression import Call
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
@@ -17,15 +17,15 @@ from mesokin.process.schedule import next_flip
 from mesokin.process.switches import on_clock, switches_in
 
 
-class Probes(NamedTuple):
+class Witnesses(NamedTuple):
     """States that stand for all the ways in which an epoch's states read the clock.
 
     Attributes:
         distinct: For each switch, whether a state is the first to give it its value.
     """
 
-    rows: Float[np.ndarray, "*epochs probes columns"]
-    distinct: Bool[np.ndarray, "*epochs probes switches"]
+    rows: Float[np.ndarray, "*epochs witnesses columns"]
+    distinct: Bool[np.ndarray, "*epochs witnesses switches"]
 
 
 @functools.lru_cache(maxsize=128)
@@ -35,7 +35,7 @@ def switches_of(rules: Rules) -> tuple[Call, ...]:
     return on_clock(rules.structure, (*in_conditions, *rules.jumps))
 
 
-def probes_of(rules: Rules, rows: Float[np.ndarray, "states columns"]) -> Probes:
+def witnesses_of(rules: Rules, rows: Float[np.ndarray, "states columns"]) -> Witnesses:
     names = [*rules.structure.species, *rules.registers]
     distinct = np.zeros((len(rows), len(switches_of(rules))), bool)
     for k, switch in enumerate(switches_of(rules)):
@@ -43,12 +43,16 @@ def probes_of(rules: Rules, rows: Float[np.ndarray, "states columns"]) -> Probes
         columns = [i for i, name in enumerate(names) if name in read]
         distinct[np.unique(rows[:, columns], axis=0, return_index=True)[1], k] = True
     needed = distinct.any(axis=1) | (np.arange(len(rows)) == 0)
-    return Probes(rows[needed], distinct[needed])
+    return Witnesses(rows[needed], distinct[needed])
 
 
-def next_epoch(frame: Frame, probes: Probes, since: Array, end: Array) -> tuple[Array, Array]:
+def next_epoch(
+    valuation: Valuation, witnesses: Witnesses, since: Array, end: Array
+) -> tuple[Array, Array]:
     """When the next epoch starts, and a time to read its conditions at; infinity if after `end`."""
-    kinetics, rows = frame.kinetics, frame.rules.split(probes.rows)
-    values = (rows.counts + frame.fixed) / kinetics.molecules_per_unit
-    states = State(since, Named(kinetics.structure.species, values), Regime(frame.registers(rows)))
-    return next_flip(kinetics, states, switches_of(frame.rules), end, probes.distinct)
+    kinetics, rows = valuation.kinetics, valuation.rules.split(witnesses.rows)
+    values = (rows.counts + valuation.fixed) / kinetics.molecules_per_unit
+    states = State(
+        since, Named(kinetics.structure.species, values), Regime(valuation.registers(rows))
+    )
+    return next_flip(kinetics, states, switches_of(valuation.rules), end, witnesses.distinct)

@@ -35,7 +35,7 @@ class Entries(eqx.Module):
     rows: Float[Any, "epochs entries columns"]
 
 
-class Plan(eqx.Module):
+class EventPlan(eqx.Module):
     """The states of a `Graph` in full. Each epoch's stand together, after its LOST and BROKEN ones.
 
     Attributes:
@@ -43,7 +43,7 @@ class Plan(eqx.Module):
         firsts: Where each epoch's states begin.
         opening: All cascades, which the start of an epoch may set off.
         sudden: Those that a reaction can set off.
-        probes: See `epochs.Probes`.
+        witnesses: See `epochs.Witnesses`.
         ages: For each register, the events at random times that it took to reach its value.
         uneven: The groups of counts that events do not leave whole.
         width: So many states from an epoch's first hold all but those that only open it.
@@ -56,7 +56,7 @@ class Plan(eqx.Module):
     opening: Cascades
     sudden: Cascades
     entries: Entries
-    probes: Any
+    witnesses: Any
     ages: Float[Any, "states registers"]
     uneven: tuple = eqx.field(static=True)
     width: int = eqx.field(static=True)

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mesokin.errors import TooLargeError
-from mesokin.master.moves import Moves, moves_of
+from mesokin.master.space.transitions import Transitions, transitions_of
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr, holds
 from mesokin.network.kinetics import Kinetics
@@ -28,13 +28,13 @@ from mesokin.process.switches import on_clock, switches_in
 from mesokin.simulation.layout import layout_of
 from mesokin.simulation.rounding import shares
 
-# The values of `Rows.kind`. Each epoch has one state for the probability that the states cannot
-# hold, and one for that which an event has given an impossible count.
+# The values of `Augmented.kind`. Each epoch has one state for the probability that the states
+# cannot hold, and one for that which an event has given an impossible count.
 ORDINARY, STARTING, LOST, BROKEN = range(4)
 BEFORE_START = -1e-300
 
 
-class Rows(NamedTuple):
+class Augmented(NamedTuple):
     """States, with every field as columns of whole numbers.
 
     Attributes:
@@ -100,31 +100,31 @@ class Rules:
     def reads_clock(self, expr: Expr) -> bool:
         return not self.structure.reads([expr]).isdisjoint({"t", *self.structure.inputs})
 
-    def split(self, rows: Float[Any, "*states columns"]) -> Rows:
+    def split(self, rows: Float[Any, "*states columns"]) -> Augmented:
         widths = [len(self.structure.species), len(self.registers), *[len(self.events)] * 2, 1, 1]
         edges = [0, *np.cumsum(widths), None]
-        return Rows(*(rows[..., a:b] for a, b in itertools.pairwise(edges)))
+        return Augmented(*(rows[..., a:b] for a, b in itertools.pairwise(edges)))
 
 
 def rules_of(
     structure: Structure, watched: Collection[str], until: Expr | None
-) -> tuple[Moves, Rules | None]:
-    """The moves and the events, if any, that decide the fate of the `watched` names."""
+) -> tuple[Transitions, Rules | None]:
+    """The transitions and the events, if any, that decide the fate of the `watched` names."""
     needed = structure.reads(watched)
     while (wider := _widened(structure, needed)) != needed:
         needed = wider
     written = [e for e in structure.events if any(name in needed for name, _ in e.assignments)]
-    moves = moves_of(structure, needed)
+    transitions = transitions_of(structure, needed)
     clocked = on_clock(
-        structure, switches_in(structure, [structure.rates[j] for j in moves.reactions])
+        structure, switches_in(structure, [structure.rates[j] for j in transitions.reactions])
     )
     state = {*structure.species, *structure.assigned}
     jumps = tuple(switch for switch in clocked if structure.reads([switch]) & state)
     if not (written or jumps):
-        return moves, None
+        return transitions, None
     written.sort(key=lambda e: -e.priority if isinstance(e.priority, float) else np.inf)
     events = tuple(_trimmed(event, needed) for event in written)
-    counted = {name for name, i in structure.index.items() if moves.counted[i]}
+    counted = {name for name, i in structure.index.items() if transitions.counted[i]}
     targets = (name for event in events for name, _ in event.assignments if name not in counted)
     rules = Rules(structure, events, tuple(written), tuple(dict.fromkeys(targets)), until, jumps)
     for event, timed, shown in zip(events, rules.timed, written, strict=True):
@@ -134,14 +134,14 @@ def rules_of(
                 "firing, so the master equation has no end of states: use simulate, or keep= "
                 "the species that do not depend on it"
             )
-    return moves, rules
+    return transitions, rules
 
 
 def _widened(structure: Structure, needed: set[str]) -> set[str]:
     """With all that the reactions and events which change the `needed` names read."""
-    moves = moves_of(structure, needed)
-    parts: list[Any] = [name for name, i in structure.index.items() if moves.known[i]]
-    parts += [structure.rates[j] for j in moves.reactions]
+    transitions = transitions_of(structure, needed)
+    parts: list[Any] = [name for name, i in structure.index.items() if transitions.known[i]]
+    parts += [structure.rates[j] for j in transitions.reactions]
     for event in structure.events:
         if values := [value for name, value in event.assignments if name in needed]:
             parts += [event.condition, *values]
@@ -170,7 +170,7 @@ def clock_at(kinetics: Kinetics, t: Any) -> Clock:
     return {"t": t, **{name: course(t) for name, course in kinetics.inputs.items()}}
 
 
-class Frame(NamedTuple):
+class Valuation(NamedTuple):
     """What gives rows their meaning. With NumPy for `xp`, all of it must be on the host.
 
     Attributes:
@@ -184,26 +184,26 @@ class Frame(NamedTuple):
     table: Float[Any, " values"]
     xp: ModuleType
 
-    def registers(self, rows: Rows) -> Named:
+    def registers(self, rows: Augmented) -> Named:
         return Named(self.rules.registers, self.table[rows.registers.astype(int)])
 
-    def scope(self, rows: Rows, clock: Clock) -> Scope:
+    def scope(self, rows: Augmented, clock: Clock) -> Scope:
         kinetics, structure = self.kinetics, self.rules.structure
         species = Named(structure.species, (rows.counts + self.fixed) / kinetics.molecules_per_unit)
         sources = (self.registers(rows), species, clock, {"volume": kinetics.volume})
         return Scope((*sources, kinetics.constants), structure.running, xp=self.xp)
 
-    def columns(self, values: list[Any], rows: Rows) -> Any:
+    def columns(self, values: list[Any], rows: Augmented) -> Any:
         """Values that may be the same for all rows, side by side."""
         shape, xp = rows.counts.shape[:-1], self.xp
         columns = [xp.broadcast_to(value, shape) for value in values]
         return xp.stack(columns, axis=-1) if columns else xp.zeros((*shape, 0), bool)
 
-    def conditions(self, rows: Rows, clock: Clock) -> Bool[Any, "*states events"]:
+    def conditions(self, rows: Augmented, clock: Clock) -> Bool[Any, "*states events"]:
         scope = self.scope(rows, clock)
         return self.columns([holds(e.condition, scope, self.xp) for e in self.rules.events], rows)
 
-    def look(self, rows: Rows, clock: Clock) -> Rows:
+    def look(self, rows: Augmented, clock: Clock) -> Augmented:
         """Mark the events whose condition has just turned true."""
         rules, now = self.rules, self.conditions(rows, clock)
         cancelled = ~now & np.array([not event.persistent for event in rules.events], bool)
@@ -213,7 +213,7 @@ class Frame(NamedTuple):
             passed = passed | holds(rules.until, self.scope(rows, clock), self.xp)[..., None]
         return rows._replace(held=now, pending=pending, passed=passed)
 
-    def begin(self, rows: Rows, before: Clock) -> Rows:
+    def begin(self, rows: Augmented, before: Clock) -> Augmented:
         """The starting states with their triggers as they stood just before t = 0."""
         stated = [event.held_before_start for event in self.rules.events]
         unstated = np.array([held is None for held in stated], bool)
@@ -221,16 +221,16 @@ class Frame(NamedTuple):
         held = self.xp.where(rows.kind == STARTING, held, rows.held > 0)
         return rows._replace(held=held, kind=0 * rows.kind)
 
-    def settled(self, rows: Rows, clock: Clock) -> Bool[Any, "*states"]:
+    def settled(self, rows: Augmented, clock: Clock) -> Bool[Any, "*states"]:
         """Where no trigger has changed and no event is due, so that time can pass."""
         seen = self.look(rows, clock)
         same = (seen.held == rows.held).all(axis=-1) & (seen.passed == rows.passed)[..., 0]
         return same & (rows.pending == 0).all(axis=-1) & (rows.kind[..., 0] == ORDINARY)
 
-    def first_due(self, rows: Rows) -> Bool[Any, "*states events"]:
+    def first_due(self, rows: Augmented) -> Bool[Any, "*states events"]:
         return (rows.pending > 0) & (self.xp.cumsum(rows.pending, axis=-1) == 1)
 
-    def assigned(self, rows: Rows, chosen: Any, clock: Clock) -> tuple[Any, Any]:
+    def assigned(self, rows: Augmented, chosen: Any, clock: Clock) -> tuple[Any, Any]:
         """The molecules, before rounding, and the registers' values after the `chosen` events."""
         rules, xp, scope = self.rules, self.xp, self.scope(rows, clock)
         molecules, values = rows.counts, self.registers(rows).array
@@ -245,10 +245,10 @@ class Frame(NamedTuple):
                     molecules = xp.where(fires & here, new, molecules)
         return molecules, values
 
-    def frozen(self) -> "Frame":
+    def frozen(self) -> "Valuation":
         """With no derivatives."""
         numbers = jax.lax.stop_gradient((self.kinetics, self.fixed, self.table))
-        return Frame(self.rules, *numbers, self.xp)
+        return Valuation(self.rules, *numbers, self.xp)
 
 
 def first_values(rules: Rules, kinetics: Kinetics, fixed: Any) -> list[Any]:

@@ -10,22 +10,21 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.errors import SolveError, TooLargeError
-from mesokin.master.events.epochs import Probes, next_epoch, probes_of, switches_of
-from mesokin.master.events.plan import Cascades, Entries, Plan
+from mesokin.master.events.epochs import Witnesses, next_epoch, switches_of, witnesses_of
+from mesokin.master.events.plan import Cascades, Entries, EventPlan
 from mesokin.master.events.rounding import Group, groups_of, is_whole, outcomes
 from mesokin.master.events.rules import (
     BEFORE_START,
     BROKEN,
     LOST,
     STARTING,
-    Frame,
-    Rows,
+    Augmented,
     Rules,
+    Valuation,
     clock_at,
     first_values,
 )
-from mesokin.master.moves import Moves
-from mesokin.master.states import (
+from mesokin.master.space.graph import (
     ALTERNATIVES,
     Counts,
     Graph,
@@ -36,6 +35,7 @@ from mesokin.master.states import (
     reach,
     require_within,
 )
+from mesokin.master.space.transitions import Transitions
 from mesokin.network.kinetics import Kinetics
 from mesokin.numerics.compiled import filter_jit
 from mesokin.process.events import MOST_AT_ONCE, exposed
@@ -48,7 +48,7 @@ _LEAST_ROOM = 16
 
 
 class Epoch(NamedTuple):
-    """One epoch's states, and its share of each field of a `Plan`."""
+    """One epoch's states, and its share of each field of a `EventPlan`."""
 
     rows: Table
     inner: np.ndarray
@@ -58,7 +58,7 @@ class Epoch(NamedTuple):
     width: int
 
 
-class Search:
+class EventSearch:
     """The table of values and the clock, as far as the search has come.
 
     Two values that are equal here, such as a parameter's first value and a number assigned to it,
@@ -71,11 +71,11 @@ class Search:
         kinetics = jax.tree.map(np.asarray, kinetics)
         constants = kinetics.constants.like(self.shifted(kinetics.constants.array))
         shadow = (dataclasses.replace(kinetics, constants=constants), self.shifted(fixed, 0.0))
-        self.frame, self.shadow = (
-            Frame(rules, *numbers, np.array(first_values(rules, *numbers), float), np)
+        self.valuation, self.shadow = (
+            Valuation(rules, *numbers, np.array(first_values(rules, *numbers), float), np)
             for numbers in ((kinetics, fixed), shadow)
         )
-        self.shadow = self.shadow._replace(table=self.shifted(self.frame.table))
+        self.shadow = self.shadow._replace(table=self.shifted(self.valuation.table))
         self.ages, self.places = np.zeros(len(rules.registers)), {}
         self.entries: list[tuple[int, int, np.ndarray]] = []
         self.uneven: set[Group] = set()
@@ -86,7 +86,7 @@ class Search:
         return x + self.noise.uniform(0.5, 1, np.shape(x)) * (1e-3 * x + offset)
 
     def clock(self, t: float) -> dict[str, Any]:
-        return jax.tree.map(np.asarray, dict(clock_at(self.frame.kinetics, np.float64(t))))
+        return jax.tree.map(np.asarray, dict(clock_at(self.valuation.kinetics, np.float64(t))))
 
     def open(self, start: float, clear: float) -> None:
         """Go on to an epoch."""
@@ -94,14 +94,14 @@ class Search:
         self.shadow_start = jax.tree.map(self.shifted, self.start)
 
     def settled(self, rows: Table) -> np.ndarray:
-        return self.frame.settled(self.rules.split(rows), self.now)
+        return self.valuation.settled(self.rules.split(rows), self.now)
 
-    def fire(self, table: Table) -> tuple[Rows, np.ndarray, np.ndarray]:
+    def fire(self, table: Table) -> tuple[Augmented, np.ndarray, np.ndarray]:
         """The states after their first due event, with counts yet to be rounded; the event."""
-        frame = self.frame
-        rows = frame.look(frame.begin(self.rules.split(table), self.before), self.now)
-        chosen = frame.first_due(rows)
-        molecules, values = frame.assigned(rows, chosen, self.start)
+        valuation = self.valuation
+        rows = valuation.look(valuation.begin(self.rules.split(table), self.before), self.now)
+        chosen = valuation.first_due(rows)
+        molecules, values = valuation.assigned(rows, chosen, self.start)
         shadows = self.shadow.assigned(rows, chosen, self.shadow_start)[1]
         registers = rows.registers.copy()
         for setting, (event, k, _) in enumerate(self.rules.settings):
@@ -124,20 +124,22 @@ class Search:
             self.entries.append((len(self.ages), setting, row))
             age = self.ages[int(self.rules.split(row).registers[k])]
             self.ages = np.append(self.ages, age + (not self.rules.timed[event]))
-            self.frame = self.frame._replace(table=np.append(self.frame.table, value))
+            self.valuation = self.valuation._replace(table=np.append(self.valuation.table, value))
             self.shadow = self.shadow._replace(table=np.append(self.shadow.table, shadow))
         return self.places[key]
 
-    def _require_no_memory(self, after: Rows, before: Rows) -> None:
+    def _require_no_memory(self, after: Augmented, before: Augmented) -> None:
         """No event that waits its turn would have to remember values, or a second firing."""
         structure = self.rules.structure
         at_risk = [structure.events[i] for i in exposed(structure)]
         for i, (event, shown) in enumerate(zip(self.rules.events, self.rules.written, strict=True)):
             if shown not in at_risk or not (event.values_at_trigger or shown.priority is not None):
                 continue
-            again = self.frame.conditions(after, self.now)[:, i] & ~after.held[:, i]
+            again = self.valuation.conditions(after, self.now)[:, i] & ~after.held[:, i]
             for _, value in event.assignments if event.values_at_trigger else ():
-                old, new = (self.frame.scope(x, self.start).value(value) for x in (before, after))
+                old, new = (
+                    self.valuation.scope(x, self.start).value(value) for x in (before, after)
+                )
                 again = again | (old != new)
             if np.any(again & after.pending[:, i]):
                 raise TooLargeError(
@@ -155,7 +157,7 @@ class Search:
         counts, chances, near = outcomes(molecules, chosen, sorted(self.uneven), np)
         valid = np.all((counts >= 0) & (counts < 2.0**53), axis=-1)
         after = rows._replace(counts=counts).joined()[((chances > 0) | near) & valid]
-        return _distinct(self.frame.look(self.rules.split(after), self.now).joined())
+        return _distinct(self.valuation.look(self.rules.split(after), self.now).joined())
 
     def settle(self, rows: Table, most: int) -> tuple[Table, Table, int]:
         """Where cascades from these states end, the states on their way, and the longest."""
@@ -171,7 +173,9 @@ class Search:
             require_within(len(rows), most)
             rows = self.step(ways[-1])
 
-    def epoch(self, moves: Moves, entering: Table, within: Callable, most: int) -> Epoch:
+    def epoch(
+        self, transitions: Transitions, entering: Table, within: Callable, most: int
+    ) -> Epoch:
         """All that the `entering` states lead to before the clock changes a condition."""
 
         def inside(table: Table) -> np.ndarray:
@@ -187,7 +191,7 @@ class Search:
 
         seeds, way, depth = self.settle(entering, most)
         sudden, depths = [way[:0]], [0]
-        found = reach(moves, seeds, inside, most, beyond)
+        found = reach(transitions, seeds, inside, most, beyond)
         opening = _distinct(np.concatenate([way, *sudden]))
         lasting = _distinct(np.concatenate([found, *sudden]))
         ordinary = np.concatenate([lasting, opening[~np.isin(keys_of(opening), keys_of(lasting))]])
@@ -204,34 +208,34 @@ class Search:
 
 def search(
     rules: Rules,
-    moves: Moves,
+    transitions: Transitions,
     kinetics: Kinetics,
     fixed: Float[np.ndarray, " species"],
     seeds: Counts,
     within: Callable[[np.ndarray], np.ndarray],
     end: float,
     most: int,
-) -> tuple[Graph, Plan]:
+) -> tuple[Graph, EventPlan]:
     """The states up to the time `end` whose counts, and registers' ages, are `within` bounds."""
     flags, one = np.zeros(len(rules.events)), np.ones(1)
     registers = np.arange(len(rules.registers))
-    entering = Rows(seeds, registers, flags, flags, 0 * one, STARTING * one, 0 * one).joined()
-    moves = _on_rows(moves, entering.shape[1])
+    entering = Augmented(seeds, registers, flags, flags, 0 * one, STARTING * one, 0 * one).joined()
+    transitions = _on_rows(transitions, entering.shape[1])
     epochs, parts, onward, firsts = [], [], [], [0]
     with np.errstate(all="ignore"):
-        state = Search(rules, kinetics, fixed * ~moves.counted)
+        state = EventSearch(rules, kinetics, fixed * ~transitions.counted)
         while True:
-            epoch = state.epoch(moves, entering, within, most)
+            epoch = state.epoch(transitions, entering, within, most)
             if epochs:
                 onward[-1][epochs[-1].inner] = firsts[-1] + places_of(entering, epoch.rows)
             cascades = (state.cascades(x, epoch.rows, firsts[-1]) for x, _ in epoch[2:4])
-            probes = probes_of(rules, epoch.rows)
-            parts.append((*cascades, _entries(epoch), probes))
+            witnesses = witnesses_of(rules, epoch.rows)
+            parts.append((*cascades, _entries(epoch), witnesses))
             epochs.append(epoch)
             onward.append(np.full(len(epoch.rows), firsts[-1]))
             firsts.append(firsts[-1] + len(epoch.rows))
             require_within(firsts[-1], most)
-            start, clear = _next_epoch(state, probes, end) if epoch.inner.any() else (np.inf, 0)
+            start, clear = _next_epoch(state, witnesses, end) if epoch.inner.any() else (np.inf, 0)
             if start > end:
                 break
             if len(epochs) == _MOST_EPOCHS:
@@ -241,17 +245,19 @@ def search(
                 )
             state.open(start, clear)
             entering = epoch.rows[epoch.inner] + np.eye(entering.shape[1])[-1]
-    graph = connect(moves, *(np.concatenate([epoch[k] for epoch in epochs]) for k in (0, 1)))
+    graph = connect(transitions, *(np.concatenate([epoch[k] for epoch in epochs]) for k in (0, 1)))
     size, values = len(graph.inner), _room(len(state.ages) + 1)
-    opening, sudden, entries, probes = zip(*parts, strict=True)
-    plan = Plan(
+    opening, sudden, entries, witnesses = zip(*parts, strict=True)
+    plan = EventPlan(
         rows=graph.counts,
         onward=np.pad(np.concatenate(onward), (0, size - firsts[-1])),
         firsts=np.array(firsts[:-1]),
         opening=Cascades(*_stacked(opening, size), depth=max(epoch.opening[1] for epoch in epochs)),
         sudden=Cascades(*_stacked(sudden, size), depth=max(epoch.sudden[1] for epoch in epochs)),
         entries=Entries(*_stacked(entries, values - 1)),
-        probes=Probes(*_stacked([_filled(p, max(len(q.rows) for q in probes)) for p in probes], 0)),
+        witnesses=Witnesses(
+            *_stacked([_filled(p, max(len(q.rows) for q in witnesses)) for p in witnesses], 0)
+        ),
         ages=state.ages[rules.split(graph.counts).registers.astype(int)],
         uneven=tuple(sorted(state.uneven)),
         width=min(size, padded_size(max(epoch.width for epoch in epochs))),
@@ -260,28 +266,28 @@ def search(
     return graph._replace(counts=rules.split(graph.counts).counts), plan
 
 
-def _on_rows(moves: Moves, columns: int) -> Moves:
+def _on_rows(transitions: Transitions, columns: int) -> Transitions:
     """Reactions leave all but the counts as they are."""
-    more = ((0, 0), (0, columns - len(moves.known)))
-    change, needs = np.pad(moves.change, more), np.pad(moves.needs, more)
-    return dataclasses.replace(moves, change=change, needs=needs)
+    more = ((0, 0), (0, columns - len(transitions.known)))
+    change, needs = np.pad(transitions.change, more), np.pad(transitions.needs, more)
+    return dataclasses.replace(transitions, change=change, needs=needs)
 
 
-def _next_epoch(state: Search, probes: Probes, end: float) -> tuple[float, float]:
+def _next_epoch(state: EventSearch, witnesses: Witnesses, end: float) -> tuple[float, float]:
     if not switches_of(state.rules):
         return np.inf, np.inf
-    rules, kinetics, fixed, table, _ = state.frame
+    rules, kinetics, fixed, table, _ = state.valuation
     table = np.pad(table, (0, _room(len(table)) - len(table)))
-    probes, times = _filled(probes, len(probes.rows)), np.array([state.now["t"], end])
-    start, clear = _compiled_next(rules, kinetics, fixed, table, probes, times)
+    witnesses, times = _filled(witnesses, len(witnesses.rows)), np.array([state.now["t"], end])
+    start, clear = _compiled_next(rules, kinetics, fixed, table, witnesses, times)
     return float(start), float(clear)
 
 
 @filter_jit
 def _compiled_next(
-    rules: Rules, kinetics: Kinetics, fixed: Any, table: Any, probes: Probes, times: Any
+    rules: Rules, kinetics: Kinetics, fixed: Any, table: Any, witnesses: Witnesses, times: Any
 ) -> tuple[Array, Array]:
-    return next_epoch(Frame(rules, kinetics, fixed, table, jnp), probes, *times)
+    return next_epoch(Valuation(rules, kinetics, fixed, table, jnp), witnesses, *times)
 
 
 def _entries(epoch: Epoch) -> tuple[np.ndarray, ...]:
@@ -289,10 +295,10 @@ def _entries(epoch: Epoch) -> tuple[np.ndarray, ...]:
     return places.astype(int), settings.astype(int), rows.reshape(-1, epoch.rows.shape[1])
 
 
-def _filled(probes: Probes, count: int) -> Probes:
+def _filled(witnesses: Witnesses, count: int) -> Witnesses:
     """With copies of the last state, for a state of zeros could make a switch of its own."""
-    more = ((0, _room(count) - len(probes.rows)), (0, 0))
-    return Probes(np.pad(probes.rows, more, "edge"), np.pad(probes.distinct, more))
+    more = ((0, _room(count) - len(witnesses.rows)), (0, 0))
+    return Witnesses(np.pad(witnesses.rows, more, "edge"), np.pad(witnesses.distinct, more))
 
 
 def _stacked(parts: Any, beyond: int) -> list[np.ndarray]:

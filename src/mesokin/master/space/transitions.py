@@ -1,4 +1,4 @@
-"""The part of a network that matters to some species, as moves on the lattice of counts."""
+"""The part of a network that matters to some species, as transitions on the lattice of counts."""
 
 import dataclasses
 import functools
@@ -12,35 +12,35 @@ from mesokin.simulation.layout import layout_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Moves:
+class Transitions:
     """The reactions that change the species that matter.
 
     Attributes:
         known: The watched species and all that can influence them.
         counted: Those among them that take part in a reaction, and so make up a state.
-        reactions: The network's index of each move.
-        change: What each move does to the counted species.
+        reactions: The network's index of each transition.
+        change: What each transition does to the counted species.
         needs: The molecules without which it cannot fire.
     """
 
     known: Bool[np.ndarray, " species"]
     counted: Bool[np.ndarray, " species"]
-    reactions: Int[np.ndarray, " moves"]
-    change: Float[np.ndarray, "moves species"]
-    needs: Float[np.ndarray, "moves species"]
+    reactions: Int[np.ndarray, " transitions"]
+    change: Float[np.ndarray, "transitions species"]
+    needs: Float[np.ndarray, "transitions species"]
 
     def enabled(self, counts: Float[np.ndarray, "*states species"]) -> np.ndarray:
-        """Which moves have their reactants at each state."""
+        """Which transitions have their reactants at each state."""
         return np.all(counts[..., None, :] >= self.needs, axis=-1)
 
 
-def moves_of(structure: Structure, watched: Collection[str]) -> Moves:
-    """The moves that decide the fate of the `watched` species and formulas."""
-    return _moves_of(structure, frozenset(structure.reads(watched) & {*structure.species}))
+def transitions_of(structure: Structure, watched: Collection[str]) -> Transitions:
+    """The transitions that decide the fate of the `watched` species and formulas."""
+    return _transitions_of(structure, frozenset(structure.reads(watched) & {*structure.species}))
 
 
 @functools.lru_cache(maxsize=128)
-def _moves_of(structure: Structure, watched: frozenset[str]) -> Moves:
+def _transitions_of(structure: Structure, watched: frozenset[str]) -> Transitions:
     whole, change = layout_of(structure).whole, structure.stoichiometry.T
     needs, reads = np.maximum(-change, 0.0), np.zeros(change.shape, bool)
     for j, reaction in enumerate(structure.reactions):
@@ -55,5 +55,7 @@ def _moves_of(structure: Structure, watched: frozenset[str]) -> Moves:
         wider = known | (reads | (needs > 0))[acting].any(axis=0)
         if np.array_equal(wider, known):
             (reactions,) = np.nonzero(acting)
-            return Moves(known, known & whole, reactions, change[acting] * known, needs[acting])
+            return Transitions(
+                known, known & whole, reactions, change[acting] * known, needs[acting]
+            )
         known = wider

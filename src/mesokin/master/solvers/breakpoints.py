@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.errors import TooLargeError
-from mesokin.master.states import ALTERNATIVES
+from mesokin.master.space.graph import ALTERNATIVES
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named
@@ -66,8 +66,10 @@ def switch_times(kinetics: Kinetics, end: Array, count: int) -> Float[Array, " c
         speeds = jax.jvp(functools.partial(_values, causes, frozen), (t,), (jnp.ones(()),))[1]
         which = jnp.argmax(flips & (speeds != 0))
         cause, speed = _values(causes, kinetics, t)[which], speeds[which]
-        moves = flips[which] & (speed != 0)
-        return found - moves * (cause - lax.stop_gradient(cause)) / jnp.where(moves, speed, 1.0)
+        transitions = flips[which] & (speed != 0)
+        return found - transitions * (cause - lax.stop_gradient(cause)) / jnp.where(
+            transitions, speed, 1.0
+        )
 
     return jax.vmap(with_derivative)(lax.scan(find, jnp.zeros(()), length=count)[1])
 
@@ -136,7 +138,7 @@ def too_coarse(
     return hidden & (end - start > 1e-6 * end)
 
 
-def choose_stops(
+def choose_breakpoints(
     kinetics: Kinetics,
     counts: Float[np.ndarray, " species"],
     ts: Float[np.ndarray, " times"],

@@ -4,42 +4,64 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.deterministic.steady.roots import find_roots, is_linear
-from mesokin.master.moves import Moves
-from mesokin.master.states import Fates, Graph, adjacency, reachable
+from mesokin.master.space.graph import Graph, adjacency, reachable
+from mesokin.master.space.transitions import Transitions
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.structure import Structure
 
 
-class Modes(NamedTuple):
+class ClosedClasses(eqx.Module):
+    """The closed classes of a graph, for a stationary solve.
+
+    Attributes:
+        classes: The class of each state, or -1 if it is left for good.
+        anchors: A likely state of each class.
+        sides: The bounds on each count, where they cut anything off.
+        multimodal: Whether derivatives go through the elimination itself. That takes more memory,
+            but keeps their digits however long a mode lasts.
+    """
+
+    classes: Int[Any, " states"]
+    anchors: Bool[Any, " states"]
+    sides: Float[Any, "2 species"]
+    several: bool = eqx.field(static=True)
+    multimodal: bool = eqx.field(static=True)
+
+
+class FixedPoints(NamedTuple):
     """Molecule counts, of which those `found` are steady states of the rate equations."""
 
     counts: Float[Any, "candidates species"]
     found: Bool[Any, " candidates"]
 
 
-def modes_of(
-    kinetics: Kinetics, moves: Moves, start: Float[Any, " species"], thorough: bool = True
-) -> Modes:
+def fixed_points(
+    kinetics: Kinetics,
+    transitions: Transitions,
+    start: Float[Any, " species"],
+    thorough: bool = True,
+) -> FixedPoints:
     """Those that the path from the `start`, in molecules, need not show.
 
     The unstable ones count too: paths between modes cross a saddle, and extinction is one.
     """
-    structure = _with_reactions(kinetics.structure, tuple(moves.reactions.tolist()))
+    structure = _with_reactions(kinetics.structure, tuple(transitions.reactions.tolist()))
     if is_linear(structure):
-        return Modes(jnp.zeros((0, len(start))), jnp.zeros(0, bool))
+        return FixedPoints(jnp.zeros((0, len(start))), jnp.zeros(0, bool))
     part = dataclasses.replace(
         kinetics,
         structure=structure,
-        coefficients=kinetics.coefficients[moves.reactions],
+        coefficients=kinetics.coefficients[transitions.reactions],
         initial=start / kinetics.molecules_per_unit,
     )
     levels, found, _ = find_roots(part, thorough=thorough)
-    return Modes(levels * kinetics.volume * moves.counted, found)
+    return FixedPoints(levels * kinetics.volume * transitions.counted, found)
 
 
 @functools.lru_cache(maxsize=128)
@@ -49,13 +71,13 @@ def _with_reactions(structure: Structure, kept: tuple[int, ...]) -> Structure:
 
 def classify(
     graph: Graph,
-    rates: Float[np.ndarray, "moves states"],
+    rates: Float[np.ndarray, "transitions states"],
     near: Float[np.ndarray, " species"],
     multimodal: bool,
-) -> tuple[Graph, Fates]:
+) -> tuple[Graph, ClosedClasses]:
     """The graph without its dead ends, and its closed classes with anchors close to `near`.
 
-    A set of states may seem closed only because the truncation blocks its moves. One with no
+    A set of states may seem closed only because the truncation blocks its transitions. One with no
     state that is free of the truncation is taken to be such a dead end, and joins the rim.
     """
     from scipy.sparse import csgraph
@@ -76,19 +98,19 @@ def classify(
     order = np.argsort(distance)
     nearest = order[np.unique(classes[order], return_index=True)[1]]
     anchors = closed & np.isin(np.arange(size), nearest)
-    fates = Fates(classes, anchors, _open_sides(graph), bool(anchors.sum() > 1), multimodal)
-    return graph._replace(inner=live), fates
+    found = ClosedClasses(classes, anchors, _open_sides(graph), bool(anchors.sum() > 1), multimodal)
+    return graph._replace(inner=live), found
 
 
 def _open_sides(graph: Graph) -> Float[np.ndarray, "2 species"]:
-    """The least and the most of each count, or infinity where no move leads beyond them."""
+    """The least and the most of each count, or infinity where no transition leads beyond them."""
     inner, every = graph.counts[graph.inner], graph.counts[graph.real]
     low, high = inner.min(axis=0, initial=np.inf), inner.max(axis=0, initial=-np.inf)
     below, above = every.min(axis=0) < low, every.max(axis=0) > high
     return np.stack([np.where(below, low, -np.inf), np.where(above, high, np.inf)])
 
 
-def misses_mode(modes: Modes, sides: Float[Array, "2 species"]) -> Bool[Array, ""]:
+def misses_mode(modes: FixedPoints, sides: Float[Array, "2 species"]) -> Bool[Array, ""]:
     """Whether a steady state lies beyond the truncation."""
     beyond = (modes.counts < sides[0]) | (modes.counts > sides[1])
     return jnp.any(modes.found & beyond.any(axis=1))

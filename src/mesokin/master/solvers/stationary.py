@@ -3,8 +3,8 @@
 An excursion ends when it comes back to that anchor. Each closed class of states has one, and is
 weighted by the chance that the start leads to it.
 
-Moves out of the truncation are blocked, not lost: a mode that leaked would seem short-lived. The
-error is the rate of blocked moves times the longest time to come back, which so includes the
+Transitions out of the truncation are blocked, not lost: a mode that leaked would seem short-lived.
+The error is the rate of blocked ones times the longest time to come back, which so includes the
 lifetime of the slowest mode.
 """
 
@@ -18,15 +18,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mesokin.master.generator import Chain, arrivals, inflow
-from mesokin.master.moves import Moves
-from mesokin.master.states import Fates, Graph, adjacency, connect
-from mesokin.master.transient import Solved
+from mesokin.master.solvers.classes import ClosedClasses
+from mesokin.master.solvers.transient import ChainSolution
+from mesokin.master.space.graph import Graph, adjacency, connect
+from mesokin.master.space.transitions import Transitions
 from mesokin.numerics.banded import Factors, eliminate, occupation
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import without_derivative
 
 Vector = Float[Array, " states"]
-Matrix = Float[Array, "moves states"]
+Matrix = Float[Array, "transitions states"]
 Mask = Bool[Array, " states"]
 
 # Derivatives lose as many digits as the anchor is less likely than the likeliest state.
@@ -39,12 +40,12 @@ _MOST_FIRINGS = 1e12
 
 
 @functools.partial(jit, static_argnums=2)
-def solve_stationary(chain: Chain, fates: Fates, bandwidth: int) -> Solved:
+def solve_stationary(chain: Chain, closed: ClosedClasses, bandwidth: int) -> ChainSolution:
     """The solution. Its `tail` is infinite if probability is trapped away from the anchors."""
     graph, (every, invalid) = chain.graph, chain.rates()
     rates, start = every * graph.inner[graph.targets], chain.initial
     frozen, arriving = lax.stop_gradient(rates), arrivals(graph.sources, rates)
-    anchors, factors = _anchored(graph, frozen, fates, bandwidth)
+    anchors, factors = _anchored(graph, frozen, closed, bandwidth)
     away, leaving = graph.inner & ~anchors, rates.sum(axis=0)
 
     def balance(x: Vector) -> Vector:
@@ -52,7 +53,7 @@ def solve_stationary(chain: Chain, fates: Fates, bandwidth: int) -> Solved:
 
     def stay(entering: Vector) -> Vector:
         """The time spent in each state before an anchor is reached."""
-        if fates.multimodal:
+        if closed.multimodal:
             return occupation(_factor(graph, rates, away, bandwidth), entering * away)
         return lax.custom_linear_solve(
             balance,
@@ -62,13 +63,13 @@ def solve_stationary(chain: Chain, fates: Fates, bandwidth: int) -> Solved:
         )
 
     times = anchors + stay(inflow(graph.sources, arriving, anchors * 1.0))
-    if fates.several:
+    if closed.several:
         approach = stay(start)
         arrived = (start + inflow(graph.sources, arriving, approach)) * anchors
-        total = functools.partial(_by_class, jax.ops.segment_sum, fates)
-        p = times * total(arrived) / jnp.where(fates.classes < 0, 1.0, total(times))
+        total = functools.partial(_by_class, jax.ops.segment_sum, closed)
+        p = times * total(arrived) / jnp.where(closed.classes < 0, 1.0, total(times))
         # Other values may open a class, and a rate that would do so has no derivative.
-        opening = (fates.classes >= 0) & (fates.classes[graph.targets] != fates.classes)
+        opening = (closed.classes >= 0) & (closed.classes[graph.targets] != closed.classes)
         leak = without_derivative(jnp.sum(rates * opening, axis=0)) @ lax.stop_gradient(p)
         p = p * (1 + (leak - lax.stop_gradient(leak)))
     else:
@@ -76,28 +77,32 @@ def solve_stationary(chain: Chain, fates: Fates, bandwidth: int) -> Solved:
         p, leak = times / times.sum(), 0.0
 
     settled, approach, start, every = lax.stop_gradient((p, approach, start, every))
-    recurrent = (fates.classes >= 0) & (_by_class(jax.ops.segment_sum, fates, settled) != 0)
+    recurrent = (closed.classes >= 0) & (_by_class(jax.ops.segment_sum, closed, settled) != 0)
     visited = recurrent | (settled > 0) | (approach > 0) | (start > 0)
     back = jnp.where(visited, occupation(factors.transposed, away * 1.0), 0.0)
     ending = occupation(factors.transposed, _exits(graph, frozen, away))
     trapped = jnp.any(visited & ~((ending > 1 - 1e-6) & (back < _LONGEST))) | (leak > 0)
-    # A blocked move on the way from the start might have led to another fate.
+    # A blocked transition on the way from the start might have led to another class.
     exposure = jnp.nan_to_num(settled * back.max() + approach).clip(max=_LONGEST)
     lost = (inflow(graph.sources, arrivals(graph.sources, every), exposure) + start) * chain.lost
-    if not fates.multimodal:
-        firings = (settled @ back + approach.sum() * fates.several) * frozen.sum(axis=0).max()
+    if not closed.multimodal:
+        firings = (settled @ back + approach.sum() * closed.several) * frozen.sum(axis=0).max()
         p = jnp.where(firings < _MOST_FIRINGS, p, without_derivative(p))
     none, tail = jnp.zeros(1), jnp.where(trapped, jnp.inf, jnp.zeros(1))
-    return Solved(p[None], lost[None], tail, none, none, jnp.any(invalid & visited))
+    return ChainSolution(
+        p[None], lost[None], tail, none, none, jnp.any(invalid & visited), jnp.array(False)
+    )
 
 
-def _by_class(reduce: Callable[..., Array], fates: Fates, values: Array) -> Array:
+def _by_class(reduce: Callable[..., Array], closed: ClosedClasses, values: Array) -> Array:
     """For each state, a reduction over its class. A lone class may spread to any state."""
-    classes = fates.classes + 1 if fates.several else jnp.zeros_like(fates.classes)
+    classes = closed.classes + 1 if closed.several else jnp.zeros_like(closed.classes)
     return reduce(values, classes, len(classes))[classes]
 
 
-def _anchored(graph: Graph, rates: Matrix, fates: Fates, bandwidth: int) -> tuple[Mask, Factors]:
+def _anchored(
+    graph: Graph, rates: Matrix, closed: ClosedClasses, bandwidth: int
+) -> tuple[Mask, Factors]:
     """Anchors that are nearly as likely as any state of their class, and the factors for them."""
     places, arriving = jnp.arange(len(graph.inner)), arrivals(graph.sources, rates)
 
@@ -108,14 +113,14 @@ def _anchored(graph: Graph, rates: Matrix, fates: Fates, bandwidth: int) -> tupl
         first = inflow(graph.sources, arriving, anchors * 1.0)
         times = jnp.nan_to_num(occupation(factors, first * away))
         # A mode so deep that the way out of it underflows shows as a trap.
-        times = jnp.where((factors.pivots == jnp.inf) & (fates.classes >= 0), jnp.inf, times)
-        most = _by_class(jax.ops.segment_max, fates, times)
-        best = _by_class(jax.ops.segment_max, fates, jnp.where(times == most, places, -1))
+        times = jnp.where((factors.pivots == jnp.inf) & (closed.classes >= 0), jnp.inf, times)
+        most = _by_class(jax.ops.segment_max, closed, times)
+        best = _by_class(jax.ops.segment_max, closed, jnp.where(times == most, places, -1))
         better = jnp.where(most > _UNLIKELY_ANCHOR, places == best, anchors)
         return anchors, better, factors, state[3] + 1
 
     band = jnp.zeros((len(places), bandwidth))
-    start = (~fates.anchors, fates.anchors, Factors(band, band, band[:, 0]), 0)
+    start = (~closed.anchors, closed.anchors, Factors(band, band, band[:, 0]), 0)
     found = lax.while_loop(lambda s: jnp.any(s[0] != s[1]) & (s[3] < _MOST_ANCHORS), attempt, start)
     return found[0], found[2]
 
@@ -135,7 +140,7 @@ def _factor(graph: Graph, rates: Matrix, away: Bool[Array, " states"], bandwidth
     return eliminate(onward, back, _exits(graph, rates, away))
 
 
-def narrowed(moves: Moves, graph: Graph) -> Graph:
+def narrowed(transitions: Transitions, graph: Graph) -> Graph:
     """The same graph with its inner states in an order that keeps neighbours close."""
     from scipy.sparse import csgraph
 
@@ -143,4 +148,4 @@ def narrowed(moves: Moves, graph: Graph) -> Graph:
     links = adjacency(graph, graph.inner[graph.targets])[:size, :size]
     order = csgraph.reverse_cuthill_mckee(links)
     order = np.append(order, np.arange(size, graph.real.sum()))
-    return connect(moves, graph.counts[order], graph.inner[order])
+    return connect(transitions, graph.counts[order], graph.inner[order])

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mesokin.master.moves import Moves
-from mesokin.master.states import Counts
+from mesokin.master.space.graph import Counts
+from mesokin.master.space.transitions import Transitions
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.compiled import jit
@@ -19,7 +19,7 @@ _MOST_STEPS = 1000
 _ASTRONOMICAL = 1e12
 
 
-class Box(NamedTuple):
+class CountBounds(NamedTuple):
     """The range that the bulk of the probability covers, and a margin below and above it."""
 
     low: Vector
@@ -27,17 +27,19 @@ class Box(NamedTuple):
     margins: Float[np.ndarray, "2 species"]
 
     @classmethod
-    def around(cls, counts: Counts) -> "Box":
+    def around(cls, counts: Counts) -> "CountBounds":
         """Six standard deviations of a Poisson distribution on either side, and a few molecules."""
         ends = np.stack([counts.min(axis=0), counts.max(axis=0)])
         return cls(ends[0], ends[1], 6 * np.sqrt(ends) + 8)
 
-    def with_axes(self, count: int) -> "Box":
+    def with_axes(self, count: int) -> "CountBounds":
         """With further axes, on which all starts at 0."""
-        more = Box.around(np.zeros((1, count)))
-        return Box(*(np.concatenate(pair, axis=-1) for pair in zip(self, more, strict=True)))
+        more = CountBounds.around(np.zeros((1, count)))
+        return CountBounds(
+            *(np.concatenate(pair, axis=-1) for pair in zip(self, more, strict=True))
+        )
 
-    def including(self, counts: Vector) -> "Box":
+    def including(self, counts: Vector) -> "CountBounds":
         """The box with margins that reach at least this far."""
         needed = np.stack([self.low - counts, counts - self.high])
         return self._replace(margins=np.maximum(self.margins, needed))
@@ -49,7 +51,9 @@ class Box(NamedTuple):
     def contains(self, counts: Float[np.ndarray, "*states species"]) -> Bool[np.ndarray, "*states"]:
         return np.asarray(~self.beyond(counts).any(axis=(0, -1)))
 
-    def grown(self, rim: Counts, lost: Float[np.ndarray, " states"], allowed: float) -> "Box":
+    def grown(
+        self, rim: Counts, lost: Float[np.ndarray, " states"], allowed: float
+    ) -> "CountBounds":
         """Wider on each side through which more than its share of the `allowed` loss went."""
         leaks = np.einsum("fsk,s->fk", self.beyond(rim), lost)
         leaking = leaks > allowed / max(np.count_nonzero(leaks), 1)
@@ -64,7 +68,7 @@ class Box(NamedTuple):
 
 def mean_path(
     kinetics: Kinetics,
-    moves: Moves,
+    transitions: Transitions,
     start: Vector,
     end: float | None,
     stopped: Callable[[np.ndarray], np.ndarray],
@@ -77,14 +81,14 @@ def mean_path(
 
     def rates(t: float, counts: np.ndarray) -> np.ndarray:
         values = np.asarray(_propensities(kinetics, np.maximum(counts, 0.0), float(t)))
-        return np.nan_to_num(values[moves.reactions], posinf=0.0).clip(0)
+        return np.nan_to_num(values[transitions.reactions], posinf=0.0).clip(0)
 
     if end is None:
         end = float(_ASTRONOMICAL / max(rates(0.0, start).sum(), 1e-12))
     longest = end / 50 if kinetics.structure.clocks else np.inf
     path = [start]
     if end > 0:
-        drift = lambda t, counts: rates(t, counts) @ moves.change  # noqa: E731
+        drift = lambda t, counts: rates(t, counts) @ transitions.change  # noqa: E731
         solver = LSODA(drift, 0.0, start, end, max_step=longest, rtol=1e-3, atol=1e-2)
         with warnings.catch_warnings(action="ignore"):
             while solver.status == "running" and len(path) < _MOST_STEPS:
@@ -94,7 +98,7 @@ def mean_path(
                 path.append(np.maximum(solver.y, 0.0))
                 if stopped(path[-1]):
                     break
-    return np.array(path) * moves.counted
+    return np.array(path) * transitions.counted
 
 
 @jit

@@ -12,7 +12,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float
 
-from mesokin.master.generator import Flow, inflow
+from mesokin.master.generator import Generator, inflow
 from mesokin.numerics.tracing import in_any_member, largest_of_members
 
 # The latest power of the matrix times the distribution, and the weighted sum of the earlier ones.
@@ -36,10 +36,10 @@ class Series(NamedTuple):
 
     mean: Float[Array, ""]
     staying: Float[Array, " states"]
-    flow: Flow
+    flow: Generator
 
     @classmethod
-    def of(cls, flow: Flow) -> "Series":
+    def of(cls, flow: Generator) -> "Series":
         mean = lax.stop_gradient(jnp.maximum(flow.leaving.max(), _LEAST_MEAN))
         return cls(mean, (mean - flow.leaving) / mean, flow._replace(arriving=flow.arriving / mean))
 
@@ -71,7 +71,7 @@ class Series(NamedTuple):
 
 
 def propagate(
-    flow: Flow,
+    flow: Generator,
     p: Float[Array, " states"],
     depth: ArrayLike,
     capacity: int | None,

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mesokin.master import clock
 from mesokin.master.generator import Chain, Rates
-from mesokin.master.uniformisation import propagate
+from mesokin.master.solvers import breakpoints as clock
+from mesokin.master.solvers.uniformisation import propagate
 from mesokin.numerics.compiled import filter_jit
 
 _GAUSS = (0.5 - math.sqrt(3) / 6, 0.5 + math.sqrt(3) / 6)
 _NEAR, _FAR = 0.25 + math.sqrt(3) / 6, 0.25 - math.sqrt(3) / 6
 
 
-class Solved(NamedTuple):
+class ChainSolution(NamedTuple):
     """A solution on a fixed set of states. A stationary one has a single time.
 
     Attributes:
@@ -28,6 +28,7 @@ class Solved(NamedTuple):
         stepping: The estimated error of the time steps, summed over the states.
         passing: The same for the probability of having passed.
         invalid: Whether probability reached a state with an invalid propensity.
+        unresolved: Whether a rate may switch or pulse between the breakpoints, unseen.
     """
 
     probabilities: Float[Array, "times states"]
@@ -36,10 +37,11 @@ class Solved(NamedTuple):
     stepping: Float[Array, " times"]
     passing: Float[Array, " times"]
     invalid: Bool[Array, ""]
+    unresolved: Bool[Array, ""]
 
 
 class Stepping(NamedTuple):
-    """The fields of `States` that drive a time course. Whole numbers that are arrays can change
+    """The fields of `Truncation` that drive a time course. Whole numbers that are arrays can change
     without compiling, but only plain ones can be differentiated through."""
 
     depth: Float[Any, ""]
@@ -62,12 +64,14 @@ March = Callable[[Chain, clock.Stops, Stepping], Marched]
 
 
 @filter_jit
-def solve_transient(chain: Chain, ts: Float[Array, " times"], stepping: Stepping) -> Solved:
+def solve_transient(chain: Chain, ts: Float[Array, " times"], stepping: Stepping) -> ChainSolution:
     """The distribution at each time, in one traced computation."""
     return solve_by(_march, chain, ts, stepping)
 
 
-def solve_by(march: March, chain: Chain, ts: Float[Array, " times"], stepping: Stepping) -> Solved:
+def solve_by(
+    march: March, chain: Chain, ts: Float[Array, " times"], stepping: Stepping
+) -> ChainSolution:
     """The distribution at each time. Time steps are checked against half as many."""
     stops = clock.stops(chain.kinetics, ts, stepping.mesh, stepping.switches, chain.changes)
     times, _, outputs, unseen = stops
@@ -85,7 +89,7 @@ def solve_by(march: March, chain: Chain, ts: Float[Array, " times"], stepping: S
         parts = _quarters(times)
         unseen |= lax.map(lambda span: check(*span), (parts[:-1], parts[1:])).any()
     errors = (jnp.abs(change).sum(axis=1), jnp.abs(jnp.sum(change * chain.passed, axis=1)))
-    return Solved(p * ~chain.lost, p * chain.lost, tail + unseen, *errors, invalid[-1])
+    return ChainSolution(p * ~chain.lost, p * chain.lost, tail, *errors, invalid[-1], unseen)
 
 
 def _quarters(times: Float[Array, " stops"]) -> Float[Array, " parts"]:

@@ -1,0 +1,1 @@
+"""Solving a master equation on a given set of states: along time, or at rest."""

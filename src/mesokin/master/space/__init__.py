@@ -1,0 +1,1 @@
+"""The finite set of states on which a master equation is solved."""

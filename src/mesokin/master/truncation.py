@@ -1,0 +1,64 @@
+"""The choices that fix the shapes of a solve: a result's `states`."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from mesokin.master.events.plan import EventPlan
+from mesokin.master.events.rules import Rules
+from mesokin.master.solvers.classes import ClosedClasses
+from mesokin.master.space.graph import Graph
+from mesokin.master.space.transitions import Transitions
+from mesokin.network.expression import Expr
+from mesokin.network.structure import Structure
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Truncation:
+    """The choices behind a solution of the master equation. Pass them back as `states=`.
+
+    Attributes:
+        until: The condition at which paths stop.
+        stationary: Whether the states are ordered for a stationary solve.
+        closed: Where the network can end, for such a solve.
+        depth: Each series is summed until its tail is below exp(-depth).
+        terms: Under a transform, the most terms of one series.
+        mesh: Times that resolve the rates that depend on time.
+        switches: The most times at which such a rate may jump.
+        substeps: The steps between neighbouring times.
+        rules: The events that matter, if any do.
+        plan: What they add to the states.
+        variants: A state for each way in which the rates that read the time depend on it.
+    """
+
+    structure: Structure
+    transitions: Transitions
+    graph: Graph
+    until: Expr | None = None
+    stationary: bool = False
+    closed: ClosedClasses | None = None
+    depth: float = 80.0
+    terms: int = 0
+    mesh: Float[np.ndarray, " times"] = dataclasses.field(default_factory=lambda: np.zeros(0))
+    switches: int = 0
+    substeps: int = 2
+    rules: Rules | None = None
+    plan: EventPlan | None = None
+    variants: Int[np.ndarray, " variants"] | None = None
+
+    def __len__(self) -> int:
+        return int(self.graph.inner.sum())
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} states>"
+
+    @functools.cached_property
+    def bandwidth(self) -> int:
+        """A bound on how far apart in the order two neighbouring inner states stand."""
+        graph = self.graph
+        gaps = np.abs(graph.targets - np.arange(len(graph.inner)))[graph.inner[graph.targets]]
+        return 4 * -(-int(gaps.max(initial=1)) // 4)
