@@ -53,7 +53,7 @@ def test_new_data_of_the_same_shape_compile_nothing():
     found = mk.fit(STILL, LINE, wells("CD", 3.0), **options)
     jax.monitoring.unregister_event_duration_listener(listen)
     assert not any(compiled)
-    assert found.likelihood.cases[0].term.data.individuals == ("C", "D")
+    assert found.likelihood.conditions[0].term.data.individuals == ("C", "D")
 
 
 def profile_drop(y, b):

@@ -42,7 +42,7 @@ def test_what_only_the_stimulus_removes_piles_up_before_it(stimulus):
     net = parse(f"A -> B, 1; A = 7; k = 2; {stimulus}")
     seen, data = mk.Observation("B", sd=1.0), mk.Data([1.0], {"B": [3.0]})
     found = mk.likelihood(net, seen, data, method=mk.RateEquations(), start="stationary")
-    assert found.cases[0].setting({}).start["B"] == pytest.approx(7.0)
+    assert found.conditions[0].setting({}).start["B"] == pytest.approx(7.0)
 
 
 @pytest.mark.slow

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.inference.likelihoods.condition import Case
+from mesokin.inference.likelihoods.condition import Condition
 from mesokin.inference.likelihoods.likelihood import Likelihood, Values
-from mesokin.inference.likelihoods.rate_equations import Averages
-from mesokin.inference.likelihoods.statistics import Summaries
-from mesokin.inference.likelihoods.time_series import Courses
+from mesokin.inference.likelihoods.rate_equations import RateEquationTerm
+from mesokin.inference.likelihoods.statistics import StatisticsTerm
+from mesokin.inference.likelihoods.time_series import TimeSeriesTerm
 from mesokin.numerics.compiled import jit
 from mesokin.observation.data import Data
 from mesokin.results import plots
@@ -52,53 +52,55 @@ def _numbered(groups: Sequence[Sequence[Panel]]) -> "Figure":
 
 
 def fit(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> "Figure":
-    kinds = {Averages: _averages, Courses: _courses, Summaries: _summaries}
-    draw = (kinds.get(type(case.term), _snapshots) for case in likelihood.cases)
-    return _numbered([[*f(c, values, key)] for f, c in zip(draw, likelihood.cases, strict=True)])
+    kinds = {RateEquationTerm: _averages, TimeSeriesTerm: _courses, StatisticsTerm: _summaries}
+    draw = (kinds.get(type(condition.term), _snapshots) for condition in likelihood.conditions)
+    return _numbered(
+        [[*f(c, values, key)] for f, c in zip(draw, likelihood.conditions, strict=True)]
+    )
 
 
-def _colour(case: Case) -> str:
-    return plots.METHOD_COLOURS[case.term.title]
+def _colour(condition: Condition) -> str:
+    return plots.METHOD_COLOURS[condition.term.title]
 
 
-def _observed(case: Case, data: Data) -> Iterator[tuple[str, np.ndarray]]:
-    assert case.observation is not None
-    return ((name, np.asarray(data[name])) for name in case.observation.names)
+def _observed(condition: Condition, data: Data) -> Iterator[tuple[str, np.ndarray]]:
+    assert condition.observation is not None
+    return ((name, np.asarray(data[name])) for name in condition.observation.names)
 
 
-def _averages(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
-    term, setting = case.term, case.setting(values)
-    assert isinstance(term, Averages)
+def _averages(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+    term, setting = condition.term, condition.setting(values)
+    assert isinstance(term, RateEquationTerm)
     smooth, ts = term.densely(), np.asarray(term.data.ts)
     times = np.asarray(smooth.data.ts)
     curves = np.asarray(smooth.signals(setting)[0]).reshape(*times.shape, -1)
     signal, spread, _ = term.signals(setting)
     sds = np.sqrt(setting.observation.measurement.moments(signal, spread)[1])
     logged = setting.observation.measurement.has("lognormal")
-    for j, (name, y) in enumerate(_observed(case, term.data)):
+    for j, (name, y) in enumerate(_observed(condition, term.data)):
         y, sd = y.ravel(), sds[:, j]
         errors = [y - y * np.exp(-sd), y * np.exp(sd) - y] if logged[j] else sd
 
         def draw(ax: "Axes", y: Any = y, errors: Any = errors, curve: Any = curves[..., j]) -> None:
             ax.errorbar(ts.ravel(), y, errors, fmt=".", color=_DATA, lw=0.8, label="data ± sd")
-            ax.plot(times.T, curve.T, color=_colour(case))[0].set_label(term.title)
+            ax.plot(times.T, curve.T, color=_colour(condition))[0].set_label(term.title)
             ax.set(xlabel="time", ylabel="measurement")
 
         yield name, draw
 
 
-def _courses(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
-    term = case.term
-    assert isinstance(term, Courses)
+def _courses(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+    term = condition.term
+    assert isinstance(term, TimeSeriesTerm)
     ts, copies = (
         np.atleast_2d(term.data.ts),
-        _simulated(case, values, key, 400, term.data.ts.shape[:-1]),
+        _simulated(condition, values, key, 400, term.data.ts.shape[:-1]),
     )
     # Cells have times of their own, so the band is of those at like times.
     edges = np.unique(np.nanquantile(ts, np.linspace(0, 1, 2 * ts.shape[1]), method="lower"))
     groups = np.where(np.isnan(ts), -1, np.searchsorted(edges, ts))
     centres = [ts[groups == i].mean() for i in range(len(edges))]
-    for name, y in _observed(case, term.data):
+    for name, y in _observed(condition, term.data):
         drawn = np.asarray(copies[name]).reshape(-1, *ts.shape)
         pools = (x[~np.isnan(x)] for x in (drawn[:, groups == i] for i in range(len(edges))))
         band = np.array([np.quantile(x if x.size else np.nan, [0.025, 0.5, 0.975]) for x in pools])
@@ -108,37 +110,44 @@ def _courses(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
                 ts[:_MOST_TRACES].T, np.atleast_2d(y)[:_MOST_TRACES].T, ".-", c=_DATA, lw=0.4, ms=1
             )
             lines[0].set_label("data")
-            ax.plot(centres, band[1], color=_colour(case), label="model: median, 95% of cells")
-            ax.fill_between(centres, band[0], band[2], color=_colour(case), alpha=0.2, lw=0)
+            ax.plot(centres, band[1], color=_colour(condition), label="model: median, 95% of cells")
+            ax.fill_between(centres, band[0], band[2], color=_colour(condition), alpha=0.2, lw=0)
             ax.set(xlabel="time", ylabel="measurement")
 
         yield name, draw
 
 
-def _simulated(case: Case, values: Values, key: PRNGKeyArray, cells: int, each: Any) -> Data:
+def _simulated(
+    condition: Condition, values: Values, key: PRNGKeyArray, cells: int, each: Any
+) -> Data:
     """Copies of the data, each of which has `each` cells, with about `cells` in all."""
-    return _copies(case, values, jax.random.split(key, math.ceil(cells / np.prod(each))))
+    return _copies(condition, values, jax.random.split(key, math.ceil(cells / np.prod(each))))
 
 
 @jit
-def _copies(case: Case, values: Values, keys: PRNGKeyArray) -> Data:
-    return jax.vmap(case.term.sample, (None, 0))(case.setting(values), keys)
+def _copies(condition: Condition, values: Values, keys: PRNGKeyArray) -> Data:
+    return jax.vmap(condition.term.sample, (None, 0))(condition.setting(values), keys)
 
 
-def _snapshots(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
-    ts = np.asarray(case.term.data.ts)
+def _snapshots(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+    ts = np.asarray(condition.term.data.ts)
     times = np.unique(ts[~np.isnan(ts)])
-    copies = _simulated(case, values, key, _SIMULATED, ts.size / len(times))
+    copies = _simulated(condition, values, key, _SIMULATED, ts.size / len(times))
     shown = times[np.unique(np.linspace(0, len(times) - 1, _MOST_TIMES).round().astype(int))]
-    for name, y in _observed(case, case.term.data):
+    for name, y in _observed(condition, condition.term.data):
         for t in shown:
             here = (ts == t) & ~np.isnan(y)
             if here.any():
                 cells = y[here], np.asarray(copies[name])[:, here].ravel()
-                yield f"{name} at t = {t:g}", lambda ax, cells=cells: _histograms(ax, case, *cells)
+                yield (
+                    f"{name} at t = {t:g}",
+                    lambda ax, cells=cells: _histograms(ax, condition, *cells),
+                )
 
 
-def _histograms(ax: "Axes", case: Case, measured: np.ndarray, simulated: np.ndarray) -> None:
+def _histograms(
+    ax: "Axes", condition: Condition, measured: np.ndarray, simulated: np.ndarray
+) -> None:
     low, high = measured.min(), measured.max()
     bins = min(_MOST_BINS, math.ceil(1.5 * len(measured) ** 0.5))
     if np.all(measured == measured.round()):
@@ -148,16 +157,16 @@ def _histograms(ax: "Axes", case: Case, measured: np.ndarray, simulated: np.ndar
         edges = np.histogram_bin_edges(measured, bins)
     for cells, style in (
         (measured, {"fill": True, "color": "0.75", "label": "data"}),
-        (simulated, {"color": _colour(case), "label": case.term.title, "baseline": None}),
+        (simulated, {"color": _colour(condition), "label": condition.term.title, "baseline": None}),
     ):
         ax.stairs(np.histogram(cells, edges)[0] / len(cells) / np.diff(edges), edges, **style)
     ax.set(xlabel="measurement", ylabel="density")
 
 
-def _summaries(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
-    term = case.term
-    assert isinstance(term, Summaries)
-    for label, model in term.predicted(case.setting(values))[0].items():
+def _summaries(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+    term = condition.term
+    assert isinstance(term, StatisticsTerm)
+    for label, model in term.predicted(condition.setting(values))[0].items():
 
         def draw(ax: "Axes", label: str = label, model: Any = model) -> None:
             data, along = term.data, term.data.along(label)
@@ -165,7 +174,7 @@ def _summaries(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]
             errors = np.where(np.isinf(data.errors[label]), np.nan, data.errors[label])
             ax.errorbar(x, data[label], errors, fmt="o", color=_DATA, ms=4, label="data ± s.e.")
             shape = "_" if along is None else "-"
-            ax.plot(x, model, shape, color=_colour(case), ms=40, label=term.title)
+            ax.plot(x, model, shape, color=_colour(condition), ms=40, label=term.title)
             if along is None:
                 ax.set_xticks([])
             elif along is data.omega:
@@ -177,8 +186,8 @@ def _summaries(case: Case, values: Values, key: PRNGKeyArray) -> Iterator[Panel]
 
 
 def residuals(likelihood: Likelihood, found: Sequence[Mapping[str, Any]]) -> "Figure":
-    def panels(case: Case, by_name: Mapping[str, Any]) -> Iterator[Panel]:
-        data = case.term.data
+    def panels(condition: Condition, by_name: Mapping[str, Any]) -> Iterator[Panel]:
+        data = condition.term.data
         for name, values in by_name.items():
             along = data.ts if isinstance(data, Data) else data.along(name)
             x, y = np.ravel(0.0 if along is None else along), np.ravel(values)
@@ -192,7 +201,7 @@ def residuals(likelihood: Likelihood, found: Sequence[Mapping[str, Any]]) -> "Fi
             yield name, draw
         yield "all residuals", lambda ax: _against_normal(ax, by_name)
 
-    return _numbered([[*panels(*pair)] for pair in zip(likelihood.cases, found, strict=True)])
+    return _numbered([[*panels(*pair)] for pair in zip(likelihood.conditions, found, strict=True)])
 
 
 def _against_normal(ax: "Axes", by_name: Mapping[str, Any]) -> None:
@@ -211,7 +220,7 @@ def profiles(
 ) -> "Figure":
     def draw(ax: "Axes", name: str) -> None:
         (values, log_likelihood), drop = found[name], drops[name].max()
-        ax.plot(values, log_likelihood - best, ".-", color=_colour(likelihood.cases[0]))
+        ax.plot(values, log_likelihood - best, ".-", color=_colour(likelihood.conditions[0]))
         peak = values[np.argmax(log_likelihood)]
         ax.hlines(-drops[name], [values[0], peak], [peak, values[-1]], _REFERENCE, "--", lw=1)
         wide = name in logged and values[-1] > 10 * values[0]

@@ -10,13 +10,13 @@ from jaxtyping import PRNGKeyArray
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.inference.intervals.profiles import Intervals, Profiles
 from mesokin.inference.likelihoods.likelihood import Experiments
-from mesokin.inference.likelihoods.prepare import Options
-from mesokin.inference.objective import OUTGROWN, Point, Surface
+from mesokin.inference.likelihoods.prepare import LikelihoodOptions
+from mesokin.inference.objective import OUTGROWN, Objective, Point
 from mesokin.inference.optimisers.adam import keys_from
 from mesokin.inference.optimisers.lbfgs import Minimum
 from mesokin.inference.optimisers.search import best_start, optimum, set_up
 from mesokin.inference.result import Fit
-from mesokin.inference.transform import REACH, Space
+from mesokin.inference.transform import REACH, ParameterTransform
 from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
 from mesokin.process.arguments import as_count, as_key
@@ -74,32 +74,32 @@ def fit(
     starts, max_steps = as_count(starts, "starts"), as_count(max_steps, "max_steps")
     if not 0 < level < 1:
         raise ModelError(f"level must be between 0 and 1, such as 0.95, not {level}")
-    options = Options(method, start, inputs, process_noise, substeps)
-    likelihood, space = set_up(net, observation, data, options, free, bounds, priors)
+    options = LikelihoodOptions(method, start, inputs, process_noise, substeps)
+    likelihood, transform = set_up(net, observation, data, options, free, bounds, priors)
     keys = keys_from(as_key(key) if likelihood.random or starts > 1 else jax.random.key(0))
-    surface = Surface(likelihood, space)
-    with surface.showing("fitting"):
-        point, ends = best_start(surface, starts, max_steps, keys)
-        found, intervals, fault = _settle(surface, point, max_steps, level, keys)
+    objective = Objective(likelihood, transform)
+    with objective.showing("fitting"):
+        point, ends = best_start(objective, starts, max_steps, keys)
+        found, intervals, fault = _settle(objective, point, max_steps, level, keys)
 
-    values, key = space.values(found.point.x), next(keys)
-    likelihood = likelihood.with_choices_of(surface.likelihood)
-    for case in likelihood.cases:
-        case.review(values, key)
+    values, key = transform.values(found.point.x), next(keys)
+    likelihood = likelihood.with_choices_of(objective.likelihood)
+    for condition in likelihood.conditions:
+        condition.review(values, key)
     if fault:
         warnings.warn(f"the fit did not converge: {fault}", MesokinWarning, stacklevel=2)
     return Fit(net, observation, likelihood, intervals, level, found.steps, ends, fault, key)
 
 
 def _settle(
-    surface: Surface, point: Point, max_steps: int, level: float, keys: Iterator[PRNGKeyArray]
+    objective: Objective, point: Point, max_steps: int, level: float, keys: Iterator[PRNGKeyArray]
 ) -> tuple[Minimum, Intervals, str | None]:
     """The optimum, its intervals, and why it is no optimum, if it is none."""
-    noisy, restarts = surface.likelihood.random, 0
+    noisy, restarts = objective.likelihood.random, 0
     while True:
-        found = optimum(surface, point, max_steps, keys)
-        fault = _fault(surface.space, found, max_steps, noisy)
-        intervals = (Intervals if noisy else Profiles)(surface, found, level)
+        found = optimum(objective, point, max_steps, keys)
+        fault = _fault(objective.transform, found, max_steps, noisy)
+        intervals = (Intervals if noisy else Profiles)(objective, found, level)
         # A parameter with no effect here may have a better one far off: its profile finds out.
         for i in intervals.loose if isinstance(intervals, Profiles) and not fault else ():
             intervals.sides(i)
@@ -107,11 +107,13 @@ def _settle(
             return found, intervals, fault
         if (restarts := restarts + 1) > _MOST_RESTARTS:
             return found, intervals, "its profiles keep finding better optima: try several starts="
-        point = surface.reach(intervals.better.x)
+        point = objective.reach(intervals.better.x)
 
 
-def _fault(space: Space, found: Minimum, max_steps: int, noisy: bool) -> str | None:
-    if runaway := space.held_back(found.point.x, found.point.gradient):
+def _fault(
+    transform: ParameterTransform, found: Minimum, max_steps: int, noisy: bool
+) -> str | None:
+    if runaway := transform.held_back(found.point.x, found.point.gradient):
         return (
             f"{listing(runaway)} moved by a factor of {REACH:g} with the likelihood still rising: "
             "start nearer, or set bounds="

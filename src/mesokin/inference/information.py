@@ -14,11 +14,11 @@ from mesokin.errors import ModelError, SolveError, listing
 from mesokin.inference.intervals.combinations import combination_note, determined_products
 from mesokin.inference.likelihoods.condition import Experiment
 from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood
-from mesokin.inference.likelihoods.prepare import Options
+from mesokin.inference.likelihoods.prepare import LikelihoodOptions
 from mesokin.inference.likelihoods.statistics import Statistics
 from mesokin.inference.optimisers.curvature import whitening
 from mesokin.inference.optimisers.search import set_up
-from mesokin.inference.transform import Space
+from mesokin.inference.transform import ParameterTransform
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
@@ -106,26 +106,26 @@ def fisher_information(
 
     The other arguments are those of `fit`.
     """
-    options, n = Options(method, start, inputs, process_noise, substeps), as_count(n)
-    likelihood, space = set_up(net, observation, _planned(design, observation), options, free)
+    options, n = LikelihoodOptions(method, start, inputs, process_noise, substeps), as_count(n)
+    likelihood, transform = set_up(net, observation, _planned(design, observation), options, free)
     key = jax.random.key(0) if key is None else as_key(key)
-    matrix = n * np.asarray(_information(space.start, likelihood, space, key))
+    matrix = n * np.asarray(_information(transform.start, likelihood, transform, key))
     if not np.isfinite(matrix).all():
         likelihood(key=key)  # Raises if a solve failed.
         raise SolveError(
             "the information is not finite: a parameter has no derivative, or an sd is 0"
         )
-    basis, named = whitening(matrix, np.ones(len(matrix), bool), 1e-6), slice(len(space.names))
-    covariance, slopes = basis @ basis.T, space.slopes(space.start, np)
+    basis, named = whitening(matrix, np.ones(len(matrix), bool), 1e-6), slice(len(transform.names))
+    covariance, slopes = basis @ basis.T, transform.slopes(transform.start, np)
     sd = np.sqrt(np.diag(covariance))[named]
-    undetermined = tuple(k for k, x in zip(space.names, sd, strict=True) if x > _LARGEST_SD)
+    undetermined = tuple(k for k, x in zip(transform.names, sd, strict=True) if x > _LARGEST_SD)
     return Information(
-        Named(space.names, space.scalars(space.start)),
+        Named(transform.names, transform.scalars(transform.start)),
         jnp.asarray(matrix[named, named] / np.outer(slopes, slopes)),
-        Named(space.names, jnp.where(sd > _LARGEST_SD, jnp.inf, sd * slopes)),
+        Named(transform.names, jnp.where(sd > _LARGEST_SD, jnp.inf, sd * slopes)),
         jnp.int32(Status.OK),
         undetermined,
-        tuple(determined_products(space, covariance, undetermined)),
+        tuple(determined_products(transform, covariance, undetermined)),
     )
 
 
@@ -148,11 +148,15 @@ def _planned(design: Any, observation: Observation | None) -> Any:
 
 
 @jit
-def _information(x: Array, likelihood: Likelihood, space: Space, key: PRNGKeyArray) -> Array:
+def _information(
+    x: Array, likelihood: Likelihood, transform: ParameterTransform, key: PRNGKeyArray
+) -> Array:
     def root(x: Array) -> Array:
-        values, keys = space.values(x), jax.random.split(key, len(likelihood.cases))
-        pairs = zip(likelihood.cases, keys, strict=True)
-        return jnp.concatenate([case.term.root(case.setting(values), key) for case, key in pairs])
+        values, keys = transform.values(x), jax.random.split(key, len(likelihood.conditions))
+        pairs = zip(likelihood.conditions, keys, strict=True)
+        return jnp.concatenate(
+            [condition.term.root(condition.setting(values), key) for condition, key in pairs]
+        )
 
     jacobian = jax.jacfwd(root)(x)
     return jacobian.T @ jacobian

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mesokin.errors import MesokinError
 from mesokin.inference.likelihoods.likelihood import Likelihood
 from mesokin.inference.likelihoods.term import Outcome
-from mesokin.inference.transform import Space, Vector
+from mesokin.inference.transform import ParameterTransform, Vector
 from mesokin.numerics.compiled import jit
 from mesokin.process.progress import progress_bar
 from mesokin.process.status import Status
@@ -42,10 +42,13 @@ class Point(NamedTuple):
 
 
 def cost(
-    x: Float[Array, " coordinates"], likelihood: Likelihood, space: Space, key: PRNGKeyArray
+    x: Float[Array, " coordinates"],
+    likelihood: Likelihood,
+    transform: ParameterTransform,
+    key: PRNGKeyArray,
 ) -> tuple[Float[Array, ""], Outcome]:
-    outcome = likelihood.evaluate(space.values(x), key)
-    return -outcome.log_likelihood - space.log_prior(x), outcome
+    outcome = likelihood.evaluate(transform.values(x), key)
+    return -outcome.log_likelihood - transform.log_prior(x), outcome
 
 
 def goes_forward(x: Any) -> bool:
@@ -64,7 +67,7 @@ def _derivatives(forward: bool, x: Array, *given: Any) -> tuple[tuple, tuple[Arr
     return (jax.jacfwd if forward else jax.jacrev)(twice, has_aux=True)(x)
 
 
-class Surface:
+class Objective:
     """A likelihood over a space. Its choices are made again on demand, at most `choices` times.
 
     Attributes:
@@ -72,9 +75,11 @@ class Surface:
             likelihood from below, which serves on the way to an optimum.
     """
 
-    def __init__(self, likelihood: Likelihood, space: Space, choices: int = 12) -> None:
-        self.likelihood, self.space, self._choices = likelihood.unlabelled(), space, choices
-        self._on_device, self._key = jax.device_put(space), jax.random.key(0)
+    def __init__(
+        self, likelihood: Likelihood, transform: ParameterTransform, choices: int = 12
+    ) -> None:
+        self.likelihood, self.transform, self._choices = likelihood.unlabelled(), transform, choices
+        self._on_device, self._key = jax.device_put(transform), jax.random.key(0)
         self._bar: Any = None
         self.lenient = True
 
@@ -107,7 +112,7 @@ class Surface:
         if not self._choices:
             return False
         try:
-            chosen = self.likelihood.chosen(self.space.values(x))
+            chosen = self.likelihood.chosen(self.transform.values(x))
         except MesokinError:
             self._choices -= 1
             return False
@@ -120,7 +125,7 @@ class Surface:
         point = self(x, key)
         return self(x, key) if point.outgrown and self.choose(x) else point
 
-    def branch(self, choices: int, lenient: bool = False) -> "Surface":
+    def branch(self, choices: int, lenient: bool = False) -> "Objective":
         """A copy whose further choices, which may be costly, are its own."""
         other = copy.copy(self)
         other._choices, other.lenient = choices, lenient

@@ -8,8 +8,8 @@ from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
 from mesokin.inference.likelihoods.likelihood import Experiments
-from mesokin.inference.likelihoods.prepare import Options
-from mesokin.inference.objective import Surface
+from mesokin.inference.likelihoods.prepare import LikelihoodOptions
+from mesokin.inference.objective import Objective
 from mesokin.inference.optimisers.adam import keys_from
 from mesokin.inference.optimisers.search import set_up
 from mesokin.inference.samplers import chains as samplers
@@ -55,25 +55,28 @@ def posterior(
     """
     if not isinstance(priors, Mapping):
         raise ModelError('priors= takes a prior for each name to estimate, such as {"k": (0.5, 2)}')
-    options, keys = Options(method, start, inputs, process_noise, substeps), keys_from(as_key(key))
+    options, keys = (
+        LikelihoodOptions(method, start, inputs, process_noise, substeps),
+        keys_from(as_key(key)),
+    )
     free = (list(priors), None, priors)
-    likelihood, space = set_up(net, observation, data, options, *free, sampling=True)
+    likelihood, transform = set_up(net, observation, data, options, *free, sampling=True)
     usual_draws, usual_warmup = (2500, 750) if likelihood.random else (500, 300)
     shape = as_count(chains, "chains"), as_count(usual_draws if draws is None else draws, "draws")
     warmup = as_count(usual_warmup if warmup is None else warmup, "warmup")
     if shape[1] < 4:
         raise ModelError("R-hat needs at least 4 draws")
-    surface = Surface(likelihood, space)
+    objective = Objective(likelihood, transform)
     if likelihood.random:
-        found = samplers.metropolis(surface, shape, warmup, keys)
+        found = samplers.metropolis(objective, shape, warmup, keys)
     else:
-        with surface.showing("finding the modes"):
-            modes = find_modes(surface, keys)
-        found = samplers.nuts(surface, modes, shape, warmup, keys)
-    likelihood = likelihood.with_choices_of(surface.likelihood)
-    for case in likelihood.cases:
-        case.review(space.values(found.x.mean(axis=(0, 1))), next(keys))
-    result = Posterior(net, likelihood, space, found)
+        with objective.showing("finding the modes"):
+            modes = find_modes(objective, keys)
+        found = samplers.nuts(objective, modes, shape, warmup, keys)
+    likelihood = likelihood.with_choices_of(objective.likelihood)
+    for condition in likelihood.conditions:
+        condition.review(transform.values(found.x.mean(axis=(0, 1))), next(keys))
+    result = Posterior(net, likelihood, transform, found)
     for fault in result.faults:
         warnings.warn(fault, MesokinWarning, stacklevel=2)
     return result

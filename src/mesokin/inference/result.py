@@ -85,14 +85,14 @@ class Fit(ByName):
         key: PRNGKeyArray,
     ) -> None:
         self._model, self._intervals, self._fault, self._key = model, intervals, fault, key
-        self._space, self._best = intervals.surface.space, intervals.best
+        self._transform, self._best = intervals.objective.transform, intervals.best
         self.likelihood, self.level, self.steps = likelihood, level, steps
         self.log_likelihood, self.converged = self._best.log_likelihood, fault is None
         # The best start's descent was only the beginning of the search.
         self.starts = np.array([self.log_likelihood, *starts[1:]])
-        self.values = self._space.values(self._best.x)
+        self.values = self._transform.values(self._best.x)
         self.parameters = Named(
-            self._space.names, jnp.asarray(self._space.scalars(self._best.x, np))
+            self._transform.names, jnp.asarray(self._transform.scalars(self._best.x, np))
         )
         self.observation = assigned(observation, self.values)
         self.interval = _OnDemand(self.parameters, self._interval)
@@ -113,15 +113,17 @@ class Fit(ByName):
     @functools.cached_property
     def network(self) -> Any:
         """The model at the estimates, with the inputs that one experiment's columns gave it."""
-        model, (case, *others) = assigned(self._model, self.values), self.likelihood.cases
+        model, (condition, *others) = assigned(self._model, self.values), self.likelihood.conditions
         if others or not isinstance(model, Network):
             return model
-        return model.set(common_inputs(model, case.term.data, case.term.driven, strict=False))
+        return model.set(
+            common_inputs(model, condition.term.data, condition.term.driven, strict=False)
+        )
 
     @functools.cached_property
     def start(self) -> Any:
         """Where cells start at the estimates, for `start=` of any method. For a list, a list."""
-        found = [case.setting(self.values).start for case in self.likelihood.cases]
+        found = [condition.setting(self.values).start for condition in self.likelihood.conditions]
         return found if self.likelihood.listed else found[0]
 
     @property
@@ -151,19 +153,21 @@ class Fit(ByName):
             return math.nan, math.nan
         low, high = (
             float(bound if side.end is None else self._value(i, side.end))
-            for side, bound in zip(self._sides(i), self._space.bounds[i], strict=True)
+            for side, bound in zip(self._sides(i), self._transform.bounds[i], strict=True)
         )
         return low, high
 
     def _value(self, i: int, coordinate: float) -> float:
-        return self._space.scalars(np.full(len(self._best.x), coordinate), np)[i]
+        return self._transform.scalars(np.full(len(self._best.x), coordinate), np)[i]
 
     def _stderr(self, i: int) -> float:
         if not self.converged:
             return math.nan
         if any(side.end is None for side in self._sides(i)):
             return math.inf
-        return float(self._intervals.errors[i, i] ** 0.5 * self._space.slopes(self._best.x, np)[i])
+        return float(
+            self._intervals.errors[i, i] ** 0.5 * self._transform.slopes(self._best.x, np)[i]
+        )
 
     @property
     def undetermined(self) -> tuple[str, ...]:
@@ -176,12 +180,12 @@ class Fit(ByName):
         names, covariance = self.undetermined, self._intervals.unbounded_covariance
         sides = (side for name in names for side in self._sides(self.parameters.position(name)))
         ridge = [point.x for side in sides for point in side.points]
-        return tuple(determined_products(self._space, covariance, names, ridge))
+        return tuple(determined_products(self._transform, covariance, names, ridge))
 
     @property
     def information(self) -> Float[np.ndarray, "names names"]:
         """The observed Fisher information, in the order and the units of `parameters`."""
-        slopes, named = self._space.slopes(self._best.x, np), slice(len(self.parameters))
+        slopes, named = self._transform.slopes(self._best.x, np), slice(len(self.parameters))
         return self._intervals.hessian[named, named] / np.outer(slopes, slopes)
 
     @property
@@ -222,7 +226,7 @@ class Fit(ByName):
 
     def plot_profiles(self, names: plots.Names = None) -> "Figure":
         """Draw each profile, with the drop in log-likelihood that ends its interval."""
-        names, kinds = plots.chosen(names, self.parameters.names), self._space.kinds
+        names, kinds = plots.chosen(names, self.parameters.names), self._transform.kinds
         profiles = {name: self.profile(name) for name in names}
         logged = [name for name in names if kinds[self.parameters.position(name)] == "log"]
         drops = dict(zip(self.parameters, self._intervals.z**2 / 2, strict=False))
@@ -262,7 +266,7 @@ class Fit(ByName):
 
     def __repr__(self) -> str:
         table = self.to_dataframe().to_string(float_format="{:.5g}".format)
-        title = self.likelihood.cases[0].term.title
+        title = self.likelihood.conditions[0].term.title
         kind = "profile likelihood" if isinstance(self._intervals, Profiles) else "curvature"
         kind += " and the scatter of the cells" if self.likelihood.approximate else ""
         lines = [
@@ -277,7 +281,7 @@ class Fit(ByName):
         if len(self.starts) > 1:
             reached = np.sum(np.abs(self.starts - self.starts[0]) < 0.5)
             lines.append(f"{reached} of {len(self.starts)} starts reached this optimum.")
-        if any(isinstance(case.start, Result) for case in self.likelihood.cases):
+        if any(isinstance(condition.start, Result) for condition in self.likelihood.conditions):
             lines.append(
                 'The start stayed as given: start="stationary" would follow the parameters.'
             )

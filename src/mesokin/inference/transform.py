@@ -28,7 +28,7 @@ REACH = 1e6
 _STILL_FALLING = 0.05
 
 
-class Box(NamedTuple):
+class Limits(NamedTuple):
     """The limits of each coordinate."""
 
     lower: Vector
@@ -37,17 +37,17 @@ class Box(NamedTuple):
     def clip(self, x: Vector) -> Vector:
         return np.clip(x, self.lower, self.upper)
 
-    def holding(self, i: int, value: float) -> "Box":
+    def holding(self, i: int, value: float) -> "Limits":
         """With one coordinate fixed."""
         here = np.arange(len(self.lower)) == i
-        return Box(np.where(here, value, self.lower), np.where(here, value, self.upper))
+        return Limits(np.where(here, value, self.lower), np.where(here, value, self.upper))
 
     def moving(self, x: Vector, gradient: Vector) -> Bool[np.ndarray, " coordinates"]:
         """The coordinates that no limit keeps from going downhill."""
         return ~((x <= self.lower) & (gradient >= 0) | (x >= self.upper) & (gradient <= 0))
 
 
-class Space(eqx.Module):
+class ParameterTransform(eqx.Module):
     """A coordinate x for each name, and then one for each weight of the rate functions.
 
     A value is `origin + unit * f(x)`, where f is exp, sinh or the logistic function.
@@ -65,7 +65,7 @@ class Space(eqx.Module):
     unit: Float[np.ndarray, " names"]
     bounds: Float[np.ndarray, "names 2"]
     start: Vector
-    box: Box
+    limits: Limits
     weights: Any
     priors: dict[str, Any]
     sampling: bool = eqx.field(static=True)
@@ -100,7 +100,7 @@ class Space(eqx.Module):
     def held_back(self, x: Vector, gradient: Vector) -> tuple[str, ...]:
         """The names that the reach of the search, and no bound, keeps from a better likelihood."""
         named = len(self.names)
-        stopped = (~self.box.moving(x, gradient) & (np.abs(gradient) > _STILL_FALLING))[:named]
+        stopped = (~self.limits.moving(x, gradient) & (np.abs(gradient) > _STILL_FALLING))[:named]
         bounded = np.isclose(self.scalars(x, np)[:, None], self.bounds, atol=0).any(axis=1)
         return tuple(itertools.compress(self.names, stopped & ~bounded))
 
@@ -117,14 +117,14 @@ class Space(eqx.Module):
         return sum(terms, stretch)
 
 
-def space_of(
+def transform_for(
     owners: Sequence[Any],
     free: Iterable[str] | str,
     bounds: Mapping[str, Any] | None = None,
     priors: Mapping[str, Any] | None = None,
     *,
     sampling: bool = False,
-) -> Space:
+) -> ParameterTransform:
     """For the names `free` of a model, which is the first of the `owners`, and its observations."""
     names = _checked_names(owners, free)
     bounds, priors = _by_name(bounds, names, "bounds"), _by_name(priors, names, "priors")
@@ -147,11 +147,11 @@ def space_of(
     table = np.array([row[:-1] for row in rows], float).reshape(-1, 7)
     flat = np.asarray(ravel_pytree(weights)[0], float)
     far = np.full(len(flat), np.inf)
-    box = Box(np.append(table[:, 5], -far), np.append(table[:, 6], far))
+    limits = Limits(np.append(table[:, 5], -far), np.append(table[:, 6], far))
     kinds, start = tuple(row[-1] for row in rows), np.append(table[:, 4], flat)
     densities = jax.tree.map(lambda x: jnp.asarray(x, float), priors)
-    parts = (table[:, 2], table[:, 3], table[:, :2], start, box)
-    return Space(tuple(names), kinds, *parts, weights, densities, sampling)
+    parts = (table[:, 2], table[:, 3], table[:, :2], start, limits)
+    return ParameterTransform(tuple(names), kinds, *parts, weights, densities, sampling)
 
 
 def _checked_names(owners: Sequence[Any], free: Any) -> list[str]:

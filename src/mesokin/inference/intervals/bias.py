@@ -13,11 +13,11 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
-from mesokin.inference.likelihoods.condition import Case
+from mesokin.inference.likelihoods.condition import Condition
 from mesokin.inference.likelihoods.likelihood import Values
 from mesokin.inference.likelihoods.rows import species_read
-from mesokin.inference.likelihoods.time_series import Courses
-from mesokin.inference.objective import Surface
+from mesokin.inference.likelihoods.time_series import TimeSeriesTerm
+from mesokin.inference.objective import Objective
 from mesokin.inference.transform import Vector
 from mesokin.network.state import UNCHANGED, State
 from mesokin.numerics.compiled import jit
@@ -30,19 +30,23 @@ _FEW_MOLECULES = 10.0
 _MOST_FIRINGS = 1e8
 
 
-def mean_score(surface: Surface, x: Vector) -> Vector:
+def mean_score(objective: Objective, x: Vector) -> Vector:
     """Over exact simulations of the experiments at `x`, or zero if molecules are not few."""
-    likelihood, values = surface.likelihood, surface.space.values(x)
-    if not all(isinstance(case.term, Courses) for case in likelihood.cases):
+    likelihood, values = objective.likelihood, objective.transform.values(x)
+    if not all(isinstance(condition.term, TimeSeriesTerm) for condition in likelihood.conditions):
         return 0 * x
-    fewest, firings = np.transpose([_counts(case, values) for case in likelihood.cases])
+    fewest, firings = np.transpose(
+        [_counts(condition, values) for condition in likelihood.conditions]
+    )
     if not (fewest.min() < _FEW_MOLECULES and _DATA_SETS * firings.sum() < _MOST_FIRINGS):
         return 0 * x
-    other, scores = surface.branch(choices=0), []
-    for keys in jax.random.split(jax.random.key(0), (_DATA_SETS, len(likelihood.cases))):
-        cases = (_simulated(c, values, key) for c, key in zip(likelihood.cases, keys, strict=True))
+    other, scores = objective.branch(choices=0), []
+    for keys in jax.random.split(jax.random.key(0), (_DATA_SETS, len(likelihood.conditions))):
+        conditions = (
+            _simulated(c, values, key) for c, key in zip(likelihood.conditions, keys, strict=True)
+        )
         try:
-            other.likelihood = dataclasses.replace(likelihood, cases=tuple(cases))
+            other.likelihood = dataclasses.replace(likelihood, conditions=tuple(conditions))
         except ModelError:
             # Not every network that a Gaussian filter takes can be simulated exactly.
             return 0 * x
@@ -50,10 +54,10 @@ def mean_score(surface: Surface, x: Vector) -> Vector:
     return np.mean(scores, axis=0)
 
 
-def _counts(case: Case, values: Values) -> tuple[float, float]:
+def _counts(condition: Condition, values: Values) -> tuple[float, float]:
     """The mean molecules of the scarcest observed species, and about how many reactions fire."""
-    term, setting = case.term, case.setting(values)
-    assert isinstance(term, Courses)
+    term, setting = condition.term, condition.setting(values)
+    assert isinstance(term, TimeSeriesTerm)
     net, ts = setting.model, np.atleast_2d(term.data.ts)
     if net.structure.uncounted:
         return np.inf, np.inf
@@ -71,7 +75,7 @@ def _counts(case: Case, values: Values) -> tuple[float, float]:
 
 
 @jit
-def _simulated(case: Case, values: Values, key: PRNGKeyArray) -> Case:
-    assert isinstance(case.term, Courses)
-    data = case.term.sample(case.setting(values), key, exact=True)
-    return eqx.tree_at(lambda case: case.term.data, case, data)
+def _simulated(condition: Condition, values: Values, key: PRNGKeyArray) -> Condition:
+    assert isinstance(condition.term, TimeSeriesTerm)
+    data = condition.term.sample(condition.setting(values), key, exact=True)
+    return eqx.tree_at(lambda condition: condition.term.data, condition, data)

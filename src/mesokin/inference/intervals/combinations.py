@@ -6,18 +6,21 @@ import numpy as np
 
 from mesokin.errors import listing
 from mesokin.inference.optimisers.curvature import Matrix
-from mesokin.inference.transform import Space, Vector
+from mesokin.inference.transform import ParameterTransform, Vector
 
 
 def determined_products(
-    space: Space, covariance: Matrix, undetermined: tuple[str, ...], ridge: Sequence[Vector] = ()
+    transform: ParameterTransform,
+    covariance: Matrix,
+    undetermined: tuple[str, ...],
+    ridge: Sequence[Vector] = (),
 ) -> list[str]:
     """Such as `k * gain` or `a / b^2`, from the narrow axes of their logarithms' covariance.
 
     A product must hold at all the points of a `ridge` that fit as well: a sum has such an axis too.
     """
-    names = [k for k in undetermined if space.kinds[space.names.index(k)] == "log"]
-    places = [space.names.index(name) for name in names]
+    names = [k for k in undetermined if transform.kinds[transform.names.index(k)] == "log"]
+    places = [transform.names.index(name) for name in names]
     variances, axes = np.linalg.eigh(covariance[np.ix_(places, places)])
     rows = axes.T[variances < min(1.0, variances.max(initial=0.0) / 100)]
     # In reduced row echelon form each product has as few factors as it can.

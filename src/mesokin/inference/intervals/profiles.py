@@ -7,7 +7,7 @@ import numpy as np
 
 from mesokin.inference.intervals.bias import mean_score
 from mesokin.inference.intervals.sandwich import Sandwich
-from mesokin.inference.objective import Point, Surface
+from mesokin.inference.objective import Objective, Point
 from mesokin.inference.optimisers.adam import NOISY_FLAT
 from mesokin.inference.optimisers.curvature import FLAT, whitening
 from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
@@ -47,18 +47,18 @@ class Intervals:
 
     flat = NOISY_FLAT / 4
 
-    def __init__(self, surface: Surface, minimum: Minimum, level: float) -> None:
-        self.surface, self.best, self.hessian = surface, minimum.point, minimum.hessian
-        self.box = surface.space.box
+    def __init__(self, objective: Objective, minimum: Minimum, level: float) -> None:
+        self.objective, self.best, self.hessian = objective, minimum.point, minimum.hessian
+        self.limits = objective.transform.limits
         self.better: Point | None = None
-        moving = self.box.moving(self.best.x, self.best.gradient)
+        moving = self.limits.moving(self.best.x, self.best.gradient)
         basis, whole = (whitening(self.hessian, x, self.flat) for x in (moving, moving | True))
         self.unbounded_covariance = whole @ whole.T
         # The others vary with those that a bound holds staying there.
         basis = np.hstack([basis, np.diag(np.linalg.norm(whole, axis=1))[:, ~moving]])
         self.covariance = basis @ basis.T
         self.sd = np.sqrt(np.diag(self.covariance))
-        scores = surface.scores(self.best.x)
+        scores = objective.scores(self.best.x)
         # A held coordinate's sd is that of the whole, which its own score alone would overstate.
         inner = Sandwich.of([x * moving for x in scores], basis)
         outer = Sandwich.of(scores, whole)
@@ -66,14 +66,14 @@ class Intervals:
         reach = np.where(moving, inner.reach(level), outer.reach(level))
         # J is local, so it cannot vouch for a tighter end of a wide interval.
         least = statistics.NormalDist().inv_cdf((1 + level) / 2) * (self.sd > _LOOSE / 2)
-        bias = self.covariance @ mean_score(surface, self.best.x) if inner.understated else 0.0
+        bias = self.covariance @ mean_score(objective, self.best.x) if inner.understated else 0.0
         self.z = np.maximum(reach, least)[:, None] + np.maximum(
             np.outer(bias / self.sd, [1, -1]), 0
         )
 
     def sides(self, i: int) -> tuple[Side, Side]:
         ends = self.best.x[i] + self.z[i] * self.sd[i] * np.array([-1, 1])
-        known = (self.box.lower[i] < ends) & (ends < self.box.upper[i])
+        known = (self.limits.lower[i] < ends) & (ends < self.limits.upper[i])
         known &= self.sd[i] < NOISY_FLAT**-0.5
         return Side(ends[0] if known[0] else None), Side(ends[1] if known[1] else None)
 
@@ -83,15 +83,15 @@ class Profiles(Intervals):
 
     flat = FLAT / 100
 
-    def __init__(self, surface: Surface, minimum: Minimum, level: float) -> None:
-        super().__init__(surface, minimum, level)
+    def __init__(self, objective: Objective, minimum: Minimum, level: float) -> None:
+        super().__init__(objective, minimum, level)
         self._sides: dict[int, tuple[Side, Side]] = {}
-        named = np.flatnonzero(self.sd[: len(surface.space.names)] > _LOOSE)
-        self.loose = [] if surface.space.weights is not None else named.tolist()
+        named = np.flatnonzero(self.sd[: len(objective.transform.names)] > _LOOSE)
+        self.loose = [] if objective.transform.weights is not None else named.tolist()
 
     def sides(self, i: int) -> tuple[Side, Side]:
         if i not in self._sides:
-            with self.surface.showing("profiling"):
+            with self.objective.showing("profiling"):
                 anchors = [] if i in self.loose else self._anchors()
                 self._sides[i] = self._walk(i, -1, anchors), self._walk(i, 1, anchors)
         return self._sides[i]
@@ -105,21 +105,23 @@ class Profiles(Intervals):
         """The root of twice the rise in cost: for a quadratic one, the distance in sds."""
         return float(np.sqrt(2 * max(point.cost - self.best.cost, 0.0)))
 
-    def held(self, surface: Surface, i: int, x: Vector, careful: bool = False) -> Point:
+    def held(self, objective: Objective, i: int, x: Vector, careful: bool = False) -> Point:
         """The lowest point with coordinate i where it is in `x`."""
-        box, point = self.box.holding(i, x[i]), surface(x)
+        limits, point = self.limits.holding(i, x[i]), objective(x)
         if point.outgrown and abs(x[i] - self.best.x[i]) < 3:
-            point = surface.reach(x)
+            point = objective.reach(x)
         if not point.ok:
             return point
-        point, _ = descend(surface, point, box, _MOST_STEPS // 4, self.hessian, _TOLERANCE / 30)
+        point, _ = descend(
+            objective, point, limits, _MOST_STEPS // 4, self.hessian, _TOLERANCE / 30
+        )
         height, expected = self.height(point), abs(x[i] - self.best.x[i]) / self.sd[i]
         z = self.z[i, int(x[i] > self.best.x[i])]
         firm = not self.loose and self.sd[i] < _LOOSE / 2
         quadratic = firm and 0.6 * expected < height < 1.25 * expected
         # Stopping short in a curved valley would make the interval too tight.
         if careful and height > 0.98 * z and not quadratic:
-            found = minimise(surface, point, box, _MOST_STEPS, self.hessian, _TOLERANCE)
+            found = minimise(objective, point, limits, _MOST_STEPS, self.hessian, _TOLERANCE)
             trusted = found.converged or self.height(found.point) < z
             point = found.point if trusted else found.point._replace(cost=np.inf)
         if point.cost < (self.better or self.best).cost - _BETTER:
@@ -133,16 +135,19 @@ class Profiles(Intervals):
         distance = value - last[i]
         most = max(1.0, 2 * abs(distance))
         move = np.clip(heading * distance / heading[i], -most, most) if heading[i] else 0.0
-        return self.box.holding(i, value).clip(last + move)
+        return self.limits.holding(i, value).clip(last + move)
 
     def _walk(self, i: int, sign: int, anchors: list[Vector]) -> Side:
         """Newton's method on the height, kept within a bracket once there is one."""
-        surface, origin, z = (
-            self.surface.branch(choices=2),
+        objective, origin, z = (
+            self.objective.branch(choices=2),
             self.best.x[i],
             self.z[i, int(sign > 0)],
         )
-        space, limit = surface.space, self.box.upper[i] if sign > 0 else self.box.lower[i]
+        transform, limit = (
+            objective.transform,
+            self.limits.upper[i] if sign > 0 else self.limits.lower[i],
+        )
         room, inside, failures = abs(limit - origin), [self.best], 0
         near, far, distance = 0.0, np.inf, min(z * self.sd[i], 1.0)
         for _ in range(_MOST_POINTS):
@@ -150,18 +155,18 @@ class Profiles(Intervals):
                 return Side(None, tuple(inside))
             distance = min(distance, room)
             value = limit if distance == room else origin + sign * distance
-            point = self.held(surface, i, self.guess(i, value, inside), careful=True)
+            point = self.held(objective, i, self.guess(i, value, inside), careful=True)
             if point.cost == np.inf:
                 if (failures := failures + 1) == _MOST_FAILURES:
                     break
                 distance = near + (distance - near) / 3
                 continue
             if abs(self.height(point) - z) < 0.04 or far - near < 1e-3 * distance:
-                if {*space.held_back(point.x, point.gradient)} - {space.names[i]}:
+                if {*transform.held_back(point.x, point.gradient)} - {transform.names[i]}:
                     # The ridge goes on, but another parameter is too far out to follow it.
                     return Side(None, tuple(inside))
-                starts = (self.box.holding(i, value).clip(x) for x in anchors)
-                other = min([point, *(self.held(surface, i, x) for x in starts)], key=_cost)
+                starts = (self.limits.holding(i, value).clip(x) for x in anchors)
+                other = min([point, *(self.held(objective, i, x) for x in starts)], key=_cost)
                 if other.cost > point.cost - 5 * _TOLERANCE:
                     end = np.clip(self._newton(i, sign, point), 0.9 * distance, 1.1 * distance)
                     return Side(origin + sign * end if end < room else None, (*inside, point))
@@ -190,17 +195,21 @@ class Profiles(Intervals):
         """The profile at evenly spaced points, to a little beyond each end of the interval."""
         points = [self.best]
         for sign, side in zip((-1, 1), self.sides(i), strict=True):
-            surface, outer = self.surface.branch(choices=2), side.points[-1]
+            objective, outer = self.objective.branch(choices=2), side.points[-1]
             path = np.array([point.x for point in side.points])
             distances = np.abs(path[:, i] - self.best.x[i])
             fractions = np.arange(7 if side.end is None else 9, 0, -1) / 7
-            with surface.showing("profiling"):
+            with objective.showing("profiling"):
                 for distance in fractions * distances[-1] if distances[-1] else ():
-                    box = self.box.holding(i, self.box.clip(self.best.x + sign * distance)[i])
+                    limits = self.limits.holding(
+                        i, self.limits.clip(self.best.x + sign * distance)[i]
+                    )
                     between = np.array([np.interp(distance, distances, x) for x in path.T])
                     # With a loose parameter a profile can have two branches: follow both.
                     starts = (between, outer.x) if self.loose else (between,)
-                    outer = min((self.held(surface, i, box.clip(x)) for x in starts), key=_cost)
+                    outer = min(
+                        (self.held(objective, i, limits.clip(x)) for x in starts), key=_cost
+                    )
                     points.append(outer)
         return sorted((point for point in points if point.ok), key=lambda point: point.x[i])
 

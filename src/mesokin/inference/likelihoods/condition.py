@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning
-from mesokin.inference.likelihoods.forward import Theory
+from mesokin.inference.likelihoods.forward import ForwardModel
 from mesokin.inference.likelihoods.statistics import Statistics
-from mesokin.inference.likelihoods.term import Outcome, Setting, Term
+from mesokin.inference.likelihoods.term import LikelihoodTerm, Outcome, Setting
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.observation.data import Data
@@ -71,7 +71,7 @@ def assigned(owner: Any, values: Mapping[str, Any], held: tuple[str, ...] = ()) 
     return owner.set(own) if own else owner
 
 
-class Rest(eqx.Module):
+class PreEquilibration(eqx.Module):
     """The network as it was until t = 0, whose stationary distribution is the start.
 
     Attributes:
@@ -79,7 +79,7 @@ class Rest(eqx.Module):
     """
 
     net: Network
-    theory: Theory
+    forward: ForwardModel
     held: tuple[str, ...] = eqx.field(static=True)
     stepped: tuple[str, ...] = eqx.field(static=True)
 
@@ -93,7 +93,7 @@ class Rest(eqx.Module):
         return model.set(steps) if steps else model
 
 
-class Case(eqx.Module):
+class Condition(eqx.Module):
     """An experiment under its conditions, whose names are `held`.
 
     Attributes:
@@ -101,7 +101,7 @@ class Case(eqx.Module):
         find_start: Instead, the user's function from the model to its start.
     """
 
-    term: Term
+    term: LikelihoodTerm
     model: Any
     observation: Observation | None
     start: Any
@@ -117,23 +117,25 @@ class Case(eqx.Module):
         model, start = assigned(self.model, values, self.held), self.start
         if self.find_start is not None:
             start = self.find_start(model)
-        elif isinstance(start, Rest):
-            model, start = start.preceding(model, values), start.theory.solve(*start.at(values))
+        elif isinstance(start, PreEquilibration):
+            model, start = start.preceding(model, values), start.forward.solve(*start.at(values))
         return Setting(model, assigned(self.observation, values, self.held), start)
 
     def chosen(self, values: Mapping[str, Any]) -> Self:
-        case, rest = self, self.start
-        if isinstance(rest, Rest):
-            rest = dataclasses.replace(rest, theory=rest.theory.chosen(*rest.at(values)))
-            case = dataclasses.replace(self, start=rest)
+        condition, rest = self, self.start
+        if isinstance(rest, PreEquilibration):
+            rest = dataclasses.replace(rest, forward=rest.forward.chosen(*rest.at(values)))
+            condition = dataclasses.replace(self, start=rest)
         with warnings.catch_warnings():
             # An approximation may well be poor at a guess: `review` judges it at the optimum.
             warnings.simplefilter("ignore", MesokinWarning)
-            return dataclasses.replace(case, term=case.term.chosen(case.setting(values)))
+            return dataclasses.replace(
+                condition, term=condition.term.chosen(condition.setting(values))
+            )
 
     def review(self, values: Mapping[str, Any], key: PRNGKeyArray) -> None:
-        if isinstance(self.start, Rest):
-            self.start.theory.review(*self.start.at(values))
+        if isinstance(self.start, PreEquilibration):
+            self.start.forward.review(*self.start.at(values))
         self.term.review(self.setting(values), key)
 
     def evaluate(self, values: Mapping[str, Any], key: PRNGKeyArray) -> Outcome:

@@ -19,7 +19,7 @@ from mesokin.results.solution import Solution
 Times = Float[Array, " times"] | None
 
 
-class Theory(eqx.Module):
+class ForwardModel(eqx.Module):
     """A way to solve a network at the times `ts` or, without them, for its stationary state."""
 
     title: ClassVar[str]
@@ -35,7 +35,7 @@ class Theory(eqx.Module):
         """Warn if the approximation is poor at these concrete values."""
 
 
-class RateEquations(Theory):
+class RateEquations(ForwardModel):
     """The likelihood of population averages: all that scatters them is measurement noise."""
 
     title: ClassVar[str] = "rate equations"
@@ -44,7 +44,7 @@ class RateEquations(Theory):
         return steady_state(net) if ts is None else ode(net, ts, start=start)
 
 
-class LNA(Theory):
+class LNA(ForwardModel):
     """The likelihood of snapshots or statistics under the linear noise approximation."""
 
     title: ClassVar[str] = "LNA"
@@ -53,7 +53,7 @@ class LNA(Theory):
         return lna(net, ts, start=start)
 
 
-class SSLNA(Theory):
+class SSLNA(ForwardModel):
     """As `LNA`, for the slow species alone. By default the `fast` ones are chosen at the start."""
 
     fast: tuple[str, ...] | None = eqx.field(static=True)

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.result import unless_failed
-from mesokin.inference.likelihoods.condition import Case, Experiment
-from mesokin.inference.likelihoods.prepare import Options, prepare, require_method
+from mesokin.inference.likelihoods.condition import Condition, Experiment
+from mesokin.inference.likelihoods.prepare import LikelihoodOptions, prepare, require_method
 from mesokin.inference.likelihoods.statistics import Statistics
 from mesokin.inference.likelihoods.term import Outcome
 from mesokin.network.network import Network
@@ -44,7 +44,7 @@ class Likelihood(eqx.Module):
     gradient. Where the data were a list, `residuals` and `sample` give a list.
     """
 
-    cases: tuple[Case, ...]
+    conditions: tuple[Condition, ...]
     listed: bool = eqx.field(static=True)
 
     # `jax.jit` looks a function up by its hash, which arrays do not have.
@@ -54,17 +54,17 @@ class Likelihood(eqx.Module):
     @property
     def approximate(self) -> bool:
         """Whether it takes the network's noise for Gaussian."""
-        return any(case.term.approximate for case in self.cases)
+        return any(condition.term.approximate for condition in self.conditions)
 
     @property
     def random(self) -> bool:
         """Whether it is a particle filter's estimate, which needs a key."""
-        return self.cases[0].term.random
+        return self.conditions[0].term.random
 
     @property
     def names(self) -> list[str]:
         """Those that can be given values."""
-        return sorted({name for case in self.cases for name in case.names})
+        return sorted({name for condition in self.conditions for name in condition.names})
 
     def __call__(
         self, values: Values | None = None, /, *, key: PRNGKeyArray | None = None
@@ -88,17 +88,19 @@ class Likelihood(eqx.Module):
             raise ModelError(
                 "a likelihood makes its choices from concrete values: build it outside jit"
             )
-        return dataclasses.replace(self, cases=tuple(case.chosen(known) for case in self.cases))
+        return dataclasses.replace(
+            self, conditions=tuple(condition.chosen(known) for condition in self.conditions)
+        )
 
     def evaluate(self, values: Values, key: PRNGKeyArray) -> Outcome:
         """The status, and a log-likelihood that may be finite although that is not OK."""
-        alike: dict[Any, list[Case]] = {}
-        for case in self.cases:
-            leaves, structure = jax.tree.flatten(case)
-            alike.setdefault((structure, *map(jnp.shape, leaves)), []).append(case)
+        alike: dict[Any, list[Condition]] = {}
+        for condition in self.conditions:
+            leaves, structure = jax.tree.flatten(condition)
+            alike.setdefault((structure, *map(jnp.shape, leaves)), []).append(condition)
         outcomes = [
-            _together(cases, values, jax.random.fold_in(key, i))
-            for i, cases in enumerate(alike.values())
+            _together(conditions, values, jax.random.fold_in(key, i))
+            for i, conditions in enumerate(alike.values())
         ]
         status = first_failure(*(outcome.status for outcome in outcomes))
         total = jnp.stack([outcome.log_likelihood for outcome in outcomes]).sum()
@@ -118,15 +120,17 @@ class Likelihood(eqx.Module):
 
     def with_choices_of(self, other: Self) -> Self:
         """`other`, which may be unlabelled, with these labels."""
-        cases = (
-            eqx.tree_at(lambda case: case.term.data, theirs, ours.term.data)
-            for ours, theirs in zip(self.cases, other.cases, strict=True)
+        conditions = (
+            eqx.tree_at(lambda condition: condition.term.data, theirs, ours.term.data)
+            for ours, theirs in zip(self.conditions, other.conditions, strict=True)
         )
-        return dataclasses.replace(self, cases=tuple(cases))
+        return dataclasses.replace(self, conditions=tuple(conditions))
 
     def notes(self) -> list[str]:
         """What a summary must say of how the data were read."""
-        return inputs_note(pair for case in self.cases for pair in case.term.driven.items())
+        return inputs_note(
+            pair for condition in self.conditions for pair in condition.term.driven.items()
+        )
 
     def _checked(self, values: Values | None) -> dict[str, Any]:
         if not isinstance(values, Mapping | None):
@@ -143,7 +147,8 @@ class Likelihood(eqx.Module):
     def _each(self, function: Any, values: Values | None, key: PRNGKeyArray) -> Any:
         values = self._checked(values)
         found = [
-            function(case, values, jax.random.fold_in(key, i)) for i, case in enumerate(self.cases)
+            function(condition, values, jax.random.fold_in(key, i))
+            for i, condition in enumerate(self.conditions)
         ]
         if not is_traced(found) and any(np.isnan(x).any() for x in jax.tree.leaves(found)):
             self(values, key=key)  # Raises if the cause is a failed solve, not a missing value.
@@ -153,11 +158,14 @@ class Likelihood(eqx.Module):
         return f"<Likelihood of {len(self.cases)} experiment{'s' * (len(self.cases) > 1)}>"
 
 
-def _together(cases: list[Case], values: Values, key: PRNGKeyArray) -> Outcome:
+def _together(conditions: list[Condition], values: Values, key: PRNGKeyArray) -> Outcome:
     """Cases of one shape share a loop, and so the time that it takes to compile."""
-    if len(cases) == 1:
-        return cases[0].evaluate(values, key)
-    stacked = jax.tree.map(lambda *x: jnp.stack(x), *cases), jax.random.split(key, len(cases))
+    if len(conditions) == 1:
+        return conditions[0].evaluate(values, key)
+    stacked = (
+        jax.tree.map(lambda *x: jnp.stack(x), *conditions),
+        jax.random.split(key, len(conditions)),
+    )
     totals, statuses, terms = lax.map(lambda x: x[0].evaluate(values, x[1]), stacked)
     terms = tuple(x.reshape(-1, x.shape[-1]) for x in terms)
     return Outcome(totals.sum(), statuses[jnp.argmax(statuses != Status.OK)], terms)
@@ -170,13 +178,13 @@ def _evaluate(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> Outc
 
 
 @jit
-def _residuals(case: Case, values: Values, key: PRNGKeyArray) -> dict[str, Array]:
-    return case.term.residuals(case.setting(values), key)
+def _residuals(condition: Condition, values: Values, key: PRNGKeyArray) -> dict[str, Array]:
+    return condition.term.residuals(condition.setting(values), key)
 
 
 @jit
-def _sample(case: Case, values: Values, key: PRNGKeyArray) -> Any:
-    return case.term.sample(case.setting(values), key)
+def _sample(condition: Condition, values: Values, key: PRNGKeyArray) -> Any:
+    return condition.term.sample(condition.setting(values), key)
 
 
 def likelihood(
@@ -199,11 +207,11 @@ def likelihood(
 
     It takes the arguments of `fit`, and chooses sub-steps or states at the model's own values.
     """
-    options = Options(method, start, inputs, process_noise, substeps)
+    options = LikelihoodOptions(method, start, inputs, process_noise, substeps)
     return pose(net, observation, data, options).chosen()
 
 
-def pose(model: Any, observation: Any, data: Experiments, options: Options) -> Likelihood:
+def pose(model: Any, observation: Any, data: Experiments, options: LikelihoodOptions) -> Likelihood:
     """The checked likelihood, with its choices still to be made."""
     require_method(options)
     if concrete((model, observation)) is None:

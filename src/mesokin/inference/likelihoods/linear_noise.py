@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
-from mesokin.inference.likelihoods.rows import Rows, signals, species_read
+from mesokin.inference.likelihoods.rows import RowTerm, signals, species_read
 from mesokin.inference.likelihoods.term import Outcome, Setting
 from mesokin.network.named import Named
 from mesokin.network.state import UNCHANGED, State
@@ -19,7 +19,7 @@ from mesokin.observation.measurement import log_term
 from mesokin.process.population import Population
 
 
-class Moments(Rows):
+class LinearNoiseTerm(RowTerm):
     """Observables are linearised about the mean, and counting noise is taken as normal."""
 
     @property
@@ -28,7 +28,7 @@ class Moments(Rows):
 
     def _states(self, setting: Setting) -> tuple[tuple[str, ...], Gaussian, Int[Array, ""]]:
         """The species that have a variance, their distribution in each row, and the status."""
-        noise, places = self.solve(setting), self.readings.places
+        noise, places = self.solve(setting), self.rows.places
         size = len(noise.species)
         if fast := [k for k in species_read(setting.model, setting.observation) if k in noise.fast]:
             raise ModelError(
@@ -40,7 +40,7 @@ class Moments(Rows):
         states = Gaussian(mean[places], covariance[places])
         if self.baseline and not self.settled:
             # The solution at t = 0 already shows any event at that time.
-            early, first = self.readings.times[:, None] < 0, _first_state(setting, noise.species)
+            early, first = self.rows.times[:, None] < 0, _first_state(setting, noise.species)
             states = Gaussian(
                 jnp.where(early, first.mean, states.mean),
                 jnp.where(early[..., None], first.covariance, states.covariance),
@@ -49,7 +49,7 @@ class Moments(Rows):
 
     def _signals(self, setting: Setting, state: Named, t: Array, covariates: Array) -> tuple:
         scope = setting.model.kinetics().scope(State(t, state, UNCHANGED))
-        return signals(setting.observation, self.readings.wiring, covariates, scope)
+        return signals(setting.observation, self.rows.wiring, covariates, scope)
 
     def _laws(self, setting: Setting) -> tuple[Gaussian, Array, Int[Array, ""]]:
         """The distribution of each row on its normal scale, its signals, and the status."""
@@ -66,12 +66,12 @@ class Moments(Rows):
             covariance = product(product(slope, state.covariance), slope.T) + jnp.diag(variance)
             return Gaussian(mean, covariance), signal
 
-        return *jax.vmap(row)(states, self.readings.times, self.readings.covariates), status
+        return *jax.vmap(row)(states, self.rows.times, self.rows.covariates), status
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         laws, signal, status = self._laws(setting)
-        measurement, present = setting.observation.measurement, ~jnp.isnan(self.readings.measured)
-        y = jnp.where(present, self.readings.measured, 1.0)
+        measurement, present = setting.observation.measurement, ~jnp.isnan(self.rows.measured)
+        y = jnp.where(present, self.rows.measured, 1.0)
         normal = jax.vmap(_log_density)(laws, measurement.scaled(y), present)
         logged = present & measurement.has("lognormal")
         stretch = jnp.where(logged, log_term("lognormal", jnp.where(logged, y, 1.0), signal, y), 0)
@@ -80,7 +80,7 @@ class Moments(Rows):
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         mean, covariance = self._laws(setting)[0]
-        return self.readings.residuals(setting.observation, mean, jax.vmap(jnp.diag)(covariance))
+        return self.rows.residuals(setting.observation, mean, jax.vmap(jnp.diag)(covariance))
 
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
         (mean, covariance), measurement = self._laws(setting)[0], setting.observation.measurement
@@ -88,7 +88,7 @@ class Moments(Rows):
         y = mean + jax.vmap(lambda c, z: product(psd_factor(c), z))(covariance, normals)
         y = jnp.where(measurement.has("lognormal"), jnp.exp(y), y)
         counts = measurement.has("poisson", "binomial")
-        return self.readings.filled(jnp.where(counts, jnp.maximum(jnp.round(y), 0.0), y))
+        return self.rows.filled(jnp.where(counts, jnp.maximum(jnp.round(y), 0.0), y))
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
         def row(law: Gaussian, wanted: Array) -> Array:
@@ -96,7 +96,7 @@ class Moments(Rows):
             whiten = gaussian.whitener(psd_factor(lax.stop_gradient(covariance)))
             return jnp.append(whiten @ law.mean, whiten @ covariance @ whiten.T / 2**0.5)
 
-        return jax.vmap(row)(self._laws(setting)[0], self.readings.wanted).ravel()
+        return jax.vmap(row)(self._laws(setting)[0], self.rows.wanted).ravel()
 
 
 def _first_state(setting: Setting, species: tuple[str, ...]) -> Gaussian:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.inference.likelihoods.rows import Readings, Rows, signals
+from mesokin.inference.likelihoods.rows import DataRows, RowTerm, signals
 from mesokin.inference.likelihoods.term import Outcome, Setting
 from mesokin.master.result import Distribution
 from mesokin.network.named import Named
@@ -43,22 +43,22 @@ class Tally(NamedTuple):
     rows: Int[Array, " rows"]
 
     @classmethod
-    def of(cls, readings: Readings, timed: bool) -> "Tally":
-        parts = [readings.measured, readings.times[:, None] * timed, readings.covariates]
+    def of(cls, rows: DataRows, timed: bool) -> "Tally":
+        parts = [rows.measured, rows.times[:, None] * timed, rows.covariates]
         table = np.nan_to_num(np.hstack(parts), nan=np.inf)
         distinct, rows = np.unique(table, axis=0, return_inverse=True)
         # Padded, so that other data of the same shape seldom need another compilation.
         size = min(max(64, 2 ** (len(distinct) - 1).bit_length()), len(table))
         distinct = np.pad(distinct, ((0, size - len(distinct)), (0, 0)), "edge")
         distinct[np.isinf(distinct)] = np.nan
-        places, count = np.asarray(readings.places), readings.measured.shape[1]
+        places, count = np.asarray(rows.places), rows.measured.shape[1]
         cells = np.zeros((places.max() + 1, size))
-        np.add.at(cells, (places, rows), ~np.isnan(readings.measured).all(axis=1))
+        np.add.at(cells, (places, rows), ~np.isnan(rows.measured).all(axis=1))
         parts = (distinct[:, :count], distinct[:, count], distinct[:, count + 1 :], cells, rows)
         return cls(*map(jnp.asarray, parts))
 
 
-class Counts(Rows):
+class MasterEquationTerm(RowTerm):
     """The measurement noise is summed over all states. It is `exact` if there is none."""
 
     tally: Tally
@@ -73,7 +73,7 @@ class Counts(Rows):
         def read(t: Array, covariates: Array, states: Any = slice(None)) -> tuple[Array, Array]:
             def one(state: Array) -> tuple[Array, Array]:
                 scope = kinetics.scope(State(t, Named(found.species, state), UNCHANGED))
-                return signals(setting.observation, self.readings.wiring, covariates, scope)
+                return signals(setting.observation, self.rows.wiring, covariates, scope)
 
             return jax.vmap(one)(values[states])
 
@@ -108,35 +108,35 @@ class Counts(Rows):
             return p @ mean, p @ (variance + mean**2) - (p @ mean) ** 2
 
         found = lax.map(moments, self.tally[1:3], batch_size=_OUTCOMES_AT_ONCE)
-        mean, variance = (x[self.tally.rows, self.readings.places] for x in found)
-        return self.readings.residuals(setting.observation, mean, variance)
+        mean, variance = (x[self.tally.rows, self.rows.places] for x in found)
+        return self.rows.residuals(setting.observation, mean, variance)
 
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
-        (p, read, status), readings = self._solved(setting), self.readings
+        (p, read, status), rows = self._solved(setting), self.rows
         first, second = jax.random.split(key)
         # One search serves all times, since each one's probabilities add up to one more.
         ladder = jnp.cumsum(p / p.sum(axis=1, keepdims=True))
-        heights = readings.places + jax.random.uniform(first, readings.places.shape)
+        heights = rows.places + jax.random.uniform(first, rows.places.shape)
         states = jnp.searchsorted(ladder, heights)[:, None] % p.shape[1]
-        signal, spread = jax.vmap(read)(readings.times, readings.covariates, states)
+        signal, spread = jax.vmap(read)(rows.times, rows.covariates, states)
         drawn = setting.observation.measurement.draw(second, signal[:, 0], spread[:, 0])
-        return readings.filled(blank_unless_ok(drawn, status))
+        return rows.filled(blank_unless_ok(drawn, status))
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
         """The score of a cell in each state, weighted by how many are expected there."""
-        (p, read, _), readings = self._solved(setting), self.readings
+        (p, read, _), rows = self._solved(setting), self.rows
         draws = 1 if self.exact else _NOISE_DRAWS
-        cells = jnp.zeros(len(p)).at[readings.places].add(readings.wanted.any(axis=1))
+        cells = jnp.zeros(len(p)).at[rows.places].add(rows.wanted.any(axis=1))
         typical = jnp.argmax(
-            (readings.places == jnp.arange(len(p))[:, None]) * readings.wanted.sum(axis=1), axis=1
+            (rows.places == jnp.arange(len(p))[:, None]) * rows.wanted.sum(axis=1), axis=1
         )
 
         def at_time(moment: tuple[Array, ...]) -> Array:
             p, cells, row, key = moment
-            given = read(readings.times[row], readings.covariates[row])
+            given = read(rows.times[row], rows.covariates[row])
             repeated = (jnp.tile(x, (draws, 1)) for x in lax.stop_gradient(given))
             ys = setting.observation.measurement.draw(key, *repeated)
-            ys = jnp.where(readings.wanted[row], ys, jnp.nan)
+            ys = jnp.where(rows.wanted[row], ys, jnp.nan)
             logs = lax.map(
                 lambda y: self._log_chance(setting, p, y, *given), ys, batch_size=_OUTCOMES_AT_ONCE
             )
@@ -146,13 +146,13 @@ class Counts(Rows):
         return lax.map(at_time, (p, cells, typical, jax.random.split(key, len(p)))).ravel()
 
 
-def corner_of(net: Network, observation: Observation, readings: Readings) -> np.ndarray:
+def corner_of(net: Network, observation: Observation, rows: DataRows) -> np.ndarray:
     """Molecule counts that would give the largest measurements, however unlikely they are."""
     kinetics = net.kinetics()
 
     def mean(counts: Array) -> Array:
-        scope = kinetics.scope(State(readings.times[0], counts / kinetics.volume, UNCHANGED))
-        signal, spread = signals(observation, readings.wiring, readings.covariates[0], scope)
+        scope = kinetics.scope(State(rows.times[0], counts / kinetics.volume, UNCHANGED))
+        signal, spread = signals(observation, rows.wiring, rows.covariates[0], scope)
         return signal * jnp.where(observation.measurement.has("binomial"), spread, 1.0)
 
     base = kinetics.initial * kinetics.molecules_per_unit + 1
@@ -160,7 +160,7 @@ def corner_of(net: Network, observation: Observation, readings: Readings) -> np.
     at_base, once, twice = np.split(np.asarray(jax.vmap(mean)(base + steps)), [1, len(base) + 1])
     slopes = once - at_base
     linear = (slopes > 0) & np.isclose(twice - once, slopes, rtol=1e-6, atol=0)
-    largest = np.nan_to_num(readings.measured).max(axis=0)
+    largest = np.nan_to_num(rows.measured).max(axis=0)
     counts = np.asarray(base)[:, None] + (largest - at_base) / np.where(linear, slopes, 1.0)
     needed = np.where(linear, counts, 0.0).max(axis=1)
     # In coarse steps, so that similar data get the same states.

@@ -14,10 +14,16 @@ from mesokin.filtering.filter import Filter
 from mesokin.filtering.kalman import EKF
 from mesokin.filtering.particle.jump import JumpFilter
 from mesokin.filtering.run import pose
-from mesokin.inference.likelihoods.condition import Case, Experiment, Rest, assigned, settable
-from mesokin.inference.likelihoods.forward import LNA, SSLNA, RateEquations, Theory
-from mesokin.inference.likelihoods.linear_noise import Moments
-from mesokin.inference.likelihoods.master_equation import Counts, Tally, corner_of
+from mesokin.inference.likelihoods.condition import (
+    Condition,
+    Experiment,
+    PreEquilibration,
+    assigned,
+    settable,
+)
+from mesokin.inference.likelihoods.forward import LNA, SSLNA, ForwardModel, RateEquations
+from mesokin.inference.likelihoods.linear_noise import LinearNoiseTerm
+from mesokin.inference.likelihoods.master_equation import MasterEquationTerm, Tally, corner_of
 from mesokin.inference.likelihoods.preequilibration import (
     as_at_start,
     common_inputs,
@@ -25,11 +31,11 @@ from mesokin.inference.likelihoods.preequilibration import (
     switched_by_events,
 )
 from mesokin.inference.likelihoods.projected import Projected, bound_for
-from mesokin.inference.likelihoods.rate_equations import Averages, tolerance_for
-from mesokin.inference.likelihoods.rows import Readings, species_read
-from mesokin.inference.likelihoods.statistics import Statistics, Summaries
-from mesokin.inference.likelihoods.term import Term
-from mesokin.inference.likelihoods.time_series import Courses
+from mesokin.inference.likelihoods.rate_equations import RateEquationTerm, tolerance_for
+from mesokin.inference.likelihoods.rows import DataRows, species_read
+from mesokin.inference.likelihoods.statistics import Statistics, StatisticsTerm
+from mesokin.inference.likelihoods.term import LikelihoodTerm
+from mesokin.inference.likelihoods.time_series import TimeSeriesTerm
 from mesokin.master.equation import MasterEquation
 from mesokin.network.named import Named
 from mesokin.network.network import Network
@@ -55,7 +61,7 @@ _CHOICES = """method= must name the likelihood, since the data alone do not tell
   Statistics (means, variances, ...)   LNA(), SSLNA(), MasterEquation(), RateEquations()"""
 
 
-class Options(NamedTuple):
+class LikelihoodOptions(NamedTuple):
     """The arguments that all experiments share."""
 
     method: Any
@@ -65,9 +71,9 @@ class Options(NamedTuple):
     substeps: Any
 
 
-def require_method(options: Options) -> None:
+def require_method(options: LikelihoodOptions) -> None:
     method = options.method
-    if not isinstance(method, Theory | Filter | MasterEquation):
+    if not isinstance(method, ForwardModel | Filter | MasterEquation):
         raise ModelError(_CHOICES if method is None else f"{_CHOICES}\nIt cannot be {method!r}.")
     if isinstance(method, MasterEquation) and method.states is not None:
         raise ModelError("a likelihood chooses its own states: pass MasterEquation() without any")
@@ -76,7 +82,9 @@ def require_method(options: Options) -> None:
             raise ModelError(f"{name}= applies to the filters only, such as method=EKF()")
 
 
-def prepare(model: Any, observation: Any, experiment: Experiment, options: Options) -> Case:
+def prepare(
+    model: Any, observation: Any, experiment: Experiment, options: LikelihoodOptions
+) -> Condition:
     """The case of one experiment, with its choices still to be made."""
     data, method = as_data(experiment.data), options.method
     observation = experiment.observation or observation
@@ -95,7 +103,7 @@ def prepare(model: Any, observation: Any, experiment: Experiment, options: Optio
         if data.ts is None and (before or start is not None or find_start):
             raise ModelError("stationary statistics have no start: give them ts= for a time course")
         stationary = stationary and data.ts is not None
-        term = Summaries(_theory(method, _species_of(model, data)), data.ts, False, data)
+        term = StatisticsTerm(_theory(method, _species_of(model, data)), data.ts, False, data)
     elif isinstance(method, Filter):
         term = _courses(model, observation, data, start, stationary, options)
         driven = dict(term.wiring.inputs)
@@ -123,12 +131,12 @@ def prepare(model: Any, observation: Any, experiment: Experiment, options: Optio
         start = _rest(model, term, method, held, before)
     if term.baseline:
         _require_rest_until_zero(model, term, start if find_start is None else find_start(model))
-    return Case(term, model, observation, start, find_start, held)
+    return Condition(term, model, observation, start, find_start, held)
 
 
 def _rest(
-    model: Network, term: Term, method: Any, held: tuple[str, ...], before: dict[str, Any]
-) -> Rest:
+    model: Network, term: LikelihoodTerm, method: Any, held: tuple[str, ...], before: dict[str, Any]
+) -> PreEquilibration:
     resting = model.set(starting_inputs(term.data, term.driven, before) | before)
     if changed := [k for k in before if k in model.species and resting[k] != model[k]]:
         raise ModelError(
@@ -138,21 +146,23 @@ def _rest(
     timed = (*model.species, *model.inputs, *term.driven)
     stepped = tuple(name for name in before if term.baseline and name not in timed)
     held = (*held, *before)
-    return Rest(as_at_start(resting, held), _resting_theory(model, term, method), held, stepped)
+    return PreEquilibration(
+        as_at_start(resting, held), _resting_theory(model, term, method), held, stepped
+    )
 
 
 def _require_rest_until_zero(model: Any, term: Any, start: Any) -> None:
     """Refuse data from before t = 0 that would be compared with the wrong state."""
     model = with_first_inputs(model, term.data, term.wiring)
-    if isinstance(term, Counts) and model.structure.events:
+    if isinstance(term, MasterEquationTerm) and model.structure.events:
         raise ModelError(
             f"with events, MasterEquation() takes no time before 0: use LNA(), {SHIFT}"
         )
-    if isinstance(term, Courses) and isinstance(start, Rest):
+    if isinstance(term, TimeSeriesTerm) and isinstance(start, PreEquilibration):
         require_resting_rates(start.preceding(model, {}), start.net, term.data)
-    elif isinstance(term, Courses):
+    elif isinstance(term, TimeSeriesTerm):
         require_resting_start(model, start, term.data)
-    elif isinstance(start, Rest):
+    elif isinstance(start, PreEquilibration):
         ts = np.asarray(term.data.ts)
         for name, course in model.inputs.items():
             if name in model.structure.clocks and np.any(
@@ -212,17 +222,17 @@ def _theory(method: Any, keep: tuple[str, ...], *options: Any) -> Any:
     return Projected(keep, *options)
 
 
-def _resting_theory(net: Network, term: Any, method: Any) -> Theory:
+def _resting_theory(net: Network, term: Any, method: Any) -> ForwardModel:
     if isinstance(method, Filter):
         if isinstance(method, JumpFilter):
             return Projected(non_accumulating(net.structure))
         return SSLNA(method.fast) if isinstance(method, EKF) and method.fast else LNA()
-    if isinstance(term.theory, Projected) and accumulating(net.structure):
+    if isinstance(term.forward, Projected) and accumulating(net.structure):
         return Projected(non_accumulating(net.structure))
-    if isinstance(term.theory, Projected):
+    if isinstance(term.forward, Projected):
         # Its error adds to that of the time course.
-        return dataclasses.replace(term.theory, bound=term.theory.bound / 10)
-    return term.theory
+        return dataclasses.replace(term.forward, bound=term.forward.bound / 10)
+    return term.forward
 
 
 def _courses(
@@ -231,8 +241,8 @@ def _courses(
     data: Data,
     start: Start,
     stationary: bool,
-    options: Options,
-) -> Courses:
+    options: LikelihoodOptions,
+) -> TimeSeriesTerm:
     method, _, inputs, noise, substeps = options
     langevin = isinstance(model, Network) and noise is None
     if stationary and not langevin:
@@ -241,7 +251,9 @@ def _courses(
         )
     problem = pose(model, observation, data, method, jax.random.key(0), start, noise, None, inputs)
     given = substeps is not None
-    return Courses(data, problem.process_noise, problem.wiring, method, substeps, given, langevin)
+    return TimeSeriesTerm(
+        data, problem.process_noise, problem.wiring, method, substeps, given, langevin
+    )
 
 
 def _as_replicates(data: Data) -> Data:
@@ -262,9 +274,9 @@ def _with_zero_sds(observation: Observation, data: Data, net: Network) -> Observ
 
 def _rows(
     net: Network, observation: Observation, data: Data, wiring: Wiring, method: Any, settled: bool
-) -> Term:
+) -> LikelihoodTerm:
     """The term for data whose rows are independent."""
-    readings, ts = Readings.of(data, wiring, settled)
+    rows, ts = DataRows.of(data, wiring, settled)
     read = {name for channel in observation.channels for name in channel.reads}
     if moved := sorted(read.intersection(net.structure.assigned)):
         raise ModelError(f"events change {listing(moved)}: observe it through a formula")
@@ -273,13 +285,13 @@ def _rows(
             raise ModelError(
                 "binomial noise needs whole counts: use MasterEquation() or JumpFilter()"
             )
-        return Averages(method, ts, settled, readings, tolerance_for(net, observation, readings))
+        return RateEquationTerm(method, ts, settled, rows, tolerance_for(net, observation, rows))
     if not isinstance(method, MasterEquation):
-        return Moments(method, ts, settled, readings)
+        return LinearNoiseTerm(method, ts, settled, rows)
     keep, channels = species_read(net, observation), observation.channels
-    theory = _theory(method, keep, bound_for(data.ts.size), corner_of(net, observation, readings))
+    forward = _theory(method, keep, bound_for(data.ts.size), corner_of(net, observation, rows))
     clocks = {"t", *net.structure.inputs}
     timed = any(callable(c.signal) for c in channels) or bool(clocks & net.structure.reads(read))
     zeros = [name for name, value in observation.parameters.items() if value == 0]
     exact = all(c.noise == "normal" and c.spread in zeros for c in channels)
-    return Counts(theory, ts, settled, readings, Tally.of(readings, timed), exact)
+    return MasterEquationTerm(forward, ts, settled, rows, Tally.of(rows, timed), exact)

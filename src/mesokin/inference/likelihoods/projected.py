@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from mesokin.inference.likelihoods.forward import Theory, Times
+from mesokin.inference.likelihoods.forward import ForwardModel, Times
 from mesokin.master.equation import describe, pose, solve_or_project
 from mesokin.master.projection import Goal, Task, project, solve
 from mesokin.master.result import Distribution
@@ -41,7 +41,7 @@ class _Alike:
         return cls(tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in leaves), states)
 
 
-class Projected(Theory):
+class Projected(ForwardModel):
     """For the species `keep`, to an error `bound`, on states that reach at least to `corner`."""
 
     keep: tuple[str, ...] = eqx.field(static=True)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.solver.integrate import RTOL
-from mesokin.inference.likelihoods.rows import Readings, Rows, Table, signals
+from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, signals
 from mesokin.inference.likelihoods.term import Outcome, Setting, normal_root
 from mesokin.network.input import Input
 from mesokin.network.named import Named
@@ -24,7 +24,7 @@ from mesokin.process.population import Population
 _RESOLVED = 1e-6
 
 
-class Averages(Rows):
+class RateEquationTerm(RowTerm):
     """Individuals are replicates of one solution, unless each has inputs of its own."""
 
     atol: Float[Array, ""] | None
@@ -36,16 +36,16 @@ class Averages(Rows):
 
     def signals(self, setting: Setting) -> tuple[Table, Table, Int[Array, ""]]:
         """The signal and the spread of each row, and the status."""
-        readings, data = self.readings, self.data
-        rows = (readings.places, readings.times, readings.covariates)
-        if not readings.wiring.inputs:
+        rows, data = self.rows, self.data
+        rows = (rows.places, rows.times, rows.covariates)
+        if not rows.wiring.inputs:
             return self._course(setting, *rows)
 
         def individual(ts: Array, columns: Named, *rows: Array) -> tuple[Table, Table, Array]:
             kinds = {name: course.kind for name, course in setting.model.inputs.items()}
             inputs: dict[str, Input] = {
                 name: column_input(ts, columns[column], kinds.get(name, "linear"))
-                for name, column in readings.wiring.inputs
+                for name, column in rows.wiring.inputs
             }
             return self._course(setting._replace(model=setting.model.set(inputs)), *rows)
 
@@ -64,7 +64,7 @@ class Averages(Rows):
 
         def row(values: Array, t: Array, covariates: Array) -> tuple[Array, Array]:
             scope = kinetics.scope(State(t, found.values.like(values), UNCHANGED))
-            return signals(setting.observation, self.readings.wiring, covariates, scope)
+            return signals(setting.observation, self.rows.wiring, covariates, scope)
 
         values = jnp.atleast_2d(found.values.array)[places]
         if self.baseline and not self.settled:
@@ -77,9 +77,9 @@ class Averages(Rows):
             values = jnp.where(times[:, None] < 0, first, values)
         return *jax.vmap(row)(values, times, covariates), found.status
 
-    def densely(self) -> "Averages":
+    def densely(self) -> "RateEquationTerm":
         """The design with many more times, for drawing curves. Inputs keep their own knots."""
-        data, wiring = self.data, self.readings.wiring
+        data, wiring = self.data, self.rows.wiring
         ts = np.atleast_2d(data.ts)[: None if wiring.inputs or wiring.covariates else 1]
         grid = np.linspace(np.nanmin(data.ts, initial=0.0), np.nanmax(data.ts), 300)
         times = np.hstack([ts, np.tile(grid, (len(ts), 1))])
@@ -92,43 +92,43 @@ class Averages(Rows):
                     new[i] = np.interp(grid, ts[i, known], old[i, known])
             columns[name] = np.take_along_axis(np.hstack([old, new]), order, axis=1)
         dense = Data(np.take_along_axis(times, order, axis=1), columns)
-        readings, ts = Readings.of(dense, wiring, self.settled)
-        return Averages(self.theory, ts, self.settled, readings, self.atol)
+        rows, ts = DataRows.of(dense, wiring, self.settled)
+        return RateEquationTerm(self.forward, ts, self.settled, rows, self.atol)
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         signal, spread, status = self.signals(setting)
-        terms = setting.observation.measurement.log_density(self.readings.measured, signal, spread)
+        terms = setting.observation.measurement.log_density(self.rows.measured, signal, spread)
         return Outcome(terms.sum(), status)
 
     def _moments(self, setting: Setting) -> tuple[Table, Table]:
         return setting.observation.measurement.moments(*self.signals(setting)[:2])
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
-        return self.readings.residuals(setting.observation, *self._moments(setting))
+        return self.rows.residuals(setting.observation, *self._moments(setting))
 
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
         measurement = setting.observation.measurement
-        return self.readings.filled(measurement.draw(key, *self.signals(setting)[:2]))
+        return self.rows.filled(measurement.draw(key, *self.signals(setting)[:2]))
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
         mean, variance = self._moments(setting)
-        counted = self.readings.wanted & (variance != 0)
+        counted = self.rows.wanted & (variance != 0)
         shifts, scales = normal_root(mean, jnp.where(counted, variance, 1.0))
         # A Poisson count's variance tells nothing that its mean does not.
         scales *= np.invert(setting.observation.measurement.has("poisson"))
         return jnp.append(shifts * counted, scales)
 
 
-def tolerance_for(net: Network, observation: Observation, readings: Readings) -> Array | None:
+def tolerance_for(net: Network, observation: Observation, rows: DataRows) -> Array | None:
     """An absolute tolerance, if log-normal data lie so far below the peak that they need one."""
     logged = observation.measurement.has("lognormal")
     if not logged.any():
         return None
-    kinetics, ys = net.kinetics(), np.asarray(readings.measured)[:, logged]
+    kinetics, ys = net.kinetics(), np.asarray(rows.measured)[:, logged]
 
     def signal(values: Array) -> Array:
         scope = kinetics.scope(State.initial(values * kinetics.relative_volumes))
-        return signals(observation, readings.wiring, readings.covariates[0], scope)[0][logged]
+        return signals(observation, rows.wiring, rows.covariates[0], scope)[0][logged]
 
     least = np.nanmin(ys, axis=0, initial=np.inf)
     depth = least / np.fmax(np.nanmax(ys, axis=0, initial=1e-300), signal(kinetics.initial))

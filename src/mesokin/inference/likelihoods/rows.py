@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mesokin.inference.likelihoods.term import Solved
+from mesokin.inference.likelihoods.term import SolvedTerm
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.observation.data import Data
@@ -56,7 +56,7 @@ def species_read(net: Network, observation: Observation) -> tuple[str, ...]:
     return tuple(name for name in net.species if name in read)
 
 
-class Readings(eqx.Module):
+class DataRows(eqx.Module):
     """The data, and where the time of each row stands among the distinct ones."""
 
     data: Data
@@ -64,12 +64,12 @@ class Readings(eqx.Module):
     wiring: Wiring = eqx.field(static=True)
 
     @classmethod
-    def of(cls, data: Data, wiring: Wiring, settled: bool) -> tuple["Readings", Array | None]:
+    def of(cls, data: Data, wiring: Wiring, settled: bool) -> tuple["DataRows", Array | None]:
         """The readings and their distinct times, of which there are none if all is stationary."""
         ts = np.maximum(np.asarray(data.ts).ravel(), 0.0)
         distinct, places = np.unique(np.nan_to_num(ts, nan=np.nanmin(ts)), return_inverse=True)
-        readings = cls(data, jnp.asarray(places * (not settled)), wiring)
-        return readings, None if settled else jnp.asarray(distinct)
+        rows = cls(data, jnp.asarray(places * (not settled)), wiring)
+        return rows, None if settled else jnp.asarray(distinct)
 
     @property
     def times(self) -> Float[Array, " rows"]:
@@ -99,21 +99,21 @@ class Readings(eqx.Module):
         return dict(Named(observation.names, table))
 
 
-class Rows(Solved):
+class RowTerm(SolvedTerm):
     """A term whose rows are independent, given the solution at their times.
 
     Cells that were measured before t = 0 are as they start.
     """
 
-    readings: Readings
+    rows: DataRows
 
     @property
     def data(self) -> Data:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.readings.data
+        return self.rows.data
 
     @property
     def wiring(self) -> Wiring:
-        return self.readings.wiring
+        return self.rows.wiring
 
     @property
     def baseline(self) -> bool:
@@ -121,4 +121,4 @@ class Rows(Solved):
 
     @property
     def driven(self) -> dict[str, str]:
-        return dict(self.readings.wiring.inputs)
+        return dict(self.rows.wiring.inputs)

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.inference.likelihoods.forward import Times
-from mesokin.inference.likelihoods.term import Outcome, Setting, Solved
+from mesokin.inference.likelihoods.term import Outcome, Setting, SolvedTerm
 from mesokin.process.arguments import as_times
 
 Measured = Mapping[str, tuple[Any, Any]] | None
@@ -90,7 +90,7 @@ def _checked(label: str, pair: Any, shape: tuple[int, ...]) -> tuple[Array, Arra
     return jnp.asarray(value), jnp.broadcast_to(np.where(usable, error, np.inf), shape)
 
 
-class Summaries(Solved):
+class StatisticsTerm(SolvedTerm):
     """Each statistic is normal about the model's value."""
 
     data: Statistics

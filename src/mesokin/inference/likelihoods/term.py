@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.inference.likelihoods.forward import Theory, Times
+from mesokin.inference.likelihoods.forward import ForwardModel, Times
 from mesokin.observation.observables import Observation
 from mesokin.process.population import Start
 
@@ -35,7 +35,7 @@ class _HasData:
     data: Any
 
 
-class Term(eqx.Module, _HasData):
+class LikelihoodTerm(eqx.Module, _HasData):
     """One experiment's data, and the way in which they are compared with a model."""
 
     @property
@@ -86,34 +86,34 @@ class Term(eqx.Module, _HasData):
         """A vector whose Jacobian J gives the expected Fisher information as JᵀJ."""
 
 
-class Solved(Term):
+class SolvedTerm(LikelihoodTerm):
     """A term that solves the network once, at the times `ts`.
 
     Without times the solution is stationary. If it is `settled` too, the start is that solution.
     """
 
-    theory: Theory
+    forward: ForwardModel
     ts: Times
     settled: bool = eqx.field(static=True)
 
     @property
     def title(self) -> str:
-        return self.theory.title
+        return self.forward.title
 
     def solve(self, setting: Setting) -> Any:
         if self.settled:
             return setting.start
-        return self.theory.solve(setting.model, self.ts, setting.start)
+        return self.forward.solve(setting.model, self.ts, setting.start)
 
     def chosen(self, setting: Setting) -> Self:
         if self.settled:
             return self
-        theory = self.theory.chosen(setting.model, self.ts, setting.start)
-        return dataclasses.replace(self, theory=theory)
+        forward = self.forward.chosen(setting.model, self.ts, setting.start)
+        return dataclasses.replace(self, forward=forward)
 
     def review(self, setting: Setting, key: PRNGKeyArray) -> None:
         if not self.settled:
-            self.theory.review(setting.model, self.ts, setting.start)
+            self.forward.review(setting.model, self.ts, setting.start)
 
 
 def normal_root(mean: Array, variance: Array) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import solve, substeps_for
 from mesokin.inference.likelihoods.rows import columns, filled, signals
-from mesokin.inference.likelihoods.term import Outcome, Setting, Term
+from mesokin.inference.likelihoods.term import LikelihoodTerm, Outcome, Setting
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
@@ -35,7 +35,7 @@ _SIMULATED = 2000
 _DOUBLINGS_FOR_FAST = 24
 
 
-class Courses(Term):
+class TimeSeriesTerm(LikelihoodTerm):
     """`substeps` are the user's if they are `given`, and else the most that any setting needed."""
 
     data: Data

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.inference.objective import Point, Surface
+from mesokin.inference.objective import Objective, Point
 from mesokin.inference.optimisers.curvature import Matrix, differenced, whitening
 from mesokin.inference.optimisers.lbfgs import Minimum
-from mesokin.inference.transform import Box, Vector
+from mesokin.inference.transform import Limits, Vector
 from mesokin.numerics.compiled import jit
 
 _RATES = (0.08, 0.03)
@@ -42,7 +42,7 @@ def _directions() -> tuple[Any, Any]:
 
 
 def wander(
-    surface: Surface, point: Point, box: Box, max_steps: int, keys: Iterator[PRNGKeyArray]
+    objective: Objective, point: Point, limits: Limits, max_steps: int, keys: Iterator[PRNGKeyArray]
 ) -> tuple[Point, int]:
     """The mean of the last window of Adam's steps, and their number."""
     init, update = _directions()
@@ -51,9 +51,11 @@ def wander(
         window = [point]
         for _ in range(min(_WINDOW, max_steps - steps)):
             direction, state = update(point.gradient, state)
-            trial = surface.reach(box.clip(point.x - rates[0] * np.asarray(direction)), next(keys))
+            trial = objective.reach(
+                limits.clip(point.x - rates[0] * np.asarray(direction)), next(keys)
+            )
             # After a failure, the next step is from the same place with another gradient.
-            trial = trial if trial.ok else surface(point.x, next(keys))
+            trial = trial if trial.ok else objective(point.x, next(keys))
             point, steps = trial if trial.ok else point, steps + 1
             window.append(point)
         moves = np.diff([p.x for p in window], axis=0)
@@ -69,40 +71,47 @@ def _mean(points: list[Point]) -> Point:
     return Point(x, float(value), gradient, float(log_likelihood), points[0].status)
 
 
-def settle(surface: Surface, point: Point, box: Box, keys: Iterator[PRNGKeyArray]) -> Minimum:
+def settle(
+    objective: Objective, point: Point, limits: Limits, keys: Iterator[PRNGKeyArray]
+) -> Minimum:
     """Take Newton steps, averaging more and more, until they and their noise are small."""
     x, repeats, converged, rounds = point.x, _FEWEST_REPEATS, False, 0
     hessian = np.diag(np.linspace(100.0, 101.0, len(x)))
     while not converged and rounds < _MOST_ROUNDS:
-        samples = [p for _ in range(4 * repeats) if (p := surface.reach(x, next(keys))).ok]
+        samples = [p for _ in range(4 * repeats) if (p := objective.reach(x, next(keys))).ok]
         if len(samples) < 2 * repeats:
             break
         point, guess = _mean(samples)._replace(x=x), hessian
-        hessian = _hessian(surface, x, box, guess, repeats, keys)
-        basis = whitening(hessian, box.moving(x, point.gradient), NOISY_FLAT)
+        hessian = _hessian(objective, x, limits, guess, repeats, keys)
+        basis = whitening(hessian, limits.moving(x, point.gradient), NOISY_FLAT)
         slopes = np.array([p.gradient for p in samples]) @ basis
         step, noise = -slopes.mean(axis=0), slopes.std(axis=0, ddof=1) / len(samples) ** 0.5
         change, noisy = basis @ step, noise.max(initial=0.0) / _MOST_NOISE
         converged = (
             rounds > 0 and noisy < 1 and np.all(np.abs(step) < _LONGEST_LAST_STEP + 2 * noise)
         )
-        x, rounds = box.clip(x + change / max(1.0, 2 * np.abs(change).max())), rounds + 1
+        x, rounds = limits.clip(x + change / max(1.0, 2 * np.abs(change).max())), rounds + 1
         repeats = int(np.clip(1.5 * repeats * noisy**2, max(repeats, 4), _MOST_REPEATS))
     return Minimum(point._replace(x=x), hessian, rounds, bool(converged))
 
 
 def _hessian(
-    surface: Surface, x: Vector, box: Box, guess: Matrix, repeats: int, keys: Iterator[PRNGKeyArray]
+    objective: Objective,
+    x: Vector,
+    limits: Limits,
+    guess: Matrix,
+    repeats: int,
+    keys: Iterator[PRNGKeyArray],
 ) -> Matrix:
     """From probes of a whole sd, whose two ends share a key and so some of their noise."""
 
     def change(probe: Vector) -> Vector:
-        centre = np.clip(x, box.lower + np.abs(probe), box.upper - np.abs(probe))
+        centre = np.clip(x, limits.lower + np.abs(probe), limits.upper - np.abs(probe))
         pairs = [
-            (surface(centre + probe, key), surface(centre - probe, key))
+            (objective(centre + probe, key), objective(centre - probe, key))
             for key in itertools.islice(keys, repeats)
         ]
         changes = [(a.gradient - b.gradient) / 2 for a, b in pairs if a.ok and b.ok]
         return np.mean(changes or [0 * probe], axis=0)
 
-    return differenced(change, guess, box, 1.0, 0.2)
+    return differenced(change, guess, limits, 1.0, 0.2)

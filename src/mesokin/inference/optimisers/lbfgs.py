@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mesokin.inference.objective import Point, Surface
+from mesokin.inference.objective import Objective, Point
 from mesokin.inference.optimisers.curvature import (
     FLAT,
     Matrix,
@@ -19,7 +19,7 @@ from mesokin.inference.optimisers.curvature import (
     rough_hessian,
     whitening,
 )
-from mesokin.inference.transform import Box, Vector
+from mesokin.inference.transform import Limits, Vector
 from mesokin.numerics.compiled import jit
 from mesokin.process.status import Status
 
@@ -42,9 +42,9 @@ class Minimum(NamedTuple):
 
 
 def minimise(
-    surface: Surface,
+    objective: Objective,
     point: Point,
-    box: Box,
+    limits: Limits,
     max_steps: int,
     hessian: Matrix | None = None,
     tolerance: float = CONVERGED,
@@ -57,18 +57,21 @@ def minimise(
     steps, leg = 0, 2 * len(point.x) + 6
     while True:
         before, allowed = point, min(leg, max_steps - steps)
-        point, used = descend(surface, point, box, allowed, hessian)
+        point, used = descend(objective, point, limits, allowed, hessian)
         steps += max(used, 1)
-        rechosen = checked and used < allowed and surface.choose(point.x)
+        rechosen = checked and used < allowed and objective.choose(point.x)
         if rechosen:
-            point = surface(point.x)
+            point = objective(point.x)
         if (rechosen or used == leg) and steps < max_steps:
-            hessian = rough_hessian(surface, point, box, hessian)
+            hessian = rough_hessian(objective, point, limits, hessian)
             continue
-        preconditioned, hessian = hessian is not None, fine_hessian(surface, point, box, hessian)
-        if remaining_gain(point, hessian, box) < tolerance:
-            if (lower := _off_saddle(surface, point, hessian, box)) is None:
-                point = _polished(surface, point, hessian, box)
+        preconditioned, hessian = (
+            hessian is not None,
+            fine_hessian(objective, point, limits, hessian),
+        )
+        if remaining_gain(point, hessian, limits) < tolerance:
+            if (lower := _off_saddle(objective, point, hessian, limits)) is None:
+                point = _polished(objective, point, hessian, limits)
                 return Minimum(point, hessian, steps, point.status == Status.OK)
             point = lower
         stuck = preconditioned and abs(before.cost - point.cost) < 10 * _LEAST_STEP_GAIN
@@ -76,18 +79,20 @@ def minimise(
             return Minimum(point, hessian, steps, False)
 
 
-def _polished(surface: Surface, point: Point, hessian: Matrix, box: Box) -> Point:
+def _polished(objective: Objective, point: Point, hessian: Matrix, limits: Limits) -> Point:
     """After a last Newton step in the directions that are not flat."""
-    basis = whitening(hessian, box.moving(point.x, point.gradient), flat=1.0)
-    trial = surface(box.clip(point.x - basis @ (point.gradient @ basis)))
+    basis = whitening(hessian, limits.moving(point.x, point.gradient), flat=1.0)
+    trial = objective(limits.clip(point.x - basis @ (point.gradient @ basis)))
     return trial if trial.cost < point.cost and trial.status == Status.OK else point
 
 
-def _off_saddle(surface: Surface, point: Point, hessian: Matrix, box: Box) -> Point | None:
+def _off_saddle(
+    objective: Objective, point: Point, hessian: Matrix, limits: Limits
+) -> Point | None:
     """A lower point along the most negative curvature, as a symmetric start needs."""
-    values, axes = modes(hessian, box.moving(point.x, point.gradient))
+    values, axes = modes(hessian, limits.moving(point.x, point.gradient))
     for length in (0.3, -0.3, 0.03, -0.03) if len(values) and values[0] < -FLAT else ():
-        trial = surface(box.clip(point.x + length * axes[:, 0]))
+        trial = objective(limits.clip(point.x + length * axes[:, 0]))
         if trial.cost < point.cost - 1e-5:
             return trial
     return None
@@ -102,9 +107,9 @@ def _directions() -> tuple[Any, Any]:
 
 
 def descend(
-    surface: Surface,
+    objective: Objective,
     point: Point,
-    box: Box,
+    limits: Limits,
     max_steps: int,
     hessian: Matrix | None = None,
     least_gain: float = _LEAST_STEP_GAIN,
@@ -117,7 +122,7 @@ def descend(
         # Along a plateau, steps would go on promising a little for a long time.
         if costs[-_PATIENCE] - point.cost < CONVERGED and hessian is not None:
             return point, step
-        if not np.array_equal(moving, moving := box.moving(point.x, point.gradient)):
+        if not np.array_equal(moving, moving := limits.moving(point.x, point.gradient)):
             basis = np.eye(size)[:, moving] if hessian is None else whitening(hessian, moving)
             basis, state = np.pad(basis, ((0, 0), (0, size - moving.sum()))), None
         fresh = state is None
@@ -128,9 +133,9 @@ def descend(
         direction = basis @ heading
         if not -point.gradient @ direction > 2 * least_gain:
             return point, step
-        found, length = _line_search(surface, point, direction, box, least_gain)
-        if found.outgrown and surface.choose(found.x):
-            point, state, costs = surface(point.x), None, [np.inf] * _PATIENCE
+        found, length = _line_search(objective, point, direction, limits, least_gain)
+        if found.outgrown and objective.choose(found.x):
+            point, state, costs = objective(point.x), None, [np.inf] * _PATIENCE
         elif found.cost < point.cost:
             costs.append(point.cost)
             clipped = not np.array_equal(found.x, point.x + length * direction)
@@ -144,7 +149,7 @@ def descend(
 
 
 def _line_search(
-    surface: Surface, point: Point, direction: Vector, box: Box, least_gain: float
+    objective: Objective, point: Point, direction: Vector, limits: Limits, least_gain: float
 ) -> tuple[Point, float]:
     """A point that meets the weak Wolfe conditions, or the best one found, and its step length.
 
@@ -154,7 +159,7 @@ def _line_search(
     longest = _LONGEST_STEP / size
     length, best, overshot = min(1.0, longest), (point, 0.0), False
     while -slope * length > least_gain:
-        trial = surface(box.clip(point.x + length * direction))
+        trial = objective(limits.clip(point.x + length * direction))
         if trial.outgrown and length * size <= _NEAR and not best[1]:
             return trial, length
         promised = point.gradient @ (trial.x - point.x)

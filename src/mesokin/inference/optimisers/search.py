@@ -11,11 +11,11 @@ from jaxtyping import PRNGKeyArray
 from mesokin.errors import ModelError, SolveError, listing
 from mesokin.inference.likelihoods.condition import WEIGHTS, Experiment, assigned
 from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood, pose
-from mesokin.inference.likelihoods.prepare import Options
-from mesokin.inference.objective import Point, Surface
+from mesokin.inference.likelihoods.prepare import LikelihoodOptions
+from mesokin.inference.objective import Objective, Point
 from mesokin.inference.optimisers import adam
 from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
-from mesokin.inference.transform import Space, Vector, space_of
+from mesokin.inference.transform import ParameterTransform, Vector, transform_for
 from mesokin.process.status import Status
 
 # Further starts lie within this factor of the first, unless bounds or a prior say where.
@@ -26,16 +26,16 @@ def set_up(
     model: Any,
     observation: Any,
     data: Experiments,
-    options: Options,
+    options: LikelihoodOptions,
     *free: Any,
     sampling: bool = False,
-) -> tuple[Likelihood, Space]:
+) -> tuple[Likelihood, ParameterTransform]:
     """The likelihood with its choices made at the start, and the space for `space_of(*free)`."""
     given: Any = data if isinstance(data, list | tuple) else [data]
     observations = [x.observation for x in given if isinstance(x, Experiment)]
     pose(model, observation, data, options)
-    space = space_of([model, observation, *observations], *free, sampling=sampling)
-    values = space.values(space.start)
+    transform = transform_for([model, observation, *observations], *free, sampling=sampling)
+    values = transform.values(transform.start)
     # A derived value gives way to its number here, which changes the network's structure.
     given = [_with_values(x, values) if isinstance(x, Experiment) else x for x in given]
     data = given if isinstance(data, list | tuple) else given[0]
@@ -45,16 +45,16 @@ def set_up(
             f"{listing(held)} cannot be estimated: it follows a column of the data, or is a "
             "condition of every experiment"
         )
-    return likelihood.chosen(), space
+    return likelihood.chosen(), transform
 
 
 def _with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
     return dataclasses.replace(experiment, observation=assigned(experiment.observation, values))
 
 
-def first_point(surface: Surface, key: PRNGKeyArray | None = None) -> Point:
+def first_point(objective: Objective, key: PRNGKeyArray | None = None) -> Point:
     """The starting point, which must not fail."""
-    point, names = surface(surface.space.start, key), (*surface.space.names, WEIGHTS)
+    point, names = objective(objective.transform.start, key), (*objective.transform.names, WEIGHTS)
     if np.isfinite(point.log_likelihood) and point.status == Status.NOT_FINITE:
         places = np.minimum(np.flatnonzero(~np.isfinite(point.gradient)), len(names) - 1)
         raise ModelError(
@@ -75,52 +75,54 @@ def require_possible(status: Status) -> None:
         raise SolveError(f"at the starting values, {status.message}")
 
 
-def scattered(space: Space, key: PRNGKeyArray) -> Vector:
+def scattered(transform: ParameterTransform, key: PRNGKeyArray) -> Vector:
     """A random start: from the prior, or even in the coordinates between the bounds."""
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    named, x, (lower, upper) = len(space.names), space.start.copy(), space.box
-    bounded = np.isfinite(space.bounds) & (
-        (space.bounds != 0) | (np.array(space.kinds) != "log")[:, None]
+    named, x, (lower, upper) = len(transform.names), transform.start.copy(), transform.limits
+    bounded = np.isfinite(transform.bounds) & (
+        (transform.bounds != 0) | (np.array(transform.kinds) != "log")[:, None]
     )
     low = np.where(bounded[:, 0], lower[:named], x[:named] - np.log(SCATTER))
     high = np.where(bounded[:, 1], upper[:named], x[:named] + np.log(SCATTER))
     x[:named] = rng.uniform(low, high)
     x[named:] += rng.normal(size=len(x) - named) * (x[named:].std() if len(x) > named else 0.0)
-    for i, name in enumerate(space.names):
-        if name in space.priors:
-            drawn = space.coordinate(i, space.priors[name].sample(jax.random.fold_in(key, i)))
+    for i, name in enumerate(transform.names):
+        if name in transform.priors:
+            drawn = transform.coordinate(
+                i, transform.priors[name].sample(jax.random.fold_in(key, i))
+            )
             x[i] = drawn if np.isfinite(drawn) else x[i]
-    return space.box.clip(x)
+    return transform.limits.clip(x)
 
 
 def best_start(
-    surface: Surface, starts: int, max_steps: int, keys: Iterator[PRNGKeyArray]
+    objective: Objective, starts: int, max_steps: int, keys: Iterator[PRNGKeyArray]
 ) -> tuple[Point, list[float]]:
     """The lowest end of several descents, whose choices the surface takes on, and each end."""
-    first, box, ends = first_point(surface, next(keys)), surface.space.box, []
+    first, limits, ends = first_point(objective, next(keys)), objective.transform.limits, []
     for i in range(starts if starts > 1 else 0):
-        own = surface.branch(choices=4, lenient=True)
-        point = own.reach(scattered(surface.space, next(keys)), next(keys)) if i else first
+        own = objective.branch(choices=4, lenient=True)
+        point = own.reach(scattered(objective.transform, next(keys)), next(keys)) if i else first
         if point.ok and own.likelihood.random:
-            point, _ = adam.wander(own, point, box, max_steps, keys)
+            point, _ = adam.wander(own, point, limits, max_steps, keys)
         elif point.ok:
-            point, _ = descend(own, point, box, max_steps, least_gain=1e-5)
+            point, _ = descend(own, point, limits, max_steps, least_gain=1e-5)
         ends.append((own, point))
     if not ends:
         return first, []
     ends.sort(key=lambda end: end[1].cost)
-    surface.likelihood = ends[0][0].likelihood
+    objective.likelihood = ends[0][0].likelihood
     return ends[0][1], [point.log_likelihood for _, point in ends]
 
 
 def optimum(
-    surface: Surface, point: Point, max_steps: int, keys: Iterator[PRNGKeyArray]
+    objective: Objective, point: Point, max_steps: int, keys: Iterator[PRNGKeyArray]
 ) -> Minimum:
     """A minimum at which the choices of sub-steps or states have been checked."""
-    box = surface.space.box
-    if surface.likelihood.random:
-        point, steps = adam.wander(surface, point, box, max_steps, keys)
-        surface.choose(point.x)
-        found = adam.settle(surface, point, box, keys)
+    limits = objective.transform.limits
+    if objective.likelihood.random:
+        point, steps = adam.wander(objective, point, limits, max_steps, keys)
+        objective.choose(point.x)
+        found = adam.settle(objective, point, limits, keys)
         return found._replace(steps=steps, converged=found.converged and steps < max_steps)
-    return minimise(surface, point, box, max_steps, checked=True)
+    return minimise(objective, point, limits, max_steps, checked=True)

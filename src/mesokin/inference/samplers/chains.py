@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mesokin.inference.likelihoods.likelihood import Likelihood
-from mesokin.inference.objective import OUTGROWN, Point, Surface, cost, goes_forward
+from mesokin.inference.objective import OUTGROWN, Objective, Point, cost, goes_forward
 from mesokin.inference.optimisers.curvature import Matrix
 from mesokin.inference.optimisers.search import SCATTER, require_possible, scattered
 from mesokin.inference.samplers.modes import Mode
-from mesokin.inference.transform import Space, Vector
+from mesokin.inference.transform import ParameterTransform, Vector
 from mesokin.numerics.compiled import jit
 from mesokin.process.progress import progress_bar
 from mesokin.process.status import Status
@@ -43,7 +43,7 @@ def _gathered(chains: list[list[tuple]]) -> Chains:
 
 
 def nuts(
-    surface: Surface,
+    objective: Objective,
     modes: list[Mode],
     shape: tuple[int, int],
     warmup: int,
@@ -53,21 +53,23 @@ def nuts(
 
     Between its transitions a chain may jump to the same z of another mode.
     """
-    (count, draws), surface.lenient = shape, False
+    (count, draws), objective.lenient = shape, False
     for mode in modes:
         for x in mode.centre + _COVERED * np.vstack([mode.basis.T, -mode.basis.T]):
-            if surface(x).status in OUTGROWN:
-                surface.choose(x)
-    targets = [jax.device_put((surface.likelihood, surface.space, *mode[:2])) for mode in modes]
+            if objective(x).status in OUTGROWN:
+                objective.choose(x)
+    targets = [
+        jax.device_put((objective.likelihood, objective.transform, *mode[:2])) for mode in modes
+    ]
     rng, chains = np.random.default_rng(np.asarray(jax.random.key_data(next(keys)))), []
     with progress_bar("sampling", total=count * (warmup + draws)) as bar:
         for chain in range(count):
             i = chain % len(modes)
-            state = _begin(targets[i], _near(surface, modes[i], rng), warmup, next(keys))
+            state = _begin(targets[i], _near(objective, modes[i], rng), warmup, next(keys))
             chains.append([])
             for _ in range(warmup + draws):
                 state = _transition(targets[i], state, warmup)
-                i, state = _jump(surface, modes, i, state, rng)
+                i, state = _jump(objective, modes, i, state, rng)
                 x = modes[i].at(modes[i].stretch @ np.asarray(state.z))
                 found = (-float(state.potential_energy), float(state.accept_prob))
                 chains[-1].append((x, *found, bool(state.diverging)))
@@ -75,21 +77,23 @@ def nuts(
     return _gathered([chain[warmup:] for chain in chains])
 
 
-def _near(surface: Surface, mode: Mode, rng: np.random.Generator) -> tuple[Vector, float, Vector]:
+def _near(
+    objective: Objective, mode: Mode, rng: np.random.Generator
+) -> tuple[Vector, float, Vector]:
     """A random z that does not fail, with its potential and gradient."""
     z = 1.5 * rng.normal(size=len(mode.centre))
-    while not (point := surface(mode.at(z))).ok and z.any():
+    while not (point := objective(mode.at(z))).ok and z.any():
         z = np.where(np.abs(z) < 1e-3, 0.0, z / 2)
     return z, point.cost, point.gradient @ mode.basis
 
 
 def _jump(
-    surface: Surface, modes: list[Mode], i: int, state: Any, rng: np.random.Generator
+    objective: Objective, modes: list[Mode], i: int, state: Any, rng: np.random.Generator
 ) -> tuple[int, Any]:
     """A Metropolis step from mode i to a random one, whose ratio includes their volumes."""
     if (j := int(rng.integers(len(modes)))) == i:
         return i, state
-    point = surface(modes[j].at(np.asarray(state.z)))
+    point = objective(modes[j].at(np.asarray(state.z)))
     gain = float(state.potential_energy) - point.cost + modes[j].log_volume - modes[i].log_volume
     if not np.log(rng.random()) < gain:
         return i, state
@@ -97,7 +101,7 @@ def _jump(
     return j, state._replace(potential_energy=known[0], z_grad=known[1])
 
 
-Target = tuple[Likelihood, Space, Array, Array]
+Target = tuple[Likelihood, ParameterTransform, Array, Array]
 
 
 def _kernel(target: Target, known: tuple, warmup: int, key: PRNGKeyArray) -> tuple[Any, Any]:
@@ -105,10 +109,10 @@ def _kernel(target: Target, known: tuple, warmup: int, key: PRNGKeyArray) -> tup
     from numpyro.infer.hmc import hmc
     from numpyro.infer.util import ParamInfo
 
-    likelihood, space, centre, basis = target
+    likelihood, transform, centre, basis = target
 
     def potential(z: Array) -> Array:
-        value, outcome = cost(centre + basis @ z, likelihood, space, key)
+        value, outcome = cost(centre + basis @ z, likelihood, transform, key)
         return jnp.where(outcome.status == Status.OK, value, jnp.inf)
 
     begin, transition = hmc(potential)
@@ -133,42 +137,42 @@ def _transition(target: Target, state: Any, warmup: int) -> Any:
 _cost = jit(cost)
 
 
-def _estimate(surface: Surface, x: Vector, key: PRNGKeyArray) -> Point:
+def _estimate(objective: Objective, x: Vector, key: PRNGKeyArray) -> Point:
     """A point without its gradient."""
-    value, (log_likelihood, status, _) = _cost(x, surface.likelihood, surface.space, key)
+    value, (log_likelihood, status, _) = _cost(x, objective.likelihood, objective.transform, key)
     value = float(value) if status == Status.OK and jnp.isfinite(value) else np.inf
     return Point(x, value, 0 * x, float(log_likelihood), Status(int(status)))
 
 
-def _dispersed(surface: Surface, count: int, keys: Iterator[PRNGKeyArray]) -> list[Point]:
+def _dispersed(objective: Objective, count: int, keys: Iterator[PRNGKeyArray]) -> list[Point]:
     """The best of the model's values and of draws from the prior, so that R-hat can see modes."""
-    start, reach = surface.space.start, np.log(SCATTER)
-    points = [_estimate(surface, start, next(keys))]
+    start, reach = objective.transform.start, np.log(SCATTER)
+    points = [_estimate(objective, start, next(keys))]
     require_possible(points[0].status)
     for _ in range(_CANDIDATES * count):
         # Much faster rates could take a simulation for ever.
-        x = np.clip(scattered(surface.space, next(keys)), start - reach, start + reach)
-        points.append(_estimate(surface, x, next(keys)))
+        x = np.clip(scattered(objective.transform, next(keys)), start - reach, start + reach)
+        points.append(_estimate(objective, x, next(keys)))
     usable = sorted((point for point in points if point.ok), key=lambda point: point.cost)
     return list(itertools.islice(itertools.cycle(usable), count))
 
 
 def metropolis(
-    surface: Surface, shape: tuple[int, int], warmup: int, keys: Iterator[PRNGKeyArray]
+    objective: Objective, shape: tuple[int, int], warmup: int, keys: Iterator[PRNGKeyArray]
 ) -> Chains:
     """A random walk on an unbiased estimate of the likelihood (Andrieu and others 2010).
 
     After the warm-up the proposal is fixed and a point keeps its estimate, which makes it exact.
     """
     rng = np.random.default_rng(np.asarray(jax.random.key_data(next(keys))))
-    (count, draws), size = shape, len(surface.space.start)
-    points = _dispersed(surface, count, keys)
+    (count, draws), size = shape, len(objective.transform.start)
+    points = _dispersed(objective, count, keys)
     basis, scale = 0.1 * np.eye(size), 2.4 / size**0.5
 
     def advance(point: Point, spread: Matrix, adapting: bool) -> tuple[Point, float, bool]:
-        trial = _estimate(surface, point.x + spread @ rng.normal(size=size), next(keys))
-        if adapting and trial.outgrown and surface.choose(trial.x):
-            trial = _estimate(surface, trial.x, next(keys))
+        trial = _estimate(objective, point.x + spread @ rng.normal(size=size), next(keys))
+        if adapting and trial.outgrown and objective.choose(trial.x):
+            trial = _estimate(objective, trial.x, next(keys))
         chance = np.exp(min(point.cost - trial.cost, 0.0)) if trial.ok else 0.0
         bar.update()
         return trial if rng.random() < chance else point, chance, trial.outgrown
@@ -179,7 +183,7 @@ def metropolis(
             for step in range(last - first):
                 # Far from the mode estimates are noisy, and a lucky one would hold a chain there.
                 if last < warmup and step % 5 == 0:
-                    fresh = [_estimate(surface, point.x, next(keys)) for point in points]
+                    fresh = [_estimate(objective, point.x, next(keys)) for point in points]
                     points = [
                         new if new.ok else old for new, old in zip(fresh, points, strict=True)
                     ]
@@ -189,8 +193,8 @@ def metropolis(
                 stretch *= np.exp((np.mean(chances) - _ACCEPTANCE) / (1 + step / 10) ** 0.5)
                 visited.append([point.x for point in points])
             basis = _adapted(np.array(visited[len(visited) // 3 :]), stretch / scale * basis)
-        if surface.choose(np.mean([point.x for point in points], axis=0)):
-            points = [_estimate(surface, point.x, next(keys)) for point in points]
+        if objective.choose(np.mean([point.x for point in points], axis=0)):
+            points = [_estimate(objective, point.x, next(keys)) for point in points]
         chains = []
         for point in points:
             chains.append([])

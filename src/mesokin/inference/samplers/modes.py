@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mesokin.inference.intervals.sandwich import Sandwich
-from mesokin.inference.objective import Point, Surface
+from mesokin.inference.objective import Objective, Point
 from mesokin.inference.optimisers.curvature import Matrix, whitening
 from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
 from mesokin.inference.optimisers.search import first_point, optimum, scattered
@@ -52,28 +52,28 @@ class Mode(NamedTuple):
         return self.log_volume - self.cost
 
 
-def find_modes(surface: Surface, keys: Iterator[PRNGKeyArray]) -> list[Mode]:
+def find_modes(objective: Objective, keys: Iterator[PRNGKeyArray]) -> list[Mode]:
     """Those that matter, the largest first."""
-    space = surface.space
-    modes = [_mode(surface, optimum(surface, first_point(surface), _MOST_STEPS, keys))]
+    transform = objective.transform
+    modes = [_mode(objective, optimum(objective, first_point(objective), _MOST_STEPS, keys))]
     # New sub-steps or states for a far corner of the prior could cost more than all the sampling.
-    own = surface.branch(choices=0)
+    own = objective.branch(choices=0)
     # The weights of a rate function have countless equivalent modes.
-    for _ in range(_STARTS if space.weights is None else 0):
-        point = _usable(own, scattered(space, next(keys)), modes[0].centre)
+    for _ in range(_STARTS if transform.weights is None else 0):
+        point = _usable(own, scattered(transform, next(keys)), modes[0].centre)
         if point.ok:
-            point, _ = descend(own, point, space.box, _MOST_STEPS // 5, least_gain=1e-4)
+            point, _ = descend(own, point, transform.limits, _MOST_STEPS // 5, least_gain=1e-4)
         if _is_new(point, modes):
-            found = minimise(own, point, space.box, _MOST_STEPS)
+            found = minimise(own, point, transform.limits, _MOST_STEPS)
             modes += [_mode(own, found)] if _is_new(found.point, modes) else []
     modes.sort(key=lambda mode: -mode.log_mass)
     return [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE]
 
 
-def _usable(surface: Surface, x: Vector, centre: Vector) -> Point:
-    point = surface(x)
+def _usable(objective: Objective, x: Vector, centre: Vector) -> Point:
+    point = objective(x)
     for _ in range(_RETREATS):
-        point = point if point.ok else surface((point.x + centre) / 2)
+        point = point if point.ok else objective((point.x + centre) / 2)
     return point
 
 
@@ -83,10 +83,10 @@ def _is_new(point: Point, modes: list[Mode]) -> bool:
     return promising and not any(mode.holds(point.x) for mode in modes)
 
 
-def _mode(surface: Surface, minimum: Minimum) -> Mode:
+def _mode(objective: Objective, minimum: Minimum) -> Mode:
     x = minimum.point.x
     basis = whitening(minimum.hessian, np.ones(len(x), bool), flat=1.0)
-    sandwich = Sandwich.of(surface.scores(x), basis)
+    sandwich = Sandwich.of(objective.scores(x), basis)
     # The open-faced sandwich (Shaby 2014).
     stretch = sandwich.stretch if sandwich.understated else np.eye(len(x))
     return Mode(x, basis, stretch, minimum.point.cost)

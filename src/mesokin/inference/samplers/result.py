@@ -13,7 +13,7 @@ from mesokin.inference import figures
 from mesokin.inference.likelihoods.condition import WEIGHTS, settable
 from mesokin.inference.likelihoods.likelihood import Likelihood
 from mesokin.inference.samplers.chains import Chains
-from mesokin.inference.transform import Space
+from mesokin.inference.transform import ParameterTransform
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
@@ -43,15 +43,22 @@ class Posterior(ByName):
         faults: What is wrong with the chains, if anything.
     """
 
-    def __init__(self, model: Any, likelihood: Likelihood, space: Space, chains: Chains) -> None:
+    def __init__(
+        self, model: Any, likelihood: Likelihood, transform: ParameterTransform, chains: Chains
+    ) -> None:
         from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-        self._model, self._space, self._chains, self.likelihood = model, space, chains, likelihood
-        values, x = space.scalars(chains.x, np), chains.x[..., : len(space.names)]
-        self.draws = Named(space.names, values)
+        self._model, self._transform, self._chains, self.likelihood = (
+            model,
+            transform,
+            chains,
+            likelihood,
+        )
+        values, x = transform.scalars(chains.x, np), chains.x[..., : len(transform.names)]
+        self.draws = Named(transform.names, values)
         self.mean, self.sd = (self.draws.like(f(values, axis=(0, 1))) for f in (np.mean, np.std))
         ends = np.quantile(values, [0.025, 0.975], axis=(0, 1)).T.tolist()
-        self.interval = dict(zip(space.names, map(tuple, ends), strict=True))
+        self.interval = dict(zip(transform.names, map(tuple, ends), strict=True))
         with np.errstate(invalid="ignore", divide="ignore"):
             self.r_hat = self.draws.like(jnp.asarray(split_gelman_rubin(x)))
             self.ess = self.draws.like(jnp.asarray(effective_sample_size(x)))
@@ -105,15 +112,15 @@ class Posterior(ByName):
         """
         first, second = jax.random.split(as_key(key))
         x = self._some(first, n)
-        found = _replicates(self.likelihood, self._space, x, jax.random.split(second, len(x)))
+        found = _replicates(self.likelihood, self._transform, x, jax.random.split(second, len(x)))
         return found if self.likelihood.listed else found[0]
 
     def simulate(self, ts: ArrayLike, *, key: PRNGKeyArray, n: int = 200, **options: Any) -> Any:
         """`mesokin.simulate`, with each run at a random draw."""
-        if not isinstance(self._model, Network) or self._space.weights is not None:
+        if not isinstance(self._model, Network) or self._transform.weights is not None:
             raise ModelError("simulate needs a network whose weights are fixed: use predictive")
         first, second = jax.random.split(as_key(key))
-        values = self.draws.like(self._space.scalars(self._some(first, n)))
+        values = self.draws.like(self._transform.scalars(self._some(first, n)))
         vary = {name: values[name] for name in values if name in settable(self._model)}
         return simulate(self._model, ts, key=second, n=n, vary=vary, **options)
 
@@ -122,7 +129,7 @@ class Posterior(ByName):
         import arviz
 
         chains, draws = self._chains, dict(self.draws)
-        if self._space.weights is not None:
+        if self._transform.weights is not None:
             draws[WEIGHTS] = chains.x[..., len(self.draws) :]  # pyright: ignore[reportArgumentType]
         statistics = {"lp": chains.log_density, "acceptance_rate": chains.acceptance}
         groups = {"posterior": draws, "sample_stats": {**statistics, "diverging": chains.failed}}
@@ -155,7 +162,7 @@ class Posterior(ByName):
 
     def __repr__(self) -> str:
         chains, draws = self._chains.failed.shape
-        title = self.likelihood.cases[0].term.title
+        title = self.likelihood.conditions[0].term.title
         return "\n".join([
             f"Posterior by {self.sampler} on the {title}: {chains} chains of {draws:,} draws",
             self.summary().to_string(float_format="{:.5g}".format),
@@ -166,16 +173,18 @@ class Posterior(ByName):
 
 
 @jit
-def _replicates(likelihood: Likelihood, space: Space, x: Array, keys: PRNGKeyArray) -> list[dict]:
+def _replicates(
+    likelihood: Likelihood, transform: ParameterTransform, x: Array, keys: PRNGKeyArray
+) -> list[dict]:
     def one(draw: tuple[Array, PRNGKeyArray]) -> list[dict]:
-        found = likelihood.sample(space.values(draw[0]), key=draw[1])
-        pairs = zip(likelihood.cases, found if likelihood.listed else [found], strict=True)
+        found = likelihood.sample(transform.values(draw[0]), key=draw[1])
+        pairs = zip(likelihood.conditions, found if likelihood.listed else [found], strict=True)
         return [
             {
                 name: data[name]
-                for name in (case.observation.names if case.observation else data.values)
+                for name in (condition.observation.names if condition.observation else data.values)
             }
-            for case, data in pairs
+            for condition, data in pairs
         ]
 
     return lax.map(one, (jnp.asarray(x), keys))
