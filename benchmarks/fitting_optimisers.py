@@ -13,10 +13,9 @@ from scipy import optimize
 
 import mesokin as mk
 from fitting_speed import problem as ring
-from mesokin.inference.likelihoods.prepare import LikelihoodOptions
-from mesokin.inference.objective import Objective, Point
+from mesokin.inference.likelihoods.condition import LikelihoodOptions
+from mesokin.inference.objective import Objective, Point, set_up
 from mesokin.inference.optimisers.lbfgs import minimise
-from mesokin.inference.optimisers.search import scattered, set_up
 from outside_data import data_file
 from reporting import markdown_table
 
@@ -40,7 +39,7 @@ class Stopwatch(Objective):
 
 
 def ours(objective: Objective, x: np.ndarray) -> None:
-    minimise(objective, objective(x), objective.transform.limits, MOST_GRADIENTS)
+    minimise(objective, objective(x), objective.limits, MOST_GRADIENTS)
 
 
 def scipys(objective: Objective, x: np.ndarray) -> None:
@@ -51,7 +50,7 @@ def scipys(objective: Objective, x: np.ndarray) -> None:
         point = objective(x)
         return (point.cost, point.gradient) if point.ok else (2 * abs(worst), 0 * x)
 
-    bounds = optimize.Bounds(*objective.transform.limits)
+    bounds = optimize.Bounds(*objective.limits)
     options = {"maxcor": 40, "ftol": 0, "gtol": 0}
     for _ in range(3):
         x = optimize.minimize(
@@ -70,11 +69,11 @@ def problems() -> Iterator[tuple]:
 
 
 def rows(title: str, net: mk.Network, seen: mk.Observation, data: mk.Data, *free) -> Iterator[list]:
-    options = LikelihoodOptions(mk.RateEquations(), None, None, None, None)
+    options = LikelihoodOptions(mk.RateEquations())
     likelihood, transform = set_up(net, seen, data, options, *free)
     plain = Objective(likelihood, transform)
     best = minimise(plain, plain(transform.start), transform.limits, 2000).point.cost
-    starts = [scattered(transform, key) for key in jax.random.split(jax.random.key(0), STARTS)]
+    starts = [transform.scattered(key) for key in jax.random.split(jax.random.key(0), STARTS)]
 
     def timed(search: Callable, x: np.ndarray) -> tuple[bool, int, float]:
         watch, started = Stopwatch(likelihood, transform), time.process_time()

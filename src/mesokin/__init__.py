@@ -30,9 +30,10 @@ from mesokin.formats.load import load, loads
 from mesokin.formats.save import dumps, save
 from mesokin.inference.fit import fit
 from mesokin.inference.information import Information, fisher_information
-from mesokin.inference.likelihoods.condition import Experiment
-from mesokin.inference.likelihoods.forward import HLNA, LNA, SSLNA, RateEquations
+from mesokin.inference.likelihoods.experiment import Experiment
 from mesokin.inference.likelihoods.likelihood import Likelihood, likelihood
+from mesokin.inference.likelihoods.linear_noise import HLNA, LNA, SSLNA
+from mesokin.inference.likelihoods.rate_equations import RateEquations
 from mesokin.inference.likelihoods.statistics import Statistics
 from mesokin.inference.posterior import posterior
 from mesokin.inference.result import Fit

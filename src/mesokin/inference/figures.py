@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mesokin.inference.likelihoods.condition import Condition
-from mesokin.inference.likelihoods.likelihood import Likelihood, Values
+from mesokin.inference.likelihoods.experiment import Values
+from mesokin.inference.likelihoods.likelihood import Likelihood
 from mesokin.inference.likelihoods.rate_equations import RateEquationTerm
 from mesokin.inference.likelihoods.statistics import StatisticsTerm
 from mesokin.inference.likelihoods.time_series import TimeSeriesTerm

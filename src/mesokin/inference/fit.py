@@ -1,7 +1,7 @@
 """The one call that fits any kind of data."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -9,12 +9,11 @@ from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.inference.intervals.profiles import Intervals, Profiles
+from mesokin.inference.likelihoods.condition import LikelihoodOptions
 from mesokin.inference.likelihoods.likelihood import Experiments
-from mesokin.inference.likelihoods.prepare import LikelihoodOptions
-from mesokin.inference.objective import OUTGROWN, Objective, Point
-from mesokin.inference.optimisers.adam import keys_from
+from mesokin.inference.objective import OUTGROWN, Keys, Objective, Point, keys_from, set_up
 from mesokin.inference.optimisers.lbfgs import Minimum
-from mesokin.inference.optimisers.search import best_start, optimum, set_up
+from mesokin.inference.optimisers.search import best_start, optimum
 from mesokin.inference.result import Fit
 from mesokin.inference.transform import REACH, ParameterTransform
 from mesokin.network.network import Network
@@ -23,6 +22,7 @@ from mesokin.process.arguments import as_count, as_key
 from mesokin.process.population import Start
 from mesokin.process.state_space import StateSpace
 
+# From the better points that profiles find. More would mean a rugged likelihood.
 _MOST_RESTARTS = 4
 
 
@@ -84,15 +84,14 @@ def fit(
 
     values, key = transform.values(found.point.x), next(keys)
     likelihood = likelihood.with_choices_of(objective.likelihood)
-    for condition in likelihood.conditions:
-        condition.review(values, key)
+    likelihood.review(values, key)
     if fault:
         warnings.warn(f"the fit did not converge: {fault}", MesokinWarning, stacklevel=2)
     return Fit(net, observation, likelihood, intervals, level, found.steps, ends, fault, key)
 
 
 def _settle(
-    objective: Objective, point: Point, max_steps: int, level: float, keys: Iterator[PRNGKeyArray]
+    objective: Objective, point: Point, max_steps: int, level: float, keys: Keys
 ) -> tuple[Minimum, Intervals, str | None]:
     """The optimum, its intervals, and why it is no optimum, if it is none."""
     noisy, restarts = objective.likelihood.random, 0
@@ -101,7 +100,7 @@ def _settle(
         fault = _fault(objective.transform, found, max_steps, noisy)
         intervals = (Intervals if noisy else Profiles)(objective, found, level)
         # A parameter with no effect here may have a better one far off: its profile finds out.
-        for i in intervals.loose if isinstance(intervals, Profiles) and not fault else ():
+        for i in () if fault else intervals.loose:
             intervals.sides(i)
         if intervals.better is None:
             return found, intervals, fault

@@ -12,12 +12,12 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, SolveError, listing
 from mesokin.inference.intervals.combinations import combination_note, determined_products
-from mesokin.inference.likelihoods.condition import Experiment
+from mesokin.inference.likelihoods.condition import LikelihoodOptions
+from mesokin.inference.likelihoods.experiment import Experiment
 from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood
-from mesokin.inference.likelihoods.prepare import LikelihoodOptions
 from mesokin.inference.likelihoods.statistics import Statistics
+from mesokin.inference.objective import set_up
 from mesokin.inference.optimisers.curvature import whitening
-from mesokin.inference.optimisers.search import set_up
 from mesokin.inference.transform import ParameterTransform
 from mesokin.network.named import Named
 from mesokin.network.network import Network
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 # A parameter whose logarithm has a larger sd is undetermined.
 _LARGEST_SD = 3.0
+# A direction without information is given this much, which makes its sd far larger than that.
+_FLAT = 1e-6
 
 
 class Information(Result):
@@ -115,8 +117,8 @@ def fisher_information(
         raise SolveError(
             "the information is not finite: a parameter has no derivative, or an sd is 0"
         )
-    basis, named = whitening(matrix, np.ones(len(matrix), bool), 1e-6), slice(len(transform.names))
-    covariance, slopes = basis @ basis.T, transform.slopes(transform.start, np)
+    basis, named = whitening(matrix, np.ones(len(matrix), bool), _FLAT), slice(len(transform.names))
+    covariance, slopes = basis @ basis.T, transform.slopes(transform.start)
     sd = np.sqrt(np.diag(covariance))[named]
     undetermined = tuple(k for k, x in zip(transform.names, sd, strict=True) if x > _LARGEST_SD)
     return Information(

@@ -7,14 +7,14 @@ from typing import Any
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
+from mesokin.inference.likelihoods.condition import LikelihoodOptions
 from mesokin.inference.likelihoods.likelihood import Experiments
-from mesokin.inference.likelihoods.prepare import LikelihoodOptions
-from mesokin.inference.objective import Objective
-from mesokin.inference.optimisers.adam import keys_from
-from mesokin.inference.optimisers.search import set_up
-from mesokin.inference.samplers import chains as samplers
+from mesokin.inference.objective import Objective, keys_from, set_up
+from mesokin.inference.samplers.metropolis import metropolis
 from mesokin.inference.samplers.modes import find_modes
+from mesokin.inference.samplers.nuts import nuts
 from mesokin.inference.samplers.result import Posterior
+from mesokin.inference.transform import Unconstrained
 from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
 from mesokin.process.arguments import as_count, as_key
@@ -55,27 +55,26 @@ def posterior(
     """
     if not isinstance(priors, Mapping):
         raise ModelError('priors= takes a prior for each name to estimate, such as {"k": (0.5, 2)}')
-    options, keys = (
-        LikelihoodOptions(method, start, inputs, process_noise, substeps),
-        keys_from(as_key(key)),
+    keys = keys_from(as_key(key))
+    options = LikelihoodOptions(method, start, inputs, process_noise, substeps)
+    likelihood, transform = set_up(
+        net, observation, data, options, list(priors), priors=priors, coordinates=Unconstrained
     )
-    free = (list(priors), None, priors)
-    likelihood, transform = set_up(net, observation, data, options, *free, sampling=True)
-    usual_draws, usual_warmup = (2500, 750) if likelihood.random else (500, 300)
-    shape = as_count(chains, "chains"), as_count(usual_draws if draws is None else draws, "draws")
+    usual_warmup, usual_draws = (750, 2500) if likelihood.random else (300, 500)
     warmup = as_count(usual_warmup if warmup is None else warmup, "warmup")
-    if shape[1] < 4:
+    draws = as_count(usual_draws if draws is None else draws, "draws")
+    chains, objective = as_count(chains, "chains"), Objective(likelihood, transform)
+    if draws < 4:
         raise ModelError("R-hat needs at least 4 draws")
-    objective = Objective(likelihood, transform)
     if likelihood.random:
-        found = samplers.metropolis(objective, shape, warmup, keys)
+        found = metropolis(objective, chains, warmup, draws, keys)
     else:
         with objective.showing("finding the modes"):
             modes = find_modes(objective, keys)
-        found = samplers.nuts(objective, modes, shape, warmup, keys)
+        objective = objective.branch(lenient=False)
+        found = nuts(objective, modes, chains, warmup, draws, keys)
     likelihood = likelihood.with_choices_of(objective.likelihood)
-    for condition in likelihood.conditions:
-        condition.review(transform.values(found.x.mean(axis=(0, 1))), next(keys))
+    likelihood.review(transform.values(found.x.mean(axis=(0, 1))), next(keys))
     result = Posterior(net, likelihood, transform, found)
     for fault in result.faults:
         warnings.warn(fault, MesokinWarning, stacklevel=2)

@@ -14,10 +14,10 @@ from jaxtyping import Float, PRNGKeyArray
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.inference import figures
 from mesokin.inference.intervals.combinations import combination_note, determined_products
-from mesokin.inference.intervals.profiles import Intervals, Profiles, Side
-from mesokin.inference.likelihoods.condition import assigned
+from mesokin.inference.intervals.profiles import Intervals, Side
+from mesokin.inference.likelihoods.experiment import with_values
 from mesokin.inference.likelihoods.likelihood import Likelihood
-from mesokin.inference.likelihoods.preequilibration import common_inputs
+from mesokin.inference.likelihoods.rows import DataRows
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.process.status import Status
@@ -27,6 +27,9 @@ from mesokin.results.result import Result
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+# Starts whose log-likelihoods are this close count as having reached one optimum.
+_SAME_OPTIMUM = 0.5
 
 
 class Profile(NamedTuple):
@@ -91,10 +94,9 @@ class Fit(ByName):
         # The best start's descent was only the beginning of the search.
         self.starts = np.array([self.log_likelihood, *starts[1:]])
         self.values = self._transform.values(self._best.x)
-        self.parameters = Named(
-            self._transform.names, jnp.asarray(self._transform.scalars(self._best.x, np))
-        )
-        self.observation = assigned(observation, self.values)
+        estimates = jnp.asarray(self._transform.scalars(self._best.x))
+        self.parameters = Named(self._transform.names, estimates)
+        self.observation = with_values(observation, self.values)
         self.interval = _OnDemand(self.parameters, self._interval)
         self.stderr = _OnDemand(self.parameters, self._stderr)
 
@@ -113,12 +115,11 @@ class Fit(ByName):
     @functools.cached_property
     def network(self) -> Any:
         """The model at the estimates, with the inputs that one experiment's columns gave it."""
-        model, (condition, *others) = assigned(self._model, self.values), self.likelihood.conditions
+        model, (first, *others) = with_values(self._model, self.values), self.likelihood.conditions
         if others or not isinstance(model, Network):
             return model
-        return model.set(
-            common_inputs(model, condition.term.data, condition.term.driven, strict=False)
-        )
+        rows = DataRows(first.term.data, first.term.wiring)
+        return model.set(rows.common_inputs(model, strict=False))
 
     @functools.cached_property
     def start(self) -> Any:
@@ -153,21 +154,19 @@ class Fit(ByName):
             return math.nan, math.nan
         low, high = (
             float(bound if side.end is None else self._value(i, side.end))
-            for side, bound in zip(self._sides(i), self._transform.bounds[i], strict=True)
+            for side, bound in zip(self._sides(i), self._transform.unknowns.bounds[i], strict=True)
         )
         return low, high
 
     def _value(self, i: int, coordinate: float) -> float:
-        return self._transform.scalars(np.full(len(self._best.x), coordinate), np)[i]
+        return self._transform.scalars(np.full(len(self._best.x), coordinate))[i]
 
     def _stderr(self, i: int) -> float:
         if not self.converged:
             return math.nan
         if any(side.end is None for side in self._sides(i)):
             return math.inf
-        return float(
-            self._intervals.errors[i, i] ** 0.5 * self._transform.slopes(self._best.x, np)[i]
-        )
+        return float(self._intervals.errors[i, i] ** 0.5 * self._transform.slopes(self._best.x)[i])
 
     @property
     def undetermined(self) -> tuple[str, ...]:
@@ -185,7 +184,7 @@ class Fit(ByName):
     @property
     def information(self) -> Float[np.ndarray, "names names"]:
         """The observed Fisher information, in the order and the units of `parameters`."""
-        slopes, named = self._transform.slopes(self._best.x, np), slice(len(self.parameters))
+        slopes, named = self._transform.slopes(self._best.x), slice(len(self.parameters))
         return self._intervals.hessian[named, named] / np.outer(slopes, slopes)
 
     @property
@@ -203,10 +202,6 @@ class Fit(ByName):
     def profile(self, name: str) -> Profile:
         """The profile likelihood, to a little beyond the interval."""
         i = self.parameters.position(name)
-        if not isinstance(self._intervals, Profiles):
-            raise ModelError(
-                "a particle likelihood is too noisy for profiles: use posterior, or EKF()"
-            )
         if not self.converged:
             raise ModelError(
                 f"profiles need an optimum, and the fit did not converge: {self._fault}"
@@ -226,9 +221,9 @@ class Fit(ByName):
 
     def plot_profiles(self, names: plots.Names = None) -> "Figure":
         """Draw each profile, with the drop in log-likelihood that ends its interval."""
-        names, kinds = plots.chosen(names, self.parameters.names), self._transform.kinds
+        names = plots.chosen(names, self.parameters.names)
         profiles = {name: self.profile(name) for name in names}
-        logged = [name for name in names if kinds[self.parameters.position(name)] == "log"]
+        logged = [name for name in names if self._transform.logged[self.parameters.position(name)]]
         drops = dict(zip(self.parameters, self._intervals.z**2 / 2, strict=False))
         return figures.profiles(self.likelihood, profiles, logged, -self._best.cost, drops)
 
@@ -266,12 +261,10 @@ class Fit(ByName):
 
     def __repr__(self) -> str:
         table = self.to_dataframe().to_string(float_format="{:.5g}".format)
-        title = self.likelihood.conditions[0].term.title
-        kind = "profile likelihood" if isinstance(self._intervals, Profiles) else "curvature"
+        kind = self._intervals.title
         kind += " and the scatter of the cells" if self.likelihood.approximate else ""
-        lines = [
-            f"Fit by the {title}: log-likelihood {self.log_likelihood:.8g}, AIC {self.aic:.8g}"
-        ]
+        quality = f"log-likelihood {self.log_likelihood:.8g}, AIC {self.aic:.8g}"
+        lines = [f"Fit by the {self.likelihood.title}: {quality}"]
         if not self.converged:
             return "\n".join([*lines, table, f"It did not converge: {self._fault}."])
         lines += [
@@ -279,9 +272,11 @@ class Fit(ByName):
             f"Converged in {self.steps} steps. {100 * self.level:g}% intervals from the {kind}.",
         ]
         if len(self.starts) > 1:
-            reached = np.sum(np.abs(self.starts - self.starts[0]) < 0.5)
+            reached = np.sum(np.abs(self.starts - self.starts[0]) < _SAME_OPTIMUM)
             lines.append(f"{reached} of {len(self.starts)} starts reached this optimum.")
-        if any(isinstance(condition.start, Result) for condition in self.likelihood.conditions):
+        if any(
+            isinstance(condition.rule.start, Result) for condition in self.likelihood.conditions
+        ):
             lines.append(
                 'The start stayed as given: start="stationary" would follow the parameters.'
             )

@@ -8,6 +8,11 @@ from mesokin.errors import listing
 from mesokin.inference.optimisers.curvature import Matrix
 from mesokin.inference.transform import ParameterTransform, Vector
 
+# An axis is narrow if its variance is below 1, and below this fraction of the widest one's.
+_NARROW = 0.01
+# The errors of a numerical Hessian can part a power this far from zero, and from a whole number.
+_NEGLIGIBLE, _ROUNDED = 0.05, 0.03
+
 
 def determined_products(
     transform: ParameterTransform,
@@ -19,20 +24,20 @@ def determined_products(
 
     A product must hold at all the points of a `ridge` that fit as well: a sum has such an axis too.
     """
-    names = [k for k in undetermined if transform.kinds[transform.names.index(k)] == "log"]
+    names = [k for k in undetermined if transform.logged[transform.names.index(k)]]
     places = [transform.names.index(name) for name in names]
     variances, axes = np.linalg.eigh(covariance[np.ix_(places, places)])
-    rows = axes.T[variances < min(1.0, variances.max(initial=0.0) / 100)]
+    rows = axes.T[variances < min(1.0, _NARROW * variances.max(initial=0.0))]
     # In reduced row echelon form each product has as few factors as it can.
     done = 0
     for column in range(len(names)):
-        if done < len(rows) and np.abs(rows[done:, column]).max() > 0.05:
+        if done < len(rows) and np.abs(rows[done:, column]).max() > _NEGLIGIBLE:
             pivot = done + np.argmax(np.abs(rows[done:, column]))
             rows[[done, pivot]] = rows[[pivot, done]]
             leader = rows[done] / rows[done, column]
             rows -= np.outer(rows[:, column], leader)
             rows[done], done = leader, done + 1
-    rows = np.where(np.abs(rows - rows.round()) < 0.03, rows.round(), rows.round(2))
+    rows = np.where(np.abs(rows - rows.round()) < _ROUNDED, rows.round(), rows.round(2))
     logs = np.reshape(ridge, (-1, len(covariance)))[:, places]
     # Four of the largest sd that a product may have.
     held = (row for row in rows[:done] if np.all(np.abs((logs - logs[:1]) @ row) < 4))

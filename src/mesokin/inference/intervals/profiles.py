@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mesokin.errors import ModelError
 from mesokin.inference.intervals.bias import mean_score
 from mesokin.inference.intervals.sandwich import Sandwich
 from mesokin.inference.objective import Objective, Point
@@ -15,8 +16,14 @@ from mesokin.inference.transform import Vector
 
 # A coordinate with a larger sd may lie on a plateau, where the gradient shows no way off it.
 _LOOSE = 1.0
+# One side of a profile gives up after so many points or failures, and a point after so many steps.
 _MOST_POINTS, _MOST_FAILURES, _MOST_STEPS = 40, 5, 400
+# Each anchor costs every other interval two more descents.
 _MOST_ANCHORS = 4
+# A profile may choose sub-steps or states this often, within this distance of the optimum.
+_MOST_CHOICES, _NEAR = 2, 3.0
+# In sds: a point whose height is this close to z ends a walk, and Newton's method does the rest.
+_ARRIVED = 0.04
 # Of the cost: how closely a point of a profile is minimised, and what counts as a better optimum.
 _TOLERANCE, _BETTER = 0.01, 0.05
 
@@ -40,19 +47,23 @@ class Intervals:
 
     Attributes:
         sd: By the curvature alone, as is `covariance`.
+        better: A lower point than the optimum, if a profile has met one.
+        loose: The coordinates whose profiles may well do so.
         errors: The covariance of the estimates, which is wider if the likelihood is approximate.
         z: For each coordinate, how many of its `sd` an interval reaches below and above. If the
             estimate is biased, the interval holds that about the corrected estimate too.
     """
 
-    flat = NOISY_FLAT / 4
+    title, flat = "curvature", NOISY_FLAT / 4
 
     def __init__(self, objective: Objective, minimum: Minimum, level: float) -> None:
         self.objective, self.best, self.hessian = objective, minimum.point, minimum.hessian
-        self.limits = objective.transform.limits
+        self.limits = objective.limits
         self.better: Point | None = None
+        self.loose: list[int] = []
         moving = self.limits.moving(self.best.x, self.best.gradient)
-        basis, whole = (whitening(self.hessian, x, self.flat) for x in (moving, moving | True))
+        basis = whitening(self.hessian, moving, self.flat)
+        whole = whitening(self.hessian, np.ones_like(moving), self.flat)
         self.unbounded_covariance = whole @ whole.T
         # The others vary with those that a bound holds staying there.
         basis = np.hstack([basis, np.diag(np.linalg.norm(whole, axis=1))[:, ~moving]])
@@ -67,9 +78,8 @@ class Intervals:
         # J is local, so it cannot vouch for a tighter end of a wide interval.
         least = statistics.NormalDist().inv_cdf((1 + level) / 2) * (self.sd > _LOOSE / 2)
         bias = self.covariance @ mean_score(objective, self.best.x) if inner.understated else 0.0
-        self.z = np.maximum(reach, least)[:, None] + np.maximum(
-            np.outer(bias / self.sd, [1, -1]), 0
-        )
+        extension = np.maximum(np.outer(bias / self.sd, [1, -1]), 0)
+        self.z = np.maximum(reach, least)[:, None] + extension
 
     def sides(self, i: int) -> tuple[Side, Side]:
         ends = self.best.x[i] + self.z[i] * self.sd[i] * np.array([-1, 1])
@@ -77,17 +87,20 @@ class Intervals:
         known &= self.sd[i] < NOISY_FLAT**-0.5
         return Side(ends[0] if known[0] else None), Side(ends[1] if known[1] else None)
 
+    def curve(self, i: int) -> list[Point]:
+        raise ModelError("a particle likelihood is too noisy for profiles: use posterior, or EKF()")
+
 
 class Profiles(Intervals):
     """Each interval ends where the best cost with that coordinate held has risen by z² / 2."""
 
-    flat = FLAT / 100
+    title, flat = "profile likelihood", FLAT / 100
 
     def __init__(self, objective: Objective, minimum: Minimum, level: float) -> None:
         super().__init__(objective, minimum, level)
         self._sides: dict[int, tuple[Side, Side]] = {}
         named = np.flatnonzero(self.sd[: len(objective.transform.names)] > _LOOSE)
-        self.loose = [] if objective.transform.weights is not None else named.tolist()
+        self.loose = [] if objective.transform.unknowns.weights is not None else named.tolist()
 
     def sides(self, i: int) -> tuple[Side, Side]:
         if i not in self._sides:
@@ -108,7 +121,7 @@ class Profiles(Intervals):
     def held(self, objective: Objective, i: int, x: Vector, careful: bool = False) -> Point:
         """The lowest point with coordinate i where it is in `x`."""
         limits, point = self.limits.holding(i, x[i]), objective(x)
-        if point.outgrown and abs(x[i] - self.best.x[i]) < 3:
+        if point.outgrown and abs(x[i] - self.best.x[i]) < _NEAR:
             point = objective.reach(x)
         if not point.ok:
             return point
@@ -139,15 +152,9 @@ class Profiles(Intervals):
 
     def _walk(self, i: int, sign: int, anchors: list[Vector]) -> Side:
         """Newton's method on the height, kept within a bracket once there is one."""
-        objective, origin, z = (
-            self.objective.branch(choices=2),
-            self.best.x[i],
-            self.z[i, int(sign > 0)],
-        )
-        transform, limit = (
-            objective.transform,
-            self.limits.upper[i] if sign > 0 else self.limits.lower[i],
-        )
+        objective, origin = self.objective.branch(_MOST_CHOICES), self.best.x[i]
+        transform, z = objective.transform, self.z[i, int(sign > 0)]
+        limit = self.limits.upper[i] if sign > 0 else self.limits.lower[i]
         room, inside, failures = abs(limit - origin), [self.best], 0
         near, far, distance = 0.0, np.inf, min(z * self.sd[i], 1.0)
         for _ in range(_MOST_POINTS):
@@ -161,7 +168,7 @@ class Profiles(Intervals):
                     break
                 distance = near + (distance - near) / 3
                 continue
-            if abs(self.height(point) - z) < 0.04 or far - near < 1e-3 * distance:
+            if abs(self.height(point) - z) < _ARRIVED or far - near < 1e-3 * distance:
                 if {*transform.held_back(point.x, point.gradient)} - {transform.names[i]}:
                     # The ridge goes on, but another parameter is too far out to follow it.
                     return Side(None, tuple(inside))
@@ -195,7 +202,7 @@ class Profiles(Intervals):
         """The profile at evenly spaced points, to a little beyond each end of the interval."""
         points = [self.best]
         for sign, side in zip((-1, 1), self.sides(i), strict=True):
-            objective, outer = self.objective.branch(choices=2), side.points[-1]
+            objective, outer = self.objective.branch(_MOST_CHOICES), side.points[-1]
             path = np.array([point.x for point in side.points])
             distances = np.abs(path[:, i] - self.best.x[i])
             fractions = np.arange(7 if side.end is None else 9, 0, -1) / 7

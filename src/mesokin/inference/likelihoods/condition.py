@@ -1,111 +1,65 @@
-"""One experiment: what the user says of it, and the form that a likelihood computes with."""
+"""An experiment in the form that a likelihood computes with, and the checks that lead to it."""
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.errors import MesokinWarning
-from mesokin.inference.likelihoods.forward import ForwardModel
-from mesokin.inference.likelihoods.statistics import Statistics
-from mesokin.inference.likelihoods.term import LikelihoodTerm, Outcome, Setting
-from mesokin.network.input import Input
+from mesokin.errors import MesokinWarning, ModelError, unknown_name
+from mesokin.filtering.filter import Filter
+from mesokin.filtering.run import pose
+from mesokin.inference.likelihoods.experiment import Experiment, Values, settable, with_values
+from mesokin.inference.likelihoods.projected import Projected
+from mesokin.inference.likelihoods.rows import DataRows
+from mesokin.inference.likelihoods.start import PreEquilibration, StartRule, read_start
+from mesokin.inference.likelihoods.statistics import Statistics, StatisticsTerm
+from mesokin.inference.likelihoods.term import ForwardModel, LikelihoodTerm, Outcome, Setting
+from mesokin.inference.likelihoods.time_series import TimeSeriesTerm
+from mesokin.master.equation import MasterEquation
+from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.network.subsystem import accumulating
+from mesokin.observation.baseline import with_first_inputs
 from mesokin.observation.data import Data
+from mesokin.observation.faults import require_usable_data
 from mesokin.observation.observables import Observation
-from mesokin.observation.wiring import parameters_of
+from mesokin.observation.tables.read import as_data
+from mesokin.observation.wiring import wire
+from mesokin.process.arguments import require_network
 from mesokin.process.population import Start
 from mesokin.process.status import Status, first_failure
 from mesokin.results.result import Result
 
-if TYPE_CHECKING:
-    import pandas as pd
+_CHOICES = """method= must name the likelihood, since the data alone do not tell it:
+  population averages                  RateEquations()
+  time courses of single cells         EKF(), EKF(fast=[...]), UKF(), RBPF(), JumpFilter()
+  snapshots of different cells         MasterEquation() for counts, LNA() or SSLNA() for large ones
+  Statistics (means, variances, ...)   LNA(), SSLNA(), MasterEquation(), RateEquations()"""
 
-# The name under which the arrays of all rate functions are free.
-WEIGHTS = "weights"
 
+class LikelihoodOptions(NamedTuple):
+    """The arguments that all experiments share."""
 
-@dataclasses.dataclass(frozen=True)
-class Experiment:
-    """Data with conditions of their own. The experiments in a list share all other parameters.
-
-    Args:
-        data: The measurements.
-        conditions: Parameters and initial values that differ here: numbers, inputs, or expressions
-            in other parameters. They stay as given even if their name is free.
-        observation: What was measured, if it differs.
-        start: Where cells start, if it differs.
-        before: The conditions until t = 0, under which cells had become stationary.
-    """
-
-    data: "Data | pd.DataFrame | Statistics"
-    conditions: Mapping[str, Any] | None = None
-    _: dataclasses.KW_ONLY
-    observation: Observation | None = None
+    method: Any
     start: Start = None
-    before: Mapping[str, Any] | None = None
-
-
-def settable(owner: Any) -> tuple[str, ...]:
-    """The names of a model or an observation that can be given a value."""
-    if owner is None:
-        return ()
-    if isinstance(owner, Observation):
-        return owner.parameters.names
-    if not isinstance(owner, Network):
-        return parameters_of(owner)
-    names = (*parameters_of(owner), *owner.species, "volume")
-    return (*names, WEIGHTS) if owner.modules and WEIGHTS not in names else names
-
-
-def assigned(owner: Any, values: Mapping[str, Any], held: tuple[str, ...] = ()) -> Any:
-    """A model or an observation with those of the `values` that are its own and not `held`."""
-    names = set(settable(owner)).difference(held)
-    own = {name: value for name, value in values.items() if name in names}
-    if WEIGHTS in own and isinstance(own[WEIGHTS], tuple):
-        owner = eqx.tree_at(lambda net: net.modules, owner, own.pop(WEIGHTS))
-    return owner.set(own) if own else owner
-
-
-class PreEquilibration(eqx.Module):
-    """The network as it was until t = 0, whose stationary distribution is the start.
-
-    Attributes:
-        stepped: The parameters that step from their values here at t = 0, if data precede it.
-    """
-
-    net: Network
-    forward: ForwardModel
-    held: tuple[str, ...] = eqx.field(static=True)
-    stepped: tuple[str, ...] = eqx.field(static=True)
-
-    def at(self, values: Mapping[str, Any]) -> tuple[Network, None, None]:
-        return assigned(self.net, values, self.held), None, None
-
-    def preceding(self, model: Network, values: Mapping[str, Any]) -> Network:
-        """The `model`, with the conditions that held before t = 0."""
-        before, ts = self.at(values)[0], jnp.array([-1.0, 0.0])
-        steps = {k: Input(ts, jnp.stack([before[k], model[k]]), "step") for k in self.stepped}
-        return model.set(steps) if steps else model
+    inputs: Mapping[str, str] | None = None
+    process_noise: Any = None
+    substeps: Any = None
 
 
 class Condition(eqx.Module):
-    """An experiment under its conditions, whose names are `held`.
-
-    Attributes:
-        start: A fixed start, or the `Rest` that it is the stationary distribution of.
-        find_start: Instead, the user's function from the model to its start.
-    """
+    """An experiment under its conditions, whose names are `held`."""
 
     term: LikelihoodTerm
     model: Any
     observation: Observation | None
-    start: Any
-    find_start: Callable[[Any], Start] | None = eqx.field(static=True)
+    rule: StartRule
     held: tuple[str, ...] = eqx.field(static=True)
 
     @property
@@ -113,41 +67,133 @@ class Condition(eqx.Module):
         """Those that values can be given for."""
         return {*settable(self.model), *settable(self.observation)}.difference(self.held)
 
-    def setting(self, values: Mapping[str, Any]) -> Setting:
-        model, start = assigned(self.model, values, self.held), self.start
-        if self.find_start is not None:
-            start = self.find_start(model)
-        elif isinstance(start, PreEquilibration):
-            model, start = start.preceding(model, values), start.forward.solve(*start.at(values))
-        return Setting(model, assigned(self.observation, values, self.held), start)
+    def setting(self, values: Values) -> Setting:
+        model, start = self.rule.at(with_values(self.model, values, self.held), values)
+        return Setting(model, with_values(self.observation, values, self.held), start)
 
-    def chosen(self, values: Mapping[str, Any]) -> Self:
-        condition, rest = self, self.start
-        if isinstance(rest, PreEquilibration):
-            rest = dataclasses.replace(rest, forward=rest.forward.chosen(*rest.at(values)))
-            condition = dataclasses.replace(self, start=rest)
-        with warnings.catch_warnings():
-            # An approximation may well be poor at a guess: `review` judges it at the optimum.
-            warnings.simplefilter("ignore", MesokinWarning)
-            return dataclasses.replace(
-                condition, term=condition.term.chosen(condition.setting(values))
-            )
+    def chosen(self, values: Values) -> Self:
+        condition = dataclasses.replace(self, rule=self.rule.chosen(values))
+        # An approximation may well be poor at a guess: `review` judges it at the optimum.
+        with warnings.catch_warnings(action="ignore", category=MesokinWarning):
+            term = self.term.chosen(condition.setting(values))
+        return dataclasses.replace(condition, term=term)
 
-    def review(self, values: Mapping[str, Any], key: PRNGKeyArray) -> None:
-        if isinstance(self.start, PreEquilibration):
-            self.start.forward.review(*self.start.at(values))
+    def review(self, values: Values, key: PRNGKeyArray) -> None:
+        self.rule.review(values)
         self.term.review(self.setting(values), key)
 
-    def evaluate(self, values: Mapping[str, Any], key: PRNGKeyArray) -> Outcome:
+    def evaluate(self, values: Values, key: PRNGKeyArray) -> Outcome:
         setting = self.setting(values)
-        value, status, terms = self.term.evaluate(setting, key)
-        return Outcome(
-            value,
-            first_failure(
-                setting.start.status if isinstance(setting.start, Result) else Status.OK,
-                status,
-                (~(value < jnp.inf), Status.NOT_FINITE),
-                (value == -jnp.inf, Status.IMPOSSIBLE_DATA),
-            ),
-            terms,
+        outcome = self.term.evaluate(setting, key)
+        status = first_failure(
+            setting.start.status if isinstance(setting.start, Result) else Status.OK,
+            outcome.status,
+            (~(outcome.log_likelihood < jnp.inf), Status.NOT_FINITE),
+            (outcome.log_likelihood == -jnp.inf, Status.IMPOSSIBLE_DATA),
         )
+        return outcome._replace(status=status)
+
+
+def prepare(
+    model: Any, observation: Any, experiment: Experiment, options: LikelihoodOptions
+) -> Condition:
+    """The checked condition of one experiment, with its choices still to be made."""
+    method, data = _checked_method(options), as_data(experiment.data)
+    observation = experiment.observation or observation
+    _require_kinds(model, observation, data, method)
+    given, before = dict(experiment.conditions or {}), dict(experiment.before or {})
+    known = (*settable(model), *settable(observation))
+    for name in given.keys() - {*known}:
+        raise unknown_name(name, known, "condition")
+    model, observation = with_values(model, given), with_values(observation, given)
+    start = options.start if experiment.start is None else experiment.start
+    rule, stationary = read_start(start, experiment.before)
+
+    if isinstance(method, Filter):
+        rest = (jax.random.key(0), rule.start, options.process_noise, None, options.inputs)
+        problem = pose(model, observation, data, method, *rest)
+        term = TimeSeriesTerm.of(problem, method, options.substeps)
+    elif isinstance(data, Statistics):
+        if data.ts is None and (before or not (stationary or start is None)):
+            raise ModelError("stationary statistics have no start: give them ts= for a time course")
+        stationary = stationary and data.ts is not None
+        term = StatisticsTerm.of(method, model, data)
+    else:
+        if method.snapshots and not stationary and start is None and np.nanmax(data.ts) <= 0:
+            raise ModelError(
+                "every cell is measured at t = 0, where all have the initial values: for cells "
+                'at rest, pass start="stationary"'
+            )
+        observation = _with_zero_sds(observation, data, model) if method.snapshots else observation
+        rows = _independent_rows(model, observation, data, options.inputs)
+        model = model.set(rows.common_inputs(model, strict=True)) if method.snapshots else model
+        structure = model.structure
+        changing = before or rows.wiring.inputs or structure.clocks or structure.events
+        settled = stationary and not (changing or accumulating(structure))
+        term = method.term(model, observation, rows, settled)
+
+    held = (*given, *dict(term.wiring.inputs))
+    if stationary:
+        # What is zero until an event sets it can switch a reaction off, and must then stay zero.
+        assigned = model.structure.assigned if isinstance(model, Network) else ()
+        held += tuple(name for name in assigned if model[name] == 0)
+        rule = PreEquilibration.of(model, term, held, before)
+    if term.wiring.baseline:
+        rule.require_rest(with_first_inputs(model, term.data, term.wiring), term)
+    return Condition(term, model, observation, rule, held)
+
+
+def _checked_method(options: LikelihoodOptions) -> ForwardModel | Filter:
+    method = options.method
+    if isinstance(method, Filter):
+        return method
+    if not isinstance(method, ForwardModel | MasterEquation):
+        raise ModelError(_CHOICES if method is None else f"{_CHOICES}\nIt cannot be {method!r}.")
+    for name in ("process_noise", "substeps"):
+        if getattr(options, name) is not None:
+            raise ModelError(f"{name}= applies to the filters only, such as method=EKF()")
+    if isinstance(method, ForwardModel):
+        return method
+    if method.states is not None:
+        raise ModelError("a likelihood chooses its own states: pass MasterEquation() without any")
+    return Projected()
+
+
+def _require_kinds(model: Any, observation: Any, data: Any, method: ForwardModel | Filter) -> None:
+    if not isinstance(data, Data | Statistics):
+        raise ModelError(
+            "data must be a DataFrame, the result of read_data or Observation.sample, Statistics, "
+            f"or a list of Experiment, not {type(data).__name__}"
+        )
+    if isinstance(data, Statistics):
+        if observation is not None:
+            raise ModelError(
+                "statistics name species and formulas directly: pass None for the observation, and "
+                "write a gain as a formula such as `signal := gain * P`"
+            )
+        if isinstance(method, Filter):
+            raise ModelError(f"a filter needs time courses, not statistics. The {_CHOICES}")
+    elif not isinstance(observation, Observation):
+        raise ModelError(
+            f'expected Observation({{"signal": "P"}}, sd=1.0), not {type(observation).__name__}'
+        )
+    if not isinstance(method, Filter):
+        require_network(model)
+
+
+def _independent_rows(net: Network, observation: Observation, data: Data, inputs: Any) -> DataRows:
+    """Among these an individual may well repeat a time."""
+    data = Data(data.ts, data.values, data.individuals, replicates=True)
+    wiring = wire(net, observation, data, inputs)
+    require_usable_data(observation, data, wiring)
+    return DataRows(data, wiring)
+
+
+def _with_zero_sds(observation: Observation, data: Data, net: Network) -> Observation:
+    """Snapshots scatter by themselves, so one with no sd is measured exactly."""
+    known = {*observation.parameters, *settable(net)}
+    sds = (f"{c.name}_sd" for c in observation.channels if c.spread == f"{c.name}_sd")
+    lacking = tuple(name for name in sds if name not in known and data.find(name) is None)
+    values = jnp.append(observation.parameters.array, jnp.zeros(len(lacking)))
+    parameters = Named((*observation.parameters, *lacking), values)
+    return eqx.tree_at(lambda x: x.parameters, observation, parameters)

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.result import unless_failed
-from mesokin.inference.likelihoods.condition import Condition, Experiment
-from mesokin.inference.likelihoods.prepare import LikelihoodOptions, prepare, require_method
+from mesokin.inference.likelihoods.condition import Condition, LikelihoodOptions, prepare
+from mesokin.inference.likelihoods.experiment import Experiment, Values
 from mesokin.inference.likelihoods.statistics import Statistics
 from mesokin.inference.likelihoods.term import Outcome
 from mesokin.network.network import Network
@@ -32,7 +32,6 @@ from mesokin.process.status import Status, first_failure, raise_if_concrete
 if TYPE_CHECKING:
     import pandas as pd
 
-Values = Mapping[str, Any]
 _One: TypeAlias = "Data | pd.DataFrame | Statistics | Experiment"
 Experiments: TypeAlias = "_One | Sequence[_One]"
 
@@ -62,6 +61,10 @@ class Likelihood(eqx.Module):
         return self.conditions[0].term.random
 
     @property
+    def title(self) -> str:
+        return self.conditions[0].term.title
+
+    @property
     def names(self) -> list[str]:
         """Those that can be given values."""
         return sorted({name for condition in self.conditions for name in condition.names})
@@ -88,9 +91,12 @@ class Likelihood(eqx.Module):
             raise ModelError(
                 "a likelihood makes its choices from concrete values: build it outside jit"
             )
-        return dataclasses.replace(
-            self, conditions=tuple(condition.chosen(known) for condition in self.conditions)
-        )
+        return dataclasses.replace(self, conditions=tuple(x.chosen(known) for x in self.conditions))
+
+    def review(self, values: Values, key: PRNGKeyArray) -> None:
+        """Warn of any approximation that is poor at these concrete values."""
+        for condition in self.conditions:
+            condition.review(values, key)
 
     def evaluate(self, values: Values, key: PRNGKeyArray) -> Outcome:
         """The status, and a log-likelihood that may be finite although that is not OK."""
@@ -104,7 +110,7 @@ class Likelihood(eqx.Module):
         ]
         status = first_failure(*(outcome.status for outcome in outcomes))
         total = jnp.stack([outcome.log_likelihood for outcome in outcomes]).sum()
-        return Outcome(total, status, tuple(x for outcome in outcomes for x in outcome.terms))
+        return Outcome(total, status, tuple(x for outcome in outcomes for x in outcome.pointwise))
 
     def unlabelled(self) -> Self:
         """Without the individuals' labels, which would call for a compilation of their own."""
@@ -128,9 +134,7 @@ class Likelihood(eqx.Module):
 
     def notes(self) -> list[str]:
         """What a summary must say of how the data were read."""
-        return inputs_note(
-            pair for condition in self.conditions for pair in condition.term.driven.items()
-        )
+        return inputs_note(pair for x in self.conditions for pair in x.term.wiring.inputs)
 
     def _checked(self, values: Values | None) -> dict[str, Any]:
         if not isinstance(values, Mapping | None):
@@ -146,29 +150,27 @@ class Likelihood(eqx.Module):
 
     def _each(self, function: Any, values: Values | None, key: PRNGKeyArray) -> Any:
         values = self._checked(values)
-        found = [
-            function(condition, values, jax.random.fold_in(key, i))
-            for i, condition in enumerate(self.conditions)
-        ]
+        numbered = enumerate(self.conditions)
+        found = [function(x, values, jax.random.fold_in(key, i)) for i, x in numbered]
         if not is_traced(found) and any(np.isnan(x).any() for x in jax.tree.leaves(found)):
             self(values, key=key)  # Raises if the cause is a failed solve, not a missing value.
         return found if self.listed else found[0]
 
     def __repr__(self) -> str:
-        return f"<Likelihood of {len(self.cases)} experiment{'s' * (len(self.cases) > 1)}>"
+        return (
+            f"<Likelihood of {len(self.conditions)} experiment{'s' * (len(self.conditions) > 1)}>"
+        )
 
 
 def _together(conditions: list[Condition], values: Values, key: PRNGKeyArray) -> Outcome:
-    """Cases of one shape share a loop, and so the time that it takes to compile."""
+    """Conditions of one shape share a loop, and so the time that it takes to compile."""
     if len(conditions) == 1:
         return conditions[0].evaluate(values, key)
-    stacked = (
-        jax.tree.map(lambda *x: jnp.stack(x), *conditions),
-        jax.random.split(key, len(conditions)),
-    )
-    totals, statuses, terms = lax.map(lambda x: x[0].evaluate(values, x[1]), stacked)
-    terms = tuple(x.reshape(-1, x.shape[-1]) for x in terms)
-    return Outcome(totals.sum(), statuses[jnp.argmax(statuses != Status.OK)], terms)
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *conditions)
+    keys = jax.random.split(key, len(conditions))
+    totals, statuses, pointwise = lax.map(lambda x: x[0].evaluate(values, x[1]), (stacked, keys))
+    pointwise = tuple(x.reshape(-1, x.shape[-1]) for x in pointwise)
+    return Outcome(totals.sum(), statuses[jnp.argmax(statuses != Status.OK)], pointwise)
 
 
 @jit
@@ -213,15 +215,17 @@ def likelihood(
 
 def pose(model: Any, observation: Any, data: Experiments, options: LikelihoodOptions) -> Likelihood:
     """The checked likelihood, with its choices still to be made."""
-    require_method(options)
     if concrete((model, observation)) is None:
         raise ModelError(
             "a fit or a likelihood makes choices from concrete values: call likelihood(...) "
             "outside jit and vmap, and use the function that it returns inside them"
         )
-    listed = isinstance(data, list | tuple)
-    given: Any = data if listed else [data]
+    conditions = tuple(prepare(model, observation, x, options) for x in as_experiments(data))
+    return Likelihood(conditions, listed=isinstance(data, list | tuple))
+
+
+def as_experiments(data: Experiments) -> list[Experiment]:
+    given: Any = data if isinstance(data, list | tuple) else [data]
     if not given:
         raise ModelError("the list of experiments is empty")
-    experiments = (x if isinstance(x, Experiment) else Experiment(x) for x in given)
-    return Likelihood(tuple(prepare(model, observation, x, options) for x in experiments), listed)
+    return [x if isinstance(x, Experiment) else Experiment(x) for x in given]

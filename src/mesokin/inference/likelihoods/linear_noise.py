@@ -1,5 +1,9 @@
 """Snapshots of large numbers: each cell is a draw from the LNA's Gaussian."""
 
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,16 +11,62 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
-from mesokin.inference.likelihoods.rows import RowTerm, signals, species_read
-from mesokin.inference.likelihoods.term import Outcome, Setting
-from mesokin.network.named import Named
-from mesokin.network.state import UNCHANGED, State
+from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
+from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times
+from mesokin.network.named import Named, as_names
+from mesokin.network.network import Network
+from mesokin.network.state import Regime, State
+from mesokin.noise.linear import hlna, lna, sslna
+from mesokin.noise.result import Noise
 from mesokin.numerics import gaussian
 from mesokin.numerics.gaussian import Affine, Gaussian
 from mesokin.numerics.linalg import product, psd_factor
 from mesokin.observation.data import Data
 from mesokin.observation.measurement import log_term
-from mesokin.process.population import Population
+from mesokin.observation.observables import Observation
+from mesokin.process.population import Population, Start
+
+
+class LNA(ForwardModel):
+    """The likelihood of snapshots or statistics under the linear noise approximation."""
+
+    title: ClassVar[str] = "LNA"
+    statistics: ClassVar[tuple[str, ...]] = ("mean", "variance", "fano", "cv", "spectrum")
+
+    def solve(self, net: Network, ts: Times, start: Start) -> Noise:
+        return lna(net, ts, start=start)
+
+    def term(self, net: Network, observation: Observation, rows: DataRows, settled: bool) -> Any:
+        return LinearNoiseTerm.of(self, rows, settled)
+
+
+class SSLNA(LNA):
+    """As `LNA`, for the slow species alone. By default the `fast` ones are chosen at the start."""
+
+    fast: tuple[str, ...] | None = eqx.field(static=True)
+
+    title: ClassVar[str] = "ssLNA"
+
+    def __init__(self, fast: Iterable[str] | str | None = None) -> None:
+        self.fast = None if fast is None else as_names(fast)
+
+    def solve(self, net: Network, ts: Times, start: Start) -> Noise:
+        return sslna(net, ts, fast=self.fast, start=start)
+
+    def chosen(self, net: Network, ts: Times, start: Start) -> Self:
+        return type(self)(sslna(net, ts, start=start).fast) if self.fast is None else self
+
+    def review(self, net: Network, ts: Times, start: Start) -> None:
+        self.solve(net, ts, start)
+
+
+class HLNA(SSLNA):
+    """As `SSLNA`, with the noise of the heuristic reduction. It shows that shortcut's bias."""
+
+    title: ClassVar[str] = "hLNA"
+
+    def solve(self, net: Network, ts: Times, start: Start) -> Noise:
+        return hlna(net, ts, fast=self.fast, start=start)
 
 
 class LinearNoiseTerm(RowTerm):
@@ -26,47 +76,38 @@ class LinearNoiseTerm(RowTerm):
     def approximate(self) -> bool:
         return True
 
-    def _states(self, setting: Setting) -> tuple[tuple[str, ...], Gaussian, Int[Array, ""]]:
-        """The species that have a variance, their distribution in each row, and the status."""
-        noise, places = self.solve(setting), self.rows.places
-        size = len(noise.species)
-        if fast := [k for k in species_read(setting.model, setting.observation) if k in noise.fast]:
+    def _laws(self, setting: Setting) -> tuple[Gaussian, Table, Int[Array, ""]]:
+        """The distribution of each row on its normal scale, its signals, and the status."""
+        net, observation, start = setting
+        noise, kinetics, rows = self.solve(setting), net.kinetics(), self.rows
+        if fast := sorted(names_read(net, observation).intersection(noise.fast)):
             raise ModelError(
                 f"the {self.title} gives no noise for the fast species {listing(fast)}, which an "
                 "observable can read: choose other fast species, or use LNA()"
             )
-        mean = noise.mean.select(noise.species).array.reshape(-1, size)
-        covariance = noise.covariance.reshape(-1, size, size)
-        states = Gaussian(mean[places], covariance[places])
-        if self.baseline and not self.settled:
-            # The solution at t = 0 already shows any event at that time.
-            early, first = self.rows.times[:, None] < 0, _first_state(setting, noise.species)
-            states = Gaussian(
-                jnp.where(early, first.mean, states.mean),
-                jnp.where(early[..., None], first.covariance, states.covariance),
-            )
-        return noise.species, states, noise.status
 
-    def _signals(self, setting: Setting, state: Named, t: Array, covariates: Array) -> tuple:
-        scope = setting.model.kinetics().scope(State(t, state, UNCHANGED))
-        return signals(setting.observation, self.rows.wiring, covariates, scope)
+        def initial() -> Gaussian:
+            levels, covariance = Population.of(start).moments(kinetics)
+            slow = np.array([net.structure.index[name] for name in noise.species])
+            scale = kinetics.relative_volumes[slow]
+            covariance = covariance[np.ix_(slow, slow)] / jnp.outer(scale, scale)
+            return Gaussian(levels[slow] / scale, covariance)
 
-    def _laws(self, setting: Setting) -> tuple[Gaussian, Array, Int[Array, ""]]:
-        """The distribution of each row on its normal scale, its signals, and the status."""
-        species, states, status = self._states(setting)
-
-        def row(state: Gaussian, *at: Array) -> tuple[Gaussian, Array]:
+        def row(law: Gaussian, t: Array, regime: Regime, covariates: Array) -> tuple:
             def expected(x: Array) -> tuple[Array, tuple[Array, ...]]:
-                signal, spread = self._signals(setting, Named(species, x), *at)
+                scope = kinetics.scope(State(t, Named(noise.species, x), regime))
+                signal, spread = rows.signals(observation, scope, covariates)
                 spread = jnp.where(spread < 0, jnp.nan, spread)
-                mean, variance = setting.observation.measurement.moments(signal, spread)
+                mean, variance = observation.measurement.moments(signal, spread)
                 return mean, (mean, variance, signal)
 
-            slope, (mean, variance, signal) = jax.jacfwd(expected, has_aux=True)(state.mean)
-            covariance = product(product(slope, state.covariance), slope.T) + jnp.diag(variance)
+            slope, (mean, variance, signal) = jax.jacfwd(expected, has_aux=True)(law.mean)
+            covariance = product(product(slope, law.covariance), slope.T) + jnp.diag(variance)
             return Gaussian(mean, covariance), signal
 
-        return *jax.vmap(row)(states, self.rows.times, self.rows.covariates), status
+        solved = Gaussian(noise.mean.select(noise.species).array, noise.covariance)
+        laws, regimes = self.by_row(solved, initial), self.regimes(kinetics, noise.regime)
+        return *jax.vmap(row)(laws, rows.times, regimes, rows.covariates), noise.status
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         laws, signal, status = self._laws(setting)
@@ -75,12 +116,12 @@ class LinearNoiseTerm(RowTerm):
         normal = jax.vmap(_log_density)(laws, measurement.scaled(y), present)
         logged = present & measurement.has("lognormal")
         stretch = jnp.where(logged, log_term("lognormal", jnp.where(logged, y, 1.0), signal, y), 0)
-        terms = normal[:, None] + stretch.sum(axis=1, keepdims=True)
-        return Outcome(terms.sum(), status, (terms,))
+        pointwise = normal[:, None] + stretch.sum(axis=1, keepdims=True)
+        return Outcome(pointwise.sum(), status, (pointwise,))
 
-    def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
+    def moments(self, setting: Setting) -> tuple[Table, Table]:
         mean, covariance = self._laws(setting)[0]
-        return self.rows.residuals(setting.observation, mean, jax.vmap(jnp.diag)(covariance))
+        return mean, jax.vmap(jnp.diag)(covariance)
 
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
         (mean, covariance), measurement = self._laws(setting)[0], setting.observation.measurement
@@ -97,17 +138,6 @@ class LinearNoiseTerm(RowTerm):
             return jnp.append(whiten @ law.mean, whiten @ covariance @ whiten.T / 2**0.5)
 
         return jax.vmap(row)(self._laws(setting)[0], self.rows.wanted).ravel()
-
-
-def _first_state(setting: Setting, species: tuple[str, ...]) -> Gaussian:
-    kinetics = setting.model.kinetics()
-    levels, covariance = Population.of(setting.start).moments(kinetics)
-    places, scale = (
-        np.array([kinetics.structure.index[k] for k in species]),
-        kinetics.relative_volumes,
-    )
-    covariance = covariance / jnp.outer(scale, scale)
-    return Gaussian((levels / scale)[places], covariance[np.ix_(places, places)])
 
 
 def _log_density(law: Gaussian, y: Array, present: Array) -> Float[Array, ""]:

@@ -1,13 +1,11 @@
-"""Inputs that the data hold, and the network that stands still until t = 0."""
+"""The network as it stood until t = 0, which cells have come into equilibrium with."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from mesokin.errors import ModelError
 from mesokin.network.expression import COMPARISONS, Call, Expr, call, evaluate, names_in, substitute
-from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
 from mesokin.process.events import JUST_BEFORE
@@ -81,44 +79,3 @@ def _vanishes(expr: Expr, known: Mapping[str, Expr]) -> bool:
     zeros = [_vanishes(arg, known) for arg in expr.args]
     rules = {"*": any(zeros), "/": zeros[0], "^": zeros[0], "+": all(zeros), "-": all(zeros)}
     return rules.get(expr.op, False)
-
-
-def switched_by_events(net: Network) -> tuple[str, ...]:
-    """The parameters that are zero until an event sets them."""
-    return tuple(name for name in net.structure.assigned if net[name] == 0)
-
-
-def starting_inputs(
-    data: Any, driven: Mapping[str, str], before: Mapping[str, Any]
-) -> dict[str, float]:
-    """The first value of each input column, unless `before` gives one."""
-    values = {}
-    for name in driven.keys() - before.keys():
-        rows = np.atleast_2d(data[driven[name]])
-        firsts = rows[np.arange(len(rows)), np.argmax(~np.isnan(rows), axis=1)]
-        if np.ptp(firsts) > 0:
-            raise ModelError(
-                f"the input {name} starts at different values, so the individuals share no "
-                f'stationary state: pass Experiment(data, before={{"{name}": value}})'
-            )
-        values[name] = float(firsts[0])
-    return values
-
-
-def common_inputs(
-    net: Network, data: Any, driven: Mapping[str, str], *, strict: bool
-) -> dict[str, Input]:
-    """The input columns that have one value at each time. If `strict`, all must."""
-    inputs = {}
-    for name, column in driven.items():
-        points = np.column_stack([np.ravel(data.ts), np.ravel(data[column])])
-        ts, values = np.unique(points[~np.isnan(points).any(axis=1)], axis=0).T
-        if np.all(np.diff(ts) > 0):
-            kind: Any = net.inputs[name].kind if name in net.inputs else "linear"
-            inputs[name] = Input(ts, values, kind)
-        elif strict:
-            raise ModelError(
-                f"the input {name} differs between cells of one time: make an "
-                f'Experiment(data, {{"{name}": value}}) of each condition, without that column'
-            )
-    return inputs

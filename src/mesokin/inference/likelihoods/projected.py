@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import math
-from typing import ClassVar, Self
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,7 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from mesokin.inference.likelihoods.forward import ForwardModel, Times
+from mesokin.errors import ModelError
+from mesokin.inference.likelihoods.master_equation import MasterEquationTerm, corner_of
+from mesokin.inference.likelihoods.rows import DataRows, names_read
+from mesokin.inference.likelihoods.term import ForwardModel, Times
 from mesokin.master.equation import describe, pose, solve_or_project
 from mesokin.master.projection import Goal, Task, project, solve
 from mesokin.master.result import Distribution
@@ -19,13 +23,18 @@ from mesokin.master.solvers.breakpoints import choose_breakpoints, is_stepwise
 from mesokin.master.truncation import Truncation
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
+from mesokin.network.subsystem import accumulating, non_accumulating
+from mesokin.observation.observables import Observation
 from mesokin.process.population import Start
 from mesokin.process.status import Status, first_failure
 from mesokin.simulation.rounding import warn_if_totals_round
 
 # Away from where the states were chosen, a solve fails at this multiple of the error bound.
 _SLACK = 5.0
+# Up to this error a solution on too few states still serves a search.
 _ROUGH = 0.02
+# Losing a probability ε lowers the log-likelihood of N cells by up to ε N. These bound ε and ε N.
+_MOST_LOST, _MOST_LOST_CELLS = 2e-4, 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +51,39 @@ class _Alike:
 
 
 class Projected(ForwardModel):
-    """For the species `keep`, to an error `bound`, on states that reach at least to `corner`."""
+    """For the names `keep`, to an error `bound`, on states that reach at least to `corner`."""
 
-    keep: tuple[str, ...] = eqx.field(static=True)
+    keep: tuple[str, ...] = eqx.field(static=True, default=())
     bound: float = eqx.field(static=True, default=1e-7)
     corner: Float[np.ndarray, " species"] | None = None
     choice: _Alike | None = eqx.field(static=True, default=None)
 
     title: ClassVar[str] = "master equation"
+    statistics: ClassVar[tuple[str, ...]] = ("mean", "variance", "fano", "cv")
+
+    def watching(self, net: Network, names: Iterable[str]) -> Self:
+        read = net.structure.reads(names)
+        if read.isdisjoint(net.species):
+            raise ModelError("the master equation needs an observable that reads a species")
+        keep = tuple(name for name in (*net.species, *net.structure.assigned) if name in read)
+        return dataclasses.replace(self, keep=keep)
+
+    def term(self, net: Network, observation: Observation, rows: DataRows, settled: bool) -> Any:
+        forward = dataclasses.replace(
+            self.watching(net, names_read(net, observation)),
+            bound=min(_MOST_LOST, _MOST_LOST_CELLS / rows.data.ts.size),
+            corner=corner_of(net, observation, rows),
+        )
+        return MasterEquationTerm.tallied(forward, net, observation, rows, settled)
+
+    def at_equilibrium(self, net: Network) -> Self:
+        if accumulating(net.structure) or not self.keep:
+            return type(self)(non_accumulating(net.structure))
+        # A stimulus can make species matter that have no effect on the kept ones until then.
+        followed = pose(net, np.zeros(1), None, None, self.keep).transitions.known
+        keep = tuple(itertools.compress(net.species, followed))
+        # Its error adds to that of the time course.
+        return dataclasses.replace(self, keep=keep, bound=self.bound / 10)
 
     def solve(self, net: Network, ts: Times, start: Start) -> Distribution:
         """Its status fails well before its values turn NaN, as a search can use them."""
@@ -90,11 +124,6 @@ class Projected(ForwardModel):
     def review(self, net: Network, ts: Times, start: Start) -> None:
         if start is None:
             warn_if_totals_round(net)
-
-
-def bound_for(cells: int) -> float:
-    """Losing a probability ε lowers the log-likelihood of N cells by up to ε N."""
-    return min(2e-4, 2 / cells)
 
 
 def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:

@@ -1,27 +1,51 @@
 """Population averages: the rate equations, with measurement noise."""
 
-from typing import Any
+import dataclasses
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.solver.integrate import RTOL
-from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, signals
-from mesokin.inference.likelihoods.term import Outcome, Setting, normal_root
-from mesokin.network.input import Input
+from mesokin.deterministic.steady.state import steady_state
+from mesokin.errors import ModelError
+from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table
+from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times
 from mesokin.network.named import Named
 from mesokin.network.network import Network
-from mesokin.network.state import UNCHANGED, State
+from mesokin.network.state import State
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
 from mesokin.observation.wiring import column_input
-from mesokin.process.population import Population
+from mesokin.process.population import Population, Start
+from mesokin.results.solution import Solution
 
 # By default a solution has its digits down to this fraction of its peak.
 _RESOLVED = 1e-6
+# So many times make a curve look smooth.
+_CURVE_POINTS = 300
+
+
+class RateEquations(ForwardModel):
+    """The likelihood of population averages: all that scatters them is measurement noise."""
+
+    title: ClassVar[str] = "rate equations"
+    statistics: ClassVar[tuple[str, ...]] = ("mean",)
+    snapshots: ClassVar[bool] = False
+
+    def solve(self, net: Network, ts: Times, start: Start) -> Solution:
+        return steady_state(net) if ts is None else ode(net, ts, start=start)
+
+    def term(self, net: Network, observation: Observation, rows: DataRows, settled: bool) -> Any:
+        if observation.measurement.has("binomial").any():
+            raise ModelError(
+                "binomial noise needs whole counts: use MasterEquation() or JumpFilter()"
+            )
+        return RateEquationTerm.of(self, rows, settled, atol=_tolerance(net, observation, rows))
 
 
 class RateEquationTerm(RowTerm):
@@ -29,97 +53,85 @@ class RateEquationTerm(RowTerm):
 
     atol: Float[Array, ""] | None
 
-    def solve(self, setting: Setting) -> Any:
+    def solve(self, setting: Setting) -> Solution:
         if self.atol is None or self.ts is None:
             return super().solve(setting)
         return ode(setting.model, self.ts, start=setting.start, atol=self.atol)  # pyright: ignore[reportArgumentType]
 
     def signals(self, setting: Setting) -> tuple[Table, Table, Int[Array, ""]]:
         """The signal and the spread of each row, and the status."""
-        rows, data = self.rows, self.data
-        rows = (rows.places, rows.times, rows.covariates)
-        if not rows.wiring.inputs:
-            return self._course(setting, *rows)
+        if not self.wiring.inputs or self.data.ts.ndim == 1:
+            return self._from_one_solve(setting)
 
-        def individual(ts: Array, columns: Named, *rows: Array) -> tuple[Table, Table, Array]:
-            kinds = {name: course.kind for name, course in setting.model.inputs.items()}
-            inputs: dict[str, Input] = {
-                name: column_input(ts, columns[column], kinds.get(name, "linear"))
-                for name, column in rows.wiring.inputs
-            }
-            return self._course(setting._replace(model=setting.model.set(inputs)), *rows)
+        def individual(own: tuple[Data, Array]) -> tuple[Table, Table, Array]:
+            return dataclasses.replace(self, data=own[0], places=own[1])._from_one_solve(setting)
 
-        if data.ts.ndim == 1:
-            return individual(data.ts, data.values, *rows)
-        rows = tuple(x.reshape(*data.ts.shape, *x.shape[1:]) for x in rows)
-        signal, spread, status = jax.lax.map(
-            lambda x: individual(*x), (data.ts, data.values, *rows)
-        )
+        places = self.places.reshape(self.data.ts.shape)
+        signal, spread, status = lax.map(individual, (self.data, places))
         return jnp.concatenate(signal), jnp.concatenate(spread), status.max()
 
-    def _course(
-        self, setting: Setting, places: Array, times: Array, covariates: Array
-    ) -> tuple[Table, Table, Int[Array, ""]]:
-        found, kinetics = self.solve(setting), setting.model.kinetics()
+    def _from_one_solve(self, setting: Setting) -> tuple[Table, Table, Int[Array, ""]]:
+        net, rows = setting.model, self.rows
+        kinds = {name: course.kind for name, course in net.inputs.items()}
+        inputs = {
+            name: column_input(self.data.ts, self.data.values[column], kinds.get(name, "linear"))
+            for name, column in self.wiring.inputs
+        }
+        net = net.set(inputs) if inputs else net
+        found, kinetics = self.solve(setting._replace(model=net)), net.kinetics()
 
-        def row(values: Array, t: Array, covariates: Array) -> tuple[Array, Array]:
-            scope = kinetics.scope(State(t, found.values.like(values), UNCHANGED))
-            return signals(setting.observation, self.rows.wiring, covariates, scope)
-
-        values = jnp.atleast_2d(found.values.array)[places]
-        if self.baseline and not self.settled:
-            # The solution at t = 0 already shows any event or step at that time.
+        def initial() -> Array:
             levels = Population.of(setting.start).mean(kinetics)
-            before = jnp.minimum(times, 0.0)
-            first = jax.vmap(
-                lambda t: kinetics.read(found.values.names, State(t, levels, UNCHANGED))
-            )(before)
-            values = jnp.where(times[:, None] < 0, first, values)
-        return *jax.vmap(row)(values, times, covariates), found.status
+            return kinetics.read(found.species, State.initial(levels))
 
-    def densely(self) -> "RateEquationTerm":
+        def row(state: State, covariates: Array) -> tuple[Array, Array]:
+            return rows.signals(setting.observation, kinetics.scope(state), covariates)
+
+        values = self.by_row(found.values.select(found.species).array, initial)
+        regimes = self.regimes(kinetics, found.regime)
+        states = State(rows.times, Named(found.species, values), regimes)
+        return *jax.vmap(row)(states, rows.covariates), found.status
+
+    def densely(self) -> Self:
         """The design with many more times, for drawing curves. Inputs keep their own knots."""
-        data, wiring = self.data, self.rows.wiring
+        data, wiring = self.data, self.wiring
         ts = np.atleast_2d(data.ts)[: None if wiring.inputs or wiring.covariates else 1]
-        grid = np.linspace(np.nanmin(data.ts, initial=0.0), np.nanmax(data.ts), 300)
+        grid = np.linspace(np.nanmin(data.ts, initial=0.0), np.nanmax(data.ts), _CURVE_POINTS)
         times = np.hstack([ts, np.tile(grid, (len(ts), 1))])
         order, columns = np.argsort(times, axis=1, kind="stable"), {}
         for name in data.columns:
             old = np.atleast_2d(data[name])[: len(ts)]
             new = np.full((len(ts), len(grid)), np.nan)
             for i, known in enumerate(~np.isnan(old + ts)):
-                if known.any() and name not in self.driven.values():
+                if known.any() and name not in dict(wiring.inputs).values():
                     new[i] = np.interp(grid, ts[i, known], old[i, known])
             columns[name] = np.take_along_axis(np.hstack([old, new]), order, axis=1)
         dense = Data(np.take_along_axis(times, order, axis=1), columns)
-        rows, ts = DataRows.of(dense, wiring, self.settled)
-        return RateEquationTerm(self.forward, ts, self.settled, rows, self.atol)
+        return self.of(self.forward, DataRows(dense, wiring), self.settled, atol=self.atol)
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         signal, spread, status = self.signals(setting)
-        terms = setting.observation.measurement.log_density(self.rows.measured, signal, spread)
-        return Outcome(terms.sum(), status)
+        logs = setting.observation.measurement.log_density(self.rows.measured, signal, spread)
+        return Outcome(logs.sum(), status)
 
-    def _moments(self, setting: Setting) -> tuple[Table, Table]:
+    def moments(self, setting: Setting) -> tuple[Table, Table]:
         return setting.observation.measurement.moments(*self.signals(setting)[:2])
 
-    def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
-        return self.rows.residuals(setting.observation, *self._moments(setting))
-
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
-        measurement = setting.observation.measurement
-        return self.rows.filled(measurement.draw(key, *self.signals(setting)[:2]))
+        signal, spread, _ = self.signals(setting)
+        return self.rows.filled(setting.observation.measurement.draw(key, signal, spread))
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
-        mean, variance = self._moments(setting)
+        mean, variance = self.moments(setting)
         counted = self.rows.wanted & (variance != 0)
-        shifts, scales = normal_root(mean, jnp.where(counted, variance, 1.0))
+        variance = jnp.where(counted, variance, 1.0)
+        shifts = counted * mean * lax.rsqrt(lax.stop_gradient(variance))
         # A Poisson count's variance tells nothing that its mean does not.
-        scales *= np.invert(setting.observation.measurement.has("poisson"))
-        return jnp.append(shifts * counted, scales)
+        scales = jnp.log(variance) / 2**0.5 * ~setting.observation.measurement.has("poisson")
+        return jnp.append(shifts, scales)
 
 
-def tolerance_for(net: Network, observation: Observation, rows: DataRows) -> Array | None:
+def _tolerance(net: Network, observation: Observation, rows: DataRows) -> Array | None:
     """An absolute tolerance, if log-normal data lie so far below the peak that they need one."""
     logged = observation.measurement.has("lognormal")
     if not logged.any():
@@ -128,7 +140,7 @@ def tolerance_for(net: Network, observation: Observation, rows: DataRows) -> Arr
 
     def signal(values: Array) -> Array:
         scope = kinetics.scope(State.initial(values * kinetics.relative_volumes))
-        return signals(observation, rows.wiring, rows.covariates[0], scope)[0][logged]
+        return rows.signals(observation, scope, rows.covariates[0])[0][logged]
 
     least = np.nanmin(ys, axis=0, initial=np.inf)
     depth = least / np.fmax(np.nanmax(ys, axis=0, initial=1e-300), signal(kinetics.initial))

@@ -1,16 +1,22 @@
-"""A table of measurements as independent rows, and what the observation makes of each."""
+"""A table of measurements as rows, and what the observation makes of the state in each."""
 
-from collections.abc import Mapping
-from typing import Any
+import abc
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mesokin.inference.likelihoods.term import SolvedTerm
+from mesokin.errors import ModelError
+from mesokin.inference.likelihoods.term import ForwardModel, Setting, SolvedTerm
+from mesokin.network.input import Input
+from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.network.state import Regime
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
 from mesokin.observation.wiring import Wiring
@@ -18,58 +24,15 @@ from mesokin.observation.wiring import Wiring
 Table = Float[Array, "rows observables"]
 
 
-def columns(data: Data, names: tuple[str, ...]) -> Float[Array, "rows names"]:
-    """These columns with the rows of all individuals together, and NaN in their padding."""
-    table = data.values.select(names).array.reshape(data.ts.size, len(names))
-    return jnp.where(jnp.isnan(data.ts).reshape(-1, 1), jnp.nan, table)
-
-
-def wanted(data: Data, wiring: Wiring) -> Bool[Array, "rows observables"]:
-    """Where the design has a measurement. A column with no value at all is one to be measured."""
-    present = ~jnp.isnan(columns(data, wiring.measured))
-    return (present | ~present.any(axis=0)) & ~jnp.isnan(data.ts).reshape(-1, 1)
-
-
-def filled(data: Data, wiring: Wiring, measured: Table | float) -> Data:
-    """The data with other measurements."""
-    places = np.array([data.values.position(name) for name in wiring.measured])
-    values = jnp.where(wanted(data, wiring), measured, jnp.nan).reshape(*data.ts.shape, -1)
-    return eqx.tree_at(
-        lambda x: x.values.array, data, data.values.array.at[..., places].set(values)
-    )
-
-
-def signals(
-    observation: Observation, wiring: Wiring, covariates: Array, scope: Mapping[str, Any]
-) -> tuple[Array, Array]:
-    """The signals and spreads of one row."""
-    # NaN must go before any arithmetic, or it would reach the gradients.
-    known = Named([name for name, _ in wiring.covariates], jnp.nan_to_num(covariates, nan=1.0))
-    return observation.evaluate(known, scope)
-
-
-def species_read(net: Network, observation: Observation) -> tuple[str, ...]:
-    """The species that the observables depend on. A function may read any."""
-    if any(callable(channel.signal) for channel in observation.channels):
-        return net.species
-    read = net.structure.reads(name for channel in observation.channels for name in channel.reads)
-    return tuple(name for name in net.species if name in read)
-
-
-class DataRows(eqx.Module):
-    """The data, and where the time of each row stands among the distinct ones."""
+class DataRows(NamedTuple):
+    """The rows of all individuals together, with NaN in their padding."""
 
     data: Data
-    places: Int[Array, " rows"]
-    wiring: Wiring = eqx.field(static=True)
+    wiring: Wiring
 
-    @classmethod
-    def of(cls, data: Data, wiring: Wiring, settled: bool) -> tuple["DataRows", Array | None]:
-        """The readings and their distinct times, of which there are none if all is stationary."""
-        ts = np.maximum(np.asarray(data.ts).ravel(), 0.0)
-        distinct, places = np.unique(np.nan_to_num(ts, nan=np.nanmin(ts)), return_inverse=True)
-        rows = cls(data, jnp.asarray(places * (not settled)), wiring)
-        return rows, None if settled else jnp.asarray(distinct)
+    def columns(self, names: tuple[str, ...]) -> Float[Array, "rows names"]:
+        table = self.data.values.select(names).array.reshape(self.data.ts.size, len(names))
+        return jnp.where(jnp.isnan(self.data.ts).reshape(-1, 1), jnp.nan, table)
 
     @property
     def times(self) -> Float[Array, " rows"]:
@@ -77,48 +40,106 @@ class DataRows(eqx.Module):
 
     @property
     def measured(self) -> Table:
-        return columns(self.data, self.wiring.measured)
+        return self.columns(self.wiring.measured)
 
     @property
     def covariates(self) -> Float[Array, "rows covariates"]:
-        return columns(self.data, tuple(column for _, column in self.wiring.covariates))
+        return self.columns(tuple(column for _, column in self.wiring.covariates))
 
     @property
     def wanted(self) -> Bool[Array, "rows observables"]:
-        return wanted(self.data, self.wiring)
+        """Where the design has a measurement. A column with no value at all is to be measured."""
+        present = ~jnp.isnan(self.measured)
+        return (present | ~present.any(axis=0)) & ~jnp.isnan(self.data.ts).reshape(-1, 1)
 
-    def filled(self, measured: Table) -> Data:
-        return filled(self.data, self.wiring, measured)
+    def filled(self, measured: Table | float) -> Data:
+        """The data with other measurements."""
+        data = self.data
+        places = np.array([data.values.position(name) for name in self.wiring.measured])
+        values = jnp.where(self.wanted, measured, jnp.nan).reshape(*data.ts.shape, -1)
+        table = data.values.array.at[..., places].set(values)
+        return eqx.tree_at(lambda data: data.values.array, data, table)
 
-    def residuals(self, observation: Observation, mean: Table, variance: Table) -> dict[str, Array]:
-        """Given the moments of each row, on the scale on which its noise is normal."""
-        y = self.measured
-        distance = observation.measurement.scaled(y) - mean
-        table = distance / jnp.sqrt(jnp.where(variance <= 0, jnp.inf, variance))
-        table = jnp.where(jnp.isnan(y), jnp.nan, table).reshape(*self.data.ts.shape, -1)
-        return dict(Named(observation.names, table))
+    def signals(
+        self, observation: Observation, scope: Mapping[str, Any], covariates: Array
+    ) -> tuple[Array, Array]:
+        """The signals and spreads of one row, given the model's names at its state."""
+        # NaN must go before any arithmetic, or it would reach the gradients.
+        known = Named(tuple(dict(self.wiring.covariates)), jnp.nan_to_num(covariates, nan=1.0))
+        return observation.evaluate(known, scope)
+
+    def common_inputs(self, net: Network, *, strict: bool) -> dict[str, Input]:
+        """The input columns that have one value at each time. If `strict`, all must."""
+        inputs = {}
+        for name, column in self.wiring.inputs:
+            points = np.column_stack([np.ravel(self.data.ts), np.ravel(self.data[column])])
+            ts, values = np.unique(points[~np.isnan(points).any(axis=1)], axis=0).T
+            if np.all(np.diff(ts) > 0):
+                kind: Any = net.inputs[name].kind if name in net.inputs else "linear"
+                inputs[name] = Input(ts, values, kind)
+            elif strict:
+                raise ModelError(
+                    f"the input {name} differs between cells of one time: make an "
+                    f'Experiment(data, {{"{name}": value}}) of each condition, without that column'
+                )
+        return inputs
+
+
+def names_read(net: Network, observation: Observation) -> set[str]:
+    """All that the observables depend on. A function may read whatever changes."""
+    structure, channels = net.structure, observation.channels
+    if any(callable(channel.signal) for channel in channels):
+        return {"t", *structure.species, *structure.assigned}
+    return structure.reads(name for channel in channels for name in channel.reads)
 
 
 class RowTerm(SolvedTerm):
     """A term whose rows are independent, given the solution at their times.
 
-    Cells that were measured before t = 0 are as they start.
+    Attributes:
+        places: Where each row's time stands among the `ts`. If there is a baseline, place 0 comes
+            before those: it is of cells as they start, before any event or step at t = 0.
     """
 
-    rows: DataRows
+    places: Int[Array, " rows"]
+
+    @classmethod
+    def of(cls, forward: ForwardModel, rows: DataRows, settled: bool, **more: Any) -> Self:
+        times = np.asarray(rows.data.ts).ravel()
+        times = np.nan_to_num(times, nan=np.nanmin(times))
+        ts, places = np.unique(np.maximum(times, 0.0), return_inverse=True)
+        if settled:
+            return cls(*rows, forward, None, True, jnp.asarray(0 * places), **more)
+        places = np.where(times < 0, 0, places + rows.wiring.baseline)
+        return cls(*rows, forward, jnp.asarray(ts), False, jnp.asarray(places), **more)
 
     @property
-    def data(self) -> Data:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.rows.data
+    def rows(self) -> DataRows:
+        return DataRows(self.data, self.wiring)
 
-    @property
-    def wiring(self) -> Wiring:
-        return self.rows.wiring
+    def by_place(self, solved: Any, initial: Callable[[], Any]) -> Any:
+        """What is `solved` for, with a first axis of places. Only a baseline asks for `initial`."""
+        if self.settled:
+            return jax.tree.map(lambda x: x[None], solved)
+        if not self.wiring.baseline:
+            return solved
+        return jax.tree.map(lambda x, rest: jnp.concatenate([x[None], rest]), initial(), solved)
 
-    @property
-    def baseline(self) -> bool:
-        return self.wiring.baseline
+    def by_row(self, solved: Any, initial: Callable[[], Any]) -> Any:
+        return jax.tree.map(lambda x: x[self.places], self.by_place(solved, initial))
 
-    @property
-    def driven(self) -> dict[str, str]:
-        return dict(self.rows.wiring.inputs)
+    def regimes(self, kinetics: Kinetics, solved: Regime) -> Regime:
+        """The parameters that events assign, in each row."""
+        assigned = kinetics.structure.assigned
+        return self.by_row(solved, lambda: Regime(kinetics.constants.select(assigned)))
+
+    @abc.abstractmethod
+    def moments(self, setting: Setting) -> tuple[Table, Table]:
+        """The mean and variance of each row, on the scale on which its noise is normal."""
+
+    def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
+        y, (mean, variance) = self.rows.measured, self.moments(setting)
+        distance = setting.observation.measurement.scaled(y) - mean
+        table = distance / jnp.sqrt(jnp.where(variance <= 0, jnp.inf, variance))
+        table = jnp.where(jnp.isnan(y), jnp.nan, table).reshape(*self.data.ts.shape, -1)
+        return dict(Named(setting.observation.names, table))

@@ -1,7 +1,7 @@
 """Measured statistics with their standard errors."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -10,9 +10,10 @@ import numpy as np
 from jax.scipy import stats
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from mesokin.errors import ModelError
-from mesokin.inference.likelihoods.forward import Times
-from mesokin.inference.likelihoods.term import Outcome, Setting, SolvedTerm
+from mesokin.errors import ModelError, unknown_name
+from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, SolvedTerm, Times
+from mesokin.network.network import Network
+from mesokin.observation.wiring import Wiring
 from mesokin.process.arguments import as_times
 
 Measured = Mapping[str, tuple[Any, Any]] | None
@@ -93,7 +94,14 @@ def _checked(label: str, pair: Any, shape: tuple[int, ...]) -> tuple[Array, Arra
 class StatisticsTerm(SolvedTerm):
     """Each statistic is normal about the model's value."""
 
-    data: Statistics
+    @classmethod
+    def of(cls, forward: ForwardModel, net: Network, data: Statistics) -> Self:
+        kinds, names = zip(*(label.split() for label in data.values), strict=True)
+        for name in {*names}.difference(net.structure.outputs):
+            raise unknown_name(name, net.structure.outputs, "species or formula")
+        for kind in {*kinds}.difference(forward.statistics):
+            raise ModelError(f"this method ({forward.title}) gives no {kind}: use LNA() or SSLNA()")
+        return cls(data, Wiring((), (), (), False), forward.watching(net, names), data.ts, False)
 
     def predicted(self, setting: Setting) -> tuple[dict[str, Array], Int[Array, ""]]:
         """The model's value of each statistic, and the status."""
@@ -104,19 +112,19 @@ class StatisticsTerm(SolvedTerm):
                 return found.spectrum(self.data.omega)[name]
             return (found if kind == "mean" else getattr(found, kind))[name]
 
-        values = self.data.values
-        return {
-            k: jnp.broadcast_to(value(*k.split()), values[k].shape) for k in values
-        }, found.status
+        shapes = {label: x.shape for label, x in self.data.values.items()}
+        predicted = {k: jnp.broadcast_to(value(*k.split()), shape) for k, shape in shapes.items()}
+        return predicted, found.status
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         def log_density(y: Array, mean: Array, error: Array) -> Array:
-            y, mean, sd = (jnp.where(jnp.isnan(y), 1.0, x) for x in (y, mean, error))
-            return stats.norm.logpdf(y, mean, sd)
+            present = ~jnp.isnan(y)
+            y, mean, sd = (jnp.where(present, x, 1.0) for x in (y, mean, error))
+            return jnp.sum(stats.norm.logpdf(y, mean, sd), where=present)
 
-        (predicted, status), data = self.predicted(setting), self.data
-        terms = jax.tree.map(log_density, data.values, predicted, data.errors)
-        return Outcome(sum(jnp.sum(terms[k], where=~jnp.isnan(data[k])) for k in terms), status)  # pyright: ignore[reportArgumentType]
+        predicted, status = self.predicted(setting)
+        logs = jax.tree.map(log_density, self.data.values, predicted, self.data.errors)
+        return Outcome(jnp.stack(list(logs.values())).sum(), status)
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         predicted, data = self.predicted(setting)[0], self.data

@@ -1,17 +1,19 @@
-"""What every kind of data gives a likelihood."""
+"""What every kind of data gives a likelihood, and the forward models that solve the network."""
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.inference.likelihoods.forward import ForwardModel, Times
+from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
+from mesokin.observation.wiring import Wiring
 from mesokin.process.population import Start
+
+Times = Float[Array, " times"] | None
 
 
 class Setting(NamedTuple):
@@ -23,20 +25,59 @@ class Setting(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """An approximate log-likelihood also gives the `terms` that it is the sum of."""
+    """An approximate log-likelihood also gives the `pointwise` ones that it is the sum of."""
 
     log_likelihood: Float[Array, ""]
     status: Int[Array, ""]
-    terms: tuple[Float[Array, "cells times"], ...] = ()
+    pointwise: tuple[Float[Array, "cells times"], ...] = ()
 
 
-class _HasData:
-    # Declared outside the dataclass, so that a term holds the data itself or in another field.
+class ForwardModel(eqx.Module):
+    """A way to solve a network at the times `ts` or, without them, for its stationary state.
+
+    Attributes:
+        statistics: The kinds of `Statistics` that its solutions give.
+        snapshots: Whether each row of a table is one cell, which has the network's own noise.
+    """
+
+    title: ClassVar[str]
+    statistics: ClassVar[tuple[str, ...]]
+    snapshots: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def solve(self, net: Network, ts: Times, start: Start) -> Any: ...
+
+    @abc.abstractmethod
+    def term(self, net: Network, observation: Observation, rows: Any, settled: bool) -> Any:
+        """The `RowTerm` that compares its solution with these `DataRows`."""
+
+    def watching(self, net: Network, names: Iterable[str]) -> Self:
+        """One that need only be right for these names."""
+        return self
+
+    def at_equilibrium(self, net: Network) -> Self:
+        """The one that finds the stationary start of its time courses."""
+        return self
+
+    def chosen(self, net: Network, ts: Times, start: Start) -> Self:
+        """With choices that suffice for these concrete values. Those that still do are kept."""
+        return self
+
+    def review(self, net: Network, ts: Times, start: Start) -> None:
+        """Warn if the approximation is poor at these concrete values."""
+
+
+class LikelihoodTerm(eqx.Module):
+    """One experiment's data, and the way in which they are compared with a model.
+
+    Attributes:
+        follows_cells: Whether it follows each cell from one measurement to the next.
+    """
+
     data: Any
+    wiring: Wiring = eqx.field(static=True)
 
-
-class LikelihoodTerm(eqx.Module, _HasData):
-    """One experiment's data, and the way in which they are compared with a model."""
+    follows_cells: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -52,15 +93,9 @@ class LikelihoodTerm(eqx.Module, _HasData):
         """Whether it takes the network's noise for Gaussian, so that its curvature misleads."""
         return False
 
-    @property
-    def baseline(self) -> bool:
-        """Whether some of the data precede t = 0."""
-        return False
-
-    @property
-    def driven(self) -> dict[str, str]:
-        """The column of the data that each of some parameters follows."""
-        return {}
+    @abc.abstractmethod
+    def at_equilibrium(self, net: Network) -> ForwardModel:
+        """What finds a stationary start for it."""
 
     @abc.abstractmethod
     def chosen(self, setting: Setting) -> Self:
@@ -100,6 +135,9 @@ class SolvedTerm(LikelihoodTerm):
     def title(self) -> str:
         return self.forward.title
 
+    def at_equilibrium(self, net: Network) -> ForwardModel:
+        return self.forward.at_equilibrium(net)
+
     def solve(self, setting: Setting) -> Any:
         if self.settled:
             return setting.start
@@ -114,8 +152,3 @@ class SolvedTerm(LikelihoodTerm):
     def review(self, setting: Setting, key: PRNGKeyArray) -> None:
         if not self.settled:
             self.forward.review(setting.model, self.ts, setting.start)
-
-
-def normal_root(mean: Array, variance: Array) -> tuple[Array, Array]:
-    """The entries of `Term.root` for independent normal values."""
-    return mean * lax.rsqrt(lax.stop_gradient(variance)), jnp.log(variance) / 2**0.5

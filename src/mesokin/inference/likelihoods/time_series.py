@@ -1,7 +1,7 @@
 """Single-cell time courses: the likelihood of a filter."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,22 +11,21 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.filtering.filter import Filter
-from mesokin.filtering.kalman import EKF
-from mesokin.filtering.particle.cloud import ParticleFilter
 from mesokin.filtering.particle.jump import JumpFilter
 from mesokin.filtering.particle.rbpf import RBPF
 from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import solve, substeps_for
-from mesokin.inference.likelihoods.rows import columns, filled, signals
-from mesokin.inference.likelihoods.term import LikelihoodTerm, Outcome, Setting
+from mesokin.inference.likelihoods.linear_noise import LNA, SSLNA
+from mesokin.inference.likelihoods.projected import Projected
+from mesokin.inference.likelihoods.rows import DataRows
+from mesokin.inference.likelihoods.term import ForwardModel, LikelihoodTerm, Outcome, Setting
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
 from mesokin.network.state import Regime, State
 from mesokin.noise.stepping import Substeps
 from mesokin.observation.data import Data
-from mesokin.observation.wiring import Wiring
 from mesokin.process.population import Population
 
 # The Fisher information is the mean square of the scores of this many simulated individuals.
@@ -36,35 +35,46 @@ _DOUBLINGS_FOR_FAST = 24
 
 
 class TimeSeriesTerm(LikelihoodTerm):
-    """`substeps` are the user's if they are `given`, and else the most that any setting needed."""
+    """`substeps` are the user's if they are `given`, and else the most that any setting needed.
 
-    data: Data
+    Attributes:
+        own_noise: Whether the model is a network with the noise of its reactions.
+    """
+
     process_noise: Float[Array, "states states"] | None
-    wiring: Wiring = eqx.field(static=True)
     method: Filter = eqx.field(static=True)
     substeps: Any = eqx.field(static=True)
     given: bool = eqx.field(static=True)
-    langevin: bool = eqx.field(static=True)
+    own_noise: bool = eqx.field(static=True)
+
+    follows_cells: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, problem: FilterProblem, method: Filter, substeps: Any) -> Self:
+        noise, given = problem.process_noise, substeps is not None
+        own_noise = isinstance(problem.model, Network) and noise is None
+        return cls(problem.data, problem.wiring, noise, method, substeps, given, own_noise)
 
     @property
     def random(self) -> bool:
-        return isinstance(self.method, ParticleFilter)
+        return self.method.random
 
     @property
     def approximate(self) -> bool:
-        return self.langevin and not isinstance(self.method, JumpFilter)
+        return self.own_noise and not self.method.exact
 
     @property
     def title(self) -> str:
         return type(self.method).__name__
 
-    @property
-    def baseline(self) -> bool:
-        return self.wiring.baseline
-
-    @property
-    def driven(self) -> dict[str, str]:
-        return dict(self.wiring.inputs)
+    def at_equilibrium(self, net: Network) -> ForwardModel:
+        if not self.own_noise:
+            raise ModelError(
+                "a stationary start needs a network with its own noise: give a distribution"
+            )
+        if self.method.exact:
+            return Projected().at_equilibrium(net)
+        return SSLNA(self.method.fast_species) if self.method.fast_species else LNA()
 
     def _problem(self, setting: Setting, key: PRNGKeyArray | None, data: Data) -> FilterProblem:
         model, observation, start = setting
@@ -77,11 +87,6 @@ class TimeSeriesTerm(LikelihoodTerm):
         problem = self._problem(setting, key, self.data if data is None else data)
         return solve(problem, self.method, self.substeps)
 
-    @property
-    def blank(self) -> Data:
-        """The data without their measurements."""
-        return filled(self.data, self.wiring, jnp.nan)
-
     def chosen(self, setting: Setting) -> Self:
         problem = self._problem(setting, None, self.data)
         steps = substeps_for(problem, self.method, self.substeps if self.given else None)
@@ -93,7 +98,7 @@ class TimeSeriesTerm(LikelihoodTerm):
         return dataclasses.replace(self, substeps=steps)
 
     def review(self, setting: Setting, key: PRNGKeyArray) -> None:
-        if self.random or (isinstance(self.method, EKF) and self.method.fast):
+        if self.random or self.method.fast_species:
             self.run(setting, key)
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
@@ -108,29 +113,27 @@ class TimeSeriesTerm(LikelihoodTerm):
         """With no data to weigh it, the one particle of a filter is a simulated individual."""
         first, second = jax.random.split(key)
         method, steps = RBPF(1, sampled="all", adapted=False), self.substeps
-        if exact or isinstance(self.method, JumpFilter):
+        if exact or self.method.exact:
             method, steps = JumpFilter(1), None
-        elif isinstance(self.method, EKF) and self.method.fast and isinstance(steps, Substeps):
-            steps = Substeps(steps.count, steps.doublings + _DOUBLINGS_FOR_FAST)
-        problem = self._problem(setting, first, self.blank)
-        paths = solve(problem, method, steps).mean.select(problem.states).array
-        model, wiring = setting.model, self.wiring
+        elif self.method.fast_species and isinstance(steps, Substeps):
+            steps = dataclasses.replace(steps, doublings=steps.doublings + _DOUBLINGS_FOR_FAST)
+        (model, observation, _), rows = setting, DataRows(self.data, self.wiring)
+        problem = self._problem(setting, first, rows.filled(jnp.nan))
+        paths = solve(problem, method, steps).mean
+        paths = paths.like(paths.array.reshape(self.data.ts.size, -1))
+        inputs = dict(self.wiring.inputs)
 
-        def row(state: Array, t: Array, covariates: Array, inputs: Array) -> tuple[Array, Array]:
-            values = Named(problem.states, state)
-            driven = Named([name for name, _ in wiring.inputs], inputs)
+        def row(t: Array, values: Named, driven: Named, covariates: Array) -> tuple[Array, Array]:
             if isinstance(model, Network):
-                scope = model.kinetics().scope(State(t, values, Regime(driven)))
+                regime = Regime({**values.select(model.structure.assigned), **driven})
+                scope = model.kinetics().scope(State(t, values.select(model.species), regime))
             else:
                 scope = Scope((values, {"t": t}, driven, model.parameters), {})
-            return signals(setting.observation, wiring, covariates, scope)
+            return rows.signals(observation, scope, covariates)
 
-        read = (
-            tuple(column for _, column in pairs) for pairs in (wiring.covariates, wiring.inputs)
-        )
-        rows = (paths.reshape(self.data.ts.size, -1), self.data.ts.ravel())
-        given = jax.vmap(row)(*rows, *(columns(self.data, names) for names in read))
-        return filled(self.data, wiring, setting.observation.measurement.draw(second, *given))
+        driven = Named(tuple(inputs), rows.columns(tuple(inputs.values())))
+        signal, spread = jax.vmap(row)(rows.times, paths, driven, rows.covariates)
+        return rows.filled(observation.measurement.draw(second, signal, spread))
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
         if self.random:

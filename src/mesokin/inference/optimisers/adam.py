@@ -2,34 +2,28 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
-from mesokin.inference.objective import Objective, Point
+from mesokin.inference.objective import Keys, Objective, Point
 from mesokin.inference.optimisers.curvature import Matrix, differenced, whitening
 from mesokin.inference.optimisers.lbfgs import Minimum
-from mesokin.inference.transform import Limits, Vector
+from mesokin.inference.transform import Vector
 from mesokin.numerics.compiled import jit
 
-_RATES = (0.08, 0.03)
-_WINDOW = 20
+# Adam's steps in each coordinate, first to travel and then to settle, judged a window at a time.
+_RATES, _WINDOW = (0.08, 0.03), 20
 # The rate falls after a window that lowers the cost by less than this.
 _LEAST_WINDOW_GAIN = 0.5
-_MOST_ROUNDS = 8
+# Of Newton's method: the longest step in a coordinate, its rounds, and the keys for each probe.
+_LONGEST_STEP, _MOST_ROUNDS = 0.5, 8
 _FEWEST_REPEATS, _MOST_REPEATS = 2, 64
 # Convergence, in standard errors: the longest Newton step, and the noise in any direction.
 _LONGEST_LAST_STEP = 0.3
 _MOST_NOISE = 0.2
 # Below this curvature, which is an sd of a factor e, noise leaves a direction as good as flat.
 NOISY_FLAT = 1.0
-
-
-def keys_from(key: PRNGKeyArray) -> Iterator[PRNGKeyArray]:
-    return (jax.random.fold_in(key, i) for i in itertools.count())
 
 
 @functools.cache
@@ -41,9 +35,7 @@ def _directions() -> tuple[Any, Any]:
     return jit(moments.init), jit(moments.update)
 
 
-def wander(
-    objective: Objective, point: Point, limits: Limits, max_steps: int, keys: Iterator[PRNGKeyArray]
-) -> tuple[Point, int]:
+def wander(objective: Objective, point: Point, max_steps: int, keys: Keys) -> tuple[Point, int]:
     """The mean of the last window of Adam's steps, and their number."""
     init, update = _directions()
     state, steps, rates, window = init(point.x), 0, list(_RATES), [point]
@@ -51,9 +43,8 @@ def wander(
         window = [point]
         for _ in range(min(_WINDOW, max_steps - steps)):
             direction, state = update(point.gradient, state)
-            trial = objective.reach(
-                limits.clip(point.x - rates[0] * np.asarray(direction)), next(keys)
-            )
+            x = objective.limits.clip(point.x - rates[0] * np.asarray(direction))
+            trial = objective.reach(x, next(keys))
             # After a failure, the next step is from the same place with another gradient.
             trial = trial if trial.ok else objective(point.x, next(keys))
             point, steps = trial if trial.ok else point, steps + 1
@@ -71,42 +62,34 @@ def _mean(points: list[Point]) -> Point:
     return Point(x, float(value), gradient, float(log_likelihood), points[0].status)
 
 
-def settle(
-    objective: Objective, point: Point, limits: Limits, keys: Iterator[PRNGKeyArray]
-) -> Minimum:
+def settle(objective: Objective, point: Point, keys: Keys) -> Minimum:
     """Take Newton steps, averaging more and more, until they and their noise are small."""
-    x, repeats, converged, rounds = point.x, _FEWEST_REPEATS, False, 0
+    x, limits, repeats, converged, rounds = point.x, objective.limits, _FEWEST_REPEATS, False, 0
+    # A first guess at sds of a tenth, unequal so that its axes are the coordinates.
     hessian = np.diag(np.linspace(100.0, 101.0, len(x)))
     while not converged and rounds < _MOST_ROUNDS:
         samples = [p for _ in range(4 * repeats) if (p := objective.reach(x, next(keys))).ok]
         if len(samples) < 2 * repeats:
             break
-        point, guess = _mean(samples)._replace(x=x), hessian
-        hessian = _hessian(objective, x, limits, guess, repeats, keys)
+        point, hessian = _mean(samples), _hessian(objective, x, hessian, repeats, keys)
         basis = whitening(hessian, limits.moving(x, point.gradient), NOISY_FLAT)
         slopes = np.array([p.gradient for p in samples]) @ basis
         step, noise = -slopes.mean(axis=0), slopes.std(axis=0, ddof=1) / len(samples) ** 0.5
-        change, noisy = basis @ step, noise.max(initial=0.0) / _MOST_NOISE
-        converged = (
-            rounds > 0 and noisy < 1 and np.all(np.abs(step) < _LONGEST_LAST_STEP + 2 * noise)
-        )
-        x, rounds = limits.clip(x + change / max(1.0, 2 * np.abs(change).max())), rounds + 1
-        repeats = int(np.clip(1.5 * repeats * noisy**2, max(repeats, 4), _MOST_REPEATS))
+        excess_noise = noise.max(initial=0.0) / _MOST_NOISE
+        short = np.all(np.abs(step) < _LONGEST_LAST_STEP + 2 * noise)
+        converged, change = rounds > 0 and excess_noise < 1 and short, basis @ step
+        x = limits.clip(x + change / max(1.0, np.abs(change).max() / _LONGEST_STEP))
+        repeats = int(np.clip(1.5 * repeats * excess_noise**2, max(repeats, 4), _MOST_REPEATS))
+        rounds += 1
     return Minimum(point._replace(x=x), hessian, rounds, bool(converged))
 
 
-def _hessian(
-    objective: Objective,
-    x: Vector,
-    limits: Limits,
-    guess: Matrix,
-    repeats: int,
-    keys: Iterator[PRNGKeyArray],
-) -> Matrix:
+def _hessian(objective: Objective, x: Vector, guess: Matrix, repeats: int, keys: Keys) -> Matrix:
     """From probes of a whole sd, whose two ends share a key and so some of their noise."""
+    lower, upper = objective.limits
 
     def change(probe: Vector) -> Vector:
-        centre = np.clip(x, limits.lower + np.abs(probe), limits.upper - np.abs(probe))
+        centre = np.clip(x, lower + np.abs(probe), upper - np.abs(probe))
         pairs = [
             (objective(centre + probe, key), objective(centre - probe, key))
             for key in itertools.islice(keys, repeats)
@@ -114,4 +97,4 @@ def _hessian(
         changes = [(a.gradient - b.gradient) / 2 for a, b in pairs if a.ok and b.ok]
         return np.mean(changes or [0 * probe], axis=0)
 
-    return differenced(change, guess, limits, 1.0, 0.2)
+    return differenced(change, guess, objective.limits, sds=1.0, longest=0.2)

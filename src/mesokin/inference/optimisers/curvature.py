@@ -3,19 +3,20 @@
 from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from mesokin.inference.objective import Objective, Point
-from mesokin.inference.transform import Limits, Vector
+from mesokin.inference.transform import Limits, Mask, Vector
 
 Matrix = Float[np.ndarray, "coordinates coordinates"]
-Mask = Bool[np.ndarray, " coordinates"]
 
 # A direction with less curvature counts as having this much: its sd is then a factor of e^10.
 FLAT = 1e-2
+# A probe is so many sds long, but at most one of these, for one-sided and for central differences.
+_PROBE, _LONGEST_ONE_SIDED, _LONGEST_CENTRAL = 0.02, 1e-4, 2e-3
 
 
-def modes(hessian: Matrix, among: Mask) -> tuple[Vector, Matrix]:
+def eigenpairs(hessian: Matrix, among: Mask) -> tuple[Vector, Matrix]:
     """The eigenvalues of a block, and its eigenvectors as columns over all coordinates."""
     values, vectors = np.linalg.eigh(hessian[np.ix_(among, among)])
     return values, np.eye(len(among))[:, among] @ vectors
@@ -23,7 +24,7 @@ def modes(hessian: Matrix, among: Mask) -> tuple[Vector, Matrix]:
 
 def whitening(hessian: Matrix, among: Mask, flat: float = FLAT) -> Matrix:
     """Columns of one sd each. Their product with their transpose is the covariance."""
-    values, vectors = modes(hessian, among)
+    values, vectors = eigenpairs(hessian, among)
     return vectors / np.sqrt(np.maximum(np.abs(values), flat))
 
 
@@ -40,7 +41,7 @@ def differenced(
 
     A probe is `sds` standard deviations long, so that a stiff axis does not swamp a soft one.
     """
-    values, axes = modes(guess, limits.lower < limits.upper)
+    values, axes = eigenpairs(guess, limits.lower < limits.upper)
     lengths = np.minimum(sds / np.sqrt(np.abs(values) + 1e-300), longest)
     columns = [change(h * axis) / h for h, axis in zip(lengths, axes.T, strict=True)]
     block = np.nan_to_num(np.reshape(columns, axes.T.shape) @ axes)
@@ -61,7 +62,7 @@ def rough_hessian(
         return point.gradient - objective(point.x - probe).gradient
 
     guess = np.diag(np.arange(1.0, len(point.x) + 1)) if guess is None else guess
-    return differenced(change, guess, limits, 0.02, 1e-4)
+    return differenced(change, guess, limits, _PROBE, _LONGEST_ONE_SIDED)
 
 
 def fine_hessian(
@@ -76,8 +77,8 @@ def fine_hessian(
 
     if guess is None:
         guess = rough_hessian(objective, point, limits, None)
-        values = modes(guess, limits.lower < limits.upper)[0]
+        values = eigenpairs(guess, limits.lower < limits.upper)[0]
         # Its errors are some 1e-4 of the largest eigenvalue.
         if not len(values) or values[0] > values[-1] / 100:
             return guess
-    return differenced(change, guess, limits, 0.02, 2e-3)
+    return differenced(change, guess, limits, _PROBE, _LONGEST_CENTRAL)

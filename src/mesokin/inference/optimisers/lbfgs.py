@@ -1,4 +1,4 @@
-"""Minimising a smooth cost within a box, by L-BFGS with a check of the result.
+"""Minimising a smooth cost within limits, by L-BFGS with a check of the result.
 
 The directions are optax's. The line search runs in Python, so that the likelihood is compiled once
 and a failed point is only a step that was too long.
@@ -10,19 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mesokin.inference.objective import Objective, Point
-from mesokin.inference.optimisers.curvature import (
-    FLAT,
-    Matrix,
-    fine_hessian,
-    modes,
-    remaining_gain,
-    rough_hessian,
-    whitening,
-)
+from mesokin.inference.optimisers import curvature
+from mesokin.inference.optimisers.curvature import FLAT, Matrix, whitening
 from mesokin.inference.transform import Limits, Vector
 from mesokin.numerics.compiled import jit
 from mesokin.process.status import Status
 
+# Gradients cost far more than directions do, so many are remembered.
 _MEMORY = 40
 # No coordinate moves further in one step, and sub-steps or states are chosen again only for a point
 # that is near: one far off may be absurdly costly.
@@ -31,7 +25,10 @@ _NEAR = 0.3
 # Of the cost: a step that promises less ends a descent, and a Newton step that does is convergence.
 _LEAST_STEP_GAIN = 1e-7
 CONVERGED = 1e-3
+# A preconditioned descent ends after this many steps that together gain less than that.
 _PATIENCE = 3
+# Wolfe's usual conditions: the share of the promised gain to get, and of the slope that may remain.
+_SUFFICIENT, _FLATTER = 1e-4, 0.9
 
 
 class Minimum(NamedTuple):
@@ -52,7 +49,7 @@ def minimise(
 ) -> Minimum:
     """Descend, and go on with the Hessian as a preconditioner for as long as it promises more.
 
-    If it is to be `checked`, the surface's choices are made to suffice at the minimum.
+    If it is to be `checked`, the objective's choices are made to suffice at the minimum.
     """
     steps, leg = 0, 2 * len(point.x) + 6
     while True:
@@ -63,13 +60,11 @@ def minimise(
         if rechosen:
             point = objective(point.x)
         if (rechosen or used == leg) and steps < max_steps:
-            hessian = rough_hessian(objective, point, limits, hessian)
+            hessian = curvature.rough_hessian(objective, point, limits, hessian)
             continue
-        preconditioned, hessian = (
-            hessian is not None,
-            fine_hessian(objective, point, limits, hessian),
-        )
-        if remaining_gain(point, hessian, limits) < tolerance:
+        preconditioned = hessian is not None
+        hessian = curvature.fine_hessian(objective, point, limits, hessian)
+        if curvature.remaining_gain(point, hessian, limits) < tolerance:
             if (lower := _off_saddle(objective, point, hessian, limits)) is None:
                 point = _polished(objective, point, hessian, limits)
                 return Minimum(point, hessian, steps, point.status == Status.OK)
@@ -90,10 +85,12 @@ def _off_saddle(
     objective: Objective, point: Point, hessian: Matrix, limits: Limits
 ) -> Point | None:
     """A lower point along the most negative curvature, as a symmetric start needs."""
-    values, axes = modes(hessian, limits.moving(point.x, point.gradient))
-    for length in (0.3, -0.3, 0.03, -0.03) if len(values) and values[0] < -FLAT else ():
+    values, axes = curvature.eigenpairs(hessian, limits.moving(point.x, point.gradient))
+    if not values.min(initial=0.0) < -FLAT:
+        return None
+    for length in (_NEAR, -_NEAR, _NEAR / 10, -_NEAR / 10):
         trial = objective(limits.clip(point.x + length * axes[:, 0]))
-        if trial.cost < point.cost - 1e-5:
+        if trial.cost < point.cost - CONVERGED / 100:
             return trial
     return None
 
@@ -122,14 +119,15 @@ def descend(
         # Along a plateau, steps would go on promising a little for a long time.
         if costs[-_PATIENCE] - point.cost < CONVERGED and hessian is not None:
             return point, step
-        if not np.array_equal(moving, moving := limits.moving(point.x, point.gradient)):
+        now_moving = limits.moving(point.x, point.gradient)
+        if not np.array_equal(now_moving, moving):
+            moving, state = now_moving, None
             basis = np.eye(size)[:, moving] if hessian is None else whitening(hessian, moving)
-            basis, state = np.pad(basis, ((0, 0), (0, size - moving.sum()))), None
-        fresh = state is None
-        heading, state = update(point.gradient @ basis, init(z) if fresh else state, z)
-        heading = -(
-            point.gradient @ basis if fresh and hessian is not None else np.asarray(heading)
-        )
+            basis = np.pad(basis, ((0, 0), (0, size - moving.sum())))
+        fresh, slope = state is None, point.gradient @ basis
+        uphill, state = update(slope, init(z) if fresh else state, z)
+        # With a Hessian, the first step is Newton's.
+        heading = -slope if fresh and hessian is not None else -np.asarray(uphill)
         direction = basis @ heading
         if not -point.gradient @ direction > 2 * least_gain:
             return point, step
@@ -140,7 +138,8 @@ def descend(
             costs.append(point.cost)
             clipped = not np.array_equal(found.x, point.x + length * direction)
             convex = (found.gradient - point.gradient) @ direction > 0
-            point, z, state = found, z + length * heading, state if convex and not clipped else None
+            point, z = found, z + length * heading
+            state = state if convex and not clipped else None
         elif fresh:
             return point, step
         else:
@@ -163,9 +162,9 @@ def _line_search(
         if trial.outgrown and length * size <= _NEAR and not best[1]:
             return trial, length
         promised = point.gradient @ (trial.x - point.x)
-        if trial.cost < min(best[0].cost, point.cost + 1e-4 * promised):
+        if trial.cost < min(best[0].cost, point.cost + _SUFFICIENT * promised):
             best = trial, length
-            flatter = trial.gradient @ direction > 0.9 * slope
+            flatter = trial.gradient @ direction > _FLATTER * slope
             if flatter or length >= longest or overshot:
                 break
             length = min(4 * length, longest)
@@ -174,5 +173,6 @@ def _line_search(
         else:
             # The lowest point of the parabola through what is known.
             lowest = -slope * length / (2 * (trial.cost - point.cost - slope * length))
-            overshot, length = True, length * (min(max(lowest, 0.1), 0.5) if trial.ok else 0.3)
+            length *= min(max(lowest, 0.1), 0.5) if trial.ok else 0.3
+            overshot = True
     return best

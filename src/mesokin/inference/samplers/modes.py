@@ -1,21 +1,20 @@
 """The peaks of a posterior, from descents that start all over the prior."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from mesokin.inference.intervals.sandwich import Sandwich
-from mesokin.inference.objective import Objective, Point
+from mesokin.inference.objective import Keys, Objective, Point
 from mesokin.inference.optimisers.curvature import Matrix, whitening
 from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
-from mesokin.inference.optimisers.search import first_point, optimum, scattered
+from mesokin.inference.optimisers.search import optimum
 from mesokin.inference.transform import Vector
 
 # They find a basin that holds a tenth of the prior 97 times in 100, for a few per cent of the work.
 _STARTS = 32
-_MOST_STEPS = 500
+# Of the descent to a mode. That from a start takes a fifth, and ends when a step promises this.
+_MOST_STEPS, _ROUGH_GAIN = 500, 1e-4
 # A start that fails is moved halfway to the first mode, at most this often.
 _RETREATS = 3
 # Within this many sds, two descents ended at one mode.
@@ -35,16 +34,13 @@ class Mode(NamedTuple):
     basis: Matrix
     stretch: Matrix
     cost: float
+    log_volume: float
 
-    def at(self, z: Vector) -> Vector:
+    def at(self, z: Any) -> Any:
         return self.centre + self.basis @ z
 
     def holds(self, x: Vector) -> bool:
         return bool(np.linalg.norm(np.linalg.solve(self.basis, x - self.centre)) < _SAME)
-
-    @property
-    def log_volume(self) -> float:
-        return float(np.linalg.slogdet(self.basis)[1])
 
     @property
     def log_mass(self) -> float:
@@ -52,19 +48,19 @@ class Mode(NamedTuple):
         return self.log_volume - self.cost
 
 
-def find_modes(objective: Objective, keys: Iterator[PRNGKeyArray]) -> list[Mode]:
+def find_modes(objective: Objective, keys: Keys) -> list[Mode]:
     """Those that matter, the largest first."""
-    transform = objective.transform
-    modes = [_mode(objective, optimum(objective, first_point(objective), _MOST_STEPS, keys))]
+    transform, limits = objective.transform, objective.limits
+    modes = [_mode(objective, optimum(objective, objective.first(), _MOST_STEPS, keys))]
     # New sub-steps or states for a far corner of the prior could cost more than all the sampling.
     own = objective.branch(choices=0)
     # The weights of a rate function have countless equivalent modes.
-    for _ in range(_STARTS if transform.weights is None else 0):
-        point = _usable(own, scattered(transform, next(keys)), modes[0].centre)
+    for _ in range(_STARTS if transform.unknowns.weights is None else 0):
+        point = _usable(own, transform.scattered(next(keys)), modes[0].centre)
         if point.ok:
-            point, _ = descend(own, point, transform.limits, _MOST_STEPS // 5, least_gain=1e-4)
+            point, _ = descend(own, point, limits, _MOST_STEPS // 5, least_gain=_ROUGH_GAIN)
         if _is_new(point, modes):
-            found = minimise(own, point, transform.limits, _MOST_STEPS)
+            found = minimise(own, point, limits, _MOST_STEPS)
             modes += [_mode(own, found)] if _is_new(found.point, modes) else []
     modes.sort(key=lambda mode: -mode.log_mass)
     return [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE]
@@ -89,4 +85,4 @@ def _mode(objective: Objective, minimum: Minimum) -> Mode:
     sandwich = Sandwich.of(objective.scores(x), basis)
     # The open-faced sandwich (Shaby 2014).
     stretch = sandwich.stretch if sandwich.understated else np.eye(len(x))
-    return Mode(x, basis, stretch, minimum.point.cost)
+    return Mode(x, basis, stretch, minimum.point.cost, np.linalg.slogdet(basis)[1])

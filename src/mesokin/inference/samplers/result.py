@@ -10,9 +10,9 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
 from mesokin.inference import figures
-from mesokin.inference.likelihoods.condition import WEIGHTS, settable
+from mesokin.inference.likelihoods.experiment import WEIGHTS, settable
 from mesokin.inference.likelihoods.likelihood import Likelihood
-from mesokin.inference.samplers.chains import Chains
+from mesokin.inference.samplers.chains import MOST_FAILED, Chains
 from mesokin.inference.transform import ParameterTransform
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
@@ -26,9 +26,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+# The usual limit, at which the chains' means differ by a third of an sd.
 _LARGEST_R_HAT = 1.05
-# A rare divergence is a step that was too long for a tail. More mean a region that was missed.
-_MOST_FAILED = 0.01
 
 
 class Posterior(ByName):
@@ -54,7 +53,7 @@ class Posterior(ByName):
             chains,
             likelihood,
         )
-        values, x = transform.scalars(chains.x, np), chains.x[..., : len(transform.names)]
+        values, x = transform.scalars(chains.x), chains.x[..., : len(transform.names)]
         self.draws = Named(transform.names, values)
         self.mean, self.sd = (self.draws.like(f(values, axis=(0, 1))) for f in (np.mean, np.std))
         ends = np.quantile(values, [0.025, 0.975], axis=(0, 1)).T.tolist()
@@ -78,7 +77,7 @@ class Posterior(ByName):
         if unmixed := [name for name, r in self.r_hat.items() if not r < _LARGEST_R_HAT]:
             remedy = "more particles, draws or warmup" if random else "more draws or warmup"
             faults.append(f"the chains disagree on {listing(unmixed)} (see r_hat): use {remedy}")
-        if self._chains.failed.mean() > _MOST_FAILED:
+        if self._chains.failed.mean() > MOST_FAILED:
             what = (
                 "needed more sub-steps: raise substeps="
                 if random
@@ -117,7 +116,7 @@ class Posterior(ByName):
 
     def simulate(self, ts: ArrayLike, *, key: PRNGKeyArray, n: int = 200, **options: Any) -> Any:
         """`mesokin.simulate`, with each run at a random draw."""
-        if not isinstance(self._model, Network) or self._transform.weights is not None:
+        if not isinstance(self._model, Network) or self._transform.unknowns.weights is not None:
             raise ModelError("simulate needs a network whose weights are fixed: use predictive")
         first, second = jax.random.split(as_key(key))
         values = self.draws.like(self._transform.scalars(self._some(first, n)))
@@ -129,7 +128,7 @@ class Posterior(ByName):
         import arviz
 
         chains, draws = self._chains, dict(self.draws)
-        if self._transform.weights is not None:
+        if self._transform.unknowns.weights is not None:
             draws[WEIGHTS] = chains.x[..., len(self.draws) :]  # pyright: ignore[reportArgumentType]
         statistics = {"lp": chains.log_density, "acceptance_rate": chains.acceptance}
         groups = {"posterior": draws, "sample_stats": {**statistics, "diverging": chains.failed}}
@@ -162,7 +161,7 @@ class Posterior(ByName):
 
     def __repr__(self) -> str:
         chains, draws = self._chains.failed.shape
-        title = self.likelihood.conditions[0].term.title
+        title = self.likelihood.title
         return "\n".join([
             f"Posterior by {self.sampler} on the {title}: {chains} chains of {draws:,} draws",
             self.summary().to_string(float_format="{:.5g}".format),

@@ -1,0 +1,136 @@
+"""Where the cells of an experiment start, which may follow the parameters."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mesokin.errors import ModelError, listing, unknown_name
+from mesokin.inference.likelihoods.experiment import Values, with_values
+from mesokin.inference.likelihoods.preequilibration import as_at_start
+from mesokin.inference.likelihoods.term import ForwardModel, LikelihoodTerm
+from mesokin.network.input import Input
+from mesokin.network.network import Network
+from mesokin.observation.baseline import SHIFT, require_resting_rates, require_resting_start
+from mesokin.process.population import Population, Start, is_distribution
+
+
+class StartRule(eqx.Module):
+    """A `start` that stays as it was given. Subclasses find theirs from the parameters."""
+
+    start: Start
+
+    def at(self, model: Any, values: Values) -> tuple[Any, Start]:
+        """The `model` with what held before t = 0, and its start."""
+        return model, self.start
+
+    def chosen(self, values: Values) -> Self:
+        return self
+
+    def review(self, values: Values) -> None:
+        """Warn if the approximation behind it is poor at these concrete values."""
+
+    def require_rest(self, model: Any, term: LikelihoodTerm) -> None:
+        """Refuse data from before t = 0 that would be compared with the wrong state."""
+        if term.follows_cells:
+            require_resting_start(*self.at(model, {}), term.data)
+
+
+class ComputedStart(StartRule):
+    """The user's function from the model to its start."""
+
+    function: Callable[[Any], Start] = eqx.field(static=True)
+
+    def at(self, model: Any, values: Values) -> tuple[Any, Start]:
+        return model, self.function(model)
+
+
+class PreEquilibration(StartRule):
+    """The stationary distribution of `net`, which is the network as it was until t = 0.
+
+    Attributes:
+        held: The names that keep their values here, even if they are free.
+        stepped: The parameters that step from their values here at t = 0, if data precede it.
+    """
+
+    net: Network
+    forward: ForwardModel
+    held: tuple[str, ...] = eqx.field(static=True)
+    stepped: tuple[str, ...] = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, net: Network, term: LikelihoodTerm, held: tuple[str, ...], before: Values) -> Self:
+        forward, inputs = term.at_equilibrium(net), dict(term.wiring.inputs)
+        firsts = {k: _first_value(k, term.data[inputs[k]]) for k in inputs.keys() - before.keys()}
+        earlier = net.set({**firsts, **before})
+        if changed := [k for k in before if k in net.species and earlier[k] != net[k]]:
+            raise ModelError(
+                f"cells keep their molecules at t = 0, so {listing(changed)} cannot change there "
+                "by before=: make it a parameter, or add it with an event such as `when t >= 0: ...`"
+            )
+        timed = (*net.species, *net.inputs, *inputs)
+        stepped = tuple(name for name in before if term.wiring.baseline and name not in timed)
+        for name in {*stepped}.intersection(net.structure.assigned):
+            raise ModelError(
+                f"an event sets {name}, so with data before t = 0 its step there must be one too: "
+                f"give it its earlier value, and write `when t >= 0: {name} = ...` for before="
+            )
+        held = (*held, *before)
+        return cls(None, as_at_start(earlier, held), forward, held, stepped)
+
+    def _network(self, values: Values) -> Network:
+        return with_values(self.net, values, self.held)
+
+    def _stepping(self, model: Network, earlier: Network) -> Network:
+        ts = jnp.array([-1.0, 0.0])
+        steps = {k: Input(ts, jnp.stack([earlier[k], model[k]]), "step") for k in self.stepped}
+        return model.set(steps) if steps else model
+
+    def at(self, model: Network, values: Values) -> tuple[Network, Start]:
+        earlier = self._network(values)
+        return self._stepping(model, earlier), self.forward.solve(earlier, None, None)
+
+    def chosen(self, values: Values) -> Self:
+        forward = self.forward.chosen(self._network(values), None, None)
+        return dataclasses.replace(self, forward=forward)
+
+    def review(self, values: Values) -> None:
+        self.forward.review(self._network(values), None, None)
+
+    def require_rest(self, model: Network, term: LikelihoodTerm) -> None:
+        if term.follows_cells:
+            return require_resting_rates(self._stepping(model, self.net), self.net, term.data)
+        ts = np.asarray(term.data.ts)
+        for name in model.inputs.keys() & {*model.structure.clocks}:
+            if np.any(jax.vmap(model.inputs[name])(ts[ts < 0]) != self.net[name]):
+                raise ModelError(
+                    f"cells rest until t = 0, so keep {name} constant until then, {SHIFT}"
+                )
+
+
+def read_start(start: Start, before: Values | None) -> tuple[StartRule, bool]:
+    """The rule for `start=`, and whether a `PreEquilibration` is to take its place."""
+    if isinstance(start, str) and start != "stationary":
+        raise unknown_name(start, ["stationary"], "start")
+    if before is not None and not isinstance(start, str | None):
+        raise ModelError("with before= the cells start stationary: leave start= out")
+    if before is not None or isinstance(start, str):
+        return StartRule(None), True
+    if callable(start) and not is_distribution(start):
+        return ComputedStart(None, start), False
+    return StartRule(Population.of(start).start), False
+
+
+def _first_value(name: str, column: Any) -> float:
+    rows = np.atleast_2d(column)
+    firsts = rows[np.arange(len(rows)), np.argmax(~np.isnan(rows), axis=1)]
+    if np.ptp(firsts) > 0:
+        raise ModelError(
+            f"the input {name} starts at different values, so the individuals share no "
+            f'stationary state: pass Experiment(data, before={{"{name}": value}})'
+        )
+    return float(firsts[0])
