@@ -1,6 +1,7 @@
 site_name: mesokin
 site_description: Stochastic biochemical reaction networks on JAX
 strict: true
+exclude_docs: features.py
 
 theme:
   name: readthedocs
@@ -41,6 +42,7 @@ nav:
       - antimony.md
       - export.md
   - Methods:
+      - methods.md
       - rate-equations.md
       - linear-noise.md
       - simulation.md

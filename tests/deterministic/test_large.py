@@ -5,6 +5,7 @@ from helpers import parse
 
 import mesokin as mk
 from mesokin.deterministic import flow
+from mesokin.network.state import UNCHANGED
 
 
 def binding_network(seed, size):
@@ -29,7 +30,7 @@ def test_the_sparse_solve_is_the_dense_one(seed):
             return kinetics.drift(kinetics.at_start.holding(y))
 
         b = drift(y)
-        x = flow.RateFlow(kinetics).linear_solver(0.0, y, {})(0.3)(b)
+        x = flow.RateFlow(kinetics).linear_solver(0.0, y, UNCHANGED)(0.3)(b)
         return (0.3 * x - jax.jvp(drift, (y,), (x,))[1] - b) / abs(b).max()
 
     np.testing.assert_allclose(residual(kinetics, y), 0, atol=1e-11)

@@ -6,7 +6,6 @@ from helpers import parse
 import mesokin as mk
 from mesokin.network.text.latex import latex
 from mesokin.network.text.syntax import parse_expression
-from mesokin.network.text.typeset import typeset
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,9 @@ def test_reactions_and_rate_equations():
 
 def test_a_large_network_is_abridged():
     lines = [f"X{i} -> Hub, 1" for i in range(500)]
-    shown = typeset(parse("\n".join([*lines, f"all := {' + '.join(f'X{i}' for i in range(500))}"])))
+    shown = mk.Network._repr_latex_(
+        parse("\n".join([*lines, f"all := {' + '.join(f'X{i}' for i in range(500))}"]))
+    )
     assert "501 species, 500 reactions" in shown
     assert shown.count(r"\vdots") == 2
     assert len(shown) < 6000
@@ -48,5 +49,5 @@ def test_a_large_network_is_abridged():
 
 def test_labels_are_left_out_and_batches_are_not_typeset():
     net = mk.Network([mk.Reaction("A", "0", lambda v: v["t"], name=r"$$<b>\href{x}")])
-    assert "href" not in typeset(net)
-    assert typeset(jax.tree.map(lambda x: np.stack([x, x]), net)) is None
+    assert "href" not in net._repr_latex_()
+    assert jax.tree.map(lambda x: np.stack([x, x]), net)._repr_latex_() is None

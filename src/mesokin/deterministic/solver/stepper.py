@@ -103,7 +103,7 @@ class _Verdict(NamedTuple):
 
 
 class RodasStepper(diffrax.AbstractSolver):
-    """Steps a state and its assigned parameters. `args` holds the `Discontinuities` and the output times.
+    """Steps a state and its parameters. `args` holds the `Discontinuities` and the output times.
 
     Attributes:
         probing: Whether to control the error of a generic tangent too. Without that, a start at

@@ -133,7 +133,7 @@ def _root(square: Array) -> Array:
 
 
 class Probes(NamedTuple):
-    """For each species, points along its line: their shift from the mean, weight and length in sds."""
+    """For each species, points along its line: their shift, weight and length in sds."""
 
     shifts: Float[Array, "lines points species"]
     weights: Float[Array, "lines points"]

@@ -1,7 +1,7 @@
 """The next order of the system-size expansion at a steady state.
 
 The mean's term is the EMRE of Grima (2010), and the covariance's the IOS of Grima, Thomas and
-Straube (2011). Every function here takes y, the independent species' distance from the steady state.
+Straube (2011). Every function here takes y, the deviations of the independent species.
 """
 
 from collections.abc import Callable, Sequence
