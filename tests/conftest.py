@@ -9,7 +9,7 @@ import matplotlib
 import pytest
 
 from mesokin.numerics import compiled
-from mesokin.simulation import slices
+from mesokin.simulation.ensemble import run
 
 matplotlib.use("agg")
 _CACHE = "JAX_COMPILATION_CACHE_DIR"
@@ -30,7 +30,7 @@ def pytest_configure(config):
     if config.option.markexpr == "slow" and jax.__version_info__ < (0, 11):
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
-        slices._CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = True
+        run._CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = True
 
 
 @pytest.fixture(scope="session")

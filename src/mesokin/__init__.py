@@ -69,10 +69,10 @@ from mesokin.results.solution import Solution
 from mesokin.results.stationary import Stationary
 from mesokin.results.summary import Summary
 from mesokin.results.trajectory import Trajectory
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.keep import Streamed
-from mesokin.simulation.langevin import Langevin
-from mesokin.simulation.leap import TauLeap
+from mesokin.simulation.approximate.langevin import Langevin
+from mesokin.simulation.approximate.tau_leap import TauLeap
+from mesokin.simulation.ensemble.keep import Streamed
+from mesokin.simulation.exact.ssa import Exact
 from mesokin.simulation.passage import first_passage
 from mesokin.simulation.simulate import simulate
 from mesokin.simulation.trajectory import trajectory

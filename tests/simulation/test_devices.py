@@ -65,7 +65,7 @@ def test_two_processes_give_the_same_runs(tmp_path):
 def test_the_block_shape_of_a_gpu_gives_the_same_runs(monkeypatch):
     net, ts = mk.models.futile_cycle(), np.linspace(0, 20, 30)
     here = mk.simulate(net, ts, key=KEY, n=1000)
-    monkeypatch.setattr("mesokin.simulation.schedule.platform", lambda: "gpu")
+    monkeypatch.setattr("mesokin.simulation.ensemble.chunking.platform", lambda: "gpu")
     np.testing.assert_array_equal(mk.simulate(net, ts, key=KEY, n=1000).values, here.values)
 
 
@@ -84,7 +84,7 @@ COMPUTATIONS = {
 
 @pytest.mark.parametrize("name", COMPUTATIONS)
 def test_values_and_gradients_lower_for_cuda(name, monkeypatch):
-    monkeypatch.setattr("mesokin.simulation.schedule.platform", lambda: "gpu")
+    monkeypatch.setattr("mesokin.simulation.ensemble.chunking.platform", lambda: "gpu")
     f = COMPUTATIONS[name]
     both = jax.jit(lambda net: (f(net), jax.grad(f)(net)))
     text = both.trace(mk.models.two_stage()).lower(lowering_platforms=("cuda",)).as_text()

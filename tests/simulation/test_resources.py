@@ -8,8 +8,8 @@ import pytest
 from helpers import KEY
 
 import mesokin as mk
-from mesokin.simulation import memory
-from mesokin.simulation.schedule import available_workers
+from mesokin.process import devices
+from mesokin.process.devices import available_threads
 
 IMPORT_ALL = """
 import importlib, pkgutil, jax, mesokin
@@ -29,12 +29,12 @@ def test_workers_follow_the_quota_unless_they_are_set(monkeypatch):
     monkeypatch.delenv("MESOKIN_WORKERS", raising=False)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)), raising=False)
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # which joblib treats as it does a quota
-    assert available_workers() == 1
+    assert available_threads() == 1
     monkeypatch.setenv("MESOKIN_WORKERS", "3")
-    assert available_workers() == 3
+    assert available_threads() == 3
     monkeypatch.setenv("MESOKIN_WORKERS", "0")
     with pytest.raises(mk.ModelError, match="MESOKIN_WORKERS must be"):
-        available_workers()
+        available_threads()
 
 
 VERSION_2 = {
@@ -58,7 +58,7 @@ def test_an_output_must_fit_the_limit_of_a_control_group(files, tmp_path, monkey
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(devices, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(devices, "_GROUPS", tmp_path)
     with pytest.raises(mk.ModelError, match=r"need 0\.16 GB, and 0\.05 GB is free"):
         mk.simulate(mk.models.two_stage(), np.arange(1000), key=KEY, n=10_000)

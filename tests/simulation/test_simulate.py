@@ -62,7 +62,7 @@ def test_run_i_depends_only_on_the_key_and_i(method, monkeypatch):
     np.testing.assert_array_equal(
         simulate(3, (0.0, 3.0)).values.array[:, 1], few.values.array[:, 1]
     )
-    monkeypatch.setattr("mesokin.simulation.simulate.available_workers", lambda: 5)
+    monkeypatch.setattr("mesokin.simulation.simulate.available_threads", lambda: 5)
     np.testing.assert_array_equal(simulate(N).values, many.values)
 
 

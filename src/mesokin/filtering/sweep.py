@@ -22,7 +22,7 @@ from mesokin.filtering.system import System
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import filter_jit
-from mesokin.process.progress import progress_bar
+from mesokin.process.driver import progress_bar
 
 # A gradient keeps the belief at every sub-step. Above this size it keeps one for each block.
 _MOST_KEPT_BYTES = 2**29

@@ -20,8 +20,8 @@ from mesokin.master.states import States
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
 from mesokin.process.population import Start
+from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.status import Status, first_failure
-from mesokin.simulation.rounding import warn_if_totals_round
 
 # Away from where the states were chosen, a solve fails at this multiple of the error bound.
 _SLACK = 5.0

@@ -17,7 +17,7 @@ from mesokin.inference.search import SCATTER, require_possible, scattered
 from mesokin.inference.space import Space, Vector
 from mesokin.inference.surface import OUTGROWN, Point, Surface, cost, goes_forward
 from mesokin.numerics.compiled import jit
-from mesokin.process.progress import progress_bar
+from mesokin.process.driver import progress_bar
 from mesokin.process.status import Status
 
 # The choices of sub-steps or states are made to suffice this many sds from the centre.

@@ -15,7 +15,7 @@ from mesokin.inference.likelihood import Likelihood
 from mesokin.inference.space import Space, Vector
 from mesokin.inference.term import Outcome
 from mesokin.numerics.compiled import jit
-from mesokin.process.progress import progress_bar
+from mesokin.process.driver import progress_bar
 from mesokin.process.status import Status
 
 _MOST_FORWARD = 6

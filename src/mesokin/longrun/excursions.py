@@ -21,8 +21,7 @@ from mesokin.network.state import State
 from mesokin.numerics.compiled import jit
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.stationary import Stationary
-from mesokin.simulation.layout import layout_of
-from mesokin.simulation.method import Method
+from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.simulate import simulate
 
 # Fewer firings or sightings than this, in all runs together, leave their scatter unreliable.
@@ -59,7 +58,7 @@ class Findings(NamedTuple):
 
 
 def follow_excursions(
-    net: Network, rest: Stationary, states: States, key: PRNGKeyArray, method: Method | None
+    net: Network, rest: Stationary, states: States, key: PRNGKeyArray, method: Simulator | None
 ) -> Findings:
     """Start runs in the stable `states` and after each rare firing, and see where they go."""
     kinetics, rng = kinetics_of(net), np.random.default_rng(np.asarray(jax.random.key_data(key)))
@@ -106,7 +105,7 @@ def molecules(kinetics: Kinetics, runs: Ensemble) -> Float[Array, "runs times sp
         for i, k in enumerate(species)
     ]
     counts = jnp.stack(columns, axis=-1) * kinetics.molecules_per_unit
-    return jnp.where(layout_of(kinetics.structure).whole, jnp.maximum(counts.round(), 0), counts)
+    return jnp.where(kinetics.structure.whole, jnp.maximum(counts.round(), 0), counts)
 
 
 @jit
@@ -167,7 +166,7 @@ def whole_counts(net: Network, levels: Float[np.ndarray, " species"]) -> np.ndar
 
     kinetics, jumps = kinetics_of(net), net.stoichiometry
     start = np.asarray(kinetics.initial * kinetics.molecules_per_unit)
-    start = np.where(layout_of(net.structure).whole, np.floor(start + 0.5), start)
+    start = np.where(net.structure.whole, np.floor(start + 0.5), start)
     gap, (size, reactions) = levels * float(kinetics.volume) - start, jumps.shape
     # The unknowns are the firings of each reaction, and each species' distance from its target.
     one, cost = np.eye(size), 1 / np.sqrt(1 + gap + start)
@@ -194,7 +193,7 @@ def _from_counts(
     counts: Float[np.ndarray, "runs species"],
     span: float,
     key: PRNGKeyArray,
-    method: Method | None,
+    method: Simulator | None,
 ) -> Ensemble:
     values = counts / np.asarray(kinetics_of(net).molecules_per_unit)
     vary, names = dict(zip(net.species, values.T, strict=True)), rest.mean.names

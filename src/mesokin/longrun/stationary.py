@@ -26,7 +26,7 @@ from mesokin.process import features
 from mesokin.process.arguments import as_count, as_key, require_network
 from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results.stationary import Stationary, Timing
-from mesokin.simulation.method import Method
+from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.simulate import simulate
 
 _SAMPLES = 256
@@ -44,7 +44,7 @@ def stationary(
     key: PRNGKeyArray,
     n: int = 256,
     timing: Timing | tuple[float, float] | None = None,
-    method: Method | None = None,
+    method: Simulator | None = None,
 ) -> Stationary:
     """The stationary mean and noise, with standard errors, from `n` long independent runs.
 
@@ -75,7 +75,7 @@ def settled(
     key: PRNGKeyArray,
     n: int,
     timing: Timing,
-    method: Method | None,
+    method: Simulator | None,
     extensions: int | None,
 ) -> Stationary:
     """`stationary`, which may lengthen the runs so many times. None if the user timed them."""
@@ -117,7 +117,7 @@ def settled(
 
 
 def _sample(
-    net: Network, key: PRNGKeyArray, n: int, timing: Timing, method: Method | None
+    net: Network, key: PRNGKeyArray, n: int, timing: Timing, method: Simulator | None
 ) -> Stationary:
     structure, ts = net.structure, timing.burn_in + timing.duration * np.linspace(0, 1, _SAMPLES)
     absent = without_stationary_value(structure)
@@ -135,7 +135,7 @@ def _resolved(
     rest: Stationary,
     doubt: str,
     key: PRNGKeyArray,
-    method: Method | None,
+    method: Simulator | None,
     extensions: int | None,
 ) -> Stationary:
     """In place of runs that cannot be trusted: the exact answer, longer runs, or a refusal."""

@@ -33,9 +33,9 @@ from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
 from mesokin.process.arguments import as_count, as_times, require_network
 from mesokin.process.population import Population, Start
+from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.status import Status, blank_unless_ok
 from mesokin.results.units import Units
-from mesokin.simulation.rounding import warn_if_totals_round
 
 # So many firings in a time course stand in for none, where a gradient needs their effect.
 _RARELY = 1e-4

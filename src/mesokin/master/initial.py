@@ -20,7 +20,6 @@ from mesokin.numerics.derivatives import without_derivative
 from mesokin.numerics.lattice import count_weights
 from mesokin.process.population import Population, Start, is_distribution
 from mesokin.results.result import Result
-from mesokin.simulation.layout import layout_of
 
 Vector = Float[Array, " states"]
 
@@ -36,7 +35,7 @@ def mean_molecules(kinetics: Kinetics, cells: Population) -> Float[Array, " spec
 
 def rounded(kinetics: Kinetics, molecules: Float[Array, " species"]) -> Float[Array, " species"]:
     """Whole molecules of the species that react. The others keep their value."""
-    return jnp.where(layout_of(kinetics.structure).whole, jnp.floor(molecules + 0.5), molecules)
+    return jnp.where(kinetics.structure.whole, jnp.floor(molecules + 0.5), molecules)
 
 
 def _random(kinetics: Kinetics, moves: Moves, start: Start) -> dict[int, Any]:

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mesokin.network.structure import Structure
-from mesokin.simulation.layout import layout_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +40,7 @@ def moves_of(structure: Structure, watched: Collection[str]) -> Moves:
 
 @functools.lru_cache(maxsize=128)
 def _moves_of(structure: Structure, watched: frozenset[str]) -> Moves:
-    whole, change = layout_of(structure).whole, structure.stoichiometry.T
+    whole, change = structure.whole, structure.stoichiometry.T
     needs, reads = np.maximum(-change, 0.0), np.zeros(change.shape, bool)
     for j, reaction in enumerate(structure.reactions):
         for name, count in reaction.reactants if reaction.mass_action else ():

@@ -12,7 +12,7 @@ from mesokin.master.generator import Chain
 from mesokin.master.transient import Marched, Solved, Stepping, held_rates, solve_by
 from mesokin.master.uniformisation import Series, terms_needed
 from mesokin.numerics.compiled import jit
-from mesokin.simulation.progress import Progress
+from mesokin.process.driver import Visible
 
 # The multiplications between two looks at the keyboard.
 _PIECE = 2e8
@@ -29,18 +29,16 @@ def solve_visibly(
     chain: Chain, ts: Float[Array, " times"], stepping: Stepping, terms: float
 ) -> Solved:
     """What `solve_transient` gives, for concrete values and about this many terms in all."""
-    piece, done = max(1, int(_PIECE / chain.graph.sources.size)), 0
+    piece = max(1, int(_PIECE / chain.graph.sources.size))
 
     def hold(state: Marched, epoch: Array, rates: Array, invalid: Array) -> Marched:
-        nonlocal done
         series = _series(chain, rates, epoch)
         sums = series.begin(state.p)
         needed = int(terms_needed(float(series.mean), stepping.depth, np))
         for first in range(0, needed, piece):
             count = min(piece, needed - first)
             sums = jax.block_until_ready(_add_terms(series, first, count, sums))
-            done += count
-            progress.update(0, done)
+            driver.count(count)
         p = series.end(state.p, sums)
         invalid = state.invalid | jnp.any(invalid & (p > 0))
         return Marched(p, state.tail + series.tail(needed), invalid)
@@ -57,5 +55,5 @@ def solve_visibly(
             rows.append(state)
         return jax.tree.map(lambda *row: jnp.asarray(np.stack(row)), *rows)
 
-    with Progress(int(terms), None, "solving") as progress:
+    with Visible("solving", terms) as driver:
         return solve_by(march, chain, jnp.asarray(ts), stepping)

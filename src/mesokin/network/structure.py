@@ -138,6 +138,15 @@ class Structure:
         return np.array([name in names for name in self.species], bool)
 
     @functools.cached_property
+    def whole(self) -> np.ndarray:
+        """Which species exact methods count in whole molecules: all that take part in a reaction.
+
+        The others are fixed concentrations or counters, which rounding would only distort.
+        """
+        sides = {name for r in self.reactions for name, _ in (*r.reactants, *r.products)}
+        return np.array([name in sides for name in self.species], bool)
+
+    @functools.cached_property
     def tables(self) -> Tables:
         return build_tables(self.reactions, self.index)
 

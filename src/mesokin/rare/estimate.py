@@ -15,6 +15,8 @@ from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.tracing import concrete
+from mesokin.process.devices import available_threads
+from mesokin.process.driver import Visible
 from mesokin.process.population import Population
 from mesokin.process.status import Status
 from mesokin.rare.paths import Batch, Experiment, block_width, run_batch
@@ -22,12 +24,10 @@ from mesokin.rare.splitting import Splitting, run_replica
 from mesokin.rare.stopping import FEWEST_REPLICAS, Rule, Stop
 from mesokin.rare.tally import Tally, merge
 from mesokin.rare.weights import Sampler
-from mesokin.simulation.gradient import undifferentiable
-from mesokin.simulation.layout import Layout
-from mesokin.simulation.model import Model
-from mesokin.simulation.progress import Progress
-from mesokin.simulation.schedule import available_workers
-from mesokin.simulation.score import flat
+from mesokin.simulation.engine.gradient import undifferentiable
+from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.score import flat
 
 _BATCHES_AT_ONCE = 64
 
@@ -67,18 +67,18 @@ def _run_concrete(experiment: Experiment, rule: Rule, scored: bool) -> Tally:
     def work(batch: Batch) -> Tally:
         return jax.block_until_ready(_tally(experiment, batch, scored))
 
-    with ThreadPoolExecutor(available_workers()) as pool:
+    with ThreadPoolExecutor(available_threads()) as pool:
         while runs > 0:
             count, done = -(-runs // (block_width() // size)), 0
             # No one knows how many rounds there will be, so each has its own bar.
-            with Progress(int(count), None, "sampling") as progress:
+            with Visible("sampling", int(count)) as driver:
                 while done < count:
                     # The first batch goes alone, or every thread would compile the same code.
                     some = range(done, min(count, done + (_BATCHES_AT_ONCE if total else 1)))
                     batches = [_batch(first, np.int64(i), runs, size, budget, np) for i in some]
                     for tally in pool.map(work, batches):
                         total, done = tally if total is None else _merge(total, tally), done + 1
-                        progress.update(0, done)
+                        driver.count()
                         if total.status.item() != Status.OK:
                             return total
             first, runs = first + count, np.int64(_next_round(rule, experiment.sampler, total))
@@ -149,9 +149,11 @@ def _log_change(experiment: Experiment, tangent: Experiment, score: Array) -> Fl
 
 
 @functools.partial(jit, static_argnums=0)
-def _numbers(layout: Layout, net: Network, start: Population, ts: Array) -> tuple[Model, Array]:
+def _numbers(
+    layout: ReactionLayout, net: Network, start: Population, ts: Array
+) -> tuple[JumpModel, Array]:
     """The numbers that the score covers, and those that it does not."""
     kinetics = net.kinetics()
     mean, covariance = start.moments(kinetics)
     others = jnp.concatenate([mean * kinetics.volume, covariance.ravel(), ts])
-    return Model.of(kinetics, layout), others
+    return JumpModel.of(kinetics, layout), others

@@ -19,6 +19,7 @@ from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
 from mesokin.process.arguments import as_count, as_key, require_network
 from mesokin.process.population import Population, Start
+from mesokin.process.rounding import warn_if_totals_round
 from mesokin.rare.exact import CHEAP, FULL, by_inspection, solve_exactly
 from mesokin.rare.feasible import Feasibility, feasibility
 from mesokin.rare.result import RareEvent
@@ -27,9 +28,8 @@ from mesokin.rare.steered import Steered
 from mesokin.rare.stopping import Stop
 from mesokin.rare.target import clauses_of
 from mesokin.rare.weights import Sampler
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.rounding import warn_if_totals_round
-from mesokin.simulation.simulate import pose
+from mesokin.simulation.ensemble.problem import pose
+from mesokin.simulation.exact.ssa import Exact
 
 Method: TypeAlias = MasterEquation | Steered | Sampler | Exact
 

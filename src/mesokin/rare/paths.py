@@ -20,13 +20,13 @@ from mesokin.rare.resample import replica_logsumexp, resample
 from mesokin.rare.tally import Tally, blend
 from mesokin.rare.target import Target
 from mesokin.rare.weights import Sampler, Weight, Weighting, levels_around
-from mesokin.simulation import score as scores
-from mesokin.simulation.block import Plan, begin, change_modes
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.lanes import Lanes, assigned_in, select
-from mesokin.simulation.layout import Layout
-from mesokin.simulation.model import Model
-from mesokin.simulation.runs import Problem, prepare
+from mesokin.simulation.engine import score as scores
+from mesokin.simulation.engine.block import BlockPlan, begin, cross_discontinuities
+from mesokin.simulation.engine.lanes import Lanes, assigned_in, select
+from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.ensemble.problem import EnsembleProblem, prepare
+from mesokin.simulation.exact.ssa import Exact
 
 # Resampling a path, and waiting for the others, costs about as much as this many firings.
 WORK_PER_STAGE = 4
@@ -45,11 +45,11 @@ class Experiment(eqx.Module):
         waypoints: The conditions on species at which the dynamics change, if there are any.
     """
 
-    problem: Problem
+    problem: EnsembleProblem
     target: Target
     waypoints: Target | None
     sampler: Sampler
-    layout: Layout = eqx.field(static=True)
+    layout: ReactionLayout = eqx.field(static=True)
 
     @property
     def moves(self) -> Moves:
@@ -108,8 +108,8 @@ def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally
     def stage(flight: Flight, k: Array) -> tuple[Flight, Trail]:
         span = (knots[k], knots[k + 1])
         lanes, bank = fly(plan, experiment, model, flight, span, k, batch.allowance)
-        assert lanes.mode is not None
-        trail = Trail(lanes.counts, assigned_in(lanes.mode).array, lanes.memory.weight.log)
+        assert lanes.segment is not None
+        trail = Trail(lanes.counts, assigned_in(lanes.segment).array, lanes.memory.weight.log)
         if guide is not None:
             lanes = _resampled(guide, experiment.target, model, lanes, k + 1, span[1], batch.size)
         return Flight(lanes, bank), trail
@@ -122,9 +122,9 @@ def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally
 
 def launch(
     experiment: Experiment, batch: Batch, width: int, scored: bool
-) -> tuple[Plan, Model, Flight]:
+) -> tuple[BlockPlan, JumpModel, Flight]:
     """A block of this many lanes at t = 0. The weights of each run add up to 1."""
-    plan = Plan(experiment.layout, Exact(sparse=False), width, 1, (), scored=scored)
+    plan = BlockPlan(experiment.layout, Exact(sparse=False), width, 1, (), scored=scored)
     chunk = prepare(plan, experiment.problem, batch.number * width, jnp.array(width)).chunk
     logs = jnp.where(jnp.arange(width) < batch.runs * batch.size, -jnp.log(batch.size), -jnp.inf)
     events = len(plan.layout.structure.events) - 1
@@ -138,9 +138,9 @@ def launch(
 
 
 def fly(
-    plan: Plan,
+    plan: BlockPlan,
     experiment: Experiment,
-    model: Model,
+    model: JumpModel,
     flight: Flight,
     span: tuple[Array, Array],
     k: Int[Array, ""],
@@ -166,24 +166,24 @@ def _with_weight(lanes: Lanes, weight: Weight) -> Lanes:
     return lanes._replace(memory=lanes.memory._replace(weight=weight))
 
 
-def levels_of(target: Target, model: Model, lanes: Lanes) -> list[Float[Array, "1 lanes"]]:
+def levels_of(target: Target, model: JumpModel, lanes: Lanes) -> list[Float[Array, "1 lanes"]]:
     """Each clause's level in each lane."""
     return levels_around(target, model, lanes, np.zeros((len(lanes.counts), 0)))
 
 
-def _has_met(target: Target, model: Model, lanes: Lanes) -> Bool[Array, " lanes"]:
+def _has_met(target: Target, model: JumpModel, lanes: Lanes) -> Bool[Array, " lanes"]:
     return functools.reduce(jnp.minimum, levels_of(target, model, lanes))[0] == 0
 
 
-def _is_quiet(layout: Layout) -> bool:
+def _is_quiet(layout: ReactionLayout) -> bool:
     """Whether nothing but a firing ever changes a lane."""
     return len(layout.structure.events) == 1 and not layout.structure.clocks
 
 
 def _cross(
-    plan: Plan,
+    plan: BlockPlan,
     experiment: Experiment,
-    model: Model,
+    model: JumpModel,
     lanes: Lanes,
     span: tuple[Array, Array],
     k: Int[Array, ""],
@@ -207,16 +207,18 @@ def _cross(
         return lanes._replace(score=select(which, score, lanes.score))
 
     def due(lanes: Lanes) -> Bool[Array, " lanes"]:
-        assert lanes.mode is not None
-        stale = lanes.mode.halted | (lanes.stop >= lanes.mode.until)
+        assert lanes.segment is not None
+        stale = lanes.segment.halted | (lanes.stop >= lanes.segment.until)
         return alive & (lanes.t >= lanes.stop) & stale & ~_has_met(experiment.target, model, lanes)
 
     def serve(lanes: Lanes) -> tuple[Lanes, Array]:
         which = due(lanes)
-        lanes, status = change_modes(plan, t_max, model, which, scored_until_stop(lanes, which))
-        assert lanes.mode is not None
-        going = which & ~lanes.mode.halted
-        stop = jnp.where(going, jnp.minimum(end, lanes.mode.until), lanes.stop)
+        lanes, status = cross_discontinuities(
+            plan, t_max, model, which, scored_until_stop(lanes, which)
+        )
+        assert lanes.segment is not None
+        going = which & ~lanes.segment.halted
+        stop = jnp.where(going, jnp.minimum(end, lanes.segment.until), lanes.stop)
         return lanes._replace(stop=stop), status
 
     def advance(state: tuple[Lanes, Array]) -> tuple[Lanes, Array]:
@@ -236,14 +238,14 @@ def _cross(
         return jnp.any((lanes.t < lanes.stop) | waiting) & (status == Status.OK)
 
     # The factors change here, so the pending reaction is dropped: waiting times have no memory.
-    mode = lanes.mode
-    assert mode is not None
+    segment = lanes.segment
+    assert segment is not None
     if quiet:
-        mode = mode._replace(
+        segment = segment._replace(
             halted=jnp.zeros(plan.lanes, bool), until=jnp.full(plan.lanes, jnp.inf)
         )
-    stop = jnp.where(alive, jnp.minimum(end, mode.until), start)
-    lanes = lanes._replace(t=jnp.full(plan.lanes, start), reaction=none, stop=stop, mode=mode)
+    stop = jnp.where(alive, jnp.minimum(end, segment.until), start)
+    lanes = lanes._replace(t=jnp.full(plan.lanes, start), reaction=none, stop=stop, segment=segment)
     lanes, status = lax.while_loop(going, advance, (lanes, status))
     invalid = jnp.isnan(lanes.t) | jnp.isnan(lanes.memory.weight.log)
     return scored_until_stop(lanes, alive), first_failure(
@@ -252,8 +254,8 @@ def _cross(
 
 
 def _note_triggers(lanes: Lanes) -> Lanes:
-    assert lanes.mode is not None
-    weight, held = lanes.memory.weight, lanes.mode.regime.memory.held[:-1]
+    assert lanes.segment is not None
+    weight, held = lanes.memory.weight, lanes.segment.regime.memory.held[:-1]
     return _with_weight(lanes, weight._replace(triggered=weight.triggered | held))
 
 
@@ -265,7 +267,7 @@ def _is_hopeless(lanes: Lanes, t_max: Array, allowance: Array) -> Bool[Array, ""
     return jnp.any(slow | (lanes.firings > allowance))
 
 
-def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> Flight:
+def _bank_hits(target: Target, model: JumpModel, lanes: Lanes, bank: _Bank) -> Flight:
     """Move the weight of the lanes that have met the event to the bank, and drop dead ends."""
     weight = lanes.memory.weight
     hit = _has_met(target, model, lanes) & (weight.log > -jnp.inf)
@@ -285,7 +287,7 @@ def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> Fligh
 
 
 def _resampled(
-    guide: Guide, target: Target, model: Model, lanes: Lanes, knot: Array, t: Array, size: Array
+    guide: Guide, target: Target, model: JumpModel, lanes: Lanes, knot: Array, t: Array, size: Array
 ) -> Lanes:
     levels, weight = levels_of(target, model, lanes), lanes.memory.weight
     worth = weight.log + guide.log_chance(knot, t, lanes.counts, levels)
@@ -303,7 +305,7 @@ def draw_uniforms(lanes: Lanes) -> tuple[Lanes, Float[Array, " lanes"]]:
 def descendants(lanes: Lanes, parents: Int[Array, " lanes"], log_copies: Array) -> Lanes:
     """Each lane as a copy of its parent, with its share of the weight and its own stream."""
     weight = lanes.memory.weight
-    inherited = (lanes.counts, lanes.mode, lanes.score, weight.log, weight.triggered)
-    counts, mode, score, logs, triggered = jax.tree.map(lambda x: x[..., parents], inherited)
-    lanes = lanes._replace(counts=counts, mode=mode, score=score)
+    inherited = (lanes.counts, lanes.segment, lanes.score, weight.log, weight.triggered)
+    counts, segment, score, logs, triggered = jax.tree.map(lambda x: x[..., parents], inherited)
+    lanes = lanes._replace(counts=counts, segment=segment, score=score)
     return _with_weight(lanes, weight._replace(log=logs - log_copies, triggered=triggered))

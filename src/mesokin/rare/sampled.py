@@ -35,9 +35,9 @@ from mesokin.rare.stopping import FEWEST_REPLICAS, LARGEST_ERROR, Stop, is_relia
 from mesokin.rare.tally import Tally, t_quantile
 from mesokin.rare.target import Clause, Target, clauses_of
 from mesokin.rare.weights import Sampler
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.layout import layout_of
-from mesokin.simulation.runs import Problem
+from mesokin.simulation.engine.layout import layout_of
+from mesokin.simulation.ensemble.problem import EnsembleProblem
+from mesokin.simulation.exact.ssa import Exact
 
 # Every step weighs every reaction, and compiling that takes minutes for more.
 MOST_REACTIONS = 200
@@ -53,7 +53,11 @@ class _Attempt(NamedTuple):
 
 
 def sample(
-    problem: Problem, event: Expr, method: Steered | Sampler | Exact, stop: Stop, checked: bool
+    problem: EnsembleProblem,
+    event: Expr,
+    method: Steered | Sampler | Exact,
+    stop: Stop,
+    checked: bool,
 ) -> RareEvent:
     """Estimate the probability, first fitting a guide if the method needs one."""
     experiment = _experiment(problem, event)
@@ -132,7 +136,7 @@ def _split(
     return split if cleared is None else failed._replace(check=cleared)
 
 
-def _experiment(problem: Problem, event: Expr) -> Experiment:
+def _experiment(problem: EnsembleProblem, event: Expr) -> Experiment:
     structure = problem.net.structure
     if not 0 < len(structure.reactions) <= MOST_REACTIONS:
         raise ModelError(

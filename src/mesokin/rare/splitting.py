@@ -31,9 +31,9 @@ from mesokin.rare.paths import (
 )
 from mesokin.rare.tally import Tally
 from mesokin.rare.weights import Matrix, Sampler, Situation, Vector
-from mesokin.simulation.block import Plan
-from mesokin.simulation.lanes import Lanes
-from mesokin.simulation.model import Model
+from mesokin.simulation.engine.block import BlockPlan
+from mesokin.simulation.engine.lanes import Lanes
+from mesokin.simulation.engine.model import JumpModel
 
 _FEWEST_PATHS = 1024
 _SNAPSHOTS = 96
@@ -132,9 +132,9 @@ def run_replica(experiment: Experiment, batch: Batch, scored: bool) -> Tally:
 
 
 def _stage(
-    plan: Plan,
+    plan: BlockPlan,
     experiment: Experiment,
-    model: Model,
+    model: JumpModel,
     allowance: Array,
     until: Array,
     ensemble: _Ensemble,
@@ -169,14 +169,14 @@ def _stage(
     )
 
 
-def _slots(experiment: Experiment, model: Model, lanes: Lanes) -> Int[Array, "binnings lanes"]:
-    assert lanes.mode is not None
+def _slots(experiment: Experiment, model: JumpModel, lanes: Lanes) -> Int[Array, "binnings lanes"]:
+    assert lanes.segment is not None
     levels, waypoints = (
         [] if target is None else [level[0] for level in levels_of(target, model, lanes)]
         for target in (experiment.target, experiment.waypoints)
     )
     coordinates = [*lanes.counts[experiment.moves.known], *waypoints]
-    return bins.slots(levels, coordinates, lanes.mode.regime)
+    return bins.slots(levels, coordinates, lanes.segment.regime)
 
 
 def _resampled(lanes: Lanes, copies: Vector) -> tuple[Lanes, Int[Array, " lanes"]]:

@@ -18,8 +18,8 @@ from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.interval import enclose
 from mesokin.rare.target import Target
-from mesokin.simulation.lanes import Lanes, Mode, assigned_in, state_of
-from mesokin.simulation.model import Counts, Model
+from mesokin.simulation.engine.lanes import Lanes, Segment, assigned_in, state_of
+from mesokin.simulation.engine.model import Counts, JumpModel
 
 Matrix = Float[Array, "reactions lanes"]
 Vector = Float[Array, " lanes"]
@@ -80,10 +80,10 @@ class Weighting(NamedTuple):
     stage: Int[Array, ""]
     span: Float[Array, ""]
 
-    def added(self, model: Model, lanes: Lanes, horizon: Array) -> Matrix:
-        assert lanes.mode is not None
-        end = jnp.minimum(lanes.mode.until, horizon)
-        floors = jnp.stack(model.per_lane(_floors, lanes.counts, lanes.mode, lanes.t, end))
+    def added(self, model: JumpModel, lanes: Lanes, horizon: Array) -> Matrix:
+        assert lanes.segment is not None
+        end = jnp.minimum(lanes.segment.until, horizon)
+        floors = jnp.stack(model.per_lane(_floors, lanes.counts, lanes.segment, lanes.t, end))
         levels = levels_around(self.target, model, lanes, model.structure.stoichiometry)
         timing = (lanes.t, self.t_max - lanes.t, self.stage, self.span)
         factors = self.sampler.factors(
@@ -92,11 +92,11 @@ class Weighting(NamedTuple):
         return jnp.where(floors > 0, jnp.where(factors < 0, -jnp.inf, factors - 1) * floors, 0.0)
 
     def weigh(
-        self, model: Model, lanes: Lanes, added: Matrix, t: Vector, reaction: Array
+        self, model: JumpModel, lanes: Lanes, added: Matrix, t: Vector, reaction: Array
     ) -> Weight:
-        assert lanes.mode is not None
+        assert lanes.segment is not None
         when = t if model.structure.clocks else lanes.t
-        true = model.per_lane(_propensities, lanes.counts, lanes.mode, when)
+        true = model.per_lane(_propensities, lanes.counts, lanes.segment, when)
         fires = (t < lanes.stop) & (reaction < model.layout.none)
         a, more, total = 1.0, 0.0, 0.0
         for j in range(len(added)):
@@ -104,35 +104,37 @@ class Weighting(NamedTuple):
             total += added[j]
         change = total * (jnp.minimum(t, lanes.stop) - lanes.t)
         change -= streams.log(jnp.where(fires, (a + more) / a, 1.0))
-        weight, drawn = lanes.memory.weight, (lanes.reaction >= 0) & ~lanes.mode.halted
+        weight, drawn = lanes.memory.weight, (lanes.reaction >= 0) & ~lanes.segment.halted
         negative = weight.negative | (drawn & (total == -jnp.inf))
         log = jnp.where(drawn, weight.log + change, weight.log)
         return weight._replace(log=log, negative=negative)
 
 
 def levels_around(
-    target: Target, model: Model, lanes: Lanes, change: Float[np.ndarray, "species moves"]
+    target: Target, model: JumpModel, lanes: Lanes, change: Float[np.ndarray, "species moves"]
 ) -> list[Float[Array, "1+moves lanes"]]:
     """Each clause's level in each lane, now and after each of these changes."""
-    assert lanes.mode is not None
+    assert lanes.segment is not None
     # Mapping over the lanes would put them first, and XLA vectorises only along the last axis.
-    steps, parameters = np.pad(change, ((0, 0), (1, 0))), assigned_in(lanes.mode)
+    steps, parameters = np.pad(change, ((0, 0), (1, 0))), assigned_in(lanes.segment)
     counts = [row + step[:, None] for row, step in zip(lanes.counts, steps, strict=True)]
     assigned = dict(zip(parameters, parameters.array, strict=True))
     scope = model.scope(State(0.0, counts, Regime(assigned)))
     return [jnp.broadcast_to(level, counts[0].shape) for level in target.levels(scope)]
 
 
-def _propensities(model: Model, counts: Counts, mode: Mode, t: Array) -> list[Array]:
-    return [jnp.maximum(a, 0.0) for a in model.unrolled(state_of(counts, t, mode))]
+def _propensities(model: JumpModel, counts: Counts, segment: Segment, t: Array) -> list[Array]:
+    return [jnp.maximum(a, 0.0) for a in model.unrolled(state_of(counts, t, segment))]
 
 
-def _floors(model: Model, counts: Counts, mode: Mode, start: Array, end: Array) -> list[Array]:
+def _floors(
+    model: JumpModel, counts: Counts, segment: Segment, start: Array, end: Array
+) -> list[Array]:
     """Lower bounds on one lane's propensities over a window of time."""
     if not model.structure.clocks:
-        return _propensities(model, counts, mode, start)
+        return _propensities(model, counts, segment, start)
 
     def at(t: Array) -> Array:
-        return jnp.stack(_propensities(model, counts, mode, t))
+        return jnp.stack(_propensities(model, counts, segment, t))
 
     return list(enclose(at, start, jnp.maximum(start, end)).bounds.lo)

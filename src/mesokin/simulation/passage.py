@@ -13,7 +13,7 @@ from mesokin.process.arguments import require_network
 from mesokin.process.population import Start
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.passage import Passage
-from mesokin.simulation.method import Method
+from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.simulate import run_ensemble
 
 
@@ -24,7 +24,7 @@ def first_passage(
     t_max: ArrayLike,
     key: PRNGKeyArray,
     n: int,
-    method: Method | None = None,
+    method: Simulator | None = None,
     start: Start = None,
     vary: Mapping[str, Any] | None = None,
 ) -> Passage:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
@@ -11,26 +12,21 @@ from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
-from mesokin.numerics.replicas import mark_sampled
-from mesokin.numerics.tracing import concrete, is_traced
-from mesokin.process import features
-from mesokin.process.arguments import as_count, as_key, as_times, require_network
-from mesokin.process.population import Population, Start
+from mesokin.process.arguments import as_count
+from mesokin.process.devices import available_threads
+from mesokin.process.driver import Visible, is_plain
+from mesokin.process.population import Start
+from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.status import blank_unless_ok
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.summary import Summary, Tally
 from mesokin.results.units import Units
-from mesokin.simulation.driver import run_concrete
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.keep import Keep, checked_keep
-from mesokin.simulation.method import Method
-from mesokin.simulation.progress import Progress, require_finite_work
-from mesokin.simulation.rounding import warn_if_totals_round
-from mesokin.simulation.runs import Problem
-from mesokin.simulation.schedule import available_workers, require_room, schedule
-from mesokin.simulation.traced import run_traced
-
-_MOST_RUNS = 2**32
+from mesokin.simulation.engine.simulator import Simulator
+from mesokin.simulation.ensemble.chunking import cut_into_chunks, require_room
+from mesokin.simulation.ensemble.keep import Keep, checked_keep
+from mesokin.simulation.ensemble.problem import pose, require_finite_work
+from mesokin.simulation.ensemble.run import run_traced, run_visibly
+from mesokin.simulation.exact.ssa import Exact
 
 
 def simulate(
@@ -39,7 +35,7 @@ def simulate(
     *,
     key: PRNGKeyArray,
     n: int = 1,
-    method: Method | None = None,
+    method: Simulator | None = None,
     start: Start = None,
     vary: Mapping[str, Any] | None = None,
     keep: Keep = None,
@@ -66,24 +62,12 @@ def simulate(
     return run_ensemble(net, ts, key, n, method, start, vary, keep)
 
 
-def pose(
-    net: Network, ts: ArrayLike, key: PRNGKeyArray, n: int, start: Start, vary: Mapping | None
-) -> Problem:
-    """The checked arguments of any kind of simulation."""
-    require_network(net)
-    features.require(net.structure, features.SIMULATION)
-    if n > _MOST_RUNS:
-        raise ModelError(f"one key gives at most {_MOST_RUNS:,} runs: split it and call again")
-    net, cells = Population.of(start).varying(net, vary, n)
-    return mark_sampled(Problem(net, as_times(ts), as_key(key), cells))
-
-
 def run_ensemble(
     net: Network,
     ts: ArrayLike,
     key: PRNGKeyArray,
     n: int,
-    method: Method | None,
+    method: Simulator | None,
     start: Start,
     vary: Mapping[str, Any] | None,
     keep: Keep,
@@ -92,7 +76,7 @@ def run_ensemble(
 ) -> Ensemble | Summary:
     """`simulate`, with the option that the network's last event ends a run."""
     n, method = as_count(n), Exact() if method is None else method
-    if not isinstance(method, Method):
+    if not isinstance(method, Simulator):
         raise ModelError(f"method must be Exact(), TauLeap() or Langevin(), not {method!r}")
     problem = pose(net, ts, key, n, start, vary)
     structure, times = problem.net.structure, len(problem.ts)
@@ -101,19 +85,17 @@ def run_ensemble(
         remedy = "ask for fewer times, keep= fewer species, or keep=Streamed() for moments only"
         require_room(n, times, len(kept.names), remedy)
 
-    if is_traced(problem) or concrete(problem) is None:
-        part, status = run_traced(schedule(layout, method, kept, n, times, 1), kept, problem)
+    cut = functools.partial(cut_into_chunks, layout, method, kept, n, times)
+    if not is_plain(problem):
+        part, status = run_traced(cut(workers=1), kept, problem)
         part = blank_unless_ok(part, status)
     else:
-        check = (
-            functools.partial(require_finite_work, problem)
-            if method.fires_singly and not halts
-            else None
-        )
-        with Progress(n, check) as progress:
-            plan = schedule(layout, method, kept, n, times, available_workers())
-            part, strays = run_concrete(plan, kept, problem, progress)
-        status = jnp.int32(method.review(structure, strays))
+        # The rate equations cannot tell how much work is left out by leaps, or by an early end.
+        predictable = method.fires_singly and not halts
+        check = functools.partial(require_finite_work, problem) if predictable else None
+        threads = available_threads() if jax.device_count() == 1 else 1
+        with Visible("simulating", n, if_long=check, threads=threads) as driver:
+            part, status = run_visibly(driver, cut(threads * jax.device_count()), kept, problem)
         if start is None and not vary:
             warn_if_totals_round(net)
 

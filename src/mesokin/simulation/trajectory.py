@@ -14,21 +14,25 @@ from mesokin.network.network import Network
 from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.lattice import quotient
-from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process.arguments import as_count
+from mesokin.process.driver import SliceReport, Visible, is_plain
 from mesokin.process.population import Start
-from mesokin.process.status import raise_if_concrete
 from mesokin.results.trajectory import Trajectory
 from mesokin.results.units import Units
-from mesokin.simulation import block as blocks
-from mesokin.simulation.block import Block, Plan
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.lanes import assigned_in
-from mesokin.simulation.progress import Progress, require_finite_work
-from mesokin.simulation.runs import Problem, Runs, prepare
-from mesokin.simulation.schedule import require_room
-from mesokin.simulation.simulate import pose
+from mesokin.simulation.engine import block as blocks
+from mesokin.simulation.engine.block import Block, BlockPlan
+from mesokin.simulation.engine.lanes import assigned_in
+from mesokin.simulation.ensemble.chunking import require_room
+from mesokin.simulation.ensemble.problem import (
+    EnsembleProblem,
+    Runs,
+    pose,
+    prepare,
+    require_finite_work,
+)
+from mesokin.simulation.exact.ssa import Exact
 
+# The length of the log that compiled code fills before it returns.
 _STEPS = 4096
 
 
@@ -42,23 +46,25 @@ def trajectory(
     problem = pose(
         net, jnp.asarray(t_max, float)[None], key, as_count(run + 1, "run + 1"), start, None
     )
-    if is_traced(problem) or concrete(problem) is None:
+    if not is_plain(problem):
         raise ModelError("a trajectory has no fixed length: under a transform use simulate")
     structure = net.structure
-    plan = Plan(Exact().layout(structure, False), Exact(), lanes=1, depth=1, recorded=())
+    plan = BlockPlan(Exact().layout(structure, False), Exact(), lanes=1, depth=1, recorded=())
     runs, block = _begin(plan, problem, run)
     rows: list[tuple] = [
         (np.zeros(1), np.full(1, -1), *(np.asarray(x)[None] for x in _state(block)))
     ]
-    length, width = 0, len(structure.outputs) + len(structure.species) + 2
-    with Progress(1, functools.partial(require_finite_work, problem)) as progress:
-        while blocks.unfinished(runs.chunk, block):
-            block, (changed, *columns) = _log(plan, runs, block)
-            rows.append(tuple(np.asarray(column)[np.asarray(changed)] for column in columns))
-            length += len(rows[-1][0])
-            require_room(1, length, width, "shorten t_max, or use simulate with output times")
-            progress.update(0, float(blocks.progress(plan, runs.chunk, block)))
-    raise_if_concrete(block.status, None)
+    width = len(structure.outputs) + len(structure.species) + 2
+
+    def advance(state: tuple[Block, int], _: object) -> tuple[tuple[Block, int], SliceReport]:
+        block, report, (changed, *columns) = _log(plan, runs, state[0])
+        rows.append(tuple(np.asarray(column)[np.asarray(changed)] for column in columns))
+        length = state[1] + len(rows[-1][0])
+        require_room(1, length, width, "shorten t_max, or use simulate with output times")
+        return (block, length), report
+
+    with Visible("simulating", 1, if_long=lambda: require_finite_work(problem)) as driver:
+        block, _ = driver.run_to_end(advance, (block, 0))
 
     ts, reactions, counts, parameters = map(np.concatenate, zip(*rows, strict=True))
     kinetics = runs.kinetics
@@ -73,19 +79,19 @@ def trajectory(
 
 
 @functools.partial(jit, static_argnums=0)
-def _begin(plan: Plan, problem: Problem, run: int) -> tuple[Runs, Block]:
+def _begin(plan: BlockPlan, problem: EnsembleProblem, run: int) -> tuple[Runs, Block]:
     runs = prepare(plan, problem, jnp.asarray(run), jnp.array(1))
     return runs, blocks.begin(plan, runs.chunk)
 
 
 def _state(block: Block) -> tuple[Array, Array]:
-    mode = block.lanes.mode
-    parameters = jnp.zeros(0) if mode is None else assigned_in(mode).array[:, 0]
+    segment = block.lanes.segment
+    parameters = jnp.zeros(0) if segment is None else assigned_in(segment).array[:, 0]
     return block.lanes.counts[:, 0], parameters
 
 
 @functools.partial(jit, static_argnums=0)
-def _log(plan: Plan, runs: Runs, block: Block) -> tuple[Block, tuple[Array, ...]]:
+def _log(plan: BlockPlan, runs: Runs, block: Block) -> tuple[Block, SliceReport, tuple[Array, ...]]:
     """Take steps and services one at a time, noting the state after each and whether it is new."""
     chunk, numbers = runs.chunk, np.append(plan.layout.order, -1)
 
@@ -104,4 +110,5 @@ def _log(plan: Plan, runs: Runs, block: Block) -> tuple[Block, tuple[Array, ...]
         changed = (after.run[0] == 0) & ((reaction >= 0) | differs[0] | differs[1])
         return after, (changed, jnp.minimum(lanes.t, lanes.stop)[0], reaction, *_state(after))
 
-    return lax.scan(once, block, length=_STEPS)
+    block, log = lax.scan(once, block, length=_STEPS)
+    return block, blocks.report(plan, chunk, block), log

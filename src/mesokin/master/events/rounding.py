@@ -14,8 +14,7 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from mesokin.master.events.rules import Rules
-from mesokin.simulation.layout import layout_of
-from mesokin.simulation.rounding import shares
+from mesokin.process.rounding import shares
 
 # A total this close to a whole number, for its size, differs by rounding error alone.
 _SAME_COUNT = 1e-13
@@ -41,9 +40,9 @@ class Outcomes(NamedTuple):
 def groups_of(rules: Rules) -> tuple[Group, ...]:
     structure, groups = rules.structure, []
     numbers = {*structure.constants, *structure.inputs, *rules.registers, "t"}
-    numbers.update(np.array(structure.species)[~layout_of(structure).whole].tolist())
+    numbers.update(np.array(structure.species)[~structure.whole].tolist())
     for i, event in enumerate(rules.events):
-        for places in shares(layout_of(structure), event):
+        for places in shares(structure, event):
             values = [dict(event.assignments)[structure.species[k]] for k in places]
             groups.append(Group(i, tuple(places), not numbers.isdisjoint(structure.reads(values))))
     return tuple(groups)

@@ -24,9 +24,8 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
+from mesokin.process.rounding import shares
 from mesokin.process.switches import on_clock, switches_in
-from mesokin.simulation.layout import layout_of
-from mesokin.simulation.rounding import shares
 
 # The values of `Rows.kind`. Each epoch has one state for the probability that the states cannot
 # hold, and one for that which an event has given an impossible count.
@@ -89,7 +88,7 @@ class Rules:
     @functools.cached_property
     def timed(self) -> tuple[bool, ...]:
         """Which events no firing of a reaction can bring about, even by way of other events."""
-        whole = layout_of(self.structure).whole
+        whole = self.structure.whole
         random = {name for name, i in self.structure.index.items() if whole[i]}
         reads = [self.structure.reads([event.condition]) for event in self.events]
         for _ in self.events:
@@ -146,7 +145,7 @@ def _widened(structure: Structure, needed: set[str]) -> set[str]:
         if values := [value for name, value in event.assignments if name in needed]:
             parts += [event.condition, *values]
         # How two counts that are rounded together vary depends on the others that are.
-        for group in shares(layout_of(structure), event):
+        for group in shares(structure, event):
             names = [structure.species[i] for i in group]
             parts += names if len(needed.intersection(names)) > 1 else []
     return needed | structure.reads(parts)

@@ -3,98 +3,101 @@
 import dataclasses
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
 from mesokin.network.functions import Function
 from mesokin.numerics.derivatives import refuse_derivative, spoil
-from mesokin.numerics.tracing import in_any_member
+from mesokin.process.driver import Traced
 from mesokin.process.switches import on_clock, rate_switches
-from mesokin.simulation import block as blocks
-from mesokin.simulation.block import Chunk, Outcome, Plan
-from mesokin.simulation.layout import Layout
-from mesokin.simulation.model import Model
-from mesokin.simulation.score import flat
+from mesokin.simulation.engine import block as blocks
+from mesokin.simulation.engine.block import BlockPlan, Chunk, FinishedChunk
+from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.score import flat
 
-_STEPS_BETWEEN_AUDITS = 100_000
+# From this width on one block fills a CPU's cache, so the members of a `vmap` take turns.
+_CACHE_FILLING_LANES = 64
 
 
-def run_chunk(plan: Plan, chunk: Chunk, molecules: Float[Array, "*runs species"]) -> Outcome:
+def run_chunk(
+    plan: BlockPlan, chunk: Chunk, molecules: Float[Array, "*runs species"]
+) -> FinishedChunk:
     """Do all runs of a chunk. `molecules` is there to have its derivative marked as missing."""
     return _run(plan, chunk.model, chunk.ts, molecules, chunk._replace(model=None, ts=None))
 
 
-def _to_end(plan: Plan, chunk: Chunk) -> Outcome:
-    def work(chunk: Chunk) -> Outcome:
-        block = lax.while_loop(
-            lambda block: in_any_member(blocks.unfinished(chunk, block)),
-            lambda block: blocks.advance(plan, chunk, block, jnp.array(_STEPS_BETWEEN_AUDITS)),
-            blocks.begin(plan, chunk),
-        )
-        return blocks.outcome(plan, chunk, block)
+def _to_end(plan: BlockPlan, chunk: Chunk) -> FinishedChunk:
+    def work(chunk: Chunk) -> FinishedChunk:
+        advance = functools.partial(blocks.advance, plan, chunk)
+        return blocks.finish(plan, chunk, Traced().run_to_end(advance, blocks.begin(plan, chunk)))
 
-    # On a CPU one block already fills the cache, so the members of a batch take turns.
-    return (sequential_vmap(work) if plan.fixed_steps is None and plan.lanes >= 64 else work)(chunk)
+    in_turn = plan.fixed_steps is None and plan.lanes >= _CACHE_FILLING_LANES
+    return (sequential_vmap(work) if in_turn else work)(chunk)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _run(plan: Plan, model: Model, ts: Array, molecules: Array, rest: Chunk) -> Outcome:
+def _run(
+    plan: BlockPlan, model: JumpModel, ts: Array, molecules: Array, rest: Chunk
+) -> FinishedChunk:
     return _to_end(plan, rest._replace(model=model, ts=ts))
 
 
 @_run.defjvp
-def _run_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Outcome, Outcome]:
+def _run_jvp(
+    plan: BlockPlan, primals: tuple, tangents: tuple
+) -> tuple[FinishedChunk, FinishedChunk]:
     if not plan.method.fires_singly:
         raise ModelError(f"{plan.method.title} has no gradient: use exact simulation, or lna")
     reason = "simulation has first derivatives only: for higher ones use lna"
     model, ts, _, rest = refuse_derivative(primals, reason)
     change, ts_change, molecules_change, _ = tangents
-    outcome = _to_end(dataclasses.replace(plan, scored=True), rest._replace(model=model, ts=ts))
+    finished = _to_end(dataclasses.replace(plan, scored=True), rest._replace(model=model, ts=ts))
 
     direction = _flat_per_run(change, plan.capacity)
-    score, assigned = outcome.score
+    score, assigned = finished.score
     counted = (jnp.arange(plan.capacity) < rest.size)[:, None, None]
     # Scaling by a mask would spread a NaN cotangent to every entry, so entries are selected.
-    missing = undifferentiable(model, plan.capacity) | jnp.any(
-        counted & ~jnp.isfinite(score), axis=(0, 1)
-    )
+    unscored = jnp.any(counted & ~jnp.isfinite(score), axis=1)
+    missing = undifferentiable(model, plan.capacity) | unscored
     usable = jnp.where(missing, 0.0, direction)
-    unknown = (
-        spoil(jnp.where(missing, direction, 0.0)).sum(axis=-1)
-        + spoil(
-            jnp.where(plan.layout.whole | _read_species(plan.layout), molecules_change, 0.0)
-        ).sum(axis=-1)
-        + spoil(ts_change).sum()
-    )[:, None]
-    log_weight = jnp.einsum("rtp,rp->rt", jnp.where(missing | ~counted, 0.0, score), usable)
+    rounded = jnp.where(plan.layout.whole | _read_species(plan.layout), molecules_change, 0.0)
+    unknown = sum(spoil(x).sum() for x in (jnp.where(missing, direction, 0.0), rounded, ts_change))
+
+    def or_unknown(known: Array, like: Array) -> Array:
+        return known + spoil(jnp.broadcast_to(unknown, like.shape))
+
+    score = jnp.where(missing[:, None] | ~counted, 0.0, score)
+    parameters = jnp.where(assigned == 0, 0.0, assigned * usable[:, None, None]).sum(axis=-1)
     # A species outside all reactions keeps its initial value, and so that value's derivative.
-    free = ~plan.layout.whole[np.array(plan.recorded, int)]
-    carried = jnp.where(free, molecules_change[..., None, np.array(plan.recorded, int)], 0.0)
-    tangent = Outcome(
-        counts=carried + spoil(jnp.broadcast_to(unknown[..., None], outcome.counts.shape)),
-        parameters=jnp.einsum("rtap,rp->rta", assigned, usable),
-        log_weight=log_weight + spoil(jnp.broadcast_to(unknown, log_weight.shape)),
-        score=None,
-        firings=np.zeros(outcome.firings.shape, jax.dtypes.float0),
-        status=np.zeros((), jax.dtypes.float0),
+    recorded = np.array(plan.recorded, int)
+    carried = jnp.where(plan.layout.whole[recorded], 0.0, molecules_change[..., None, recorded])
+    finished = finished._replace(score=None)
+    return finished, jax.tree.map(_no_change, finished)._replace(
+        counts=or_unknown(carried, finished.counts),
+        parameters=or_unknown(parameters, finished.parameters),
+        log_weight=or_unknown(jnp.einsum("rtp,rp->rt", score, usable), finished.log_weight),
     )
-    return outcome._replace(score=None), tangent
 
 
-def _flat_per_run(model: Model, runs: int) -> Float[Array, "runs size"]:
+def _no_change(x: Array) -> Array | np.ndarray:
+    return jnp.zeros_like(x) if eqx.is_inexact_array(x) else np.zeros(x.shape, jax.dtypes.float0)
+
+
+def _flat_per_run(model: JumpModel, runs: int) -> Float[Array, "runs size"]:
     return model.per_lane(lambda one, _: flat(one), jnp.zeros(runs)).T
 
 
-def _read_species(layout: Layout) -> np.ndarray:
+def _read_species(layout: ReactionLayout) -> np.ndarray:
     return np.array([name in layout.read for name in layout.structure.species])
 
 
-def _switching_times(model: Model, function: Function) -> set[str | int]:
+def _switching_times(model: JumpModel, function: Function) -> set[str | int]:
     """The names and the leaves of its own that a rate function compares with a clock."""
     structure = model.structure
     clocks = {name for name in function.reads if structure.reads([name]) & {*structure.clocks}}
@@ -102,7 +105,7 @@ def _switching_times(model: Model, function: Function) -> set[str | int]:
     return set().union(*(group for group in groups if group & clocks))
 
 
-def undifferentiable(model: Model, runs: int) -> np.ndarray:
+def undifferentiable(model: JumpModel, runs: int) -> np.ndarray:
     """Which of the model's numbers move a jump in time or in whole molecules, as a flat mask."""
     structure = model.structure
     assignments = [pair for event in structure.events for pair in event.assignments]

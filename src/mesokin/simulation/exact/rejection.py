@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mesokin.simulation.layout import Layout
-from mesokin.simulation.model import Model
+from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.model import JumpModel
 
 Matrix = Float[Array, "species lanes"]
 Vector = Float[Array, " lanes"]
@@ -39,7 +39,7 @@ class Sums(NamedTuple):
     total: Vector
 
 
-def _allowance(layout: Layout) -> float:
+def _allowance(layout: ReactionLayout) -> float:
     """The rejections that cost about as much as a rebuild."""
     return 16 + len(layout.tabled) / 16
 
@@ -48,7 +48,7 @@ def fresh_ceilings(counts: Matrix) -> Ceilings:
     return Ceilings(counts, jnp.ones(counts.shape[1]), jnp.zeros(counts.shape[1]))
 
 
-def raise_ceilings(layout: Layout, counts: Matrix, old: Ceilings) -> Ceilings:
+def raise_ceilings(layout: ReactionLayout, counts: Matrix, old: Ceilings) -> Ceilings:
     """Ceilings for the present counts: tighter if the old ones wasted candidates, else looser."""
     headroom = jnp.where(old.credit < 0, old.headroom / 2, jnp.minimum(1.25 * old.headroom, 1.0))
     headroom = jnp.maximum(headroom, 1e-12)
@@ -57,7 +57,7 @@ def raise_ceilings(layout: Layout, counts: Matrix, old: Ceilings) -> Ceilings:
     return Ceilings(ceilings, headroom, jnp.full_like(headroom, _allowance(layout)))
 
 
-def running_sums(model: Model, ceilings: Ceilings) -> Sums:
+def running_sums(model: JumpModel, ceilings: Ceilings) -> Sums:
     """Sum the bounds. Two levels make it √reactions vector additions, not one per reaction."""
     bounds = model.tabled(ceilings.counts)
     members = 2 ** math.ceil(math.log2(len(bounds)) / 2)
@@ -105,7 +105,7 @@ def _search(
     return row, target - _pick(table, row)
 
 
-def choose(model: Model, sums: Sums, counts: Matrix, target: Vector) -> Index:
+def choose(model: JumpModel, sums: Sums, counts: Matrix, target: Vector) -> Index:
     """The reaction at `target` in the running sum, or none if its true propensity falls short."""
     layout, tables = model.layout, model.structure.tables
     members, groups, lanes = sums.within_group.shape
@@ -127,7 +127,7 @@ def choose(model: Model, sums: Sums, counts: Matrix, target: Vector) -> Index:
     return jnp.where(real & (rest < propensity), row + len(layout.unrolled), layout.none)
 
 
-def _changes(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def _changes(layout: ReactionLayout) -> tuple[np.ndarray, np.ndarray]:
     """The species and changes of each reaction, gains first, with a last row for none."""
     tables = layout.structure.tables
     changed, change = tables.changed[layout.order], tables.change[layout.order]
@@ -138,7 +138,7 @@ def _changes(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     return changed, change
 
 
-def fire(layout: Layout, counts: Matrix, reaction: Index) -> Matrix:
+def fire(layout: ReactionLayout, counts: Matrix, reaction: Index) -> Matrix:
     """The counts after each lane's reaction."""
     changed, change = _changes(layout)
     lanes = counts.shape[1]
@@ -151,7 +151,7 @@ def fire(layout: Layout, counts: Matrix, reaction: Index) -> Matrix:
 
 
 def review(
-    layout: Layout,
+    layout: ReactionLayout,
     ceilings: Ceilings,
     counts: Matrix,
     reaction: Index,

@@ -16,12 +16,14 @@ from mesokin.network.scope import Scope
 from mesokin.network.state import State
 from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import quotient
-from mesokin.simulation.layout import Layout
+from mesokin.simulation.engine.layout import ReactionLayout
 
 Counts = Float[Array, "species *lanes"]
 
 # A negative propensity worth fewer firings than this over the whole span is rounding error.
 NEGLIGIBLE_FIRINGS = 1e-6
+# From here on float64 cannot hold every whole number.
+MOST_MOLECULES = 2.0**53
 
 
 class Numbers(NamedTuple):
@@ -41,17 +43,17 @@ class Numbers(NamedTuple):
     sizes: dict[str, Array]
 
 
-class Model(eqx.Module):
+class JumpModel(eqx.Module):
     """Propensities of one run. With `varied`, each of `numbers` has a last axis of lanes."""
 
     numbers: Numbers
     inputs: dict[str, Input]
     modules: tuple[PyTree, ...]
-    layout: Layout = eqx.field(static=True)
+    layout: ReactionLayout = eqx.field(static=True)
     varied: bool = eqx.field(static=True, default=False)
 
     @classmethod
-    def of(cls, kinetics: Kinetics, layout: Layout) -> "Model":
+    def of(cls, kinetics: Kinetics, layout: ReactionLayout) -> "JumpModel":
         structure, sizes = kinetics.structure, kinetics.molecules_per_unit
         per_combination = jnp.append(sizes, 1.0)[structure.tables.factors].prod(axis=1)
         scales = kinetics.volume * kinetics.coefficients / per_combination
@@ -127,7 +129,7 @@ class Model(eqx.Module):
 
 
 class _Values(Mapping[str, Array]):
-    def __init__(self, model: Model, counts: Counts) -> None:
+    def __init__(self, model: JumpModel, counts: Counts) -> None:
         self._sizes, self._index, self._counts = model.numbers.sizes, model.structure.index, counts
         # Expressions allow for rounding when they compare, but a rate function cannot.
         self._divide = quotient if model.structure.functions else jnp.divide

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
 from mesokin.numerics import streams
-from mesokin.simulation.lanes import Lanes, Mode, assigned_in
-from mesokin.simulation.model import Counts, Model
+from mesokin.simulation.engine.lanes import Lanes, Segment, assigned_in
+from mesokin.simulation.engine.model import Counts, JumpModel
 
 
 class Score(NamedTuple):
@@ -28,50 +28,50 @@ class Score(NamedTuple):
         assigned: How each parameter that events assign depends on the model, flattened.
     """
 
-    gradient: Model
+    gradient: JumpModel
     since: Float[Array, ""]
     assigned: Float[Array, "assigned size"]
 
 
-def flat(model: Model) -> Float[Array, " size"]:
+def flat(model: JumpModel) -> Float[Array, " size"]:
     """The numbers of one run's model, or a derivative by them, as a vector."""
     return ravel_pytree(model)[0]
 
 
-def fresh_score(model: Model) -> Score:
-    """The score of one lane at t = 0."""
+def fresh_score(model: JumpModel, t: Float[Array, ""]) -> Score:
+    """The score of one lane that starts at `t`."""
     vector, unflatten = ravel_pytree(model)
 
     def assigned(vector: Array) -> Array:
         constants = unflatten(vector).numbers.constants
         return jnp.array([constants[name] for name in model.structure.assigned], float)
 
-    return Score(jax.tree.map(jnp.zeros_like, model), jnp.zeros(()), jax.jacfwd(assigned)(vector))
+    return Score(jax.tree.map(jnp.zeros_like, model), t, jax.jacfwd(assigned)(vector))
 
 
-def accrue(model: Model, lanes: Lanes, until: Array, fired: Int[Array, " lanes"]) -> Score:
+def accrue(model: JumpModel, lanes: Lanes, until: Array, fired: Int[Array, " lanes"]) -> Score:
     """The score after holding the present counts `until` then, when `fired` fires."""
     fraction = streams.uniform(lanes.stream, 1)
-    return model.per_lane(_accrue, lanes.score, lanes.counts, lanes.mode, until, fired, fraction)
+    return model.per_lane(_accrue, lanes.score, lanes.counts, lanes.segment, until, fired, fraction)
 
 
 def _accrue(
-    model: Model,
+    model: JumpModel,
     score: Score,
     counts: Counts,
-    mode: Mode | None,
+    segment: Segment | None,
     until: Array,
     fired: Array,
     fraction: Array,
 ) -> Score:
     layout, span = model.layout, jnp.maximum(until - score.since, 0.0)
-    parameters = assigned_in(mode)
+    parameters = assigned_in(segment)
 
-    def propensities(model: Model, parameters: Named, t: Array) -> list[Array]:
+    def propensities(model: JumpModel, parameters: Named, t: Array) -> list[Array]:
         table = [model.tabled(counts)] if layout.sparse else []
         return [*model.unrolled(State(t, counts, Regime(parameters))), *table]
 
-    def log_likelihood(model: Model, parameters: Named) -> Array:
+    def log_likelihood(model: JumpModel, parameters: Named) -> Array:
         # Where rates depend on time, their value at a random moment estimates their integral.
         held = propensities(model, parameters, score.since + fraction * span)
         final = propensities(model, parameters, until) if layout.structure.clocks else held
@@ -83,11 +83,11 @@ def _accrue(
             map(jnp.sum, held)
         )
 
-    def dormant(model: Model, parameters: Named) -> Array:
+    def dormant(model: JumpModel, parameters: Named) -> Array:
         held = propensities(model, parameters, score.since + fraction * span)
         return sum((jnp.sum(jnp.where(a == 0, a, 0.0)) for a in held), jnp.zeros(()))
 
-    def derivative(function: Callable[[Model, Named], Array]) -> Model:
+    def derivative(function: Callable[[JumpModel, Named], Array]) -> JumpModel:
         direct, by_assigned = jax.grad(function, (0, 1))(model, parameters)
         if not len(parameters):
             return direct

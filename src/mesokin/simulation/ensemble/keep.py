@@ -16,8 +16,8 @@ from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import quotient
 from mesokin.results.summary import Tally, tally
-from mesokin.simulation.block import Outcome, Plan
-from mesokin.simulation.runs import Runs
+from mesokin.simulation.engine.block import BlockPlan, FinishedChunk
+from mesokin.simulation.ensemble.problem import Runs
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -87,8 +87,8 @@ def recorded_species(structure: Structure, kept: Kept) -> tuple[int, ...]:
     return tuple(i for i, name in enumerate(structure.species) if name in read)
 
 
-def condense(plan: Plan, kept: Kept, runs: Runs, outcome: Outcome) -> Paths | Tally:
-    """The part of a chunk's outcome that is kept, in model units."""
+def condense(plan: BlockPlan, kept: Kept, runs: Runs, finished: FinishedChunk) -> Paths | Tally:
+    """The part of a finished chunk that is kept, in model units."""
     structure, ts = plan.layout.structure, runs.chunk.ts
     recorded = [structure.species[i] for i in plan.recorded]
 
@@ -102,10 +102,10 @@ def condense(plan: Plan, kept: Kept, runs: Runs, outcome: Outcome) -> Paths | Ta
 
     along_time = jax.vmap(read, (None, 0, 0, 0))
     along_runs = jax.vmap(along_time, (0 if runs.chunk.model.varied else None, 0, 0, None))
-    values = along_runs(runs.kinetics, outcome.counts, outcome.parameters, ts)
-    log_weight = outcome.log_weight + runs.log_density[:, None]
+    values = along_runs(runs.kinetics, finished.counts, finished.parameters, ts)
+    log_weight = finished.log_weight + runs.log_density[:, None]
     if kept.streamed is None:
-        return Paths(values, log_weight, outcome.firings)
+        return Paths(values, log_weight, finished.firings)
     counted = jnp.arange(plan.capacity) < runs.chunk.size
     histograms = {name: np.array(edges) for name, edges in kept.streamed.histograms}
-    return tally(Named(kept.names, values), log_weight, outcome.firings, counted, histograms)
+    return tally(Named(kept.names, values), log_weight, finished.firings, counted, histograms)

@@ -20,13 +20,13 @@ from jaxtyping import Array, Float, Int
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.streams import Stream
-from mesokin.simulation import table
-from mesokin.simulation.lanes import Lanes, Mode, select, state_of
-from mesokin.simulation.layout import Layout, layout_of
-from mesokin.simulation.method import Method
-from mesokin.simulation.model import NEGLIGIBLE_FIRINGS, Counts, Model
-from mesokin.simulation.modes import halt, propensity_bounds, watch
-from mesokin.simulation.score import accrue
+from mesokin.simulation.engine.discontinuities import halt, propensity_bounds, watch
+from mesokin.simulation.engine.lanes import Lanes, Segment, select, state_of
+from mesokin.simulation.engine.layout import ReactionLayout, layout_of
+from mesokin.simulation.engine.model import NEGLIGIBLE_FIRINGS, Counts, JumpModel
+from mesokin.simulation.engine.score import accrue
+from mesokin.simulation.engine.simulator import Simulator
+from mesokin.simulation.exact import rejection
 
 # The random numbers of one step: for its time and reaction, and for the score.
 _WORDS = 2
@@ -35,17 +35,19 @@ _WORDS = 2
 class Bias(Protocol):
     """The hook for weighted simulation, on a layout that is not sparse."""
 
-    def added(self, model: Model, lanes: Lanes, horizon: Array) -> Float[Array, "reactions lanes"]:
+    def added(
+        self, model: JumpModel, lanes: Lanes, horizon: Array
+    ) -> Float[Array, "reactions lanes"]:
         """What to add to each propensity until the next candidate."""
         ...
 
-    def weigh(self, model: Model, lanes: Lanes, added: Array, t: Array, reaction: Array) -> Any:
+    def weigh(self, model: JumpModel, lanes: Lanes, added: Array, t: Array, reaction: Array) -> Any:
         """`memory.weight` once the candidate is drawn, with the lanes as they were before it."""
         ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Exact(Method):
+class Exact(Simulator):
     """Exact simulation, the default.
 
     Args:
@@ -58,19 +60,19 @@ class Exact(Method):
     title: ClassVar[str] = "Exact simulation"
     fires_singly: ClassVar[bool] = True
 
-    def layout(self, structure: Structure, halts: bool) -> Layout:
+    def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
         return layout_of(structure, self.sparse, halts)
 
     def run(
         self,
-        model: Model,
+        model: JumpModel,
         lanes: Lanes,
         horizon: Float[Array, ""],
         steps: int | Int[Array, ""],
         bias: Bias | None = None,
     ) -> Lanes:
         layout, due = model.layout, lanes.t < lanes.stop
-        sums = table.running_sums(model, lanes.memory.ceilings) if layout.sparse else None
+        sums = rejection.running_sums(model, lanes.memory.ceilings) if layout.sparse else None
         # Inside the loop a reaction that is not due yet is held as its complement, a negative
         # number. One array then tells each species all it needs, which is a third faster.
         start = lanes._replace(reaction=jnp.where(due, lanes.reaction, ~lanes.reaction))
@@ -81,17 +83,17 @@ class Exact(Method):
             end = end._replace(firings=end.firings + taken - (start.reaction == layout.none))
         return end._replace(reaction=jnp.maximum(end.reaction, ~end.reaction))
 
-    def fresh_memory(self, model: Model, lanes: Lanes) -> Any:
-        ceilings = table.fresh_ceilings(lanes.counts) if model.layout.sparse else None
+    def fresh_memory(self, model: JumpModel, lanes: Lanes) -> Any:
+        ceilings = rejection.fresh_ceilings(lanes.counts) if model.layout.sparse else None
         return _Memory(lanes.stream, ceilings)
 
-    def renewed_memory(self, model: Model, lanes: Lanes) -> Any:
+    def renewed_memory(self, model: JumpModel, lanes: Lanes) -> Any:
         if not model.layout.sparse:
             return lanes.memory
-        ceilings = table.raise_ceilings(model.layout, lanes.counts, lanes.memory.ceilings)
+        ceilings = rejection.raise_ceilings(model.layout, lanes.counts, lanes.memory.ceilings)
         return lanes.memory._replace(ceilings=ceilings)
 
-    def service_cost(self, layout: Layout) -> float:
+    def service_cost(self, layout: ReactionLayout) -> float:
         return 3.0 + len(layout.tabled) / 30
 
 
@@ -99,12 +101,12 @@ class _Memory(NamedTuple):
     # No later step reads the random bits. Keeping them makes XLA compute them once, in a short
     # loop of their own, where it would otherwise repeat them at the head of two long ones.
     bits: Stream
-    ceilings: table.Ceilings | None
+    ceilings: rejection.Ceilings | None
     weight: Any = None
 
 
 def jump(
-    model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes, bias: Bias | None
+    model: JumpModel, sums: rejection.Sums | None, horizon: Array, lanes: Lanes, bias: Bias | None
 ) -> Lanes:
     """Fire each lane's pending reaction, if it is due, and draw the next."""
     layout, active = model.layout, lanes.reaction >= 0
@@ -118,8 +120,8 @@ def jump(
     if not layout.sparse:
         lanes = lanes._replace(counts=_fire(layout, lanes.counts, lanes.reaction))
     else:
-        counts = table.fire(layout, lanes.counts, fired)
-        ceilings, stale = table.review(layout, lanes.memory.ceilings, counts, fired, active)
+        counts = rejection.fire(layout, lanes.counts, fired)
+        ceilings, stale = rejection.review(layout, lanes.memory.ceilings, counts, fired, active)
         lanes = halt(
             lanes._replace(counts=counts, memory=lanes.memory._replace(ceilings=ceilings)), stale
         )
@@ -131,12 +133,12 @@ def jump(
     if bias is not None and added is not None:
         weight = bias.weigh(model, lanes, added, t, reaction)
         lanes = lanes._replace(memory=lanes.memory._replace(weight=weight))
-    t = jnp.where(active if lanes.mode is None else active & ~lanes.mode.halted, t, lanes.t)
+    t = jnp.where(active if lanes.segment is None else active & ~lanes.segment.halted, t, lanes.t)
     reaction = jnp.where(t < lanes.stop, reaction, ~reaction)
     return lanes._replace(t=t, reaction=jnp.where(active, reaction, lanes.reaction))
 
 
-def _fire(layout: Layout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts:
+def _fire(layout: ReactionLayout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts:
     """The counts after each lane's reaction, in one pass with no gather.
 
     For each amount of change, a species has a word with one bit for each of 64 reactions. Shifting
@@ -156,19 +158,19 @@ def _fire(layout: Layout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts
 
 
 def _draw(
-    model: Model, sums: table.Sums | None, horizon: Array, lanes: Lanes, added: Array | None
+    model: JumpModel, sums: rejection.Sums | None, horizon: Array, lanes: Lanes, added: Array | None
 ) -> tuple[Float[Array, " lanes"], Int[Array, " lanes"]]:
     """The time and the reaction of each lane's next candidate."""
     layout, structure = model.layout, model.structure
 
     def running_sum(t: Array) -> tuple[list[Array], Array]:
         one = functools.partial(_running_sum, horizon)
-        return model.per_lane(one, lanes.counts, lanes.mode, t, added)
+        return model.per_lane(one, lanes.counts, lanes.segment, t, added)
 
     if structure.clocks:
-        assert lanes.mode is not None
-        window = (lanes.t, jnp.minimum(lanes.mode.until, horizon))
-        bound = model.per_lane(propensity_bounds, lanes.counts, lanes.mode, *window).hi
+        assert lanes.segment is not None
+        window = (lanes.t, jnp.minimum(lanes.segment.until, horizon))
+        bound = model.per_lane(propensity_bounds, lanes.counts, lanes.segment, *window).hi
         bound = bound if added is None else bound + added.sum(axis=0)
     else:
         bound = running_sum(lanes.t)[0][-1]
@@ -182,24 +184,29 @@ def _draw(
     passed = [(end <= target).astype(int) for end in ends]
     reaction = sum(passed, jnp.zeros_like(lanes.reaction))
     if sums is not None:
-        tabled = table.choose(model, sums, lanes.counts, jnp.maximum(target - bound, 0))
+        tabled = rejection.choose(model, sums, lanes.counts, jnp.maximum(target - bound, 0))
         beyond = jnp.where(target >= bound, tabled, layout.none)
         reaction = jnp.where(reaction < len(layout.unrolled), reaction, beyond)
     if structure.varying:
         if structure.clocks:
-            assert lanes.mode is not None
+            assert lanes.segment is not None
             now_valid = running_sum(lanes.t)[1]
-            valid = now_valid & (valid | (t >= jnp.minimum(lanes.mode.until, horizon)))
+            valid = now_valid & (valid | (t >= jnp.minimum(lanes.segment.until, horizon)))
         t = jnp.where(valid & (total < jnp.inf), t, jnp.nan)
     return t, reaction
 
 
 def _running_sum(
-    horizon: Array, model: Model, counts: Counts, mode: Mode | None, t: Array, added: Array | None
+    horizon: Array,
+    model: JumpModel,
+    counts: Counts,
+    segment: Segment | None,
+    t: Array,
+    added: Array | None,
 ) -> tuple[list[Array], Array]:
     """The running sum of the unrolled propensities from 0, and whether all are valid."""
     varying, valid = set(model.structure.varying), jnp.array(True)
-    propensities = model.unrolled(state_of(counts, t, mode))
+    propensities = model.unrolled(state_of(counts, t, segment))
     for place, j in enumerate(model.layout.unrolled):
         if j in varying:
             valid &= propensities[place] * horizon >= -NEGLIGIBLE_FIRINGS

@@ -13,8 +13,8 @@ from jaxtyping import Array, Bool, Float
 
 from mesokin.network.structure import Structure
 from mesokin.numerics.interval import Interval, enclose
-from mesokin.simulation.lanes import Mode, state_of
-from mesokin.simulation.model import NEGLIGIBLE_FIRINGS, Model
+from mesokin.simulation.engine.lanes import Segment, state_of
+from mesokin.simulation.engine.model import NEGLIGIBLE_FIRINGS, JumpModel
 
 PerSpecies = Float[Array, "species lanes"]
 PerReaction = Float[Array, "reactions lanes"]
@@ -25,7 +25,7 @@ _DENSE_ENTRIES = 4000
 
 
 class Channels(NamedTuple):
-    """The reactions of a block's lanes, in the network's order, while the mode holds still.
+    """The reactions of a block's lanes, in the network's order, while the segment holds still.
 
     Counts need not be whole, and a negative one is read as zero.
 
@@ -34,17 +34,17 @@ class Channels(NamedTuple):
         horizon: The last output time.
     """
 
-    model: Model
-    mode: Mode | None
+    model: JumpModel
+    segment: Segment | None
     scales: PerReaction
     horizon: Float[Array, ""]
 
     @classmethod
-    def of(cls, model: Model, mode: Mode | None, horizon: Array) -> "Channels":
+    def of(cls, model: JumpModel, segment: Segment | None, horizon: Array) -> "Channels":
         numbers = model.numbers
         scales = jnp.concatenate([numbers.scales, numbers.table_scales])
         scales = scales[np.argsort(model.layout.order)]
-        return cls(model, mode, scales if model.varied else scales[:, None], horizon)
+        return cls(model, segment, scales if model.varied else scales[:, None], horizon)
 
     @property
     def structure(self) -> Structure:
@@ -62,11 +62,13 @@ class Channels(NamedTuple):
     def bounds(self, counts: PerSpecies, start: PerLane, end: PerLane) -> Interval:
         """Bounds on each propensity over a window of time, at fixed counts."""
 
-        def one(model: Model, counts: Array, mode: Mode, start: Array, end: Array) -> Interval:
+        def one(
+            model: JumpModel, counts: Array, segment: Segment, start: Array, end: Array
+        ) -> Interval:
             varying = model.structure.varying
-            return enclose(lambda t: _laws(model, counts, mode, t, varying), start, end).bounds
+            return enclose(lambda t: _laws(model, counts, segment, t, varying), start, end).bounds
 
-        laws = self.model.per_lane(one, counts, self.mode, start, end)
+        laws = self.model.per_lane(one, counts, self.segment, start, end)
         combinations = self.combinations(counts)
         return Interval(*(jnp.maximum(times(combinations, self.spread(x)), 0.0) for x in laws))
 
@@ -94,7 +96,9 @@ class Channels(NamedTuple):
     ) -> Float[Array, "chosen lanes"]:
         """The rate constants or whole laws of these reactions, by default all that vary."""
         chosen = self.structure.varying if reactions is None else reactions
-        return self.model.per_lane(functools.partial(_laws, reactions=chosen), counts, self.mode, t)
+        return self.model.per_lane(
+            functools.partial(_laws, reactions=chosen), counts, self.segment, t
+        )
 
     def spread(self, laws: Float[Array, "varying lanes"], fill: float = 1.0) -> PerReaction:
         """A row for every reaction, from one for each that varies."""
@@ -131,7 +135,7 @@ def times(combinations: Array, rate: Array) -> Array:
 
 
 def _laws(
-    model: Model, counts: Array, mode: Mode | None, t: Array, reactions: Sequence[int]
+    model: JumpModel, counts: Array, segment: Segment | None, t: Array, reactions: Sequence[int]
 ) -> Float[Array, " chosen"]:
-    scope = model.scope(state_of(jnp.maximum(counts, 0.0), t, mode))
+    scope = model.scope(state_of(jnp.maximum(counts, 0.0), t, segment))
     return jnp.array([scope.value(model.structure.rates[j]) for j in reactions], float)

@@ -1,4 +1,4 @@
-"""Changes of mode: events, the knots of inputs, and the windows over which rates are bounded."""
+"""Changes of segment: events, the knots of inputs, and the windows over which rates are bounded."""
 
 import jax
 import jax.numpy as jnp
@@ -11,70 +11,72 @@ from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.interval import Interval, enclose
 from mesokin.numerics.streams import Stream
-from mesokin.process import events as events
+from mesokin.process import events
+from mesokin.process.rounding import round_assigned
 from mesokin.process.schedule import next_jump, on_pieces
 from mesokin.process.status import Status, first_failure
-from mesokin.simulation.lanes import Lanes, Mode, select, state_of
-from mesokin.simulation.model import Counts, Model
-from mesokin.simulation.rounding import round_assigned
-from mesokin.simulation.score import Score
+from mesokin.simulation.engine.lanes import Lanes, Segment, select, state_of
+from mesokin.simulation.engine.model import MOST_MOLECULES, Counts, JumpModel
+from mesokin.simulation.engine.score import Score
 
 
-def fresh_mode(model: Model, counts: Counts) -> Mode:
-    """One lane's mode before t = 0. It is halted, so that the first service completes it."""
+def first_segment(model: JumpModel, counts: Counts) -> Segment:
+    """One lane's segment before t = 0. It is halted, so that the first service completes it."""
     regime = on_pieces(model, events.before_start(model, counts)).regime
-    return Mode(jnp.zeros(()), jnp.array(True), regime, jnp.array(jnp.inf), jnp.array(0))
+    return Segment(jnp.zeros(()), jnp.array(True), regime, jnp.array(jnp.inf), jnp.array(0))
 
 
 def halt(lanes: Lanes, which: Bool[Array, " lanes"]) -> Lanes:
-    """Stop these lanes where they stand, for a change of mode."""
-    assert lanes.mode is not None
-    mode = lanes.mode._replace(halted=lanes.mode.halted | which)
-    return lanes._replace(mode=mode, stop=jnp.where(which, lanes.t, lanes.stop))
+    """Stop these lanes where they stand, for a change of segment."""
+    assert lanes.segment is not None
+    segment = lanes.segment._replace(halted=lanes.segment.halted | which)
+    return lanes._replace(segment=segment, stop=jnp.where(which, lanes.t, lanes.stop))
 
 
-def watch(model: Model, lanes: Lanes, moved: Bool[Array, " lanes"]) -> Lanes:
+def watch(model: JumpModel, lanes: Lanes, moved: Bool[Array, " lanes"]) -> Lanes:
     """After the counts have changed, halt the lanes in which an event is due."""
     if not model.layout.watches_state:
         return lanes
-    assert lanes.mode is not None
+    assert lanes.segment is not None
     structure = model.structure
     if not structure.reads(model.layout.clocked_switches).isdisjoint(structure.species):
         # The time at which such a condition turns true moves with every firing.
         return halt(lanes, moved)
-    regime = lanes.mode.regime
+    regime = lanes.segment.regime
     seen = model.per_lane(events.look, State(lanes.t, lanes.counts, regime))
     triggers = select(moved, seen, regime.triggers)
-    lanes = lanes._replace(mode=lanes.mode._replace(regime=regime._replace(triggers=triggers)))
+    lanes = lanes._replace(
+        segment=lanes.segment._replace(regime=regime._replace(triggers=triggers))
+    )
     return halt(lanes, moved & triggers.pending.any(axis=0))
 
 
 def propensity_bounds(
-    model: Model, counts: Counts, mode: Mode, start: Array, end: Array
+    model: JumpModel, counts: Counts, segment: Segment, start: Array, end: Array
 ) -> Interval:
     """Bounds on one lane's total unrolled propensity over a window of time."""
 
     def total(t: Array) -> Array:
-        propensities = model.unrolled(state_of(counts, t, mode))
+        propensities = model.unrolled(state_of(counts, t, segment))
         return sum((jnp.maximum(a, 0.0) for a in propensities), jnp.zeros(()))
 
     return enclose(total, start, jnp.maximum(start, end)).bounds
 
 
-def change_mode(
+def next_segment(
     horizon: Array,
-    model: Model,
+    model: JumpModel,
     counts: Counts,
     t: Array,
-    mode: Mode,
+    segment: Segment,
     score: Score | None,
     stream: Stream,
-) -> tuple[Counts, Mode, Score | None, Bool[Array, ""], Int[Array, ""]]:
-    """One lane's counts, mode and score after a stop at `t`; whether its run ends; a status.
+) -> tuple[Counts, Segment, Score | None, Bool[Array, ""], Int[Array, ""]]:
+    """One lane's counts, segment and score after a stop at `t`; whether its run ends; a status.
 
     It does one piece of work, and leaves the lane halted if there is more.
     """
-    structure, state = model.structure, on_pieces(model, State(t, counts, mode.regime))
+    structure, state = model.structure, on_pieces(model, State(t, counts, segment.regime))
     ends, status = jnp.array(False), jnp.array(Status.OK, jnp.int32)
     triggers = state.regime.memory
     if structure.events:
@@ -83,30 +85,30 @@ def change_mode(
         # The Langevin equation can leave a species below zero, which is not the event's fault.
         lowest = jnp.where(counts < 0, -jnp.inf, 0.0)
         # No step comes between the events of one instant, so their number tells their draws apart.
-        stream = streams.bits(stream) + mode.rounds.astype(stream.dtype)
+        stream = streams.bits(stream) + segment.rounds.astype(stream.dtype)
         state, score = _fire_first(model, state.changed(triggers=triggers), score, stream)
         counts, triggers = state.amounts, events.look(model, state)
-        endless = (mode.rounds > events.MOST_AT_ONCE) | events.lost_a_firing(triggers)
+        endless = (segment.rounds > events.MOST_AT_ONCE) | events.lost_a_firing(triggers)
         status = first_failure(
-            (~jnp.all((counts >= lowest) & (counts < 2.0**53)), Status.OVERFLOW),
+            (~jnp.all((counts >= lowest) & (counts < MOST_MOLECULES)), Status.OVERFLOW),
             (endless, Status.ENDLESS_EVENTS),
         )
     more, state = triggers.pending.any(), state.changed(triggers=triggers)
-    mode = mode._replace(regime=state.regime, rounds=jnp.where(more, mode.rounds + 1, 0))
+    segment = segment._replace(regime=state.regime, rounds=jnp.where(more, segment.rounds + 1, 0))
     # Thinning takes care of the switches in rates, and no queued firing here has a delay.
     until = next_jump(model, state.changed(triggers=None), model.layout.clocked_switches, horizon)
     if structure.clocks:
         present = jnp.maximum(counts, 0.0)
-        fits, end, window = _try_window(model, present, t, mode, jnp.minimum(until, 2 * horizon))
-        mode, until, more = mode._replace(window=window), end, more | ~fits
+        fits, end, window = _try_window(model, present, t, segment, jnp.minimum(until, 2 * horizon))
+        segment, until, more = segment._replace(window=window), end, more | ~fits
     if score is not None:
         score = score._replace(since=jnp.where(ends, horizon, score.since))
-    mode = mode._replace(until=jnp.where(ends, jnp.inf, until), halted=more & ~ends)
-    return counts, mode, score, ends, status
+    segment = segment._replace(until=jnp.where(ends, jnp.inf, until), halted=more & ~ends)
+    return counts, segment, score, ends, status
 
 
 def _fire_first(
-    model: Model, state: State, score: Score | None, stream: Stream
+    model: JumpModel, state: State, score: Score | None, stream: Stream
 ) -> tuple[State, Score | None]:
     after, parameters = events.fire_first(model, state), state.regime.assigned
     if score is not None and len(parameters):
@@ -119,10 +121,12 @@ def _fire_first(
 
         direct, carried = jax.jacrev(assigned, (0, 1))(vector, parameters.array)
         score = score._replace(assigned=direct + carried @ score.assigned)
+    if model.layout.continuous:
+        return after, score
     untouched = jnp.isclose(after.amounts, state.amounts, rtol=1e-14, atol=0)
     molecules = jnp.where(untouched, state.amounts, after.amounts)
     fired = state.regime.memory.pending & ~after.regime.memory.pending
-    return after.holding(round_assigned(model.layout, molecules, fired, stream)), score
+    return after.holding(round_assigned(model.structure, molecules, fired, stream)), score
 
 
 def _require_values_of_the_moment(structure: Structure) -> None:
@@ -137,20 +141,20 @@ def _require_values_of_the_moment(structure: Structure) -> None:
 
 
 def _try_window(
-    model: Model, counts: Counts, t: Array, mode: Mode, latest: Array
+    model: JumpModel, counts: Counts, t: Array, segment: Segment, latest: Array
 ) -> tuple[Bool[Array, ""], Array, Array]:
     """Whether bounds over the proposed window waste few candidates; its end; the next to try."""
     shortest = 4e-16 * t + 1e-100
-    width = jnp.maximum(jnp.minimum(mode.window, latest - t), shortest)
-    end = jnp.where(mode.window >= latest - t, jnp.maximum(latest, t + shortest), t + width)
+    width = jnp.maximum(jnp.minimum(segment.window, latest - t), shortest)
+    end = jnp.where(segment.window >= latest - t, jnp.maximum(latest, t + shortest), t + width)
     # One more of each species shows what the reactions that are idle now would waste later.
     livelier = counts + model.layout.whole
     waste, work = jnp.zeros(()), jnp.zeros(())
     for state in (counts, livelier):
-        lo, hi = propensity_bounds(model, state, mode, t, end)
-        defined = (state is counts) | ~jnp.isnan(propensity_bounds(model, state, mode, t, t).hi)
+        lo, hi = propensity_bounds(model, state, segment, t, end)
+        defined = (state is counts) | ~jnp.isnan(propensity_bounds(model, state, segment, t, t).hi)
         waste += jnp.where(defined, hi - lo, 0.0)
         work += jnp.where(defined, lo, 0.0)
     fits = (waste * width <= 8 + 0.5 * work * width) | (width <= shortest)
     # A window cut short by a knot or an event says nothing against a longer one.
-    return fits, end, jnp.where(fits, jnp.maximum(2 * width, mode.window), width / 4)
+    return fits, end, jnp.where(fits, jnp.maximum(2 * width, segment.window), width / 4)

@@ -6,14 +6,12 @@ no derivative of the noise, which has none at zero.
 """
 
 import dataclasses
-import functools
 import math
 import numbers
 from typing import ClassVar, NamedTuple
 
 import diffrax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -21,21 +19,21 @@ from mesokin.errors import ModelError
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.streams import Stream
-from mesokin.simulation import scarcity, stepsize
-from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies
-from mesokin.simulation.lanes import Lanes, select
-from mesokin.simulation.layout import Layout, layout_of
-from mesokin.simulation.method import Method
-from mesokin.simulation.model import Model
-from mesokin.simulation.modes import watch
-from mesokin.simulation.scarcity import Strays
+from mesokin.simulation.approximate import scarcity, stepsize
+from mesokin.simulation.approximate.channels import Channels, PerLane, PerReaction, PerSpecies
+from mesokin.simulation.approximate.scarcity import Strays
+from mesokin.simulation.engine.discontinuities import watch
+from mesokin.simulation.engine.lanes import Lanes, select
+from mesokin.simulation.engine.layout import ReactionLayout, layout_of
+from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.simulator import Simulator
 
 # Within this many typical firings of zero a step stops shrinking, or zero would never be reached.
 _FEW = 8.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Langevin(Method):
+class Langevin(Simulator):
     """The chemical Langevin equation, for networks in which every species is abundant.
 
     Values are not rounded, and `firings` is zero. Near zero the equation itself fails: a species
@@ -63,49 +61,34 @@ class Langevin(Method):
                 )
             object.__setattr__(self, "dt", float(self.dt))
 
-    def layout(self, structure: Structure, halts: bool) -> Layout:
-        return _continuous(layout_of(structure, None, halts))
+    def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
+        return layout_of(structure, None, halts, continuous=True)
 
     def run(
-        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
+        self, model: JumpModel, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
     ) -> Lanes:
         if not model.structure.reactions:
             return lanes._replace(t=jnp.maximum(lanes.t, lanes.stop))
-        channels = Channels.of(model, lanes.mode, horizon)
+        channels = Channels.of(model, lanes.segment, horizon)
         return lax.fori_loop(0, steps, lambda _, lanes: _step(channels, self, lanes), lanes)
 
-    def fresh_memory(self, model: Model, lanes: Lanes) -> "_Memory":
+    def fresh_memory(self, model: JumpModel, lanes: Lanes) -> "_Memory":
         return _Memory(jnp.full_like(lanes.t, jnp.inf), scarcity.fresh(model.structure, lanes.t))
 
-    def service_cost(self, layout: Layout) -> float:
-        return 1.0 if layout.has_modes else 0.25
+    def service_cost(self, layout: ReactionLayout) -> float:
+        return 1.0 if layout.has_segments else 0.25
 
-    def strays(self, lanes: Lanes) -> Strays:
+    def diagnostics(self, lanes: Lanes) -> Strays:
         return lanes.memory.strays
 
-    def review(self, structure: Structure, strays: Strays) -> Int[Array, ""]:
-        return scarcity.verdict(structure, strays)
+    def review(self, structure: Structure, diagnostics: Strays) -> Int[Array, ""]:
+        return scarcity.verdict(structure, diagnostics)
 
 
 class _Memory(NamedTuple):
     # The longest step to try, which falls when the clock moves a rate too far within one.
     limit: PerLane
     strays: Strays
-
-
-class _ContinuousLayout(Layout):
-    """A layout in which no species is counted in whole molecules."""
-
-    @functools.cached_property
-    def whole(self) -> np.ndarray:
-        return np.zeros(len(self.structure.species), bool)
-
-
-@functools.lru_cache(maxsize=128)
-def _continuous(layout: Layout) -> Layout:
-    return _ContinuousLayout(
-        **{f.name: getattr(layout, f.name) for f in dataclasses.fields(layout)}
-    )
 
 
 class _Firings(diffrax.AbstractTerm):

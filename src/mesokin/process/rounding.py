@@ -10,19 +10,20 @@ from mesokin.errors import MesokinWarning
 from mesokin.network.event import Event
 from mesokin.network.network import Network
 from mesokin.network.reaction import format_side
+from mesokin.network.structure import Structure
 from mesokin.network.subsystem import subsystem
 from mesokin.numerics import streams
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.lattice import snapped
 from mesokin.numerics.streams import Stream
 from mesokin.numerics.tracing import concrete
-from mesokin.simulation.layout import Layout, layout_of
 
+# Rounding may move a conserved total by this share of it without a word.
 _TOLERATED = 0.02
 
 
 def round_assigned(
-    layout: Layout,
+    structure: Structure,
     molecules: Float[Array, " species"],
     fired: Bool[Array, " events"],
     stream: Stream,
@@ -34,8 +35,8 @@ def round_assigned(
     sum is rounded as a whole (systematic sampling).
     """
     counts = molecules
-    for event, chosen in zip(layout.structure.events, fired, strict=True):
-        if not (groups := shares(layout, event)):
+    for event, chosen in zip(structure.events, fired, strict=True):
+        if not (groups := shares(structure, event)):
             continue
         places = np.concatenate(groups)
         group = np.repeat(np.arange(len(groups)), list(map(len, groups)))
@@ -47,14 +48,13 @@ def round_assigned(
     return counts
 
 
-def shares(layout: Layout, event: Event) -> list[list[int]]:
+def shares(structure: Structure, event: Event) -> list[list[int]]:
     """The counted species that an event assigns, grouped if their values read the same one.
 
     `A = A / 2, B = B + A / 2` shares out the molecules of A, so the two are rounded together.
     `M = M / 2, P = P / 2` are rounded independently.
     """
-    structure = layout.structure
-    counted = {name for name, i in structure.index.items() if layout.whole[i]}
+    counted = {name for name, i in structure.index.items() if structure.whole[i]}
     groups: list[tuple[set[str], list[int]]] = []
     for target, value in event.assignments:
         if target in counted:
@@ -71,7 +71,7 @@ def warn_if_totals_round(net: Network) -> None:
     if (known := concrete(net)) is None:
         return
     structure, molecules = net.structure, np.asarray(_molecules(known))
-    change = (np.floor(molecules + 0.5) - molecules) * layout_of(structure).whole
+    change = (np.floor(molecules + 0.5) - molecules) * structure.whole
     if not np.any(np.abs(change) > _TOLERATED * molecules):
         return
     for law in subsystem(structure, structure.species).laws:

@@ -17,13 +17,19 @@ from mesokin.numerics import streams
 from mesokin.numerics.interval import Interval
 from mesokin.numerics.poisson import poisson
 from mesokin.numerics.streams import Stream
-from mesokin.simulation import stepsize
-from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies, padded
-from mesokin.simulation.lanes import Lanes, select
-from mesokin.simulation.layout import Layout, layout_of
-from mesokin.simulation.method import Method
-from mesokin.simulation.model import Model
-from mesokin.simulation.modes import watch
+from mesokin.simulation.approximate import stepsize
+from mesokin.simulation.approximate.channels import (
+    Channels,
+    PerLane,
+    PerReaction,
+    PerSpecies,
+    padded,
+)
+from mesokin.simulation.engine.discontinuities import watch
+from mesokin.simulation.engine.lanes import Lanes, select
+from mesokin.simulation.engine.layout import ReactionLayout, layout_of
+from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.simulator import Simulator
 
 Marks = Bool[Array, "reactions lanes"]
 
@@ -34,7 +40,7 @@ _MARGIN = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
-class TauLeap(Method):
+class TauLeap(Simulator):
     """Tau-leaping, for networks in which most firings involve only abundant species.
 
     Counts stay whole and non-negative, and conserved totals exact. Where a leap would gain nothing
@@ -51,23 +57,23 @@ class TauLeap(Method):
     def __post_init__(self) -> None:
         object.__setattr__(self, "epsilon", stepsize.checked_epsilon(self.epsilon))
 
-    def layout(self, structure: Structure, halts: bool) -> Layout:
+    def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
         return layout_of(structure, None, halts)
 
     def run(
-        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
+        self, model: JumpModel, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
     ) -> Lanes:
         if not model.structure.reactions:
             return lanes._replace(t=jnp.maximum(lanes.t, lanes.stop))
-        channels = Channels.of(model, lanes.mode, horizon)
+        channels = Channels.of(model, lanes.segment, horizon)
         return lax.fori_loop(0, steps, lambda _, lanes: _step(channels, self.epsilon, lanes), lanes)
 
-    def fresh_memory(self, model: Model, lanes: Lanes) -> PerLane:
+    def fresh_memory(self, model: JumpModel, lanes: Lanes) -> PerLane:
         """The longest leap to try, which falls when one fails."""
         return jnp.full_like(lanes.t, jnp.inf)
 
-    def service_cost(self, layout: Layout) -> float:
-        return 1.0 if layout.has_modes else 0.25
+    def service_cost(self, layout: ReactionLayout) -> float:
+        return 1.0 if layout.has_segments else 0.25
 
 
 def _step(channels: Channels, epsilon: float, lanes: Lanes) -> Lanes:
@@ -107,7 +113,7 @@ def _step(channels: Channels, epsilon: float, lanes: Lanes) -> Lanes:
         t=end,
         firings=lanes.firings + (firings + single.sum(axis=0)).astype(int),
     )
-    # A rate need not be valid at the stop itself, where the mode may be about to change.
+    # A rate need not be valid at the stop itself, where the segment may be about to change.
     valid &= jnp.where(fits, still_valid | (end >= lanes.stop), window > shortest)
     lanes = select(active & fits, moved, lanes)
     lanes = lanes._replace(

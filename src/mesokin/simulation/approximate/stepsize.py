@@ -20,9 +20,16 @@ from mesokin.errors import ModelError
 from mesokin.network.expression import COMPARISONS, Call, Expr
 from mesokin.network.structure import Structure
 from mesokin.numerics.interval import Interval
-from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies, padded, times
-from mesokin.simulation.lanes import Mode, state_of
-from mesokin.simulation.model import Model
+from mesokin.simulation.approximate.channels import (
+    Channels,
+    PerLane,
+    PerReaction,
+    PerSpecies,
+    padded,
+    times,
+)
+from mesokin.simulation.engine.lanes import Segment, state_of
+from mesokin.simulation.engine.model import JumpModel
 
 # The share of its distance from a threshold that a species is expected to cover in one step.
 _APPROACH = 0.25
@@ -79,7 +86,7 @@ def leeway(channels: Channels, counts: PerSpecies, t: PerLane, epsilon: float) -
     allowed = jnp.where(order > 0, epsilon * counts / order, jnp.inf)
     for i, comparisons in dependence.thresholds.items():
         measure = functools.partial(_distance, i, comparisons)
-        distance = channels.model.per_lane(measure, counts, channels.mode, t)
+        distance = channels.model.per_lane(measure, counts, channels.segment, t)
         allowed = allowed.at[i].min(_APPROACH * distance)
     return Leeway(allowed, response)
 
@@ -157,12 +164,17 @@ def _law_response(
 
 
 def _distance(
-    i: int, comparisons: tuple[Call, ...], model: Model, counts: Array, mode: Mode | None, t: Array
+    i: int,
+    comparisons: tuple[Call, ...],
+    model: JumpModel,
+    counts: Array,
+    segment: Segment | None,
+    t: Array,
 ) -> Float[Array, ""]:
     """How many molecules of species `i` lie between one lane and the nearest of these flips."""
 
     def gaps(counts: Array) -> Array:
-        scope = model.scope(state_of(counts, t, mode))
+        scope = model.scope(state_of(counts, t, segment))
         sides = jnp.array([[scope.value(x) for x in call.args] for call in comparisons], float)
         return sides[:, 0] - sides[:, 1]
 

@@ -13,12 +13,12 @@ from jaxtyping import Array, Bool, Float, Int
 from mesokin.network.named import Named
 from mesokin.network.state import UNCHANGED, Regime, State
 from mesokin.numerics.streams import Stream
-from mesokin.simulation.model import Counts
+from mesokin.simulation.engine.model import Counts
 
 Tree = TypeVar("Tree")
 
 
-class Mode(NamedTuple):
+class Segment(NamedTuple):
     """All that holds still between two stops.
 
     Attributes:
@@ -47,7 +47,7 @@ class Lanes(NamedTuple):
         stop: The time past which the lane must not go unserved; -∞ once its run is over.
         stream: The run's random numbers.
         firings: The reactions fired so far.
-        mode: None if the network has nothing to stop for but outputs.
+        segment: None if the network has nothing to stop for but outputs.
         memory: What the method keeps besides.
         score: The derivative of the path's log-likelihood, if one is wanted.
     """
@@ -58,19 +58,19 @@ class Lanes(NamedTuple):
     stop: Float[Array, " lanes"]
     stream: Stream
     firings: Int[Array, " lanes"]
-    mode: Mode | None
+    segment: Segment | None
     memory: Any
     score: Any
 
 
-def state_of(counts: Counts, t: Array, mode: Mode | None) -> State:
+def state_of(counts: Counts, t: Array, segment: Segment | None) -> State:
     """That of one lane."""
-    return State(t, counts, UNCHANGED if mode is None else mode.regime)
+    return State(t, counts, UNCHANGED if segment is None else segment.regime)
 
 
-def assigned_in(mode: Mode | None) -> Named:
+def assigned_in(segment: Segment | None) -> Named:
     """The parameters that events assign."""
-    return Named((), jnp.zeros(0)) if mode is None else mode.regime.assigned
+    return Named((), jnp.zeros(0)) if segment is None else segment.regime.assigned
 
 
 def select(condition: Bool[Array, " lanes"], chosen: Tree, otherwise: Tree) -> Tree:

@@ -14,17 +14,19 @@ _MOST_UNROLLED = 120
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ReactionLayout:
     """The reactions split into those that are unrolled into code and those kept in a table.
 
     Attributes:
         sparse: Whether mass action with a fixed constant goes into the table.
         halts: Whether the last event ends a run.
+        continuous: Whether amounts are never rounded to whole molecules.
     """
 
     structure: Structure
     sparse: bool
     halts: bool = False
+    continuous: bool = False
 
     @functools.cached_property
     def tabled(self) -> np.ndarray:
@@ -59,12 +61,8 @@ class Layout:
 
     @functools.cached_property
     def whole(self) -> np.ndarray:
-        """Which species are counted in whole molecules: all that take part in a reaction.
-
-        The others are fixed concentrations or counters, which rounding would only distort.
-        """
-        sides = {name for r in self.structure.reactions for name, _ in (*r.reactants, *r.products)}
-        return np.array([name in sides for name in self.structure.species])
+        """Which species are counted in whole molecules."""
+        return self.structure.whole & (not self.continuous)
 
     @functools.cached_property
     def clocked_switches(self) -> tuple[Call, ...]:
@@ -83,7 +81,7 @@ class Layout:
         return bool(self.sparse or self.structure.clocks)
 
     @property
-    def has_modes(self) -> bool:
+    def has_segments(self) -> bool:
         """Whether a run ever has to stop for anything but an output."""
         return bool(self.sparse or self.structure.events or self.structure.clocks)
 
@@ -95,8 +93,10 @@ def _tableable(structure: Structure) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=128)
-def layout_of(structure: Structure, sparse: bool | None = None, halts: bool = False) -> Layout:
+def layout_of(
+    structure: Structure, sparse: bool | None = None, halts: bool = False, continuous: bool = False
+) -> ReactionLayout:
     """The layout for a structure. By default it is sparse if the network is large."""
     candidates = len(_tableable(structure))
     sparse = candidates > _MOST_UNROLLED if sparse is None else sparse and candidates > 0
-    return Layout(structure, sparse, halts)
+    return ReactionLayout(structure, sparse, halts, continuous)

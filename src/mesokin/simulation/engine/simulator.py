@@ -8,13 +8,13 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.network.structure import Structure
 from mesokin.process.status import Status
-from mesokin.simulation.lanes import Lanes
-from mesokin.simulation.layout import Layout
-from mesokin.simulation.model import Model
+from mesokin.simulation.engine.lanes import Lanes
+from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.model import JumpModel
 
 
 @dataclasses.dataclass(frozen=True)
-class Method(abc.ABC):
+class Simulator(abc.ABC):
     """A way to advance lanes. Outputs, events, inputs and ensembles are the block's work.
 
     Attributes:
@@ -27,12 +27,12 @@ class Method(abc.ABC):
     fires_singly: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def layout(self, structure: Structure, halts: bool) -> Layout:
+    def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
         """How the network is to be laid out. This is also the place to refuse it."""
 
     @abc.abstractmethod
     def run(
-        self, model: Model, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
+        self, model: JumpModel, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
     ) -> Lanes:
         """Take `steps` steps.
 
@@ -40,22 +40,22 @@ class Method(abc.ABC):
         are grouped, and `counts` must be right for the time `stop` once `t` has reached it.
         """
 
-    def fresh_memory(self, model: Model, lanes: Lanes) -> Any:
+    def fresh_memory(self, model: JumpModel, lanes: Lanes) -> Any:
         """`Lanes.memory` at the start of a run."""
         return None
 
-    def renewed_memory(self, model: Model, lanes: Lanes) -> Any:
-        """`Lanes.memory` after a change of mode."""
+    def renewed_memory(self, model: JumpModel, lanes: Lanes) -> Any:
+        """`Lanes.memory` after a change of segment."""
         return lanes.memory
 
-    def strays(self, lanes: Lanes) -> Any:
+    def diagnostics(self, lanes: Lanes) -> Any:
         """Running totals of how far each lane has gone where the method does not hold, if any."""
         return None
 
-    def review(self, structure: Structure, strays: Any) -> Int[Array, ""] | Status:
-        """The status, given all runs' `strays` at each output. With concrete ones it raises."""
+    def review(self, structure: Structure, diagnostics: Any) -> Int[Array, ""] | Status:
+        """The status, given all runs' `diagnostics` at each output. If concrete, it raises."""
         return Status.OK
 
-    def service_cost(self, layout: Layout) -> float:
+    def service_cost(self, layout: ReactionLayout) -> float:
         """The time that serving the lanes takes, in steps."""
         return 1.0

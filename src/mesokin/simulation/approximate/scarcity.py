@@ -16,7 +16,7 @@ from mesokin.errors import SolveError, listing
 from mesokin.network.structure import Structure
 from mesokin.numerics.tracing import in_any_member, is_traced
 from mesokin.process.status import Status, first_failure
-from mesokin.simulation.channels import Channels, PerLane, PerReaction, PerSpecies
+from mesokin.simulation.approximate.channels import Channels, PerLane, PerReaction, PerSpecies
 
 # The share of the time below zero, or of a reaction's firings misjudged, that fails the runs.
 # A Poisson count with a mean of 3 spends that long below zero.

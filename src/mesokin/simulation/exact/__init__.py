@@ -1,0 +1,1 @@
+"""Exact simulation: the direct method, thinning, and rejection for large networks."""
