@@ -7,8 +7,9 @@ from collections.abc import Collection
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from mesokin.network.influence import read_species
+from mesokin.network.kinetics import Kinetics
 from mesokin.network.structure import Structure
-from mesokin.simulation.layout import layout_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,7 +20,7 @@ class Transitions:
         known: The watched species and all that can influence them.
         counted: Those among them that take part in a reaction, and so make up a state.
         reactions: The network's index of each transition.
-        change: What each transition does to the counted species.
+        change: What each does to the counted species.
         needs: The molecules without which it cannot fire.
     """
 
@@ -33,29 +34,36 @@ class Transitions:
         """Which transitions have their reactants at each state."""
         return np.all(counts[..., None, :] >= self.needs, axis=-1)
 
+    def part_of(self, kinetics: Kinetics) -> Kinetics:
+        """The network with these reactions alone, and no events."""
+        structure = _with_reactions(kinetics.structure, tuple(self.reactions.tolist()))
+        coefficients = kinetics.coefficients[self.reactions]
+        return dataclasses.replace(kinetics, structure=structure, coefficients=coefficients)
+
+
+@functools.lru_cache(maxsize=128)
+def _with_reactions(structure: Structure, kept: tuple[int, ...]) -> Structure:
+    reactions = tuple(structure.reactions[j] for j in kept)
+    return dataclasses.replace(structure, reactions=reactions, events=())
+
 
 def transitions_of(structure: Structure, watched: Collection[str]) -> Transitions:
-    """The transitions that decide the fate of the `watched` species and formulas."""
+    """The transitions on which the `watched` species and formulas depend."""
     return _transitions_of(structure, frozenset(structure.reads(watched) & {*structure.species}))
 
 
 @functools.lru_cache(maxsize=128)
 def _transitions_of(structure: Structure, watched: frozenset[str]) -> Transitions:
-    whole, change = layout_of(structure).whole, structure.stoichiometry.T
-    needs, reads = np.maximum(-change, 0.0), np.zeros(change.shape, bool)
+    change = structure.stoichiometry.T
+    needs = np.maximum(-change, 0.0)
     for j, reaction in enumerate(structure.reactions):
         for name, count in reaction.reactants if reaction.mass_action else ():
             needs[j, structure.index[name]] = count
-    for j in structure.varying:
-        read = structure.reads([structure.rates[j]])
-        reads[j] = [name in read for name in structure.species]
     known = np.array([name in watched for name in structure.species])
     while True:
-        acting = (change[:, known] != 0).any(axis=1)
-        wider = known | (reads | (needs > 0))[acting].any(axis=0)
+        (acting,) = np.nonzero(change[:, known].any(axis=1))
+        wider = known | read_species(structure)[acting].any(axis=0)
         if np.array_equal(wider, known):
-            (reactions,) = np.nonzero(acting)
-            return Transitions(
-                known, known & whole, reactions, change[acting] * known, needs[acting]
-            )
+            counted = known & structure.whole
+            return Transitions(known, counted, acting, change[acting] * known, needs[acting])
         known = wider
