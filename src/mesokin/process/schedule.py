@@ -297,12 +297,12 @@ def legs(
     A new epoch starts at each of the `jumps`, but not at the other `stops`.
     """
     end = lax.stop_gradient(ts[-1])
-    cuts = jnp.concatenate([jumps, stops])
-    cuts = jnp.where(cuts < origin, origin, jnp.where(cuts > end, end, cuts))
-    # The sort is stable, so an output at the very time of an event shows its effect.
-    ends = jnp.concatenate([cuts, ts])
+    # The sort is stable, so an output at the very time of an event shows its effect. Every other
+    # leg without length comes after the output, where a particle filter has seen the data.
+    ends = jnp.concatenate([jumps, ts, stops])
     order = jnp.argsort(lax.stop_gradient(ends), stable=True)
+    ends = jnp.where(ends < origin, origin, jnp.where(ends > end, end, ends))[order]
     opens = jnp.pad(jumps <= end, (0, len(ends) - len(jumps)))[order]
-    ends, following = ends[order], jnp.cumsum(opens)
+    following = jnp.cumsum(opens)
     leg = Leg(jnp.append(origin, ends[:-1]), ends, following - opens, following)
-    return leg, jnp.argsort(order)[len(cuts) :]
+    return leg, jnp.argsort(order)[len(jumps) : len(jumps) + len(ts)]
