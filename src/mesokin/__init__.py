@@ -21,23 +21,22 @@ from mesokin.errors import (
     UnreliableError,
 )
 from mesokin.filtering.estimates import Estimates
-from mesokin.filtering.gaussian import EKF, UKF
-from mesokin.filtering.jumps import JumpFilter
-from mesokin.filtering.rbpf import RBPF
+from mesokin.filtering.kalman import EKF, UKF
+from mesokin.filtering.particle.jump import JumpFilter
+from mesokin.filtering.particle.rbpf import RBPF
 from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import run_filter
-from mesokin.filtering.stepping import Euler, Substeps
 from mesokin.formats.load import load, loads
 from mesokin.formats.save import dumps, save
-from mesokin.inference.case import Experiment
-from mesokin.inference.draws import Posterior
 from mesokin.inference.fit import fit
 from mesokin.inference.information import Information, fisher_information
-from mesokin.inference.likelihood import Likelihood, likelihood
+from mesokin.inference.likelihoods.condition import Experiment
+from mesokin.inference.likelihoods.forward import HLNA, LNA, SSLNA, RateEquations
+from mesokin.inference.likelihoods.likelihood import Likelihood, likelihood
+from mesokin.inference.likelihoods.statistics import Statistics
 from mesokin.inference.posterior import posterior
 from mesokin.inference.result import Fit
-from mesokin.inference.statistics import Statistics
-from mesokin.inference.theories import HLNA, LNA, SSLNA, RateEquations
+from mesokin.inference.samplers.result import Posterior
 from mesokin.longrun.stationary import stationary
 from mesokin.longrun.timing import stationary_timing
 from mesokin.master.equation import MasterEquation, master_equation
@@ -51,6 +50,7 @@ from mesokin.noise.linear import hlna, lna, pahlajani, sslna
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.noise.slow_scale.heuristic import has_reduced_master_equation, heuristic_network
+from mesokin.noise.stepping import Euler, Substeps
 from mesokin.numerics.lyapunov import solve_lyapunov
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
