@@ -26,8 +26,8 @@ from mesokin.network.network import Network
 from mesokin.network.subsystem import accumulating, non_accumulating
 from mesokin.observation.observables import Observation
 from mesokin.process.population import Start
+from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.status import Status, first_failure
-from mesokin.simulation.rounding import warn_if_totals_round
 
 # Away from where the states were chosen, a solve fails at this multiple of the error bound.
 _SLACK = 5.0
