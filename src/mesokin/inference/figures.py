@@ -1,5 +1,6 @@
 """The figures of a fit and of a posterior."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from mesokin.inference.likelihoods.experiment import Values
 from mesokin.inference.likelihoods.likelihood import Likelihood
 from mesokin.inference.likelihoods.rate_equations import RateEquationTerm
 from mesokin.inference.likelihoods.statistics import StatisticsTerm
+from mesokin.inference.likelihoods.term import LikelihoodTerm
 from mesokin.inference.likelihoods.time_series import TimeSeriesTerm
 from mesokin.numerics.compiled import jit
 from mesokin.observation.data import Data
@@ -25,9 +27,10 @@ if TYPE_CHECKING:
 Panel = tuple[str, Callable[["Axes"], Any]]
 
 _DATA, _REFERENCE = "0.45", "black"
+# More panels, bins or traces than these could not be told apart.
 _MOST_TIMES, _MOST_BINS, _MOST_TRACES = 16, 50, 100
-# The model's histogram at each time is of about this many simulated cells.
-_SIMULATED = 50_000
+# The simulated cells behind the model's histogram at each time, and behind a band about traces.
+_IN_HISTOGRAM, _IN_BAND = 50_000, 400
 
 
 def _grid(panels: Sequence[Panel]) -> "Figure":
@@ -53,23 +56,21 @@ def _numbered(groups: Sequence[Sequence[Panel]]) -> "Figure":
 
 
 def fit(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> "Figure":
-    kinds = {RateEquationTerm: _averages, TimeSeriesTerm: _courses, StatisticsTerm: _summaries}
-    draw = (kinds.get(type(condition.term), _snapshots) for condition in likelihood.conditions)
-    return _numbered(
-        [[*f(c, values, key)] for f, c in zip(draw, likelihood.conditions, strict=True)]
-    )
+    kinds = {RateEquationTerm: _curves, TimeSeriesTerm: _traces, StatisticsTerm: _statistics}
+    panels = (kinds.get(type(x.term), _snapshots)(x, values, key) for x in likelihood.conditions)
+    return _numbered(list(map(list, panels)))
 
 
-def _colour(condition: Condition) -> str:
-    return plots.METHOD_COLOURS[condition.term.title]
+def _colour(term: LikelihoodTerm) -> str:
+    return plots.METHOD_COLOURS[term.title]
 
 
-def _observed(condition: Condition, data: Data) -> Iterator[tuple[str, np.ndarray]]:
+def _observed(condition: Condition) -> Iterator[tuple[str, np.ndarray]]:
     assert condition.observation is not None
-    return ((name, np.asarray(data[name])) for name in condition.observation.names)
+    return ((name, np.asarray(condition.term.data[name])) for name in condition.observation.names)
 
 
-def _averages(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+def _curves(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
     term, setting = condition.term, condition.setting(values)
     assert isinstance(term, RateEquationTerm)
     smooth, ts = term.densely(), np.asarray(term.data.ts)
@@ -78,51 +79,38 @@ def _averages(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterat
     signal, spread, _ = term.signals(setting)
     sds = np.sqrt(setting.observation.measurement.moments(signal, spread)[1])
     logged = setting.observation.measurement.has("lognormal")
-    for j, (name, y) in enumerate(_observed(condition, term.data)):
+    for j, (name, y) in enumerate(_observed(condition)):
         y, sd = y.ravel(), sds[:, j]
         errors = [y - y * np.exp(-sd), y * np.exp(sd) - y] if logged[j] else sd
 
         def draw(ax: "Axes", y: Any = y, errors: Any = errors, curve: Any = curves[..., j]) -> None:
             ax.errorbar(ts.ravel(), y, errors, fmt=".", color=_DATA, lw=0.8, label="data ± sd")
-            ax.plot(times.T, curve.T, color=_colour(condition))[0].set_label(term.title)
+            ax.plot(times.T, curve.T, color=_colour(term))[0].set_label(term.title)
             ax.set(xlabel="time", ylabel="measurement")
 
         yield name, draw
 
 
-def _courses(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
-    term = condition.term
-    assert isinstance(term, TimeSeriesTerm)
-    ts, copies = (
-        np.atleast_2d(term.data.ts),
-        _simulated(condition, values, key, 400, term.data.ts.shape[:-1]),
-    )
+def _traces(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+    term, ts = condition.term, np.atleast_2d(condition.term.data.ts)
+    copies = _copies(condition, values, jax.random.split(key, math.ceil(_IN_BAND / len(ts))))
     # Cells have times of their own, so the band is of those at like times.
     edges = np.unique(np.nanquantile(ts, np.linspace(0, 1, 2 * ts.shape[1]), method="lower"))
     groups = np.where(np.isnan(ts), -1, np.searchsorted(edges, ts))
     centres = [ts[groups == i].mean() for i in range(len(edges))]
-    for name, y in _observed(condition, term.data):
+    for name, y in _observed(condition):
         drawn = np.asarray(copies[name]).reshape(-1, *ts.shape)
         pools = (x[~np.isnan(x)] for x in (drawn[:, groups == i] for i in range(len(edges))))
         band = np.array([np.quantile(x if x.size else np.nan, [0.025, 0.5, 0.975]) for x in pools])
 
         def draw(ax: "Axes", y: Any = y, band: Any = band.T) -> None:
-            lines = ax.plot(
-                ts[:_MOST_TRACES].T, np.atleast_2d(y)[:_MOST_TRACES].T, ".-", c=_DATA, lw=0.4, ms=1
-            )
-            lines[0].set_label("data")
-            ax.plot(centres, band[1], color=_colour(condition), label="model: median, 95% of cells")
-            ax.fill_between(centres, band[0], band[2], color=_colour(condition), alpha=0.2, lw=0)
+            traces = ts[:_MOST_TRACES].T, np.atleast_2d(y)[:_MOST_TRACES].T
+            ax.plot(*traces, ".-", c=_DATA, lw=0.4, ms=1)[0].set_label("data")
+            ax.plot(centres, band[1], color=_colour(term), label="model: median, 95% of cells")
+            ax.fill_between(centres, band[0], band[2], color=_colour(term), alpha=0.2, lw=0)
             ax.set(xlabel="time", ylabel="measurement")
 
         yield name, draw
-
-
-def _simulated(
-    condition: Condition, values: Values, key: PRNGKeyArray, cells: int, each: Any
-) -> Data:
-    """Copies of the data, each of which has `each` cells, with about `cells` in all."""
-    return _copies(condition, values, jax.random.split(key, math.ceil(cells / np.prod(each))))
 
 
 @jit
@@ -131,24 +119,20 @@ def _copies(condition: Condition, values: Values, keys: PRNGKeyArray) -> Data:
 
 
 def _snapshots(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
-    ts = np.asarray(condition.term.data.ts)
+    term, ts = condition.term, np.asarray(condition.term.data.ts)
     times = np.unique(ts[~np.isnan(ts)])
-    copies = _simulated(condition, values, key, _SIMULATED, ts.size / len(times))
+    keys = jax.random.split(key, math.ceil(_IN_HISTOGRAM * len(times) / ts.size))
+    copies = _copies(condition, values, keys)
     shown = times[np.unique(np.linspace(0, len(times) - 1, _MOST_TIMES).round().astype(int))]
-    for name, y in _observed(condition, condition.term.data):
+    for name, y in _observed(condition):
         for t in shown:
             here = (ts == t) & ~np.isnan(y)
             if here.any():
                 cells = y[here], np.asarray(copies[name])[:, here].ravel()
-                yield (
-                    f"{name} at t = {t:g}",
-                    lambda ax, cells=cells: _histograms(ax, condition, *cells),
-                )
+                yield f"{name} at t = {t:g}", functools.partial(_histograms, term, *cells)
 
 
-def _histograms(
-    ax: "Axes", condition: Condition, measured: np.ndarray, simulated: np.ndarray
-) -> None:
+def _histograms(term: LikelihoodTerm, measured: np.ndarray, simulated: np.ndarray, ax: Any) -> None:
     low, high = measured.min(), measured.max()
     bins = min(_MOST_BINS, math.ceil(1.5 * len(measured) ** 0.5))
     if np.all(measured == measured.round()):
@@ -158,13 +142,13 @@ def _histograms(
         edges = np.histogram_bin_edges(measured, bins)
     for cells, style in (
         (measured, {"fill": True, "color": "0.75", "label": "data"}),
-        (simulated, {"color": _colour(condition), "label": condition.term.title, "baseline": None}),
+        (simulated, {"color": _colour(term), "label": term.title, "baseline": None}),
     ):
         ax.stairs(np.histogram(cells, edges)[0] / len(cells) / np.diff(edges), edges, **style)
     ax.set(xlabel="measurement", ylabel="density")
 
 
-def _summaries(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
+def _statistics(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
     term = condition.term
     assert isinstance(term, StatisticsTerm)
     for label, model in term.predicted(condition.setting(values))[0].items():
@@ -175,7 +159,7 @@ def _summaries(condition: Condition, values: Values, key: PRNGKeyArray) -> Itera
             errors = np.where(np.isinf(data.errors[label]), np.nan, data.errors[label])
             ax.errorbar(x, data[label], errors, fmt="o", color=_DATA, ms=4, label="data ± s.e.")
             shape = "_" if along is None else "-"
-            ax.plot(x, model, shape, color=_colour(condition), ms=40, label=term.title)
+            ax.plot(x, model, shape, color=_colour(term), ms=40, label=term.title)
             if along is None:
                 ax.set_xticks([])
             elif along is data.omega:
@@ -221,7 +205,7 @@ def profiles(
 ) -> "Figure":
     def draw(ax: "Axes", name: str) -> None:
         (values, log_likelihood), drop = found[name], drops[name].max()
-        ax.plot(values, log_likelihood - best, ".-", color=_colour(likelihood.conditions[0]))
+        ax.plot(values, log_likelihood - best, ".-", color=plots.METHOD_COLOURS[likelihood.title])
         peak = values[np.argmax(log_likelihood)]
         ax.hlines(-drops[name], [values[0], peak], [peak, values[-1]], _REFERENCE, "--", lw=1)
         wide = name in logged and values[-1] > 10 * values[0]

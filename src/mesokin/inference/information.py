@@ -18,7 +18,6 @@ from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood
 from mesokin.inference.likelihoods.statistics import Statistics
 from mesokin.inference.objective import set_up
 from mesokin.inference.optimisers.curvature import whitening
-from mesokin.inference.transform import ParameterTransform
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
@@ -111,7 +110,7 @@ def fisher_information(
     options, n = LikelihoodOptions(method, start, inputs, process_noise, substeps), as_count(n)
     likelihood, transform = set_up(net, observation, _planned(design, observation), options, free)
     key = jax.random.key(0) if key is None else as_key(key)
-    matrix = n * np.asarray(_information(transform.start, likelihood, transform, key))
+    matrix = n * np.asarray(_information(likelihood, transform, transform.start, key))
     if not np.isfinite(matrix).all():
         likelihood(key=key)  # Raises if a solve failed.
         raise SolveError(
@@ -150,15 +149,11 @@ def _planned(design: Any, observation: Observation | None) -> Any:
 
 
 @jit
-def _information(
-    x: Array, likelihood: Likelihood, transform: ParameterTransform, key: PRNGKeyArray
-) -> Array:
+def _information(likelihood: Likelihood, transform: Any, x: Array, key: PRNGKeyArray) -> Array:
     def root(x: Array) -> Array:
         values, keys = transform.values(x), jax.random.split(key, len(likelihood.conditions))
         pairs = zip(likelihood.conditions, keys, strict=True)
-        return jnp.concatenate(
-            [condition.term.root(condition.setting(values), key) for condition, key in pairs]
-        )
+        return jnp.concatenate([each.term.root(each.setting(values), key) for each, key in pairs])
 
     jacobian = jax.jacfwd(root)(x)
     return jacobian.T @ jacobian

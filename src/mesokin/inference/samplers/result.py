@@ -47,13 +47,9 @@ class Posterior(ByName):
     ) -> None:
         from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-        self._model, self._transform, self._chains, self.likelihood = (
-            model,
-            transform,
-            chains,
-            likelihood,
-        )
-        values, x = transform.scalars(chains.x), chains.x[..., : len(transform.names)]
+        self._model, self.likelihood = model, likelihood
+        self._transform, self._chains = transform, chains
+        values, x = np.asarray(transform.scalars(chains.x)), chains.x[..., : len(transform.names)]
         self.draws = Named(transform.names, values)
         self.mean, self.sd = (self.draws.like(f(values, axis=(0, 1))) for f in (np.mean, np.std))
         ends = np.quantile(values, [0.025, 0.975], axis=(0, 1)).T.tolist()
@@ -62,10 +58,8 @@ class Posterior(ByName):
             self.r_hat = self.draws.like(jnp.asarray(split_gelman_rubin(x)))
             self.ess = self.draws.like(jnp.asarray(effective_sample_size(x)))
         self.sampler = "PMMH" if likelihood.random else "NUTS"
-        self.divergences, self.acceptance = (
-            int(chains.failed.sum()),
-            float(chains.acceptance.mean()),
-        )
+        self.divergences = int(chains.failed.sum())
+        self.acceptance = float(chains.acceptance.mean())
 
     @property
     def _by_name(self) -> Named:
@@ -73,19 +67,15 @@ class Posterior(ByName):
 
     @property
     def faults(self) -> list[str]:
-        faults, random = [], self.likelihood.random
-        if unmixed := [name for name, r in self.r_hat.items() if not r < _LARGEST_R_HAT]:
-            remedy = "more particles, draws or warmup" if random else "more draws or warmup"
-            faults.append(f"the chains disagree on {listing(unmixed)} (see r_hat): use {remedy}")
+        more, failure = "more", "diverged: narrow the priors"
+        if self.likelihood.random:
+            more, failure = "more particles,", "needed more sub-steps: raise substeps="
+        faults = []
+        if unmixed := listing(name for name, r in self.r_hat.items() if not r < _LARGEST_R_HAT):
+            faults += [f"the chains disagree on {unmixed} (see r_hat): use {more} draws or warmup"]
         if self._chains.failed.mean() > MOST_FAILED:
-            what = (
-                "needed more sub-steps: raise substeps="
-                if random
-                else "diverged: narrow the priors"
-            )
-            faults.append(
-                f"part of the posterior may be missing, as {self.divergences} steps {what}"
-            )
+            count = self.divergences
+            faults += [f"part of the posterior may be missing, as {count} steps {failure}"]
         return faults
 
     @property
@@ -179,11 +169,8 @@ def _replicates(
         found = likelihood.sample(transform.values(draw[0]), key=draw[1])
         pairs = zip(likelihood.conditions, found if likelihood.listed else [found], strict=True)
         return [
-            {
-                name: data[name]
-                for name in (condition.observation.names if condition.observation else data.values)
-            }
-            for condition, data in pairs
+            {name: data[name] for name in (c.observation.names if c.observation else data.values)}
+            for c, data in pairs
         ]
 
     return lax.map(one, (jnp.asarray(x), keys))
