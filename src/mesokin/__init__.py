@@ -73,8 +73,7 @@ from mesokin.simulation.approximate.langevin import Langevin
 from mesokin.simulation.approximate.tau_leap import TauLeap
 from mesokin.simulation.ensemble.keep import Streamed
 from mesokin.simulation.exact.ssa import Exact
-from mesokin.simulation.passage import first_passage
-from mesokin.simulation.simulate import simulate
+from mesokin.simulation.simulate import first_passage, simulate
 from mesokin.simulation.trajectory import trajectory
 
 __all__ = [

@@ -12,7 +12,7 @@ from mesokin.deterministic.steady.multistability import stable_levels
 from mesokin.deterministic.steady.roots import is_linear
 from mesokin.deterministic.steady.state import require_stationary, steady_levels
 from mesokin.errors import MesokinError, MesokinWarning, SolveError, TooLargeError, listing
-from mesokin.longrun.exact import Solved, solve_if_cheap
+from mesokin.longrun.exact import ExactStationary, solve_if_cheap
 from mesokin.longrun.excursions import whole_counts, with_fixed_parameters
 from mesokin.longrun.stationary import settled
 from mesokin.longrun.timing import stationary_timing
@@ -230,7 +230,7 @@ def noise_report(
             "hLNA": attempt("hLNA", lambda: hlna(about, fast=reduced.fast)),
         }
     simulated = n != 0 and attempt("simulation", lambda: _simulate(net, full, key, n), MesokinError)
-    if isinstance(simulated, Solved):
+    if isinstance(simulated, ExactStationary):
         notes.append(f"No simulation: {simulated.reason}")
         results["master equation"] = simulated.exact
     else:

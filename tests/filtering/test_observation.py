@@ -64,3 +64,28 @@ def test_a_numerical_sd_is_a_parameter():
 def test_a_malformed_observation_is_refused(options, message):
     with pytest.raises(mk.ModelError, match=message):
         mk.Observation("P", **options)
+
+
+SWITCHED = mk.Network.parse(
+    "P -> 0, 0; P = 100; sig := gain * P; gain = 1; a = 1; b = 2 * a; volume = 10\n"
+    "when t >= 5: gain = 2",
+    {"u": mk.Input([0, 10], [0.0, 20.0])},
+)
+EXACTLY = mk.Observation({"formula": "sig", "product": "gain * P", "others": "b + u"}, sd=0.0)
+RESULTS = {
+    "ode": lambda ts: mk.ode(SWITCHED, ts),
+    "simulate": lambda ts: mk.simulate(SWITCHED, ts, key=KEY, n=2, vary={"a": [1.0, 3.0]}),
+    "keep": lambda ts: mk.simulate(SWITCHED, ts, key=KEY, n=2, vary={"a": [1.0, 3.0]}, keep="P"),
+}
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_samples_read_the_parameters_of_each_run_and_time(kind):
+    result = RESULTS[kind]([1.0, 6.0])
+    others = [4, 14] if kind == "ode" else [[4, 14], [8, 18]]
+    for runs, net, per_unit in ((result, None, 1), (result.counts(), SWITCHED, 10)):
+        data = EXACTLY.sample(runs, key=KEY, net=net)
+        signal = np.broadcast_to([100, 200], np.shape(others))
+        np.testing.assert_allclose(data["formula"], signal)
+        np.testing.assert_allclose(data["product"], per_unit * signal)
+        np.testing.assert_allclose(data["others"], others)

@@ -60,3 +60,14 @@ def test_a_start_from_the_lna_keeps_its_moments_at_low_counts():
     on = 0.01 / 1.01
     assert_moments(runs, "on", 2 * on, 2 * on * (1 - on), precision=0.1)
     assert_moments(runs, "M", 60 * on, 60 * on * (1 + 30 * (1 - on) / 2.01), precision=0.1)
+
+
+def test_runs_of_different_volumes_share_no_unit():
+    net = parse("X -> 0, 0; X = 2; size = 1; volume = 10 * size; molecules := X * volume")
+    runs = mk.simulate(net, [1.0], key=KEY, n=2, vary={"size": [1.0, 3.0]})
+    np.testing.assert_allclose(runs["molecules"][:, 0], [20, 60])
+    assert runs.probability("X * volume > 30") == 0.5
+    assert runs.stderr.mean["X"] == 0
+    for convert in (runs.counts, lambda: runs.fano):
+        with pytest.raises(mk.ModelError, match="share no unit"):
+            convert()

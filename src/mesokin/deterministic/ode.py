@@ -1,7 +1,6 @@
 """The rate equations along time."""
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from mesokin.deterministic.flow import RateFlow
@@ -15,7 +14,7 @@ from mesokin.process import features
 from mesokin.process.arguments import as_times, require_network
 from mesokin.process.population import Population, Start
 from mesokin.process.status import blank_unless_ok
-from mesokin.results.readings import Readings
+from mesokin.results.readouts import Readouts
 from mesokin.results.solution import Solution
 from mesokin.results.units import Units
 
@@ -69,10 +68,6 @@ def _solve(
         return Units.of(kinetics, names, kinetics.scope(state))
 
     units = jax.vmap(units_at)(states) if net.structure.resized else Units.of(kinetics, names)
-    inputs = [jax.vmap(given)(ts) for given in net.inputs.values()]
-    changing = Named(
-        ("t", *net.inputs, *course.parameters),
-        jnp.column_stack([ts, *inputs, course.parameters.array]),
-    )
-    values, readings = blank_unless_ok((values, Readings.of(kinetics, changing)), course.status)
-    return Solution(ts, values, readings, units, course.status, net.species)
+    readouts = Readouts.of(kinetics, ts, course.parameters)
+    values, readouts = blank_unless_ok((values, readouts), course.status)
+    return Solution(ts, values, readouts, units, course.status, net.species)

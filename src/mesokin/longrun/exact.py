@@ -30,7 +30,7 @@ def solve_if_cheap(net: Network, effort: float = 1.0) -> Distribution:
     return dataclasses.replace(describe(task, found), states=states).checked()
 
 
-class Solved(Stationary):
+class ExactStationary(Stationary):
     """Stationary statistics that come from the master equation, so their `stderr` is 0.
 
     Attributes:
@@ -42,8 +42,8 @@ class Solved(Stationary):
     reason: str = eqx.field(static=True)
 
     @classmethod
-    def instead_of(cls, rest: Stationary, exact: Distribution, reason: str) -> Self:
-        fields = {field.name: getattr(rest, field.name) for field in dataclasses.fields(rest)}
+    def instead_of(cls, sampled: Stationary, exact: Distribution, reason: str) -> Self:
+        fields = {field.name: getattr(sampled, field.name) for field in dataclasses.fields(sampled)}
         return cls(**fields, exact=exact, reason=reason)
 
     @property

@@ -58,18 +58,18 @@ class Findings(NamedTuple):
 
 
 def follow_excursions(
-    net: Network, rest: Stationary, states: States, key: PRNGKeyArray, method: Simulator | None
+    net: Network, sampled: Stationary, states: States, key: PRNGKeyArray, method: Simulator | None
 ) -> Findings:
     """Start runs in the stable `states` and after each rare firing, and see where they go."""
     kinetics, rng = kinetics_of(net), np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    burn_in, duration = rest.timing
-    span, floor = burn_in + duration / 2, np.zeros((2, len(rest.mean)))
-    counts = np.asarray(molecules(kinetics, rest.runs))
+    burn_in, duration = sampled.timing
+    span, floor = burn_in + duration / 2, np.zeros((2, len(sampled.mean)))
+    counts = np.asarray(molecules(kinetics, sampled.runs))
     exposure = np.full(counts.shape[:2], duration / counts.shape[1])
     firings = np.asarray(expected_firings(kinetics, counts, exposure)).sum(axis=0)
     unseen = _seldom_seen(net, counts)
     waiting = (firings < SELDOM) | (net.stoichiometry[unseen] != 0).any(axis=0)
-    waiting &= net.stoichiometry[[net.structure.index[k] for k in rest.species]].any(axis=0)
+    waiting &= net.stoichiometry[[net.structure.index[k] for k in sampled.species]].any(axis=0)
 
     # A state that no run reached may still be reached about once in as many runs.
     departures = [Departure(None, whole_counts(net, levels)[None], 1.0) for levels in states]
@@ -80,15 +80,15 @@ def follow_excursions(
         waiting[[d.reaction for d in departures if d.reaction is not None]] = False
         which = np.resize(rng.permutation(len(departures)), _RUNS)
         starts = np.array([rng.choice(departures[i].counts) for i in which])
-        runs = _from_counts(net, rest, starts, span, jax.random.fold_in(key, depth), method)
+        runs = _from_counts(net, sampled, starts, span, jax.random.fold_in(key, depth), method)
         counts = np.asarray(molecules(kinetics, runs))
         for i in np.unique(which):
-            if not _came_back(kinetics, rest, counts[which == i][:, _LATE]):
+            if not _came_back(kinetics, sampled, counts[which == i][:, _LATE]):
                 return Findings(floor, departures[i])
         # What each run stands for. With more departures than runs, also for those left out.
         share = max(len(departures) / _RUNS, 1.0) / np.bincount(which)[which]
         arrivals = np.array([departures[i].arrivals for i in which])
-        floor += _floor(rest, runs, share * np.clip(arrivals, 1.0, SELDOM))
+        floor += _floor(sampled, runs, share * np.clip(arrivals, 1.0, SELDOM))
         # What these runs have often fired is part of their excursions already.
         exposure = np.tile(span * _WEIGHTS, (_RUNS, 1))
         waiting &= np.asarray(expected_firings(kinetics, counts, exposure)).sum(axis=0) < SELDOM / 5
@@ -189,39 +189,39 @@ def with_fixed_parameters(net: Network) -> Network:
 
 def _from_counts(
     net: Network,
-    rest: Stationary,
+    sampled: Stationary,
     counts: Float[np.ndarray, "runs species"],
     span: float,
     key: PRNGKeyArray,
     method: Simulator | None,
 ) -> Ensemble:
     values = counts / np.asarray(kinetics_of(net).molecules_per_unit)
-    vary, names = dict(zip(net.species, values.T, strict=True)), rest.mean.names
+    vary, names = dict(zip(net.species, values.T, strict=True)), sampled.mean.names
     fixed = with_fixed_parameters(net)
     return simulate(fixed, span * _TIMES, key=key, n=_RUNS, method=method, vary=vary, keep=names)
 
 
 def _came_back(
-    kinetics: Kinetics, rest: Stationary, late: Float[np.ndarray, "runs 2 species"]
+    kinetics: Kinetics, sampled: Stationary, late: Float[np.ndarray, "runs 2 species"]
 ) -> bool:
     """Whether runs with these counts, late and at their end, could be among the long ones."""
-    usual, ends = np.asarray(molecules(kinetics, rest.runs)), late[:, -1]
+    usual, ends = np.asarray(molecules(kinetics, sampled.runs)), late[:, -1]
     usual = usual.reshape(-1, ends.shape[1])
     low, high = usual.min(axis=0), usual.max(axis=0)
     # An excursion that began by chance does not last from the one time to the other.
     astray = (np.maximum(low - late, late - high) > high - low + 3).all(axis=1)
-    spread = np.maximum(usual.var(axis=0), ends.var(axis=0)) * (1 / len(ends) + 1 / rest.runs.n)
+    spread = np.maximum(usual.var(axis=0), ends.var(axis=0)) * (1 / len(ends) + 1 / sampled.runs.n)
     # A single molecule in a single run is no evidence.
     apart = np.abs(ends.mean(axis=0) - usual.mean(axis=0)) > _APART * spread**0.5 + 1.5 / len(ends)
     return not (apart.any() or astray.any())
 
 
 def _floor(
-    rest: Stationary, runs: Ensemble, arrivals: Float[np.ndarray, " runs"]
+    sampled: Stationary, runs: Ensemble, arrivals: Float[np.ndarray, " runs"]
 ) -> Float[np.ndarray, "2 names"]:
     """The sampling variance that these excursions cause, if each comes so many times by chance."""
-    mean, variance = np.asarray(rest.mean), np.asarray(rest.variance)
-    span, duration, n = float(runs.ts[-1]), rest.timing.duration, rest.runs.n
+    mean, variance = np.asarray(sampled.mean), np.asarray(sampled.variance)
+    span, duration, n = float(runs.ts[-1]), sampled.timing.duration, sampled.runs.n
 
     def deviations(values: Ensemble) -> np.ndarray:
         offsets = np.asarray(values.values) - mean
@@ -230,8 +230,10 @@ def _floor(
     away = deviations(runs)
     excess = span * np.einsum("t,srtn->srn", _WEIGHTS, away)
     # Ordinary noise goes on during an excursion, and the scatter between runs has counted that.
-    ordinary = deviations(rest.runs).mean(axis=2).var(axis=1, keepdims=True) * duration * span
+    ordinary = deviations(sampled.runs).mean(axis=2).var(axis=1, keepdims=True) * duration * span
     lasting = np.einsum("r,srn->sn", arrivals, excess**2 - ordinary) / (n * duration) ** 2
     # An excursion that is briefer than the gap between samples counts in full if one falls on it.
-    sighting = np.mean(np.abs(away).max(axis=2) ** 2, axis=1) * (2 / (n * len(rest.runs.ts))) ** 2
+    sighting = (
+        np.mean(np.abs(away).max(axis=2) ** 2, axis=1) * (2 / (n * len(sampled.runs.ts))) ** 2
+    )
     return np.maximum(lasting, 0.0) + sighting

@@ -13,7 +13,7 @@ from mesokin.deterministic.steady.multistability import States, describe_states,
 from mesokin.deterministic.steady.roots import find_roots, is_linear
 from mesokin.deterministic.steady.state import without_stationary_value
 from mesokin.errors import MesokinWarning, ModelError, TooLargeError, UnreliableError, listing
-from mesokin.longrun.exact import Solved, solve_if_cheap
+from mesokin.longrun.exact import ExactStationary, solve_if_cheap
 from mesokin.longrun.excursions import SELDOM, expected_firings, follow_excursions, molecules
 from mesokin.longrun.timing import stationary_timing
 from mesokin.network.influence import downstream
@@ -29,6 +29,7 @@ from mesokin.results.stationary import Stationary, Timing
 from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.simulate import simulate
 
+# Several to a relaxation time by default: more would add little, and cost memory.
 _SAMPLES = 256
 # Runs that have not settled are made this much longer, so often and up to so many firings.
 _LONGER, _MOST_EXTENSIONS, _MOST_FIRINGS = 5, 3, 2e9
@@ -81,20 +82,20 @@ def settled(
     """`stationary`, which may lengthen the runs so many times. None if the user timed them."""
     if as_count(n) < 2:
         raise ModelError("standard errors need at least 2 runs")
-    rest = _sample(net, key, n, timing, method)
-    if (known := concrete((net, rest, key))) is None:
-        return _checked_in_transform(net.kinetics(), rest)
-    (values, seen, key), linear = known, is_linear(net.structure)
-    states = np.zeros((0, len(net.species))) if linear else stable_levels(values)
+    sampled = _sample(net, key, n, timing, method)
+    if (known := concrete((net, sampled, key))) is None:
+        return _checked_in_transform(net.kinetics(), sampled)
+    values, seen, key = known
+    states = np.zeros((0, len(net.species))) if is_linear(net.structure) else stable_levels(values)
     several = len(states) > 1
     if extensions is None and not several:
         if drifting := seen.drifting:
             message = f"{_unsettled(drifting, timing)}: pass a longer timing="
             warnings.warn(message, MesokinWarning, stacklevel=3)
-            return rest
+            return sampled
     elif (unsettled := seen.drifting or _remembering(seen)) or _lingers(values, seen, states):
         doubt = _apart(values, states) if several else _unsettled(unsettled, timing)
-        return _resolved(net, rest, doubt, key, method, extensions)
+        return _resolved(net, sampled, doubt, key, method, extensions)
 
     elsewhere = states if several else states[~_surrounded(kinetics_of(values), seen, states)]
     found = follow_excursions(
@@ -106,14 +107,14 @@ def settled(
         else:
             rare = net.structure.reactions[found.stuck.reaction].label
             doubt = f"the runs seldom fire {rare}, and those that do never come back"
-        return _resolved(net, rest, doubt, key, method, extensions)
+        return _resolved(net, sampled, doubt, key, method, extensions)
 
-    rest = dataclasses.replace(rest, _floor=jnp.asarray(found.floor))
+    sampled = dataclasses.replace(sampled, _floor=jnp.asarray(found.floor))
     scatter = np.array([np.asarray(seen.stderr.mean), np.asarray(seen.stderr.variance)]) ** 2
     if (rarely_seen := (found.floor > _RARE_SHARE * scatter).any(axis=0)).any():
         names = listing(np.array(seen.mean.names)[rarely_seen])
-        return _exact(net, rest, f"rare states decide the noise of {names}") or rest
-    return rest
+        return _exact(net, sampled, f"rare states decide the noise of {names}") or sampled
+    return sampled
 
 
 def _sample(
@@ -123,25 +124,22 @@ def _sample(
     absent = without_stationary_value(structure)
     names = [name for name in structure.outputs if name not in absent]
     runs = simulate(net, ts, key=key, n=n, method=method, keep=names)
-    species, floor = (
-        (non_accumulating(structure), accumulating(structure)),
-        jnp.zeros((2, len(names))),
-    )
-    return Stationary(runs, tuple(absent.items()), *species, floor)
+    species = (non_accumulating(structure), accumulating(structure))
+    return Stationary(runs, tuple(absent.items()), *species, jnp.zeros((2, len(names))))
 
 
 def _resolved(
     net: Network,
-    rest: Stationary,
+    sampled: Stationary,
     doubt: str,
     key: PRNGKeyArray,
     method: Simulator | None,
     extensions: int | None,
 ) -> Stationary:
     """In place of runs that cannot be trusted: the exact answer, longer runs, or a refusal."""
-    if (solved := _exact(net, rest, doubt)) is not None:
+    if (solved := _exact(net, sampled, doubt)) is not None:
         return solved
-    runs = concrete(rest.runs)
+    runs = concrete(sampled.runs)
     assert runs is not None
     if extensions and _LONGER * float(runs.firings.sum()) < _MOST_FIRINGS:
         first, last = float(runs.ts[0]), float(runs.ts[-1])
@@ -153,9 +151,9 @@ def _resolved(
     )
 
 
-def _exact(net: Network, rest: Stationary, reason: str) -> Solved | None:
+def _exact(net: Network, sampled: Stationary, reason: str) -> ExactStationary | None:
     try:
-        return Solved.instead_of(rest, solve_if_cheap(net), reason)
+        return ExactStationary.instead_of(sampled, solve_if_cheap(net), reason)
     except TooLargeError:
         return None
 
@@ -172,18 +170,20 @@ def _apart(net: Network, states: States) -> str:
     return f"runs from the initial values do not reach the stable state {where}"
 
 
-def _remembering(rest: Stationary) -> tuple[str, ...]:
-    return tuple(np.array(rest.species)[np.asarray(_remembers(rest))].tolist())
+def _remembering(sampled: Stationary) -> tuple[str, ...]:
+    return tuple(np.array(sampled.species)[np.asarray(_remembers(sampled))].tolist())
 
 
 @jit
-def _remembers(rest: Stationary) -> Bool[Array, " species"]:
+def _remembers(sampled: Stationary) -> Bool[Array, " species"]:
     """Whether each species keeps to a level for too long to have forgotten its start.
 
     A correlation time τ leaves a share of about 2τ / (2τ + duration) of the variance between the
     runs' own means. Runs that are stuck in different states leave nearly all of it there.
     """
-    values, ts = lax.stop_gradient((rest.runs._values.select(rest.species).array, rest.runs.ts))
+    values, ts = lax.stop_gradient(
+        (sampled.runs._values.select(sampled.species).array, sampled.runs.ts)
+    )
     between, within = values.mean(axis=1).var(axis=0), values.var(axis=1).mean(axis=0)
     duration = ts[-1] - ts[0]
     longest = jnp.maximum(ts[0], duration / 4) / 1.5
@@ -205,40 +205,40 @@ def _nearest(
     return lax.map(of_run, counts)
 
 
-def _lingers(net: Network, rest: Stationary, states: States) -> bool:
+def _lingers(net: Network, sampled: Stationary, states: States) -> bool:
     """Whether runs have yet to leave a state that few enter. Too few may do so to show as drift."""
     if len(states) < 2:
         return False
-    counts, centres = molecules(kinetics_of(net), rest.runs), states * float(net.volume)
+    counts, centres = molecules(kinetics_of(net), sampled.runs), states * float(net.volume)
     nearest = np.asarray(_nearest(counts, centres, np.ones(len(states), bool)))
     inside = nearest[..., None] == np.arange(len(states))
     first, entering = inside[:, 0].sum(axis=0), (inside.any(axis=1) & ~inside[:, 0]).sum(axis=0)
     return bool(np.delete(first > 2 * entering, first.argmax()).any())
 
 
-def _surrounded(kinetics: Kinetics, rest: Stationary, states: States) -> np.ndarray:
+def _surrounded(kinetics: Kinetics, sampled: Stationary, states: States) -> np.ndarray:
     """Whether the runs scatter about each state, as they do not if noise keeps them elsewhere."""
-    counts, steady = np.asarray(molecules(kinetics, rest.runs)), states * float(kinetics.volume)
+    counts, steady = np.asarray(molecules(kinetics, sampled.runs)), states * float(kinetics.volume)
     return np.all(np.abs(counts.mean((0, 1)) - steady) <= counts.std((0, 1)) + 0.5, axis=1)
 
 
 @jit
-def _checked_in_transform(kinetics: Kinetics, rest: Stationary) -> Stationary:
+def _checked_in_transform(kinetics: Kinetics, sampled: Stationary) -> Stationary:
     """With hidden values no further runs can be chosen, so these must have seen it all."""
     kinetics, structure = lax.stop_gradient(kinetics), kinetics.structure
-    counts, ts = molecules(kinetics, rest.runs), lax.stop_gradient(rest.runs.ts)
+    counts, ts = molecules(kinetics, sampled.runs), lax.stop_gradient(sampled.runs.ts)
     exposure = jnp.full(counts.shape[:2], (ts[-1] - ts[0]) / len(ts))
     firings = expected_firings(kinetics, counts, exposure).sum(axis=0)
     disturbed = (structure.stoichiometry != 0) @ ((firings > 0) & (firings < SELDOM / 5))
-    unknown = jnp.matmul(disturbed, downstream(structure, rest.mean.names))
-    rest = dataclasses.replace(rest, _floor=rest._floor + jnp.where(unknown, jnp.inf, 0.0))
+    unknown = jnp.matmul(disturbed, downstream(structure, sampled.mean.names))
+    sampled = dataclasses.replace(sampled, _floor=sampled._floor + jnp.where(unknown, jnp.inf, 0.0))
     if is_linear(structure):
-        return rest
+        return sampled
     roots = find_roots(kinetics, thorough=False)
     nearest = _nearest(counts, roots.levels * kinetics.volume, roots.stable)
     visitors = jax.vmap(lambda state: jnp.any(nearest == state, axis=1).mean())
     avoided = jnp.any(roots.stable & (visitors(jnp.arange(len(roots.stable))) < 0.25))
-    stuck = (roots.stable.sum() > 1) & (avoided | _remembers(rest).any())
-    status = first_failure(rest.status, (stuck, Status.SEVERAL_STATES))
-    runs = dataclasses.replace(blank_unless_ok(rest.runs, status), status=status)
-    return dataclasses.replace(rest, runs=runs)
+    stuck = (roots.stable.sum() > 1) & (avoided | _remembers(sampled).any())
+    status = first_failure(sampled.status, (stuck, Status.SEVERAL_STATES))
+    runs = dataclasses.replace(blank_unless_ok(sampled.runs, status), status=status)
+    return dataclasses.replace(sampled, runs=runs)

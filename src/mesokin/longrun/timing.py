@@ -35,9 +35,9 @@ def stationary_timing(net: Network) -> Timing:
     try:
         return _timing(known)
     except SolveError as error:
-        cause = str(error).partition(":")[0]
         raise SolveError(
-            f"cannot choose the length of the runs, since {cause}: pass timing=(burn_in, duration)"
+            f"cannot choose the length of the runs, since {error.cause}: "
+            "pass timing=(burn_in, duration)"
         ) from None
 
 

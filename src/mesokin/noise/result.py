@@ -31,6 +31,7 @@ from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results import plots, tables
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.moments import Moments
+from mesokin.results.readouts import Readouts
 from mesokin.results.result import Result
 from mesokin.results.solution import accumulation_note
 from mesokin.results.units import Units, aligned, scaled
@@ -242,7 +243,9 @@ class Noise(Result, Moments):
         mean = self._mean.select(self._variance.names).array
         values = mean + paths.fluctuations(self._dynamics, times, as_key(key), as_count(n))
         named, title = self._variance.like(values), f"{self.method} Langevin paths"
-        return Ensemble(times, jnp.zeros(n, int), self.units, self.status, named, None, title)
+        readouts = Readouts(self._reduction.structure, {"t": times}, self.regime.parameters)
+        firings = jnp.zeros(n, int)
+        return Ensemble(times, firings, readouts, self.units, self.status, named, None, title)
 
     def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
         if self.ts is not None:

@@ -1,6 +1,7 @@
 """What is measured, and with what noise."""
 
 import copy
+import dataclasses
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ from mesokin.network.expression import Call, Expr, evaluate, names_in
 from mesokin.network.named import Named, as_names
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
-from mesokin.network.state import UNCHANGED, State
 from mesokin.network.text.syntax import as_expression, format_expression
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import is_traced
@@ -24,6 +24,7 @@ from mesokin.observation.data import Data
 from mesokin.observation.measurement import Measurement
 from mesokin.process.arguments import as_key
 from mesokin.results.ensemble import Ensemble
+from mesokin.results.readouts import Readouts
 from mesokin.results.solution import Solution
 
 Signal = Expr | Callable[[Mapping[str, Array]], ArrayLike]
@@ -150,11 +151,12 @@ class Observation(eqx.Module):
     ) -> Data:
         """Synthetic data: an individual for each simulated run, or one from the rate equations.
 
-        Pass `net` if an observable reads the network's parameters.
+        Observables read each run's own parameters and inputs at each time, and its species and
+        formulas in the units of the result. A `net` stands in for the network of the runs.
         """
         if not isinstance(runs, Ensemble | Solution) or runs.ts is None:
             raise ModelError("sample takes the result of simulate or ode, with output times")
-        values = _draw_all(self, runs.ts, runs.values, net, as_key(key))
+        values = _draw_all(self, runs.ts, runs.values, runs.readouts, net, as_key(key))
         if not is_traced(values):
             for name, column in zip(
                 self.names, np.moveaxis(np.asarray(values), -1, 0), strict=True
@@ -207,21 +209,33 @@ def _checked(channels: tuple[Channel, ...], values: Mapping[str, Any]) -> Named:
 
 @jit
 def _draw_all(
-    observation: Observation, ts: Array, paths: Named, net: Network | None, key: PRNGKeyArray
+    observation: Observation,
+    ts: Array,
+    paths: Named,
+    own: Readouts,
+    net: Network | None,
+    key: PRNGKeyArray,
 ) -> Float[Array, "*runs times observables"]:
-    def point(t: Array, values: Named, key: PRNGKeyArray) -> Array:
-        model = {"t": t} if net is None else net.kinetics().scope(State(t, values, UNCHANGED))
+    readouts = own if net is None else Readouts.of(net.kinetics(), ts, own.parameters)
+
+    def point(key: PRNGKeyArray, values: Named, changing: dict[str, Any]) -> Array:
+        scope = dataclasses.replace(readouts, **changing).scope(values)
         for name in (name for channel in observation.channels for name in channel.reads):
-            if not any(name in source for source in (observation.parameters, values, model)):
+            if name not in observation.parameters and name not in scope:
                 raise ModelError(
-                    f"sample has no value for {name}: give it in sd= or parameters=, or pass net= "
-                    "if it is one of the network's"
+                    f"sample has no value for {name}: give it in sd= or parameters=, or, if it is "
+                    "one of the network's, keep= it or pass net="
                 )
-        return observation.measurement.draw(key, *observation.evaluate(values, model))
+        return observation.measurement.draw(key, *observation.evaluate(scope))
 
-    def run(number: ArrayLike, path: Named) -> Array:
-        return jax.vmap(point)(ts, path, jax.random.split(jax.random.fold_in(key, number), len(ts)))
+    def run(number: ArrayLike, path: Named, changing: dict[str, Any]) -> Array:
+        keys = jax.random.split(jax.random.fold_in(key, number), len(ts))
+        return jax.vmap(point)(keys, path, changing)
 
-    if paths.array.ndim == 2:
-        return run(0, paths)
-    return jax.vmap(run)(jnp.arange(len(paths.array)), paths)
+    points = paths.array.shape[:-1]
+    changing = {"clock": readouts.clock, "parameters": dict(own.parameters)}
+    changing = jax.tree.map(lambda x: jnp.broadcast_to(x, points), changing)
+    changing["unconverted"] = own.unconverted
+    if len(points) == 1:
+        return run(0, paths, changing)
+    return jax.vmap(run)(jnp.arange(points[0]), paths, changing)

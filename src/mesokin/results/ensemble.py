@@ -18,7 +18,8 @@ from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.derivatives import refuse_derivative
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
-from mesokin.results.moments import Errors, Moments
+from mesokin.results.moments import Errors, Moments, bessel
+from mesokin.results.readouts import Readouts
 from mesokin.results.result import Result
 from mesokin.results.units import Units, scaled_paths
 
@@ -52,6 +53,7 @@ class Ensemble(Result, Moments):
 
     ts: Float[Array, " times"]
     firings: Int[Array, " runs"]
+    readouts: Readouts
     units: Units
     status: Int[Array, ""]
     _values: Named
@@ -87,8 +89,7 @@ class Ensemble(Result, Moments):
     @property
     def variance(self) -> Named:
         """The unbiased sample variance at each time."""
-        correction = self.n / (self.n - 1) if self.n > 1 else jnp.nan
-        return self._values.like(_central(self._values.array, self._log_weight, 2) * correction)
+        return self._values.like(_central(self._values.array, self._log_weight, 2) * bessel(self.n))
 
     @property
     def stderr(self) -> Errors:
@@ -99,13 +100,18 @@ class Ensemble(Result, Moments):
     def cov(self, first: str, second: str) -> Float[Array, " times"]:
         """The unbiased sample covariance of two names."""
         offsets = [self._values[k] - self.mean[k][..., None, :] for k in (first, second)]
-        correction = self.n / (self.n - 1) if self.n > 1 else jnp.nan
-        return _mean((offsets[0] * offsets[1])[..., None], self._log_weight)[..., 0] * correction
+        return _mean((offsets[0] * offsets[1])[..., None], self._log_weight)[..., 0] * bessel(
+            self.n
+        )
 
     def probability(self, condition: str) -> Float[Array, " times"]:
-        """The fraction of runs in which a condition such as `"A + 2 * B >= 40"` holds."""
+        """The fraction of runs in which a condition such as `"A + 2 * B >= 40"` holds.
+
+        Species and formulas are in the units of this result: after `counts()`, in molecules.
+        """
         self._require_single()
-        met = holds(as_expression(condition), self._values) + jnp.where(self.ok, 0.0, jnp.nan)
+        met = holds(as_expression(condition), self.readouts.scope(self._values))
+        met = jnp.broadcast_to(met, (self.n, len(self.ts))) + jnp.where(self.ok, 0.0, jnp.nan)
         return _mean(met[..., None], self._log_weight)[..., 0]
 
     def expect(self, function: Callable[[Named], Any]) -> Any:
@@ -145,8 +151,9 @@ class Ensemble(Result, Moments):
         return SampleSpectrum(omega, self._values.like(power), self._values.like(stderr))
 
     def _rescaled(self, factors: Named) -> Self:
-        values = scaled_paths(self._values, factors)
-        return dataclasses.replace(self, _values=values, units=self.units.after(factors))
+        values, units = scaled_paths(self._values, factors), self.units.after(factors)
+        readouts = self.readouts.before_converting(self._values)
+        return dataclasses.replace(self, _values=values, readouts=readouts, units=units)
 
     def _title(self) -> str:
         return f"{self.method}: {self.n:,} run{'s' * (self.n > 1)}"

@@ -16,12 +16,12 @@ from mesokin.network.text.syntax import NUMBER
 _FORMULA = re.compile(rf"(?![-+]?{NUMBER}\Z)\s*[-+=@\t\r]")
 
 
-class Frame(pd.DataFrame):
+class SafeFrame(pd.DataFrame):
     """A DataFrame whose text no spreadsheet, notebook or LaTeX takes for code."""
 
     @property
-    def _constructor(self) -> type["Frame"]:
-        return Frame
+    def _constructor(self) -> type["SafeFrame"]:
+        return SafeFrame
 
     def to_csv(self, *args: Any, **options: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self._quoted(options).to_csv(*args, **options)

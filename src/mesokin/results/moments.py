@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from mesokin.network.named import ByName, Named
-from mesokin.results.units import Convertible, aligned
+from mesokin.results.units import Convertible, scaled
 
 
 class Errors(NamedTuple):
@@ -41,9 +41,7 @@ class Moments(Convertible, ByName):
     @property
     def fano(self) -> Named:
         """The variance of the molecule count over its mean: 1 for a Poisson distribution."""
-        variance = self.variance
-        molecules = aligned(self.units.molecules, variance.names, variance.array.ndim)
-        return self._over_mean(variance.like(molecules * variance.array))
+        return self._over_mean(scaled(self.variance, self.units.factors("molecules")))
 
     @property
     def cv(self) -> Named:
@@ -66,8 +64,14 @@ class Moments(Convertible, ByName):
             return jnp.sqrt(jnp.maximum(square, 0.0))
 
         spreads = (jnp.sqrt(jnp.maximum(x, 0.0)) for x in (of_mean, of_variance))
-        fano, cv = jnp.abs(self.fano.array) * relative(1.0), jnp.abs(self.cv.array) * relative(0.5)
-        return Errors(*map(self.mean.like, (*spreads, fano, cv)))
+        fano = self._over_mean(scaled(self.variance, self.units.molecules))
+        ratios = jnp.abs(fano.array) * relative(1.0), jnp.abs(self.cv.array) * relative(0.5)
+        return Errors(*map(self.mean.like, (*spreads, *ratios)))
+
+
+def bessel(n: int) -> float:
+    """The factor that makes the variance of a sample of `n` unbiased."""
+    return n / (n - 1) if n > 1 else jnp.nan
 
 
 def root(variance: Named) -> Named:

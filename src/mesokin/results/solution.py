@@ -11,7 +11,7 @@ from mesokin.errors import listing, unknown_name
 from mesokin.network.named import ByName, Named
 from mesokin.network.state import Regime
 from mesokin.results import plots, tables
-from mesokin.results.readings import Readings
+from mesokin.results.readouts import Readouts
 from mesokin.results.result import Result
 from mesokin.results.units import Convertible, Units, scaled
 
@@ -34,7 +34,7 @@ class Solution(Result, Convertible, ByName):
 
     ts: Float[Array, " times"] | None
     values: Named
-    readings: Readings
+    readouts: Readouts
     units: Units
     status: Int[Array, ""]
     species: tuple[str, ...] = eqx.field(static=True)
@@ -47,19 +47,21 @@ class Solution(Result, Convertible, ByName):
     @property
     def regime(self) -> Regime:
         """The parameters that events assign, at each time: what a `State` needs of them."""
-        return Regime(self.readings.changing.select(self.readings.structure.assigned))
+        return Regime(self.readouts.parameters)
 
     def __getitem__(self, name: str) -> Array:
         if not isinstance(name, str) or name in self.values or name in dict(self.values.absent):
             return self.values[name]
-        if name not in self.readings.names:
-            raise unknown_name(name, (*self.values, *self.readings.names))
-        return self.readings.read(name, self.values)
+        if name not in self.readouts.names:
+            raise unknown_name(name, (*self.values, *self.readouts.names))
+        return jnp.broadcast_to(
+            self.readouts.scope(self.values)[name], self.values.array.shape[:-1]
+        )
 
     def __contains__(self, name: str) -> bool:
         if name in self.values:
             return True
-        return name in self.readings.names and name not in dict(self.values.absent)
+        return name in self.readouts.names and name not in dict(self.values.absent)
 
     def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
         if self.ts is not None:
@@ -67,11 +69,12 @@ class Solution(Result, Convertible, ByName):
         return self.values.select(self.species), jnp.zeros((len(self.species),) * 2), self.units
 
     def _rescaled(self, factors: Named) -> Self:
-        values, units, readings = scaled(self.values, factors), self.units, self.readings
-        if readings.unconverted is None:
-            readings = dataclasses.replace(readings, unconverted=self.values)
+        values, readouts = (
+            scaled(self.values, factors),
+            self.readouts.before_converting(self.values),
+        )
         return dataclasses.replace(
-            self, values=values, readings=readings, units=units.after(factors)
+            self, values=values, readouts=readouts, units=self.units.after(factors)
         )
 
     def _title(self) -> str:

@@ -14,7 +14,7 @@ from mesokin.errors import unknown_name
 from mesokin.network.expression import slack
 from mesokin.network.named import Named
 from mesokin.results import plots, tables
-from mesokin.results.moments import Errors, Moments
+from mesokin.results.moments import Errors, Moments, bessel
 from mesokin.results.result import Result
 from mesokin.results.units import Units, aligned
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Tally(NamedTuple):
+class PowerSums(NamedTuple):
     """Sums over some runs, from which those of all runs can be merged without loss.
 
     Attributes:
@@ -40,14 +40,14 @@ class Tally(NamedTuple):
     firings: Int[Array, ""]
 
 
-def tally(
+def power_sums(
     values: Named,
     log_weight: Float[Array, "runs times"],
     firings: Int[Array, " runs"],
     counted: Bool[Array, " runs"],
     edges: Mapping[str, np.ndarray],
-) -> Tally:
-    """The tally of the `counted` runs."""
+) -> PowerSums:
+    """The sums over the `counted` runs."""
     weights = jnp.where(counted[:, None], jnp.exp(log_weight), 0.0)
     samples, weight = jnp.where(counted[:, None, None], values.array, 0.0), weights.sum(0)[:, None]
     mean = jnp.sum(weights[..., None] * samples, axis=0) / jnp.where(weight == 0, 1.0, weight)
@@ -59,15 +59,15 @@ def tally(
         .add(weights)
         for name, cuts in edges.items()
     }
-    return Tally(weight, mean, central, bins, jnp.sum(firings * counted))
+    return PowerSums(weight, mean, central, bins, jnp.sum(firings * counted))
 
 
-def merge(a: Tally, b: Tally) -> Tally:
-    """The tally of both sets of runs."""
+def merge(a: PowerSums, b: PowerSums) -> PowerSums:
+    """The sums over both sets of runs."""
     weight = a.weight + b.weight
     mean = a.mean + (b.mean - a.mean) * b.weight / jnp.where(weight == 0, 1.0, weight)
 
-    def recentred(part: Tally) -> tuple[Array, ...]:
+    def recentred(part: PowerSums) -> tuple[Array, ...]:
         d, (m2, m3, m4) = part.mean - mean, part.central
         return (
             m2 + part.weight * d**2,
@@ -76,7 +76,7 @@ def merge(a: Tally, b: Tally) -> Tally:
         )
 
     central, bins = jax.tree.map(jnp.add, (recentred(a), a.bins), (recentred(b), b.bins))
-    return Tally(weight, mean, central, bins, a.firings + b.firings)
+    return PowerSums(weight, mean, central, bins, a.firings + b.firings)
 
 
 class Histogram(NamedTuple):
@@ -99,7 +99,7 @@ class Summary(Result, Moments):
     ts: Float[Array, " times"]
     units: Units
     status: Int[Array, ""]
-    _tally: Tally
+    _sums: PowerSums
     _edges: dict[str, Float[Array, " edges"]]
     n: int = eqx.field(static=True)
     method: str = eqx.field(static=True)
@@ -107,41 +107,40 @@ class Summary(Result, Moments):
     @property
     def mean(self) -> Named:
         """The mean over the runs at each time."""
-        return self.units.molecules.like(self._tally.mean)
+        return self.units.molecules.like(self._sums.mean)
 
     @property
     def variance(self) -> Named:
         """The unbiased sample variance at each time."""
-        correction = self.n / (self.n - 1) if self.n > 1 else jnp.nan
-        return self.mean.like(self._tally.central[0] / self._tally.weight * correction)
+        return self.mean.like(self._sums.central[0] / self._sums.weight * bessel(self.n))
 
     @property
     def stderr(self) -> Errors:
         """The standard errors of `mean`, `variance`, `fano` and `cv`, under those names."""
-        m2, m3, m4 = (x / self._tally.weight for x in self._tally.central)
+        m2, m3, m4 = (x / self._sums.weight for x in self._sums.central)
         return self._errors(*(x / (self.n - 1) for x in (m2, m4 - m2**2, m3)))
 
     @property
     def firings(self) -> Int[Array, ""]:
         """The reactions fired in all runs together."""
-        return self._tally.firings
+        return self._sums.firings
 
     def histogram(self, name: str) -> Histogram:
         """The histogram that was asked for."""
         if name not in self._edges:
             raise unknown_name(name, self._edges, "histogram")
-        fractions = self._tally.bins[name] / self._tally.weight
+        fractions = self._sums.bins[name] / self._sums.weight
         return Histogram(
             self._edges[name], fractions[..., 1:-1], fractions[..., 0], fractions[..., -1]
         )
 
     def _rescaled(self, factors: Named) -> Self:
-        old, factor = self._tally, aligned(factors, factors.names, self._tally.mean.ndim)
+        old, factor = self._sums, aligned(factors, factors.names, self._sums.mean.ndim)
         central = tuple(x * factor**p for p, x in enumerate(old.central, start=2))
         return dataclasses.replace(
             self,
             units=self.units.after(factors),
-            _tally=old._replace(mean=old.mean * factor, central=central),
+            _sums=old._replace(mean=old.mean * factor, central=central),
             _edges={name: cuts * factors[name][..., None] for name, cuts in self._edges.items()},
         )
 

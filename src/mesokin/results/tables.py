@@ -32,6 +32,6 @@ def statistics(ts: ArrayLike | None, columns: Mapping[str, Named]) -> "pd.DataFr
 
 def keeping_text(table: "pd.DataFrame") -> "pd.DataFrame":
     """The same table, whose labels stay text when it is written to a spreadsheet or a page."""
-    from mesokin.results.frame import Frame
+    from mesokin.results.frame import SafeFrame
 
-    return Frame(table)
+    return SafeFrame(table)

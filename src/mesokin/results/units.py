@@ -1,5 +1,7 @@
 """The units of a result's values."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -52,6 +54,11 @@ class Units(eqx.Module):
     def after(self, factors: Named) -> Self:
         """The units once each value has been multiplied by its factor."""
         return jax.tree.map(lambda part: part / factors.array, self)
+
+    def lost(self, reason: str) -> Self:
+        """NaN for every unit, so that each conversion is refused for this reason."""
+        unknown = tuple((field, reason) for field in ("molecules", "amount", "concentration"))
+        return dataclasses.replace(jax.tree.map(lambda x: x * math.nan, self), unknown=unknown)
 
     def factors(self, field: str) -> Named:
         """One of the three, unless it is unknown."""

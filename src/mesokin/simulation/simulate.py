@@ -1,29 +1,34 @@
-"""Ensembles of stochastic runs."""
+"""Ensembles of stochastic runs, and their first-passage times."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError
+from mesokin.network.event import Event
 from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.network.text.syntax import unused_name
 from mesokin.numerics.compiled import jit
-from mesokin.process.arguments import as_count
+from mesokin.process.arguments import as_count, require_network
 from mesokin.process.devices import available_threads
 from mesokin.process.driver import Visible, is_plain
 from mesokin.process.population import Start
 from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.status import blank_unless_ok
 from mesokin.results.ensemble import Ensemble
-from mesokin.results.summary import Summary, Tally
+from mesokin.results.passage import Passage
+from mesokin.results.readouts import Readouts
+from mesokin.results.summary import PowerSums, Summary
 from mesokin.results.units import Units
 from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.ensemble.chunking import cut_into_chunks, require_room
-from mesokin.simulation.ensemble.keep import Keep, checked_keep
+from mesokin.simulation.ensemble.keep import Keep, Kept, checked_keep
 from mesokin.simulation.ensemble.problem import pose, require_finite_work
 from mesokin.simulation.ensemble.run import run_traced, run_visibly
 from mesokin.simulation.exact.ssa import Exact
@@ -59,10 +64,39 @@ def simulate(
     Returns:
         An `Ensemble` or, with `keep=Streamed(...)`, a `Summary`.
     """
-    return run_ensemble(net, ts, key, n, method, start, vary, keep)
+    return _run_ensemble(net, ts, key, n, method, start, vary, keep)
 
 
-def run_ensemble(
+def first_passage(
+    net: Network,
+    condition: str,
+    *,
+    t_max: ArrayLike,
+    key: PRNGKeyArray,
+    n: int,
+    method: Simulator | None = None,
+    start: Start = None,
+    vary: Mapping[str, Any] | None = None,
+) -> Passage:
+    """The first time at which `condition` holds in each of `n` runs. A run ends there.
+
+    ```python
+    first_passage(net, "P >= 80", t_max=100.0, key=key, n=10_000).probability
+    ```
+
+    The other arguments are those of `simulate`.
+    """
+    require_network(net)
+    clock = unused_name("passage_time", {*net.declared_values(), *net.structure.formulas})
+    arrival = Event(condition, {clock: "t"}, held_before_start=False)
+    watched = net.extended(parameters={clock: -1.0}, events=[arrival])
+    ts = jnp.asarray(t_max, float)[None]
+    runs = _run_ensemble(watched, ts, key, n, method, start, vary, clock, halts=True)
+    assert isinstance(runs, Ensemble)
+    return Passage(runs, condition)
+
+
+def _run_ensemble(
     net: Network,
     ts: ArrayLike,
     key: PRNGKeyArray,
@@ -80,10 +114,13 @@ def run_ensemble(
         raise ModelError(f"method must be Exact(), TauLeap() or Langevin(), not {method!r}")
     problem = pose(net, ts, key, n, start, vary)
     structure, times = problem.net.structure, len(problem.ts)
-    kept, layout = checked_keep(structure, keep), method.layout(structure, halts)
+    kept, layout = (
+        checked_keep(structure, keep, problem.start.vary),
+        method.layout(structure, halts),
+    )
     if kept.streamed is None:
         remedy = "ask for fewer times, keep= fewer species, or keep=Streamed() for moments only"
-        require_room(n, times, len(kept.names), remedy)
+        require_room(n, times, len(kept.names) + len(structure.assigned), remedy)
 
     cut = functools.partial(cut_into_chunks, layout, method, kept, n, times)
     if not is_plain(problem):
@@ -99,15 +136,24 @@ def run_ensemble(
         if start is None and not vary:
             warn_if_totals_round(net)
 
-    units = _units(problem.net, kept.names)
-    if isinstance(part, Tally):
+    units, readouts = _describe(problem.net, problem.ts, kept)
+    if isinstance(part, PowerSums):
         assert kept.streamed is not None
         edges = {name: jnp.array(cuts) for name, cuts in kept.streamed.histograms}
         return Summary(problem.ts, units, status, part, edges, n, method.title)
     values = Named(kept.names, part.values)
-    return Ensemble(problem.ts, part.firings, units, status, values, part.log_weight, method.title)
+    readouts = dataclasses.replace(readouts, parameters=part.parameters)
+    return Ensemble(
+        problem.ts, part.firings, readouts, units, status, values, part.log_weight, method.title
+    )
 
 
-@functools.partial(jit, static_argnums=1)
-def _units(net: Network, names: tuple[str, ...]) -> Units:
-    return Units.of(net.kinetics(), names)
+@functools.partial(jit, static_argnums=2)
+def _describe(net: Network, ts: Array, kept: Kept) -> tuple[Units, Readouts]:
+    kinetics, structure = net.kinetics(), net.structure
+    units = Units.of(kinetics, kept.names)
+    sizes = structure.reads(["volume", *(x for k in kept.names for x in structure.unit_of(k))])
+    if varied := sorted(sizes & kept.varied):
+        reason = f"vary= makes {varied[0]} differ between runs, so they share no unit"
+        units = units.lost(f"{reason}: keep a formula that converts, such as X * volume")
+    return units, Readouts.of(kinetics, ts, {})

@@ -14,7 +14,7 @@ from mesokin.numerics.compiled import jit
 from mesokin.process import features
 from mesokin.process.arguments import require_network
 from mesokin.process.status import Status, blank_unless_ok, first_failure
-from mesokin.results.readings import Readings
+from mesokin.results.readouts import Readouts
 from mesokin.results.solution import Solution
 from mesokin.results.units import Units
 
@@ -40,7 +40,8 @@ def require_stationary(net: Network, family: features.Family = features.STEADY_S
     if accumulating(structure) and not subsystem(structure, non_accumulating(structure)).rank:
         raise SolveError(
             f"the network has no steady state: it is unbounded, since nothing removes "
-            f"{listing(accumulating(structure))}; follow it in time with ode(net, ts)"
+            f"{listing(accumulating(structure))}; follow it in time with ode(net, ts)",
+            Status.UNBOUNDED.cause,
         )
 
 
@@ -73,6 +74,6 @@ def as_solution(net: Network, levels: Float[Array, " species"], status: Int[Arra
     status = jnp.where(status == Status.NOT_ISOLATED, Status.OK, status)
     values = Named(names, kinetics.read(names, State.initial(levels)), tuple(absent.items()))
     units = Units.of(kinetics, names, kinetics.scope(State.initial(levels)))
-    readings = Readings.of(kinetics, Named((), jnp.zeros(0)))
+    readouts = Readouts.of(kinetics, None, {})
     species = (non_accumulating(net.structure), accumulating(net.structure))
-    return Solution(None, *blank_unless_ok((values, readings), status), units, status, *species)
+    return Solution(None, *blank_unless_ok((values, readouts), status), units, status, *species)

@@ -25,7 +25,7 @@ _DENSE_ENTRIES = 4000
 
 
 class Channels(NamedTuple):
-    """The reactions of a block's lanes, in the network's order, while the segment holds still.
+    """The reactions of a block's lanes, in the network's order, within their segments.
 
     Counts need not be whole, and a negative one is read as zero.
 

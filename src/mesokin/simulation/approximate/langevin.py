@@ -10,10 +10,9 @@ import math
 import numbers
 from typing import ClassVar, NamedTuple
 
-import diffrax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from mesokin.errors import ModelError
 from mesokin.network.structure import Structure
@@ -21,19 +20,18 @@ from mesokin.numerics import streams
 from mesokin.numerics.streams import Stream
 from mesokin.simulation.approximate import scarcity, stepsize
 from mesokin.simulation.approximate.channels import Channels, PerLane, PerReaction, PerSpecies
-from mesokin.simulation.approximate.scarcity import Strays
+from mesokin.simulation.approximate.scarcity import Scarcity
 from mesokin.simulation.engine.discontinuities import watch
-from mesokin.simulation.engine.lanes import Lanes, select
+from mesokin.simulation.engine.lanes import Lanes, select, shortest_step
 from mesokin.simulation.engine.layout import ReactionLayout, layout_of
 from mesokin.simulation.engine.model import JumpModel
-from mesokin.simulation.engine.simulator import Simulator
 
 # Within this many typical firings of zero a step stops shrinking, or zero would never be reached.
 _FEW = 8.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Langevin(Simulator):
+class Langevin(stepsize.Approximate):
     """The chemical Langevin equation, for networks in which every species is abundant.
 
     Values are not rounded, and `firings` is zero. Near zero the equation itself fails: a species
@@ -46,13 +44,12 @@ class Langevin(Simulator):
             and events, and to the fastest relaxation time, beyond which it would be unstable.
     """
 
-    epsilon: float = 0.03
     dt: float | None = dataclasses.field(default=None, kw_only=True)
 
     title: ClassVar[str] = "Langevin simulation"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "epsilon", stepsize.checked_epsilon(self.epsilon))
+        super().__post_init__()
         if self.dt is not None:
             if not (isinstance(self.dt, numbers.Real) and 0 < self.dt < math.inf):
                 raise ModelError(
@@ -64,57 +61,32 @@ class Langevin(Simulator):
     def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
         return layout_of(structure, None, halts, continuous=True)
 
-    def run(
-        self, model: JumpModel, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
-    ) -> Lanes:
-        if not model.structure.reactions:
-            return lanes._replace(t=jnp.maximum(lanes.t, lanes.stop))
-        channels = Channels.of(model, lanes.segment, horizon)
-        return lax.fori_loop(0, steps, lambda _, lanes: _step(channels, self, lanes), lanes)
+    def step(self, channels: Channels, lanes: Lanes) -> Lanes:
+        return _step(channels, self, lanes)
 
-    def fresh_memory(self, model: JumpModel, lanes: Lanes) -> "_Memory":
-        return _Memory(jnp.full_like(lanes.t, jnp.inf), scarcity.fresh(model.structure, lanes.t))
+    def fresh_memory(self, model: JumpModel, lanes: Lanes) -> "_StepMemory":
+        return _StepMemory(
+            jnp.full_like(lanes.t, jnp.inf), scarcity.fresh(model.structure, lanes.t)
+        )
 
-    def service_cost(self, layout: ReactionLayout) -> float:
-        return 1.0 if layout.has_segments else 0.25
+    def diagnostics(self, lanes: Lanes) -> Scarcity:
+        return lanes.memory.totals
 
-    def diagnostics(self, lanes: Lanes) -> Strays:
-        return lanes.memory.strays
-
-    def review(self, structure: Structure, diagnostics: Strays) -> Int[Array, ""]:
+    def review(self, structure: Structure, diagnostics: Scarcity) -> Int[Array, ""]:
         return scarcity.verdict(structure, diagnostics)
 
 
-class _Memory(NamedTuple):
+class _StepMemory(NamedTuple):
     # The longest step to try, which falls when the clock moves a rate too far within one.
     limit: PerLane
-    strays: Strays
-
-
-class _Firings(diffrax.AbstractTerm):
-    """dX = S (a dt + √a dW) for all lanes, with the propensities a as the argument.
-
-    Only whole columns of the stoichiometry S are added, which keeps every conserved total.
-    """
-
-    channels: Channels
-    normals: PerReaction
-
-    def vf(self, t: PerLane, y: PerSpecies, args: PerReaction) -> tuple[PerReaction, PerReaction]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return args, jnp.sqrt(jnp.maximum(args, 0.0))
-
-    def contr(self, t0: PerLane, t1: PerLane, **kwargs: object) -> tuple[PerLane, PerReaction]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return t1 - t0, jnp.sqrt(t1 - t0) * self.normals
-
-    def prod(self, vf: tuple[Array, Array], control: tuple[Array, Array]) -> PerSpecies:
-        return self.channels.change(vf[0] * control[0] + vf[1] * control[1])
+    totals: Scarcity
 
 
 def _step(channels: Channels, method: Langevin, lanes: Lanes) -> Lanes:
     active, counts, t = lanes.t < lanes.stop, lanes.counts, lanes.t
     propensities, valid = channels.propensities(counts, t)
-    shortest = stepsize.shortest_step(t)
-    limit, strays = lanes.memory
+    shortest = shortest_step(t)
+    limit, totals = lanes.memory
     longest = jnp.minimum(_longest_step(channels, method, counts, t, propensities), limit)
     tau = jnp.where(active, jnp.minimum(jnp.maximum(longest, shortest), lanes.stop - t), 0.0)
     fits = jnp.ones_like(active)
@@ -130,18 +102,13 @@ def _step(channels: Channels, method: Langevin, lanes: Lanes) -> Lanes:
 
     valid &= ~fits | (still_valid & jnp.isfinite(counts).all(axis=0))
     end = jnp.where(tau >= lanes.stop - t, lanes.stop, t + tau)
-    moved = lanes._replace(
-        counts=counts,
-        t=end,
-        stream=streams.skip(lanes.stream, 2 * size),
-    )
+    moved = lanes._replace(counts=counts, t=end, stream=streams.skip(lanes.stream, 2 * size))
     taken = jnp.where(fits, tau, 0.0)
-    strays = scarcity.after_step(channels, strays, lanes.counts, t, propensities, taken)
+    totals = scarcity.after_step(channels, totals, lanes.counts, t, propensities, taken)
     limit = jnp.where(active, stepsize.next_limit(limit, tau, fits), limit)
     lanes = select(active & fits, moved, lanes)
     lanes = lanes._replace(
-        t=jnp.where(active & ~valid, jnp.nan, lanes.t),
-        memory=_Memory(limit, strays),
+        t=jnp.where(active & ~valid, jnp.nan, lanes.t), memory=_StepMemory(limit, totals)
     )
     return watch(channels.model, lanes, active & fits & valid)
 
@@ -164,6 +131,7 @@ def _longest_step(
 def _euler(
     channels: Channels, stream: Stream, counts: PerSpecies, dt: PerLane, propensities: PerReaction
 ) -> PerSpecies:
-    term = _Firings(channels, math.sqrt(2) * lax.erf_inv(2 * streams.uniform(stream) - 1))
-    # Time runs from zero within the step, so that a late clock does not coarsen a short step.
-    return diffrax.Euler().step(term, 0.0, dt, counts, propensities, None, False)[0]
+    """Only whole columns of the stoichiometry are added, which keeps every conserved total."""
+    normals = math.sqrt(2) * lax.erf_inv(2 * streams.uniform(stream) - 1)
+    noise = jnp.sqrt(jnp.maximum(propensities, 0.0)) * (jnp.sqrt(dt) * normals)
+    return counts + channels.change(propensities * dt + noise)

@@ -25,7 +25,7 @@ _TOLERATED = 0.02
 _FEW_FIRINGS = 0.1
 
 
-class Strays(NamedTuple):
+class Scarcity(NamedTuple):
     """Totals since t = 0. The last axis is of lanes or, once summed over the runs, of outputs.
 
     Attributes:
@@ -43,42 +43,42 @@ class Strays(NamedTuple):
     misfired: Float[Array, "reactions last"]
 
 
-def fresh(structure: Structure, t: PerLane) -> Strays:
+def fresh(structure: Structure, t: PerLane) -> Scarcity:
     """The totals of runs that have yet to start."""
     species, reactions = (
         jnp.zeros((len(names), len(t))) for names in (structure.species, structure.reactions)
     )
-    return Strays(jnp.ones_like(t), jnp.zeros_like(t), species, reactions, reactions)
+    return Scarcity(jnp.ones_like(t), jnp.zeros_like(t), species, reactions, reactions)
 
 
 def after_step(
     channels: Channels,
-    strays: Strays,
+    totals: Scarcity,
     counts: PerSpecies,
     t: PerLane,
     propensities: PerReaction,
     tau: PerLane,
-) -> Strays:
+) -> Scarcity:
     """The totals after a step of length `tau` from these counts."""
 
-    def add_dips(strays: Strays) -> Strays:
+    def add_dips(totals: Scarcity) -> Scarcity:
         changing = channels.change(propensities, 1) * channels.horizon > _FEW_FIRINGS
         dips = (counts < 0) & changing
         # What a count's mirror image adds to a propensity, the count itself should take away.
         mirrored, _ = channels.propensities(jnp.where(dips, -counts, counts), t)
         misjudged = jnp.nan_to_num(jnp.abs(mirrored - propensities), posinf=0.0)
-        return strays._replace(
-            below=strays.below + tau * dips, misfired=strays.misfired + tau * misjudged
+        return totals._replace(
+            below=totals.below + tau * dips, misfired=totals.misfired + tau * misjudged
         )
 
-    strays = strays._replace(time=strays.time + tau, fired=strays.fired + tau * propensities)
-    return lax.cond(in_any_member(jnp.any(counts < 0)), add_dips, lambda same: same, strays)
+    totals = totals._replace(time=totals.time + tau, fired=totals.fired + tau * propensities)
+    return lax.cond(in_any_member(jnp.any(counts < 0)), add_dips, lambda same: same, totals)
 
 
-def verdict(structure: Structure, strays: Strays) -> Int[Array, ""]:
+def verdict(structure: Structure, totals: Scarcity) -> Int[Array, ""]:
     """Fail runs that are often below zero, or in which that shows between any two outputs."""
-    xp = jnp if is_traced(strays) else np
-    runs, time, below, fired, misfired = map(xp.asarray, strays)
+    xp = jnp if is_traced(totals) else np
+    runs, time, below, fired, misfired = map(xp.asarray, totals)
     below = xp.where(_is_read(structure), below[:, -1], 0.0)
     fired, misfired = xp.diff(fired, prepend=0.0), xp.diff(misfired, prepend=0.0)
     often = below > _TOLERATED * time[-1]

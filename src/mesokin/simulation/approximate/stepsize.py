@@ -5,6 +5,8 @@ Petzold. They say nothing at a high-count equilibrium, where all changes are rel
 step longer than the relaxation time inflates the variance, so that time is a bound too.
 """
 
+import abc
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,12 +16,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mesokin.errors import ModelError
-from mesokin.network.expression import COMPARISONS, Call, Expr
+from mesokin.network.expression import COMPARISONS, Call
 from mesokin.network.structure import Structure
 from mesokin.numerics.interval import Interval
+from mesokin.process.switches import cause_of, event_switches, nodes_of, rate_switches
 from mesokin.simulation.approximate.channels import (
     Channels,
     PerLane,
@@ -28,8 +32,10 @@ from mesokin.simulation.approximate.channels import (
     padded,
     times,
 )
-from mesokin.simulation.engine.lanes import Segment, state_of
+from mesokin.simulation.engine.lanes import Lanes, Segment, state_of
+from mesokin.simulation.engine.layout import ReactionLayout
 from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.simulator import Simulator
 
 # The share of its distance from a threshold that a species is expected to cover in one step.
 _APPROACH = 0.25
@@ -56,7 +62,7 @@ class _Dependence(NamedTuple):
             1 if a law reads it or a reaction consumes it; 0 if no propensity depends on it.
         changing: Whether some reaction changes each species.
         readers: For each changing species, the reactions whose varying rate reads it.
-        thresholds: For each changing species, the comparisons in rates and events that read it.
+        thresholds: For each changing species, the switches and corners that read it.
     """
 
     order: Float[np.ndarray, " species"]
@@ -65,14 +71,31 @@ class _Dependence(NamedTuple):
     thresholds: dict[int, tuple[Call, ...]]
 
 
-def checked_epsilon(epsilon: object) -> float:
-    """The accuracy setting of an approximate method."""
-    if not (isinstance(epsilon, numbers.Real) and 0 < float(epsilon) < 1):
-        raise ModelError(
-            "epsilon is the relative change that a propensity may make in one step: it must be a "
-            f"plain number between 0 and 1, such as 0.03, not {epsilon!r}"
-        )
-    return float(epsilon)
+@dataclasses.dataclass(frozen=True)
+class Approximate(Simulator):
+    """A simulator whose step fires every reaction, and changes no propensity by over `epsilon`."""
+
+    epsilon: float = 0.03
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.epsilon, numbers.Real) and 0 < self.epsilon < 1):
+            raise ModelError(
+                "epsilon is the relative change that a propensity may make in one step: it must be "
+                f"a plain number between 0 and 1, such as 0.03, not {self.epsilon!r}"
+            )
+        object.__setattr__(self, "epsilon", float(self.epsilon))
+
+    @abc.abstractmethod
+    def step(self, channels: Channels, lanes: Lanes) -> Lanes: ...
+
+    def run(self, model: JumpModel, lanes: Lanes, horizon: Array, steps: int | Array) -> Lanes:
+        if not model.structure.reactions:
+            return lanes._replace(t=jnp.maximum(lanes.t, lanes.stop))
+        channels = Channels.of(model, lanes.segment, horizon)
+        return lax.fori_loop(0, steps, lambda _, lanes: self.step(channels, lanes), lanes)
+
+    def service_cost(self, layout: ReactionLayout) -> float:
+        return 1.0 if layout.has_segments else 0.25
 
 
 def leeway(channels: Channels, counts: PerSpecies, t: PerLane, epsilon: float) -> Leeway:
@@ -84,8 +107,8 @@ def leeway(channels: Channels, counts: PerSpecies, t: PerLane, epsilon: float) -
         law_response, law_order = _law_response(channels, counts, t)
         response, order = response + law_response, jnp.maximum(order, law_order)
     allowed = jnp.where(order > 0, epsilon * counts / order, jnp.inf)
-    for i, comparisons in dependence.thresholds.items():
-        measure = functools.partial(_distance, i, comparisons)
+    for i, switches in dependence.thresholds.items():
+        measure = functools.partial(_distance, i, switches, epsilon)
         distance = channels.model.per_lane(measure, counts, channels.segment, t)
         allowed = allowed.at[i].min(_APPROACH * distance)
     return Leeway(allowed, response)
@@ -116,11 +139,6 @@ def steady_in_time(
     """Whether the clock moves each propensity by at most `epsilon`, or by next to no firings."""
     spread = bounds.hi - bounds.lo
     return (spread <= epsilon * bounds.lo) | (spread * step <= 1e-3 * epsilon**2)
-
-
-def shortest_step(t: PerLane) -> PerLane:
-    """About the least that the clock can advance."""
-    return 4e-16 * t + 1e-100
 
 
 def next_limit(limit: PerLane, tried: PerLane, fitted: Bool[Array, " lanes"]) -> PerLane:
@@ -165,7 +183,8 @@ def _law_response(
 
 def _distance(
     i: int,
-    comparisons: tuple[Call, ...],
+    switches: tuple[Call, ...],
+    epsilon: float,
     model: JumpModel,
     counts: Array,
     segment: Segment | None,
@@ -173,15 +192,18 @@ def _distance(
 ) -> Float[Array, ""]:
     """How many molecules of species `i` lie between one lane and the nearest of these flips."""
 
-    def gaps(counts: Array) -> Array:
+    def causes(counts: Array) -> Array:
         scope = model.scope(state_of(counts, t, segment))
-        sides = jnp.array([[scope.value(x) for x in call.args] for call in comparisons], float)
-        return sides[:, 0] - sides[:, 1]
+        return jnp.array([scope.value(cause_of(switch)) for switch in switches], float)
 
-    nudged, nudge = _nudged(counts, i)
-    gap = gaps(counts)
-    distances = jnp.abs(gap * nudge / (gaps(nudged) - gap))
-    return jnp.where(jnp.isnan(distances), jnp.inf, distances).min()
+    (nudged, nudge), cause = _nudged(counts, i), causes(counts)
+    rounds = np.array([switch.op not in COMPARISONS for switch in switches])
+    gap = cause - jnp.where(rounds, jnp.round(cause), 0.0)
+    distances = jnp.abs(gap * nudge / (causes(nudged) - cause))
+    # A staircase in a rate is as good as a slope where each stair is within the tolerance.
+    in_event = np.array([switch in event_switches(model.structure) for switch in switches])
+    harmless = rounds & ~in_event & (epsilon * jnp.abs(cause) > 1)
+    return jnp.where(jnp.isnan(distances) | harmless, jnp.inf, distances).min()
 
 
 def _nudged(counts: Array, i: int) -> tuple[Array, Array]:
@@ -215,20 +237,15 @@ def _dependence(structure: Structure) -> _Dependence:
 
     readers = by_species({j: structure.rates[j] for j in structure.varying})
     order[list(readers)] = np.maximum(order[list(readers)], 1)
-    roots = [structure.rates[j] for j in structure.varying]
-    roots += [event.condition for event in structure.events]
-    read = structure.reads(roots)
-    roots += [expr for name, expr in structure.running.items() if name in read]
-    thresholds = by_species({call: call for root in roots for call in _comparisons_in(root)})
+    switches = (*rate_switches(structure), *event_switches(structure), *_corners(structure))
+    thresholds = by_species({switch: switch for switch in switches})
     changes = np.array([name in changing for name in structure.species])
     return _Dependence(order[:-1], changes, readers, thresholds)
 
 
-def _comparisons_in(expr: Expr | object) -> Iterator[Call]:
-    if isinstance(expr, Call):
-        if expr.op in COMPARISONS:
-            yield expr
-        elif expr.op in ("min", "max"):
-            yield from (Call("<", pair) for pair in itertools.combinations(expr.args, 2))
-        for arg in expr.args:
-            yield from _comparisons_in(arg)
+def _corners(structure: Structure) -> Iterator[Call]:
+    """Where a `min` or a `max` in a rate or a trigger changes its mind, as comparisons."""
+    laws = [structure.rates[j] for j in structure.varying]
+    for node in nodes_of(structure, [*laws, *(event.condition for event in structure.events)]):
+        if isinstance(node, Call) and node.op in ("min", "max"):
+            yield from (Call("<", pair) for pair in itertools.combinations(node.args, 2))

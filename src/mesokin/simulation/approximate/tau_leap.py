@@ -10,9 +10,8 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool
 
-from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.interval import Interval
 from mesokin.numerics.poisson import poisson
@@ -26,10 +25,8 @@ from mesokin.simulation.approximate.channels import (
     padded,
 )
 from mesokin.simulation.engine.discontinuities import watch
-from mesokin.simulation.engine.lanes import Lanes, select
-from mesokin.simulation.engine.layout import ReactionLayout, layout_of
+from mesokin.simulation.engine.lanes import Lanes, select, shortest_step
 from mesokin.simulation.engine.model import JumpModel
-from mesokin.simulation.engine.simulator import Simulator
 
 Marks = Bool[Array, "reactions lanes"]
 
@@ -40,7 +37,7 @@ _MARGIN = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
-class TauLeap(Simulator):
+class TauLeap(stepsize.Approximate):
     """Tau-leaping, for networks in which most firings involve only abundant species.
 
     Counts stay whole and non-negative, and conserved totals exact. Where a leap would gain nothing
@@ -50,37 +47,21 @@ class TauLeap(Simulator):
         epsilon: The relative change that a propensity may make in one leap.
     """
 
-    epsilon: float = 0.03
-
     title: ClassVar[str] = "Tau-leaping"
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "epsilon", stepsize.checked_epsilon(self.epsilon))
-
-    def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
-        return layout_of(structure, None, halts)
-
-    def run(
-        self, model: JumpModel, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
-    ) -> Lanes:
-        if not model.structure.reactions:
-            return lanes._replace(t=jnp.maximum(lanes.t, lanes.stop))
-        channels = Channels.of(model, lanes.segment, horizon)
-        return lax.fori_loop(0, steps, lambda _, lanes: _step(channels, self.epsilon, lanes), lanes)
+    def step(self, channels: Channels, lanes: Lanes) -> Lanes:
+        return _step(channels, self.epsilon, lanes)
 
     def fresh_memory(self, model: JumpModel, lanes: Lanes) -> PerLane:
         """The longest leap to try, which falls when one fails."""
         return jnp.full_like(lanes.t, jnp.inf)
-
-    def service_cost(self, layout: ReactionLayout) -> float:
-        return 1.0 if layout.has_segments else 0.25
 
 
 def _step(channels: Channels, epsilon: float, lanes: Lanes) -> Lanes:
     active, counts, t = lanes.t < lanes.stop, lanes.counts, lanes.t
     propensities, valid = channels.propensities(counts, t)
     leaping, longest = _partition(channels, counts, t, propensities, epsilon)
-    shortest = stepsize.shortest_step(t)
+    shortest = shortest_step(t)
     window = jnp.maximum(jnp.minimum(longest, lanes.memory), shortest)
     window = jnp.where(active, jnp.minimum(window, lanes.stop - t), 0.0)
     bounds = Interval(propensities, propensities)
@@ -113,7 +94,7 @@ def _step(channels: Channels, epsilon: float, lanes: Lanes) -> Lanes:
         t=end,
         firings=lanes.firings + (firings + single.sum(axis=0)).astype(int),
     )
-    # A rate need not be valid at the stop itself, where the segment may be about to change.
+    # A rate need not be valid at the stop itself, where the segment may be about to end.
     valid &= jnp.where(fits, still_valid | (end >= lanes.stop), window > shortest)
     lanes = select(active & fits, moved, lanes)
     lanes = lanes._replace(

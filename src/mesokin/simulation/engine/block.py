@@ -24,7 +24,13 @@ from mesokin.simulation.engine.simulator import Simulator
 
 # A run that needs more firings than this would take half a day or more on any device.
 ASTRONOMICAL = 1e11
-_MOST_STEPS_UNSERVED = 4096
+# A run's pace says how long it will take only after so many firings, and so many for each molecule:
+# an opening burst is fast too, but it is over once it has used up its molecules.
+_OPENING_FIRINGS, _OPENING_FIRINGS_EACH = 1e6, 10
+# Tuning starts from few steps between services, and stops where a service costs next to nothing.
+_FIRST_STEPS_UNSERVED, _MOST_STEPS_UNSERVED = 4.0, 4096
+# Refilling and tuning cost as much as a service, so runs with many outputs do them less often.
+_OUTPUTS_PER_ROUND, _MOST_ROUNDS = 12, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +145,7 @@ def begin(plan: BlockPlan, chunk: Chunk) -> Block:
     diagnostics = jax.tree.map(
         lambda x: jnp.zeros((*x.shape[:-1], len(chunk.ts))), plan.method.diagnostics(lanes)
     )
-    steps = jnp.array(4.0)
+    steps = jnp.array(_FIRST_STEPS_UNSERVED)
     triggers = None if chunk.resumed is None else chunk.resumed.triggers
     block = Block(
         lanes, model, run, slot, records, firings, slot, steps, chunk.status, diagnostics, triggers
@@ -164,9 +170,7 @@ def advance(
 ) -> tuple[Block, SliceReport]:
     """Work until the chunk is done or about `budget` steps are spent. No run depends on it."""
     cost = plan.method.service_cost(plan.layout)
-
-    # Refilling and tuning cost as much as a service, so runs with many outputs do them less often.
-    rounds = int(np.clip(len(chunk.ts) // 12, 1, 8))
+    rounds = int(np.clip(len(chunk.ts) // _OUTPUTS_PER_ROUND, 1, _MOST_ROUNDS))
 
     def cycle(state: tuple[Block, Array]) -> tuple[Block, Array]:
         block, spent = state
@@ -343,7 +347,7 @@ def refill(plan: BlockPlan, chunk: Chunk, block: Block) -> Block:
 def cross_discontinuities(
     plan: BlockPlan, horizon: Array, model: JumpModel, due: Bool[Array, " lanes"], lanes: Lanes
 ) -> tuple[Lanes, Int[Array, ""]]:
-    """The lanes after those that are `due` have changed their segment, and a status."""
+    """The lanes after those that are `due` have started a new segment, and a status."""
     # Lanes that are not due still go through the motions, at a time that ends any search at once.
     now = jnp.where(due, lanes.stop, horizon)
     change = functools.partial(next_segment, horizon)
@@ -373,7 +377,7 @@ def _audit(chunk: Chunk, block: Block) -> Int[Array, ""]:
 
     ahead = model.per_lane(total, lanes.counts, lanes.segment, t) * (chunk.ts[-1] - t)
     molecules = jnp.sum(jnp.abs(chunk.counts.T) * np.asarray(model.layout.whole), axis=-1).max()
-    # An opening burst is fast too, but it is over once it has used up its molecules.
-    lasting = (lanes.firings > 1e6 + 10 * molecules) | (molecules > ASTRONOMICAL)
+    opening = _OPENING_FIRINGS + _OPENING_FIRINGS_EACH * molecules
+    lasting = (lanes.firings > opening) | (molecules > ASTRONOMICAL)
     hopeless = (block.run < chunk.size) & (ahead > 100 * ASTRONOMICAL) & lasting
     return first_failure((hopeless.any(), Status.TOO_MANY_FIRINGS))

@@ -1,4 +1,4 @@
-"""Changes of segment: events, the knots of inputs, and the windows over which rates are bounded."""
+"""Where a segment ends: at an event, a knot of an input, or the end of a window of rate bounds."""
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,12 @@ from mesokin.process import events
 from mesokin.process.rounding import round_assigned
 from mesokin.process.schedule import next_jump, on_pieces
 from mesokin.process.status import Status, first_failure
-from mesokin.simulation.engine.lanes import Lanes, Segment, select, state_of
+from mesokin.simulation.engine.lanes import Lanes, Segment, select, shortest_step, state_of
 from mesokin.simulation.engine.model import MOST_MOLECULES, Counts, JumpModel
 from mesokin.simulation.engine.score import Score
+
+# A window may waste as many candidates as a new one would cost, and this share of its firings.
+_WINDOW_COST, _WASTED_SHARE = 8, 0.5
 
 
 def first_segment(model: JumpModel, counts: Counts) -> Segment:
@@ -27,7 +30,7 @@ def first_segment(model: JumpModel, counts: Counts) -> Segment:
 
 
 def halt(lanes: Lanes, which: Bool[Array, " lanes"]) -> Lanes:
-    """Stop these lanes where they stand, for a change of segment."""
+    """Stop these lanes where they stand, so that a new segment starts."""
     assert lanes.segment is not None
     segment = lanes.segment._replace(halted=lanes.segment.halted | which)
     return lanes._replace(segment=segment, stop=jnp.where(which, lanes.t, lanes.stop))
@@ -99,8 +102,10 @@ def next_segment(
     until = next_jump(model, state.changed(triggers=None), model.layout.clocked_switches, horizon)
     if structure.clocks:
         present = jnp.maximum(counts, 0.0)
-        fits, end, window = _try_window(model, present, t, segment, jnp.minimum(until, 2 * horizon))
-        segment, until, more = segment._replace(window=window), end, more | ~fits
+        fits, until, window = _try_window(
+            model, present, t, segment, jnp.minimum(until, 2 * horizon)
+        )
+        segment, more = segment._replace(window=window), more | ~fits
     if score is not None:
         score = score._replace(since=jnp.where(ends, horizon, score.since))
     segment = segment._replace(until=jnp.where(ends, jnp.inf, until), halted=more & ~ends)
@@ -144,7 +149,7 @@ def _try_window(
     model: JumpModel, counts: Counts, t: Array, segment: Segment, latest: Array
 ) -> tuple[Bool[Array, ""], Array, Array]:
     """Whether bounds over the proposed window waste few candidates; its end; the next to try."""
-    shortest = 4e-16 * t + 1e-100
+    shortest = shortest_step(t)
     width = jnp.maximum(jnp.minimum(segment.window, latest - t), shortest)
     end = jnp.where(segment.window >= latest - t, jnp.maximum(latest, t + shortest), t + width)
     # One more of each species shows what the reactions that are idle now would waste later.
@@ -155,6 +160,6 @@ def _try_window(
         defined = (state is counts) | ~jnp.isnan(propensity_bounds(model, state, segment, t, t).hi)
         waste += jnp.where(defined, hi - lo, 0.0)
         work += jnp.where(defined, lo, 0.0)
-    fits = (waste * width <= 8 + 0.5 * work * width) | (width <= shortest)
+    fits = (waste * width <= _WINDOW_COST + _WASTED_SHARE * work * width) | (width <= shortest)
     # A window cut short by a knot or an event says nothing against a longer one.
     return fits, end, jnp.where(fits, jnp.maximum(2 * width, segment.window), width / 4)

@@ -19,11 +19,11 @@ Tree = TypeVar("Tree")
 
 
 class Segment(NamedTuple):
-    """All that holds still between two stops.
+    """A stretch of a run from one discontinuity to the next, and all that holds still in it.
 
     Attributes:
-        until: When it next has to change, at the latest.
-        halted: Whether it has to change before the lane takes another step.
+        until: When it ends, at the latest.
+        halted: Whether it has ended, so that the lane must not take another step.
         regime: The assigned parameters, the events' memory and the inputs' present pieces.
         window: The length of time to try next for bounding the rates that depend on time.
         rounds: The events fired at this instant.
@@ -71,6 +71,11 @@ def state_of(counts: Counts, t: Array, segment: Segment | None) -> State:
 def assigned_in(segment: Segment | None) -> Named:
     """The parameters that events assign."""
     return Named((), jnp.zeros(0)) if segment is None else segment.regime.assigned
+
+
+def shortest_step(t: Array) -> Array:
+    """About the least that the clock can advance."""
+    return 4e-16 * t + 1e-100
 
 
 def select(condition: Bool[Array, " lanes"], chosen: Tree, otherwise: Tree) -> Tree:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from mesokin.network.structure import Structure
 from mesokin.process.status import Status
 from mesokin.simulation.engine.lanes import Lanes
-from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.layout import ReactionLayout, layout_of
 from mesokin.simulation.engine.model import JumpModel
 
 
@@ -26,9 +26,8 @@ class Simulator(abc.ABC):
     title: ClassVar[str]
     fires_singly: ClassVar[bool] = False
 
-    @abc.abstractmethod
     def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
-        """How the network is to be laid out. This is also the place to refuse it."""
+        return layout_of(structure, None, halts)
 
     @abc.abstractmethod
     def run(
@@ -40,12 +39,12 @@ class Simulator(abc.ABC):
         are grouped, and `counts` must be right for the time `stop` once `t` has reached it.
         """
 
+    @abc.abstractmethod
     def fresh_memory(self, model: JumpModel, lanes: Lanes) -> Any:
         """`Lanes.memory` at the start of a run."""
-        return None
 
     def renewed_memory(self, model: JumpModel, lanes: Lanes) -> Any:
-        """`Lanes.memory` after a change of segment."""
+        """`Lanes.memory` at the start of a new segment."""
         return lanes.memory
 
     def diagnostics(self, lanes: Lanes) -> Any:
@@ -56,6 +55,6 @@ class Simulator(abc.ABC):
         """The status, given all runs' `diagnostics` at each output. If concrete, it raises."""
         return Status.OK
 
+    @abc.abstractmethod
     def service_cost(self, layout: ReactionLayout) -> float:
         """The time that serving the lanes takes, in steps."""
-        return 1.0

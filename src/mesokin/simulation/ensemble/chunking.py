@@ -66,7 +66,7 @@ def cut_into_chunks(
 
 def resumable_plan(layout: ReactionLayout, method: Simulator, n: int) -> BlockPlan:
     """One block that takes `n` runs to one time, and records every species."""
-    plan = cut_into_chunks(layout, method, Kept(layout.structure.species, None), n, 1, 1).plan
+    plan = cut_into_chunks(layout, method, Kept(layout.structure.species), n, 1, 1).plan
     return dataclasses.replace(plan, depth=-(-n // plan.lanes))
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.errors import ModelError, unknown_name
+from mesokin.network.expression import names_in
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named, as_names
 from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import quotient
-from mesokin.results.summary import Tally, tally
+from mesokin.results.summary import PowerSums, power_sums
 from mesokin.simulation.engine.block import BlockPlan, FinishedChunk
 from mesokin.simulation.ensemble.problem import Runs
 
@@ -54,21 +55,23 @@ Keep = Iterable[str] | str | Streamed | None
 
 
 class Kept(NamedTuple):
-    """`keep=`, checked against a network."""
+    """`keep=`, checked against a network; and the names that `vary=` makes differ between runs."""
 
     names: tuple[str, ...]
-    streamed: Streamed | None
+    streamed: Streamed | None = None
+    varied: frozenset[str] = frozenset()
 
 
 class Paths(NamedTuple):
-    """The kept values of some runs."""
+    """The kept values of some runs, and their parameters as in `Readouts`."""
 
     values: Float[Array, "runs times names"]
+    parameters: dict[str, Float[Array, "runs #times"]]
     log_weight: Float[Array, "runs times"] | None
     firings: Int[Array, " runs"]
 
 
-def checked_keep(structure: Structure, keep: Keep) -> Kept:
+def checked_keep(structure: Structure, keep: Keep, vary: Iterable[str]) -> Kept:
     streamed = keep if isinstance(keep, Streamed) else None
     names = keep.names if isinstance(keep, Streamed) else keep
     names = structure.outputs if names is None else tuple(dict.fromkeys(as_names(names)))
@@ -78,7 +81,11 @@ def checked_keep(structure: Structure, keep: Keep) -> Kept:
             raise unknown_name(name, known)
     if not names:
         raise ModelError("keep names nothing: leave it out to keep every species")
-    return Kept(names, streamed)
+    varied, definitions = set(vary), {**structure.derived, **structure.formulas}
+    for name in structure.evaluation_order:
+        if not varied.isdisjoint(names_in(definitions[name])):
+            varied.add(name)
+    return Kept(names, streamed, frozenset(varied - {*structure.outputs}))
 
 
 def recorded_species(structure: Structure, kept: Kept) -> tuple[int, ...]:
@@ -87,7 +94,7 @@ def recorded_species(structure: Structure, kept: Kept) -> tuple[int, ...]:
     return tuple(i for i, name in enumerate(structure.species) if name in read)
 
 
-def condense(plan: BlockPlan, kept: Kept, runs: Runs, finished: FinishedChunk) -> Paths | Tally:
+def condense(plan: BlockPlan, kept: Kept, runs: Runs, finished: FinishedChunk) -> Paths | PowerSums:
     """The part of a finished chunk that is kept, in model units."""
     structure, ts = plan.layout.structure, runs.chunk.ts
     recorded = [structure.species[i] for i in plan.recorded]
@@ -105,7 +112,12 @@ def condense(plan: BlockPlan, kept: Kept, runs: Runs, finished: FinishedChunk) -
     values = along_runs(runs.kinetics, finished.counts, finished.parameters, ts)
     log_weight = finished.log_weight + runs.log_density[:, None]
     if kept.streamed is None:
-        return Paths(values, log_weight, finished.firings)
+        varied = [name for name in structure.constants if name in kept.varied]
+        parameters = {name: runs.kinetics.constants[name][:, None] for name in varied}
+        if "volume" in kept.varied:
+            parameters["volume"] = runs.kinetics.volume[:, None]
+        parameters |= Named(structure.assigned, finished.parameters)
+        return Paths(values, parameters, log_weight, finished.firings)
     counted = jnp.arange(plan.capacity) < runs.chunk.size
     histograms = {name: np.array(edges) for name, edges in kept.streamed.histograms}
-    return tally(Named(kept.names, values), log_weight, finished.firings, counted, histograms)
+    return power_sums(Named(kept.names, values), log_weight, finished.firings, counted, histograms)

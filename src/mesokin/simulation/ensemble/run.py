@@ -13,7 +13,7 @@ from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.process.devices import EACH, SAME, everywhere, on_each_device, sharding
 from mesokin.process.driver import Driver, SliceReport, Traced, Visible
 from mesokin.process.status import first_failure, raise_if_concrete
-from mesokin.results.summary import Tally, merge
+from mesokin.results.summary import PowerSums, merge
 from mesokin.simulation.engine import block as blocks
 from mesokin.simulation.engine.block import Block, BlockPlan
 from mesokin.simulation.engine.gradient import run_chunk
@@ -42,7 +42,7 @@ class _Part(NamedTuple):
 @filter_jit
 def run_traced(
     chunking: Chunking, kept: Kept, problem: EnsembleProblem
-) -> tuple[Paths | Tally, Int[Array, ""]]:
+) -> tuple[Paths | PowerSums, Int[Array, ""]]:
     """All chunks in turn, as one computation that transforms can see into."""
     plan = chunking.plan
 
@@ -57,7 +57,7 @@ def run_traced(
 
 def run_visibly(
     driver: Visible, chunking: Chunking, kept: Kept, problem: EnsembleProblem
-) -> tuple[Paths | Tally, Int[Array, ""]]:
+) -> tuple[Paths | PowerSums, Int[Array, ""]]:
     """The same numbers from all cores, or from one chunk on each device at a time."""
     devices = jax.device_count()
     begin, advance, finish = _stages(chunking.plan, kept, devices)
@@ -84,7 +84,7 @@ def run_visibly(
 
 def _gather(
     driver: Driver, chunking: Chunking, kept: Kept, work: Callable[[Any], _Part], parts: int
-) -> tuple[Paths | Tally, Int[Array, ""]]:
+) -> tuple[Paths | PowerSums, Int[Array, ""]]:
     if kept.streamed is None:
         whole = _without_padding(_joined(driver.map(work, parts)), chunking.n)
     else:
@@ -97,7 +97,7 @@ _first_failure = jit(first_failure)
 
 
 def _without_padding(part: _Part, runs: int) -> _Part:
-    if isinstance(part.kept, Tally):
+    if isinstance(part.kept, PowerSums):
         return part
     return part._replace(kept=jax.tree.map(lambda x: x[:runs], part.kept))
 
