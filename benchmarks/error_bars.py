@@ -6,31 +6,39 @@ python benchmarks/error_bars.py --jobs 2
 import argparse
 import collections
 import functools
+import json
 import multiprocessing
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
-from random_study.judge import METHODS, judge
+from random_study.judge import METHODS, Outcome, judge
 from random_study.networks import KINDS
 from reporting import describe_machine, markdown_table
 
 VERDICTS = ("right", "refused", "missed", "missed twofold")
 
 
-def study(kind, seeds, methods):
+def study(kind, seeds, methods, log):
     """The outcomes on one kind of network, which compiles once."""
-    outcomes = []
-    for seed in seeds:
-        for method in methods:
-            started = time.process_time()
-            outcome = judge(kind, seed, [method])[method]
-            outcomes.append((method, outcome))
-            seconds = time.process_time() - started
-            line = f"{kind} {seed}, {method}: {outcome.verdict}, {outcome.route}, {seconds:.1f} s"
-            print(line, " ".join(outcome.detail.split()), sep="; ", file=sys.stderr)
-    return outcomes
+    lines = log.read_text().splitlines() if log and log.exists() else []
+    known = {tuple(case): Outcome(*outcome) for case, outcome in map(json.loads, lines)}
+    cases = [(kind, seed, method) for seed in seeds for method in methods]
+    return [(case[-1], known.get(case) or run(*case, log)) for case in cases]
+
+
+def run(kind, seed, method, log):
+    started = time.process_time()
+    outcome = judge(kind, seed, [method])[method]
+    seconds = time.process_time() - started
+    line = f"{kind} {seed}, {method}: {outcome.verdict}, {outcome.route}, {seconds:.1f} s"
+    print(line, " ".join(outcome.detail.split()), sep="; ", file=sys.stderr)
+    if log:
+        with log.open("a") as file:
+            print(json.dumps([(kind, seed, method), outcome]), file=file)
+    return outcome
 
 
 def row(method, outcomes):
@@ -48,8 +56,10 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 10), metavar=("FROM", "UP_TO"))
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--log", type=Path, help="a file that keeps each outcome, to resume from")
     options = parser.parse_args()
-    work = functools.partial(study, seeds=range(*options.seeds), methods=options.methods)
+    seeds = range(*options.seeds)
+    work = functools.partial(study, seeds=seeds, methods=options.methods, log=options.log)
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         outcomes = [x for part in pool.imap_unordered(work, options.kinds) for x in part]
     rows = [row(name, [x for method, x in outcomes if method == name]) for name in options.methods]

@@ -7,7 +7,7 @@ import warnings
 import jax
 import numpy as np
 
-from mesokin.rare.guide import EVENNESS
+from mesokin.rare.guide import DEFENCE, EVENNESS
 from mesokin.rare.instanton import Instanton, arriving, usual_course
 from mesokin.rare.pilots import Pilots, Round
 from mesokin.rare.terrain import Terrain
@@ -37,7 +37,7 @@ def tilted_guide(
     forecast = np.logaddexp.reduce([_along(tilt, tilt)[0] for tilt in tilts])
     distance = max(float(terrain.levels(start)) for terrain in terrains)
     stacked = jax.tree.map(lambda *parts: np.stack(parts), *tilts)
-    guide = TiltedGuide(EVENNESS, forecast, 0.0, stacked, max(distance, 1.0))
+    guide = TiltedGuide(EVENNESS, DEFENCE, forecast, 0.0, stacked, max(distance, 1.0))
     last = pilots.run(guide, pilots.run(guide, None))
     if not _LOWEST < last.log_estimate - forecast < _HIGHEST:
         return None

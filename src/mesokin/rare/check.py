@@ -77,9 +77,10 @@ class Claim(NamedTuple):
 
     def next_round(self, sampler: Sampler, tally: Tally) -> Float[Array, ""]:
         excess = self.excess(tally)
-        suspect = excess > _SUSPECT
+        unseen = self.unseen(tally)
+        suspect = (excess > _SUSPECT) | (unseen > 1e-3)
         # Student's t has long tails while there are few replicas.
-        proven = excess > _FAILING + _GRAVITY + 12 / (tally.runs - 1)
+        proven = (excess > _FAILING + _GRAVITY + 12 / (tally.runs - 1)) | (unseen > 3 * _MOST_UNSEEN)
         settled = jnp.where(suspect, proven, tally.relative_error <= _PRECISE)
         affordable = tally.runs * jnp.where(suspect, _MOST_WORK, _USUAL_WORK) / tally.work
         total = jnp.minimum(jnp.minimum(2 * tally.runs, FEWEST_REPLICAS), jnp.floor(affordable))

@@ -18,6 +18,7 @@ STAGES = 32
 KNOTS = 1 - np.linspace(1, 0, STAGES + 1) ** 2
 RUNGS = 96
 EVENNESS = 0.2
+DEFENCE = 0.25
 
 
 class Guide(Sampler):
@@ -30,6 +31,7 @@ class Guide(Sampler):
     """
 
     evenness: Float[Any, ""]
+    defence: Float[Any, ""]
     forecast: Float[Any, ""]
     firings: Float[Any, ""]
 

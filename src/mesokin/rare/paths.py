@@ -107,11 +107,13 @@ def run_batch(experiment: Experiment, batch: Batch, scored: bool) -> tuple[Tally
 
     def stage(flight: Flight, k: Array) -> tuple[Flight, Trail]:
         span = (knots[k], knots[k + 1])
-        lanes, bank = fly(plan, experiment, model, flight, span, k, batch.allowance)
+        offspring = None
+        if guide is not None:
+            lanes, offspring = _resampled(guide, experiment, model, flight.lanes, k, span[0], batch.size)
+            flight = flight._replace(lanes=lanes)
+        lanes, bank = fly(plan, experiment, model, flight, span, k, batch.allowance, offspring)
         assert lanes.mode is not None
         trail = Trail(lanes.counts, lanes.mode.triggers.parameters.array, lanes.memory.weight.log)
-        if guide is not None:
-            lanes = _resampled(guide, experiment.target, model, lanes, k + 1, span[1], batch.size)
         return Flight(lanes, bank), trail
 
     flight, trail = lax.scan(stage, flight, jnp.arange(len(knots) - 1))
@@ -145,10 +147,17 @@ def fly(
     span: tuple[Array, Array],
     k: Int[Array, ""],
     allowance: Array,
+    offspring=None,
 ) -> Flight:
     """The block after stage `k`, which covers this span of time, with its hits banked."""
     lanes, bank = flight
-    lanes, status = _cross(plan, experiment, model, lanes, span, k, allowance, bank.status)
+    before = lanes.memory.weight.log
+    unguided = None if offspring is None else offspring.unguided
+    lanes, status = _cross(plan, experiment, model, lanes, span, k, allowance, bank.status, unguided)
+    if offspring is not None:
+        weight, share = lanes.memory.weight, offspring.unguided_share
+        log = -jnp.logaddexp(jnp.log1p(-share) - weight.log, jnp.log(share) - before)
+        lanes = _with_weight(lanes, weight._replace(log=jnp.where(before > -jnp.inf, log, before)))
     return _bank_hits(experiment.target, model, lanes, bank._replace(status=status))
 
 
@@ -159,7 +168,7 @@ def tally_of(flight: Flight, batch: Batch) -> Tally:
     sums = (logsumexp(runs), logsumexp(2 * runs), runs.max(), bank.hits.astype(float))
     firings = lanes.firings.sum().astype(float)
     rest = (firings, firings, bank.gradient, bank.triggered, jnp.zeros(0), bank.status)
-    return Tally(batch.runs.astype(float), *sums, *rest)
+    return Tally(batch.runs.astype(float), 1.0 * batch.runs * batch.size, *sums, *rest)
 
 
 def _with_weight(lanes: Lanes, weight: Weight) -> Lanes:
@@ -189,10 +198,11 @@ def _cross(
     k: Int[Array, ""],
     allowance: Array,
     status: Int[Array, ""],
+    unguided,
 ) -> tuple[Lanes, Int[Array, ""]]:
     """Take the living lanes through stage `k`. Those that meet the event halt there."""
     (start, end), t_max = span, experiment.problem.ts[-1]
-    bias = Weighting(experiment.sampler, experiment.target, t_max, k, end - start)
+    bias = Weighting(experiment.sampler, experiment.target, t_max, k, end - start, end, unguided)
     method, quiet = Exact(sparse=False), _is_quiet(plan.layout)
     steps_between_checks = 4 if jax.default_backend() == "cpu" else 32
     alive, none = (
@@ -285,13 +295,21 @@ def _bank_hits(target: Target, model: Model, lanes: Lanes, bank: _Bank) -> Fligh
 
 
 def _resampled(
-    guide: Guide, target: Target, model: Model, lanes: Lanes, knot: Array, t: Array, size: Array
+    guide: Guide, experiment, model: Model, lanes: Lanes, knot: Array, t: Array, size: Array
 ) -> Lanes:
-    levels, weight = levels_of(target, model, lanes), lanes.memory.weight
+    levels, weight = levels_of(experiment.target, model, lanes), lanes.memory.weight
     worth = weight.log + guide.log_chance(knot, t, lanes.counts, levels)
     worth = jnp.where(weight.log > -jnp.inf, worth, -jnp.inf)
     lanes, uniforms = draw_uniforms(lanes)
-    return descendants(lanes, *resample(worth, guide.rungs(levels), size, guide.evenness, uniforms))
+    from mesokin.rare import bins, splitting
+
+    weights = jnp.where(weight.log > -jnp.inf, jnp.exp(jnp.maximum(weight.log, -600.0)), 0.0)
+    slots = splitting._slots(experiment, model, lanes)
+    negligible = 0.03 * jnp.exp(guide.forecast) / STAGES
+    emphasis = jnp.zeros((len(slots), bins.SLOTS))
+    coverage = bins.copies(slots, weights, splitting.shares_of(experiment), emphasis, negligible)
+    offspring = resample(worth, guide.rungs(levels), coverage, size, guide.evenness, guide.defence, uniforms)
+    return descendants(lanes, offspring.parents, offspring.log_copies), offspring
 
 
 def draw_uniforms(lanes: Lanes) -> tuple[Lanes, Float[Array, " lanes"]]:

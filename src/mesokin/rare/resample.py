@@ -1,13 +1,32 @@
 """Resampling within each replica of a block of lanes."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import ops
-from jaxtyping import Array, Float, Int
-
-from mesokin.rare.guide import RUNGS
+from jaxtyping import Array, Bool, Float, Int
 
 Vector = Float[Array, " lanes"]
 Index = Int[Array, " lanes"]
+
+# Keys are sorted as integers, which XLA does several times faster, to this many bits after the
+# point. Beyond the largest key all count as equal.
+_KEY_BITS, _LARGEST_KEY = 16, 2.0**12
+
+
+class Offspring(NamedTuple):
+    """What each lane is after resampling.
+
+    Attributes:
+        log_copies: The log of its parent's expected number of copies.
+        unguided: Whether it follows the network's own dynamics through the next stage.
+        unguided_share: The expected share of its parent's copies that do.
+    """
+
+    parents: Index
+    log_copies: Vector
+    unguided: Bool[Array, " lanes"]
+    unguided_share: Vector
 
 
 def replica_logsumexp(logs: Vector, replica: Index) -> Vector:
@@ -18,21 +37,17 @@ def replica_logsumexp(logs: Vector, replica: Index) -> Vector:
 
 
 def resample(
-    log_worth: Vector, rungs: Vector, size: Int[Array, ""], evenness: Array, uniforms: Vector
-) -> tuple[Index, Vector]:
-    """Each lane's parent, and the log of that parent's expected number of copies.
-
-    Each run of `size` lanes is a replica of its own. Most copies go by worth, and a share
-    `evenness` is divided equally among the occupied rungs, in case the worth is misjudged.
-    Drawing them systematically, in the order of the rungs, adds the least noise.
-    """
+    log_worth: Vector,
+    rungs: Vector,
+    coverage: Vector,
+    size: Int[Array, ""],
+    evenness: Array,
+    defence: Array,
+    uniforms: Vector,
+) -> Offspring:
     lanes = jnp.arange(len(rungs))
-    replica, alive = lanes // size, log_worth > -jnp.inf
-    rungs = jnp.where(alive, rungs, RUNGS)
-    order = jnp.argsort(replica * (RUNGS + 2.0) + rungs)
-    log_worth, alive = log_worth[order], alive[order]
-    label = replica * (RUNGS + 2) + jnp.round(rungs[order]).astype(int)
-    rung = jnp.cumsum(jnp.diff(label, prepend=label[0]) != 0)
+    replica, place = jnp.divmod(lanes, size)
+    alive, first = log_worth > -jnp.inf, replica * size
 
     def shares(groups: Index) -> Vector:
         within = jnp.exp(log_worth - replica_logsumexp(log_worth, groups)[groups])
@@ -41,11 +56,35 @@ def resample(
     def total(x: Vector) -> Vector:
         return ops.segment_sum(x, replica, len(x))[replica]
 
+    def ordered(keys: Vector) -> Index:
+        keys = jnp.where(alive, jnp.clip(keys, 1 - _LARGEST_KEY, _LARGEST_KEY - 2), _LARGEST_KEY - 1)
+        ranks = ((2 * replica * _LARGEST_KEY + keys) * 2**_KEY_BITS).astype(int)
+        return jnp.sort(ranks * len(lanes) + lanes) % len(lanes)
+
+    def drawn(order: Index, chances: Vector, points: Vector) -> Index:
+        ends = jnp.cumsum(chances[order])
+        points += (ends - chances[order])[first]
+        chosen = jnp.searchsorted(ends, points, side="right", method="scan_unrolled")
+        return order[jnp.clip(chosen, first, first + jnp.maximum(living - 1, 0))]
+
+    living = total(alive.astype(int))
+    by_rung = ordered(rungs)
+    label = (replica * 2 * _LARGEST_KEY + jnp.where(alive, jnp.round(rungs), -1))[by_rung]
+    rung = lanes.at[by_rung].set(jnp.cumsum(jnp.diff(label, prepend=label[0]) != 0))
     even = shares(rung)
     chances = (1 - evenness) * shares(replica) + evenness * even / jnp.maximum(total(even), 1.0)
-    first, ends = replica * size, jnp.cumsum(chances)
-    points = (ends - chances)[first] + (lanes - first + uniforms[first]) / size
-    living = total(alive.astype(int))
-    chosen = jnp.searchsorted(ends, points, side="right", method="scan_unrolled")
-    chosen = jnp.clip(chosen, first, first + jnp.maximum(living - 1, 0))
-    return order[chosen], jnp.where(living > 0, jnp.log(size * chances[chosen]), 0.0)
+    coverage = jnp.where(alive, coverage, 0.0)
+    coverage /= total(coverage) + 1e-300
+
+    pairs = jnp.floor(defence * size / 2)
+    steered = size - 2 * pairs
+    copies = steered * chances + 2 * pairs * coverage
+    log_copies = jnp.log(jnp.where(alive, copies, 1.0))
+    main = drawn(by_rung, chances, (place + uniforms[first]) / steered)
+    # Each defensive parent has two copies, of which one is unguided.
+    pair, twin = jnp.divmod(place - steered, 2)
+    spare = drawn(ordered(log_worth - log_copies), coverage, (pair + uniforms[first + 1]) / pairs)
+    defensive = place >= steered
+    parents = jnp.where(defensive, spare, main)
+    share = jnp.where(alive, pairs * coverage / copies, 0.0)
+    return Offspring(parents, log_copies[parents], defensive & (twin == 1), share[parents])

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mesokin.rare.fit import fit_value
-from mesokin.rare.guide import EVENNESS, STAGES
+from mesokin.rare.guide import DEFENCE, EVENNESS, STAGES
 from mesokin.rare.pilots import Pilots, Round, best_of
 from mesokin.rare.probes import Visits
 from mesokin.rare.scouts import Scouts, scout
@@ -34,7 +34,7 @@ def fitted_guide(
     """A guide that is fitted clause by clause, and the pilot of the likeliest clause."""
     levels = [float(terrain.levels(start)) for terrain in terrains]
     flat = tuple(Value.flat(Ladder.spanning(1.5 * x + 8, x), len(start)) for x in levels)
-    guide = FittedGuide(1.0, 0.0, 0.0, flat, np.zeros(len(flat)))
+    guide = FittedGuide(1.0, 0.0, 0.0, 0.0, flat, np.zeros(len(flat)))
     trial = pilots.run(guide, None)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(pilots.experiment.problem.key)))
     found = [_fit_clause(pilots, guide, terrain, start, trial, rng) for terrain in terrains]
@@ -42,7 +42,7 @@ def fitted_guide(
     values, forecasts, _ = zip(*fits, strict=True)
     firings = max(last.firings_per_path for last in rounds)
     forecast = min(np.logaddexp.reduce(forecasts), 0.0)
-    guide = FittedGuide(EVENNESS, forecast, firings, values, guide.ignored)
+    guide = FittedGuide(EVENNESS, DEFENCE, forecast, firings, values, guide.ignored)
     return guide, max(rounds, key=lambda last: last.log_estimate)
 
 
@@ -87,7 +87,7 @@ def _fit_clause(
         values = tuple(
             fit.value if out == 0 else v for v, out in zip(guide.values, only, strict=True)
         )
-        last = pilots.run(FittedGuide(EVENNESS, 0.0, 0.0, values, only), last)
+        last = pilots.run(FittedGuide(EVENNESS, DEFENCE, fit.forecast, 0.0, values, only), last)
         fits, rounds = [*fits, fit], [*rounds, last]
         if number >= _FITS and rounds[best_of(rounds)].variance < _GOOD:
             break

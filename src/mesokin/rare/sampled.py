@@ -207,7 +207,7 @@ def _require_match(guide: Guide | Splitting, experiment: Experiment) -> None:
 @jit
 def _status(attempt: _Attempt) -> Int[Array, ""]:
     sampler, tally, check, _ = attempt
-    own = (tally.status, (~is_reliable(tally, sampler.resampled), Status.UNRELIABLE))
+    own = (tally.status, (~is_reliable(tally, sampler), Status.UNRELIABLE))
     checks = () if check is None else (check.tally.status, (check.failed, Status.UNRELIABLE))
     return first_failure(*own, *checks)
 

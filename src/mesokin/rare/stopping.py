@@ -68,7 +68,7 @@ class Stop(NamedTuple):
 
     def next_round(self, sampler: Sampler, tally: Tally) -> Float[Array, ""]:
         shortfall = (half_width(tally) / self.rtol) ** 2
-        reliable = is_reliable(tally, sampler.resampled)
+        reliable = is_reliable(tally, sampler)
         # Overshooting a little makes it rare to stop just because the spread looked small.
         growth = jnp.nan_to_num(1.2 * shortfall, nan=4.0).clip(jnp.where(reliable, 1.25, 2.0), 4.0)
         finished = jnp.where(reliable, shortfall <= 1, self._is_hopeless(sampler, tally))
@@ -84,16 +84,20 @@ class Stop(NamedTuple):
         patience = _PATIENCE_WITH_A_GUIDE if isinstance(sampler, Guide) else patience
         error = jnp.where(tally.hits > 0, tally.relative_error, 1.0)
         needed = tally.work * jnp.maximum(error / LARGEST_ERROR, 1.0) ** 2
-        return (self.rtol > 0) & (needed > patience * self.budget)
+        return is_poor(tally, sampler) | ((self.rtol > 0) & (needed > patience * self.budget))
 
 
-def is_reliable(tally: Tally, resampled: bool) -> Bool[Array, ""]:
+def is_reliable(tally: Tally, sampler: Sampler) -> Bool[Array, ""]:
     """Whether the error is small, and rests on enough runs to be believed."""
-    if resampled:
+    if sampler.resampled:
         spread = tally.largest_share <= LARGEST_SHARE
     else:
         spread = tally.effective_runs >= FEWEST_EFFECTIVE_PATHS
-    return (tally.hits > 0) & (tally.relative_error <= LARGEST_ERROR) & spread
+    return (tally.hits > 0) & (tally.relative_error <= LARGEST_ERROR) & spread & ~is_poor(tally, sampler)
+
+
+def is_poor(tally, sampler):
+    return (tally.path_variance > 64) & isinstance(sampler, Guide)
 
 
 def half_width(tally: Tally) -> Float[Array, ""]:

@@ -25,6 +25,7 @@ class Tally(NamedTuple):
     """
 
     runs: Scalar
+    paths: Scalar
     log_sum: Scalar
     log_squares: Scalar
     log_largest: Scalar
@@ -55,6 +56,10 @@ class Tally(NamedTuple):
         return jnp.sqrt(self.relative_variance / self.runs)
 
     @property
+    def path_variance(self) -> Scalar:
+        return self.relative_variance * self.paths / self.runs
+
+    @property
     def largest_share(self) -> Scalar:
         return jnp.exp(self.log_largest - self.log_sum)
 
@@ -63,6 +68,7 @@ def merge(a: Tally, b: Tally) -> Tally:
     """The tally of both sets of runs."""
     return Tally(
         a.runs + b.runs,
+        a.paths + b.paths,
         jnp.logaddexp(a.log_sum, b.log_sum),
         jnp.logaddexp(a.log_squares, b.log_squares),
         jnp.maximum(a.log_largest, b.log_largest),

@@ -78,10 +78,16 @@ class Weighting(NamedTuple):
     t_max: Float[Array, ""]
     stage: Int[Array, ""]
     span: Float[Array, ""]
+    end: Float[Array, ""]
+    unguided: Bool[Array, " lanes"] | None
 
     def added(self, model: Model, lanes: Lanes, horizon: Array) -> Matrix:
+        added = self._bias(model, lanes)
+        return added if self.unguided is None else added * jnp.where(self.unguided, 2.0**-200, 1.0)
+
+    def _bias(self, model: Model, lanes: Lanes) -> Matrix:
         assert lanes.mode is not None
-        end = jnp.minimum(lanes.mode.until, horizon)
+        end = jnp.minimum(lanes.mode.until, self.end)
         floors = jnp.stack(model.per_lane(_floors, lanes.counts, lanes.mode, lanes.t, end))
         levels = levels_around(self.target, model, lanes, model.structure.stoichiometry)
         timing = (lanes.t, self.t_max - lanes.t, self.stage, self.span)
@@ -94,6 +100,8 @@ class Weighting(NamedTuple):
         self, model: Model, lanes: Lanes, added: Matrix, t: Vector, reaction: Array
     ) -> Weight:
         assert lanes.mode is not None
+        if self.unguided is not None:
+            added = added * jnp.where(self.unguided, 2.0**200, 1.0)
         when = t if model.structure.clocks else lanes.t
         true = model.per_lane(_propensities, lanes.counts, lanes.mode, when)
         fires = (t < lanes.stop) & (reaction < model.layout.none)
