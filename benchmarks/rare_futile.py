@@ -13,7 +13,8 @@ from scipy.linalg import expm
 
 import mesokin as mk
 import rare_cases
-from mesokin.rare.weights import Sampler, Situation
+from mesokin.rare.estimator.sampler import Sampler
+from mesokin.rare.estimator.weights import Situation
 from reporting import describe_machine, markdown_table
 
 CASES = rare_cases.reference()

@@ -58,9 +58,9 @@ from mesokin.observation.tables.read import read_data
 from mesokin.process.state_space import StateSpace
 from mesokin.process.status import Status
 from mesokin.rare.event import rare_event
-from mesokin.rare.published import SWSSA, WSSA, GuidedWSSA
 from mesokin.rare.result import RareEvent
-from mesokin.rare.steered import Steered
+from mesokin.rare.steered.choice import Steered
+from mesokin.rare.wssa import SWSSA, WSSA, GuidedWSSA
 from mesokin.report import NoiseReport, noise_report
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.passage import Passage

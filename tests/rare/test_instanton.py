@@ -6,23 +6,23 @@ from scipy import stats
 
 from mesokin.master.condition import as_condition
 from mesokin.master.moves import moves_of
-from mesokin.rare.instanton import arriving, usual_course
+from mesokin.rare.steered.coordinate import ReactionCoordinate
+from mesokin.rare.steered.instanton import arriving, usual_course
+from mesokin.rare.steered.tilt import log_chance_at, tilt_along
 from mesokin.rare.target import Target, clauses_of
-from mesokin.rare.terrain import Terrain
-from mesokin.rare.tilt import log_chance_at, tilt_along
 
 MOLECULES, LEFT = 5000, 1650
 
 
 @pytest.fixture(scope="module")
 def decay():
-    """The terrain and the path of molecules that decay unusually fast, until t = 1."""
+    """The coordinate and the path of molecules that decay unusually fast, until t = 1."""
     net, start = parse(f"X -> 0, 1; X = {MOLECULES}"), np.array([MOLECULES], float)
     kinetics = jax.tree.map(np.asarray, net.kinetics())
     clauses = clauses_of(net.structure, as_condition(net.structure, f"X <= {LEFT}"))
     target = Target.of(clauses, kinetics, start, np)
-    terrain = Terrain(kinetics, moves_of(net.structure, ["X"]), target, 0, 1.0)
-    return terrain, arriving(terrain, usual_course(terrain, start), 1.0, np.inf)
+    coordinate = ReactionCoordinate(kinetics, moves_of(net.structure, ["X"]), target, 0, 1.0)
+    return coordinate, arriving(coordinate, usual_course(coordinate, start), 1.0, np.inf)
 
 
 def test_the_action_is_the_binomial_rate_function(decay):
@@ -33,7 +33,7 @@ def test_the_action_is_the_binomial_rate_function(decay):
 
 @pytest.mark.parametrize("t", [0.0, 0.5, 0.9])
 def test_a_tilt_gives_the_chance_beside_its_path(decay, t):
-    terrain, path = decay
+    coordinate, path = decay
     counts = np.round(path.at(np.array([t]))[0] + [-20, 0, 20])
-    found = log_chance_at(tilt_along(terrain, path), np.full(3, t), counts)
+    found = log_chance_at(tilt_along(coordinate, path), np.full(3, t), counts)
     np.testing.assert_allclose(found, stats.binom.logcdf(LEFT, counts[0], np.exp(t - 1)), atol=0.4)

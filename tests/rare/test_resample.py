@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 from helpers import assert_within
 
-from mesokin.rare.resample import resample
+from mesokin.rare.steered.resample import resample
 
 
 def test_resampling_keeps_every_weight_on_average_and_replicas_apart():

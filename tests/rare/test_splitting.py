@@ -8,9 +8,10 @@ from scipy import sparse
 from scipy.sparse.linalg import expm_multiply
 
 import mesokin as mk
-from mesokin.rare import sampled, splitting
-from mesokin.rare.bins import waypoints
-from mesokin.rare.splitting import Splitting
+from mesokin.rare import sampled
+from mesokin.rare.estimator import paths
+from mesokin.rare.splitting.ensemble import Splitting
+from mesokin.rare.target import waypoints
 
 ALARM = parse(
     "0 -> D, 2; D -> 0, 1; 0 -> P, k; P -> 0, 1; k = 10; D = 2; P = 10; alarm = 15; raised = 100;"
@@ -70,7 +71,7 @@ def test_a_route_through_an_event_and_new_values_that_compile_nothing(monkeypatc
     found = steered(ALARM, "P >= 45", 20.0, n=16)
     assert found.method == "splitting"
     assert_right(found, alarm_probability(15, 100, 45, 20.0))
-    monkeypatch.setattr(splitting, "launch", lambda *_: pytest.fail("the runs were traced again"))
+    monkeypatch.setattr(paths, "launch", lambda *_: pytest.fail("the runs were traced again"))
     again = steered(ALARM.set(alarm=13), "P >= 46", 20.0, n=16, method=found.choice)
     assert_right(again, alarm_probability(13, 100, 46, 20.0))
 
@@ -99,9 +100,9 @@ def test_a_guide_that_failed_its_check_by_chance_is_cleared(monkeypatch):
     def unlucky(*args):
         return check(*args)._replace(failed=np.True_)
 
-    def too_few(experiment, stop):
+    def too_few(sampler, problem, stop):
         few = stop._replace(runs=np.float64(7))
-        return estimate(experiment, few if isinstance(experiment.sampler, Splitting) else stop)
+        return estimate(sampler, problem, few if isinstance(sampler, Splitting) else stop)
 
     monkeypatch.setattr(sampled, "check", unlucky)
     monkeypatch.setattr(sampled, "estimate", too_few)

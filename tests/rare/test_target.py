@@ -13,10 +13,10 @@ KINETICS = jax.tree.map(np.asarray, jax.jit(lambda net: net.kinetics())(NET))
 GRID = np.array(list(itertools.product(range(12), repeat=2)), float)
 
 
-def levels(text):
+def distances(text):
     condition = as_condition(NET.structure, text)
     target = Target.of(clauses_of(NET.structure, condition), KINETICS, np.zeros(2), np)
-    found = target.levels(scope_at(KINETICS, GRID, np), np)
+    found = target.distances(scope_at(KINETICS, GRID, np), np)
     return np.min(found, axis=0), satisfied(condition, KINETICS, GRID, np)
 
 
@@ -29,12 +29,12 @@ def random_condition(rng, depth):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_level_is_zero_just_where_the_condition_holds(seed):
-    found, holds = levels(random_condition(np.random.default_rng(seed), seed % 2))
+def test_the_distance_is_zero_just_where_the_condition_holds(seed):
+    found, holds = distances(random_condition(np.random.default_rng(seed), seed % 2))
     assert np.array_equal(found == 0, holds)
     assert (found[~holds] >= 1).all()
 
 
 @pytest.mark.parametrize("text", ["total >= 1.5", "total > 1.4", "total > 1.43"])
-def test_levels_count_the_missing_molecules(text):
-    np.testing.assert_allclose(levels(text)[0], np.maximum(15 - GRID @ [1, 2], 0))
+def test_distances_count_the_missing_molecules(text):
+    np.testing.assert_allclose(distances(text)[0], np.maximum(15 - GRID @ [1, 2], 0))

@@ -19,14 +19,15 @@ from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
 from mesokin.process.arguments import as_count, as_key, require_network
 from mesokin.process.population import Population, Start
+from mesokin.rare.estimator.problem import starting_point
+from mesokin.rare.estimator.sampler import Precision, Sampler
 from mesokin.rare.exact import CHEAP, FULL, by_inspection, solve_exactly
-from mesokin.rare.feasible import Feasibility, feasibility
+from mesokin.rare.feasibility import Feasibility, feasibility
 from mesokin.rare.result import RareEvent
-from mesokin.rare.sampled import sample, starting_point
-from mesokin.rare.steered import Steered
-from mesokin.rare.stopping import Stop
+from mesokin.rare.sampled import sample
+from mesokin.rare.steered.choice import Steered
 from mesokin.rare.target import clauses_of
-from mesokin.rare.weights import Sampler
+from mesokin.rare.wssa import PlainSSA
 from mesokin.simulation.jump import Exact
 from mesokin.simulation.rounding import warn_if_totals_round
 from mesokin.simulation.simulate import pose
@@ -98,8 +99,8 @@ def rare_event(
             pass
     if key is None:
         raise ModelError("this probability has to be sampled: pass key=jax.random.key(0)")
-    problem = pose(net, ts, key, 1, start, None)
-    return sample(problem, event, Steered() if method is None else method, stop, check)
+    sampler = PlainSSA() if isinstance(method, Exact) else Steered() if method is None else method
+    return sample(pose(net, ts, key, 1, start, None), event, sampler, stop, check)
 
 
 def _inspect(net: Network, condition: Expr, start: Population) -> tuple[bool, Feasibility]:
@@ -109,7 +110,8 @@ def _inspect(net: Network, condition: Expr, start: Population) -> tuple[bool, Fe
         return False, Feasibility(True, None)
     kinetics, counts = jax.tree.map(np.asarray, starting_point(*known))
     with np.errstate(all="ignore"):
-        if (holds := bool(satisfied(condition, kinetics, counts, np))) or structure.events:
+        holds = bool(satisfied(condition, kinetics, counts, np))
+        if holds or structure.events:
             return holds, Feasibility(True, None)
         moves = moves_of(structure, structure.reads([condition]))
         return False, feasibility(kinetics, moves, clauses_of(structure, condition), counts)
@@ -122,8 +124,8 @@ def _as_span(t_max: ArrayLike) -> Float[Array, " 1"]:
     return jnp.asarray(t_max, float)[None] if is_traced(t_max) else np.array([t_max], float)  # pyright: ignore[reportReturnType]
 
 
-def _as_stop(rtol: float, budget: float, n: int | None) -> Stop:
+def _as_stop(rtol: float, budget: float, n: int | None) -> Precision:
     if not (isinstance(rtol, numbers.Real) and 0 <= rtol < 1):  # pyright: ignore[reportOperatorIssue]
         raise ModelError(f"rtol must be a fraction from 0 to below 1, such as 0.05, not {rtol!r}")
-    limits = (rtol, as_count(budget, "budget"), 0 if n is None else as_count(n))
-    return Stop(*map(np.float64, limits))  # pyright: ignore[reportArgumentType]
+    runs = None if n is None else np.float64(as_count(n))
+    return Precision(np.float64(rtol), np.float64(as_count(budget, "budget")), runs)

@@ -1,5 +1,6 @@
-"""The event as alternatives, and each state's level: how many steps are still missing."""
+"""The event as alternatives, and a state's distance to each: the steps that are still missing."""
 
+import contextlib
 import functools
 import itertools
 from types import ModuleType
@@ -12,14 +13,25 @@ from jaxtyping import Float
 
 from mesokin.errors import ModelError
 from mesokin.master.condition import scope_at
-from mesokin.network.expression import COMPARISONS, Call, Expr, call, holds, substitute
+from mesokin.network.expression import (
+    COMPARISONS,
+    Call,
+    Expr,
+    call,
+    holds,
+    is_condition,
+    substitute,
+)
+from mesokin.network.functions import Function
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
+from mesokin.process.switches import reads_clock
 
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+# Each gets a guide of its own, and their number multiplies with each `and` of `or`s.
 _MOST_CLAUSES = 16
-# The level of a state at which a gap is undefined or infinite.
+# The distance of a state at which a gap is undefined or infinite.
 FAR = 1e15
 
 
@@ -48,6 +60,37 @@ def clauses_of(structure: Structure, condition: Expr) -> tuple[Clause, ...]:
     for name in reversed(structure.running):
         condition = substitute(condition, {name: structure.running[name]})
     return tuple(dict.fromkeys(_clauses(condition, True)))
+
+
+def waypoints(structure: Structure) -> tuple[Clause, ...]:
+    """The conditions on species at which the dynamics change: triggers, and steps in rate laws.
+
+    A step is approached from either side.
+    """
+    laws = [structure.rates[j] for j in structure.varying]
+    read = structure.reads(laws)
+    laws += [formula for name, formula in structure.running.items() if name in read]
+    steps = [step for law in laws for step in _conditions_in(law)]
+    conditions = [event.condition for event in structure.events]
+    conditions += [*steps, *(call("not", step) for step in steps)]
+
+    def on_species(expr: Expr) -> bool:
+        reads_species = not structure.reads([expr]).isdisjoint(structure.species)
+        return reads_species and not reads_clock(structure, expr)
+
+    found = []
+    for condition in conditions:
+        # One with too many alternatives is left to the bins of its species.
+        with contextlib.suppress(ModelError):
+            for clause in clauses_of(structure, condition):
+                found.append(tuple(bound for bound in clause if on_species(bound.gap)))
+    return tuple(dict.fromkeys(filter(None, found)))
+
+
+def _conditions_in(expr: Expr | Function) -> list[Expr]:
+    if not isinstance(expr, Call):
+        return []
+    return [expr] if is_condition(expr) else [x for arg in expr.args for x in _conditions_in(arg)]
 
 
 def _clauses(expr: Expr, true: bool) -> list[Clause]:
@@ -91,11 +134,11 @@ def _joined(parts: list[list[Clause]], every: bool) -> list[Clause]:
 
 
 class Target(eqx.Module):
-    """An event with a level for each of its clauses: 0 where it holds, and at least 1 elsewhere.
+    """An event with a distance to each of its clauses: 0 where it holds, and else at least 1.
 
     Attributes:
-        scales: For each bound of each clause, the levels per unit of its gap.
-        offsets: What makes the levels of a linear bound whole numbers.
+        scales: For each bound of each clause, the steps per unit of its gap.
+        offsets: What makes the distances of a linear bound whole numbers.
     """
 
     scales: Float[Any, " bounds"]
@@ -110,7 +153,7 @@ class Target(eqx.Module):
         start: Float[Any, " species"],
         xp: ModuleType = jnp,
     ) -> "Target":
-        """One level is the least that a reaction changes a gap by, at or next to the start."""
+        """One step is the least that a reaction changes a gap by, at or next to the start."""
         change = kinetics.structure.stoichiometry.T
         steps = np.concatenate([np.zeros((1, change.shape[1])), change])
         scope = scope_at(kinetics, start + steps + np.arange(2)[:, None, None], xp)
@@ -120,13 +163,13 @@ class Target(eqx.Module):
         real = xp.isfinite(sizes) & (sizes > 1e-9 * xp.abs(gaps[:, 1, :1]))
         least = xp.min(xp.where(real, sizes, np.inf), axis=1, initial=np.inf)
         scales = 1 / xp.where(least < np.inf, least, 1.0)
-        level = xp.nan_to_num(gaps[:, 0, 0] * scales, posinf=0.0, neginf=0.0)
+        distance = xp.nan_to_num(gaps[:, 0, 0] * scales, posinf=0.0, neginf=0.0)
         strict = np.array([bound.strict for bound in bounds])
-        whole = xp.where(strict, xp.floor(level + 1e-9) + 1, xp.ceil(level - 1e-9))
-        return cls(scales, whole - level, clauses)
+        whole = xp.where(strict, xp.floor(distance + 1e-9) + 1, xp.ceil(distance - 1e-9))
+        return cls(scales, whole - distance, clauses)
 
     def missing(self, scope: Scope) -> list[list[Any]]:
-        """For each bound of each clause, its gap in levels."""
+        """For each bound of each clause, its gap in steps."""
         places = itertools.count()
 
         def gap(bound: Bound) -> Any:
@@ -135,12 +178,12 @@ class Target(eqx.Module):
 
         return [[gap(bound) for bound in clause] for clause in self.clauses]
 
-    def levels(self, scope: Scope, xp: ModuleType = jnp) -> list[Any]:
-        """The level of each clause, shaped like the species in `scope`."""
+    def distances(self, scope: Scope, xp: ModuleType = jnp) -> list[Any]:
+        """The distance of each clause, shaped like the species in `scope`."""
 
-        def level(bound: Bound, gap: Any) -> Any:
+        def distance(bound: Bound, gap: Any) -> Any:
             gap = xp.where(gap < FAR, xp.maximum(gap, 1.0), FAR)
             return xp.where(holds(bound.condition, scope, xp), 0.0, gap)
 
         pairs = zip(self.clauses, self.missing(scope), strict=True)
-        return [functools.reduce(xp.add, map(level, clause, gaps)) for clause, gaps in pairs]
+        return [functools.reduce(xp.add, map(distance, clause, gaps)) for clause, gaps in pairs]

@@ -13,7 +13,9 @@ from mesokin.rare.target import Bound, Clause
 
 Vector = Float[np.ndarray, " species"]
 
+# Branching beyond this takes too long for a first look, and the event then counts as possible.
 _MOST_NODES = 1000
+# SciPy's status for a programme with no solution.
 _INFEASIBLE = 2
 
 

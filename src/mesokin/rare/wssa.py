@@ -1,4 +1,4 @@
-"""The published weighted simulators, each a rule for the factors on the propensities."""
+"""The weighted SSAs, each a rule for the factors on the propensities."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,15 +12,17 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.structure import Structure
 from mesokin.numerics.tracing import is_traced
-from mesokin.rare.weights import Matrix, Sampler, Situation
+from mesokin.rare.estimator.sampler import Sampler
+from mesokin.rare.estimator.weights import Matrix, Situation
 
 ByReaction: TypeAlias = Mapping[str | int, ArrayLike]
 
 
-class Plain(Sampler):
+class PlainSSA(Sampler):
     """No bias: the fraction of exact runs that meet the event."""
 
     title: ClassVar[str] = "SSA"
+    biased: ClassVar[bool] = False
 
     def factors(self, now: Situation) -> Matrix:
         return jnp.ones_like(now.propensities)
@@ -121,9 +123,10 @@ class GuidedWSSA(Sampler):
             raise unknown_name(self.repair, ("reset", "shift", "rescale"), "repair")
 
     def factors(self, now: Situation) -> Matrix:
-        levels, a = functools.reduce(jnp.minimum, now.levels), now.propensities
-        progress = jnp.where(a > 0, levels[0] - levels[1:], 0.0)
-        shortfall = levels[0] - sum(progress * a) * now.left
+        a = now.propensities
+        distances = functools.reduce(jnp.minimum, now.distances)
+        progress = jnp.where(a > 0, distances[0] - distances[1:], 0.0)
+        shortfall = distances[0] - sum(progress * a) * now.left
         spread = sum(progress**2 * a) * now.left
         factors = 1 + progress * jnp.where((shortfall >= 0) & (spread > 0), shortfall / spread, 0.0)
         if self.repair == "reset":

@@ -1,8 +1,8 @@
 """Fitting the guide of one clause to the backward master equation.
 
 V = log h obeys −∂V/∂t = Σ_j a_j (exp(V(after j) − V) − 1). From the last knot to the first, an
-implicit Euler step of it is made to hold on average at the sampled states (Galerkin's method). The
-equation knows of every reaction, also of those that no path has fired.
+implicit Euler step of it is made to hold on average at the collocation states (Galerkin's
+method). The equation knows of every reaction, also of those that no path has fired.
 
 The systems are small and change size from fit to fit, so NumPy is done before XLA has compiled.
 """
@@ -12,50 +12,58 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mesokin.rare.guide import RUNGS, STAGES
-from mesokin.rare.value import PLANES, Ladder, Marks, Value, largest_factor
+from mesokin.rare.steered.guide import STAGES
+from mesokin.rare.steered.importance import (
+    NODES,
+    PLANES,
+    DistanceGrid,
+    ImportanceFunction,
+    Ramps,
+    largest_factor,
+)
 
 Around = Float[np.ndarray, "states 1+moves"]
 Vector = Float[np.ndarray, " unknowns"]
 
-_MOST_ITERATIONS = 10
-_MOST_HALVINGS = 1
-_LONGEST_STEP = 1.5
-_SETTLED = 0.1
+# A rough fit is as good a guide as a converged one, and the pilots catch one that has failed.
+_MOST_ITERATIONS, _MOST_HALVINGS = 10, 1
+# Newton's steps, as changes in the log of a factor: the longest, and one that ends the iteration.
+_LONGEST_STEP, _SETTLED = 1.5, 0.1
+# Below this the log of a factor no longer matters. A shift of the curve counts this much less.
+_LEAST_GAIN, _CURVE_LEEWAY = -5, 20
 # How strongly the curve and the planes are held to those of the next knot.
 _CURVE_RIDGE, _PLANE_RIDGE = 1e-3, 1e-2
 # How strongly each plane is held to its neighbours, which settles those that few paths inform.
 _PLANE_TIE = 0.1
 
 
-class Frame(NamedTuple):
-    """The planes' coordinates: counts less their trend along the level, over their spread, and
-    then the marks."""
+class PlaneAxes(NamedTuple):
+    """The counts less their trend along the distance, over their spread; and then the ramps."""
 
     species: Int[np.ndarray, " varying"]
     centre: Float[np.ndarray, " varying"]
     trend: Float[np.ndarray, " varying"]
     spread: Float[np.ndarray, " varying"]
-    marks: Marks
+    ramps: Ramps
 
-    def coordinates(self, counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        rest = counts[..., self.species] - self.centre - levels[..., None] * self.trend
-        return np.concatenate([rest / self.spread, self.marks.passed(counts)], axis=-1)
+    def coordinates(self, counts: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        rest = counts[..., self.species] - self.centre - distances[..., None] * self.trend
+        return np.concatenate([rest / self.spread, self.ramps.passed(counts)], axis=-1)
 
-    def value(self, ladder: Ladder, curves: np.ndarray, slopes: np.ndarray) -> Value:
-        """The value with these slopes along the coordinates."""
+    def function(
+        self, grid: DistanceGrid, curves: np.ndarray, slopes: np.ndarray
+    ) -> ImportanceFunction:
+        """The importance function with these slopes along the coordinates."""
         slopes, steps = np.split(slopes, [len(self.species)], axis=-1)
-        planes, slopes = (
-            np.zeros((*slopes.shape[:-1], self.marks.weights.shape[1] + 2)),
-            slopes / self.spread,
-        )
+        slopes = slopes / self.spread
+        planes = np.zeros((*slopes.shape[:-1], self.ramps.weights.shape[1] + 2))
         planes[..., self.species] = slopes
         planes[..., -2], planes[..., -1] = -slopes @ self.trend, -slopes @ self.centre
-        return Value(ladder, self.marks, curves, planes, steps)
+        return ImportanceFunction(grid, self.ramps, curves, planes, steps)
 
 
-class Stage(NamedTuple):
-    """The sampled states of one stage. A second axis holds each state and then its neighbours.
+class StageEquations(NamedTuple):
+    """The collocation states of one stage. A second axis holds each state and then its neighbours.
 
     Attributes:
         firings: The propensities times the length of the stage.
@@ -70,23 +78,6 @@ class Stage(NamedTuple):
     firings: Float[np.ndarray, "states moves"]
     weights: Float[np.ndarray, " states"]
     steadiness: Float[np.ndarray, " nodes"]
-
-    @classmethod
-    def of(
-        cls,
-        ladder: Ladder,
-        levels: Around,
-        coordinates: np.ndarray,
-        firings: np.ndarray,
-        weights: np.ndarray,
-        steadiness: np.ndarray,
-    ) -> "Stage":
-        position = ladder.position(levels, np)
-        node = np.minimum(position.astype(int), int(ladder.last) - 1)
-        shares = np.stack(ladder.shares(levels, np), axis=-1)
-        return cls(
-            node, position - node, shares, coordinates, levels > 0, firings, weights, steadiness
-        )
 
     def log_odds(self, unknowns: Vector) -> Around:
         curve, slopes = np.split(unknowns, [len(self.steadiness)])
@@ -106,12 +97,12 @@ class Stage(NamedTuple):
         return np.hstack([curve.reshape(states, nodes), planes.reshape(states, -1)])
 
 
-def fit_value(
-    stages: list[Stage],
-    ladder: Ladder,
-    frame: Frame,
+def fit_importance(
+    stages: list[StageEquations],
+    grid: DistanceGrid,
+    axes: PlaneAxes,
     last: Float[np.ndarray, " nodes"],
-) -> Value:
+) -> ImportanceFunction:
     """The fit, from the curve at the `last` knot backwards."""
     solved = [np.append(last, np.zeros(PLANES * stages[0].coordinates.shape[-1]))]
     with np.errstate(all="ignore"):
@@ -120,11 +111,11 @@ def fit_value(
             # A curve that rose away from the target would feed on itself through its open end.
             solved.append(np.append(np.minimum.accumulate(curve), slopes))
     curves, slopes = np.split(np.array(solved[::-1]), [len(last)], axis=1)
-    curves = np.pad(curves, ((0, 0), (0, RUNGS - len(last))), "edge")
-    return frame.value(ladder, curves, slopes.reshape(STAGES + 1, PLANES, -1))
+    curves = np.pad(curves, ((0, 0), (0, NODES - len(last))), "edge")
+    return axes.function(grid, curves, slopes.reshape(STAGES + 1, PLANES, -1))
 
 
-def _step_back(stage: Stage, later: Vector, halvings: int = _MOST_HALVINGS) -> Vector:
+def _step_back(stage: StageEquations, later: Vector, halvings: int = _MOST_HALVINGS) -> Vector:
     """The unknowns one stage earlier. A step that fails is halved and, in the end, left out."""
     earlier = _newton(stage, later, 2.0 ** (halvings - _MOST_HALVINGS))
     if earlier is None and halvings:
@@ -132,7 +123,7 @@ def _step_back(stage: Stage, later: Vector, halvings: int = _MOST_HALVINGS) -> V
     return later if earlier is None else earlier
 
 
-def _newton(stage: Stage, later: Vector, part: float) -> Vector | None:
+def _newton(stage: StageEquations, later: Vector, part: float) -> Vector | None:
     """One implicit step over this part of the stage, by a damped Newton's method."""
     from scipy import sparse
 
@@ -145,7 +136,8 @@ def _newton(stage: Stage, later: Vector, part: float) -> Vector | None:
     tie *= part * _PLANE_TIE
     limit = np.log(largest_factor(stage.firings, np))
     unknowns, odds = later, stage.log_odds(later)
-    goal = (value := _log_chance(stage, odds))[:, 0]
+    value = _log_chance(stage, odds)
+    goal = value[:, 0]
     for _ in range(_MOST_ITERATIONS):
         gain = value[:, 1:] - value[:, :1]
         # Past the limit on the factors the exponential goes on as a line, which keeps it solvable.
@@ -163,8 +155,9 @@ def _newton(stage: Stage, later: Vector, part: float) -> Vector | None:
             return None
         shift = stage.log_odds(step)
         tried = _log_chance(stage, odds + shift)
-        moved = np.maximum(tried[:, 1:] - tried[:, :1], -5) - np.maximum(gain, -5)
-        length = max(np.abs(moved * (firings > 0)).max(initial=0), np.abs(step[:nodes]).max() / 20)
+        moved = np.maximum(tried[:, 1:] - tried[:, :1], _LEAST_GAIN) - np.maximum(gain, _LEAST_GAIN)
+        length = np.abs(moved * (firings > 0)).max(initial=0)
+        length = max(length, np.abs(step[:nodes]).max() / _CURVE_LEEWAY)
         if not np.isfinite(length):
             return None
         damping = min(1.0, _LONGEST_STEP / (length + 1e-300))
@@ -175,5 +168,5 @@ def _newton(stage: Stage, later: Vector, part: float) -> Vector | None:
     return None
 
 
-def _log_chance(stage: Stage, odds: Around) -> Around:
+def _log_chance(stage: StageEquations, odds: Around) -> Around:
     return (np.minimum(odds, 0) - np.log1p(np.exp(-np.abs(odds)))) * stage.open

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import ops
 from jaxtyping import Array, Float, Int
 
 from mesokin.process.status import first_failure
@@ -10,10 +11,11 @@ from mesokin.process.status import first_failure
 Scalar = Float[Any, ""]
 
 
-class Tally(NamedTuple):
+class WeightTally(NamedTuple):
     """A run is one path or, with resampling, one replica.
 
     Attributes:
+        paths: Those that all runs began with.
         log_sum: Of the runs' estimates.
         log_squares: Of their squares.
         log_largest: Of the largest one.
@@ -57,6 +59,7 @@ class Tally(NamedTuple):
 
     @property
     def path_variance(self) -> Scalar:
+        """What that implies for one path."""
         return self.relative_variance * self.paths / self.runs
 
     @property
@@ -64,9 +67,9 @@ class Tally(NamedTuple):
         return jnp.exp(self.log_largest - self.log_sum)
 
 
-def merge(a: Tally, b: Tally) -> Tally:
+def merge(a: WeightTally, b: WeightTally) -> WeightTally:
     """The tally of both sets of runs."""
-    return Tally(
+    return WeightTally(
         a.runs + b.runs,
         a.paths + b.paths,
         jnp.logaddexp(a.log_sum, b.log_sum),
@@ -86,6 +89,13 @@ def blend(log_a: Scalar, a: Array, log_b: Scalar, b: Array) -> Array:
     """The mean of two vectors, given the logs of their weights."""
     share = jnp.where(log_b > -jnp.inf, jnp.exp(log_b - jnp.logaddexp(log_a, log_b)), 0.0)
     return a + share * (b - a)
+
+
+def grouped_logsumexp(logs: Float[Array, " lanes"], groups: Int[Array, " lanes"]) -> Array:
+    """The log of the sum over each group, by its number."""
+    top = ops.segment_max(logs, groups, len(logs))
+    top = jnp.where(top > -jnp.inf, top, 0.0)
+    return top + jnp.log(ops.segment_sum(jnp.exp(logs - top[groups]), groups, len(logs)))
 
 
 def t_quantile(freedom: Scalar) -> Scalar:

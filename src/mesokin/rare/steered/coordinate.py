@@ -1,4 +1,4 @@
-"""A network and one clause of its event, as the host sees them while it builds a guide."""
+"""The reaction coordinate: a state's distance to one clause, in NumPy, for building a guide."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,11 +15,11 @@ from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 from mesokin.rare.target import Target
 
-States = Float[np.ndarray, "*states species"]
+CountArray = Float[np.ndarray, "*states species"]
 
 
-class Terrain(NamedTuple):
-    """The levels and the propensities at any states."""
+class ReactionCoordinate(NamedTuple):
+    """The distances and the propensities at any states."""
 
     kinetics: Kinetics
     moves: Moves
@@ -27,24 +27,24 @@ class Terrain(NamedTuple):
     clause: int
     t_max: float
 
-    def levels(self, counts: States) -> Float[np.ndarray, "*states"]:
+    def distances(self, counts: CountArray) -> Float[np.ndarray, "*states"]:
         with np.errstate(all="ignore"):
-            levels = self.target.levels(scope_at(self.kinetics, counts, np), np)[self.clause]
-        return np.broadcast_to(levels, counts.shape[:-1])
+            distances = self.target.distances(scope_at(self.kinetics, counts, np), np)[self.clause]
+        return np.broadcast_to(distances, counts.shape[:-1])
 
-    def missing(self, counts: States) -> Float[np.ndarray, "*states bounds"]:
-        """The levels by which each bound fails, which are negative where it holds with room."""
+    def missing(self, counts: CountArray) -> Float[np.ndarray, "*states bounds"]:
+        """The steps by which each bound fails, which are negative where it holds with room."""
         missing = self.target.missing(scope_at(self.kinetics, counts, np))[self.clause]
         return np.stack([np.broadcast_to(x, counts.shape[:-1]) for x in missing], axis=-1)
 
-    def around(self, counts: States) -> Float[np.ndarray, "*states 1+moves species"]:
+    def around(self, counts: CountArray) -> Float[np.ndarray, "*states 1+moves species"]:
         """Each state, and then where each move would take it."""
         return counts[..., None, :] + np.pad(self.moves.change, ((1, 0), (0, 0)))
 
     def propensities(
         self, counts: Float[np.ndarray, "states species"], t: float, assigned: np.ndarray
     ) -> Float[np.ndarray, "states moves"]:
-        """With 0 for one that is invalid, as it may well be at a probe."""
+        """With 0 for one that is invalid, as it may well be at a state that no path reaches."""
         setting = (self.kinetics, float(t), assigned)
         values = in_chunks(_propensities, setting, 2048, counts)[:, self.moves.reactions]
         return np.where((values > 0) & (values < np.inf), values, 0.0)

@@ -17,11 +17,10 @@ from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.tracing import concrete
 from mesokin.process.population import Population
 from mesokin.process.status import Status
-from mesokin.rare.paths import Batch, Experiment, block_width, run_batch
-from mesokin.rare.splitting import Splitting, run_replica
-from mesokin.rare.stopping import FEWEST_REPLICAS, Rule, Stop
-from mesokin.rare.tally import Tally, merge
-from mesokin.rare.weights import Sampler
+from mesokin.rare.estimator.paths import Batch, block_width
+from mesokin.rare.estimator.problem import RareProblem
+from mesokin.rare.estimator.sampler import FEWEST_REPLICAS, Precision, Sampler, StoppingRule
+from mesokin.rare.estimator.tally import WeightTally, merge
 from mesokin.simulation.gradient import undifferentiable
 from mesokin.simulation.layout import Layout
 from mesokin.simulation.model import Model
@@ -33,20 +32,14 @@ _BATCHES_AT_ONCE = 64
 
 
 @jit
-def _first_round(rule: Rule, sampler: Sampler) -> tuple[Int[Array, ""], Int[Array, ""]]:
+def _first_round(rule: StoppingRule, sampler: Sampler) -> tuple[Int[Array, ""], Int[Array, ""]]:
     runs, size = rule.first_round(sampler)
     return jnp.asarray(runs).astype(int), jnp.asarray(size).astype(int)
 
 
 @jit
-def _next_round(rule: Rule, sampler: Sampler, tally: Tally) -> Int[Array, ""]:
+def _next_round(rule: StoppingRule, sampler: Sampler, tally: WeightTally) -> Int[Array, ""]:
     return jnp.where(tally.status == Status.OK, rule.next_round(sampler, tally), 0).astype(int)
-
-
-def _tally(experiment: Experiment, batch: Batch, scored: bool) -> Tally:
-    if isinstance(experiment.sampler, Splitting):
-        return run_replica(experiment, batch, scored)
-    return run_batch(experiment, batch, scored)[0]
 
 
 def _batch(first: Any, i: Any, runs: Any, size: Any, budget: Any, xp: Any = jnp) -> Batch:
@@ -59,13 +52,15 @@ def _batch(first: Any, i: Any, runs: Any, size: Any, budget: Any, xp: Any = jnp)
 _merge = jit(merge)
 
 
-def _run_concrete(experiment: Experiment, rule: Rule, scored: bool) -> Tally:
+def _run_concrete(
+    sampler: Sampler, problem: RareProblem, rule: StoppingRule, scored: bool
+) -> WeightTally:
     """On all cores, with a progress bar. Tallies merge in order, so threads change nothing."""
-    runs, size = (np.int64(x) for x in _first_round(rule, experiment.sampler))
+    runs, size = (np.int64(x) for x in _first_round(rule, sampler))
     budget, first, total = np.float64(rule.budget), np.int64(0), None
 
-    def work(batch: Batch) -> Tally:
-        return jax.block_until_ready(_tally(experiment, batch, scored))
+    def work(batch: Batch) -> WeightTally:
+        return jax.block_until_ready(sampler.run(problem, batch, scored))
 
     with ThreadPoolExecutor(available_workers()) as pool:
         while runs > 0:
@@ -81,23 +76,25 @@ def _run_concrete(experiment: Experiment, rule: Rule, scored: bool) -> Tally:
                         progress.update(0, done)
                         if total.status.item() != Status.OK:
                             return total
-            first, runs = first + count, np.int64(_next_round(rule, experiment.sampler, total))
+            first, runs = first + count, np.int64(_next_round(rule, sampler, total))
     assert total is not None
     return total
 
 
-@functools.partial(jit, static_argnums=2)
-def _run_traced(experiment: Experiment, rule: Rule, scored: bool) -> Tally:
+@functools.partial(jit, static_argnums=3)
+def _run_traced(
+    sampler: Sampler, problem: RareProblem, rule: StoppingRule, scored: bool
+) -> WeightTally:
     """The same batches in one traced loop. The members of a `vmap` take turns."""
 
     @sequential_vmap
-    def rounds(experiment: Experiment, rule: Rule) -> Tally:
-        runs, size = _first_round(rule, experiment.sampler)
+    def rounds(sampler: Sampler, problem: RareProblem, rule: StoppingRule) -> WeightTally:
+        runs, size = _first_round(rule, sampler)
 
-        def one(first: Array, i: Array, runs: Array) -> Tally:
-            return _tally(experiment, _batch(first, i, runs, size, rule.budget), scored)
+        def one(first: Array, i: Array, runs: Array) -> WeightTally:
+            return sampler.run(problem, _batch(first, i, runs, size, rule.budget), scored)
 
-        def round_(state: tuple[Tally, Array, Array]) -> tuple[Tally, Array, Array]:
+        def round_(state: tuple[WeightTally, Array, Array]) -> tuple[WeightTally, Array, Array]:
             total, first, runs = state
             count = -(-runs // (block_width() // size))
             total, _ = lax.while_loop(
@@ -105,43 +102,49 @@ def _run_traced(experiment: Experiment, rule: Rule, scored: bool) -> Tally:
                 lambda s: (merge(s[0], one(first, s[1], runs)), s[1] + 1),
                 (total, 0 * count),
             )
-            return total, first + count, _next_round(rule, experiment.sampler, total)
+            return total, first + count, _next_round(rule, sampler, total)
 
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, runs, runs, runs))
         nothing = zero.log_sum - jnp.inf
         empty = zero._replace(log_sum=nothing, log_squares=nothing, log_largest=nothing)
         return lax.while_loop(lambda s: s[2] > 0, round_, (empty, 0 * runs, runs))[0]
 
-    return rounds(experiment, rule)
+    return rounds(sampler, problem, rule)
 
 
-def run(experiment: Experiment, rule: Rule, scored: bool = False) -> Tally:
+def run(
+    sampler: Sampler, problem: RareProblem, rule: StoppingRule, scored: bool = False
+) -> WeightTally:
     """The tally of as many runs as the rule asks for."""
-    known = concrete((experiment, rule))
-    return _run_traced(experiment, rule, scored) if known is None else _run_concrete(*known, scored)
+    known = concrete((sampler, problem, rule))
+    return (
+        _run_traced(sampler, problem, rule, scored)
+        if known is None
+        else _run_concrete(*known, scored)
+    )
 
 
 @jax.custom_jvp
-def estimate(experiment: Experiment, stop: Stop) -> Tally:
+def estimate(sampler: Sampler, problem: RareProblem, stop: Precision) -> WeightTally:
     """The tally of all runs. The derivative of its `log_sum` is the mean score of the hits."""
-    return run(experiment, stop)
+    return run(sampler, problem, stop)
 
 
 @estimate.defjvp
-def _estimate_jvp(primals: tuple, tangents: tuple) -> tuple[Tally, Tally]:
+def _estimate_jvp(primals: tuple, tangents: tuple) -> tuple[WeightTally, WeightTally]:
     reason = "a sampled probability has first derivatives only: use MasterEquation()"
-    experiment, stop = refuse_derivative(primals, reason)
-    scored = run(experiment, stop, scored=True)
+    sampler, problem, stop = refuse_derivative(primals, reason)
+    scored = run(sampler, problem, stop, scored=True)
     tally = scored._replace(gradient=scored.gradient[:0])
-    change = _log_change(experiment, tangents[0], scored.gradient)
+    change = _log_change(problem, tangents[1], scored.gradient)
     zeros = jax.tree.map(jnp.zeros_like, tally)._replace(status=np.zeros((), jax.dtypes.float0))
     return tally, zeros._replace(log_sum=change, log_squares=spoil(change))
 
 
-def _log_change(experiment: Experiment, tangent: Experiment, score: Array) -> Float[Array, ""]:
+def _log_change(problem: RareProblem, tangent: RareProblem, score: Array) -> Float[Array, ""]:
     """The change in log p, which is NaN where it moves a whole count or a jump in time."""
-    parts = [(x.net, x.start, x.ts) for x in (experiment.problem, tangent.problem)]
-    numbers = functools.partial(_numbers, experiment.layout)
+    parts = [(x.net, x.start, x.ts) for x in (problem.paths, tangent.paths)]
+    numbers = functools.partial(_numbers, problem.layout)
     (model, _), (change, unknown) = jax.jvp(numbers, parts[0], parts[1])
     missing, direction = undifferentiable(model, 1) | ~jnp.isfinite(score), flat(change)
     known = jnp.where(missing, 0.0, score) @ jnp.where(missing, 0.0, direction)

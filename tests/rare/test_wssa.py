@@ -7,8 +7,8 @@ from helpers import KEY, assert_within, parse
 from rare_helpers import CASES, network, solve
 
 import mesokin as mk
-from mesokin.rare import paths
-from mesokin.rare.weights import Situation
+from mesokin.rare.estimator import sampler
+from mesokin.rare.estimator.weights import Situation
 
 FUTILE, P = network("futile_40"), CASES["futile_40"]["probability"]
 
@@ -60,7 +60,7 @@ def test_the_mean_and_the_variance_of_the_weights(method):
 
 def test_a_sweep_compiles_once_and_a_bad_setting_is_refused(monkeypatch):
     solve("futile_40", key=KEY, method=wssa(0.6), n=1000, check=False)
-    monkeypatch.setattr(paths, "launch", lambda *_: pytest.fail("the runs were traced again"))
+    monkeypatch.setattr(sampler, "launch", lambda *_: pytest.fail("the runs were traced again"))
     found = solve("futile_40", key=KEY, method=wssa(0.7), check=False)
     assert found.interval[1] / found.probability - 1 <= 0.05
     with pytest.raises(mk.UnreliableError, match="failed its diagnostics") as caught:
@@ -72,8 +72,8 @@ def test_a_sweep_compiles_once_and_a_bad_setting_is_refused(monkeypatch):
 
 def test_guided_factors_and_their_repairs():
     # Births at 1 and deaths at 4 must make up 7 in a unit of time, so α = 1 ± 10 / 5.
-    levels = [jnp.array([[7.0], [6.0], [8.0]])]
-    now = Situation(None, None, jnp.array([[1.0], [4.0]]), levels, 0.0, 1.0, 0, 0.0)
+    distances = [jnp.array([[7.0], [6.0], [8.0]])]
+    now = Situation(None, None, jnp.array([[1.0], [4.0]]), distances, 0.0, 1.0, 0, 0.0)
     np.testing.assert_allclose(mk.GuidedWSSA().factors(now)[:, 0], [3, 1])
     np.testing.assert_allclose(mk.GuidedWSSA("shift").factors(now)[:, 0], [4.01, 0.01])
     later = now._replace(left=7.0)

@@ -17,18 +17,19 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.numerics import streams
 from mesokin.numerics.compiled import jit
-from mesokin.rare.guide import RUNGS, Guide
-from mesokin.rare.instanton import Instanton, flow, rates_and_slopes
-from mesokin.rare.terrain import Terrain
-from mesokin.rare.weights import Matrix, Situation
+from mesokin.rare.estimator.problem import RareProblem
+from mesokin.rare.estimator.weights import Matrix, Situation
+from mesokin.rare.steered.coordinate import ReactionCoordinate
+from mesokin.rare.steered.guide import STRATA, SteeringGuide
+from mesokin.rare.steered.instanton import Instanton, flow, rates_and_slopes
 
 # The rows of a tilt's table, as fractions of its time. Like the knots they crowd towards the end.
 ROWS = 1 - np.linspace(1, 0, 257) ** 2
-_STRONGEST_FEEDBACK = 3.0
-_LARGEST_LOG_FACTOR = 20.0
+# Limits for lanes so far behind the path that the Gaussian forecast means nothing.
+_STRONGEST_FEEDBACK, _LARGEST_LOG_FACTOR = 3.0, 20.0
 
 
-class Row(NamedTuple):
+class TiltRow(NamedTuple):
     """A tilt at one time.
 
     Attributes:
@@ -49,9 +50,9 @@ class Tilt(NamedTuple):
     """The guide along one path, which arrives at `end`. From then on it stays as it is."""
 
     end: Float[Any, ""]
-    table: Row
+    table: TiltRow
 
-    def at(self, t: Float[Array, " lanes"]) -> Row:
+    def at(self, t: Float[Array, " lanes"]) -> TiltRow:
         """The rows for these times, with the lanes along the last axis."""
         last = len(ROWS) - 1
         place = last * (1 - jnp.sqrt(jnp.clip(1 - t / self.end, 0.0, 1.0)))
@@ -67,14 +68,15 @@ class Tilt(NamedTuple):
         return jax.tree.map(between, self.table)
 
 
-def _hazard(row: Row, counts: Float[Array, "species lanes"]) -> Float[Array, " lanes"]:
+def _hazard(row: TiltRow, counts: Float[Array, "species lanes"]) -> Float[Array, " lanes"]:
     """Close to φ(u) / Φ(−u) at u = (s² − y) / s, but a lane in the lead is never left to chance."""
     lag = row.spread - sum(row.leads * (counts - row.counts)) / row.spread
     return (lag + jnp.sqrt(lag**2 + 8 / np.pi)) / 2
 
 
-def _log_chance(row: Row, counts: Float[Array, "species lanes"]) -> Float[Array, " lanes"]:
-    bend, squared = sum((row.tilts - row.leads) * (counts - row.counts)), _hazard(row, counts) ** 2
+def _log_chance(row: TiltRow, counts: Float[Array, "species lanes"]) -> Float[Array, " lanes"]:
+    bend = sum((row.tilts - row.leads) * (counts - row.counts))
+    squared = _hazard(row, counts) ** 2
     # This is log Φ(−u) to within 0.1, at a fraction of the cost.
     return row.log_scale + bend - (squared + streams.log(1 + 1.85 * squared)) / 2
 
@@ -85,7 +87,7 @@ def log_chance_at(tilt: Tilt, t: Array, counts: Array) -> Float[Array, " lanes"]
     return _log_chance(tilt.at(t), counts)
 
 
-def _factors(row: Row, counts: Array, change: Float[np.ndarray, "species moves"]) -> Matrix:
+def _factors(row: TiltRow, counts: Array, change: Float[np.ndarray, "species moves"]) -> Matrix:
     feedback = jnp.minimum(_hazard(row, counts) / row.spread, _STRONGEST_FEEDBACK)
     tilts = row.tilts + row.leads * (feedback - 1)
     logs = [
@@ -94,19 +96,19 @@ def _factors(row: Row, counts: Array, change: Float[np.ndarray, "species moves"]
     return jnp.exp(jnp.clip(jnp.stack(logs), -_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR))
 
 
-class TiltedGuide(Guide):
+class TiltedGuide(SteeringGuide):
     """A mixture of tilts, for the clauses and for the times at which each can be met.
 
     Attributes:
         tilts: All of them, along a first axis.
-        distance: The level of the start.
+        distance: That of the start from the event.
     """
 
     tilts: Tilt
     distance: Float[Any, ""]
 
-    def suits(self, clauses: int, species: int) -> bool:
-        return self.tilts.table.counts.shape[-1] == species
+    def suits(self, problem: RareProblem) -> bool:
+        return self.tilts.table.counts.shape[-1] == len(problem.layout.structure.species)
 
     def factors(self, now: Situation) -> Matrix:
         rows = jax.vmap(Tilt.at, (0, None))(self.tilts, now.t)
@@ -117,25 +119,25 @@ class TiltedGuide(Guide):
         return jnp.sum(shares[:, None] * factors, axis=0)
 
     def log_chance(
-        self, knot: Int[Array, ""], t: Float[Array, ""], counts: Array, levels: list[Array]
+        self, knot: Int[Array, ""], t: Float[Array, ""], counts: Array, distances: list[Array]
     ) -> Float[Array, " lanes"]:
         return logsumexp(jax.vmap(log_chance_at, (0, None, None))(self.tilts, t[None], counts), 0)
 
-    def rungs(self, levels: list[Array]) -> Float[Array, " lanes"]:
-        nearest = functools.reduce(jnp.minimum, levels)[0]
-        return (RUNGS - 1) * jnp.sqrt(jnp.minimum(nearest / (2 * self.distance), 1.0))
+    def strata(self, distances: list[Array]) -> Float[Array, " lanes"]:
+        nearest = functools.reduce(jnp.minimum, distances)[0]
+        return (STRATA - 1) * jnp.sqrt(jnp.minimum(nearest / (2 * self.distance), 1.0))
 
 
-def tilt_along(terrain: Terrain, path: Instanton) -> Tilt:
+def tilt_along(coordinate: ReactionCoordinate, path: Instanton) -> Tilt:
     """The tilt along a path that was found."""
     from scipy.integrate import cumulative_trapezoid
     from scipy.linalg import expm
 
     assert path.at is not None
-    ts, change = ROWS * path.end, terrain.moves.change
+    ts, change = ROWS * path.end, coordinate.moves.change
     counts, tilts = path.at(ts)
-    moving = flow(terrain, ts, counts, tilts)
-    slopes = rates_and_slopes(terrain, ts, counts)[1] * np.exp(tilts @ change.T)[..., None]
+    moving = flow(coordinate, ts, counts, tilts)
+    slopes = rates_and_slopes(coordinate, ts, counts)[1] * np.exp(tilts @ change.T)[..., None]
     jacobians = change.T @ (slopes[:-1] + slopes[1:]) / 2
     leads = [tilts[-1]]
     for propagator in expm(jacobians * np.diff(ts)[:, None, None])[::-1]:
@@ -149,5 +151,5 @@ def tilt_along(terrain: Terrain, path: Instanton) -> Tilt:
     # The threshold is blurred by a few firings, within which a Gaussian says nothing.
     blur = 1 + np.max(2 * change @ tilts[-1]) ** 2
     variance = blur + left(np.sum(moving.rates * (leads @ change.T) ** 2, axis=1))
-    table = Row(counts, tilts, leads, np.sqrt(variance), (variance + np.log(blur)) / 2 - action)
+    table = TiltRow(counts, tilts, leads, np.sqrt(variance), (variance + np.log(blur)) / 2 - action)
     return Tilt(ts[-1], table)

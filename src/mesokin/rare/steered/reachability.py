@@ -1,4 +1,4 @@
-"""A search for the hidden routes that wake a dormant reaction after many unlikely steps."""
+"""A reachability search for hidden routes, which wake a dormant reaction by unlikely steps."""
 
 import itertools
 from collections.abc import Callable
@@ -8,21 +8,21 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mesokin.master.moves import Moves
-from mesokin.rare.terrain import States
+from mesokin.rare.steered.coordinate import CountArray
 
 Counts = Float[np.ndarray, "states species"]
 Mask = Bool[np.ndarray, " species"]
 
 # A species is quiet if nearly all paths keep it within this many molecules.
 _QUIET_RANGE = 2
-_STARTS = 16
-_MOST_FOUND = 2048
-_FURTHEST_COUNT = 64
+# The search runs in Python, so it is limited: in its usual states to start from, in the states that
+# it finds, and in how far beyond the usual a count may go.
+_STARTS, _MOST_FOUND, _FURTHEST_COUNT = 16, 2048, 64
 # A reaction has woken if it is this many times faster than at any usual state.
 _WAKING = 1.5
 
 
-class Scouts(NamedTuple):
+class HiddenRoutes(NamedTuple):
     """The counts of some species at each step of the routes, and their usual ones.
 
     Attributes:
@@ -34,22 +34,22 @@ class Scouts(NamedTuple):
     counts: Counts
     progress: Float[np.ndarray, " species"]
 
-    def planted(self, counts: States) -> States:
-        """These states, each with the species of the next scout in turn."""
+    def planted(self, counts: CountArray) -> CountArray:
+        """These states, each with the species of the next step of the routes in turn."""
         turn = np.arange(counts[..., 0].size).reshape(counts.shape[:-1]) % len(self.counts)
         return np.where(self.species, self.counts[turn], counts)
 
 
-def scout(
+def find_routes(
     moves: Moves,
     visited: Counts,
     watched: Mask,
     regulators: Mask,
     propensities: Callable[[Counts], Float[np.ndarray, "states moves"]],
-) -> Scouts:
+) -> HiddenRoutes:
     """Routes through the quiet species, such as the states of a gene, and the `regulators`.
 
-    The `watched` species are left to the levels.
+    The `watched` species are left to the distances.
     """
     low, high = np.quantile(visited, [0.02, 0.98], axis=0, method="nearest")
     quiet = moves.counted & ~watched & (high - low <= _QUIET_RANGE)
@@ -57,7 +57,8 @@ def scout(
     usual = visited[np.all(~searched | ((visited >= low) & (visited <= high)), axis=1)]
     usual = usual if len(usual) else visited
     waking = _WAKING * propensities(_spaced(usual, _MOST_FOUND)).max(axis=0)
-    routes, asleep, progress = [usual[:0]], np.ones(len(waking), bool), np.zeros(len(high))
+    routes, progress = [usual[:0]], np.zeros(len(high))
+    asleep = np.ones(len(waking), bool)
     for width in (1, 2):
         found, parents = _search(moves, _spaced(usual, _STARTS), searched, high, width)
         awake = (propensities(found) > waking) & asleep
@@ -68,17 +69,15 @@ def scout(
         elif len(ends):
             # Two chains can advance in any order, so every state before the end is on a route.
             routes.append(found[: ends.max() + 1])
-            depths = [len(_lineage(parents, i)) for i in range(ends.max() + 1)]
-            progress = np.linalg.lstsq(
-                (routes[-1] - found[0]) * searched, np.subtract(depths, 1.0)
-            )[0]
+            depths = [len(_lineage(parents, i)) - 1.0 for i in range(ends.max() + 1)]
+            progress = np.linalg.lstsq((routes[-1] - found[0]) * searched, depths)[0]
     steps = np.concatenate(routes)
     species = quiet | (searched & np.any((steps < low) | (steps > high), axis=0))
     if not len(steps):
-        return Scouts(species, steps, progress)
+        return HiddenRoutes(species, steps, progress)
     # Steered paths leave the usual states early, and the guide must not lose sight of them.
     known = _spaced(np.unique(usual * species, axis=0), _STARTS)
-    return Scouts(species, np.unique(np.vstack([known, steps * species]), axis=0), progress)
+    return HiddenRoutes(species, np.unique(np.vstack([known, steps * species]), axis=0), progress)
 
 
 def _spaced(states: Counts, most: int) -> Counts:

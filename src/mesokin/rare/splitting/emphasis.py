@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.numerics.compiled import jit
-from mesokin.rare.bins import SLOTS
+from mesokin.rare.splitting.bins import SLOTS
 
 # A bin is on a route if the paths that meet the event spend this share of their time in it.
 _ON_ROUTE = 1e-3
@@ -16,27 +16,27 @@ _ON_ROUTE = 1e-3
 _PREFERENCE = 3
 
 
-class Snapshot(NamedTuple):
+class Generation(NamedTuple):
     """The ensemble at one time, just before it is resampled.
 
     Attributes:
         slots: Each lane's bin in each binning.
-        origins: The lane of the last snapshot that each descends from.
-        banked: For each lane of the last snapshot, the weight of its descendants' hits since.
+        origins: The lane of the last generation that each descends from.
+        hits: For each lane of the last generation, the weight of its descendants' hits since.
     """
 
-    slots: Int[Any, "*snapshots binnings lanes"]
-    weights: Float[Any, "*snapshots lanes"]
-    origins: Int[Any, "*snapshots lanes"]
-    banked: Float[Any, "*snapshots lanes"]
+    slots: Int[Any, "*generations binnings lanes"]
+    weights: Float[Any, "*generations lanes"]
+    origins: Int[Any, "*generations lanes"]
+    hits: Float[Any, "*generations lanes"]
 
 
-def occupancy(history: Snapshot) -> Float[Array, "3 binnings slots"]:
+def occupancy(history: Generation) -> Float[Array, "3 binnings slots"]:
     """For each bin: the weight that was in it, the part of that which went on to meet the event,
     and what that part would have been if the bin made no difference."""
 
-    def back(reactive: Array, snapshot: Snapshot) -> tuple[Array, Array]:
-        return snapshot.banked.at[snapshot.origins].add(reactive), reactive
+    def back(reactive: Array, generation: Generation) -> tuple[Array, Array]:
+        return generation.hits.at[generation.origins].add(reactive), reactive
 
     weights = history.weights
     _, reactive = lax.scan(back, jnp.zeros_like(weights[0]), history, reverse=True)

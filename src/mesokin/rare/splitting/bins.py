@@ -1,0 +1,117 @@
+"""The bins of a weighted ensemble: many ways to divide the paths, none of which needs a guide.
+
+One grid over all species would have more bins than there are paths. So the paths are binned several
+times over, each time by a few coordinates, and a path that is unusual in any binning is kept.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mesokin.network.state import Regime
+from mesokin.rare.estimator.paths import PathRunner
+from mesokin.rare.estimator.problem import RareProblem
+from mesokin.rare.estimator.weights import Vector, distances_of
+from mesokin.simulation.lanes import Lanes
+
+Label = Int[Array, " lanes"]
+
+# The bins of a binning are hashed to this many places.
+_SLOT_BITS = 12
+SLOTS = 2**_SLOT_BITS
+# 2⁶⁴ over the golden ratio: Fibonacci hashing keeps neighbouring labels apart.
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+# Bins to the standard deviation of a Poisson count.
+_FINE, _COARSE = 4.0, 1.0
+# An assigned parameter is binned by all but this many bits of its float: four bins to a doubling.
+_DROPPED_BITS = 50
+# A bin gets few paths if it would bring under this share of the probability, even if all its weight
+# met the event in every stage.
+_NEGLIGIBLE = 0.03
+# Smaller weights count as this one, so that their sums and ratios stay within floats.
+_LEAST_LOG_WEIGHT = -600.0
+
+
+class Binned(NamedTuple):
+    """Each lane's bin in each binning, its weight, and how much each binning counts."""
+
+    slots: Int[Array, "binnings lanes"]
+    weights: Vector
+    shares: Float[np.ndarray, " binnings"]
+
+    @classmethod
+    def of(cls, runner: PathRunner, lanes: Lanes) -> "Binned":
+        assert lanes.mode is not None
+        problem = runner.problem
+        to_clauses, to_waypoints = (
+            [] if target is None else [x[0] for x in distances_of(target, runner.model, lanes)]
+            for target in (problem.target, problem.waypoints)
+        )
+        coordinates = [*lanes.counts[problem.moves.known], *to_waypoints]
+        logs = lanes.memory.weight.log
+        weights = jnp.where(logs > -jnp.inf, jnp.exp(jnp.maximum(logs, _LEAST_LOG_WEIGHT)), 0.0)
+        slots = _slots(to_clauses, coordinates, lanes.mode.regime)
+        return cls(slots, weights, binning_shares(problem))
+
+    def copies(
+        self, probability: Float[Array, ""], emphasis: Float[Array, "binnings slots"] | None = None
+    ) -> Vector:
+        """How many copies each lane is to have, on average.
+
+        The occupied bins of a binning get equal parts and their `emphasis` on top, unless their
+        weight is small beside the `probability` of one stage. Within a bin the copies go by weight.
+        """
+        binnings = len(self.slots)
+        places = self.slots + SLOTS * jnp.arange(binnings, dtype=jnp.int32)[:, None]
+        in_range = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        totals = jnp.zeros(binnings * SLOTS).at[places].add(self.weights, **in_range)
+        totals = totals.at[places].get(**in_range)
+        parts = self.weights / (totals + _NEGLIGIBLE * probability + 1e-300)
+        occupied = parts.sum(axis=1) + 1e-300
+        # A binning with many bins needs more paths, but must not take them all.
+        even = self.shares / jnp.sqrt(occupied)
+        per_bin = (even / (even @ occupied))[:, None]
+        if emphasis is not None:
+            per_bin += emphasis.ravel().at[places].get(**in_range)
+        wanted = jnp.sum(parts * per_bin, axis=0)
+        return len(wanted) * wanted / (wanted.sum() + 1e-300)
+
+
+def binning_shares(problem: RareProblem) -> Float[np.ndarray, " binnings"]:
+    """How much each binning counts: those by a clause most, and less where there are many."""
+    waypoints = 0 if problem.waypoints is None else len(problem.waypoints.clauses)
+    coordinates = problem.moves.known.sum() + waypoints
+    kinds = np.array([len(problem.target.clauses), coordinates, coordinates, 3])
+    return np.repeat(np.array([2, 1, 1, 1]) / np.sqrt(kinds), kinds)
+
+
+def _slots(
+    distances: list[Vector], coordinates: list[Vector], events: Regime
+) -> Int[Array, "binnings lanes"]:
+    """In the order of `binning_shares`. Lanes whose events differ never share a bin."""
+    parameters = lax.bitcast_convert_type(events.assigned.array, jnp.int64)
+    regime = _joint(*events.memory.held, *(parameters >> _DROPPED_BITS))
+    nearest = _bin(functools.reduce(jnp.minimum, distances), _COARSE)
+    coarse = [_bin(x, _COARSE) for x in coordinates]
+    present = _joint(regime, *(x > 0 for x in coordinates))
+    labels = [
+        *(_joint(regime, _bin(x, _FINE)) for x in (*distances, *coordinates)),
+        *(_joint(regime, x, nearest) for x in coarse),
+        *(present, _joint(present, nearest), _joint(regime, *coarse)),
+    ]
+    scattered = jnp.stack(labels).astype(jnp.uint64) * _SCATTER
+    return (scattered >> (64 - _SLOT_BITS)).astype(jnp.int16)
+
+
+def _bin(x: Vector, per_deviation: float) -> Label:
+    """Bins that widen with the square root of a count, as its noise does."""
+    return (2 * per_deviation * jnp.sqrt(jnp.abs(x))).astype(int)
+
+
+def _joint(first: Array, *others: Array) -> Label:
+    """One label for each combination of these, but for a few that coincide."""
+    return functools.reduce(lambda label, x: label * 1_000_003 + x, others, first.astype(int))
