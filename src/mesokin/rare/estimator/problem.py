@@ -55,9 +55,9 @@ class RareProblem(eqx.Module):
         ending = Event(event, {}, held_before_start=False)
         net = paths.net.extended(parameters=thresholds, events=[ending])
         values = lax.stop_gradient((net, paths.start))
-        targets = _targets(values, clauses_of(net.structure, event), waypoints(structure))
+        target, stops = _targets(values, clauses_of(net.structure, event), waypoints(structure))
         layout = layout_of(net.structure, sparse=False, halts=True)
-        return cls(dataclasses.replace(paths, net=net), *targets, layout)
+        return cls(dataclasses.replace(paths, net=net), target, stops, layout)
 
     @property
     def t_max(self) -> Float[Array, ""]:

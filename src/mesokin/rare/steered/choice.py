@@ -3,7 +3,7 @@
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
 from mesokin.numerics.tracing import concrete
@@ -33,7 +33,7 @@ class Steered(eqx.Module):
 
 
 def choose_guide(
-    problem: RareProblem, budget: ArrayLike
+    problem: RareProblem, budget: Float[Array, ""]
 ) -> tuple[SteeringGuide | None, PilotRunner]:
     """A guide, unless no path met the event, and the pilots that it took."""
     known = concrete((problem, budget))

@@ -2,8 +2,8 @@
 
 A guide that underrates some states drops the paths in them and steers the others away. The route
 through them is then missing from the estimate, and leaves no trace in its spread. So some lanes go
-to defensive pairs, whose parents are drawn without asking the guide. One of each pair ignores the
-guide in the next stage too, and the other tries what the guide makes of that state.
+to parents that are drawn without asking the guide. They come in pairs: one ignores the guide in the
+next stage too, and the other tries what the guide makes of such a state.
 """
 
 from typing import NamedTuple
@@ -96,12 +96,13 @@ def resample(
 
     place = replicas.lanes % size
     first = replicas.lanes - place
-    pair, twin = jnp.divmod(place - singles, 2)
+    # The offset spans two lanes, so that each of the two kinds is a systematic sample by itself.
+    turn = ((place - singles) / 2 + uniforms[first + 1]) / pairs % 1
     by_importance = replicas.order(log_importance - log_copies)
     parents = jnp.where(
         place < singles,
         replicas.quantiles(by_stratum, chances, (place + uniforms[first]) / singles),
-        replicas.quantiles(by_importance, coverage, (pair + uniforms[first + 1]) / pairs),
+        replicas.quantiles(by_importance, coverage, turn),
     )
-    unbiased = (place >= singles) & (twin == 1)
+    unbiased = (place >= singles) & ((place - singles) % 2 == 1)
     return parents, log_copies[parents], Defence(unbiased, (pairs * coverage / copies)[parents])
