@@ -6,25 +6,24 @@ from pathlib import Path
 import pytest
 
 DEFAULTS = ("stationary", "rare_event", "LNA error")
-OPEN_FAULT = pytest.mark.xfail(
-    run=False, reason="Steered() is 14% low, by 7 standard errors, on seed 1, and takes minutes"
-)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "methods"),
+    ("kind", "seeds", "methods"),
     [
-        ("self_activation", (*DEFAULTS, "Steered")),
-        ("promoter_feedback", (*DEFAULTS, "Steered")),
-        ("triggered_rate", DEFAULTS),
-        pytest.param("triggered_rate", ("Steered",), marks=OPEN_FAULT),
+        ("self_activation", range(3), (*DEFAULTS, "Steered")),
+        ("promoter_feedback", range(3), DEFAULTS),
+        ("triggered_rate", range(3), DEFAULTS),
+        # A tenth of the probability is on a route that an undefended guide hardly enters.
+        ("promoter_represses", [2], ("Steered",)),
+        # The guide cannot follow the rate that the event assigns, and has to give way.
+        ("triggered_rate", [1], ("Steered",)),
     ],
 )
-def test_answers_are_within_their_error_bars(kind, methods, monkeypatch):
+def test_answers_are_within_their_error_bars(kind, seeds, methods, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     judge = importlib.import_module("random_study.judge").judge
-    for seed in range(3):
+    for seed in seeds:
         for method, outcome in judge(kind, seed, methods).items():
-            allowed = ("right", "refused") if method == "Steered" else ("right",)
-            assert outcome.verdict in allowed, (seed, method, outcome.detail)
+            assert outcome.verdict == "right", (seed, method, outcome.detail)

@@ -5,7 +5,7 @@ from helpers import parse
 from scipy import stats
 
 from mesokin.master.condition import as_condition
-from mesokin.master.moves import moves_of
+from mesokin.master.space.transitions import transitions_of
 from mesokin.rare.steered.coordinate import ReactionCoordinate
 from mesokin.rare.steered.instanton import arriving, usual_course
 from mesokin.rare.steered.tilt import log_chance_at, tilt_along
@@ -21,7 +21,7 @@ def decay():
     kinetics = jax.tree.map(np.asarray, net.kinetics())
     clauses = clauses_of(net.structure, as_condition(net.structure, f"X <= {LEFT}"))
     target = Target.of(clauses, kinetics, start, np)
-    coordinate = ReactionCoordinate(kinetics, moves_of(net.structure, ["X"]), target, 0, 1.0)
+    coordinate = ReactionCoordinate(kinetics, transitions_of(net.structure, ["X"]), target, 0, 1.0)
     return coordinate, arriving(coordinate, usual_course(coordinate, start), 1.0, np.inf)
 
 

@@ -12,13 +12,14 @@ from mesokin.errors import ModelError, TooLargeError
 from mesokin.master import equation
 from mesokin.master.condition import as_condition, satisfied
 from mesokin.master.equation import MasterEquation
-from mesokin.master.moves import moves_of
+from mesokin.master.space.transitions import transitions_of
 from mesokin.network.expression import Expr
 from mesokin.network.network import Network
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
 from mesokin.process.arguments import as_count, as_key, require_network
 from mesokin.process.population import Population, Start
+from mesokin.process.rounding import warn_if_totals_round
 from mesokin.rare.estimator.problem import starting_point
 from mesokin.rare.estimator.sampler import Precision, Sampler
 from mesokin.rare.exact import CHEAP, FULL, by_inspection, solve_exactly
@@ -28,9 +29,8 @@ from mesokin.rare.sampled import sample
 from mesokin.rare.steered.choice import Steered
 from mesokin.rare.target import clauses_of
 from mesokin.rare.wssa import PlainSSA
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.rounding import warn_if_totals_round
-from mesokin.simulation.simulate import pose
+from mesokin.simulation.ensemble.problem import pose
+from mesokin.simulation.exact.ssa import Exact
 
 Method: TypeAlias = MasterEquation | Steered | Sampler | Exact
 
@@ -113,7 +113,7 @@ def _inspect(net: Network, condition: Expr, start: Population) -> tuple[bool, Fe
         holds = bool(satisfied(condition, kinetics, counts, np))
         if holds or structure.events:
             return holds, Feasibility(True, None)
-        moves = moves_of(structure, structure.reads([condition]))
+        moves = transitions_of(structure, structure.reads([condition]))
         return False, feasibility(kinetics, moves, clauses_of(structure, condition), counts)
 
 

@@ -23,7 +23,7 @@ from mesokin.rare.splitting.check import Claim, RouteCheck, check, cleared
 from mesokin.rare.splitting.ensemble import Splitting
 from mesokin.rare.steered.choice import Steered, choose_guide
 from mesokin.rare.steered.guide import SteeringGuide
-from mesokin.simulation.runs import Problem
+from mesokin.simulation.ensemble.problem import EnsembleProblem
 
 
 class _Attempt(NamedTuple):
@@ -36,7 +36,7 @@ class _Attempt(NamedTuple):
 
 
 def sample(
-    paths: Problem, event: Expr, method: Steered | Sampler, stop: Precision, checked: bool
+    paths: EnsembleProblem, event: Expr, method: Steered | Sampler, stop: Precision, checked: bool
 ) -> RareEvent:
     """Estimate the probability, first fitting a guide if the method needs one."""
     problem = RareProblem.of(paths, event)

@@ -1,13 +1,11 @@
 """Batches of paths until the estimate is good enough or the budget is spent, and its derivative."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Int
 
@@ -15,101 +13,71 @@ from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.tracing import concrete
+from mesokin.process.driver import Driver, SliceReport, Traced, Visible
 from mesokin.process.population import Population
 from mesokin.process.status import Status
 from mesokin.rare.estimator.paths import Batch, block_width
 from mesokin.rare.estimator.problem import RareProblem
 from mesokin.rare.estimator.sampler import FEWEST_REPLICAS, Precision, Sampler, StoppingRule
-from mesokin.rare.estimator.tally import WeightTally, merge
-from mesokin.simulation.gradient import undifferentiable
-from mesokin.simulation.layout import Layout
-from mesokin.simulation.model import Model
-from mesokin.simulation.progress import Progress
-from mesokin.simulation.schedule import available_workers
-from mesokin.simulation.score import flat
+from mesokin.rare.estimator.tally import WeightTally, empty_like, merge
+from mesokin.simulation.engine.gradient import undifferentiable
+from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.score import flat
 
-_BATCHES_AT_ONCE = 64
+
+class _Round(NamedTuple):
+    """`runs` runs of `size` paths, in `batches` batches that are numbered from `first`."""
+
+    first: Int[Any, ""]
+    batches: Int[Any, ""]
+    runs: Int[Any, ""]
+    size: Int[Any, ""]
 
 
 @jit
-def _first_round(rule: StoppingRule, sampler: Sampler) -> tuple[Int[Array, ""], Int[Array, ""]]:
+def _next_round(rule: StoppingRule, sampler: Sampler, total: WeightTally, last: _Round) -> _Round:
     runs, size = rule.first_round(sampler)
-    return jnp.asarray(runs).astype(int), jnp.asarray(size).astype(int)
+    runs = jnp.where(total.runs > 0, rule.next_round(sampler, total), runs)
+    runs = jnp.where(total.status == Status.OK, runs, 0).astype(int)
+    size = jnp.asarray(size).astype(int)
+    return _Round(last.first + last.batches, -(-runs // (block_width() // size)), runs, size)
 
 
 @jit
-def _next_round(rule: StoppingRule, sampler: Sampler, tally: WeightTally) -> Int[Array, ""]:
-    return jnp.where(tally.status == Status.OK, rule.next_round(sampler, tally), 0).astype(int)
+def _batch(budget: Float[Any, ""], round_: _Round, i: Int[Any, ""]) -> Batch:
+    room = block_width() // round_.size
+    runs = jnp.minimum(room, round_.runs - i * room)
+    return Batch(round_.first + i, runs, round_.size, budget / FEWEST_REPLICAS)
 
 
-def _batch(first: Any, i: Any, runs: Any, size: Any, budget: Any, xp: Any = jnp) -> Batch:
-    """Batch `i` of a round of `runs` that begins with batch number `first`."""
-    room = block_width() // size
-    allowance = budget / FEWEST_REPLICAS
-    return Batch(first + i, xp.minimum(room, runs - i * room), size, allowance)
-
-
-_merge = jit(merge)
-
-
-def _run_concrete(
-    sampler: Sampler, problem: RareProblem, rule: StoppingRule, scored: bool
+def _rounds(
+    driver: Driver, sampler: Sampler, problem: RareProblem, rule: StoppingRule, scored: bool
 ) -> WeightTally:
-    """On all cores, with a progress bar. Tallies merge in order, so threads change nothing."""
-    runs, size = (np.int64(x) for x in _first_round(rule, sampler))
-    budget, first, total = np.float64(rule.budget), np.int64(0), None
+    def one(round_: _Round, i: Any) -> WeightTally:
+        tally = jax.block_until_ready(sampler.run(problem, _batch(rule.budget, round_, i), scored))
+        driver.count()
+        return tally
 
-    def work(batch: Batch) -> WeightTally:
-        return jax.block_until_ready(sampler.run(problem, batch, scored))
+    def advance(state: tuple[WeightTally, _Round], _: Any) -> tuple[tuple, SliceReport]:
+        total, round_ = state[0], _next_round(rule, sampler, *state)
+        work = functools.partial(one, round_)
+        total = driver.fold(work, merge, round_.batches, total, lambda x: x.status == Status.OK)
+        return (total, round_), SliceReport(going=round_.batches > 0)
 
-    with ThreadPoolExecutor(available_workers()) as pool:
-        while runs > 0:
-            count, done = -(-runs // (block_width() // size)), 0
-            # No one knows how many rounds there will be, so each has its own bar.
-            with Progress(int(count), None, "sampling") as progress:
-                while done < count:
-                    # The first batch goes alone, or every thread would compile the same code.
-                    some = range(done, min(count, done + (_BATCHES_AT_ONCE if total else 1)))
-                    batches = [_batch(first, np.int64(i), runs, size, budget, np) for i in some]
-                    for tally in pool.map(work, batches):
-                        total, done = tally if total is None else _merge(total, tally), done + 1
-                        progress.update(0, done)
-                        if total.status.item() != Status.OK:
-                            return total
-            first, runs = first + count, np.int64(_next_round(rule, sampler, total))
-    assert total is not None
-    return total
+    none = _Round(*np.array([0, 0, 0, 1]))
+    nothing = _batch(rule.budget, none, none.first)
+    like = jax.eval_shape(lambda: sampler.run(problem, nothing, scored))
+    return driver.run_to_end(advance, (empty_like(like), none))[0]
 
 
 @functools.partial(jit, static_argnums=3)
-def _run_traced(
+def _traced(
     sampler: Sampler, problem: RareProblem, rule: StoppingRule, scored: bool
 ) -> WeightTally:
-    """The same batches in one traced loop. The members of a `vmap` take turns."""
-
-    @sequential_vmap
-    def rounds(sampler: Sampler, problem: RareProblem, rule: StoppingRule) -> WeightTally:
-        runs, size = _first_round(rule, sampler)
-
-        def one(first: Array, i: Array, runs: Array) -> WeightTally:
-            return sampler.run(problem, _batch(first, i, runs, size, rule.budget), scored)
-
-        def round_(state: tuple[WeightTally, Array, Array]) -> tuple[WeightTally, Array, Array]:
-            total, first, runs = state
-            count = -(-runs // (block_width() // size))
-            total, _ = lax.while_loop(
-                lambda s: (s[1] < count) & (s[0].status == Status.OK),
-                lambda s: (merge(s[0], one(first, s[1], runs)), s[1] + 1),
-                (total, 0 * count),
-            )
-            return total, first + count, _next_round(rule, sampler, total)
-
-        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, runs, runs, runs))
-        nothing = zero.log_sum - jnp.inf
-        empty = zero._replace(log_sum=nothing, log_squares=nothing, log_largest=nothing)
-        return lax.while_loop(lambda s: s[2] > 0, round_, (empty, 0 * runs, runs))[0]
-
-    return rounds(sampler, problem, rule)
+    # Each member of a `vmap` needs its own number of runs, so they take turns.
+    rounds = functools.partial(_rounds, Traced(), scored=scored)
+    return sequential_vmap(lambda args: rounds(*args))((sampler, problem, rule))
 
 
 def run(
@@ -117,11 +85,10 @@ def run(
 ) -> WeightTally:
     """The tally of as many runs as the rule asks for."""
     known = concrete((sampler, problem, rule))
-    return (
-        _run_traced(sampler, problem, rule, scored)
-        if known is None
-        else _run_concrete(*known, scored)
-    )
+    if known is None:
+        return _traced(sampler, problem, rule, scored)
+    with Visible("sampling") as driver:
+        return _rounds(driver, *known, scored)
 
 
 @jax.custom_jvp
@@ -152,9 +119,11 @@ def _log_change(problem: RareProblem, tangent: RareProblem, score: Array) -> Flo
 
 
 @functools.partial(jit, static_argnums=0)
-def _numbers(layout: Layout, net: Network, start: Population, ts: Array) -> tuple[Model, Array]:
+def _numbers(
+    layout: ReactionLayout, net: Network, start: Population, ts: Array
+) -> tuple[JumpModel, Array]:
     """The numbers that the score covers, and those that it does not."""
     kinetics = net.kinetics()
     mean, covariance = start.moments(kinetics)
     others = jnp.concatenate([mean * kinetics.volume, covariance.ravel(), ts])
-    return Model.of(kinetics, layout), others
+    return JumpModel.of(kinetics, layout), others

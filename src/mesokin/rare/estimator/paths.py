@@ -23,12 +23,12 @@ from mesokin.rare.estimator.weights import (
     distances_of,
     reweighted,
 )
-from mesokin.simulation import score as scores
-from mesokin.simulation.block import Plan, begin, change_modes
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.lanes import Lanes, select
-from mesokin.simulation.model import Model
-from mesokin.simulation.runs import prepare
+from mesokin.simulation.engine import score as scores
+from mesokin.simulation.engine.block import BlockPlan, begin, cross_discontinuities
+from mesokin.simulation.engine.lanes import Lanes, select
+from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.ensemble.problem import prepare
+from mesokin.simulation.exact.ssa import Exact
 
 # An opening burst is fast, but it is over once it has used up its molecules. So a path's pace is
 # judged only after this many firings, and a few more for each molecule up to a limit.
@@ -95,8 +95,8 @@ class PathRunner(NamedTuple):
     problem: RareProblem
     factors: Callable[[Situation], Matrix]
     batch: Batch
-    plan: Plan
-    model: Model
+    plan: BlockPlan
+    model: JumpModel
 
     def through(
         self,
@@ -160,17 +160,19 @@ class PathRunner(NamedTuple):
         steps_between_tests = 4 if jax.default_backend() == "cpu" else 32
 
         def due(lanes: Lanes) -> Bool[Array, " lanes"]:
-            assert lanes.mode is not None
-            stale = lanes.mode.halted | (lanes.stop >= lanes.mode.until)
+            assert lanes.segment is not None
+            stale = lanes.segment.halted | (lanes.stop >= lanes.segment.until)
             return alive & (lanes.t >= lanes.stop) & stale & ~self._has_met(lanes)
 
         def serve(lanes: Lanes) -> tuple[Lanes, Array]:
             which = due(lanes)
             lanes = self._scored_until_stop(lanes, which)
-            lanes, status = change_modes(self.plan, self.problem.t_max, self.model, which, lanes)
-            assert lanes.mode is not None
-            going = which & ~lanes.mode.halted
-            stop = jnp.where(going, jnp.minimum(end, lanes.mode.until), lanes.stop)
+            lanes, status = cross_discontinuities(
+                self.plan, self.problem.t_max, self.model, which, lanes
+            )
+            assert lanes.segment is not None
+            going = which & ~lanes.segment.halted
+            stop = jnp.where(going, jnp.minimum(end, lanes.segment.until), lanes.stop)
             return lanes._replace(stop=stop), status
 
         def steps(state: tuple[Lanes, Array]) -> tuple[Lanes, Array]:
@@ -190,16 +192,18 @@ class PathRunner(NamedTuple):
             waiting = False if self._is_quiet else due(lanes)
             return jnp.any((lanes.t < lanes.stop) | waiting) & (status == Status.OK)
 
-        mode = lanes.mode
-        assert mode is not None
+        segment = lanes.segment
+        assert segment is not None
         if self._is_quiet:
-            mode = mode._replace(halted=jnp.zeros_like(alive), until=jnp.full(len(alive), jnp.inf))
+            segment = segment._replace(
+                halted=jnp.zeros_like(alive), until=jnp.full(len(alive), jnp.inf)
+            )
         # The factors change here, so the pending reaction is dropped: waiting times have no memory.
         lanes = lanes._replace(
             t=jnp.full(len(alive), start),
             reaction=jnp.full_like(lanes.reaction, self.plan.layout.none),
-            stop=jnp.where(alive, jnp.minimum(end, mode.until), start),
-            mode=mode,
+            stop=jnp.where(alive, jnp.minimum(end, segment.until), start),
+            segment=segment,
         )
         lanes, status = lax.while_loop(going, steps, (lanes, status))
         invalid = jnp.isnan(lanes.t) | jnp.isnan(lanes.memory.weight.log)
@@ -240,7 +244,7 @@ def launch(
     scored: bool,
 ) -> tuple[PathRunner, WeightedBlock]:
     """A block of this many lanes at t = 0. The weights of each run add up to 1."""
-    plan = Plan(problem.layout, Exact(sparse=False), width, 1, (), scored=scored)
+    plan = BlockPlan(problem.layout, Exact(sparse=False), width, 1, (), scored=scored)
     chunk = prepare(plan, problem.paths, batch.number * width, jnp.array(width)).chunk
     logs = jnp.where(jnp.arange(width) < batch.runs * batch.size, -jnp.log(batch.size), -jnp.inf)
     weight = Weight(logs, jnp.zeros(width, bool), jnp.zeros((problem.own_events, width), bool))
@@ -253,8 +257,8 @@ def launch(
 
 
 def _noting_triggers(lanes: Lanes) -> Lanes:
-    assert lanes.mode is not None
-    held = lanes.mode.regime.memory.held[:-1]
+    assert lanes.segment is not None
+    held = lanes.segment.regime.memory.held[:-1]
     return reweighted(lanes, triggered=lanes.memory.weight.triggered | held)
 
 
@@ -267,7 +271,7 @@ def draw_uniforms(lanes: Lanes) -> tuple[Lanes, Vector]:
 def descendants(lanes: Lanes, parents: Int[Array, " lanes"], log_copies: Vector) -> Lanes:
     """Each lane as a copy of its parent, with its share of the weight and its own stream."""
     weight = lanes.memory.weight
-    inherited = (lanes.counts, lanes.mode, lanes.score, weight.log, weight.triggered)
-    counts, mode, score, logs, triggered = jax.tree.map(lambda x: x[..., parents], inherited)
-    lanes = lanes._replace(counts=counts, mode=mode, score=score)
+    inherited = (lanes.counts, lanes.segment, lanes.score, weight.log, weight.triggered)
+    counts, segment, score, logs, triggered = jax.tree.map(lambda x: x[..., parents], inherited)
+    lanes = lanes._replace(counts=counts, segment=segment, score=score)
     return reweighted(lanes, log=logs - log_copies, triggered=triggered)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
 from mesokin.master.initial import mean_molecules, rounded
-from mesokin.master.moves import Moves, moves_of
+from mesokin.master.space.transitions import Transitions, transitions_of
 from mesokin.network.event import Event
 from mesokin.network.expression import COMPARISONS, Call, Expr
 from mesokin.network.kinetics import Kinetics
@@ -19,8 +19,8 @@ from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.process.population import Population
 from mesokin.rare.target import Clause, Target, clauses_of, waypoints
-from mesokin.simulation.layout import Layout, layout_of
-from mesokin.simulation.runs import Problem
+from mesokin.simulation.engine.layout import ReactionLayout, layout_of
+from mesokin.simulation.ensemble.problem import EnsembleProblem
 
 # Every step weighs every reaction, and compiling that takes minutes for more.
 MOST_REACTIONS = 200
@@ -37,13 +37,13 @@ class SideRuns(enum.IntEnum):
 class RareProblem(eqx.Module):
     """The paths to run, and the distances of a state to the event and to the waypoints."""
 
-    paths: Problem
+    paths: EnsembleProblem
     target: Target
     waypoints: Target | None
-    layout: Layout = eqx.field(static=True)
+    layout: ReactionLayout = eqx.field(static=True)
 
     @classmethod
-    def of(cls, paths: Problem, event: Expr) -> "RareProblem":
+    def of(cls, paths: EnsembleProblem, event: Expr) -> "RareProblem":
         structure = paths.net.structure
         if not 0 < len(structure.reactions) <= MOST_REACTIONS:
             raise ModelError(
@@ -69,11 +69,11 @@ class RareProblem(eqx.Module):
         return len(self.layout.structure.events) - 1
 
     @property
-    def moves(self) -> Moves:
+    def moves(self) -> Transitions:
         """The part of the network that can influence the rare event, or any other."""
         structure = self.layout.structure
         read = structure.reads(part for event in structure.events for part in event.expressions)
-        return moves_of(structure, read)
+        return transitions_of(structure, read)
 
     def aside(self, runs: SideRuns) -> "RareProblem":
         """With random numbers that no other kind of run shares."""

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import ops
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mesokin.numerics.compiled import jit
 from mesokin.process.status import first_failure
 
 Scalar = Float[Any, ""]
@@ -67,6 +69,13 @@ class WeightTally(NamedTuple):
         return jnp.exp(self.log_largest - self.log_sum)
 
 
+def empty_like(tally: WeightTally) -> WeightTally:
+    """The tally of no runs, with the shapes of this one."""
+    zeros, nothing = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), tally), np.float64(-np.inf)
+    return zeros._replace(log_sum=nothing, log_squares=nothing, log_largest=nothing)
+
+
+@jit
 def merge(a: WeightTally, b: WeightTally) -> WeightTally:
     """The tally of both sets of runs."""
     return WeightTally(
@@ -93,9 +102,9 @@ def blend(log_a: Scalar, a: Array, log_b: Scalar, b: Array) -> Array:
 
 def grouped_logsumexp(logs: Float[Array, " lanes"], groups: Int[Array, " lanes"]) -> Array:
     """The log of the sum over each group, by its number."""
-    top = ops.segment_max(logs, groups, len(logs))
+    top = jax.ops.segment_max(logs, groups, len(logs))
     top = jnp.where(top > -jnp.inf, top, 0.0)
-    return top + jnp.log(ops.segment_sum(jnp.exp(logs - top[groups]), groups, len(logs)))
+    return top + jnp.log(jax.ops.segment_sum(jnp.exp(logs - top[groups]), groups, len(logs)))
 
 
 def t_quantile(freedom: Scalar) -> Scalar:

@@ -18,8 +18,8 @@ from mesokin.numerics import streams
 from mesokin.numerics.interval import enclose
 from mesokin.rare.estimator.problem import RareProblem
 from mesokin.rare.target import Target
-from mesokin.simulation.lanes import Lanes, Mode, assigned_in, state_of
-from mesokin.simulation.model import Counts, Model
+from mesokin.simulation.engine.lanes import Lanes, Segment, assigned_in, state_of
+from mesokin.simulation.engine.model import Counts, JumpModel
 
 Matrix = Float[Array, "reactions lanes"]
 Vector = Float[Array, " lanes"]
@@ -80,10 +80,10 @@ class Weighting(NamedTuple):
     def _strength(self) -> Vector | float:
         return 1.0 if self.unbiased is None else jnp.where(self.unbiased, _MUTED, 1.0)
 
-    def added(self, model: Model, lanes: Lanes, horizon: Array) -> Matrix:
-        assert lanes.mode is not None
-        end = jnp.minimum(lanes.mode.until, horizon)
-        floors = jnp.stack(model.per_lane(_floors, lanes.counts, lanes.mode, lanes.t, end))
+    def added(self, model: JumpModel, lanes: Lanes, horizon: Array) -> Matrix:
+        assert lanes.segment is not None
+        end = jnp.minimum(lanes.segment.until, horizon)
+        floors = jnp.stack(model.per_lane(_floors, lanes.counts, lanes.segment, lanes.t, end))
         distances = distances_of(self.problem.target, model, lanes, model.structure.stoichiometry)
         timing = (lanes.t, self.problem.t_max - lanes.t, self.stage, self.span)
         factors = self.factors(Situation(model.structure, lanes.counts, floors, distances, *timing))
@@ -92,12 +92,12 @@ class Weighting(NamedTuple):
         return jnp.where(floors > 0, excess * floors, 0.0) * self._strength
 
     def weigh(
-        self, model: Model, lanes: Lanes, added: Matrix, t: Vector, reaction: Array
+        self, model: JumpModel, lanes: Lanes, added: Matrix, t: Vector, reaction: Array
     ) -> Weight:
-        assert lanes.mode is not None
+        assert lanes.segment is not None
         added = added * (1 / self._strength)
         when = t if model.structure.clocks else lanes.t
-        propensities = model.per_lane(_propensities, lanes.counts, lanes.mode, when)
+        propensities = model.per_lane(_propensities, lanes.counts, lanes.segment, when)
         own_rate, own_added, total_added = 1.0, 0.0, 0.0
         for j in range(len(added)):
             own_rate = jnp.where(reaction == j, propensities[j], own_rate)
@@ -108,7 +108,7 @@ class Weighting(NamedTuple):
         change -= streams.log(jnp.where(fires, (own_rate + own_added) / own_rate, 1.0))
 
         weight = lanes.memory.weight
-        drawn = (lanes.reaction >= 0) & ~lanes.mode.halted
+        drawn = (lanes.reaction >= 0) & ~lanes.segment.halted
         return weight._replace(
             log=jnp.where(drawn, weight.log + change, weight.log),
             negative=weight.negative | (drawn & (total_added == -jnp.inf)),
@@ -122,28 +122,30 @@ def reweighted(lanes: Lanes, **fields: Array) -> Lanes:
 
 
 def distances_of(
-    target: Target, model: Model, lanes: Lanes, change: np.ndarray | None = None
+    target: Target, model: JumpModel, lanes: Lanes, change: np.ndarray | None = None
 ) -> list[Float[Array, "1+moves lanes"]]:
     """Each lane's distance to each clause, now and after each column of changes in the counts."""
     steps = np.zeros((len(lanes.counts), 1)) if change is None else np.pad(change, ((0, 0), (1, 0)))
     # Mapping over the lanes would put them first, and XLA vectorises only along the last axis.
     counts = [row + step[:, None] for row, step in zip(lanes.counts, steps, strict=True)]
-    parameters = assigned_in(lanes.mode)
+    parameters = assigned_in(lanes.segment)
     assigned = dict(zip(parameters, parameters.array, strict=True))
     scope = model.scope(State(0.0, counts, Regime(assigned)))
     return [jnp.broadcast_to(distance, counts[0].shape) for distance in target.distances(scope)]
 
 
-def _propensities(model: Model, counts: Counts, mode: Mode, t: Array) -> list[Array]:
-    return [jnp.maximum(a, 0.0) for a in model.unrolled(state_of(counts, t, mode))]
+def _propensities(model: JumpModel, counts: Counts, segment: Segment, t: Array) -> list[Array]:
+    return [jnp.maximum(a, 0.0) for a in model.unrolled(state_of(counts, t, segment))]
 
 
-def _floors(model: Model, counts: Counts, mode: Mode, start: Array, end: Array) -> list[Array]:
+def _floors(
+    model: JumpModel, counts: Counts, segment: Segment, start: Array, end: Array
+) -> list[Array]:
     """Lower bounds on one lane's propensities over a window of time."""
     if not model.structure.clocks:
-        return _propensities(model, counts, mode, start)
+        return _propensities(model, counts, segment, start)
 
     def at(t: Array) -> Array:
-        return jnp.stack(_propensities(model, counts, mode, t))
+        return jnp.stack(_propensities(model, counts, segment, t))
 
     return list(enclose(at, start, jnp.maximum(start, end)).bounds.lo)

@@ -16,7 +16,7 @@ from mesokin.network.state import Regime
 from mesokin.rare.estimator.paths import PathRunner
 from mesokin.rare.estimator.problem import RareProblem
 from mesokin.rare.estimator.weights import Vector, distances_of
-from mesokin.simulation.lanes import Lanes
+from mesokin.simulation.engine.lanes import Lanes
 
 Label = Int[Array, " lanes"]
 
@@ -45,7 +45,7 @@ class Binned(NamedTuple):
 
     @classmethod
     def of(cls, runner: PathRunner, lanes: Lanes) -> "Binned":
-        assert lanes.mode is not None
+        assert lanes.segment is not None
         problem = runner.problem
         to_clauses, to_waypoints = (
             [] if target is None else [x[0] for x in distances_of(target, runner.model, lanes)]
@@ -54,7 +54,7 @@ class Binned(NamedTuple):
         coordinates = [*lanes.counts[problem.moves.known], *to_waypoints]
         logs = lanes.memory.weight.log
         weights = jnp.where(logs > -jnp.inf, jnp.exp(jnp.maximum(logs, _LEAST_LOG_WEIGHT)), 0.0)
-        slots = _slots(to_clauses, coordinates, lanes.mode.regime)
+        slots = _slots(to_clauses, coordinates, lanes.segment.regime)
         return cls(slots, weights, binning_shares(problem))
 
     def copies(

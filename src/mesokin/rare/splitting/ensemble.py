@@ -23,7 +23,7 @@ from mesokin.rare.estimator.tally import WeightTally
 from mesokin.rare.estimator.weights import Matrix, Situation, Vector
 from mesokin.rare.splitting.bins import SLOTS, Binned, binning_shares
 from mesokin.rare.splitting.emphasis import Generation, occupancy
-from mesokin.simulation.lanes import Lanes
+from mesokin.simulation.engine.lanes import Lanes
 
 _GENERATIONS = 96
 # Only the first few replicas report their occupancy, which takes a fifth of their time.

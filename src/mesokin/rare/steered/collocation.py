@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mesokin.master.moves import Moves
+from mesokin.master.space.transitions import Transitions
 from mesokin.rare.steered.coordinate import CountArray, ReactionCoordinate
 from mesokin.rare.steered.galerkin import PlaneAxes, StageEquations
 from mesokin.rare.steered.guide import KNOTS, STAGES
@@ -168,7 +168,7 @@ def _representatives(
     return counts, busy / np.maximum(busy.max(axis=1, keepdims=True), 1.0)
 
 
-def _walked(moves: Moves, counts: CountArray, rng: np.random.Generator) -> CountArray:
+def _walked(moves: Transitions, counts: CountArray, rng: np.random.Generator) -> CountArray:
     """Each state after a few moves, drawn evenly from those that can fire."""
     lengths = rng.integers(1, _LONGEST_WALK + 1, counts.shape[:-1])
     for step in range(_LONGEST_WALK):

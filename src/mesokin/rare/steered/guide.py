@@ -30,7 +30,7 @@ from mesokin.rare.estimator.tally import WeightTally
 from mesokin.rare.estimator.weights import Vector, distances_of
 from mesokin.rare.splitting.bins import Binned
 from mesokin.rare.steered.resample import resample
-from mesokin.simulation.lanes import assigned_in
+from mesokin.simulation.engine.lanes import assigned_in
 
 STAGES = 32
 # The knots, as fractions of the time span. They crowd towards the end, where h changes fastest.
@@ -130,7 +130,7 @@ def run_steered(
         block = runner.through(block, (knots[k], knots[k + 1]), k, defence)
         lanes = block.lanes
         return block, StageEnds(
-            lanes.counts, assigned_in(lanes.mode).array, lanes.memory.weight.log
+            lanes.counts, assigned_in(lanes.segment).array, lanes.memory.weight.log
         )
 
     block, ends = lax.scan(stage, block, jnp.arange(STAGES))

@@ -1,0 +1,227 @@
+"""The log-likelihood of any data, as a pure JAX function of named values."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mesokin.errors import ModelError, unknown_name
+from mesokin.filtering.result import unless_failed
+from mesokin.inference.likelihoods.condition import Condition, Experiment
+from mesokin.inference.likelihoods.prepare import LikelihoodOptions, prepare, require_method
+from mesokin.inference.likelihoods.statistics import Statistics
+from mesokin.inference.likelihoods.term import Outcome
+from mesokin.network.network import Network
+from mesokin.numerics.compiled import jit
+from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.observation.data import Data
+from mesokin.observation.observables import Observation
+from mesokin.observation.wiring import inputs_note
+from mesokin.process.arguments import as_key
+from mesokin.process.population import Start
+from mesokin.process.state_space import StateSpace
+from mesokin.process.status import Status, first_failure, raise_if_concrete
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Values = Mapping[str, Any]
+_One: TypeAlias = "Data | pd.DataFrame | Statistics | Experiment"
+Experiments: TypeAlias = "_One | Sequence[_One]"
+
+
+class Likelihood(eqx.Module):
+    """A log-likelihood, called with a mapping of the values that differ from the model's own.
+
+    It composes with `jit`, `grad` and `vmap`, under which a failed solve gives −∞ and a NaN
+    gradient. Where the data were a list, `residuals` and `sample` give a list.
+    """
+
+    conditions: tuple[Condition, ...]
+    listed: bool = eqx.field(static=True)
+
+    # `jax.jit` looks a function up by its hash, which arrays do not have.
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # pyright: ignore[reportAssignmentType]
+
+    @property
+    def approximate(self) -> bool:
+        """Whether it takes the network's noise for Gaussian."""
+        return any(condition.term.approximate for condition in self.conditions)
+
+    @property
+    def random(self) -> bool:
+        """Whether it is a particle filter's estimate, which needs a key."""
+        return self.conditions[0].term.random
+
+    @property
+    def names(self) -> list[str]:
+        """Those that can be given values."""
+        return sorted({name for condition in self.conditions for name in condition.names})
+
+    def __call__(
+        self, values: Values | None = None, /, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, ""]:
+        value, status, _ = _evaluate(self.unlabelled(), self._checked(values), self._key(key))
+        raise_if_concrete(jnp.where(status == Status.IMPOSSIBLE_DATA, Status.OK, status), value)
+        return value
+
+    def residuals(self, values: Values | None = None, /, *, key: PRNGKeyArray | None = None) -> Any:
+        """The data less their prediction in standard deviations, by observable or statistic."""
+        return self._each(_residuals, values, self._key(key))
+
+    def sample(self, values: Values | None = None, /, *, key: PRNGKeyArray) -> Any:
+        """Simulated data with the times, cells, inputs and missing values of the real ones."""
+        return self._each(_sample, values, as_key(key))
+
+    def chosen(self, values: Values | None = None, /) -> Self:
+        """With sub-steps or states that suffice at these concrete values."""
+        known = concrete(self._checked(values))
+        if known is None:
+            raise ModelError(
+                "a likelihood makes its choices from concrete values: build it outside jit"
+            )
+        return dataclasses.replace(
+            self, conditions=tuple(condition.chosen(known) for condition in self.conditions)
+        )
+
+    def evaluate(self, values: Values, key: PRNGKeyArray) -> Outcome:
+        """The status, and a log-likelihood that may be finite although that is not OK."""
+        alike: dict[Any, list[Condition]] = {}
+        for condition in self.conditions:
+            leaves, structure = jax.tree.flatten(condition)
+            alike.setdefault((structure, *map(jnp.shape, leaves)), []).append(condition)
+        outcomes = [
+            _together(conditions, values, jax.random.fold_in(key, i))
+            for i, conditions in enumerate(alike.values())
+        ]
+        status = first_failure(*(outcome.status for outcome in outcomes))
+        total = jnp.stack([outcome.log_likelihood for outcome in outcomes]).sum()
+        return Outcome(total, status, tuple(x for outcome in outcomes for x in outcome.terms))
+
+    def unlabelled(self) -> Self:
+        """Without the individuals' labels, which would call for a compilation of their own."""
+
+        def numbered(x: Any) -> Any:
+            if not isinstance(x, Data) or x.individuals is None:
+                return x
+            x = copy.copy(x)
+            object.__setattr__(x, "individuals", tuple(range(len(x.ts))))
+            return x
+
+        return jax.tree.map(numbered, self, is_leaf=lambda x: isinstance(x, Data))
+
+    def with_choices_of(self, other: Self) -> Self:
+        """`other`, which may be unlabelled, with these labels."""
+        conditions = (
+            eqx.tree_at(lambda condition: condition.term.data, theirs, ours.term.data)
+            for ours, theirs in zip(self.conditions, other.conditions, strict=True)
+        )
+        return dataclasses.replace(self, conditions=tuple(conditions))
+
+    def notes(self) -> list[str]:
+        """What a summary must say of how the data were read."""
+        return inputs_note(
+            pair for condition in self.conditions for pair in condition.term.driven.items()
+        )
+
+    def _checked(self, values: Values | None) -> dict[str, Any]:
+        if not isinstance(values, Mapping | None):
+            raise ModelError(
+                f'expected a mapping such as {{"k": 2.0}}, not {type(values).__name__}'
+            )
+        for name in (values or {}).keys() - {*self.names}:
+            raise unknown_name(name, self.names, "parameter")
+        return jax.tree.map(lambda x: jnp.asarray(x, float), dict(values or {}))
+
+    def _key(self, key: PRNGKeyArray | None) -> PRNGKeyArray:
+        return as_key(key) if self.random else jax.random.key(0)
+
+    def _each(self, function: Any, values: Values | None, key: PRNGKeyArray) -> Any:
+        values = self._checked(values)
+        found = [
+            function(condition, values, jax.random.fold_in(key, i))
+            for i, condition in enumerate(self.conditions)
+        ]
+        if not is_traced(found) and any(np.isnan(x).any() for x in jax.tree.leaves(found)):
+            self(values, key=key)  # Raises if the cause is a failed solve, not a missing value.
+        return found if self.listed else found[0]
+
+    def __repr__(self) -> str:
+        return f"<Likelihood of {len(self.cases)} experiment{'s' * (len(self.cases) > 1)}>"
+
+
+def _together(conditions: list[Condition], values: Values, key: PRNGKeyArray) -> Outcome:
+    """Cases of one shape share a loop, and so the time that it takes to compile."""
+    if len(conditions) == 1:
+        return conditions[0].evaluate(values, key)
+    stacked = (
+        jax.tree.map(lambda *x: jnp.stack(x), *conditions),
+        jax.random.split(key, len(conditions)),
+    )
+    totals, statuses, terms = lax.map(lambda x: x[0].evaluate(values, x[1]), stacked)
+    terms = tuple(x.reshape(-1, x.shape[-1]) for x in terms)
+    return Outcome(totals.sum(), statuses[jnp.argmax(statuses != Status.OK)], terms)
+
+
+@jit
+def _evaluate(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> Outcome:
+    value, status, _ = likelihood.evaluate(values, key)
+    return Outcome(unless_failed(value, status != Status.OK, values), status)
+
+
+@jit
+def _residuals(condition: Condition, values: Values, key: PRNGKeyArray) -> dict[str, Array]:
+    return condition.term.residuals(condition.setting(values), key)
+
+
+@jit
+def _sample(condition: Condition, values: Values, key: PRNGKeyArray) -> Any:
+    return condition.term.sample(condition.setting(values), key)
+
+
+def likelihood(
+    net: Network | StateSpace,
+    observation: Observation | None,
+    data: Experiments,
+    *,
+    method: Any = None,
+    start: Start = None,
+    inputs: Mapping[str, str] | None = None,
+    process_noise: Any = None,
+    substeps: Any = None,
+) -> Likelihood:
+    """The log-likelihood that `fit` maximises, for your own optimiser or NumPyro model.
+
+    ```python
+    log_likelihood = likelihood(net, seen, data, method=EKF())
+    jax.grad(log_likelihood)({"k": 2.0, "gain": 1.1})
+    ```
+
+    It takes the arguments of `fit`, and chooses sub-steps or states at the model's own values.
+    """
+    options = LikelihoodOptions(method, start, inputs, process_noise, substeps)
+    return pose(net, observation, data, options).chosen()
+
+
+def pose(model: Any, observation: Any, data: Experiments, options: LikelihoodOptions) -> Likelihood:
+    """The checked likelihood, with its choices still to be made."""
+    require_method(options)
+    if concrete((model, observation)) is None:
+        raise ModelError(
+            "a fit or a likelihood makes choices from concrete values: call likelihood(...) "
+            "outside jit and vmap, and use the function that it returns inside them"
+        )
+    listed = isinstance(data, list | tuple)
+    given: Any = data if listed else [data]
+    if not given:
+        raise ModelError("the list of experiments is empty")
+    experiments = (x if isinstance(x, Experiment) else Experiment(x) for x in given)
+    return Likelihood(tuple(prepare(model, observation, x, options) for x in experiments), listed)

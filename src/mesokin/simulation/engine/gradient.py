@@ -1,0 +1,133 @@
+"""A chunk run to its end inside a transform, with the likelihood-ratio derivative rule."""
+
+import dataclasses
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Array, Float
+
+from mesokin.errors import ModelError
+from mesokin.network.functions import Function
+from mesokin.numerics.derivatives import refuse_derivative, spoil
+from mesokin.process.driver import Traced
+from mesokin.process.switches import on_clock, rate_switches
+from mesokin.simulation.engine import block as blocks
+from mesokin.simulation.engine.block import BlockPlan, Chunk, FinishedChunk
+from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.score import flat
+
+# From this width on one block fills a CPU's cache, so the members of a `vmap` take turns.
+_CACHE_FILLING_LANES = 64
+
+
+def run_chunk(
+    plan: BlockPlan, chunk: Chunk, molecules: Float[Array, "*runs species"]
+) -> FinishedChunk:
+    """Do all runs of a chunk. `molecules` is there to have its derivative marked as missing."""
+    return _run(plan, chunk.model, chunk.ts, molecules, chunk._replace(model=None, ts=None))
+
+
+def _to_end(plan: BlockPlan, chunk: Chunk) -> FinishedChunk:
+    def work(chunk: Chunk) -> FinishedChunk:
+        advance = functools.partial(blocks.advance, plan, chunk)
+        return blocks.finish(plan, chunk, Traced().run_to_end(advance, blocks.begin(plan, chunk)))
+
+    in_turn = plan.fixed_steps is None and plan.lanes >= _CACHE_FILLING_LANES
+    return (sequential_vmap(work) if in_turn else work)(chunk)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _run(
+    plan: BlockPlan, model: JumpModel, ts: Array, molecules: Array, rest: Chunk
+) -> FinishedChunk:
+    return _to_end(plan, rest._replace(model=model, ts=ts))
+
+
+@_run.defjvp
+def _run_jvp(
+    plan: BlockPlan, primals: tuple, tangents: tuple
+) -> tuple[FinishedChunk, FinishedChunk]:
+    if not plan.method.fires_singly:
+        raise ModelError(f"{plan.method.title} has no gradient: use exact simulation, or lna")
+    reason = "simulation has first derivatives only: for higher ones use lna"
+    model, ts, _, rest = refuse_derivative(primals, reason)
+    change, ts_change, molecules_change, _ = tangents
+    finished = _to_end(dataclasses.replace(plan, scored=True), rest._replace(model=model, ts=ts))
+
+    direction = _flat_per_run(change, plan.capacity)
+    score, assigned = finished.score
+    counted = (jnp.arange(plan.capacity) < rest.size)[:, None, None]
+    # Scaling by a mask would spread a NaN cotangent to every entry, so entries are selected.
+    unscored = jnp.any(counted & ~jnp.isfinite(score), axis=1)
+    missing = undifferentiable(model, plan.capacity) | unscored
+    usable = jnp.where(missing, 0.0, direction)
+    rounded = jnp.where(plan.layout.whole | _read_species(plan.layout), molecules_change, 0.0)
+    unknown = sum(spoil(x).sum() for x in (jnp.where(missing, direction, 0.0), rounded, ts_change))
+
+    def or_unknown(known: Array, like: Array) -> Array:
+        return known + spoil(jnp.broadcast_to(unknown, like.shape))
+
+    score = jnp.where(missing[:, None] | ~counted, 0.0, score)
+    parameters = jnp.where(assigned == 0, 0.0, assigned * usable[:, None, None]).sum(axis=-1)
+    # A species outside all reactions keeps its initial value, and so that value's derivative.
+    recorded = np.array(plan.recorded, int)
+    carried = jnp.where(plan.layout.whole[recorded], 0.0, molecules_change[..., None, recorded])
+    finished = finished._replace(score=None)
+    return finished, jax.tree.map(_no_change, finished)._replace(
+        counts=or_unknown(carried, finished.counts),
+        parameters=or_unknown(parameters, finished.parameters),
+        log_weight=or_unknown(jnp.einsum("rtp,rp->rt", score, usable), finished.log_weight),
+    )
+
+
+def _no_change(x: Array) -> Array | np.ndarray:
+    return jnp.zeros_like(x) if eqx.is_inexact_array(x) else np.zeros(x.shape, jax.dtypes.float0)
+
+
+def _flat_per_run(model: JumpModel, runs: int) -> Float[Array, "runs size"]:
+    return model.per_lane(lambda one, _: flat(one), jnp.zeros(runs)).T
+
+
+def _read_species(layout: ReactionLayout) -> np.ndarray:
+    return np.array([name in layout.read for name in layout.structure.species])
+
+
+def _switching_times(model: JumpModel, function: Function) -> set[str | int]:
+    """The names and the leaves of its own that a rate function compares with a clock."""
+    structure = model.structure
+    clocks = {name for name in function.reads if structure.reads([name]) & {*structure.clocks}}
+    groups = function.compared(model.modules[function.index]) if clocks else []
+    return set().union(*(group for group in groups if group & clocks))
+
+
+def undifferentiable(model: JumpModel, runs: int) -> np.ndarray:
+    """Which of the model's numbers move a jump in time or in whole molecules, as a flat mask."""
+    structure = model.structure
+    assignments = [pair for event in structure.events for pair in event.assignments]
+    names = structure.reads([event.condition for event in structure.events])
+    names |= structure.reads(
+        [p for pair in assignments if pair[0] in structure.index for p in pair]
+    )
+    names |= structure.reads(on_clock(structure, rate_switches(structure)))
+    timed = {function: _switching_times(model, function) for function in structure.functions}
+    names |= structure.reads([x for found in timed.values() for x in found if isinstance(x, str)])
+    for _ in assignments:
+        names |= structure.reads([value for target, value in assignments if target in names])
+
+    shapes = jax.eval_shape(lambda: model.per_lane(lambda one, _: one, jnp.zeros(runs)))
+    marks = jax.tree.map(lambda x: np.zeros(x.shape[:-1], bool), shapes)
+    for group in (marks.numbers.constants, marks.numbers.sizes):
+        for name in names & group.keys():
+            group[name][...] = True
+    for function, found in timed.items():
+        for i, leaf in enumerate(jax.tree.leaves(marks.modules[function.index])):
+            leaf[...] = i in found
+    for name, course in marks.inputs.items():
+        course.ts[...] = name in names or course.kind == "step"
+        course.values[...] = name in names
+    return np.concatenate([np.zeros(0, bool), *map(np.ravel, jax.tree.leaves(marks))])

@@ -1,0 +1,61 @@
+"""What a simulation method gives the block that runs it."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+from jaxtyping import Array, Float, Int
+
+from mesokin.network.structure import Structure
+from mesokin.process.status import Status
+from mesokin.simulation.engine.lanes import Lanes
+from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.model import JumpModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulator(abc.ABC):
+    """A way to advance lanes. Outputs, events, inputs and ensembles are the block's work.
+
+    Attributes:
+        title: What results call the method.
+        fires_singly: Whether every firing is a step. Such a method carries the score, which
+            gives its statistics gradients, and cannot finish astronomically many firings.
+    """
+
+    title: ClassVar[str]
+    fires_singly: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
+        """How the network is to be laid out. This is also the place to refuse it."""
+
+    @abc.abstractmethod
+    def run(
+        self, model: JumpModel, lanes: Lanes, horizon: Float[Array, ""], steps: int | Int[Array, ""]
+    ) -> Lanes:
+        """Take `steps` steps.
+
+        A step must leave a lane untouched unless `t < stop`, so that no run depends on how steps
+        are grouped, and `counts` must be right for the time `stop` once `t` has reached it.
+        """
+
+    def fresh_memory(self, model: JumpModel, lanes: Lanes) -> Any:
+        """`Lanes.memory` at the start of a run."""
+        return None
+
+    def renewed_memory(self, model: JumpModel, lanes: Lanes) -> Any:
+        """`Lanes.memory` after a change of segment."""
+        return lanes.memory
+
+    def diagnostics(self, lanes: Lanes) -> Any:
+        """Running totals of how far each lane has gone where the method does not hold, if any."""
+        return None
+
+    def review(self, structure: Structure, diagnostics: Any) -> Int[Array, ""] | Status:
+        """The status, given all runs' `diagnostics` at each output. If concrete, it raises."""
+        return Status.OK
+
+    def service_cost(self, layout: ReactionLayout) -> float:
+        """The time that serving the lanes takes, in steps."""
+        return 1.0
