@@ -2,18 +2,22 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mesokin.numerics.compiled import jit
 from mesokin.process.status import first_failure
 
 Scalar = Float[Any, ""]
 
 
-class Tally(NamedTuple):
+class WeightTally(NamedTuple):
     """A run is one path or, with resampling, one replica.
 
     Attributes:
+        paths: Those that all runs began with.
         log_sum: Of the runs' estimates.
         log_squares: Of their squares.
         log_largest: Of the largest one.
@@ -25,6 +29,7 @@ class Tally(NamedTuple):
     """
 
     runs: Scalar
+    paths: Scalar
     log_sum: Scalar
     log_squares: Scalar
     log_largest: Scalar
@@ -55,14 +60,27 @@ class Tally(NamedTuple):
         return jnp.sqrt(self.relative_variance / self.runs)
 
     @property
+    def path_variance(self) -> Scalar:
+        """What that implies for one path."""
+        return self.relative_variance * self.paths / self.runs
+
+    @property
     def largest_share(self) -> Scalar:
         return jnp.exp(self.log_largest - self.log_sum)
 
 
-def merge(a: Tally, b: Tally) -> Tally:
+def empty_like(tally: WeightTally) -> WeightTally:
+    """The tally of no runs, with the shapes of this one."""
+    zeros, nothing = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), tally), np.float64(-np.inf)
+    return zeros._replace(log_sum=nothing, log_squares=nothing, log_largest=nothing)
+
+
+@jit
+def merge(a: WeightTally, b: WeightTally) -> WeightTally:
     """The tally of both sets of runs."""
-    return Tally(
+    return WeightTally(
         a.runs + b.runs,
+        a.paths + b.paths,
         jnp.logaddexp(a.log_sum, b.log_sum),
         jnp.logaddexp(a.log_squares, b.log_squares),
         jnp.maximum(a.log_largest, b.log_largest),
@@ -80,6 +98,13 @@ def blend(log_a: Scalar, a: Array, log_b: Scalar, b: Array) -> Array:
     """The mean of two vectors, given the logs of their weights."""
     share = jnp.where(log_b > -jnp.inf, jnp.exp(log_b - jnp.logaddexp(log_a, log_b)), 0.0)
     return a + share * (b - a)
+
+
+def grouped_logsumexp(logs: Float[Array, " lanes"], groups: Int[Array, " lanes"]) -> Array:
+    """The log of the sum over each group, by its number."""
+    top = jax.ops.segment_max(logs, groups, len(logs))
+    top = jnp.where(top > -jnp.inf, top, 0.0)
+    return top + jnp.log(jax.ops.segment_sum(jnp.exp(logs - top[groups]), groups, len(logs)))
 
 
 def t_quantile(freedom: Scalar) -> Scalar:

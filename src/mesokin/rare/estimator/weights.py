@@ -5,10 +5,9 @@ weight by exp(τ Σ (γ_j − 1) a_j), and firing j divides it by γ_j. Where a_
 its lower bound over the wait is multiplied, so the integral is still a product and stays exact.
 """
 
-import abc
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -17,6 +16,7 @@ from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.interval import enclose
+from mesokin.rare.estimator.problem import RareProblem
 from mesokin.rare.target import Target
 from mesokin.simulation.engine.lanes import Lanes, Segment, assigned_in, state_of
 from mesokin.simulation.engine.model import Counts, JumpModel
@@ -24,12 +24,16 @@ from mesokin.simulation.engine.model import Counts, JumpModel
 Matrix = Float[Array, "reactions lanes"]
 Vector = Float[Array, " lanes"]
 
+# An unbiased lane feels this much of the bias, which rounds to nothing beside a propensity. Its
+# weight needs the whole bias, and dividing gets that back in half the time of computing it again.
+_MUTED = 2.0**-200
+
 
 class Situation(NamedTuple):
     """What a sampler may look at.
 
     Attributes:
-        levels: For each clause, the level now and then after each reaction.
+        distances: To each clause, now and then after each reaction.
         t: The time of the last firing or stop.
         left: The time until `t_max`.
         stage: The number of the present stretch of time.
@@ -39,23 +43,11 @@ class Situation(NamedTuple):
     structure: Structure
     counts: Counts
     propensities: Matrix
-    levels: list[Float[Array, "1+reactions lanes"]]
+    distances: list[Float[Array, "1+reactions lanes"]]
     t: Vector
     left: Vector
     stage: Int[Array, ""]
     span: Float[Array, ""]
-
-
-class Sampler(eqx.Module):
-    """A rule for the factors γ. Its numbers are leaves, so new ones compile nothing."""
-
-    title: ClassVar[str]
-    # Whether its paths are resampled, so that a run is a whole replica of them.
-    resampled: ClassVar[bool] = False
-
-    @abc.abstractmethod
-    def factors(self, now: Situation) -> Matrix:
-        """γ for each reaction. One that is negative fails the run."""
 
 
 class Weight(NamedTuple):
@@ -72,55 +64,74 @@ class Weight(NamedTuple):
 
 
 class Weighting(NamedTuple):
-    """A sampler as the jump step's `Bias`, during one stretch of time."""
+    """A rule for the factors γ as the jump step's `Bias`, during one stretch of time.
 
-    sampler: Sampler
-    target: Target
-    t_max: Float[Array, ""]
+    Attributes:
+        unbiased: The lanes that fire at the true rates. They are weighed as if they did not.
+    """
+
+    factors: Callable[[Situation], Matrix]
+    problem: RareProblem
     stage: Int[Array, ""]
     span: Float[Array, ""]
+    unbiased: Bool[Array, " lanes"] | None
+
+    @property
+    def _strength(self) -> Vector | float:
+        return 1.0 if self.unbiased is None else jnp.where(self.unbiased, _MUTED, 1.0)
 
     def added(self, model: JumpModel, lanes: Lanes, horizon: Array) -> Matrix:
         assert lanes.segment is not None
         end = jnp.minimum(lanes.segment.until, horizon)
         floors = jnp.stack(model.per_lane(_floors, lanes.counts, lanes.segment, lanes.t, end))
-        levels = levels_around(self.target, model, lanes, model.structure.stoichiometry)
-        timing = (lanes.t, self.t_max - lanes.t, self.stage, self.span)
-        factors = self.sampler.factors(
-            Situation(model.structure, lanes.counts, floors, levels, *timing)
-        )
-        return jnp.where(floors > 0, jnp.where(factors < 0, -jnp.inf, factors - 1) * floors, 0.0)
+        distances = distances_of(self.problem.target, model, lanes, model.structure.stoichiometry)
+        timing = (lanes.t, self.problem.t_max - lanes.t, self.stage, self.span)
+        factors = self.factors(Situation(model.structure, lanes.counts, floors, distances, *timing))
+        # No other reaction may make up for a negative rate in the total.
+        excess = jnp.where(factors < 0, -jnp.inf, factors - 1)
+        return jnp.where(floors > 0, excess * floors, 0.0) * self._strength
 
     def weigh(
         self, model: JumpModel, lanes: Lanes, added: Matrix, t: Vector, reaction: Array
     ) -> Weight:
         assert lanes.segment is not None
+        added = added * (1 / self._strength)
         when = t if model.structure.clocks else lanes.t
-        true = model.per_lane(_propensities, lanes.counts, lanes.segment, when)
-        fires = (t < lanes.stop) & (reaction < model.layout.none)
-        a, more, total = 1.0, 0.0, 0.0
+        propensities = model.per_lane(_propensities, lanes.counts, lanes.segment, when)
+        own_rate, own_added, total_added = 1.0, 0.0, 0.0
         for j in range(len(added)):
-            a, more = jnp.where(reaction == j, true[j], a), jnp.where(reaction == j, added[j], more)
-            total += added[j]
-        change = total * (jnp.minimum(t, lanes.stop) - lanes.t)
-        change -= streams.log(jnp.where(fires, (a + more) / a, 1.0))
-        weight, drawn = lanes.memory.weight, (lanes.reaction >= 0) & ~lanes.segment.halted
-        negative = weight.negative | (drawn & (total == -jnp.inf))
-        log = jnp.where(drawn, weight.log + change, weight.log)
-        return weight._replace(log=log, negative=negative)
+            own_rate = jnp.where(reaction == j, propensities[j], own_rate)
+            own_added = jnp.where(reaction == j, added[j], own_added)
+            total_added += added[j]
+        fires = (t < lanes.stop) & (reaction < model.layout.none)
+        change = total_added * (jnp.minimum(t, lanes.stop) - lanes.t)
+        change -= streams.log(jnp.where(fires, (own_rate + own_added) / own_rate, 1.0))
+
+        weight = lanes.memory.weight
+        drawn = (lanes.reaction >= 0) & ~lanes.segment.halted
+        return weight._replace(
+            log=jnp.where(drawn, weight.log + change, weight.log),
+            negative=weight.negative | (drawn & (total_added == -jnp.inf)),
+        )
 
 
-def levels_around(
-    target: Target, model: JumpModel, lanes: Lanes, change: Float[np.ndarray, "species moves"]
+def reweighted(lanes: Lanes, **fields: Array) -> Lanes:
+    """The lanes with other fields in their `Weight`."""
+    weight = lanes.memory.weight._replace(**fields)
+    return lanes._replace(memory=lanes.memory._replace(weight=weight))
+
+
+def distances_of(
+    target: Target, model: JumpModel, lanes: Lanes, change: np.ndarray | None = None
 ) -> list[Float[Array, "1+moves lanes"]]:
-    """Each clause's level in each lane, now and after each of these changes."""
-    assert lanes.segment is not None
+    """Each lane's distance to each clause, now and after each column of changes in the counts."""
+    steps = np.zeros((len(lanes.counts), 1)) if change is None else np.pad(change, ((0, 0), (1, 0)))
     # Mapping over the lanes would put them first, and XLA vectorises only along the last axis.
-    steps, parameters = np.pad(change, ((0, 0), (1, 0))), assigned_in(lanes.segment)
     counts = [row + step[:, None] for row, step in zip(lanes.counts, steps, strict=True)]
+    parameters = assigned_in(lanes.segment)
     assigned = dict(zip(parameters, parameters.array, strict=True))
     scope = model.scope(State(0.0, counts, Regime(assigned)))
-    return [jnp.broadcast_to(level, counts[0].shape) for level in target.levels(scope)]
+    return [jnp.broadcast_to(distance, counts[0].shape) for distance in target.distances(scope)]
 
 
 def _propensities(model: JumpModel, counts: Counts, segment: Segment, t: Array) -> list[Array]:
