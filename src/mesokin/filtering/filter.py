@@ -1,15 +1,18 @@
-"""What a filter gives the sweep that runs it."""
+"""What a filter gives the forward pass that runs it."""
 
 import abc
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from mesokin.filtering.rows import Row
-from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.individuals import DataRow, Individual
+from mesokin.filtering.priors import bounds_of
+from mesokin.filtering.problem import FilterProblem
+from mesokin.filtering.split import Split
 from mesokin.filtering.system import System
+from mesokin.noise.stepping import FixedSteps
 from mesokin.numerics.gaussian import Gaussian
 
 
@@ -20,7 +23,8 @@ class Record(NamedTuple):
         filtered: The moments that `System.read` gives, after the row's data.
         predicted: The same before them.
         residuals: The data less their prediction, in standard deviations.
-        extra: The effective sample size of a particle filter, or a Gaussian filter's states.
+        ess: A particle filter's effective sample size.
+        visited: A Kalman filter's mean at both ends of the row, which tells its timescales.
         history: What the smoother needs, if it is to run.
     """
 
@@ -28,8 +32,10 @@ class Record(NamedTuple):
     filtered: tuple[Array, Array]
     predicted: tuple[Array, Array]
     residuals: Float[Array, " observables"]
-    extra: Any
+    ess: Any = None
+    visited: Any = None
     history: Any = None
+    status: Int[ArrayLike, ""] = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,18 +57,53 @@ class Filter(abc.ABC):
         return ()
 
     @abc.abstractmethod
-    def begin(self, system: System, stepper: Stepper, key: PRNGKeyArray, earlier: Any) -> Any:
+    def plan(self, problem: FilterProblem) -> "FilterPlan":
+        """How it will go about a problem."""
+
+    def effective_sizes(self, records: Record) -> Array | None:
+        """Of its particles at each row, if it has any."""
+        return None
+
+    @property
+    def fewest_particles(self) -> float:
+        """The effective size below which its particles have collapsed."""
+        return 0.0
+
+    @abc.abstractmethod
+    def begin(self, system: System, key: PRNGKeyArray, earlier: Any) -> Any:
         """The belief at t = 0. The estimated parameters continue from an `earlier` one, if any."""
 
     @abc.abstractmethod
-    def advance(
-        self, system: System, stepper: Stepper, belief: Any, rows: Row, key: PRNGKeyArray, lag: bool
+    def take_in(
+        self, system: System, belief: Any, rows: DataRow, key: PRNGKeyArray, smooth: bool
     ) -> tuple[Any, Record]:
-        """Cross a block of rows and take in their data. With `lag`, keep the history."""
+        """Cross a block of rows and take in their data. To `smooth` later, keep the history."""
 
     @abc.abstractmethod
-    def smooth(self, system: System, history: Any, rows: Row) -> tuple[Array, Array]:
+    def smooth(self, system: System, history: Any, rows: DataRow) -> tuple[Array, Array]:
         """The moments that `System.read` gives at each row, in the light of the later ones."""
+
+
+class FilterPlan(NamedTuple):
+    """The choices that shape a forward pass. `split` and `rough` are as in `System`.
+
+    Attributes:
+        curved: The species in which noise meets curvature, whose timescales sub-steps must resolve.
+    """
+
+    method: Filter
+    split: Split
+    curved: tuple[str, ...] = ()
+    rough: bool = False
+    smooth: bool = False
+
+    def system(self, problem: FilterProblem, steps: FixedSteps, individual: Individual) -> System:
+        sde = problem.sde(individual.ts, individual.columns, self.method.fast_species)
+        bounds = tuple(map(bounds_of, problem.priors))
+        carried = problem.assigned if self.method.exact else ()
+        return System(
+            problem, sde, individual.schedule, steps, bounds, self.split, carried, self.rough
+        )
 
 
 def with_copy(x: Gaussian) -> Gaussian:
@@ -70,7 +111,7 @@ def with_copy(x: Gaussian) -> Gaussian:
     return Gaussian(jnp.tile(x.mean, 2), jnp.tile(x.covariance, (2, 2)))
 
 
-def standardised(y: Array, mean: Array, variance: Array, row: Row) -> Array:
+def standardised(y: Array, mean: Array, variance: Array, row: DataRow) -> Array:
     """Residuals: NaN where there is no measurement, and 0 where there was no doubt."""
     residuals = (y - mean) / jnp.sqrt(jnp.where(variance <= 0, jnp.inf, variance))
     return jnp.where(row.present, residuals, jnp.nan)

@@ -14,7 +14,10 @@ from mesokin.numerics.tracing import is_traced
 from mesokin.process.population import is_distribution
 from mesokin.process.priors import Prior, Range, as_prior, support
 
-_NODES = 4096
+# The points of the quadrature of a prior, and the draws that say where to put them.
+_NODES, _DRAWS = 4096, 256
+# A value at its upper bound is held this share of the range below it, where it has a coordinate.
+_LEAST_ROOM = 1e-15
 
 
 def as_priors(estimate: Mapping[str, Any] | None) -> dict[str, Prior]:
@@ -53,7 +56,7 @@ class Bounds(NamedTuple):
         return (value - self.low) * self._room(value)
 
     def _room(self, value: Array) -> Array:
-        return jnp.maximum(1 - (value - self.low) / (self.high - self.low), 1e-15)
+        return jnp.maximum(1 - (value - self.low) / (self.high - self.low), _LEAST_ROOM)
 
 
 def bounds_of(prior: Prior) -> Bounds:
@@ -82,7 +85,7 @@ def prior_moments(prior: Prior, linear: bool) -> tuple[Float[Array, ""], Float[A
     grid, bounds = (np.arange(_NODES) + 0.5) / _NODES, bounds_of(prior)
     if is_distribution(prior):
         # Not every distribution has moments or quantiles, so draws say where to integrate.
-        drawn = lax.stop_gradient(bounds.coordinate(prior.sample(jax.random.key(0), (256,))))
+        drawn = lax.stop_gradient(bounds.coordinate(prior.sample(jax.random.key(0), (_DRAWS,))))
         nodes = drawn.min() + (drawn.max() - drawn.min()) * (3 * grid - 1)
         values = bounds.value(nodes)
         inside = (bounds.low < values) & (values < bounds.high)

@@ -1,54 +1,59 @@
 """What each filter needs of a problem, with the refusal that names the obstacle."""
 
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
-from mesokin.errors import ModelError, unknown_name
+from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.filtering.filter import Filter
-from mesokin.filtering.kalman import EKF, GaussianFilter
-from mesokin.filtering.particle.jump import JumpFilter
 from mesokin.filtering.problem import FilterProblem
-from mesokin.filtering.rows import switch_times
 from mesokin.filtering.split import drives_mean
+from mesokin.network.expression import names_in
 from mesokin.network.network import Network
+from mesokin.network.structure import Structure
 from mesokin.noise.reduction import reduction
 from mesokin.numerics.tracing import is_traced
 from mesokin.observation.wiring import parameters_of
 from mesokin.process import features
 from mesokin.process.state_space import StateSpace
+from mesokin.process.switches import event_switches, random_names, rate_switches
 
 
-def require_suitable(problem: FilterProblem, method: Filter) -> None:
-    """Refuse a problem that `method` would get wrong."""
-    model = problem.model
-    langevin = isinstance(model, Network) and problem.process_noise is None
-    fast = tuple(method.fast) if isinstance(method, EKF) else ()
-    if not langevin and (fast or isinstance(method, JumpFilter)):
+def require_suitable(problem: FilterProblem, method: Filter, process_noise: Any) -> None:
+    """Refuse a problem that `method` would get wrong. The noise is as the user gave it."""
+    model, fast = problem.model, method.fast_species
+    langevin = isinstance(model, Network) and process_noise is None
+    if not langevin and (fast or method.exact):
         what = "fast=" if fast else "JumpFilter"
         raise ModelError(f"{what} needs a network with its own noise, and no process_noise=")
     if isinstance(model, StateSpace):
         _require_whole_steps(problem, model.dt)
     else:
-        if model.structure.events:
-            raise ModelError(
-                f"the filters cannot follow the event `{model.structure.events[0]}`: write a "
-                "change of rate as an Input or with piecewise, and a dose as a short inflow"
-            )
-        if langevin:
-            features.require(
-                model.structure,
-                features.JUMP_FILTER
-                if isinstance(method, JumpFilter)
-                else features.GAUSSIAN_FILTERS,
-            )
+        family = features.JUMP_FILTER if method.exact else features.GAUSSIAN_FILTERS
+        varied = problem.start.varied(model.structure)
+        if not langevin:
+            family = features.ADDED_NOISE_FILTERS
+            varied += _noisy(process_noise, model.species)
+        features.require(model.structure, family, varied)
         if fast:
             reduction(model.structure, "ssLNA", fast, False)
     for channel in problem.observation.channels:
-        if channel.noise == "binomial" and not isinstance(method, JumpFilter):
+        if channel.noise == "binomial" and not method.exact:
             raise ModelError(f"binomial noise on {channel.name} needs whole counts: use JumpFilter")
-        if channel.counts and isinstance(method, GaussianFilter):
+        if channel.counts and not method.random:
             raise ModelError(f"Poisson noise on {channel.name} needs RBPF or JumpFilter")
     for name in problem.estimated:
         _require_estimable(problem, method, name)
+
+
+def _noisy(noise: Any, species: tuple[str, ...]) -> tuple[str, ...]:
+    """The species that added noise may reach, so that they cannot count doses."""
+    if isinstance(noise, Mapping):
+        return tuple(name for name, variance in noise.items() if is_traced(variance) or variance)
+    variances = np.asarray(1.0 if is_traced(noise) else noise) * np.eye(len(species))
+    return tuple(itertools.compress(species, variances.any(axis=0)))
 
 
 def _require_whole_steps(problem: FilterProblem, dt: float | None) -> None:
@@ -60,7 +65,7 @@ def _require_whole_steps(problem: FilterProblem, dt: float | None) -> None:
 
 def _require_estimable(problem: FilterProblem, method: Filter, name: str) -> None:
     model, observation = problem.model, problem.observation
-    if isinstance(method, JumpFilter):
+    if method.exact:
         raise ModelError("JumpFilter takes no estimate=: use RBPF, or maximise its likelihood")
     if name in problem.states:
         raise ModelError(
@@ -73,7 +78,19 @@ def _require_estimable(problem: FilterProblem, method: Filter, name: str) -> Non
     remedy = "so this filter cannot learn it: maximise the likelihood instead"
     if isinstance(model, Network):
         structure = model.structure
-        if any(name in structure.reads([time]) for time in switch_times(structure)):
-            raise ModelError(f"{name} sets the time of a switch, {remedy}")
-    if isinstance(method, GaussianFilter) and not drives_mean(model, observation, name):
+        reached = _reached_by(structure, name)
+        if moved := reached.intersection(structure.assigned):
+            raise ModelError(f"events set {listing(sorted(moved))} and involve {name}, {remedy}")
+        if reached & structure.reads(event_switches(structure) + rate_switches(structure)):
+            raise ModelError(f"{name} decides when a rate switches or an event fires, {remedy}")
+    if not method.random and not drives_mean(model, observation, name):
         raise ModelError(f"{name} moves neither the state nor an observable, {remedy}")
+
+
+def _reached_by(structure: Structure, parameter: str) -> frozenset[str]:
+    """The names that would be certain but for this parameter, itself included."""
+    names, definitions = [parameter], {**structure.derived, **structure.formulas}
+    for name in structure.evaluation_order:
+        if not {*names}.isdisjoint(names_in(definitions[name])):
+            names.append(name)
+    return random_names(structure, tuple(names)) - random_names(structure)

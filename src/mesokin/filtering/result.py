@@ -8,35 +8,36 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.errors import ModelError, listing
-from mesokin.filtering.dynamics import SlowDynamics
+from mesokin.filtering.checked_pass import CheckedPass, checked_pass
 from mesokin.filtering.estimates import Estimates
-from mesokin.filtering.filter import Filter
-from mesokin.filtering.forward_pass import Course, Plan, Sweep, sweep, system_of
-from mesokin.filtering.kalman import EKF, GaussianFilter
-from mesokin.filtering.particle.cloud import ParticleFilter
+from mesokin.filtering.filter import Filter, FilterPlan
+from mesokin.filtering.forward_pass import ForwardPass, forward_pass
+from mesokin.filtering.individuals import Individual, at_times
 from mesokin.filtering.priors import bounds_of
 from mesokin.filtering.problem import FilterProblem
-from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.split import thresholds
 from mesokin.network.named import ByName, Named
+from mesokin.network.network import Network
 from mesokin.noise.slow_scale.timescales import Separation, separation
-from mesokin.noise.stepping import Euler, Substeps
-from mesokin.numerics.compiled import filter_jit, jit
+from mesokin.noise.stepping import Euler, FixedSteps, Substeps
+from mesokin.numerics.compiled import filter_jit
+from mesokin.numerics.derivatives import without_derivative
 from mesokin.observation.data import Data
 from mesokin.observation.wiring import inputs_note
 from mesokin.process.arguments import as_times
-from mesokin.process.status import Status, blank_unless_ok
+from mesokin.process.schedule import Leg
+from mesokin.process.state_space import StateSpace
+from mesokin.process.status import Status, blank_unless_ok, raise_if_concrete
 from mesokin.results import plots
 from mesokin.results.result import Result
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
-
-# Below this effective sample size, or a quarter of a very small cloud, a cloud has collapsed.
-_FEWEST_PARTICLES = 5.0
 
 
 class Filtered(Result, ByName):
@@ -45,6 +46,7 @@ class Filtered(Result, ByName):
     Attributes:
         log_likelihood: Of all the data. It is −∞ for a failure.
         log_likelihoods: Of each individual.
+        terms: Of each time's data, given the earlier ones.
         predicted: Each noiseless observable, given the data before each time.
         residuals: The data less that prediction, in standard deviations with the noise included.
         ess: A particle filter's effective sample size at each time, or None.
@@ -58,14 +60,14 @@ class Filtered(Result, ByName):
     residuals: Named
     ess: Float[Array, "*individuals times"] | None
     status: Int[Array, ""]
-    _terms: Float[Array, "*individuals times"]
+    terms: Float[Array, "*individuals times"]
     _states: Estimates
     _signals: Estimates
-    _visited: Float[Array, "*individuals times size"] | None
+    _path: tuple[Individual, Float[Array, "individuals rows size"]] | None
     _problem: FilterProblem
     method: Filter = eqx.field(static=True)
     substeps: Substeps | Euler | None = eqx.field(static=True)
-    _plan: Plan = eqx.field(static=True)
+    _plan: FilterPlan = eqx.field(static=True)
 
     @property
     def ts(self) -> Float[Array, "*individuals times"]:
@@ -80,8 +82,8 @@ class Filtered(Result, ByName):
     def smoothed(self) -> Estimates:
         """The same given the later data too. Each access runs the filter again."""
         self._require_single()
-        plan = self._plan._replace(smooth=True)
-        return _smoothed(plan, self._problem, stepper_of(self.substeps), self.status)
+        steps = self.substeps.fixed() if self.substeps else FixedSteps()
+        return _smoothed(self._plan._replace(smooth=True), self._problem, steps, self.status)
 
     @property
     def mean(self) -> Named:
@@ -125,25 +127,21 @@ class Filtered(Result, ByName):
     @property
     def collapsed(self) -> Bool[Array, ""]:
         """Whether at some time so few particles mattered that the results cannot be trusted."""
-        if self.ess is None or not isinstance(self.method, ParticleFilter):
+        if self.ess is None:
             return jnp.zeros(self.status.shape, bool)
-        few = self.ess < min(_FEWEST_PARTICLES, self.method.particles / 4)
+        few = self.ess < self.method.fewest_particles
         return few.reshape(*self.status.shape, -1).any(axis=-1)
 
     @property
     def separation(self) -> Separation | None:
         """For an EKF with fast species, the worst separation of timescales that it met."""
         self._require_single()
-        if self._visited is None:
+        if self._path is None:
             return None
-        return separation(
-            *map(np.asarray, _linearisations(self._plan, self._problem, self._visited))
-        )
+        return separation(*map(np.asarray, _linearisations(self._plan, self._problem, *self._path)))
 
     def forecast(self, ts: ArrayLike) -> Estimates:
         """What `filtered` gives, at times from the last of the data on. Inputs keep their value."""
-        from mesokin.filtering.run import solve
-
         self._require_single()
         data, times = self._problem.data, np.asarray(as_times(ts))
         past, values = np.asarray(data.ts), np.asarray(data.values)
@@ -162,7 +160,9 @@ class Filtered(Result, ByName):
         )
         problem = dataclasses.replace(self._problem, data=longer)
         substeps = Euler(self.substeps.dt) if isinstance(self.substeps, Euler) else None
-        whole = solve(problem, self.method, substeps).filtered
+        _, done, status = checked_pass(self._plan, problem, substeps)
+        raise_if_concrete(status, ())
+        whole = _merged(*_estimates(self._plan, problem, done, done.records.filtered, status))
         ends = np.arange(-len(times), 0)
         return jax.tree.map(lambda x: jnp.take(x, ends, past.ndim - 1) if x.ndim else x, whole)
 
@@ -212,12 +212,6 @@ class Filtered(Result, ByName):
         return ax
 
 
-def stepper_of(substeps: Substeps | Euler | None) -> Stepper:
-    if isinstance(substeps, Euler):
-        return Stepper(substeps.count or 1, 0, substeps.dt)
-    return Stepper(1, 0) if substeps is None else Stepper(substeps.count, substeps.doublings)
-
-
 def _merged(first: Estimates, second: Estimates) -> Estimates:
     """The names of both. An observable may have a species' name, and then the first's counts."""
     second = second.select(tuple(name for name in second.mean if name not in first.mean))
@@ -228,19 +222,13 @@ def _merged(first: Estimates, second: Estimates) -> Estimates:
     return dataclasses.replace(first, mean=mean, variance=variance)
 
 
-def _at_times(problem: FilterProblem, courses: Course, by_row: Array) -> Array:
-    """The rows that are the data's own, shaped like them and NaN in their padding."""
-    picked = jax.vmap(lambda x, places: x[places])(by_row, courses.places)
-    padding = jnp.isnan(courses.ts).reshape(courses.ts.shape + (1,) * (picked.ndim - 2))
-    return jnp.where(padding, jnp.nan, picked).reshape(*problem.data.ts.shape, *picked.shape[2:])
-
-
+@filter_jit
 def _estimates(
-    plan: Plan, problem: FilterProblem, courses: Course, moments: tuple[Array, Array], status: Array
+    plan: FilterPlan, problem: FilterProblem, done: ForwardPass, moments: tuple, status: Array
 ) -> tuple[Estimates, Estimates]:
     """Of the problem's outputs, and of its observables."""
     moments = blank_unless_ok(moments, status)
-    mean, variance = (_at_times(problem, courses, x) for x in moments)
+    mean, variance = (at_times(problem, done.individuals, x) for x in moments)
     priors = zip(problem.estimated, problem.priors, strict=True)
     bounds = {name: bounds_of(prior) for name, prior in priors if name not in plan.split.linear}
     data, cut = problem.data, len(problem.outputs)
@@ -253,35 +241,43 @@ def _estimates(
 
 
 @filter_jit
-def _smoothed(plan: Plan, problem: FilterProblem, stepper: Stepper, status: Array) -> Estimates:
-    done = sweep(plan, problem, stepper)
-    return _merged(*_estimates(plan, problem, done.courses, done.records.history, status))
+def _smoothed(
+    plan: FilterPlan, problem: FilterProblem, steps: FixedSteps, status: Array
+) -> Estimates:
+    def each(individual: Individual, history: Any) -> tuple[Array, Array]:
+        system = plan.system(problem, steps, individual)
+        return plan.method.smooth(system, history, individual.rows)
+
+    done = forward_pass(plan, problem, steps)
+    moments = lax.map(lambda own: each(*own), (done.individuals, done.records.history))
+    moments = _doubting_thresholds(problem.model, moments)
+    return _merged(*_estimates(plan, problem, done, moments, status))
 
 
-@functools.partial(jit, static_argnums=0)
+@filter_jit
 def _linearisations(
-    plan: Plan, problem: FilterProblem, visited: Array
+    plan: FilterPlan, problem: FilterProblem, individuals: Individual, means: Array
 ) -> tuple[Array, Array, Array]:
-    """What `separation` takes, at each time."""
+    """What `separation` takes, at the end of each row."""
 
-    def individual(ts: Array, columns: Named, means: Array) -> tuple[Array, Array, Array]:
-        system = system_of(plan, problem, Course(jnp.array(0), ts, columns, None, None))  # pyright: ignore[reportArgumentType]
+    def at(individual: Individual, leg: Leg, z: Array) -> tuple[Array, Array, Array]:
+        transition = plan.system(problem, FixedSteps(), individual).transition
+        sde, state = transition.at(z, leg.end, leg.following)
+        local = sde.linearise(state)
+        return local.jacobian, local.fast_jacobian, local.storage
 
-        def at(t: Array, z: Array) -> tuple[Array, Array, Array]:
-            dynamics = system.at(z[system.states :])[0]
-            assert isinstance(dynamics, SlowDynamics)
-            local = dynamics.linearise(z[: system.states], t)
-            return local.jacobian, local.fast_jacobian, local.storage
+    return jax.vmap(jax.vmap(at, (None, 0, 0)))(individuals, individuals.rows.leg, means)
 
-        padding = jnp.isnan(ts)
-        return jax.vmap(at)(
-            jnp.where(padding, ts[0], ts), jnp.where(padding[:, None], means[0], means)
-        )
 
-    data = problem.data
-    return (individual if data.ts.ndim == 1 else jax.vmap(individual))(
-        data.ts, data.values, visited
-    )
+def _doubting_thresholds(model: Network | StateSpace, values: Any) -> Any:
+    """With NaN for derivatives by the `thresholds`, which fixed steps would give as zero."""
+    if not (isinstance(model, Network) and (names := thresholds(model.structure))):
+        return values
+    kinetics = model.kinetics()
+    scope, inputs = kinetics.scope(kinetics.at_start), kinetics.inputs
+    numbers = jax.tree.leaves([inputs[k] if k in inputs else scope[k] for k in names])
+    doubt = sum(without_derivative(jnp.asarray(x, float)).sum() for x in numbers)
+    return jax.tree.map(lambda x: x + (doubt - lax.stop_gradient(doubt)), values)
 
 
 def unless_failed(log_likelihood: Array, failed: Array, inputs: Any) -> Array:
@@ -303,38 +299,30 @@ def _mask_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 @filter_jit
 def assemble(
-    plan: Plan,
-    problem: FilterProblem,
-    method: Filter,
-    substeps: Substeps | Euler | None,
-    done: Sweep,
-    status: Int[Array, ""],
+    plan: FilterPlan, problem: FilterProblem, method: Filter, checked: CheckedPass
 ) -> Filtered:
-    """The result of a sweep."""
-    courses, records = done.courses, done.records
-    at_times = functools.partial(_at_times, problem, courses)
-    terms = records.log_likelihood.sum(axis=1).reshape(problem.data.ts.shape[:-1])
+    """The result of a forward pass."""
+    substeps, done, status = checked
+    records, shaped = done.records, functools.partial(at_times, problem, done.individuals)
+    found = records.log_likelihood, records.filtered, records.predicted, records.residuals
+    terms, filtered, predicted, residuals = _doubting_thresholds(problem.model, found)
+    totals = terms.sum(axis=1).reshape(problem.data.ts.shape[:-1])
     # Where some data are impossible, the other individuals' likelihoods still hold.
-    failed = jnp.where(status == Status.IMPOSSIBLE_DATA, terms == -jnp.inf, status != Status.OK)
-    terms = unless_failed(terms, failed, (problem.model, problem.observation))
-    states, signals = _estimates(plan, problem, courses, records.filtered, status)
-    ess = None
-    if isinstance(method, ParticleFilter):
-        identical = jnp.where(records.log_likelihood == -jnp.inf, 0.0, method.particles)
-        ess = at_times(identical if isinstance(plan.method, GaussianFilter) else records.extra)
-    slow = isinstance(method, EKF) and bool(method.fast)
-    residuals = at_times(blank_unless_ok(records.residuals, status))
+    failed = jnp.where(status == Status.IMPOSSIBLE_DATA, totals == -jnp.inf, status != Status.OK)
+    totals = unless_failed(totals, failed, (problem.model, problem.observation))
+    states, signals = _estimates(plan, problem, done, filtered, status)
+    sizes = method.effective_sizes(records)
     return Filtered(
-        log_likelihood=terms.sum(),
-        log_likelihoods=terms,
-        predicted=_estimates(plan, problem, courses, records.predicted, status)[1],
-        residuals=Named(problem.observation.names, residuals),
-        ess=ess,
+        log_likelihood=totals.sum(),
+        log_likelihoods=totals,
+        predicted=_estimates(plan, problem, done, predicted, status)[1],
+        residuals=Named(problem.observation.names, shaped(blank_unless_ok(residuals, status))),
+        ess=None if sizes is None else shaped(sizes),
         status=status,
-        _terms=at_times(records.log_likelihood),
+        terms=shaped(jnp.where(jnp.reshape(failed, (-1, 1)), jnp.nan, terms)),
         _states=states,
         _signals=signals,
-        _visited=at_times(records.extra.last) if slow else None,
+        _path=(done.individuals, records.visited[:, :, 1]) if method.fast_species else None,
         _problem=problem,
         method=method,
         substeps=substeps,

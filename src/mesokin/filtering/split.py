@@ -1,7 +1,7 @@
 """Which coordinates a particle must sample so that the model is linear in the others.
 
-Two names are coupled if some rate or observable has a mixed second derivative in them, as read from
-its expression. The sampled species are a smallest set that touches every coupled pair.
+Two names are coupled if a rate, event or observable has a mixed second derivative in them, as read
+from its expression. The sampled species are a smallest set that touches every coupled pair.
 """
 
 import collections
@@ -13,12 +13,15 @@ from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.functions import Function
 from mesokin.network.network import Network
+from mesokin.network.structure import Structure
 from mesokin.observation.observables import Observation
 from mesokin.process.state_space import StateSpace
+from mesokin.process.switches import random_names, rate_switches
 
 # One name that is coupled with itself, or two different ones.
 Pair = frozenset[str]
 
+# A search tries up to 2 to this power sets of species, which takes a fraction of a second.
 _MOST_FOR_SEARCH = 14
 
 
@@ -30,12 +33,14 @@ class Split(NamedTuple):
         linear: Those that it holds a Gaussian of.
         linear_readings: Whether the data are Gaussian about a linear function of the state.
         separable: Whether no coefficient of a linear coordinate depends on a sampled one.
+        linear_events: Whether all that events assign is linear in the state.
     """
 
     sampled: tuple[str, ...]
     linear: tuple[str, ...]
-    linear_readings: bool
-    separable: bool
+    linear_readings: bool = False
+    separable: bool = False
+    linear_events: bool = False
 
 
 class _Terms(NamedTuple):
@@ -97,6 +102,11 @@ def _dynamics(model: Network | StateSpace, known: dict[str, _Terms]) -> _Terms:
     return _sum([*rates, *at_start])
 
 
+def _assigned_values(model: Network | StateSpace) -> list[Expr]:
+    events = model.structure.events if isinstance(model, Network) else ()
+    return [value for event in events for _, value in event.assignments]
+
+
 def _cover(pairs: set[Pair], order: tuple[str, ...]) -> set[str]:
     """A vertex cover: the smallest if a search is cheap, else a greedy one."""
     cover = {name for pair in pairs if len(pair) == 1 for name in pair}
@@ -116,7 +126,7 @@ def find_split(
     model: Network | StateSpace,
     observation: Observation,
     estimated: tuple[str, ...] = (),
-    sampled: Collection[str] | None = None,
+    sampled: Iterable[str] | None = None,
     bounded: Collection[str] = (),
 ) -> Split:
     """The split with these `sampled` names or, by default, with as few as possible.
@@ -133,7 +143,8 @@ def find_split(
         readings += [_terms(channel.spread, known).curved()]
         counted |= signal.reads.intersection(states) if channel.counts else set()
     seen = _sum(readings).pairs
-    pairs = dynamics.pairs | seen
+    assigned = _sum(_terms(value, known) for value in _assigned_values(model)).pairs
+    pairs = dynamics.pairs | assigned | seen
 
     if sampled is None:
         chosen = _cover({pair for pair in pairs if pair.issubset(states)}, states)
@@ -154,6 +165,7 @@ def find_split(
         linear_readings=not any(pair <= uncertain for pair in seen)
         and all(channel.noise == "normal" for channel in observation.channels),
         separable=not any(pair.intersection(linear) for pair in pairs),
+        linear_events=not assigned,
     )
 
 
@@ -166,4 +178,14 @@ def drives_mean(model: Network | StateSpace, observation: Observation, name: str
         return name in model.parameters
     structure = model.structure
     definitions = (*structure.derived.values(), *structure.formulas.values())
-    return name in structure.reads([*structure.rates, *definitions])
+    return name in structure.reads([*structure.rates, *definitions, *_assigned_values(model)])
+
+
+def thresholds(structure: Structure) -> list[str]:
+    """The certain values that decide where a rate law jumps with the state."""
+    random = random_names(structure)
+    names = structure.reads(x for x in rate_switches(structure) if random & structure.reads([x]))
+    assignments = [pair for event in structure.events for pair in event.assignments]
+    for _ in assignments:
+        names |= structure.reads([value for k, value in assignments if k in names - random])
+    return sorted(names - random - structure.running.keys())

@@ -1,70 +1,47 @@
 """One individual's model, with the estimated parameters as further coordinates of its state."""
 
+from collections.abc import Collection, Mapping
+from typing import Any
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mesokin.filtering.dynamics import Dynamics, FunctionDynamics, NetworkDynamics, SlowDynamics
-from mesokin.filtering.priors import Bounds, bounds_of, prior_moments
+from mesokin.filtering.individuals import DataRow
+from mesokin.filtering.priors import Bounds, prior_moments
 from mesokin.filtering.problem import FilterProblem
-from mesokin.filtering.rows import Row
 from mesokin.filtering.split import Split
 from mesokin.network.named import Named
-from mesokin.noise.reduction import reduction
-from mesokin.numerics.gaussian import Affine, Gaussian, join, propagate, with_slope
+from mesokin.noise.sde import Sde
+from mesokin.noise.stepping import FixedSteps
+from mesokin.noise.transition import GaussianTransition
+from mesokin.numerics.gaussian import Affine, Gaussian, join, with_slope
 from mesokin.observation.measurement import log_term
-from mesokin.observation.observables import Observation
-from mesokin.observation.wiring import column_input
-from mesokin.process.state_space import StateSpace
+from mesokin.process.schedule import Schedule
 
 Point = Float[Array, " size"]
 Readings = Float[Array, " observables"]
 
 
 class System(eqx.Module):
-    """What a filter asks of a model, at points z = (state, estimated parameters).
+    """What a filter asks of a model, at points z = (state, estimated or `carried` parameters).
 
     Attributes:
         split: The coordinates' roles. A parameter that is not linear is held within its `bounds`.
+        carried: The assigned parameters, if they differ between particles and have no `schedule`.
         rough: Whether to treat all measurement noise as normal, which is enough to judge sub-steps.
     """
 
     problem: FilterProblem
-    dynamics: Dynamics
+    sde: Sde
+    schedule: Schedule | None
+    steps: FixedSteps
     bounds: tuple[Bounds, ...]
     split: Split = eqx.field(static=True)
+    carried: tuple[str, ...] = eqx.field(static=True)
     rough: bool = eqx.field(static=True)
-
-    @classmethod
-    def of(
-        cls,
-        problem: FilterProblem,
-        ts: Array,
-        columns: Named,
-        split: Split,
-        fast: tuple,
-        rough: bool,
-    ) -> "System":
-        """For the individual with these times and columns."""
-        model = problem.model
-        if isinstance(model, StateSpace):
-            dynamics, kinds = FunctionDynamics(model, {}), {}
-        else:
-            parts = (model, model.kinetics(), problem.process_noise)
-            dynamics = (
-                SlowDynamics(*parts, reduction(model.structure, "ssLNA", fast, False))
-                if fast
-                else NetworkDynamics(*parts)
-            )
-            kinds = {name: course.kind for name, course in model.inputs.items()}
-        inputs = {
-            name: column_input(ts, columns[column], kinds.get(name, "linear"))
-            for name, column in problem.wiring.inputs
-        }
-        return cls(
-            problem, dynamics.set(inputs), tuple(map(bounds_of, problem.priors)), split, rough
-        )
 
     @property
     def states(self) -> int:
@@ -72,9 +49,14 @@ class System(eqx.Module):
 
     @property
     def size(self) -> int:
-        return self.states + len(self.problem.estimated)
+        return self.states + len(self.problem.estimated) + len(self.carried)
 
-    def places(self, names: tuple[str, ...]) -> np.ndarray:
+    @property
+    def transition(self) -> GaussianTransition:
+        sizes = self.states, self.size
+        return GaussianTransition(self.sde, self.schedule, self.steps, *sizes, self._of_model)
+
+    def places(self, names: Collection[str]) -> np.ndarray:
         """Which coordinates are among `names`."""
         return np.flatnonzero([k in names for k in (*self.problem.states, *self.problem.estimated)])
 
@@ -84,11 +66,9 @@ class System(eqx.Module):
             for i, name in enumerate(self.problem.estimated)
         }
 
-    def at(self, theta: Array) -> tuple[Dynamics, Observation]:
-        """The model and the observation with the estimated parameters at these coordinates."""
-        values, observation = self._estimates(theta), self.problem.observation
-        own = {name: values.pop(name) for name in observation.parameters if name in values}
-        return self.dynamics.set(values), observation.set(own) if own else observation
+    def _of_model(self, theta: Array) -> dict[str, Array]:
+        own = self.problem.observation.parameters
+        return {name: value for name, value in self._estimates(theta).items() if name not in own}
 
     def prior(self) -> Gaussian:
         """Of the estimated parameters."""
@@ -101,7 +81,7 @@ class System(eqx.Module):
         """Of all coordinates at t = 0, given the distribution of the estimated parameters."""
 
         def start(theta: Array) -> Gaussian:
-            return self.at(theta)[0].initial(self.problem.start)
+            return self.sde.set(self._of_model(theta)).initial(self.problem.start)
 
         if not self.problem.estimated:
             return start(theta.mean)
@@ -109,45 +89,28 @@ class System(eqx.Module):
         state = Affine(mean, slope, start(theta.mean).covariance)
         return join(theta, state, np.arange(len(theta.mean)), slice(None))
 
-    def _padded(self, x: Array) -> Array:
-        return jnp.pad(x, (0, self.size - self.states)) if self.problem.estimated else x
+    def _scope(self, z: Point, row: DataRow) -> Mapping[str, Any]:
+        """The model's names at the end of a row, after any events there."""
+        sde, state = self.transition.at(z, row.leg.end, row.leg.following)
+        if self.carried:
+            state = state.changed(parameters=Named(self.carried, z[self.states :]))
+        return sde.scope(state)
 
-    def drift(self, z: Point, t: Array) -> Point:
-        return self._padded(self.at(z[self.states :])[0].drift(z[: self.states], t))
-
-    def diffusion(self, z: Point, t: Array) -> Float[Array, "size size"]:
-        return self._padded(self.at(z[self.states :])[0].diffusion(z[: self.states], t))
-
-    def settle(self, x: Gaussian, t: Array) -> Gaussian:
-        """With any fast species following the slow ones, and fluctuating on their own."""
-        if not isinstance(self.dynamics, SlowDynamics):
-            return x
-
-        def slow(z: Point) -> SlowDynamics:
-            dynamics = self.at(z[self.states :])[0]
-            assert isinstance(dynamics, SlowDynamics)
-            return dynamics
-
-        mean, slope = with_slope(
-            lambda z: z.at[: self.states].set(slow(z).settle(z[: self.states], t)),
-            x.mean[: self.size],
-        )
-        noise = self._padded(slow(mean).fast_noise(mean[: self.states], t))
-        return propagate(x, Affine(mean, slope, noise))
-
-    def _signals(self, z: Point, t: Array, covariates: Array) -> tuple[Readings, Readings]:
-        dynamics, observation = self.at(z[self.states :])
+    def _signals(self, z: Point, row: DataRow, covariates: Array) -> tuple[Readings, Readings]:
+        observation, estimates = self.problem.observation, self._estimates(z[self.states :])
+        if own := {name: estimates[name] for name in observation.parameters if name in estimates}:
+            observation = observation.set(own)
         columns = Named([name for name, _ in self.problem.wiring.covariates], covariates)
-        return observation.evaluate(columns, dynamics.scope(z[: self.states], t))
+        return observation.evaluate(columns, self._scope(z, row))
 
-    def _row_signals(self, z: Point, row: Row) -> tuple[Readings, Readings]:
+    def _row_signals(self, z: Point, row: DataRow) -> tuple[Readings, Readings]:
         # NaN must go before any arithmetic, or it would reach the gradients.
-        return self._signals(z, row.end, jnp.nan_to_num(row.covariates, nan=1.0))
+        return self._signals(z, row, jnp.nan_to_num(row.covariates, nan=1.0))
 
     def _has(self, *noises: str) -> Bool[np.ndarray, " observables"]:
         return self.problem.observation.measurement.has(*noises)
 
-    def measured(self, row: Row) -> tuple[Readings, Bool[Array, " observables"]]:
+    def measured(self, row: DataRow) -> tuple[Readings, Bool[Array, " observables"]]:
         """The data on the scale of `expected`, and which of them get the Kalman update."""
         y = jnp.where(row.present, row.measured, 1.0)
         if self.rough:
@@ -155,7 +118,7 @@ class System(eqx.Module):
         y = self.problem.observation.measurement.scaled(y)
         return y, row.present & self._has("normal", "lognormal")
 
-    def expected(self, z: Point, row: Row) -> tuple[Readings, Readings]:
+    def expected(self, z: Point, row: DataRow) -> tuple[Readings, Readings]:
         """The mean and variance of the data at `z`, of the logarithm if they are log-normal."""
         signal, spread = self._row_signals(z, row)
         signal = jnp.where(row.present, signal, 1.0)
@@ -166,7 +129,7 @@ class System(eqx.Module):
         variance = jnp.where(self._has("lognormal"), y * spread, spread) ** 2
         return mean, jnp.where(self._has("poisson", "binomial"), y + 1, variance)
 
-    def log_weight(self, z: Point, row: Row) -> Float[Array, ""]:
+    def log_weight(self, z: Point, row: DataRow) -> Float[Array, ""]:
         """The part of the data's log-density that the Kalman update leaves out."""
         total = jnp.zeros(())
         if self.rough or self._has("normal").all():
@@ -180,14 +143,20 @@ class System(eqx.Module):
                 )
         return total
 
-    def read(self, x: Gaussian, row: Row) -> tuple[Array, Array]:
+    def reading(self, z: Point, row: DataRow, reference: Point | None = None) -> Affine:
+        """The data as a function of the state near `z`, with slope and noise at any `reference`."""
+        at = z if reference is None else reference
+        slope, variance = jax.jacfwd(self.expected, has_aux=True)(at, row)
+        return Affine(self.expected(z, row)[0], slope, jnp.diag(variance))
+
+    def read(self, x: Gaussian, row: DataRow) -> tuple[Array, Array]:
         """The means and variances of the outputs, and then of the noiseless observables."""
 
         def values(z: Point) -> Array:
-            scope = self.at(z[self.states :])[0].scope(z[: self.states], row.end)
+            scope = self._scope(z, row)
             estimates = self._estimates(z[self.states :])
             outputs = [estimates[k] if k in estimates else scope[k] for k in self.problem.outputs]
-            signal, spread = self._signals(z, row.end, row.covariates)
+            signal, spread = self._signals(z, row, row.covariates)
             signal = signal * jnp.where(self._has("binomial"), spread, 1.0)
             return jnp.concatenate([jnp.array(outputs, float), signal])
 

@@ -1,4 +1,4 @@
-"""The Gaussian algebra that every filter shares.
+"""The algebra of Gaussians that pass through affine maps, and are conditioned.
 
 Observing a value and drawing one are the same Kalman update, made one coordinate at a time. No
 matrix is inverted, so a covariance may be singular, as conservation laws make it.
@@ -12,13 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mesokin.numerics.linalg import inverse, product, psd_factor
+from mesokin.numerics.linalg import congruence, inverse, product, psd_factor
 
 # A coordinate with less than this fraction of its variance left is fixed by the earlier ones.
 _DETERMINED = 1e-10
+# A measurement with less than this fraction left is certain: the rest is rounding error.
 _EXACTLY_MEASURED = 1e-14
+# It agrees with its prediction to this share of its value, or to the least number there is.
+_AGREES, _TINY = 1e-9, 1e-300
 
 
 class Gaussian(NamedTuple):
@@ -70,9 +73,12 @@ def _pin(covariance: Array, j: Array, skip: Array) -> tuple[Array, Array, Array]
 
 
 def loadings(
-    covariance: Float[Array, "size size"], sampled: Int[np.ndarray, " n"]
+    covariance: Float[Array, "size size"], sampled: Int[np.ndarray, " n"], due: ArrayLike = True
 ) -> tuple[Float[Array, "size n"], Float[Array, "size size"]]:
-    """How standard normal draws of the `sampled` coordinates move the mean, and what is left."""
+    """How standard normal draws of the `sampled` coordinates move the mean, and what is left.
+
+    If they are not `due`, nothing moves.
+    """
     floor = _DETERMINED * jnp.abs(jnp.diag(covariance))
 
     def one(covariance: Array, j: Array) -> tuple[Array, Array]:
@@ -80,14 +86,17 @@ def loadings(
 
     rest, columns = lax.scan(one, covariance, jnp.asarray(sampled))
     free = ~np.isin(np.arange(len(covariance)), sampled)
-    return columns.T, rest * np.outer(free, free)
+    columns, rest = columns.T, rest * np.outer(free, free)
+    return (columns, rest) if due is True else (columns * due, jnp.where(due, rest, covariance))
 
 
-def draw(x: Gaussian, sampled: Int[np.ndarray, " n"], normals: Float[Array, " n"]) -> Gaussian:
+def draw(
+    x: Gaussian, sampled: Int[np.ndarray, " n"], normals: Float[Array, " n"], due: ArrayLike = True
+) -> Gaussian:
     """Draw the `sampled` coordinates, and condition the others on them."""
     if not len(sampled):
         return x
-    columns, covariance = loadings(x.covariance, sampled)
+    columns, covariance = loadings(x.covariance, sampled, due)
     return Gaussian(x.mean + columns @ normals, covariance)
 
 
@@ -107,7 +116,7 @@ def observe(
         deviate = residual * scale
         density = -(deviate**2 + jnp.log(2 * math.pi * jnp.where(skip, 1.0, variance))) / 2
         # A value that was certain has probability 1, and any other has none.
-        missed = present[j] & (jnp.abs(residual) > 1e-9 * jnp.abs(y[j]) + 1e-300)
+        missed = present[j] & (jnp.abs(residual) > _AGREES * jnp.abs(y[j]) + _TINY)
         term = jnp.where(skip, jnp.where(missed, -jnp.inf, 0.0), density)
         return Gaussian(joint.mean + column * deviate, covariance), term
 
@@ -127,13 +136,19 @@ def with_slope(function: Callable[[Array], Array], x: Array) -> tuple[Array, Arr
     return value, slope
 
 
-def unscented(function: Callable[[Array], tuple[Array, Array]], x: Gaussian) -> Affine:
-    """The unscented transform (α = 1, β = 2, κ = 0) of a function that gives a mean and a noise."""
+def at_mean(local: Callable[[Array], Affine], x: Gaussian) -> Affine:
+    """The linearisation of a map, given its `local` form at any point."""
+    return local(x.mean)
+
+
+def unscented(local: Callable[[Array], Affine], x: Gaussian) -> Affine:
+    """Likewise its unscented transform (α = 1, β = 2, κ = 0), which reads no slope."""
     size, factor = len(x.mean), psd_factor(x.covariance)
     offsets = math.sqrt(size) * factor.T
-    images, noises = jax.vmap(function)(x.mean + jnp.vstack([jnp.zeros(size), offsets, -offsets]))
+    images, _, noises = jax.vmap(local)(x.mean + jnp.vstack([jnp.zeros(size), offsets, -offsets]))
     centre, above, below = images[0], images[1 : size + 1], images[size + 1 :]
-    mean = images[1:].mean(axis=0)
+    # Taken about the centre, so that a certain coordinate gathers no rounding error.
+    mean = centre + (images[1:] - centre).mean(axis=0)
     slope = (above - below).T / (2 * math.sqrt(size)) @ whitener(factor)
     bends, shift = (above + below) / 2 - mean, centre - mean
     return Affine(mean, slope, bends.T @ bends / size + 2 * jnp.outer(shift, shift) + noises[0])
@@ -147,6 +162,12 @@ def backward(joint: Gaussian) -> Affine:
     gain = explained @ whiten
     noise = joint.covariance[size:, size:] - explained @ explained.T
     return Affine(joint.mean[size:] - gain @ joint.mean[:size], gain, noise)
+
+
+def step_back(kernel: Affine, later: Gaussian) -> Gaussian:
+    """The earlier state, given the `later` one and the result of `backward`."""
+    covariance = kernel.noise + congruence(kernel.slope, later.covariance)
+    return Gaussian(kernel.mean + kernel.slope @ later.mean, covariance)
 
 
 def mixture(

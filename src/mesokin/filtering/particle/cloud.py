@@ -12,15 +12,16 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.filtering.filter import Filter, Record, standardised, with_copy
-from mesokin.filtering.kalman import linear_reading
-from mesokin.filtering.particle.genealogy import History, smooth_lineages
-from mesokin.filtering.particle.twist import Guide
-from mesokin.filtering.rows import Row
-from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.individuals import DataRow
+from mesokin.filtering.particle.genealogy import History, genealogy_smoother
+from mesokin.filtering.particle.lookahead import Lookahead
 from mesokin.filtering.system import System
 from mesokin.numerics import gaussian
 from mesokin.numerics.gaussian import Gaussian
 from mesokin.process.arguments import as_count
+
+# Below this effective sample size, or a quarter of a very small cloud, a cloud has collapsed.
+_FEWEST_PARTICLES = 5.0
 
 
 class Cloud(NamedTuple):
@@ -28,10 +29,14 @@ class Cloud(NamedTuple):
 
     Attributes:
         log_weights: Their derivatives are those of the probability of each particle's ancestry.
+        cells: The amounts and the regime of each, where a simulator is to resume from them.
+        status: Of that simulator.
     """
 
     particles: Gaussian
     log_weights: Float[Array, " particles"]
+    cells: Any = None
+    status: Int[ArrayLike, ""] = 0
 
 
 def shares_covariance(particles: Gaussian) -> bool:
@@ -72,19 +77,28 @@ class ParticleFilter(Filter):
             if not 0 <= getattr(self, name) <= 1:
                 raise ModelError(f"{name} must be between 0 and 1, not {getattr(self, name)}")
 
+    def effective_sizes(self, records: Record) -> Array:
+        if records.ess is not None:
+            return records.ess
+        # One Kalman filter has stood in for identical particles.
+        return jnp.where(records.log_likelihood == -jnp.inf, 0.0, self.particles)
+
+    @property
+    def fewest_particles(self) -> float:
+        return min(_FEWEST_PARTICLES, self.particles / 4)
+
     @abc.abstractmethod
     def move(
         self,
         system: System,
-        stepper: Stepper,
         cloud: Cloud,
-        row: Row,
-        guide: Guide | None,
+        row: DataRow,
+        guide: Lookahead | None,
         key: PRNGKeyArray,
     ) -> tuple[Cloud, ArrayLike]:
         """The cloud at the end of the row, and the log-weights that undo the guide's pull."""
 
-    def guides(self, system: System, stepper: Stepper, cloud: Cloud, rows: Row) -> Guide | None:
+    def guides(self, system: System, cloud: Cloud, rows: DataRow) -> Lookahead | None:
         """What steers the particles over these rows, if anything does."""
         return None
 
@@ -94,35 +108,35 @@ class ParticleFilter(Filter):
         """The particles after a resampling from this effective sample size."""
         return cloud.particles
 
-    def advance(
-        self, system: System, stepper: Stepper, belief: Any, rows: Row, key: PRNGKeyArray, lag: bool
+    def take_in(
+        self, system: System, belief: Any, rows: DataRow, key: PRNGKeyArray, smooth: bool
     ) -> tuple[Cloud, Record]:
-        def step(cloud: Cloud, item: tuple[Row, Guide | None]) -> tuple[Cloud, Record]:
+        def step(cloud: Cloud, item: tuple[DataRow, Lookahead | None]) -> tuple[Cloud, Record]:
             row, guide = item
             keys = jax.random.split(jax.random.fold_in(key, row.number), 3)
-            if lag:
+            if smooth:
                 cloud = cloud._replace(particles=with_copy(cloud.particles))
-            prior, correction = self.move(system, stepper, cloud, row, guide, keys[0])
+            prior, correction = self.move(system, cloud, row, guide, keys[0])
             posterior, weights, record = jax.checkpoint(_weigh)(
                 system, prior, correction, row, guide
             )
             informed = row.present.any()
             uneven = (self.resample_below == 1) | (
-                record.extra < self.resample_below * self.particles
+                record.ess < self.resample_below * self.particles
             )
             cloud, ancestors = self._resample(posterior, informed & uneven, keys[1])
             cloud = cloud._replace(particles=cloud.particles.part(slice(system.size)))
             if system.problem.estimated:
-                pair = self.rejuvenate(system, cloud, record.extra, keys[2]), cloud.particles
+                pair = self.rejuvenate(system, cloud, record.ess, keys[2]), cloud.particles
                 moved = jax.tree.map(lambda a, b: jnp.where(informed, a, b), *pair)
                 cloud = cloud._replace(particles=moved)
-            history = History(posterior.particles, weights, ancestors) if lag else None
+            history = History(posterior.particles, weights, ancestors) if smooth else None
             return cloud, record._replace(history=history)
 
-        return lax.scan(step, belief, (rows, self.guides(system, stepper, belief, rows)))
+        return lax.scan(step, belief, (rows, self.guides(system, belief, rows)))
 
     def _resample(self, cloud: Cloud, due: Array, key: PRNGKeyArray) -> tuple[Cloud, Array]:
-        (mean, covariance), log_weights = cloud
+        (mean, covariance), log_weights, cells, status = cloud
         chosen = systematic(key, jnp.exp(lax.stop_gradient(log_weights)))
         ancestors = jnp.where(due, chosen, jnp.arange(self.particles))
         # Resampling levels the weights' values but keeps their derivatives, discounted by α.
@@ -130,14 +144,15 @@ class ParticleFilter(Filter):
         carried = self.alpha * (finite - lax.stop_gradient(finite))[ancestors]
         covariance = covariance if shares_covariance(cloud.particles) else covariance[ancestors]
         particles = Gaussian(mean[ancestors], covariance)
-        return Cloud(particles, jnp.where(due, carried, log_weights)), ancestors
+        cells = jax.tree.map(lambda x: x[ancestors], cells)
+        return Cloud(particles, jnp.where(due, carried, log_weights), cells, status), ancestors
 
-    def smooth(self, system: System, history: History, rows: Row) -> tuple[Array, Array]:
-        return smooth_lineages(system, history, rows)
+    def smooth(self, system: System, history: History, rows: DataRow) -> tuple[Array, Array]:
+        return genealogy_smoother(system, history, rows)
 
 
 def _weigh(
-    system: System, prior: Cloud, correction: ArrayLike, row: Row, guide: Guide | None
+    system: System, prior: Cloud, correction: ArrayLike, row: DataRow, guide: Lookahead | None
 ) -> tuple[Cloud, Float[Array, " particles"], Record]:
     """The cloud after the row's data, and its weights without the guide's view of later data."""
     (y, present), axes = system.measured(row), axes_of(prior.particles)
@@ -147,7 +162,7 @@ def _weigh(
     def update(x: Gaussian) -> tuple[Gaussian, Array, Array, Array]:
         z = x.mean[: system.size]
         updated, density, forecast = gaussian.observe(
-            x, linear_reading(system, z, row, reference), y, present
+            x, system.reading(z, row, reference), y, present
         )
         density += system.log_weight(z, row)
         return x if certain else updated, density, forecast.mean, jnp.diag(forecast.covariance)
@@ -165,6 +180,7 @@ def _weigh(
         filtered=gaussian.mixture(after, *read(particles, row)),
         predicted=gaussian.mixture(before, *read(prior.particles, row)),
         residuals=standardised(y, *gaussian.mixture(before, *forecast), row),
-        extra=jnp.where(impossible, 0.0, 1 / jnp.sum(jnp.exp(2 * (twisted - total)))),
+        status=prior.status,
+        ess=jnp.where(impossible, 0.0, 1 / jnp.sum(jnp.exp(2 * (twisted - total)))),
     )
-    return Cloud(particles, twisted - total), after, record
+    return prior._replace(particles=particles, log_weights=twisted - total), after, record

@@ -1,4 +1,4 @@
-"""Particle smoothing: a Kalman smoother along each particle's line of ancestors.
+"""The genealogy smoother: a Kalman smoother along each particle's line of ancestors.
 
 Far enough back all lines meet in one ancestor, and the bands would shrink to nothing. Each time
 therefore looks only as far ahead as leaves it many ancestors.
@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mesokin.filtering.kalman import step_back
-from mesokin.filtering.rows import Row
+from mesokin.filtering.individuals import DataRow
 from mesokin.filtering.system import System
 from mesokin.numerics import gaussian
 from mesokin.numerics.gaussian import Gaussian
+
+# Each time keeps this share of the particles as effective ancestors, or their square root if more.
+_FEWEST_SHARE = 1 / 20
 
 
 class History(NamedTuple):
@@ -39,14 +41,14 @@ class _View(NamedTuple):
     weights: Float[Array, "rows particles"]
 
 
-def smooth_lineages(system: System, history: History, rows: Row) -> tuple[Array, Array]:
+def genealogy_smoother(system: System, history: History, rows: DataRow) -> tuple[Array, Array]:
     """The smoothed moments at each row."""
     (count, particles), (mean, covariance) = history.weights.shape, history.joint
     if covariance.ndim == 3:
         covariance = jnp.broadcast_to(covariance[:, None], (*mean.shape, mean.shape[-1]))
     joint = Gaussian(mean, covariance)
     kernels = jax.vmap(jax.vmap(gaussian.backward))(joint)
-    fewest = max(particles**0.5, particles / 20)
+    fewest = max(particles**0.5, _FEWEST_SHARE * particles)
 
     def moments(view: _View) -> tuple[Array, Array]:
         read = jax.vmap(jax.vmap(system.read, (0, None)))(view.states, rows)
@@ -56,7 +58,9 @@ def smooth_lineages(system: System, history: History, rows: Row) -> tuple[Array,
         own = jax.tree.map(lambda x: x[later.lines], kernel)
         lines = ancestors[later.lines]
         diversity = 1 / jnp.sum(jnp.zeros(particles).at[lines].add(later.weights) ** 2)
-        return _View(jax.vmap(step_back)(own, later.states), lines, later.weights), diversity
+        return _View(
+            jax.vmap(gaussian.step_back)(own, later.states), lines, later.weights
+        ), diversity
 
     def further(search: tuple) -> tuple:
         lag, view, best, _ = search

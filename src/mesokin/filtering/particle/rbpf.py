@@ -6,7 +6,8 @@ in the state, so that the draw follows the data and the resampling: the adapted 
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import jax
@@ -16,19 +17,22 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError
-from mesokin.filtering.dynamics import NetworkDynamics
+from mesokin.filtering.filter import FilterPlan
+from mesokin.filtering.individuals import DataRow
+from mesokin.filtering.kalman import EKF
 from mesokin.filtering.particle.cloud import Cloud, ParticleFilter, axes_of, reference_of
-from mesokin.filtering.particle.twist import Guide, build_guide
-from mesokin.filtering.priors import draw_prior
-from mesokin.filtering.rows import Row
-from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.particle.lookahead import Lookahead, look_ahead
+from mesokin.filtering.priors import draw_prior, is_bounded
+from mesokin.filtering.problem import FilterProblem
+from mesokin.filtering.split import Split, find_split
 from mesokin.filtering.system import System
 from mesokin.network.expression import names_in
 from mesokin.network.named import as_names
+from mesokin.noise.sde import NetworkSde
 from mesokin.numerics import gaussian
 from mesokin.numerics.gaussian import Gaussian
 from mesokin.numerics.linalg import psd_factor
-from mesokin.process.population import is_distribution
+from mesokin.process.population import Distributed
 from mesokin.process.state_space import StateSpace
 
 
@@ -63,14 +67,24 @@ class RBPF(ParticleFilter):
         if self.sampled is not None and self.sampled != "all":
             object.__setattr__(self, "sampled", as_names(self.sampled))
 
-    def begin(self, system: System, stepper: Stepper, key: PRNGKeyArray, earlier: Any) -> Cloud:
+    def plan(self, problem: FilterProblem) -> FilterPlan:
+        names = (*problem.states, *problem.estimated) if self.sampled == "all" else self.sampled
+        priors = zip(problem.estimated, problem.priors, strict=True)
+        bounded = [name for name, prior in priors if is_bounded(prior)]
+        split = find_split(problem.model, problem.observation, problem.estimated, names, bounded)
+        if split.sampled or any(channel.counts for channel in problem.observation.channels):
+            return FilterPlan(self, split, curved=split.sampled)
+        # With nothing to sample, every particle would be the same Kalman filter.
+        return FilterPlan(EKF(), Split((), split.linear))
+
+    def begin(self, system: System, key: PRNGKeyArray, earlier: Any) -> Cloud:
         def one(key: PRNGKeyArray, earlier: Gaussian | None) -> tuple[Gaussian, Array]:
             first, second = jax.random.split(key)
             if earlier is None:
                 return _start(system, _draw_parameters(system, first), second)
             return _start(system, earlier.part(slice(system.states, None)), second)
 
-        axes = Gaussian(0, None if _covariance_is_shared(system, stepper) else 0)  # pyright: ignore[reportArgumentType]
+        axes = Gaussian(0, None if _covariance_is_shared(system) else 0)  # pyright: ignore[reportArgumentType]
         particles, log_weights = jax.vmap(one, out_axes=(axes, 0))(
             jax.random.split(key, self.particles), earlier and earlier.particles
         )
@@ -80,7 +94,7 @@ class RBPF(ParticleFilter):
         particles = self.rejuvenate(system, Cloud(particles, log_weights), self.particles, key)
         return Cloud(particles, log_weights)
 
-    def guides(self, system: System, stepper: Stepper, cloud: Cloud, rows: Row) -> Guide | None:
+    def guides(self, system: System, cloud: Cloud, rows: DataRow) -> Lookahead | None:
         if not self.guided:
             return None
         if not (self.adapted and system.split.linear_readings) or system.problem.estimated:
@@ -94,50 +108,64 @@ class RBPF(ParticleFilter):
         own = own if own.ndim == 2 else jnp.tensordot(weights, own, 1)
         deviations = means - weights @ means
         whole = Gaussian(weights @ means, own + (deviations.T * weights) @ deviations)
-        return build_guide(system, stepper, _sampled_states(system), whole, own, rows)
+        return look_ahead(system, _sampled_states(system), whole, own, rows)
 
     def move(
         self,
         system: System,
-        stepper: Stepper,
         cloud: Cloud,
-        row: Row,
-        guide: Guide | None,
+        row: DataRow,
+        guide: Lookahead | None,
         key: PRNGKeyArray,
     ) -> tuple[Cloud, ArrayLike]:
-        sampled = _sampled_states(system)
-        linear = np.setdiff1d(np.arange(system.size), sampled)
-        axes = axes_of(cloud.particles)
-        draw = jax.vmap(lambda x, normals: gaussian.draw(x, sampled, normals), (axes, 0), axes)
+        transition, leg, sampled = system.transition, row.leg, _sampled_states(system)
+        axes, moves = axes_of(cloud.particles), leg.end > leg.start
+        # A leg with no length leaves the particles undrawn, to meet its data as they are. After a
+        # jump it must still be stepped over, as its length has a derivative by the jump's time.
+        scheduled = system.schedule is not None
+        inputs = None if scheduled else np.setdiff1d(np.arange(system.size), sampled)
 
         def normals(i: ArrayLike) -> Array:
             return jax.random.normal(jax.random.fold_in(key, i), (self.particles, len(sampled)))
+
+        def draw(particles: Gaussian, draws: Array, due: ArrayLike = True) -> Gaussian:
+            each = jax.vmap(lambda x, z: gaussian.draw(x, sampled, z, due), (axes, 0), axes)
+            return each(particles, draws)
+
+        def predict(particles: Gaussian, local: Callable, inputs: np.ndarray | None) -> Gaussian:
+            reference = reference_of(particles.part(slice(system.size)))
+
+            def one(x: Gaussian) -> Gaussian:
+                return gaussian.propagate(x, local(x.mean[: system.size], reference), inputs)
+
+            return jax.vmap(one, (axes,), axes)(particles)
 
         def substep(carry: tuple[Gaussian, Array], i: Array, t: Array, h: Array) -> tuple:
             (particles, correction), draws = carry, normals(i)
             if guide is not None:
                 proposal = jax.tree.map(lambda x: x[i], guide.proposals)
-                choice = jax.random.fold_in(key, stepper.count + 1 + i)
+                choice = jax.random.fold_in(key, system.steps.count + 1 + i)
                 draws, ratio = proposal(particles.mean, draws, choice)
                 correction += ratio
-            particles = draw(particles, draws)
-            reference = reference_of(particles.part(slice(system.size)))
+            particles = draw(particles, draws, moves if scheduled else True)
+            local = functools.partial(transition.step, t, h, leg.epoch, inputs)
+            return predict(particles, local, inputs), correction
 
-            def predict(x: Gaussian) -> Gaussian:
-                step = stepper.transition(system, x.mean[: system.size], t, h, linear, reference)
-                return gaussian.propagate(x, step, linear)
-
-            return jax.vmap(predict, (axes,), axes)(particles), correction
-
-        untwist = (
-            jnp.zeros(self.particles) if guide is None else -guide.before(cloud.particles.mean)
+        start = cloud.particles, jnp.zeros(self.particles)
+        if guide is not None:
+            start = cloud.particles, -guide.before(cloud.particles.mean)
+        end = system.steps.along(leg, substep, start)
+        moved, correction = jax.tree.map(
+            lambda a, b: jnp.where(moves | scheduled, a, b), end, start
         )
-        start = cloud.particles, untwist
-        end = stepper.cross(row, substep, start)
-        # Data at the start meet the starting distribution itself, before any of it is drawn.
-        moved, correction = jax.tree.map(lambda a, b: jnp.where(row.moved, a, b), end, start)
+        last = normals(system.steps.count)
+        if transition.has_events:
+            if not system.split.linear_events:
+                moved = draw(moved, last, leg.following > leg.epoch)
+                last = normals(2 * system.steps.count + 1)
+            moved = predict(moved, functools.partial(transition.jump, leg), None)
         if not (self.adapted and system.split.linear_readings):
-            moved = draw(moved, normals(stepper.count))
+            moved = draw(moved, last)
         return cloud._replace(particles=moved), correction
 
     def rejuvenate(
@@ -180,7 +208,7 @@ def _noise_parameters(system: System) -> np.ndarray:
         read.update(model.parameters)
     if any(channel.counts and callable(channel.signal) for channel in observation.channels):
         read.update(system.problem.estimated)
-    return system.places(tuple(read))
+    return system.places(read)
 
 
 def _sampled_parameters(system: System) -> np.ndarray:
@@ -197,7 +225,7 @@ def _covariance_is_shared(system: System, stepper: Stepper) -> bool:
     problem, split = system.problem, system.split
     model = problem.model
     noise = model.constant_noise if isinstance(model, StateSpace) else problem.process_noise
-    constant = stepper.dt is not None and noise is not None and not problem.estimated
+    constant = system.steps.dt is not None and noise is not None and not problem.estimated
     return constant and split.separable and (split.linear_readings or not split.linear)
 
 
@@ -214,20 +242,17 @@ def _draw_parameters(system: System, key: PRNGKeyArray) -> Gaussian:
 
 def _start(system: System, theta: Gaussian, key: PRNGKeyArray) -> tuple[Gaussian, Array]:
     """One particle at t = 0, and its log-weight. What is sampled need not start Gaussian."""
-    x, cells = system.initial(theta), system.problem.start
-    start = cells.start
-    independent = isinstance(start, Mapping) or is_distribution(start)
-    if not (independent and any(map(is_distribution, _sources(start)))) or hasattr(
-        start, "covariance_matrix"
-    ):
+    x, start, sde = system.initial(theta), system.problem.start, system.sde
+    if not isinstance(sde, NetworkSde):
         return x, jnp.zeros(())
-    dynamics = system.at(theta.mean)[0]
-    assert isinstance(dynamics, NetworkDynamics)
-    values, log_density = cells.draw(dynamics.kinetics, key)
-    sampled, levels = _sampled_states(system), values * dynamics.kinetics.relative_volumes
-    covariance = x.covariance.at[sampled, sampled].set(0.0)
-    return Gaussian(x.mean.at[sampled].set(levels[sampled]), covariance), log_density
-
-
-def _sources(start: Any) -> list[Any]:
-    return list(start.values()) if isinstance(start, Mapping) else [start]
+    parts = (part for part in start.parts(sde.net.structure) if isinstance(part, Distributed))
+    skewed = (part for part in parts if not hasattr(part.distribution, "covariance_matrix"))
+    places = system.places({k for part in skewed for k in part.names} & {*system.split.sampled})
+    if not len(places):
+        return x, jnp.zeros(())
+    kinetics = system.transition.at(x.mean, jnp.zeros(()), jnp.array(0))[0].kinetics
+    values, log_density = start.draw(kinetics, key)
+    drawn = (values * kinetics.relative_volumes)[places]
+    columns, covariance = gaussian.loadings(x.covariance, places)
+    mean = x.mean + columns @ gaussian.whitener(columns[places]) @ (drawn - x.mean[places])
+    return Gaussian(mean.at[places].set(drawn), covariance), log_density

@@ -15,9 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mesokin.filtering.kalman import linear_reading
-from mesokin.filtering.rows import Row
-from mesokin.filtering.stepping import Stepper
+from mesokin.filtering.individuals import DataRow
 from mesokin.filtering.system import System
 from mesokin.numerics import gaussian
 from mesokin.numerics.gaussian import Gaussian
@@ -25,6 +23,7 @@ from mesokin.numerics.linalg import inverse, psd_factor
 
 Means = Float[Array, "particles size"]
 
+# Of the draws. No weight then exceeds ten times the plain one, at a tenth more particles.
 _PLAIN_SHARE = 0.1
 
 
@@ -73,7 +72,7 @@ class Proposal(NamedTuple):
         return draws, -_mixed(gain, share)
 
 
-class Guide(NamedTuple):
+class Lookahead(NamedTuple):
     """For one row: the twist at its start and after its data, and a proposal for each sub-step."""
 
     before: Twist
@@ -98,13 +97,13 @@ class _Update(NamedTuple):
     own: Twist
 
 
-def build_guide(
-    system: System, stepper: Stepper, sampled: np.ndarray, whole: Gaussian, own: Array, rows: Row
-) -> Guide:
+def look_ahead(
+    system: System, sampled: np.ndarray, whole: Gaussian, own: Array, rows: DataRow
+) -> Lookahead:
     """For `rows`, from the cloud as one Gaussian and a typical particle's `own` covariance."""
 
-    def forward(carry: tuple[Gaussian, Array], row: Row) -> tuple:
-        carry, substeps = _cross(system, stepper, sampled, carry, row)
+    def forward(carry: tuple[Gaussian, Array], row: DataRow) -> tuple:
+        carry, substeps = _cross(system, sampled, carry, row)
         carry, update = _take_in(system, *carry, row)
         return carry, (substeps, update)
 
@@ -124,37 +123,43 @@ def build_guide(
     root = jnp.where(usable, proposals.root, np.eye(len(sampled)))
     proposals, after = jax.tree.map(lambda x: jnp.where(usable, x, 0.0), (proposals, after))
     before = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x[:-1]]), after)
-    return Guide(before, proposals._replace(root=root), after)
+    return Lookahead(before, proposals._replace(root=root), after)
 
 
 def _cross(
-    system: System, stepper: Stepper, sampled: np.ndarray, carry: tuple[Gaussian, Array], row: Row
+    system: System, sampled: np.ndarray, carry: tuple[Gaussian, Array], row: DataRow
 ) -> tuple[tuple[Gaussian, Array], _Substep]:
     """The EKF and a particle's covariance at the end of the row, and each sub-step on the way."""
+    transition, leg = system.transition, row.leg
 
     def substep(state: tuple, i: Array, t: Array, h: Array) -> tuple:
         (whole, own), log = state
-        step = stepper.transition(system, whole.mean, t, h)
-        loading, own = gaussian.loadings(own, sampled)
-        own = gaussian.propagate(Gaussian(whole.mean, own), step).covariance
+        step = transition.step(t, h, leg.epoch, None, whole.mean)
+        loading, own = gaussian.loadings(own, sampled, leg.end > leg.start)
         entry = _Substep(whole.mean, loading, step.slope)
-        return (gaussian.propagate(whole, step), own), jax.tree.map(
-            lambda a, b: a.at[i].set(b), log, entry
-        )
+        return _moved(whole, own, step), jax.tree.map(lambda a, b: a.at[i].set(b), log, entry)
 
     size = system.size
     shapes = ((size,), (size, len(sampled)), (size, size))
-    log = _Substep(*(jnp.zeros((stepper.count, *shape)) for shape in shapes))
-    moved, log = stepper.cross(row, substep, (carry, log))
-    moved = jax.tree.map(lambda a, b: jnp.where(row.moved, a, b), moved, carry)
-    return moved, log._replace(loading=log.loading * row.moved)
+    log = _Substep(*(jnp.zeros((system.steps.count, *shape)) for shape in shapes))
+    (whole, own), log = system.steps.along(leg, substep, (carry, log))
+    if not transition.has_events:
+        return (whole, own), log
+    jump = transition.jump(leg, whole.mean)
+    slopes = log.slope.at[-1].set(jump.slope @ log.slope[-1])
+    return _moved(whole, own, jump), log._replace(slope=slopes)
+
+
+def _moved(whole: Gaussian, own: Array, step: gaussian.Affine) -> tuple[Gaussian, Array]:
+    own = gaussian.propagate(Gaussian(whole.mean, own), step).covariance
+    return gaussian.propagate(whole, step), own
 
 
 def _take_in(
-    system: System, whole: Gaussian, own: Array, row: Row
+    system: System, whole: Gaussian, own: Array, row: DataRow
 ) -> tuple[tuple[Gaussian, Array], _Update]:
     y, present = system.measured(row)
-    reading = linear_reading(system, whole.mean, row)
+    reading = system.reading(whole.mean, row)
     posterior = gaussian.observe(whole, reading, y, present)[0]
     slope, residual = reading.slope * present[:, None], (y - reading.mean) * present
     precision = inverse(slope @ own @ slope.T + reading.noise + jnp.diag(1.0 - present))
