@@ -28,15 +28,15 @@ from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import run_filter
 from mesokin.formats.load import load, loads
 from mesokin.formats.save import dumps, save
-from mesokin.inference.case import Experiment
-from mesokin.inference.draws import Posterior
 from mesokin.inference.fit import fit
 from mesokin.inference.information import Information, fisher_information
-from mesokin.inference.likelihood import Likelihood, likelihood
+from mesokin.inference.likelihoods.condition import Experiment
+from mesokin.inference.likelihoods.forward import HLNA, LNA, SSLNA, RateEquations
+from mesokin.inference.likelihoods.likelihood import Likelihood, likelihood
+from mesokin.inference.likelihoods.statistics import Statistics
 from mesokin.inference.posterior import posterior
 from mesokin.inference.result import Fit
-from mesokin.inference.statistics import Statistics
-from mesokin.inference.theories import HLNA, LNA, SSLNA, RateEquations
+from mesokin.inference.samplers.result import Posterior
 from mesokin.longrun.stationary import stationary
 from mesokin.longrun.timing import stationary_timing
 from mesokin.master.equation import MasterEquation, master_equation
@@ -69,10 +69,10 @@ from mesokin.results.solution import Solution
 from mesokin.results.stationary import Stationary
 from mesokin.results.summary import Summary
 from mesokin.results.trajectory import Trajectory
-from mesokin.simulation.jump import Exact
-from mesokin.simulation.keep import Streamed
-from mesokin.simulation.langevin import Langevin
-from mesokin.simulation.leap import TauLeap
+from mesokin.simulation.approximate.langevin import Langevin
+from mesokin.simulation.approximate.tau_leap import TauLeap
+from mesokin.simulation.ensemble.keep import Streamed
+from mesokin.simulation.exact.ssa import Exact
 from mesokin.simulation.passage import first_passage
 from mesokin.simulation.simulate import simulate
 from mesokin.simulation.trajectory import trajectory
