@@ -116,10 +116,10 @@ class Objective:
         point, names = self(self.transform.start, key), (*self.transform.names, WEIGHTS)
         if np.isfinite(point.log_likelihood) and point.status == Status.NOT_FINITE:
             places = np.minimum(np.flatnonzero(~np.isfinite(point.gradient)), len(names) - 1)
+            lacking = listing(names[i] for i in np.unique(places))
             raise ModelError(
-                f"this likelihood has no derivative by {listing(names[i] for i in sorted({*places}))}"
-                " at the starting values: whole numbers of molecules have none, nor has a root at "
-                "zero"
+                f"this likelihood has no derivative by {lacking} at the starting values: whole "
+                "numbers of molecules have none, nor has a root at zero"
             )
         require_possible(point.status)
         return point

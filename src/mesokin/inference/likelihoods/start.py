@@ -70,7 +70,7 @@ class PreEquilibration(StartRule):
         if changed := [k for k in before if k in net.species and earlier[k] != net[k]]:
             raise ModelError(
                 f"cells keep their molecules at t = 0, so {listing(changed)} cannot change there "
-                "by before=: make it a parameter, or add it with an event such as `when t >= 0: ...`"
+                "by before=: make it a parameter, or add it by an event such as `when t >= 0: ...`"
             )
         timed = (*net.species, *net.inputs, *inputs)
         stepped = tuple(name for name in before if term.wiring.baseline and name not in timed)
