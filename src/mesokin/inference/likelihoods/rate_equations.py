@@ -38,14 +38,14 @@ class RateEquationTerm(RowTerm):
         """The signal and the spread of each row, and the status."""
         rows, data = self.rows, self.data
         rows = (rows.places, rows.times, rows.covariates)
-        if not rows.wiring.inputs:
+        if not self.rows.wiring.inputs:
             return self._course(setting, *rows)
 
         def individual(ts: Array, columns: Named, *rows: Array) -> tuple[Table, Table, Array]:
             kinds = {name: course.kind for name, course in setting.model.inputs.items()}
             inputs: dict[str, Input] = {
                 name: column_input(ts, columns[column], kinds.get(name, "linear"))
-                for name, column in rows.wiring.inputs
+                for name, column in self.rows.wiring.inputs
             }
             return self._course(setting._replace(model=setting.model.set(inputs)), *rows)
 
