@@ -1,6 +1,7 @@
 """Single-cell time courses: the likelihood of a filter."""
 
 import dataclasses
+import math
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -35,7 +36,7 @@ _DOUBLINGS_FOR_FAST = 24
 
 
 class TimeSeriesTerm(LikelihoodTerm):
-    """`substeps` are the user's if they are `given`, and else the most that any setting needed.
+    """`substeps` are those `given` by the user, or else the most that any setting has needed.
 
     Attributes:
         own_noise: Whether the model is a network with the noise of its reactions.
@@ -44,16 +45,16 @@ class TimeSeriesTerm(LikelihoodTerm):
     process_noise: Float[Array, "states states"] | None
     method: Filter = eqx.field(static=True)
     substeps: Any = eqx.field(static=True)
-    given: bool = eqx.field(static=True)
+    given: Any = eqx.field(static=True)
     own_noise: bool = eqx.field(static=True)
 
     follows_cells: ClassVar[bool] = True
 
     @classmethod
     def of(cls, problem: FilterProblem, method: Filter, substeps: Any) -> Self:
-        noise, given = problem.process_noise, substeps is not None
+        noise = problem.process_noise
         own_noise = isinstance(problem.model, Network) and noise is None
-        return cls(problem.data, problem.wiring, noise, method, substeps, given, own_noise)
+        return cls(problem.data, problem.wiring, noise, method, None, substeps, own_noise)
 
     @property
     def random(self) -> bool:
@@ -89,12 +90,11 @@ class TimeSeriesTerm(LikelihoodTerm):
 
     def chosen(self, setting: Setting) -> Self:
         problem = self._problem(setting, None, self.data)
-        steps = substeps_for(problem, self.method, self.substeps if self.given else None)
-        if isinstance(steps, Substeps) and not self.given:
+        steps = substeps_for(problem, self.method, self.given)
+        if isinstance(steps, Substeps) and self.given is None:
             # In coarse steps, so that similar data share a compilation.
-            old = self.substeps or Substeps(1, 1)
-            doublings = max(old.doublings, -(-steps.doublings // 4) * 4)
-            steps = Substeps(max(old.count, steps.count), doublings)
+            steps = dataclasses.replace(steps, doublings=4 * math.ceil(steps.doublings / 4))
+            steps = steps.covering(self.substeps or steps)
         return dataclasses.replace(self, substeps=steps)
 
     def review(self, setting: Setting, key: PRNGKeyArray) -> None:
@@ -103,8 +103,8 @@ class TimeSeriesTerm(LikelihoodTerm):
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         result = self.run(setting, key)
-        terms = (jnp.atleast_2d(jnp.nan_to_num(result._terms)),) if self.approximate else ()
-        return Outcome(result.log_likelihood, result.status, terms)
+        pointwise = (jnp.atleast_2d(jnp.nan_to_num(result.terms)),) if self.approximate else ()
+        return Outcome(result.log_likelihood, result.status, pointwise)
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         return dict(self.run(setting, key).residuals)

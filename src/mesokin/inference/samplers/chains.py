@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 # A rare failure is a step that was too long for a tail. More mean a region that was missed.
@@ -50,12 +51,12 @@ def run_chains(
 
     arrays, structure = jax.tree.flatten(jax.device_put(target))
     # Weakly typed numbers would make the second step compile anew.
-    state = jax.tree.map(lambda x: x.astype(x.dtype), jax.device_put(state))
+    state = jax.tree.map(lambda x: np.asarray(x) if jax.typeof(x).weak_type else x, state)
     drawn, (state, _) = fori_collect(
         steps.start,
         steps.stop,
         _Body(transition, structure),
-        (state, arrays),
+        (jax.device_put(state), arrays),
         _latest,
         return_last_val=True,
         # Room for a power of two lets runs of like lengths share a compilation.
