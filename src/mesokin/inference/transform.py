@@ -1,5 +1,6 @@
 """The coordinates in which the unknowns are searched or sampled."""
 
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mesokin.inference.likelihoods.experiment import WEIGHTS
 from mesokin.inference.unknowns import Unknowns
+from mesokin.numerics.compiled import jit
 
 Vector = Float[np.ndarray, " coordinates"]
 Mask = Bool[np.ndarray, " coordinates"]
@@ -159,16 +161,10 @@ class Unconstrained(ParameterTransform):
         self.bijections = jax.tree.map(np.float64, bijections)
 
     def scalars(self, x: Any) -> Any:
-        scalars = jnp.asarray(super().scalars(x))
-        for i, bijection in self.bijections.items():
-            scalars = scalars.at[..., i].set(bijection(x[..., i]))
-        return scalars
+        return _through(False, self.bijections, x, super().scalars(x))
 
     def coordinates(self, scalars: np.ndarray) -> np.ndarray:
-        x = super().coordinates(scalars)
-        for i, bijection in self.bijections.items():
-            x[..., i] = bijection.inv(scalars[..., i])
-        return x
+        return np.asarray(_through(True, self.bijections, scalars, super().coordinates(scalars)))
 
     def log_prior(self, x: Array) -> Float[Array, ""]:
         """The density of the coordinates."""
@@ -182,6 +178,14 @@ class Unconstrained(ParameterTransform):
         start = self.coordinates(self.initial)
         middle = np.where(np.isfinite(self.unknowns.bounds).all(axis=1), 0.0, start)
         return np.sort([start, middle], axis=0) + math.log(factor) * np.array([[-1], [1]])
+
+
+@functools.partial(jit, static_argnums=0)
+def _through(inverse: bool, bijections: dict[int, Any], given: Array, others: Array) -> Array:
+    """The images of what is `given`, where there is a bijection, and elsewhere the `others`."""
+    for i, bijection in bijections.items():
+        others = others.at[..., i].set((bijection.inv if inverse else bijection)(given[..., i]))
+    return others
 
 
 def host_generator(key: PRNGKeyArray) -> np.random.Generator:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 # A rare failure is a step that was too long for a tail. More mean a region that was missed.
 MOST_FAILED = 0.01
+# Runs of up to this many draws share one compilation.
+_LEAST_ROOM = 4096
 
 
 class Chains(NamedTuple):
@@ -40,6 +41,11 @@ def _latest(loop: tuple[Any, list]) -> Chains:
     return loop[0].latest
 
 
+def _progress(loop: tuple[Any, list]) -> str:
+    """Reading a result also keeps the loop from running ahead of the work."""
+    return f"log-density {jax.device_get(_latest(loop).log_density).mean():.6g}"
+
+
 def run_chains(
     transition: Callable[[Any, Any], Any], target: Any, state: Any, steps: range, task: str
 ) -> tuple[Chains, Any]:
@@ -50,8 +56,6 @@ def run_chains(
     from numpyro.util import fori_collect
 
     arrays, structure = jax.tree.flatten(jax.device_put(target))
-    # Weakly typed numbers would make the second step compile anew.
-    state = jax.tree.map(lambda x: np.asarray(x) if jax.typeof(x).weak_type else x, state)
     drawn, (state, _) = fori_collect(
         steps.start,
         steps.stop,
@@ -59,11 +63,8 @@ def run_chains(
         (jax.device_put(state), arrays),
         _latest,
         return_last_val=True,
-        # Room for a power of two lets runs of like lengths share a compilation.
-        collection_size=max(4096, 2 ** (len(steps) - 1).bit_length()),
+        collection_size=max(_LEAST_ROOM, len(steps)),
         progbar_desc=lambda _: task,
-        diagnostics_fn=lambda loop: (
-            f"acceptance {jax.device_get(_latest(loop).acceptance).mean():.2f}"
-        ),
+        diagnostics_fn=_progress,
     )
     return jax.tree.map(lambda x: x[: len(steps)].swapaxes(0, 1), jax.device_get(drawn)), state

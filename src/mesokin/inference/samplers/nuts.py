@@ -45,11 +45,11 @@ class _Peaks(NamedTuple):
         return jnp.where(outcome.status == Status.OK, value, jnp.inf)
 
 
-class _Trajectories(NamedTuple):
-    """NumPyro's state of each chain, and the mode whose coordinates it is in."""
+class _Trajectory(NamedTuple):
+    """NumPyro's state of a chain, and the mode whose coordinates it is in."""
 
     hmc: Any
-    mode: Int[Array, " chains"]
+    mode: Int[Array, "*chains"]
     latest: Chains
 
 
@@ -74,14 +74,11 @@ class _Kernel:
         )
         return state, transition
 
-    def begin(self, peaks: _Peaks, modes: Array, known: tuple, key: PRNGKeyArray) -> _Trajectories:
-        def chain(i: Array, known: tuple, key: PRNGKeyArray) -> _Trajectories:
-            return _described(peaks, i, self._numpyro(peaks, i, known, key)[0])
+    def begin(self, peaks: _Peaks, i: Array, known: tuple, key: PRNGKeyArray) -> _Trajectory:
+        return _described(peaks, i, self._numpyro(peaks, i, known, key)[0])
 
-        return jax.vmap(chain)(modes, known, jax.random.split(key, len(modes)))
-
-    def __call__(self, peaks: _Peaks, chains: _Trajectories) -> _Trajectories:
-        def chain(own: _Trajectories) -> _Trajectories:
+    def __call__(self, peaks: _Peaks, chains: _Trajectory) -> _Trajectory:
+        def chain(own: _Trajectory) -> _Trajectory:
             i, state = own.mode, own.hmc
             known = (state.z, state.potential_energy, state.z_grad)
             state = self._numpyro(peaks, i, known, state.rng_key)[1](state)
@@ -95,11 +92,11 @@ class _Kernel:
 _begin = jit(_Kernel.begin, static_argnums=0)
 
 
-def _described(peaks: _Peaks, i: Array, state: Any) -> _Trajectories:
+def _described(peaks: _Peaks, i: Array, state: Any) -> _Trajectory:
     mode = peaks.mode(i)
     x = mode.at(mode.stretch @ state.z)
     latest = Chains(x, -state.potential_energy, state.accept_prob, state.diverging)
-    return _Trajectories(state, i, latest)
+    return _Trajectory(state, i, latest)
 
 
 def _jump(peaks: _Peaks, i: Array, state: Any) -> tuple[Array, Any]:
@@ -127,9 +124,11 @@ def nuts(
                 objective.choose(x)
     peaks = _Peaks(objective.likelihood, objective.transform, _stacked(modes))
     rng, turns, kernel = host_generator(next(keys)), np.arange(chains) % len(modes), _Kernel(warmup)
-    known = _stacked([_near(objective, modes[i], rng) for i in turns])
-    first = _begin(kernel, peaks, turns, known, next(keys))
-    return run_chains(kernel, peaks, first, range(warmup, warmup + draws), "sampling")[0]
+    states = [
+        _begin(kernel, peaks, i, _near(objective, modes[i], rng), jax.random.key_data(next(keys)))
+        for i in turns
+    ]
+    return run_chains(kernel, peaks, _stacked(states), range(warmup, warmup + draws), "sampling")[0]
 
 
 def _near(
