@@ -428,7 +428,7 @@ FURTHER = {
         features.SIMULATION, lambda net, *_: mk.simulate(net, TS, key=KEY, method=mk.TauLeap())
     ),
     "Langevin": Row(
-        features.SIMULATION, lambda net, *_: mk.simulate(net, TS, key=KEY, method=mk.Langevin())
+        features.LANGEVIN, lambda net, *_: mk.simulate(net, TS, key=KEY, method=mk.Langevin())
     ),
     "rate-equation likelihood": Row(features.RATE_EQUATIONS, likelihood_by(mk.RateEquations())),
     "LNA likelihood": Row(features.LINEAR_NOISE, likelihood_by(mk.LNA())),

@@ -57,6 +57,7 @@ _NO_MOLECULES = _FRACTIONS | {
 RATE_EQUATIONS = Family("the rate equations", ("ode",), frozenset(Feature) - {Feature.EXACT_COUNTS})
 LINEAR_NOISE = Family("linear noise along time", ("lna(net, ts)",), _TIMED | _FRACTIONS)
 SIMULATION = Family("simulation", ("simulate",), _EXACT)
+LANGEVIN = Family("the Langevin equation", ("Langevin()",), _EXACT - {Feature.EXACT_COUNTS})
 MASTER_EQUATION = Family("the master equation", ("master_equation(net, ts)",), _EXACT)
 RARE_EVENTS = Family("rare-event estimation", ("rare_event",), _EXACT)
 JUMP_FILTER = Family("the jump filter", ("JumpFilter()",), _EXACT)
@@ -82,6 +83,7 @@ FAMILIES = (
     MASTER_EQUATION,
     RARE_EVENTS,
     JUMP_FILTER,
+    LANGEVIN,
     GAUSSIAN_FILTERS,
     ADDED_NOISE_FILTERS,
     STEADY_STATE,
