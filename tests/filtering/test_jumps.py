@@ -3,7 +3,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from filtering import cases
-from scipy import integrate, stats
+from scipy import integrate, linalg, stats
 
 import mesokin as mk
 
@@ -53,3 +53,26 @@ def test_a_count_that_no_particle_can_explain():
     with pytest.warns(mk.MesokinWarning, match="collapsed at t = 2.5"):
         result = mk.run_filter(net, SPOTS, DATA, method=mk.JumpFilter(500), key=KEY)
     assert result.log_likelihood == -np.inf
+
+
+@pytest.mark.slow
+def test_each_particle_keeps_its_own_parameters_and_triggers():
+    """Against the forward algorithm on (count, switched). Reaching 3 switches production off."""
+    net = mk.Network.parse("0 -> M, k; M -> 0, 1; k = 3; when M >= 3: k = 0")
+    states = [(0, 3), (1, 3), (2, 3), (0, 0), (1, 0), (2, 0), (3, 0)]
+    generator, (counts, rates) = np.zeros((7, 7)), np.array(states, float).T
+    for i, (count, k) in enumerate(states):
+        for target, rate in (((count + 1, k * (count < 2)), k), ((count - 1, k), count)):
+            if rate:
+                generator[[states.index(target), i], i] += [rate, -rate]
+    ys, belief, total, means = np.array([2.2, 1.0, 2.0, 0.6]), np.eye(7)[0], 0.0, []
+    for y in ys:
+        belief = linalg.expm(generator / 2) @ belief * stats.norm.pdf(y, counts + rates / 6, 0.7)
+        total, belief = total + np.log(belief.sum()), belief / belief.sum()
+        means.append(belief @ rates)
+
+    data = mk.Data(np.arange(1, 5) / 2, {"y": np.tile(ys, (40, 1))})
+    seen = mk.Observation({"y": "M + k / 6"}, sd=0.7)
+    result = mk.run_filter(net, seen, data, method=mk.JumpFilter(500), key=KEY)
+    cases.assert_unbiased(result.log_likelihoods, total)
+    assert np.all(np.abs(result["k"].mean(axis=0) - means) < 4 * stats.sem(result["k"]))

@@ -15,6 +15,12 @@ GOOD = {
     "method": mk.EKF(),
 }
 PARTICLES = {"method": mk.RBPF(), "key": jax.random.key(0)}
+DOSED = mk.Network.parse(
+    """
+    0 => P, k * (P < edge); species N; k = 1; edge = 9; boost = 2; rate = 1; period = 1 / rate
+    when t >= N * period: N = N + 1, k = boost * k
+    """
+)
 WALK = mk.StateSpace("P", transition=lambda x, t, p: x, noise=1.0, dt=0.4)
 
 
@@ -46,8 +52,12 @@ WALK = mk.StateSpace("P", transition=lambda x, t, p: x, noise=1.0, dt=0.4)
             },
             "of individual b, P must be a count",
         ),
-        ({"net": mk.Network.parse("P -> 0, 1; when t >= 1: P = 5")}, "cannot follow the event"),
-        ({"net": mk.Network.parse("0 => P, mod(t, 2)")}, "cannot tell when"),
+        ({"net": DOSED, "process_noise": 1.0}, "fires at a random time"),
+        ({"net": DOSED, "start": {"N": dist.Poisson(1.0)}}, "fires at a random time"),
+        ({"net": DOSED, "estimate": {"rate": (1, 2)}}, "rate decides when"),
+        ({"net": DOSED, "estimate": {"edge": (1, 2)}}, "edge decides when"),
+        ({"net": DOSED, "estimate": {"k": (1, 2)}}, "events set k and involve k"),
+        ({"net": DOSED, "estimate": {"boost": (1, 2)}}, "events set k and involve boost"),
         ({"net": WALK}, "not a multiple of dt = 0.4"),
         ({"process_noise": -1.0}, "no negative variance"),
         ({"process_noise": np.eye(2)}, "not an array of shape"),

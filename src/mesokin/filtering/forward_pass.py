@@ -63,7 +63,7 @@ def _follow_all(
         parts = driver.scan(follow, None, individuals)[1]
     else:
         parts = jax.vmap(follow, (None, 0))(None, individuals)[1]
-    return ForwardPass(individuals, *parts)
+    return ForwardPass._make((individuals, *parts))
 
 
 @filter_jit

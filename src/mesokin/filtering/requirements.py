@@ -52,8 +52,8 @@ def _noisy(noise: Any, species: tuple[str, ...]) -> tuple[str, ...]:
     """The species that added noise may reach, so that they cannot count doses."""
     if isinstance(noise, Mapping):
         return tuple(name for name, variance in noise.items() if is_traced(variance) or variance)
-    variances = np.asarray(1.0 if is_traced(noise) else noise) * np.eye(len(species))
-    return tuple(itertools.compress(species, variances.any(axis=0)))
+    variances = np.diag(np.asarray(1.0 if is_traced(noise) else noise) * np.eye(len(species)))
+    return tuple(itertools.compress(species, variances))
 
 
 def _require_whole_steps(problem: FilterProblem, dt: float | None) -> None:

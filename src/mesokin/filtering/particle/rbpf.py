@@ -220,7 +220,7 @@ def _sampled_states(system: System) -> np.ndarray:
     return places[places < system.states]
 
 
-def _covariance_is_shared(system: System, stepper: Stepper) -> bool:
+def _covariance_is_shared(system: System) -> bool:
     """Whether one Riccati recursion serves all particles."""
     problem, split = system.problem, system.split
     model = problem.model

@@ -98,7 +98,7 @@ class TimeSeriesTerm(LikelihoodTerm):
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         result = self.run(setting, key)
-        terms = (jnp.atleast_2d(jnp.nan_to_num(result._terms)),) if self.approximate else ()
+        terms = (jnp.atleast_2d(jnp.nan_to_num(result.terms)),) if self.approximate else ()
         return Outcome(result.log_likelihood, result.status, terms)
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
