@@ -1,5 +1,7 @@
 """Timed events and switches, against a Kalman filter in closed form."""
 
+import itertools
+
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -13,11 +15,11 @@ import mesokin as mk
 NET = parse(
     """
     0 -> P, 5 + 6 * (mod(t, 3) < 1.5) + 4 * (u > thr); P -> 0, 0.5
-    when t >= next: P = P / 2 + dose, next = next + 2, gain = gain + 1
-    u = 0; gain = 1; dose = 20; next = 0.7; thr = 1.1
+    when t >= next: P = P / 2 + dose, next = next + period, gain = gain + 1
+    u = 0; gain = 1; dose = 20; next = 0.7; thr = 1.1; period = 2
     """
 )
-NAMES, VALUES = ("dose", "next", "thr"), np.array([20.0, 0.7, 1.1])
+NAMES, VALUES = ("dose", "next", "thr", "period"), np.array([20.0, 0.7, 1.1, 2.0])
 TS, YS = (
     np.array([0.5, 1.0, 2.0, 4.0]),
     np.array([[6.0, 46.0, 50.0, 80.0], [4.0, 50.0, 41.0, 70.0]]),
@@ -32,12 +34,15 @@ DATA, SEEN = (
 
 def kalman(values, dose_variance=0.0, added=None):
     """The log-likelihood, and the mean and covariance of (P, dose) after each cell's data."""
-    (dose, first, thr), total, ends = values, 0.0, []
-    doses, belief = first + np.array([0.0, 2.0]), (np.array([0, dose]), np.diag([0, dose_variance]))
+    (dose, first, thr, period), total, ends = values, 0.0, []
+    doses, belief = (
+        first + np.array([0.0, period]),
+        (np.array([0, dose]), np.diag([0, dose_variance])),
+    )
     for slope, ys in zip(SLOPES, YS, strict=True):
         mean, covariance = belief[0] * [0, 1], belief[1] * [[0, 0], [0, 1]]
         times = np.unique([0, *TS, *doses, 1.5, 3.0, thr / slope])
-        for start, end in zip(times[:-1], times[1:], strict=True):
+        for start, end in itertools.pairwise(times):
             middle, kept = (start + end) / 2, np.exp(-0.5 * (end - start))
             born = (5 + 6 * (middle % 3 < 1.5) + 4 * (slope * middle > thr)) * (1 - kept) / 0.5
             noise = kept * (1 - kept) * mean[0] + born if added is None else added * (1 - kept**2)
@@ -50,7 +55,7 @@ def kalman(values, dose_variance=0.0, added=None):
             if end in TS:
                 gain = np.array([[1.0 + np.sum(doses <= end), 0]])
                 mean, covariance, term = cases.update(
-                    mean, covariance, ys[TS == end], gain, np.array([[9.0]])
+                    mean, covariance, ys[end == TS], gain, np.array([[9.0]])
                 )
                 total += term
         ends.append(belief := (mean, covariance))
@@ -63,26 +68,24 @@ def run(values=VALUES, method=mk.EKF(), **options):  # noqa: B008
 
 
 # The second has its doses at the very times of measurements, which show them.
-@pytest.mark.parametrize("values", [VALUES, [20.0, 2.0, 1.1]])
+@pytest.mark.parametrize("values", [VALUES, [20.0, 2.0, 1.1, 2.0]])
 def test_the_ekf_follows_doses_dilutions_switches_and_assigned_parameters(values):
     result, (total, ends) = run(values), kalman(values)
     assert result.log_likelihood == pytest.approx(total, abs=0.01)
     np.testing.assert_allclose(result["P"][:, -1], [mean[0] for mean, _ in ends], rtol=1e-3)
-    np.testing.assert_array_equal(result["gain"][0], 1 + (TS >= values[1]) + (TS >= values[1] + 2))
-
-
-def test_too_little_room_for_the_jumps_is_a_failure():
-    steps = run().substeps
-    with pytest.raises(mk.SolveError, match="substeps="):
-        run([20.0, 0.7, 1.1], substeps=mk.Substeps(steps.count, steps.doublings, jumps=3))
+    np.testing.assert_array_equal(result["gain"][0], 1 + (values[1] <= TS) + (values[1] + 2 <= TS))
 
 
 @pytest.mark.slow
 def test_the_gradient_by_the_size_and_time_of_a_dose_and_by_an_input_s_threshold():
     steps = mk.Substeps(16, 2, run().substeps.jumps)
     likelihood = jax.value_and_grad(lambda values: run(values, substeps=steps).log_likelihood)
-    points = np.array([VALUES, [25.0, 0.2, 0.8]])
-    for point, value, gradient in zip(points, *jax.jit(jax.vmap(likelihood))(points), strict=True):
+    points = np.array([VALUES, [25.0, 0.2, 0.8, 2.1], [20.0, 0.7, 1.1, 0.1]])
+    values, gradients = jax.jit(jax.vmap(likelihood))(points)
+    # The last has more doses than there is room for.
+    assert values[-1] == -np.inf
+    assert np.isnan(gradients[-1]).all()
+    for point, value, gradient in zip(points[:-1], values, gradients, strict=False):
         assert value == pytest.approx(kalman(point)[0], abs=0.002)
         exact = cases.differences(lambda values: kalman(values)[0], point)
         np.testing.assert_allclose(gradient, exact, rtol=0.002)
@@ -99,7 +102,7 @@ def test_the_size_of_a_dose_is_estimated_with_the_state():
 
 @pytest.mark.slow
 def test_a_guide_stays_perfect_across_a_dose_at_the_time_of_a_measurement():
-    values, method = [20.0, 2.0, 1.1], mk.RBPF(1, sampled="all", guided=True)
+    values, method = [20.0, 2.0, 1.1, 2.0], mk.RBPF(1, sampled="all", guided=True)
     result = run(values, method, process_noise=4.0, substeps=mk.Substeps(2, 8))
     assert result.log_likelihood == pytest.approx(kalman(values, added=4.0)[0], abs=1e-6)
 

@@ -75,4 +75,4 @@ def test_each_particle_keeps_its_own_parameters_and_triggers():
     seen = mk.Observation({"y": "M + k / 6"}, sd=0.7)
     result = mk.run_filter(net, seen, data, method=mk.JumpFilter(500), key=KEY)
     cases.assert_unbiased(result.log_likelihoods, total)
-    assert np.all(np.abs(result["k"].mean(axis=0) - means) < 4 * stats.sem(result["k"]))
+    assert np.all(np.abs(result["k"].mean(axis=0) - np.array(means)) < 4 * stats.sem(result["k"]))

@@ -79,10 +79,10 @@ def _require_estimable(problem: FilterProblem, method: Filter, name: str) -> Non
     if isinstance(model, Network):
         structure = model.structure
         reached = _reached_by(structure, name)
-        if moved := reached.intersection(structure.assigned):
-            raise ModelError(f"events set {listing(sorted(moved))} and involve {name}, {remedy}")
         if reached & structure.reads(event_switches(structure) + rate_switches(structure)):
             raise ModelError(f"{name} decides when a rate switches or an event fires, {remedy}")
+        if moved := reached.intersection(structure.assigned):
+            raise ModelError(f"events set {listing(sorted(moved))} and involve {name}, {remedy}")
     if not method.random and not drives_mean(model, observation, name):
         raise ModelError(f"{name} moves neither the state nor an observable, {remedy}")
 

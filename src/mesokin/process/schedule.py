@@ -297,12 +297,12 @@ def legs(
     A new epoch starts at each of the `jumps`, but not at the other `stops`.
     """
     end = lax.stop_gradient(ts[-1])
-    # The sort is stable, so an output at the very time of an event shows its effect. Every other
-    # leg without length comes after the output, where a particle filter has seen the data.
-    ends = jnp.concatenate([jumps, ts, stops])
+    # The sort is stable, so an output at the very time of an event shows its effect. Cuts that
+    # are too late come after the last output, which they then cost nothing.
+    ends = jnp.concatenate([jumps, stops, ts])
     order = jnp.argsort(lax.stop_gradient(ends), stable=True)
     ends = jnp.where(ends < origin, origin, jnp.where(ends > end, end, ends))[order]
     opens = jnp.pad(jumps <= end, (0, len(ends) - len(jumps)))[order]
     following = jnp.cumsum(opens)
     leg = Leg(jnp.append(origin, ends[:-1]), ends, following - opens, following)
-    return leg, jnp.argsort(order)[len(jumps) : len(jumps) + len(ts)]
+    return leg, jnp.argsort(order)[-len(ts) :]

@@ -121,9 +121,9 @@ class RBPF(ParticleFilter):
         transition, leg, sampled = system.transition, row.leg, _sampled_states(system)
         axes, moves = axes_of(cloud.particles), leg.end > leg.start
         # A leg with no length leaves the particles undrawn, to meet its data as they are. After a
-        # jump it must still be stepped over, as its length has a derivative by the jump's time.
-        scheduled = system.schedule is not None
-        inputs = None if scheduled else np.setdiff1d(np.arange(system.size), sampled)
+        # jump or a knot it must still be stepped over, as its length has a derivative by that time.
+        cut = system.schedule is not None or bool(getattr(system.problem.model, "inputs", ()))
+        inputs = None if cut else np.setdiff1d(np.arange(system.size), sampled)
 
         def normals(i: ArrayLike) -> Array:
             return jax.random.normal(jax.random.fold_in(key, i), (self.particles, len(sampled)))
@@ -147,7 +147,7 @@ class RBPF(ParticleFilter):
                 choice = jax.random.fold_in(key, system.steps.count + 1 + i)
                 draws, ratio = proposal(particles.mean, draws, choice)
                 correction += ratio
-            particles = draw(particles, draws, moves if scheduled else True)
+            particles = draw(particles, draws, moves if cut else True)
             local = functools.partial(transition.step, t, h, leg.epoch, inputs)
             return predict(particles, local, inputs), correction
 
@@ -155,9 +155,7 @@ class RBPF(ParticleFilter):
         if guide is not None:
             start = cloud.particles, -guide.before(cloud.particles.mean)
         end = system.steps.along(leg, substep, start)
-        moved, correction = jax.tree.map(
-            lambda a, b: jnp.where(moves | scheduled, a, b), end, start
-        )
+        moved, correction = jax.tree.map(lambda a, b: jnp.where(moves | cut, a, b), end, start)
         last = normals(system.steps.count)
         if transition.has_events:
             if not system.split.linear_events:
