@@ -52,8 +52,8 @@ def _noisy(noise: Any, species: tuple[str, ...]) -> tuple[str, ...]:
     """The species that added noise may reach, so that they cannot count doses."""
     if isinstance(noise, Mapping):
         return tuple(name for name, variance in noise.items() if is_traced(variance) or variance)
-    variances = np.asarray(1.0 if is_traced(noise) else noise) * np.eye(len(species))
-    return tuple(itertools.compress(species, variances.any(axis=0)))
+    variances = np.diag(np.asarray(1.0 if is_traced(noise) else noise) * np.eye(len(species)))
+    return tuple(itertools.compress(species, variances))
 
 
 def _require_whole_steps(problem: FilterProblem, dt: float | None) -> None:
@@ -79,10 +79,10 @@ def _require_estimable(problem: FilterProblem, method: Filter, name: str) -> Non
     if isinstance(model, Network):
         structure = model.structure
         reached = _reached_by(structure, name)
-        if moved := reached.intersection(structure.assigned):
-            raise ModelError(f"events set {listing(sorted(moved))} and involve {name}, {remedy}")
         if reached & structure.reads(event_switches(structure) + rate_switches(structure)):
             raise ModelError(f"{name} decides when a rate switches or an event fires, {remedy}")
+        if moved := reached.intersection(structure.assigned):
+            raise ModelError(f"events set {listing(sorted(moved))} and involve {name}, {remedy}")
     if not method.random and not drives_mean(model, observation, name):
         raise ModelError(f"{name} moves neither the state nor an observable, {remedy}")
 
