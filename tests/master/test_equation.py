@@ -9,7 +9,8 @@ from rare_helpers import CASES
 from scipy import stats
 
 import mesokin as mk
-from mesokin.master import projection, visible
+from mesokin.master import projection
+from mesokin.process import driver
 
 NET = parse("0 -> P, k; P -> 0, g; k = 1; g = 0.025; P = 40")
 TS = np.array([0.0, 10.0, 100.0])
@@ -135,10 +136,10 @@ def test_bad_input_is_named(course):
     calls = {
         "max_states=1,000": lambda: mk.master_equation(NET.set(volume=1e6), TS, max_states=1000),
         "operations": lambda: mk.master_equation(NET, [0.0, 1.0, 1e12]),
-        "can change it at any time": lambda: mk.master_equation(
+        "cannot take events triggered by time": lambda: mk.master_equation(
             parse("0 -> X, 1; X -> 0, 1; when t > 1: X = 0")
         ),
-        "no stationary state": lambda: mk.master_equation(parse("0 => X, t; X -> 0, 1")),
+        "a rate depends on the time": lambda: mk.master_equation(parse("0 => X, t; X -> 0, 1")),
         "only accumulates": lambda: mk.master_equation(parse("0 -> X, 1")),
         "pass ts with until": lambda: mk.master_equation(NET, until="P > 50"),
         "did you mean 'P'": lambda: mk.master_equation(NET, TS, keep="p"),
@@ -200,6 +201,6 @@ def test_starts():
 @pytest.mark.parametrize(("law", "made"), [("4", [4, 12]), ("2 * t", [1, 9])])
 def test_a_long_solve_in_pieces_is_exact_too(monkeypatch, law, made):
     monkeypatch.setattr(projection, "_LONG_WORK", 0)
-    monkeypatch.setattr(visible, "_PIECE", 1e4)
+    monkeypatch.setattr(driver, "_MOST_GROWTH", 2.0)
     found = mk.master_equation(parse(f"0 => X, {law}"), [1.0, 3.0]).marginal("X")[:, :30]
     np.testing.assert_allclose(found, stats.poisson.pmf(range(30), np.c_[made]), rtol=1e-8)

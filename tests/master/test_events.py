@@ -151,3 +151,13 @@ def test_what_has_no_finite_set_of_states_is_refused():
         mk.master_equation(net, [1.0])
     with pytest.raises(mk.SolveError, match="keep triggering"):
         mk.master_equation(parse("0 -> X, 1; when X >= 1: X = 0; when X <= 0: X = 1"), [1.0])
+
+
+@pytest.mark.slow
+def test_an_impossible_count_fails_only_if_it_is_likelier_than_the_tolerance():
+    net = parse("0 -> X, k; k = 50; when t >= 1: X = X - 3")
+    found = mk.master_equation(net, [1.0])
+    assert found.mean["X"][0] == pytest.approx(47)
+    assert found.error_bound == pytest.approx(stats.poisson.cdf(2, 50), rel=1e-6, abs=0)
+    with pytest.raises(mk.SolveError, match="left the range"):
+        mk.master_equation(net.set(k=10.0), [1.0])

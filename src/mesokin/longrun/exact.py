@@ -4,7 +4,7 @@ import dataclasses
 from typing import Self
 
 import equinox as eqx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from mesokin.errors import SolveError
 from mesokin.master.equation import describe, pose, solve_or_project
@@ -13,6 +13,7 @@ from mesokin.master.result import Distribution
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.subsystem import non_accumulating
+from mesokin.process.population import Sample
 from mesokin.results.ensemble import SampleSpectrum
 from mesokin.results.moments import Errors
 from mesokin.results.stationary import Stationary
@@ -73,8 +74,8 @@ class Solved(Stationary):
     def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
         return self.exact.as_start()
 
-    def draw_start(self, key: PRNGKeyArray, sizes: Float[Array, " species"]) -> Array:
-        return self.exact.draw_start(key, sizes)
+    def as_sample(self) -> Sample:
+        return self.exact.as_sample()
 
     def _rescaled(self, factors: Named) -> Self:
         return dataclasses.replace(super()._rescaled(factors), exact=self.exact._rescaled(factors))

@@ -1,5 +1,6 @@
 """Conditions on species, read at many states at once."""
 
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,8 @@ from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
 from mesokin.network.text.syntax import as_expression, format_expression
 from mesokin.process.switches import reads_clock
+
+Counts = Float[Any, "*states species"]
 
 
 def parse_condition(structure: Structure, text: Expr) -> Expr:
@@ -43,26 +46,22 @@ def as_condition(structure: Structure, text: Expr) -> Expr:
 
 
 def scope_at(
-    kinetics: Kinetics,
-    counts: Float[Any, "*states species"],
-    xp: ModuleType,
-    assigned: Named | None = None,
+    kinetics: Kinetics, counts: Counts, xp: ModuleType, *others: Mapping[str, Any]
 ) -> Scope:
-    """All names at these molecule counts. With NumPy, `kinetics` must be on the host."""
+    """All names at these molecule counts, and those in `others`.
+
+    Unlike `Kinetics.scope` it works in NumPy too, for which `kinetics` must be on the host.
+    """
     structure = kinetics.structure
     species = Named(structure.species, counts / kinetics.molecules_per_unit)
-    sources = (assigned or {}, species, {"volume": kinetics.volume}, kinetics.constants)
+    sources = (*others, species, {"volume": kinetics.volume}, kinetics.constants)
     return Scope(sources, structure.running, xp=xp)
 
 
 def satisfied(
-    condition: Expr | None,
-    kinetics: Kinetics,
-    counts: Float[Any, "*states species"],
-    xp: ModuleType = jnp,
-    assigned: Named | None = None,
+    condition: Expr | None, kinetics: Kinetics, counts: Counts, xp: ModuleType = jnp
 ) -> Bool[Array, "*states"]:
     """Where the condition holds. None holds nowhere."""
     if condition is None:
         return xp.zeros(counts.shape[:-1], bool)
-    return holds(condition, scope_at(kinetics, counts, xp, assigned), xp)
+    return holds(condition, scope_at(kinetics, counts, xp), xp)

@@ -1,6 +1,7 @@
 """The chemical master equation."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Sequence
 
@@ -14,8 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.master.condition import as_condition
 from mesokin.master.events.rules import rules_of
-from mesokin.master.generator import Chain, arrivals, inflow
-from mesokin.master.initial import mean_molecules
+from mesokin.master.generator import EACH_STATE, Chain, arrivals, inflow
 from mesokin.master.projection import Goal, Projection, Task, project, solve
 from mesokin.master.result import Distribution
 from mesokin.master.truncation import Truncation
@@ -28,7 +28,7 @@ from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import non_accumulating
 from mesokin.numerics.compiled import jit
-from mesokin.numerics.derivatives import without_derivative
+from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
 from mesokin.process.arguments import as_count, as_times, require_network
@@ -185,15 +185,12 @@ def _require_match(task: Task, states: Truncation) -> None:
 def describe(task: Task, found: Projection) -> Distribution:
     """The result of a solve, with its `states` still to be put in."""
     chain, kinetics, structure = found.chain, task.kinetics, task.kinetics.structure
-    left_out = {
-        name
-        for name, known in zip(structure.species, task.transitions.known, strict=True)
-        if not known
-    }
-    left_out |= {*structure.assigned} - {*(chain.assigned or ())}
+    left_out = {*np.array(structure.species)[~task.transitions.known].tolist()}
+    left_out |= {*structure.assigned} - {*chain.assigned}
     names = [name for name in structure.outputs if left_out.isdisjoint(structure.reads([name]))]
     reason = "was left out: it is not needed for keep, or it only accumulates and ts is not given"
     absent = tuple((name, reason) for name in structure.outputs if name not in names)
+    # A network with a stationary distribution does not read the time.
     ts = jnp.zeros(1) if task.ts is None else task.ts
     p = blank_unless_ok(found.solved.probabilities, found.status, kinetics)
     p = p * _totals_factor(task) if task.ts is None else p
@@ -208,6 +205,7 @@ def describe(task: Task, found: Projection) -> Distribution:
         status=found.status,
         _mean=Named(names, mean, absent),
         _variance=Named(names, variance, absent),
+        initial=blank_unless_ok(chain.initial, found.status),
         _counts=chain.counts,
         _assigned=chain.assigned,
         _passed=passed,
@@ -222,10 +220,8 @@ def _statistics(
 ) -> tuple[Array, ...]:
     """The means, the variances, the probability of having passed and its rate, at one time."""
     kinetics, graph = chain.kinetics, chain.graph
-    levels = chain.counts / kinetics.volume
-    values = jax.vmap(lambda x, own: kinetics.read(names, State(t, x, Regime(own or {}))))(
-        levels, chain.assigned
-    )
+    cells = State(t, chain.counts / kinetics.volume, Regime(chain.assigned))
+    values = jax.vmap(functools.partial(kinetics.read, names), [EACH_STATE])(cells)
     # A formula may be undefined at a state that is never visited.
     values = jnp.where((p == 0)[:, None] & ~jnp.isfinite(values), 0.0, values)
     mean = p @ values
@@ -243,13 +239,11 @@ def _totals_factor(task: Task) -> Float[Array, ""]:
     """1, with NaN for its derivative by the conserved totals, which move in whole steps."""
     (counted,) = np.nonzero(task.transitions.counted)
     conserved = counted[conservation_laws(task.transitions.change.T[counted]).any(axis=0)]
-    unknown = without_derivative(mean_molecules(task.kinetics, task.start)[conserved]).sum()
-    return 1 + (unknown - lax.stop_gradient(unknown))
+    return 1 + no_derivative_by(task.start.molecules(task.kinetics)[conserved])
 
 
 def threshold_factor(kinetics: Kinetics, until: Expr) -> Float[Array, ""]:
     """1, with NaN for its derivative by what the condition reads, which moves it in whole steps."""
     read = kinetics.structure.reads([until])
     constants = [kinetics.constants[name] for name in kinetics.constants if name in read]
-    unknown = without_derivative(jnp.array([kinetics.volume, *constants])).sum()
-    return 1 + (unknown - lax.stop_gradient(unknown))
+    return 1 + no_derivative_by(kinetics.volume, constants)

@@ -1,23 +1,24 @@
 """The rates of the master equation on a set of states."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mesokin.master.condition import satisfied
-from mesokin.master.space.graph import Graph
+from mesokin.master.space.graph import Graph, padded_size
 from mesokin.master.space.transitions import Transitions
-from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
 
 # A negative propensity this small against the state's others is rounding error.
 _ROUNDING = 1e-12
+# The axes of a batch of states at one time.
+EACH_STATE: Any = State(None, 0, 0)  # pyright: ignore[reportArgumentType]
 
 
 class Rates(NamedTuple):
@@ -97,7 +98,7 @@ class Chain(eqx.Module):
 
     Attributes:
         counts: The molecules of all species, those outside the state at their starting values.
-        initial: The probability of each state at t = 0.
+        initial: The probability of each state before the events of t = 0.
         passed: The states at which the stopping condition holds.
         assigned: The values in each state of what events assign, other than molecule counts.
     """
@@ -107,23 +108,14 @@ class Chain(eqx.Module):
     counts: Float[Array, "states species"]
     initial: Float[Array, " states"]
     passed: Bool[Array, " states"]
+    assigned: Named
     transitions: Transitions = eqx.field(static=True)
-    assigned: Named | None = None
     timeline: Timeline | None = None
 
-    @classmethod
-    def of(
-        cls,
-        kinetics: Kinetics,
-        transitions: Transitions,
-        graph: Graph,
-        fixed: Float[Array, " species"],
-        initial: Float[Array, " states"],
-        until: Expr | None,
-    ) -> "Chain":
-        counts = jnp.where(transitions.counted, graph.counts, fixed)
-        passed = graph.real & satisfied(until, kinetics, counts)
-        return cls(kinetics, graph, counts, initial, passed, transitions)
+    @property
+    def reacting(self) -> Kinetics:
+        """The network of the transitions alone."""
+        return self.transitions.part_of(self.kinetics)
 
     @property
     def lost(self) -> Bool[Array, " states"]:
@@ -135,21 +127,28 @@ class Chain(eqx.Module):
         """The times at which an epoch ends."""
         return jnp.zeros(0) if self.timeline is None else self.timeline.starts[1:]
 
-    def variants(self, places: Int[Array, " variants"]) -> Named:
+    def variants(self, places: Int[Any, " variants"]) -> Named:
         """The species, and the parameters that events assign, in some of the states."""
-        species, values = (
-            self.kinetics.structure.species,
-            self.counts / self.kinetics.molecules_per_unit,
-        )
-        own = {name: x for name, x in (self.assigned or {}).items() if name not in species}
-        return Named([*species, *own], jnp.column_stack([values, *own.values()])[places])
+        species = self.kinetics.structure.species
+        own = [name for name in self.assigned if name not in species]
+        values = self.counts / self.kinetics.molecules_per_unit, self.assigned.select(own).array
+        return Named([*species, *own], jnp.hstack([x[places] for x in values]))
+
+    def differing_in(self, names: set[str]) -> Int[np.ndarray, " variants"]:
+        """An inner state for each combination of values that the `names` have, padded."""
+        every = self.variants(np.arange(len(self.counts)))
+        if not (columns := [i for i, name in enumerate(every) if name in names]):
+            return np.zeros(1, int)
+        (inner,) = np.nonzero(self.graph.inner)
+        first = np.unique(np.asarray(every)[inner][:, columns], axis=0, return_index=True)[1]
+        return np.resize(inner[first], padded_size(len(first)))
 
     def during(self, epoch: ArrayLike) -> Bool[Array, " states"]:
         """The inner states of an epoch."""
         inner = self.graph.inner
         return inner if self.timeline is None else inner & (self.timeline.epochs == epoch)
 
-    def flow(self, rates: Float[Array, "transitions states"], epoch: ArrayLike) -> Generator:
+    def generator(self, rates: Float[Array, "transitions states"], epoch: ArrayLike) -> Generator:
         """These rates, on the states of one epoch."""
         if (timeline := self.timeline) is None:
             sources = self.graph.sources
@@ -173,17 +172,38 @@ class Chain(eqx.Module):
         p = jnp.where(moving, 0.0, p).at[timeline.onward].add(jnp.where(moving, p, 0.0))
         return timeline.opening.at(new)(p)
 
-    def rates(self, t: ArrayLike = 0.0) -> Rates:
+    def rates(self, t: ArrayLike) -> Rates:
         """The propensities at time `t`, with 0 in place of an invalid one."""
         graph = self.graph
-        states = State(t, self.counts, Regime(self.assigned or {}))
-        every = jax.vmap(self.kinetics.propensities, (State(None, 0, 0),), 1)(states)  # pyright: ignore[reportArgumentType]
+        states = State(t, self.counts, Regime(self.assigned))
+        every = jax.vmap(self.kinetics.propensities, [EACH_STATE], 1)(states)
         possible = graph.real[graph.targets] & graph.inner & ~self.passed
         values = jnp.where(possible, every[self.transitions.reactions], 0.0)
         usable = (values >= 0) & (values < jnp.inf)
         kept = jnp.where(usable, values, 0.0)
         rounding = (values < 0) & (values >= -_ROUNDING * (kept.sum(axis=0) + 1))
         return Rates(kept, jnp.any(~usable & ~rounding, axis=0))
+
+
+class ChainSolution(NamedTuple):
+    """A solution on a fixed set of states. A stationary one has a single time.
+
+    Attributes:
+        lost: The error that each state of the rim stands for.
+        tail: A bound on the mass that the series left out, or that a stationary solve cannot see.
+        stepping: The estimated error of the time steps, summed over the states.
+        passing: The same for the probability of having passed.
+        invalid: Whether probability reached a state with an invalid propensity.
+        unresolved: Whether a rate may switch or pulse between the breakpoints, unseen.
+    """
+
+    probabilities: Float[Array, "times states"]
+    lost: Float[Array, "times states"]
+    tail: Float[Array, " times"]
+    stepping: Float[Array, " times"]
+    passing: Float[Array, " times"]
+    invalid: Bool[Array, ""]
+    unresolved: Bool[Array, ""]
 
 
 def arrivals(

@@ -4,11 +4,9 @@ import dataclasses
 from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.errors import ModelError, listing
 from mesokin.master.condition import parse_condition
@@ -18,6 +16,7 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
 from mesokin.numerics.lattice import quotient, snapped
+from mesokin.process.population import Sample
 from mesokin.results import plots, tables
 from mesokin.results.moments import Moments
 from mesokin.results.result import Result
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
+# The numbers in 800 MB.
 _LARGEST_MARGINAL = 1e8
 
 
@@ -39,19 +39,21 @@ class Distribution(Result, Moments):
     Attributes:
         ts: The output times, or None if stationary.
         probabilities: One for each state. Truncation that only pad the set have 0.
+        initial: The same for the start, before the events of t = 0.
         error_bound: The most by which the probability of any set of states is off, at any time.
         states: The choices made. Pass them back as `states=` under `jit` or `vmap`.
     """
 
     ts: Float[Array, " times"] | None
     probabilities: Float[Array, "*times states"]
+    initial: Float[Array, " states"]
     error_bound: Float[Array, ""]
     units: Units
     status: Int[Array, ""]
     _mean: Named
     _variance: Named
     _counts: Float[Array, "states species"]
-    _assigned: Named | None
+    _assigned: Named
     _passed: Float[Array, "*times"]
     _passing: Float[Array, "*times"]
     _kinetics: Kinetics
@@ -81,19 +83,21 @@ class Distribution(Result, Moments):
     @property
     def assigned(self) -> Named:
         """The value in each state of the parameters that events assign."""
-        every = self._assigned or Named((), self._counts[:, :0])
         reason = "was left out: nothing that is kept depends on what events assign to it"
         parameters = self.states.structure.assigned
-        absent = tuple((name, reason) for name in parameters if name not in every)
-        names = [name for name in parameters if name in every]
-        return Named(names, every.array[:, [every.position(name) for name in names]], absent)
+        absent = tuple((name, reason) for name in parameters if name not in self._assigned)
+        names = [name for name in parameters if name in self._assigned]
+        return Named(names, self._assigned.select(names).array, absent)
+
+    @property
+    def _values(self) -> Float[Array, "states species"]:
+        return self.molecules.array / aligned(self.units.molecules, self.species, 2)
 
     @property
     def covariance(self) -> Float[Array, "*times species species"]:
         """The covariance matrix, in the order of `species`."""
         self._require_single()
-        values = self.molecules.array / aligned(self.units.molecules, self.species, 2)
-        offsets = values - self._mean.select(self.species).array[..., None, :]
+        offsets = self._values - self._mean.select(self.species).array[..., None, :]
         return jnp.einsum("...n,...ni,...nj->...ij", self.probabilities, offsets, offsets)
 
     def cov(self, first: str, second: str) -> Float[Array, "*times"]:
@@ -184,12 +188,8 @@ class Distribution(Result, Moments):
             return super().as_start()
         return self._mean.select(self.species), self.covariance, self.units
 
-    def draw_start(self, key: PRNGKeyArray, sizes: Float[Array, " species"]) -> Array:
-        p = self.probabilities
-        counts = self.molecules.array[jax.random.choice(key, len(p), p=lax.stop_gradient(p))]
-        # Whole numbers have no derivative, and the dependence shown here lets callers say so.
-        dependence = p @ self.molecules.array
-        return counts + (dependence - lax.stop_gradient(dependence))
+    def as_sample(self) -> Sample:
+        return self._values, self.probabilities
 
     def _rescaled(self, factors: Named) -> Self:
         mean, variance = scaled(self._mean, factors), scaled(self._variance, factors, 2)

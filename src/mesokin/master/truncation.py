@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import numpy as np
@@ -24,14 +25,14 @@ class Truncation:
     Attributes:
         until: The condition at which paths stop.
         stationary: Whether the states are ordered for a stationary solve.
-        closed: Where the network can end, for such a solve.
+        rules: The events that matter, if any do.
+        plan: What they add to the states.
+        closed: Where the network can end, for a stationary solve.
         depth: Each series is summed until its tail is below exp(-depth).
         terms: Under a transform, the most terms of one series.
         mesh: Times that resolve the rates that depend on time.
         switches: The most times at which such a rate may jump.
         substeps: The steps between neighbouring times.
-        rules: The events that matter, if any do.
-        plan: What they add to the states.
         variants: A state for each way in which the rates that read the time depend on it.
     """
 
@@ -40,15 +41,17 @@ class Truncation:
     graph: Graph
     until: Expr | None = None
     stationary: bool = False
+    rules: Rules | None = None
+    plan: EventPlan | None = None
     closed: ClosedClasses | None = None
     depth: float = 80.0
     terms: int = 0
     mesh: Float[np.ndarray, " times"] = dataclasses.field(default_factory=lambda: np.zeros(0))
     switches: int = 0
     substeps: int = 2
-    rules: Rules | None = None
-    plan: EventPlan | None = None
-    variants: Int[np.ndarray, " variants"] | None = None
+    variants: Int[np.ndarray, " variants"] = dataclasses.field(
+        default_factory=lambda: np.zeros(1, int)
+    )
 
     def __len__(self) -> int:
         return int(self.graph.inner.sum())
@@ -61,4 +64,5 @@ class Truncation:
         """A bound on how far apart in the order two neighbouring inner states stand."""
         graph = self.graph
         gaps = np.abs(graph.targets - np.arange(len(graph.inner)))[graph.inner[graph.targets]]
-        return 4 * -(-int(gaps.max(initial=1)) // 4)
+        # In steps of four, so that few widths have to be compiled.
+        return 4 * math.ceil(gaps.max(initial=1) / 4)

@@ -41,6 +41,12 @@ def without_derivative(values: Array) -> Array:
 without_derivative.defjvp(lambda primals, tangents: (primals[0], spoil(tangents[0])))
 
 
+def no_derivative_by(*trees: Any) -> Array:
+    """0, with NaN for its derivative by any of these values."""
+    total = sum((without_derivative(x).sum() for x in jax.tree.leaves(trees)), jnp.zeros(()))
+    return total - jax.lax.stop_gradient(total)
+
+
 def _refuse(primals: Any, tangents: Any, *, reason: str) -> Any:
     raise ModelError(reason)
 

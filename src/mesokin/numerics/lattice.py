@@ -1,14 +1,17 @@
-"""Whole numbers: keeping them whole through a change of units, and drawing them."""
+"""Whole numbers: keeping them whole through a change of units, finding them, and drawing them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy import stats
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt64
 
+from mesokin.errors import TooLargeError
 from mesokin.numerics import streams
 from mesokin.numerics.linalg import psd_factor
 from mesokin.numerics.poisson import poisson
@@ -17,6 +20,12 @@ _MOST_TRIES = 1000
 # Fano factors and numbers of trials come from solved moments, and are known to about this.
 _ACCURACY = 1e-6
 _ROUNDING = 1e-14
+# A count that a conserved total leaves below this is negative by more than the error of moments.
+_OVERSPENT = -1e-3
+# Halves go up, also where a change of units has left them a rounding error short.
+_HALF = 0.5 + 1e-9
+# Counts that only have the right moments have no tails worth following further than this.
+_UNLIKELY = 1e-16
 
 
 def quotient(counts: Array, sizes: Array) -> Array:
@@ -31,6 +40,42 @@ def snapped(values: Array) -> Array:
     """The same values and derivatives, but whole where only rounding error keeps them from it."""
     gap = lax.stop_gradient(jnp.round(values) - values)
     return values + jnp.where(jnp.abs(gap) <= _ROUNDING * jnp.abs(values), gap, 0.0)
+
+
+def nearest_count(molecules: Any) -> Any:
+    """Rounded to whole molecules, in NumPy or JAX."""
+    return (molecules + _HALF) // 1
+
+
+def keys_of(rows: Float[Any, "*rows columns"]) -> UInt64[Any, "*rows"]:
+    """A 64-bit hash of each row of whole numbers, in NumPy or JAX."""
+    weights = np.random.default_rng(0).integers(2**64, size=rows.shape[-1], dtype=np.uint64)
+    return (rows.astype(np.int64).astype(np.uint64) * weights).sum(axis=-1)
+
+
+def find_rows(
+    rows: Float[Any, "*rows columns"], among: Float[Any, "others columns"], xp: ModuleType = jnp
+) -> tuple[Int[Any, "*rows"], Bool[Any, "*rows"]]:
+    """The first place of each row `among` the others, and whether it is there at all."""
+    keys, wanted = keys_of(among), keys_of(rows)
+    order = xp.argsort(keys, stable=True)
+    places = order[xp.searchsorted(keys[order], wanted) % len(keys)]
+    return places, keys[places] == wanted
+
+
+def count_range(mean: Any, variance: Any, most: int) -> Float[np.ndarray, " counts"]:
+    """The counts beyond which a Gaussian, Poisson or geometric tail is negligible."""
+    reach = 20 * np.sqrt(variance) + 40 * variance / max(mean, 1e-9) + 20
+    require_few(reach, most)
+    return np.arange(max(np.floor(mean - reach), 0), mean + reach)
+
+
+def require_few(states: float, most: int) -> None:
+    if states > most:
+        raise TooLargeError(
+            f"the start alone spans more than {most:,} states: use simulate or lna, or keep= to "
+            "follow fewer species"
+        )
 
 
 def draw_counts(
@@ -49,7 +94,7 @@ def draw_counts(
         return _in_turn(centre, spread, lambda i, law: law.draw(keys[i]))[0], state[1] + 1
 
     def rejected(state: tuple[Array, Array]) -> Array:
-        return jnp.any(state[0] < -1e-3) & (state[1] < _MOST_TRIES)
+        return jnp.any(state[0] < _OVERSPENT) & (state[1] < _MOST_TRIES)
 
     values, tries = lax.while_loop(rejected, attempt, (-jnp.ones_like(centre), jnp.array(0)))
     values = jnp.where(tries < _MOST_TRIES, jnp.maximum(values, 0.0), jnp.nan)
@@ -58,42 +103,63 @@ def draw_counts(
     return values + (dependence - lax.stop_gradient(dependence))
 
 
-def count_weights(
+def count_probabilities(
     counts: Float[Array, "states n"], mean: Float[Array, " n"], covariance: Float[Array, "n n"]
 ) -> Float[Array, " states"]:
-    """The chance that one try of `draw_counts` gives each of these states, to the nearest count."""
+    """The chance that `draw_counts` comes to each of these states, which must hold the likely."""
 
-    def weight(state: Array) -> Array:
+    def in_one_try(state: Array) -> Array:
         values, log_chance = _in_turn(mean, covariance, lambda i, _: state[i])
-        return jnp.where(jnp.all(jnp.floor(values + 0.5) == state), jnp.exp(log_chance), 0.0)
+        return jnp.where(jnp.all(nearest_count(values) == state), jnp.exp(log_chance), 0.0)
 
-    return jax.vmap(weight)(counts)
+    chances = jax.vmap(in_one_try)(counts)
+    distinct = find_rows(counts, counts)[0] == jnp.arange(len(counts))
+    return chances / (chances @ distinct)
+
+
+def likely_counts(
+    mean: Float[np.ndarray, " n"], covariance: Float[np.ndarray, "n n"], most: int
+) -> Float[np.ndarray, "states n"]:
+    """The states that `draw_counts` comes to, found by branching at each of its draws."""
+    import scipy.stats
+
+    order = np.argsort(mean, stable=True)
+    factor = np.asarray(psd_factor(jnp.asarray(covariance[np.ix_(order, order)])))
+    expected, logs = mean[order][None], np.zeros(1)
+    for k in np.flatnonzero((np.diag(factor) > 0) & (mean[order] > 0)):
+        column, i = factor[:, k], order[k]
+        counts = count_range(mean[i], covariance[i, i], most)
+        # A range reaches some four times as far as the likely counts do.
+        require_few(len(logs) * len(counts) / 4, most)
+        law = _Law(np.maximum(expected[:, k, None], _UNLIKELY), column[k] ** 2 / mean[i])
+        logs = logs[:, None] + law.log_chance(counts, np, scipy.stats)
+        rows, drawn = np.nonzero(logs > np.log(_UNLIKELY))
+        shifts = np.outer(counts[drawn] - expected[rows, k], column / column[k])
+        expected, logs = expected[rows] + shifts, logs[rows, drawn]
+    return nearest_count(expected[(expected >= _OVERSPENT).all(axis=1)][:, np.argsort(order)])
 
 
 class _Law(NamedTuple):
     """A binomial, Poisson or negative binomial distribution, whichever has this Fano factor."""
 
-    mean: Array
-    fano: Array
+    mean: Any
+    fano: Any
 
-    @property
-    def _shape(self) -> tuple[Array, Array, Array, Array]:
-        few, excess = self.fano < 1 - _ACCURACY, jnp.maximum(self.fano - 1, _ACCURACY)
-        trials = jnp.maximum(
-            jnp.ceil(self.mean / jnp.where(few, 1 - self.fano, 1.0) - _ACCURACY), 1.0
-        )
-        return few, trials, jnp.minimum(self.mean / trials, 1 - _ROUNDING), excess
+    def _shape(self, xp: ModuleType) -> tuple[Array, Array, Array, Array]:
+        few, excess = self.fano < 1 - _ACCURACY, xp.maximum(self.fano - 1, _ACCURACY)
+        trials = xp.maximum(xp.ceil(self.mean / xp.where(few, 1 - self.fano, 1.0) - _ACCURACY), 1.0)
+        return few, trials, xp.minimum(self.mean / trials, 1 - _ROUNDING), excess
 
     def draw(self, key: PRNGKeyArray) -> Array:
-        (few, trials, chance, excess), (first, second) = self._shape, jax.random.split(key)
+        (few, trials, chance, excess), (first, second) = self._shape(jnp), jax.random.split(key)
         rate = excess * jax.random.gamma(first, self.mean / excess)
         spread = poisson(streams.seeds(second, jnp.array(0)), rate)
         return jnp.where(few, jax.random.binomial(first, trials, chance), spread)
 
-    def log_chance(self, count: Array) -> Array:
-        few, trials, chance, excess = self._shape
+    def log_chance(self, count: Any, xp: ModuleType = jnp, stats: Any = stats) -> Any:
+        few, trials, chance, excess = self._shape(xp)
         spread = stats.nbinom.logpmf(count, self.mean / excess, 1 / (1 + excess))
-        return jnp.where(few, stats.binom.logpmf(count, trials, chance), spread)
+        return xp.where(few, stats.binom.logpmf(count, trials, chance), spread)
 
 
 def _in_turn(

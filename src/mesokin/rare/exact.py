@@ -6,7 +6,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.master.equation import MasterEquation, solve_or_project, threshold_factor
-from mesokin.master.initial import mean_molecules
 from mesokin.master.projection import Goal, Projection, Task
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
@@ -52,7 +51,7 @@ def by_inspection(holds: bool, kinetics: Kinetics, start: Population, event: Exp
 def _constant(p: Array, kinetics: Kinetics, start: Population) -> Float[Array, ""]:
     """`p`, with no derivative by the starting counts or by a rate that is switched off."""
     asleep = jnp.where(kinetics.coefficients == 0, kinetics.coefficients, 0.0)
-    unknown = without_derivative(jnp.append(mean_molecules(kinetics, start), asleep)).sum()
+    unknown = without_derivative(jnp.append(start.molecules(kinetics), asleep)).sum()
     return p + (unknown - lax.stop_gradient(unknown))
 
 

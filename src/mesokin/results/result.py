@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.errors import ModelError
 from mesokin.network.named import Named
-from mesokin.numerics.lattice import draw_counts
 from mesokin.numerics.tracing import is_traced
+from mesokin.process.population import Sample
 from mesokin.process.status import Status, raise_if_concrete
 from mesokin.results import tables
 from mesokin.results.units import Units
@@ -45,12 +45,9 @@ class Result(eqx.Module, _HasStatus):
             "use steady_state(net), lna(net) or a mapping from species to values"
         )
 
-    def draw_start(
-        self, key: PRNGKeyArray, sizes: Float[Array, " species"]
-    ) -> Float[Array, " species"]:
-        """The molecule counts that one run starts from, given the molecules per unit of value."""
-        mean, covariance, _ = self.as_start()
-        return draw_counts(key, mean.array * sizes, covariance * jnp.outer(sizes, sizes))
+    def as_sample(self) -> Sample | None:
+        """The states that a start is drawn from, if the result knows more than its moments."""
+        return None
 
     @abc.abstractmethod
     def _title(self) -> str: ...

@@ -4,12 +4,12 @@ import dataclasses
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from mesokin.network.named import Named
+from mesokin.process.population import Sample
 from mesokin.results import plots, tables
 from mesokin.results.ensemble import Ensemble, SampleSpectrum
 from mesokin.results.moments import Errors, Moments
@@ -122,8 +122,9 @@ class Stationary(Result, Moments):
         covariance = jnp.atleast_2d(jnp.cov(self._samples(), rowvar=False))
         return self.mean.select(self.species), covariance, self.units
 
-    def draw_start(self, key: PRNGKeyArray, sizes: Float[Array, " species"]) -> Array:
-        return jax.random.choice(key, self._samples()) * sizes
+    def as_sample(self) -> Sample:
+        values = self._samples()
+        return values, jnp.full(len(values), 1 / len(values))
 
     def _rescaled(self, factors: Named) -> Self:
         scale = aligned(factors, self.runs.mean.names, self._floor.ndim)

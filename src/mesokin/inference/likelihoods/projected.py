@@ -18,6 +18,7 @@ from mesokin.master.result import Distribution
 from mesokin.master.solvers.breakpoints import choose_breakpoints, is_stepwise
 from mesokin.master.truncation import Truncation
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.process.population import Start
 from mesokin.process.rounding import warn_if_totals_round
@@ -75,10 +76,11 @@ class Projected(ForwardModel):
             corner = np.maximum(
                 old.graph.counts[old.graph.inner].max(axis=0), 0 if corner is None else corner
             )
-        if ts is None or is_stepwise(task.kinetics):
+        reacting = task.transitions.part_of(task.kinetics)
+        if ts is None or is_stepwise(reacting):
             states = project(task, goal, corner)[0]
         else:
-            mesh = _mesh(task.kinetics, np.asarray(ts), np.zeros(0) if old is None else old.mesh)
+            mesh = _mesh(reacting, np.asarray(ts), np.zeros(0) if old is None else old.mesh)
             finer = dataclasses.replace(task, ts=jnp.asarray(np.union1d(ts, mesh)))
             states = project(finer, goal, corner)[0]
             states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
@@ -99,12 +101,14 @@ def bound_for(cells: int) -> float:
 
 def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
     """Stops between which no quarter may hide a pulse, which is what a solve checks."""
-    counts = np.asarray(kinetics.initial * kinetics.molecules_per_unit) + 1
+    # One molecule more of everything, so that no rate is zero for want of it.
+    values = kinetics.initial + 1 / kinetics.molecules_per_unit
+    cell = Named(kinetics.structure.species, values[None])
     while True:
         stops = np.unique([0.0, *ts, *mesh])
         quarters = np.linspace(stops[:-1], stops[1:], 5).ravel()
         places = np.unique(
-            np.searchsorted(stops, choose_breakpoints(kinetics, counts, np.unique(quarters))[0])
+            np.searchsorted(stops, choose_breakpoints(kinetics, cell, np.unique(quarters))[0])
         )
         if not len(places):
             return mesh

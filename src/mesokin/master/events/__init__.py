@@ -1,5 +1,5 @@
 """Events in the master equation.
 
-`rules` says what an event does to a state, `epochs` when the clock changes that, `search` finds the
-states, and `timeline` moves probability among them.
+`rules` says what an event does to a state, `search` finds the states and makes a `plan` of them,
+and `timeline` moves probability among them.
 """

@@ -1,9 +1,59 @@
-"""The states that events add, and how to compute what they stand for. `search` makes it."""
+"""The states that events add, and the epochs into which the clock cuts the time course.
 
-from typing import Any
+An epoch ends when the clock changes a condition in some state or other. Within one, what a firing
+triggers depends only on the state.
+"""
+
+from typing import Any, NamedTuple
 
 import equinox as eqx
-from jaxtyping import Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.master.events.rules import Rules, Valuation
+from mesokin.network.named import Named
+from mesokin.network.state import Regime, State
+from mesokin.process.schedule import next_flip
+
+
+class Witnesses(NamedTuple):
+    """States that stand for all the ways in which an epoch's states read the clock.
+
+    Attributes:
+        distinct: For each switch, whether a state is the first to give it its value.
+    """
+
+    rows: Float[Any, "*epochs witnesses columns"]
+    distinct: Bool[Any, "*epochs witnesses switches"]
+
+    @classmethod
+    def among(cls, rules: Rules, rows: Float[np.ndarray, "states columns"]) -> "Witnesses":
+        names = [*rules.structure.species, *rules.registers]
+        distinct = np.zeros((len(rows), len(rules.switches)), bool)
+        for k, switch in enumerate(rules.switches):
+            read = rules.structure.reads([switch])
+            columns = [i for i, name in enumerate(names) if name in read]
+            distinct[np.unique(rows[:, columns], axis=0, return_index=True)[1], k] = True
+        needed = distinct.any(axis=1) | (np.arange(len(rows)) == 0)
+        return cls(rows[needed], distinct[needed])
+
+    def padded(self, size: int) -> "Witnesses":
+        """With copies of the last state, for a state of zeros could make a switch of its own."""
+        more = ((0, size - len(self.rows)), (0, 0))
+        return Witnesses(np.pad(self.rows, more, "edge"), np.pad(self.distinct, more))
+
+    def next_epoch(self, valuation: Valuation, since: Array, end: Array) -> tuple[Array, Array]:
+        """When it starts, and a time to read its conditions at; infinity if after the `end`."""
+        rules, kinetics, rows = (
+            valuation.rules,
+            valuation.kinetics,
+            valuation.rules.split(self.rows),
+        )
+        values = (rows.counts + valuation.fixed) / kinetics.molecules_per_unit
+        species, regime = Named(rules.structure.species, values), Regime(valuation.registers(rows))
+        return next_flip(
+            kinetics, State(since, species, regime), rules.switches, end, self.distinct
+        )
 
 
 class Cascades(eqx.Module):
@@ -21,7 +71,7 @@ class Cascades(eqx.Module):
     depth: int = eqx.field(static=True)
 
 
-class Entries(eqx.Module):
+class Entries(NamedTuple):
     """For each epoch, the entries that it adds to the table of values.
 
     Attributes:
@@ -43,7 +93,6 @@ class EventPlan(eqx.Module):
         firsts: Where each epoch's states begin.
         opening: All cascades, which the start of an epoch may set off.
         sudden: Those that a reaction can set off.
-        witnesses: See `epochs.Witnesses`.
         ages: For each register, the events at random times that it took to reach its value.
         uneven: The groups of counts that events do not leave whole.
         width: So many states from an epoch's first hold all but those that only open it.
@@ -56,7 +105,7 @@ class EventPlan(eqx.Module):
     opening: Cascades
     sudden: Cascades
     entries: Entries
-    witnesses: Any
+    witnesses: Witnesses
     ages: Float[Any, "states registers"]
     uneven: tuple = eqx.field(static=True)
     width: int = eqx.field(static=True)

@@ -1,4 +1,4 @@
-"""Every way in which `simulation/rounding` can round what an event assigns, with its chance.
+"""Every way in which `process/rounding` can round what an event assigns, with its chance.
 
 Counts that are rounded together have their running totals rounded by one uniform draw, so the
 totals with the largest fractions go up first.
@@ -34,6 +34,11 @@ class Outcomes(NamedTuple):
     counts: Float[Any, "outcomes states species"]
     chances: Float[Any, "outcomes states"]
     near: Bool[Any, "outcomes states"]
+
+    @property
+    def valid(self) -> Bool[Any, "outcomes states"]:
+        """Whether all counts are in the range in which they are exact."""
+        return ((self.counts >= 0) & (self.counts < 2.0**53)).all(axis=-1)
 
 
 @functools.lru_cache(maxsize=128)

@@ -6,17 +6,18 @@ other parameter values, and the values have derivatives.
 """
 
 import dataclasses
+import enum
 import functools
 import itertools
 from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
 from mesokin.errors import TooLargeError
+from mesokin.master.condition import scope_at
 from mesokin.master.space.transitions import Transitions, transitions_of
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr, holds
@@ -25,12 +26,18 @@ from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
 from mesokin.process.rounding import shares
-from mesokin.process.switches import on_clock, switches_in
+from mesokin.process.switches import on_clock, reads_clock, switches_in
 
-# The values of `Augmented.kind`. Each epoch has one state for the probability that the states
-# cannot hold, and one for that which an event has given an impossible count.
-ORDINARY, STARTING, LOST, BROKEN = range(4)
-BEFORE_START = -1e-300
+Clock = Mapping[str, Any]
+
+
+class Kind(enum.IntEnum):
+    """Each epoch has one state for probability that is `LOST`, and one for an impossible count."""
+
+    ORDINARY = 0
+    STARTING = enum.auto()
+    LOST = enum.auto()
+    BROKEN = enum.auto()
 
 
 class Augmented(NamedTuple):
@@ -87,17 +94,22 @@ class Rules:
 
     @functools.cached_property
     def timed(self) -> tuple[bool, ...]:
-        """Which events no firing of a reaction can bring about, even by way of other events."""
-        whole = self.structure.whole
-        random = {name for name, i in self.structure.index.items() if whole[i]}
+        """Which events no firing of a reaction can bring about, even by way of other events.
+
+        They fire only as an epoch starts, though that may be at a time that differs between cells.
+        """
+        sudden = {name for reaction in self.structure.reactions for name in reaction.change}
         reads = [self.structure.reads([event.condition]) for event in self.events]
         for _ in self.events:
             for event, read in zip(self.events, reads, strict=True):
-                random.update(target for target, _ in event.assignments if read & random)
-        return tuple(read.isdisjoint(random) for read in reads)
+                sudden.update(target for target, _ in event.assignments if read & sudden)
+        return tuple(read.isdisjoint(sudden) for read in reads)
 
-    def reads_clock(self, expr: Expr) -> bool:
-        return not self.structure.reads([expr]).isdisjoint({"t", *self.structure.inputs})
+    @functools.cached_property
+    def switches(self) -> tuple[Call, ...]:
+        """What the clock can flip in the conditions, and the `jumps`."""
+        in_conditions = switches_in(self.structure, [event.condition for event in self.events])
+        return on_clock(self.structure, (*in_conditions, *self.jumps))
 
     def split(self, rows: Float[Any, "*states columns"]) -> Augmented:
         widths = [len(self.structure.species), len(self.registers), *[len(self.events)] * 2, 1, 1]
@@ -108,15 +120,14 @@ class Rules:
 def rules_of(
     structure: Structure, watched: Collection[str], until: Expr | None
 ) -> tuple[Transitions, Rules | None]:
-    """The transitions and the events, if any, that decide the fate of the `watched` names."""
+    """The transitions and the events, if any, that the `watched` names depend on."""
     needed = structure.reads(watched)
     while (wider := _widened(structure, needed)) != needed:
         needed = wider
     written = [e for e in structure.events if any(name in needed for name, _ in e.assignments)]
     transitions = transitions_of(structure, needed)
-    clocked = on_clock(
-        structure, switches_in(structure, [structure.rates[j] for j in transitions.reactions])
-    )
+    rates = [structure.rates[j] for j in transitions.reactions]
+    clocked = on_clock(structure, switches_in(structure, rates))
     state = {*structure.species, *structure.assigned}
     jumps = tuple(switch for switch in clocked if structure.reads([switch]) & state)
     if not (written or jumps):
@@ -127,7 +138,7 @@ def rules_of(
     targets = (name for event in events for name, _ in event.assignments if name not in counted)
     rules = Rules(structure, events, tuple(written), tuple(dict.fromkeys(targets)), until, jumps)
     for event, timed, shown in zip(events, rules.timed, written, strict=True):
-        if not timed and any(rules.reads_clock(value) for _, value in event.assignments):
+        if not timed and any(reads_clock(structure, value) for _, value in event.assignments):
             raise TooLargeError(
                 f"the event `{shown}` assigns a value that depends on the random time of its "
                 "firing, so the master equation has no end of states: use simulate, or keep= "
@@ -161,12 +172,9 @@ def _trimmed(event: Event, needed: set[str]) -> Event:
     )
 
 
-Clock = Mapping[str, Any]
-
-
 def clock_at(kinetics: Kinetics, t: Any) -> Clock:
     """The time and the inputs."""
-    return {"t": t, **{name: course(t) for name, course in kinetics.inputs.items()}}
+    return kinetics.at_start._replace(t=t).clock(kinetics.inputs)
 
 
 class Valuation(NamedTuple):
@@ -183,14 +191,19 @@ class Valuation(NamedTuple):
     table: Float[Any, " values"]
     xp: ModuleType
 
+    @classmethod
+    def at_start(cls, rules: Rules, kinetics: Kinetics, fixed: Any, xp: ModuleType) -> "Valuation":
+        """With the first values of the registers for its table."""
+        scope = scope_at(kinetics, fixed, xp)
+        return cls(rules, kinetics, fixed, xp.array([scope[k] for k in rules.registers], float), xp)
+
     def registers(self, rows: Augmented) -> Named:
         return Named(self.rules.registers, self.table[rows.registers.astype(int)])
 
     def scope(self, rows: Augmented, clock: Clock) -> Scope:
-        kinetics, structure = self.kinetics, self.rules.structure
-        species = Named(structure.species, (rows.counts + self.fixed) / kinetics.molecules_per_unit)
-        sources = (self.registers(rows), species, clock, {"volume": kinetics.volume})
-        return Scope((*sources, kinetics.constants), structure.running, xp=self.xp)
+        return scope_at(
+            self.kinetics, rows.counts + self.fixed, self.xp, self.registers(rows), clock
+        )
 
     def columns(self, values: list[Any], rows: Augmented) -> Any:
         """Values that may be the same for all rows, side by side."""
@@ -217,14 +230,14 @@ class Valuation(NamedTuple):
         stated = [event.held_before_start for event in self.rules.events]
         unstated = np.array([held is None for held in stated], bool)
         held = self.xp.where(unstated, self.conditions(rows, before), np.array(stated, bool))
-        held = self.xp.where(rows.kind == STARTING, held, rows.held > 0)
-        return rows._replace(held=held, kind=0 * rows.kind)
+        held = self.xp.where(rows.kind == Kind.STARTING, held, rows.held > 0)
+        return rows._replace(held=held, kind=self.xp.full_like(rows.kind, Kind.ORDINARY))
 
     def settled(self, rows: Augmented, clock: Clock) -> Bool[Any, "*states"]:
         """Where no trigger has changed and no event is due, so that time can pass."""
         seen = self.look(rows, clock)
         same = (seen.held == rows.held).all(axis=-1) & (seen.passed == rows.passed)[..., 0]
-        return same & (rows.pending == 0).all(axis=-1) & (rows.kind[..., 0] == ORDINARY)
+        return same & (rows.pending == 0).all(axis=-1) & (rows.kind[..., 0] == Kind.ORDINARY)
 
     def first_due(self, rows: Augmented) -> Bool[Any, "*states events"]:
         return (rows.pending > 0) & (self.xp.cumsum(rows.pending, axis=-1) == 1)
@@ -243,14 +256,3 @@ class Valuation(NamedTuple):
                     new = new * self.kinetics.molecules_per_unit
                     molecules = xp.where(fires & here, new, molecules)
         return molecules, values
-
-    def frozen(self) -> "Valuation":
-        """With no derivatives."""
-        numbers = jax.lax.stop_gradient((self.kinetics, self.fixed, self.table))
-        return Valuation(self.rules, *numbers, self.xp)
-
-
-def first_values(rules: Rules, kinetics: Kinetics, fixed: Any) -> list[Any]:
-    """The registers at the start, which are the first entries of the table."""
-    species = Named(rules.structure.species, fixed / kinetics.molecules_per_unit)
-    return [species[k] if k in species else kinetics.constants[k] for k in rules.registers]

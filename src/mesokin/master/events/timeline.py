@@ -4,6 +4,7 @@ Where these values lead to a state that the plan lacks, the probability is lost,
 toward the error bound.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,70 +12,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
-from mesokin.master.events.epochs import next_epoch
-from mesokin.master.events.plan import Cascades, Entries, EventPlan
+from mesokin.master.events.plan import Cascades, Entries, EventPlan, Witnesses
 from mesokin.master.events.rounding import is_whole, outcomes
-from mesokin.master.events.rules import (
-    BEFORE_START,
-    BROKEN,
-    STARTING,
-    Augmented,
-    Rules,
-    Valuation,
-    clock_at,
-    first_values,
-)
+from mesokin.master.events.rules import Kind, Rules, Valuation, clock_at
 from mesokin.master.generator import Chain, Relay, Timeline
-from mesokin.master.initial import initial_probabilities
-from mesokin.master.space.graph import Graph, keys_of
-from mesokin.master.space.transitions import Transitions
-from mesokin.network.kinetics import Kinetics
-from mesokin.numerics.derivatives import without_derivative
-from mesokin.process.population import Population
-from mesokin.process.switches import switches_in
+from mesokin.numerics.derivatives import no_derivative_by
+from mesokin.numerics.lattice import find_rows
+from mesokin.process.events import JUST_BEFORE
+from mesokin.process.switches import reads_clock, switches_in
+
+# An assigned value is the one in the table if it is this close, for its size. The size includes a
+# share of the former value, whose rounding error outlasts a cancellation.
+_SAME_VALUE, _FORMER_SHARE = 1e-9, 1e-3
 
 
-def chain_with_events(
-    kinetics: Kinetics,
-    transitions: Transitions,
-    rules: Rules,
-    graph: Graph,
-    plan: EventPlan,
-    fixed: Float[Array, " species"],
-    start: Population,
-    end: Float[Array, ""],
-) -> Chain:
-    """The network on the states of a plan, once the events of t = 0 have fired."""
-    valuation = Valuation(
-        rules, kinetics, jnp.where(transitions.counted, 0.0, fixed), jnp.zeros(0), jnp
-    )
+def chain_with_events(plain: Chain, rules: Rules, plan: EventPlan, end: Float[Array, ""]) -> Chain:
+    """The `plain` chain, which has only the counts of a plan's states, with all else in them."""
+    kinetics, graph, rows = plain.kinetics, plain.graph, rules.split(plan.rows)
+    fixed = jnp.where(plain.transitions.counted, 0.0, plain.counts[0])
+    valuation = Valuation.at_start(rules, kinetics, fixed, jnp)
     valuation, starts, clear = _values_and_times(valuation, plan, end)
-    rows = rules.split(plan.rows)
     epochs, kinds = rows.epoch[:, 0].astype(int), rows.kind[:, 0]
     # An epoch that never comes holds no probability, and any finite time will do for it.
     times = [jnp.where(t < jnp.inf, t, 0.0) for t in (starts, clear)]
     settled = graph.real & valuation.settled(rows, clock_at(kinetics, times[1][epochs]))
-    opening, unknown = _relay(valuation, graph, plan, plan.opening, *times)
-    sudden = _relay(valuation, graph, plan, plan.sudden, *times)[0] if plan.sudden.depth else None
+    opening, unplanned = _relay(valuation, plan, plan.opening, *times)
+    sudden = _relay(valuation, plan, plan.sudden, *times)[0] if plan.sudden.depth else None
+    broken = kinds == Kind.BROKEN
     timeline = Timeline(
-        starts, epochs, plan.onward, plan.firsts, kinds == BROKEN, opening, sudden, plan.width
+        starts, epochs, plan.onward, plan.firsts, broken, opening, sudden, plan.width
     )
-    starting = graph._replace(real=graph.real & (kinds == STARTING))
-    p = opening.at(0)(initial_probabilities(kinetics, transitions, starting, start))
-    unknown += without_derivative(_thresholds(valuation, rows)).sum()
-    assigned, counts = valuation.registers(rows), rows.counts + valuation.fixed
+    assigned, counts = valuation.registers(rows), plain.counts
     for name in filter(rules.structure.index.__contains__, assigned):
         i = rules.structure.index[name]
         counts = counts.at[:, i].set(assigned[name] * kinetics.molecules_per_unit[i])
-    return Chain(
-        kinetics,
-        graph._replace(inner=graph.inner & settled),
-        counts,
-        initial=p * (1 + (unknown - lax.stop_gradient(unknown))),
+    unknown = no_derivative_by(unplanned, _thresholds(valuation, plan))
+    return dataclasses.replace(
+        plain,
+        graph=graph._replace(inner=graph.inner & settled),
+        counts=counts,
+        initial=jnp.where(kinds == Kind.STARTING, plain.initial, 0.0) * (1 + unknown),
         passed=settled & (rows.passed[:, 0] > 0),
-        transitions=transitions,
         assigned=assigned,
         timeline=timeline,
     )
@@ -104,7 +84,9 @@ def _values_and_times(
     """
     rules = valuation.rules
 
-    def epoch(state: tuple[Array, Array, Array], part: tuple[Entries, Any]) -> tuple[tuple, tuple]:
+    def epoch(
+        state: tuple[Array, Array, Array], part: tuple[Entries, Witnesses]
+    ) -> tuple[tuple, tuple]:
         (table, start, clear), (entries, witnesses) = state, part
         clock = clock_at(valuation.kinetics, jnp.where(start < jnp.inf, start, 0.0))
 
@@ -119,12 +101,11 @@ def _values_and_times(
             return table.at[entry.places].set(new), None
 
         table = lax.scan(enter, table, entries)[0] if rules.settings else table
-        times = next_epoch(
-            valuation._replace(table=table), witnesses, lax.stop_gradient(clear), end
-        )
+        since = lax.stop_gradient(clear)
+        times = witnesses.next_epoch(valuation._replace(table=table), since, end)
         return (table, *times), times
 
-    first = jnp.array(first_values(rules, valuation.kinetics, valuation.fixed), float)
+    first = valuation.table
     state = (jnp.pad(first, (0, plan.values - len(first))), jnp.zeros(()), jnp.zeros(()))
     (table, *_), times = lax.scan(epoch, state, (plan.entries, plan.witnesses))
     starts, clear = (jnp.append(0.0, t) for t in times)
@@ -132,65 +113,53 @@ def _values_and_times(
 
 
 def _relay(
-    valuation: Valuation,
-    graph: Graph,
-    plan: EventPlan,
-    cascades: Cascades,
-    starts: Array,
-    clear: Array,
-) -> tuple[Relay, Float[Array, ""]]:
-    """One step from each unsettled state, and a number whose derivatives are NaN if unknown."""
-    kinetics, size, shape = valuation.kinetics, len(graph.real), cascades.places.shape
+    valuation: Valuation, plan: EventPlan, cascades: Cascades, starts: Array, clear: Array
+) -> tuple[Relay, Array]:
+    """One step from each unsettled state; and counts whose derivative needs states not planned."""
+    kinetics, size, shape = valuation.kinetics, len(plan.rows), cascades.places.shape
     places = cascades.places.ravel()
     real = places < size
     rows = valuation.rules.split(plan.rows[jnp.where(real, places, places[0])])
     epochs = rows.epoch[:, 0].astype(int)
     now = clock_at(kinetics, clear[epochs])
-    rows = valuation.look(valuation.begin(rows, clock_at(kinetics, BEFORE_START)), now)
+    rows = valuation.look(valuation.begin(rows, clock_at(kinetics, JUST_BEFORE)), now)
     chosen = valuation.first_due(rows)
     molecules, values = valuation.assigned(rows, chosen, clock_at(kinetics, starts[epochs]))
     registers = cascades.registers.reshape(values.shape)
-    scale = jnp.abs(values) + 1e-3 * jnp.abs(valuation.registers(rows).array)
+    scale = jnp.abs(values) + _FORMER_SHARE * jnp.abs(valuation.registers(rows).array)
     as_planned = (chosen == cascades.chosen.reshape(chosen.shape)).all(axis=1)
-    as_planned &= (jnp.abs(values - valuation.table[registers]) <= 1e-9 * scale).all(axis=1)
+    as_planned &= (jnp.abs(values - valuation.table[registers]) <= _SAME_VALUE * scale).all(axis=1)
     rounded = np.zeros((chosen.shape[1], molecules.shape[1]), bool)
     for group in plan.uneven:
         rounded[group.event, group.species] = True
     as_planned &= (is_whole(molecules, jnp) | (chosen @ rounded)).all(axis=1)
 
-    counts, chances, near = outcomes(molecules, chosen, plan.uneven, jnp)
-    after = Augmented(counts, registers, rows.held, rows.pending & ~chosen, *rows[4:])
-    targets, found = _find(valuation.look(after, now).joined(jnp), plan.rows, graph.real)
+    reached = outcomes(molecules, chosen, plan.uneven, jnp)
+    after = rows._replace(
+        counts=reached.counts, registers=registers, pending=rows.pending & ~chosen
+    )
+    targets, found = find_rows(valuation.look(after, now).joined(jnp), plan.rows)
     member = jnp.zeros(size, bool).at[places].set(True, mode="drop")
     unsettled = jnp.zeros(size, bool).at[plan.opening.places].set(True, mode="drop")
     found &= as_planned & (member | ~unsettled)[targets]
-    valid = jnp.all((counts >= 0) & (counts < 2.0**53), axis=-1)
-    targets = jnp.where(found & valid, targets, plan.firsts[epochs] + ~valid)
-    unknown = jnp.where(real & (near & valid & ~found).any(axis=0), molecules.T, 0.0)
-    chances = jnp.where(jnp.isfinite(chances), chances, 1 / len(chances))
+    lost, broken = plan.firsts[epochs], plan.firsts[epochs] + 1
+    targets = jnp.where(reached.valid, jnp.where(found, targets, lost), broken)
+    unplanned = real & (reached.near & reached.valid & ~found).any(axis=0)
+    chances = jnp.where(jnp.isfinite(reached.chances), reached.chances, 1 / len(targets))
     targets, chances = (jnp.moveaxis(x.reshape(-1, *shape), 0, 1) for x in (targets, chances))
     relay = Relay(cascades.places, targets, chances, plan.firsts, member, cascades.depth)
-    return relay, without_derivative(unknown).sum()
+    return relay, jnp.where(unplanned, molecules.T, 0.0)
 
 
-def _find(
-    rows: Float[Array, "*rows columns"], among: Array, real: Bool[Array, " states"]
-) -> tuple[Int[Array, "*rows"], Bool[Array, "*rows"]]:
-    keys, wanted = jnp.where(real, keys_of(among), np.uint64(2**64 - 1)), keys_of(rows)
-    order = jnp.argsort(keys)
-    places = order[jnp.searchsorted(keys[order], wanted)]
-    return places, keys[places] == wanted
-
-
-def _thresholds(valuation: Valuation, rows: Augmented) -> Float[Array, " numbers"]:
+def _thresholds(valuation: Valuation, plan: EventPlan) -> list[Array]:
     """The numbers that move in whole steps the states at which something happens."""
-    rules, kinetics, structure = valuation.rules, valuation.kinetics, valuation.rules.structure
+    rules, structure = valuation.rules, valuation.rules.structure
     stepped = [
         switch
         for switch in switches_in(structure, [event.condition for event in rules.events])
-        if not rules.reads_clock(switch) and structure.reads([switch]) & {*structure.species}
+        if not reads_clock(structure, switch) and structure.reads([switch]) & {*structure.species}
     ]
     read = structure.reads([*stepped, *([] if rules.until is None else [rules.until])])
-    scope = valuation.scope(rows, {})
+    scope = valuation.scope(rules.split(plan.rows), {})
     numbers = [scope[k] for k in (*structure.constants, *structure.species) if k in read]
-    return jnp.concatenate([kinetics.molecules_per_unit, *map(jnp.ravel, numbers)])
+    return [valuation.kinetics.molecules_per_unit, *numbers]

@@ -1,8 +1,7 @@
-"""The times at which a solution with time-dependent rates must stop: knots, switches and a mesh."""
+"""Where a time course must stop: at the jumps of its schedule, and on a mesh for brief pulses."""
 
 import functools
-import itertools
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +11,24 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.errors import TooLargeError
 from mesokin.master.space.graph import ALTERNATIVES
-from mesokin.network.expression import Expr
+from mesokin.network.expression import Call
+from mesokin.network.functions import Function
 from mesokin.network.kinetics import Kinetics, stack_values
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
-from mesokin.network.structure import Structure
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.interval import hides_detail, next_jump
-from mesokin.process.switches import cause_of, switches_in
+from mesokin.process.schedule import Leg, Schedule, knots_of, legs, room_for
+from mesokin.process.switches import Law, nodes_of
 
-_MOST_TIMES = 4096
+# Every time in the mesh costs each solve a leg.
+_MOST_MESH = 4096
+# Where a rate is sampled, as shares of a span. At its very ends the rate may jump.
 _SAMPLES = np.linspace(1e-9, 1 - 1e-9, 5)
+# A span this short for its time is not split: bounds that are still loose there never tighten.
+_FINEST = 1e-6
+_POLYNOMIAL = ("+", "-", "*", "neg")
 
 
 def is_stepwise(kinetics: Kinetics) -> bool:
@@ -31,143 +37,101 @@ def is_stepwise(kinetics: Kinetics) -> bool:
     return all(name in inputs and inputs[name].kind == "step" for name in kinetics.structure.clocks)
 
 
-@functools.lru_cache(maxsize=128)
-def _switches(structure: Structure) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    """The switches in the rates that the clock alone can flip, and their causes."""
-    found, state = {}, {*structure.species, *structure.assigned}
-    rates = [structure.rates[j] for j in structure.varying]
-    for switch in switches_in(structure, rates):
-        names = structure.reads([switch])
-        if not names.isdisjoint(structure.clocks) and names.isdisjoint(state):
-            found[switch] = cause_of(switch)
-    return tuple(found), tuple(found.values())
+@functools.partial(jit, static_argnums=4)
+def legs_of(
+    kinetics: Kinetics, ts: Array, epochs: Array, mesh: Array, room: int
+) -> tuple[Leg, Int[Array, " times"], Bool[Array, ""]]:
+    """The legs, those that end at the outputs, and whether the rates' switches had enough `room`.
 
-
-def _values(exprs: tuple[Expr, ...], kinetics: Kinetics, t: Array) -> Float[Array, " exprs"]:
-    return stack_values(exprs, kinetics.scope(kinetics.at_start._replace(t=t)))
-
-
-def switch_times(kinetics: Kinetics, end: Array, count: int) -> Float[Array, " count"]:
-    """The first `count` times at which a rate law jumps; infinity for those after `end`."""
-    outcomes, causes = _switches(kinetics.structure)
-    if not outcomes or not count:
-        return jnp.zeros(0)
-    frozen, end = lax.stop_gradient((kinetics, end))
-    outcome = functools.partial(_values, outcomes, frozen)
-
-    def find(t: Array, _: None) -> tuple[Array, Array]:
-        found = next_jump(outcome, jnp.minimum(t, end), end)
-        return found, found
-
-    def with_derivative(found: Array) -> Array:
-        # By the implicit function theorem, or the time of a switch would have a gradient of zero.
-        t = jnp.minimum(found, end)
-        flips = outcome(t) != outcome(t * (1 - 1e-12))
-        speeds = jax.jvp(functools.partial(_values, causes, frozen), (t,), (jnp.ones(()),))[1]
-        which = jnp.argmax(flips & (speeds != 0))
-        cause, speed = _values(causes, kinetics, t)[which], speeds[which]
-        transitions = flips[which] & (speed != 0)
-        return found - transitions * (cause - lax.stop_gradient(cause)) / jnp.where(
-            transitions, speed, 1.0
-        )
-
-    return jax.vmap(with_derivative)(lax.scan(find, jnp.zeros(()), length=count)[1])
-
-
-class Stops(NamedTuple):
-    """All stops in order from 0, and the epoch from each one on.
-
-    Attributes:
-        outputs: Where the output times stand among them.
-        unseen: Whether a switch may be missing.
+    The `kinetics` has no events: they come in as the times at which the `epochs` change.
     """
-
-    times: Float[Array, " stops"]
-    epochs: Int[Array, " stops"]
-    outputs: Int[Array, " times"]
-    unseen: Bool[Array, ""]
-
-
-def stops(
-    kinetics: Kinetics,
-    ts: Float[Array, " times"],
-    mesh: Float[Array, " mesh"],
-    switches: int,
-    changes: Float[Array, " changes"],
-) -> Stops:
-    """Where a solution must stop, if a new epoch starts at each of the `changes`."""
-    end, clocks = lax.stop_gradient(ts[-1]), kinetics.structure.clocks
-    jumps = switch_times(kinetics, end, switches)
-    knots = [course.ts for name, course in kinetics.inputs.items() if name in clocks]
-    extra = jnp.concatenate([jnp.zeros(1), changes, *knots, jumps, mesh])
-    extra = jnp.where(extra < 0, 0.0, jnp.where(extra > end, end, extra))
-    # A stable sort puts a knot before an output at the same time, which its derivative needs.
-    times = jnp.concatenate([extra, ts])
-    order = jnp.argsort(lax.stop_gradient(times), stable=True)
-    opens = jnp.pad(changes <= end, (1, len(times) - len(changes) - 1))
-    outputs = jnp.argsort(order)[len(extra) :]
-    return Stops(times[order], jnp.cumsum(opens[order]), outputs, jnp.any(jumps[-1:] < end))
+    stops, complete = [knots_of(kinetics), mesh], jnp.array(True)
+    if room:
+        schedule = Schedule.of(kinetics, kinetics.initial_levels, ts[-1], room)
+        stops, complete = [*stops, schedule.times[1:]], schedule.complete
+    # Listed first, a stop comes before an output at the same time, which its derivative needs.
+    cut, ends = legs(jnp.concatenate([*stops, ts]), epochs, jnp.zeros(0))
+    unknown = no_derivative_by(_compared_with_clock(kinetics))
+    return cut._replace(end=cut.end + unknown), ends[-len(ts) :], complete
 
 
-def too_coarse(
-    kinetics: Kinetics,
-    counts: Float[Array, " species"],
-    variants: Named | None,
-    start: Array,
-    end: Array,
-) -> Bool[Array, ""]:
-    """Whether a rate may have a brief pulse between two stops that a few samples would miss.
+def _compared_with_clock(kinetics: Kinetics) -> list:
+    """The numbers that say when a rate function jumps. The mesh does not move with them."""
+    structure, found = kinetics.structure, []
+    for function in (law for law in _may_pulse(kinetics) if isinstance(law, Function)):
+        arrays = kinetics.modules[function.index]
+        numbers = {
+            **kinetics.constants,
+            **kinetics.inputs,
+            **dict(enumerate(jax.tree.leaves(arrays))),
+        }
+        for group in function.compared(arrays):
+            read = group | structure.reads(name for name in group if isinstance(name, str))
+            if not read.isdisjoint(structure.clocks):
+                found += [number for label, number in numbers.items() if label in read]
+    return found
 
-    It is sought at each row of `variants`, or else at the `counts`.
+
+def _may_pulse(kinetics: Kinetics) -> list[Law]:
+    """The rates that read the time, or are more than a polynomial of an input that ramps."""
+    structure = kinetics.structure
+    ramps = {name for name, course in kinetics.inputs.items() if course.kind != "step"}
+
+    def may_pulse(rate: Law) -> bool:
+        read, nodes = structure.reads([rate]), list(nodes_of(structure, [rate]))
+        bends = any(isinstance(node, Call) and node.op not in _POLYNOMIAL for node in nodes)
+        return "t" in read or (bool(read & ramps) and (bends or isinstance(rate, Function)))
+
+    return list(filter(may_pulse, dict.fromkeys(structure.rates)))
+
+
+def read_by_pulses(kinetics: Kinetics) -> set[str]:
+    """The names on which it can depend whether a rate has a pulse."""
+    return kinetics.structure.reads(_may_pulse(kinetics))
+
+
+@jit
+def unseen_time(kinetics: Kinetics, variants: Named, start: Array, end: Array) -> Float[Array, ""]:
+    """Where to split a span in which samples could miss a pulse or a jump; otherwise infinity.
+
+    Each row of the `variants` gives values to the species, and to what events assign.
     """
-    if "t" not in kinetics.structure.clocks:
-        return jnp.array(False)
-    kinetics, counts, variants = lax.stop_gradient((kinetics, counts, variants))
-    start, end = lax.stop_gradient((start, end))
-    structure, levels = kinetics.structure, counts / kinetics.volume
-    timed = [rate for rate in structure.rates if "t" in structure.reads([rate])]
+    if not (laws := _may_pulse(kinetics)):
+        return jnp.array(jnp.inf)
+    kinetics, variants, start, end = lax.stop_gradient((kinetics, variants, start, end))
+    middle, samples = (start + end) / 2, start + (end - start) * _SAMPLES
+    pieces = {name: course.piece_at(middle) for name, course in kinetics.inputs.items()}
 
-    def laws(assigned: Named | dict, t: Array) -> Array:
-        pieces = {name: u.piece_at((start + end) / 2)(t) for name, u in kinetics.inputs.items()}
-        return stack_values(timed, kinetics.scope(State(t, levels, Regime({**pieces, **assigned}))))
+    def search(variant: Named) -> Array:
+        def values(laws: Sequence[Law], t: Array) -> Array:
+            return stack_values(
+                laws, kinetics.scope(State(t, variant, Regime(variant, None, pieces)))
+            )
 
-    def hides(assigned: Named | dict) -> Array:
-        return hides_detail(functools.partial(laws, assigned), start + (end - start) * _SAMPLES)
+        found = jnp.where(hides_detail(functools.partial(values, laws), samples), middle, jnp.inf)
+        # A schedule has the switches of expressions, but cannot see into a function.
+        if functions := [law for law in laws if isinstance(law, Function)]:
+            jump = next_jump(functools.partial(values, functions), samples[0], samples[-1])
+            return jnp.where(jump < jnp.inf, jump, found)
+        return found
 
-    hidden = hides({}) if variants is None else jax.vmap(hides)(variants).any()
-    return hidden & (end - start > 1e-6 * end)
+    return jnp.where(end - start > _FINEST * end, jax.vmap(search)(variants).min(), jnp.inf)
 
 
 def choose_breakpoints(
-    kinetics: Kinetics,
-    counts: Float[np.ndarray, " species"],
-    ts: Float[np.ndarray, " times"],
-    variants: Named | None = None,
+    kinetics: Kinetics, variants: Named, ts: Float[np.ndarray, " times"]
 ) -> tuple[Float[np.ndarray, " mesh"], int]:
     """The mesh and the room for switches that these values need."""
     if is_stepwise(kinetics):
         return np.zeros(0), 0
-    switches = 4
-    while (found := _stops(kinetics, ts, np.zeros(0), switches, np.zeros(0))).unseen:
-        switches = _within_limit(4 * switches)
-    times, mesh = np.unique(found.times), []
-    pending = list(itertools.pairwise(times))
+    room, mesh = room_for(kinetics, kinetics.initial_levels, ts[-1]), []
+    cut = jax.device_get(legs_of(kinetics, ts, np.zeros(0), np.zeros(0), room)[0])
+    pending = list(zip(cut.start, cut.end, strict=True))
     while pending:
         start, end = pending.pop()
-        if _too_coarse(kinetics, counts, variants, start, end):
-            mesh.append((start + end) / 2)
-            pending += [(start, mesh[-1]), (mesh[-1], end)]
-            _within_limit(len(mesh))
-    return np.array(mesh), switches
-
-
-_stops = jit(stops, static_argnums=3)
-_too_coarse = jit(too_coarse)
-
-
-def _within_limit(count: int) -> int:
-    if count > _MOST_TIMES:
-        raise TooLargeError(
-            f"the rates switch or turn more than {_MOST_TIMES:,} times: {ALTERNATIVES}"
-        )
-    return count
+        if (split := np.float64(unseen_time(kinetics, variants, start, end))) < np.inf:
+            mesh.append(split)
+            pending += [(start, split), (split, end)]
+        if len(mesh) > _MOST_MESH:
+            raise TooLargeError(f"the rates turn more than {_MOST_MESH:,} times: {ALTERNATIVES}")
+    return np.array(mesh), room

@@ -1,7 +1,6 @@
 """Where a network can end: its closed classes of states, and the modes of its rate equations."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,7 +12,6 @@ from mesokin.deterministic.steady.roots import find_roots, is_linear
 from mesokin.master.space.graph import Graph, adjacency, reachable
 from mesokin.master.space.transitions import Transitions
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.structure import Structure
 
 
 class ClosedClasses(eqx.Module):
@@ -40,6 +38,11 @@ class FixedPoints(NamedTuple):
     counts: Float[Any, "candidates species"]
     found: Bool[Any, " candidates"]
 
+    def any_beyond(self, sides: Float[Array, "2 species"]) -> Bool[Array, ""]:
+        """Whether one lies outside the truncation."""
+        beyond = (self.counts < sides[0]) | (self.counts > sides[1])
+        return jnp.any(self.found & beyond.any(axis=1))
+
 
 def fixed_points(
     kinetics: Kinetics,
@@ -51,27 +54,17 @@ def fixed_points(
 
     The unstable ones count too: paths between modes cross a saddle, and extinction is one.
     """
-    structure = _with_reactions(kinetics.structure, tuple(transitions.reactions.tolist()))
-    if is_linear(structure):
+    part = transitions.part_of(kinetics)
+    if is_linear(part.structure):
         return FixedPoints(jnp.zeros((0, len(start))), jnp.zeros(0, bool))
-    part = dataclasses.replace(
-        kinetics,
-        structure=structure,
-        coefficients=kinetics.coefficients[transitions.reactions],
-        initial=start / kinetics.molecules_per_unit,
-    )
+    part = dataclasses.replace(part, initial=start / kinetics.molecules_per_unit)
     levels, found, _ = find_roots(part, thorough=thorough)
     return FixedPoints(levels * kinetics.volume * transitions.counted, found)
 
 
-@functools.lru_cache(maxsize=128)
-def _with_reactions(structure: Structure, kept: tuple[int, ...]) -> Structure:
-    return dataclasses.replace(structure, reactions=tuple(structure.reactions[j] for j in kept))
-
-
 def classify(
     graph: Graph,
-    rates: Float[np.ndarray, "transitions states"],
+    possible: Bool[np.ndarray, "transitions states"],
     near: Float[np.ndarray, " species"],
     multimodal: bool,
 ) -> tuple[Graph, ClosedClasses]:
@@ -82,7 +75,7 @@ def classify(
     """
     from scipy.sparse import csgraph
 
-    size, possible = len(graph.inner), rates > 0
+    size = len(graph.inner)
     links = adjacency(graph, possible & graph.inner[graph.targets])
     _, labels = csgraph.connected_components(links, connection="strong")
     within = (labels[graph.targets] == labels) | ~possible
@@ -108,9 +101,3 @@ def _open_sides(graph: Graph) -> Float[np.ndarray, "2 species"]:
     low, high = inner.min(axis=0, initial=np.inf), inner.max(axis=0, initial=-np.inf)
     below, above = every.min(axis=0) < low, every.max(axis=0) > high
     return np.stack([np.where(below, low, -np.inf), np.where(above, high, np.inf)])
-
-
-def misses_mode(modes: FixedPoints, sides: Float[Array, "2 species"]) -> Bool[Array, ""]:
-    """Whether a steady state lies beyond the truncation."""
-    beyond = (modes.counts < sides[0]) | (modes.counts > sides[1])
-    return jnp.any(modes.found & beyond.any(axis=1))

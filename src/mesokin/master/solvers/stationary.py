@@ -17,9 +17,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mesokin.master.generator import Chain, arrivals, inflow
+from mesokin.master.generator import Chain, ChainSolution, arrivals, inflow
 from mesokin.master.solvers.classes import ClosedClasses
-from mesokin.master.solvers.transient import ChainSolution
 from mesokin.master.space.graph import Graph, adjacency, connect
 from mesokin.master.space.transitions import Transitions
 from mesokin.numerics.banded import Factors, eliminate, occupation
@@ -32,6 +31,7 @@ Mask = Bool[Array, " states"]
 
 # Derivatives lose as many digits as the anchor is less likely than the likeliest state.
 _UNLIKELY_ANCHOR = 1e3
+# Each move of an anchor is to a far likelier state, so a few are enough.
 _MOST_ANCHORS = 8
 # Beyond this time to come back, the chance of the way there may have underflowed.
 _LONGEST = 1e280
@@ -42,7 +42,8 @@ _MOST_FIRINGS = 1e12
 @functools.partial(jit, static_argnums=2)
 def solve_stationary(chain: Chain, closed: ClosedClasses, bandwidth: int) -> ChainSolution:
     """The solution. Its `tail` is infinite if probability is trapped away from the anchors."""
-    graph, (every, invalid) = chain.graph, chain.rates()
+    # A network with a stationary distribution does not read the time.
+    graph, (every, invalid) = chain.graph, chain.rates(0.0)
     rates, start = every * graph.inner[graph.targets], chain.initial
     frozen, arriving = lax.stop_gradient(rates), arrivals(graph.sources, rates)
     anchors, factors = _anchored(graph, frozen, closed, bandwidth)

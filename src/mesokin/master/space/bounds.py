@@ -15,6 +15,7 @@ from mesokin.numerics.compiled import jit
 
 Vector = Float[np.ndarray, " species"]
 
+# The path need only be rough, and ends after so many steps or once a count has exploded.
 _MOST_STEPS = 1000
 _ASTRONOMICAL = 1e12
 
@@ -40,7 +41,7 @@ class CountBounds(NamedTuple):
         )
 
     def including(self, counts: Vector) -> "CountBounds":
-        """The box with margins that reach at least this far."""
+        """The bounds with margins that reach at least this far."""
         needed = np.stack([self.low - counts, counts - self.high])
         return self._replace(margins=np.maximum(self.margins, needed))
 
@@ -73,8 +74,9 @@ def mean_path(
     end: float | None,
     stopped: Callable[[np.ndarray], np.ndarray],
 ) -> Counts:
-    """Rough counts along the rate equations, to place the first box. Its faults cost only time.
+    """Rough counts along the rate equations, to place the first bounds.
 
+    It leaves out events, for its faults cost only time.
     SciPy's solver needs no compilation, which would take longer than most master equations do.
     """
     from scipy.integrate import LSODA
@@ -83,12 +85,14 @@ def mean_path(
         values = np.asarray(_propensities(kinetics, np.maximum(counts, 0.0), float(t)))
         return np.nan_to_num(values[transitions.reactions], posinf=0.0).clip(0)
 
+    def drift(t: float, counts: np.ndarray) -> np.ndarray:
+        return rates(t, counts) @ transitions.change
+
     if end is None:
         end = float(_ASTRONOMICAL / max(rates(0.0, start).sum(), 1e-12))
     longest = end / 50 if kinetics.structure.clocks else np.inf
     path = [start]
     if end > 0:
-        drift = lambda t, counts: rates(t, counts) @ transitions.change  # noqa: E731
         solver = LSODA(drift, 0.0, start, end, max_step=longest, rtol=1e-3, atol=1e-2)
         with warnings.catch_warnings(action="ignore"):
             while solver.status == "running" and len(path) < _MOST_STEPS:

@@ -1,13 +1,15 @@
 """The finite set of states, and how it is found."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt64
+from jaxtyping import Bool, Float, Int
 
 from mesokin.errors import TooLargeError
 from mesokin.master.space.transitions import Transitions
+from mesokin.numerics.lattice import keys_of
 
 Counts = Float[np.ndarray, "states species"]
 
@@ -36,12 +38,6 @@ class Graph(NamedTuple):
     targets: Int[Any, "transitions states"]
     inner: Bool[Any, " states"]
     real: Bool[Any, " states"]
-
-
-def keys_of(counts: Float[Any, "*states species"]) -> UInt64[Any, "*states"]:
-    """A 64-bit hash of each state, in NumPy or JAX."""
-    weights = np.random.default_rng(0).integers(2**64, size=counts.shape[-1], dtype=np.uint64)
-    return (counts.astype(np.int64).astype(np.uint64) * weights).sum(axis=-1)
 
 
 def explore(
@@ -85,13 +81,6 @@ def require_within(count: int, most: int) -> None:
         )
 
 
-def places_of(states: Counts, among: Counts) -> Int[np.ndarray, " states"]:
-    """Where each of the `states` stands `among` others that include them."""
-    keys = keys_of(among)
-    order = np.argsort(keys)
-    return order[np.searchsorted(keys[order], keys_of(states))]
-
-
 def _rays(
     transitions: Transitions, frontier: Counts, inside: Callable[[Counts], np.ndarray]
 ) -> Counts:
@@ -126,7 +115,8 @@ def connect(transitions: Transitions, counts: Counts, inner: Bool[np.ndarray, " 
 def padded_size(size: int) -> int:
     """Powers of two while compiling takes longer than solving, and finer steps beyond."""
     power = max(256, 2 ** (size - 1).bit_length())
-    return power if power <= 8192 else power // 16 * -(-size // (power // 16))
+    step = power if power <= 8192 else power // 16
+    return step * math.ceil(size / step)
 
 
 def adjacency(graph: Graph, possible: Bool[np.ndarray, "transitions states"]) -> Any:

@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
-from mesokin.master.initial import mean_molecules, rounded
 from mesokin.master.space.transitions import Transitions, transitions_of
 from mesokin.network.event import Event
 from mesokin.network.expression import COMPARISONS, Call, Expr
@@ -85,7 +84,7 @@ class RareProblem(eqx.Module):
 def starting_point(net: Network, start: Population) -> tuple[Kinetics, Float[Array, " species"]]:
     """The kinetics, and the counts at the start or, if that is random, near its mean."""
     kinetics = net.kinetics()
-    return kinetics, rounded(kinetics, mean_molecules(kinetics, start))
+    return kinetics, start.counts(kinetics)
 
 
 def _with_named_thresholds(expr: Expr, thresholds: dict[str, float]) -> Expr:

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import parse
@@ -44,3 +45,28 @@ def test_a_pulse_and_a_switch_that_only_some_states_feel():
     pulsed = 5 * np.sqrt(np.pi) * (1 - np.exp(-3.21 + 0.01**2 / 4))
     exact = pulsed + 4 - (1 - np.exp(-0.01))
     assert mk.master_equation(net, [4.0])["X"][0] == pytest.approx(exact, rel=1e-7)
+
+
+@pytest.mark.slow
+def test_a_pulse_that_an_input_passes_through_is_not_missed():
+    ramp = mk.Input([0, 10], [0, 10])
+    net = parse("0 => X, 500 * exp(-((u - 3.21) / 0.01)^2)", {"u": ramp})
+    assert mk.master_equation(net, [10.0])["X"][0] == pytest.approx(5 * np.sqrt(np.pi), rel=1e-7)
+
+
+@pytest.mark.slow
+def test_a_jump_inside_a_rate_function_is_found_and_its_time_has_no_derivative():
+    def made(values):
+        return jnp.where(values["t"] > values["T"], values["k"], 0.0)
+
+    net = mk.Network([mk.Reaction({}, {"X": 1}, made)], {"k": 5.0, "T": 1.1})
+    mean, slopes = jax.value_and_grad(lambda net: mk.master_equation(net, [2.0])["X"][0])(net)
+    np.testing.assert_allclose([mean, slopes.parameters["k"]], [4.5, 0.9], rtol=1e-9)
+    assert np.isnan(slopes.parameters["T"])
+
+
+@pytest.mark.slow
+def test_a_step_at_an_output_time_has_a_derivative():
+    net = parse("0 -> X, u", {"u": mk.Input([0, 1], [2, 5], "step")})
+    slopes = jax.grad(lambda net: mk.master_equation(net, [1.0, 3.0])["X"][1])(net)
+    assert slopes.inputs["u"].ts[1] == pytest.approx(2 - 5)
