@@ -35,9 +35,8 @@ from mesokin.inference.likelihoods.likelihood import Likelihood, likelihood
 from mesokin.inference.likelihoods.linear_noise import HLNA, LNA, SSLNA
 from mesokin.inference.likelihoods.rate_equations import RateEquations
 from mesokin.inference.likelihoods.statistics import Statistics
-from mesokin.inference.posterior import posterior
+from mesokin.inference.posterior import Posterior, posterior
 from mesokin.inference.result import Fit
-from mesokin.inference.samplers.result import Posterior
 from mesokin.longrun.stationary import stationary
 from mesokin.longrun.timing import stationary_timing
 from mesokin.master.equation import MasterEquation, master_equation

@@ -15,7 +15,7 @@ from mesokin.inference.objective import OUTGROWN, Keys, Objective, Point, keys_f
 from mesokin.inference.optimisers.lbfgs import Minimum
 from mesokin.inference.optimisers.search import best_start, optimum
 from mesokin.inference.result import Fit
-from mesokin.inference.transform import REACH, ParameterTransform
+from mesokin.inference.transform import REACH
 from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
 from mesokin.process.arguments import as_count, as_key
@@ -94,25 +94,22 @@ def _settle(
     objective: Objective, point: Point, max_steps: int, level: float, keys: Keys
 ) -> tuple[Minimum, Intervals, str | None]:
     """The optimum, its intervals, and why it is no optimum, if it is none."""
-    noisy, restarts = objective.likelihood.random, 0
+    kind, restarts = Intervals if objective.likelihood.random else Profiles, 0
     while True:
         found = optimum(objective, point, max_steps, keys)
-        fault = _fault(objective.transform, found, max_steps, noisy)
-        intervals = (Intervals if noisy else Profiles)(objective, found, level)
+        fault, intervals = _fault(objective, found, max_steps), kind(objective, found, level)
         # A parameter with no effect here may have a better one far off: its profile finds out.
         for i in () if fault else intervals.loose:
             intervals.sides(i)
         if intervals.better is None:
             return found, intervals, fault
-        if (restarts := restarts + 1) > _MOST_RESTARTS:
+        if restarts == _MOST_RESTARTS:
             return found, intervals, "its profiles keep finding better optima: try several starts="
-        point = objective.reach(intervals.better.x)
+        point, restarts = objective.reach(intervals.better.x), restarts + 1
 
 
-def _fault(
-    transform: ParameterTransform, found: Minimum, max_steps: int, noisy: bool
-) -> str | None:
-    if runaway := transform.held_back(found.point.x, found.point.gradient):
+def _fault(objective: Objective, found: Minimum, max_steps: int) -> str | None:
+    if runaway := objective.transform.held_back(found.point.x, found.point.gradient):
         return (
             f"{listing(runaway)} moved by a factor of {REACH:g} with the likelihood still rising: "
             "start nearer, or set bounds="
@@ -123,7 +120,7 @@ def _fault(
         return "the master equation needs too many states there: set bounds=, or use LNA()"
     if found.steps >= max_steps:
         return f"it ran out of its {max_steps} steps: raise max_steps, or start from fit.network"
-    if noisy:
+    if objective.likelihood.random:
         return "the gradient is too noisy: use more particles, or start from a fit with EKF()"
     return (
         "no step improves it although the gradient is not zero, as beside a kink or values at "

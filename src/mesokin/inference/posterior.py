@@ -1,25 +1,189 @@
-"""The one call that samples a posterior."""
+"""Sampling a posterior: the one call, and its draws with their diagnostics."""
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jaxtyping import PRNGKeyArray
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from mesokin.errors import MesokinWarning, ModelError
+from mesokin.errors import MesokinWarning, ModelError, listing
+from mesokin.inference import figures
 from mesokin.inference.likelihoods.condition import LikelihoodOptions
-from mesokin.inference.likelihoods.likelihood import Experiments
+from mesokin.inference.likelihoods.experiment import WEIGHTS, settable
+from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood
 from mesokin.inference.objective import Objective, keys_from, set_up
+from mesokin.inference.samplers.chains import MOST_FAILED, Chains
 from mesokin.inference.samplers.metropolis import metropolis
 from mesokin.inference.samplers.modes import find_modes
 from mesokin.inference.samplers.nuts import nuts
-from mesokin.inference.samplers.result import Posterior
-from mesokin.inference.transform import Unconstrained
+from mesokin.inference.transform import ParameterTransform, Unconstrained
+from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
+from mesokin.numerics.compiled import jit
 from mesokin.observation.observables import Observation
 from mesokin.process.arguments import as_count, as_key
 from mesokin.process.population import Start
 from mesokin.process.state_space import StateSpace
+from mesokin.process.status import Status
+from mesokin.results import plots, tables
+from mesokin.simulation.simulate import simulate
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+# The usual limit, at which the chains' means differ by a third of an sd.
+_LARGEST_R_HAT = 1.05
+
+
+class Posterior(ByName):
+    """Index it by name for an array of shape (chains, draws).
+
+    Attributes:
+        draws: Those arrays.
+        mean: By name, as are `sd`, the split `r_hat` and the effective sample size `ess`.
+        interval: The central 95% of the draws, as `(low, high)` by name.
+        sampler: `"NUTS"` or `"PMMH"`.
+        divergences: The divergent transitions, or the proposals that needed more sub-steps.
+        faults: What is wrong with the chains, if anything.
+    """
+
+    def __init__(
+        self, model: Any, likelihood: Likelihood, transform: ParameterTransform, chains: Chains
+    ) -> None:
+        from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+
+        self._model, self.likelihood = model, likelihood
+        self._transform, self._chains = transform, chains
+        values, x = transform.scalars(chains.x), chains.x[..., : len(transform.names)]
+        self.draws = Named(transform.names, jax.device_get(values))
+        self.mean, self.sd = (self.draws.like(f(values, axis=(0, 1))) for f in (np.mean, np.std))
+        ends = np.quantile(values, [0.025, 0.975], axis=(0, 1)).T.tolist()
+        self.interval = dict(zip(transform.names, map(tuple, ends), strict=True))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            self.r_hat = self.draws.like(jnp.asarray(split_gelman_rubin(x)))
+            self.ess = self.draws.like(jnp.asarray(effective_sample_size(x)))
+        self.sampler = "PMMH" if likelihood.random else "NUTS"
+        self.divergences = int(chains.failed.sum())
+        self.acceptance = float(chains.acceptance.mean())
+
+    @property
+    def _by_name(self) -> Named:
+        return self.draws
+
+    @property
+    def faults(self) -> list[str]:
+        more, failure = "more", "diverged: narrow the priors"
+        if self.likelihood.random:
+            more, failure = "more particles,", "needed more sub-steps: raise substeps="
+        faults = []
+        if unmixed := listing(name for name, r in self.r_hat.items() if not r < _LARGEST_R_HAT):
+            faults += [f"the chains disagree on {unmixed} (see r_hat): use {more} draws or warmup"]
+        if self._chains.failed.mean() > MOST_FAILED:
+            count = self.divergences
+            faults += [f"part of the posterior may be missing, as {count} steps {failure}"]
+        return faults
+
+    @property
+    def converged(self) -> bool:
+        return not self.faults
+
+    @property
+    def status(self) -> Status:
+        return Status.OK if self.converged else Status.NOT_CONVERGED
+
+    @property
+    def ok(self) -> bool:
+        return self.converged
+
+    def _some(self, key: PRNGKeyArray, n: int) -> np.ndarray:
+        x = self._chains.x.reshape(-1, self._chains.x.shape[-1])
+        return x[np.asarray(jax.random.randint(key, (as_count(n),), 0, len(x)))]
+
+    def predictive(self, *, key: PRNGKeyArray, n: int = 200) -> Any:
+        """Replicates of the data, each at a random draw: by name, arrays with a first axis of n.
+
+        For a list of experiments, a list of them.
+        """
+        first, second = jax.random.split(as_key(key))
+        x = self._some(first, n)
+        found = _replicates(self.likelihood, self._transform, x, jax.random.split(second, len(x)))
+        return found if self.likelihood.listed else found[0]
+
+    def simulate(self, ts: ArrayLike, *, key: PRNGKeyArray, n: int = 200, **options: Any) -> Any:
+        """`mesokin.simulate`, with each run at a random draw."""
+        if not isinstance(self._model, Network) or self._transform.unknowns.weights is not None:
+            raise ModelError("simulate needs a network whose weights are fixed: use predictive")
+        first, second = jax.random.split(as_key(key))
+        values = self.draws.like(self._transform.scalars(self._some(first, n)))
+        vary = {name: values[name] for name in values if name in settable(self._model)}
+        return simulate(self._model, ts, key=second, n=n, vary=vary, **options)
+
+    def to_arviz(self) -> Any:
+        """ArviZ's own form of the draws. It needs the extra `mesokin[arviz]`."""
+        import arviz
+
+        chains, draws = self._chains, dict(self.draws)
+        if self._transform.unknowns.weights is not None:
+            draws[WEIGHTS] = chains.x[..., len(self.draws) :]  # pyright: ignore[reportArgumentType]
+        statistics = {"lp": chains.log_density, "acceptance_rate": chains.acceptance}
+        groups = {"posterior": draws, "sample_stats": {**statistics, "diverging": chains.failed}}
+        from_dict: Any = arviz.from_dict
+        return from_dict(**groups) if arviz.__version__.startswith("0.") else from_dict(groups)
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row for each draw."""
+        import pandas as pd
+
+        chains, draws, names = self.draws.array.shape
+        index = pd.MultiIndex.from_product([range(chains), range(draws)], names=["chain", "draw"])
+        table = pd.DataFrame(self.draws.array.reshape(-1, names), index, pd.Index(self.draws.names))
+        return tables.keeping_text(table)
+
+    def summary(self) -> "pd.DataFrame":
+        """A row for each parameter."""
+        import pandas as pd
+
+        low, high = np.reshape(list(self.interval.values()), (-1, 2)).T
+        columns = {"mean": self.mean, "sd": self.sd, "low": low, "high": high}
+        columns |= {"ess": self.ess, "r_hat": self.r_hat}
+        table = {title: np.asarray(column) for title, column in columns.items()}
+        return tables.keeping_text(pd.DataFrame(table, pd.Index(self.draws.names)))
+
+    def plot(self, names: plots.Names = None) -> "Figure":
+        """Draw each parameter's histogram, chain by chain."""
+        names = plots.chosen(names, self.draws.names)
+        return figures.marginals({name: np.asarray(self[name]) for name in names})
+
+    def __repr__(self) -> str:
+        chains, draws = self._chains.failed.shape
+        title = self.likelihood.title
+        return "\n".join([
+            f"Posterior by {self.sampler} on the {title}: {chains} chains of {draws:,} draws",
+            self.summary().to_string(float_format="{:.5g}".format),
+            f"95% intervals. Acceptance {self.acceptance:.2f}, {self.divergences} divergences.",
+            *self.likelihood.notes(),
+            *(f"Warning: {fault}." for fault in self.faults),
+        ])  # fmt: skip
+
+
+@jit
+def _replicates(
+    likelihood: Likelihood, transform: ParameterTransform, x: Array, keys: PRNGKeyArray
+) -> list[dict]:
+    def one(draw: tuple[Array, PRNGKeyArray]) -> list[dict]:
+        found = likelihood.sample(transform.values(draw[0]), key=draw[1])
+        pairs = zip(likelihood.conditions, found if likelihood.listed else [found], strict=True)
+        return [
+            {name: data[name] for name in (c.observation.names if c.observation else data.values)}
+            for c, data in pairs
+        ]
+
+    return lax.map(one, (jnp.asarray(x), keys))
 
 
 def posterior(

@@ -22,7 +22,6 @@ from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.process.status import Status
 from mesokin.results import plots, tables
-from mesokin.results.result import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -243,9 +242,8 @@ class Fit(ByName):
             if below.end is None and above.end is None:
                 unbounded.append(name)
             else:
-                notes.append(
-                    f"{name} is bounded only from {'above' if below.end is None else 'below'}."
-                )
+                side = "above" if below.end is None else "below"
+                notes.append(f"{name} is bounded only from {side}.")
             lasts = (self._value(i, side.points[-1].x[i]) for side in sides if side.lost)
             notes += [f"The profile of {name} could not be followed past {x:.3g}." for x in lasts]
         notes += [f"The data do not determine {listing(unbounded)}."] if unbounded else []
@@ -267,18 +265,10 @@ class Fit(ByName):
         lines = [f"Fit by the {self.likelihood.title}: {quality}"]
         if not self.converged:
             return "\n".join([*lines, table, f"It did not converge: {self._fault}."])
-        lines += [
-            table,
-            f"Converged in {self.steps} steps. {100 * self.level:g}% intervals from the {kind}.",
-        ]
+        intervals = f"{100 * self.level:g}% intervals from the {kind}"
+        lines += [table, f"Converged in {self.steps} steps. {intervals}."]
         if len(self.starts) > 1:
             reached = np.sum(np.abs(self.starts - self.starts[0]) < _SAME_OPTIMUM)
             lines.append(f"{reached} of {len(self.starts)} starts reached this optimum.")
-        if any(
-            isinstance(condition.rule.start, Result) for condition in self.likelihood.conditions
-        ):
-            lines.append(
-                'The start stayed as given: start="stationary" would follow the parameters.'
-            )
         lines += self.likelihood.notes()
         return "\n".join([*lines, *self._open_notes(), *self._better_note()])

@@ -29,18 +29,15 @@ def determined_products(
     variances, axes = np.linalg.eigh(covariance[np.ix_(places, places)])
     rows = axes.T[variances < min(1.0, _NARROW * variances.max(initial=0.0))]
     # In reduced row echelon form each product has as few factors as it can.
-    done = 0
-    for column in range(len(names)):
-        if done < len(rows) and np.abs(rows[done:, column]).max() > _NEGLIGIBLE:
-            pivot = done + np.argmax(np.abs(rows[done:, column]))
-            rows[[done, pivot]] = rows[[pivot, done]]
-            leader = rows[done] / rows[done, column]
-            rows -= np.outer(rows[:, column], leader)
-            rows[done], done = leader, done + 1
+    leading: list[int] = []
+    for column in range(len(names) if len(rows) else 0):
+        if np.linalg.matrix_rank(rows[:, [*leading, column]], _NEGLIGIBLE) > len(leading):
+            leading.append(column)
+    rows = np.linalg.pinv(rows[:, leading]) @ rows
     rows = np.where(np.abs(rows - rows.round()) < _ROUNDED, rows.round(), rows.round(2))
     logs = np.reshape(ridge, (-1, len(covariance)))[:, places]
     # Four of the largest sd that a product may have.
-    held = (row for row in rows[:done] if np.all(np.abs((logs - logs[:1]) @ row) < 4))
+    held = (row for row in rows if np.all(np.abs((logs - logs[:1]) @ row) < 4))
     return [_product(names, row) for row in held if np.count_nonzero(row) > 1]
 
 

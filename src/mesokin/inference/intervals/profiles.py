@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mesokin.errors import ModelError
-from mesokin.inference.intervals.bias import mean_score
-from mesokin.inference.intervals.sandwich import Sandwich
+from mesokin.inference.intervals.sandwich import Sandwich, mean_score
 from mesokin.inference.objective import Objective, Point
 from mesokin.inference.optimisers.adam import NOISY_FLAT
 from mesokin.inference.optimisers.curvature import FLAT, whitening

@@ -28,6 +28,7 @@ from mesokin.process.arguments import as_key
 from mesokin.process.population import Start
 from mesokin.process.state_space import StateSpace
 from mesokin.process.status import Status, first_failure, raise_if_concrete
+from mesokin.results.result import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -134,7 +135,10 @@ class Likelihood(eqx.Module):
 
     def notes(self) -> list[str]:
         """What a summary must say of how the data were read."""
-        return inputs_note(pair for x in self.conditions for pair in x.term.wiring.inputs)
+        notes = inputs_note(pair for x in self.conditions for pair in x.term.wiring.inputs)
+        if any(isinstance(x.rule.start, Result) for x in self.conditions):
+            notes += ['The start stayed as given: start="stationary" would follow the parameters.']
+        return notes
 
     def _checked(self, values: Values | None) -> dict[str, Any]:
         if not isinstance(values, Mapping | None):

@@ -1,6 +1,5 @@
 """Snapshots of small numbers: each cell is a draw from the master equation's solution."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
-from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting
+from mesokin.inference.likelihoods.term import Outcome, Setting
 from mesokin.master.result import Distribution
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
@@ -67,21 +66,6 @@ class MasterEquationTerm(RowTerm):
 
     tally: Tally
     exact: bool = eqx.field(static=True)
-
-    @classmethod
-    def tallied(
-        cls,
-        forward: ForwardModel,
-        net: Network,
-        observation: Observation,
-        rows: DataRows,
-        settled: bool,
-    ) -> "MasterEquationTerm":
-        zeros = [name for name, value in observation.parameters.items() if value == 0]
-        exact = all(c.noise == "normal" and c.spread in zeros for c in observation.channels)
-        timed = not names_read(net, observation).isdisjoint({"t", *net.inputs})
-        term = cls.of(forward, rows, settled, tally=None, exact=exact)
-        return dataclasses.replace(term, tally=Tally.of(rows, term.places, timed))
 
     def _solved(self, setting: Setting) -> tuple[Float[Array, "places states"], Callable, Array]:
         """The probabilities, what gives the signals and spreads of states, and the status."""

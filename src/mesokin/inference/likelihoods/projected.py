@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mesokin.errors import ModelError
-from mesokin.inference.likelihoods.master_equation import MasterEquationTerm, corner_of
+from mesokin.inference.likelihoods.master_equation import MasterEquationTerm, Tally, corner_of
 from mesokin.inference.likelihoods.rows import DataRows, names_read
 from mesokin.inference.likelihoods.term import ForwardModel, Times
 from mesokin.master.equation import describe, pose, solve_or_project
@@ -70,12 +70,17 @@ class Projected(ForwardModel):
         return dataclasses.replace(self, keep=keep)
 
     def term(self, net: Network, observation: Observation, rows: DataRows, settled: bool) -> Any:
+        read = names_read(net, observation)
         forward = dataclasses.replace(
-            self.watching(net, names_read(net, observation)),
+            self.watching(net, read),
             bound=min(_MOST_LOST, _MOST_LOST_CELLS / rows.data.ts.size),
             corner=corner_of(net, observation, rows),
         )
-        return MasterEquationTerm.tallied(forward, net, observation, rows, settled)
+        zeros = [name for name, value in observation.parameters.items() if value == 0]
+        exact = all(c.noise == "normal" and c.spread in zeros for c in observation.channels)
+        timed = not read.isdisjoint({"t", *net.inputs})
+        tally = Tally.of(rows, rows.distinct_times(settled)[1], timed)
+        return MasterEquationTerm.of(forward, rows, settled, tally=tally, exact=exact)
 
     def at_equilibrium(self, net: Network) -> Self:
         if accumulating(net.structure) or not self.keep:

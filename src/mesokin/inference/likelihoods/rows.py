@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
-from mesokin.inference.likelihoods.term import ForwardModel, Setting, SolvedTerm
+from mesokin.inference.likelihoods.term import ForwardModel, Setting, SolvedTerm, Times
 from mesokin.network.input import Input
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
@@ -51,6 +51,13 @@ class DataRows(NamedTuple):
         """Where the design has a measurement. A column with no value at all is to be measured."""
         present = ~jnp.isnan(self.measured)
         return (present | ~present.any(axis=0)) & ~jnp.isnan(self.data.ts).reshape(-1, 1)
+
+    def distinct_times(self, settled: bool) -> tuple[Times, Int[Array, " rows"]]:
+        """The times to solve at, of which `settled` cells need none, and the place of each row."""
+        times = np.nan_to_num(np.ravel(self.data.ts), nan=np.nanmin(self.data.ts))
+        ts, places = np.unique(np.maximum(times, 0.0), return_inverse=True)
+        places = np.where(settled | (times < 0), 0, places + self.wiring.baseline)
+        return None if settled else jnp.asarray(ts), jnp.asarray(places)
 
     def filled(self, measured: Table | float) -> Data:
         """The data with other measurements."""
@@ -105,13 +112,8 @@ class RowTerm(SolvedTerm):
 
     @classmethod
     def of(cls, forward: ForwardModel, rows: DataRows, settled: bool, **more: Any) -> Self:
-        times = np.asarray(rows.data.ts).ravel()
-        times = np.nan_to_num(times, nan=np.nanmin(times))
-        ts, places = np.unique(np.maximum(times, 0.0), return_inverse=True)
-        if settled:
-            return cls(*rows, forward, None, True, jnp.asarray(0 * places), **more)
-        places = np.where(times < 0, 0, places + rows.wiring.baseline)
-        return cls(*rows, forward, jnp.asarray(ts), False, jnp.asarray(places), **more)
+        ts, places = rows.distinct_times(settled)
+        return cls(*rows, forward, ts, settled, places, **more)
 
     @property
     def rows(self) -> DataRows:

@@ -1,7 +1,7 @@
 """Where the cells of an experiment start, which may follow the parameters."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -11,12 +11,15 @@ import numpy as np
 
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.inference.likelihoods.experiment import Values, with_values
-from mesokin.inference.likelihoods.preequilibration import as_at_start
 from mesokin.inference.likelihoods.term import ForwardModel, LikelihoodTerm
+from mesokin.network.expression import COMPARISONS, Call, Expr, call, evaluate, names_in, substitute
 from mesokin.network.input import Input
 from mesokin.network.network import Network
+from mesokin.network.reaction import Reaction
 from mesokin.observation.baseline import SHIFT, require_resting_rates, require_resting_start
+from mesokin.process.events import JUST_BEFORE
 from mesokin.process.population import Population, Start, is_distribution
+from mesokin.results.result import Result
 
 
 class StartRule(eqx.Module):
@@ -122,7 +125,9 @@ def read_start(start: Start, before: Values | None) -> tuple[StartRule, bool]:
         return StartRule(None), True
     if callable(start) and not is_distribution(start):
         return ComputedStart(None, start), False
-    return StartRule(Population.of(start).start), False
+    checked = Population.of(start)
+    # A result stays whole, since a fit hands it back as its start.
+    return StartRule(start if isinstance(start, Result) else checked.start), False
 
 
 def _first_value(name: str, column: Any) -> float:
@@ -134,3 +139,73 @@ def _first_value(name: str, column: Any) -> float:
             f'stationary state: pass Experiment(data, before={{"{name}": value}})'
         )
     return float(firsts[0])
+
+
+def as_at_start(net: Network, held: Collection[str]) -> Network:
+    """The network with its inputs and its clock stopped just before t = 0, and with no events.
+
+    A reaction that the `held` values switch off is left with no effect. What it alone would change
+    is then conserved, where otherwise the steady state would be one of many, with no derivative.
+    """
+    structure = net.structure
+    values: dict[str, Any] = net.declared_values()
+    values |= {name: float(course(JUST_BEFORE)) for name, course in net.inputs.items()}
+    formulas = {name: _stopped(expr) for name, expr in structure.formulas.items()}
+    changed = {name for reaction in structure.reactions for name in reaction.change}
+    fixed = {*held, *net.inputs} - changed
+    known = {k: _stopped(v) for k, v in structure.derived.items() if k not in structure.index}
+    known |= formulas | {
+        name: value if isinstance(value, str | Call) else float(value)
+        for name, value in values.items()
+        if name in fixed
+    }
+    reactions = tuple(_at_rest(reaction, known) for reaction in net.reactions)
+    if not (structure.clocks or structure.events or any(not r.change for r in reactions)):
+        return net
+    volume = values.pop("volume")
+    return Network(
+        reactions,
+        {name: value for name, value in values.items() if name not in structure.index},
+        {name: values[name] for name in structure.species},
+        volume,
+        species=structure.species,
+        formulas=formulas,
+        units=structure.units,
+        uncounted=structure.uncounted,
+    )
+
+
+def _stopped(expr: Expr, t: float = 0.0) -> Expr:
+    """At t = 0, but with the switches at that time still to come."""
+    if not isinstance(expr, Call):
+        return t if expr == "t" else expr
+    t = JUST_BEFORE if expr.op in COMPARISONS else t
+    return Call(expr.op, tuple(_stopped(arg, t) for arg in expr.args))
+
+
+def _at_rest(reaction: Reaction, known: Mapping[str, Expr]) -> Reaction:
+    if callable(reaction.rate):
+        return reaction
+    reaction = reaction.with_rate(rate := _stopped(reaction.rate))
+    factors = (rate, *(name for name, _ in reaction.reactants if reaction.mass_action))
+    if reaction.role or not any(_vanishes(x, known) for x in factors):
+        return reaction
+    # Its species stay reactants, or they would count as accumulating and be left out.
+    species = [name for name, _ in (*reaction.reactants, *reaction.products)]
+    return Reaction(species, species, law=0.0)
+
+
+def _vanishes(expr: Expr, known: Mapping[str, Expr]) -> bool:
+    """Whether it is zero whatever the values of the names that are not `known`."""
+    if isinstance(expr, str):
+        return expr in known and _vanishes(known[expr], known)
+    if not isinstance(expr, Call):
+        return expr == 0
+    if not names_in(settled := substitute(expr, known)):
+        return bool(evaluate(settled, {}, np) == 0)
+    if expr.op == "piecewise":
+        choices = zip(expr.args[::2], (*expr.args[1::2], 1.0), strict=True)
+        return all(_vanishes(call("*", *choice), known) for choice in choices)
+    zeros = [_vanishes(arg, known) for arg in expr.args]
+    rules = {"*": any(zeros), "/": zeros[0], "^": zeros[0], "+": all(zeros), "-": all(zeros)}
+    return rules.get(expr.op, False)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 
 # A rare failure is a step that was too long for a tail. More mean a region that was missed.
 MOST_FAILED = 0.01
@@ -16,10 +16,10 @@ _LEAST_ROOM = 4096
 class Chains(NamedTuple):
     """`failed` marks a divergent transition, or a proposal whose choices did not suffice."""
 
-    x: Float[Array, "chains *draws coordinates"]
-    log_density: Float[Array, "chains *draws"]
-    acceptance: Float[Array, "chains *draws"]
-    failed: Bool[Array, "chains *draws"]
+    x: Float[Any, "chains *draws coordinates"]
+    log_density: Float[Any, "chains *draws"]
+    acceptance: Float[Any, "chains *draws"]
+    failed: Bool[Any, "chains *draws"]
 
 
 @dataclasses.dataclass(frozen=True)

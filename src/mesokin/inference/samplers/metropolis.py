@@ -53,7 +53,8 @@ class _Walk(NamedTuple):
 @jit
 def _estimate(posterior: tuple, x: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
     """The log-density, and the status."""
-    value, outcome = cost(x, *posterior, key)
+    likelihood, transform = posterior
+    value, outcome = cost(x, likelihood, transform, key)
     usable = (outcome.status == Status.OK) & jnp.isfinite(value)
     return jnp.where(usable, -value, -jnp.inf), outcome.status
 
@@ -111,25 +112,21 @@ def _dispersed(objective: Objective, chains: int, keys: Keys) -> Chains:
     densities = np.array([_estimate(posterior, point, next(keys))[0] for point in x])
     usable = np.argsort(-densities)[: max(1, np.isfinite(densities).sum())]
     best = list(itertools.islice(itertools.cycle(usable), chains))
-    return Chains(x[best], densities[best], np.zeros(chains), np.zeros(chains, bool))  # pyright: ignore[reportArgumentType]
+    return Chains(x[best], densities[best], np.zeros(chains), np.zeros(chains, bool))
 
 
 def metropolis(objective: Objective, chains: int, warmup: int, draws: int, keys: Keys) -> Chains:
-    """A warm-up that ends at the limit of its sub-steps or states goes on anew with more."""
+    """A warm-up that ends at the limit of its sub-steps or states is repeated with more."""
     first, ends = _dispersed(objective, chains, keys), np.round(warmup * _WINDOWS).astype(int)
-    size, zero = first.x.shape[1], np.zeros((), int)
-    visited = (0 * first.x, np.zeros((chains, size, size)), np.zeros(chains, int))
-    walk = _Walk(first, zero, _FIRST_SD * np.eye(size), np.ones(()), visited, first.x, next(keys))  # pyright: ignore[reportArgumentType]
-
-    def run(walk: _Walk, steps: range, task: str) -> tuple[Chains, _Walk]:
-        target = ((objective.likelihood, objective.transform), ends)
-        return run_chains(_step, target, walk, steps, task)
-
+    size, last_window = first.x.shape[1], range(min(ends[-2], warmup - 1), warmup)
+    nothing = (0 * first.x, np.zeros((chains, size, size)), np.zeros(chains, int))
+    zero, one, basis = jax.device_put((np.int64(0), np.float64(1), _FIRST_SD * np.eye(size)))
+    walk = _Walk(first, zero, basis, one, nothing, first.x, next(keys))
     while True:
-        late, walk = run(
-            walk._replace(step=zero), range(min(ends[-2], warmup - 1), warmup), "warm-up"
-        )
+        target = ((objective.likelihood, objective.transform), ends)
+        late, walk = run_chains(_step, target, walk._replace(step=zero), last_window, "warm-up")
         outgrown = np.asarray(walk.outgrown)[late.failed.any(axis=1)]
-        rechosen = [objective.choose(x) for x in (*outgrown, np.mean(late.x, axis=(0, 1)))]
+        rechosen = [objective.choose(x) for x in (*outgrown, late.x.mean(axis=(0, 1)))]
         if not (any(rechosen) and late.failed.mean() > MOST_FAILED):
-            return run(walk, range(draws), "sampling")[0]
+            target = ((objective.likelihood, objective.transform), ends)
+            return run_chains(_step, target, walk, range(draws), "sampling")[0]

@@ -39,9 +39,8 @@ class _Peaks(NamedTuple):
         return jax.tree.map(lambda x: x[i], self.modes)
 
     def potential(self, i: Int[Array, ""], z: Array) -> Array:
-        value, outcome = cost(
-            self.mode(i).at(z), self.likelihood, self.transform, jax.random.key(0)
-        )
+        x = self.mode(i).at(z)
+        value, outcome = cost(x, self.likelihood, self.transform, jax.random.key(0))
         return jnp.where(outcome.status == Status.OK, value, jnp.inf)
 
 
@@ -63,16 +62,10 @@ class _Kernel:
         from numpyro.infer.util import ParamInfo
 
         begin, transition = hmc(lambda z: peaks.potential(i, z))
-        state = begin(
-            ParamInfo(*known),
-            self.warmup,
-            dense_mass=True,
-            trajectory_length=None,
-            target_accept_prob=_ACCEPTANCE,
-            forward_mode_differentiation=goes_forward(known[0]),
-            rng_key=key,
-        )
-        return state, transition
+        options: Any = {"dense_mass": True, "trajectory_length": None, "rng_key": key}
+        options["target_accept_prob"] = _ACCEPTANCE
+        options["forward_mode_differentiation"] = goes_forward(known[0])
+        return begin(ParamInfo(*known), self.warmup, **options), transition
 
     def begin(self, peaks: _Peaks, i: Array, known: tuple, key: PRNGKeyArray) -> _Trajectory:
         return _described(peaks, i, self._numpyro(peaks, i, known, key)[0])
@@ -104,9 +97,8 @@ def _jump(peaks: _Peaks, i: Array, state: Any) -> tuple[Array, Any]:
     key, choosing, deciding = jax.random.split(state.rng_key, 3)
     j = jax.random.randint(choosing, (), 0, len(peaks.modes.centre))
     differentiate = jax.jacfwd if goes_forward(state.z) else jax.jacrev
-    gradient, potential = differentiate(lambda z: (peaks.potential(j, z),) * 2, has_aux=True)(
-        state.z
-    )
+    with_value = differentiate(lambda z: (peaks.potential(j, z),) * 2, has_aux=True)
+    gradient, potential = with_value(state.z)
     gain = state.potential_energy - potential + peaks.mode(j).log_volume - peaks.mode(i).log_volume
     taken = (jnp.log(jax.random.uniform(deciding)) < gain) & jnp.isfinite(gradient).all()
     old, new = (i, state.potential_energy, state.z_grad), (j, potential, gradient)
@@ -123,19 +115,16 @@ def nuts(
             if objective(x).status in OUTGROWN:
                 objective.choose(x)
     peaks = _Peaks(objective.likelihood, objective.transform, _stacked(modes))
-    rng, turns, kernel = host_generator(next(keys)), np.arange(chains) % len(modes), _Kernel(warmup)
-    states = [
-        _begin(kernel, peaks, i, _near(objective, modes[i], rng), jax.random.key_data(next(keys)))
-        for i in turns
-    ]
+    kernel, states = _Kernel(warmup), []
+    for i in np.arange(chains) % len(modes):
+        known = _near(objective, modes[i], next(keys))
+        states.append(_begin(kernel, peaks, i, known, jax.random.key_data(next(keys))))
     return run_chains(kernel, peaks, _stacked(states), range(warmup, warmup + draws), "sampling")[0]
 
 
-def _near(
-    objective: Objective, mode: Mode, rng: np.random.Generator
-) -> tuple[Vector, float, Vector]:
+def _near(objective: Objective, mode: Mode, key: PRNGKeyArray) -> tuple[Vector, float, Vector]:
     """A random z that does not fail, with its potential and gradient."""
-    z = _APART * rng.normal(size=len(mode.centre))
+    z = _APART * host_generator(key).normal(size=len(mode.centre))
     while not (point := objective(mode.at(z))).ok and z.any():
         z = np.where(np.abs(z) < 1e-3, 0.0, z / 2)
     return z, point.cost, point.gradient @ mode.basis
