@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, parse
+from helpers import KEY, assert_moments, parse
 from scipy import stats
 
 import mesokin as mk
@@ -14,6 +14,7 @@ import mesokin as mk
 NET = parse("0 -> A, k; A -> A + B, 1; A -> 0, 1; B -> 0, 1; k = 4; A = 1; B = 2")
 AT_REST = [4, 4], [[4, 2], [2, 6]]
 ZERO = np.zeros((2, 2))
+NORMAL = dist.MultivariateNormal(jnp.full(2, 20.0), jnp.array(AT_REST[1], float))
 PAIR = np.array([[1, -1], [-1, 1]])
 
 
@@ -35,6 +36,7 @@ STARTS = {
     "continuous": lambda: ({"B": dist.Gamma(16.0, 2.0)}, [1, 8], np.diag([0, 4])),
     "each": lambda: (dist.Poisson(jnp.array([3.0, 1.0])), [3, 1], np.diag([3, 1])),
     "multinomial": lambda: (dist.Multinomial(8, jnp.array([0.25, 0.75])), [2, 6], 1.5 * PAIR),
+    "normal": lambda: (NORMAL, [20, 20], AT_REST[1]),
     "steady_state": lambda: (solved(mk.steady_state), AT_REST[0], ZERO),
     "lna": lambda: (solved(mk.lna), *AT_REST),
     "lna in counts": lambda: (solved(mk.lna, 10.0).counts(), AT_REST[0], np.array(AT_REST[1]) / 10),
@@ -59,6 +61,11 @@ def test_every_method_starts_from_the_same_cells(kind):
         np.testing.assert_allclose(noise.mean.array[0], mean, rtol=1e-6)
         np.testing.assert_allclose(noise.covariance[0], covariance, rtol=1e-3, atol=1e-9)
 
+        runs = mk.simulate(net, [0.0], key=KEY, n=n, start=start)
+        if start is NORMAL:  # which the master equation refuses
+            assert_moments(runs, "B", mean[1], covariance[1][1] + 1 / 12 / volume**2)
+            continue
+
         exact = mk.master_equation(net, [0.0], start=start)
         # Halves go up, and rounding adds a twelfth of a molecule squared. Counts that are drawn
         # from moments miss their variance by a little, as a binomial has whole trials.
@@ -67,9 +74,8 @@ def test_every_method_starts_from_the_same_cells(kind):
         slack = {"rtol": 0.05 if "lna" in kind else 1e-3, "atol": 0.1 / volume**2}
         np.testing.assert_allclose(exact.covariance[0], covariance, **slack)
 
-        runs = mk.simulate(net, [0.0], key=KEY, n=n, start=start).counts()
         joint = np.asarray(exact.marginal("A", "B")[0])
-        a, b = (np.asarray(runs[name][:, 0]).astype(int) for name in "AB")
+        a, b = (np.asarray(runs.counts()[name][:, 0]).astype(int) for name in "AB")
         seen = np.bincount(a * joint.shape[1] + b, minlength=joint.size)
         # By the Dvoretzky-Kiefer-Wolfowitz inequality, chance breaks this bound once in 10,000.
         assert np.abs(np.cumsum(seen / n - joint.ravel())).max() < np.sqrt(5 / n)
@@ -91,10 +97,9 @@ def test_a_start_from_moments_has_tails_that_no_reaction_leads_to():
 
 
 def test_a_start_that_has_no_probabilities_on_states_is_refused_by_its_cause():
-    normal = dist.MultivariateNormal(jnp.array([9.0, 9.0]), jnp.array(AT_REST[1], float))
     fixed = parse("0 -> A, B; B = 1; species B")
     calls = {
-        "joint MultivariateNormal": (NET, normal),
+        "joint MultivariateNormal": (NET, NORMAL),
         "less than a molecule apart": (NET.set(volume=0.5, A=2), {"A": dist.Poisson(3.0)}),
         "finite mean and variance": (NET, {"A": dist.Pareto(1.0, 1.5)}),
         "B is in no reaction": (fixed, {"B": dist.Poisson(3.0)}),

@@ -13,7 +13,7 @@ from mesokin.master.result import Distribution
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.subsystem import non_accumulating
-from mesokin.process.population import Sample
+from mesokin.process.starts import Sample
 from mesokin.results.ensemble import SampleSpectrum
 from mesokin.results.moments import Errors
 from mesokin.results.stationary import Stationary

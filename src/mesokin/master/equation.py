@@ -115,9 +115,8 @@ def pose(
 ) -> Task:
     """The checked arguments, for the `watched` species, formulas and assigned parameters."""
     structure = net.structure
-    features.require(
-        structure, features.STATIONARY_COUNTS if ts is None else features.MASTER_EQUATION
-    )
+    family = features.STATIONARY_COUNTS if ts is None else features.MASTER_EQUATION
+    features.require(structure, family)
     if ts is None and until is not None:
         raise ModelError("a first passage is a time course: pass ts with until")
     watched = [*watched, *structure.reads([] if until is None else [until])]
@@ -158,10 +157,8 @@ def _awakened(
     if not end or constants[task.transitions.reactions].all():
         return toward
     awake = jnp.asarray(np.where(constants == 0, _RARELY / end, constants))
-    task = dataclasses.replace(
-        task, kinetics=dataclasses.replace(task.kinetics, coefficients=awake)
-    )
-    graph = project(task, goal, toward)[0].graph
+    kinetics = dataclasses.replace(task.kinetics, coefficients=awake)
+    graph = project(dataclasses.replace(task, kinetics=kinetics), goal, toward)[0].graph
     return graph.counts[graph.inner].max(axis=0, initial=0)
 
 
@@ -200,12 +197,12 @@ def describe(task: Task, found: Projection) -> Distribution:
     return Distribution(
         ts=task.ts,
         probabilities=p,
+        initial=blank_unless_ok(chain.initial, found.status),
         error_bound=jnp.where(has_bound, jnp.minimum(found.error.max(), 1.0), jnp.nan),
         units=Units.of(kinetics, names),
         status=found.status,
         _mean=Named(names, mean, absent),
         _variance=Named(names, variance, absent),
-        initial=blank_unless_ok(chain.initial, found.status),
         _counts=chain.counts,
         _assigned=chain.assigned,
         _passed=passed,

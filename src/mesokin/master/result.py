@@ -16,7 +16,7 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
 from mesokin.numerics.lattice import quotient, snapped
-from mesokin.process.population import Sample
+from mesokin.process.starts import Sample
 from mesokin.results import plots, tables
 from mesokin.results.moments import Moments
 from mesokin.results.result import Result

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.numerics.tracing import is_traced
-from mesokin.process.population import Sample
+from mesokin.process.starts import Sample
 from mesokin.process.status import Status, raise_if_concrete
 from mesokin.results import tables
 from mesokin.results.units import Units

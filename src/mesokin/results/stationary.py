@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mesokin.network.named import Named
-from mesokin.process.population import Sample
+from mesokin.process.starts import Sample
 from mesokin.results import plots, tables
 from mesokin.results.ensemble import Ensemble, SampleSpectrum
 from mesokin.results.moments import Errors, Moments

@@ -201,9 +201,8 @@ class Valuation(NamedTuple):
         return Named(self.rules.registers, self.table[rows.registers.astype(int)])
 
     def scope(self, rows: Augmented, clock: Clock) -> Scope:
-        return scope_at(
-            self.kinetics, rows.counts + self.fixed, self.xp, self.registers(rows), clock
-        )
+        counts = rows.counts + self.fixed
+        return scope_at(self.kinetics, counts, self.xp, self.registers(rows), clock)
 
     def columns(self, values: list[Any], rows: Augmented) -> Any:
         """Values that may be the same for all rows, side by side."""
