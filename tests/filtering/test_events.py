@@ -35,10 +35,8 @@ DATA, SEEN = (
 def kalman(values, dose_variance=0.0, added=None):
     """The log-likelihood, and the mean and covariance of (P, dose) after each cell's data."""
     (dose, first, thr, period), total, ends = values, 0.0, []
-    doses, belief = (
-        first + np.array([0.0, period]),
-        (np.array([0, dose]), np.diag([0, dose_variance])),
-    )
+    doses = first + np.array([0.0, period])
+    belief = np.array([0, dose]), np.diag([0, dose_variance])
     for slope, ys in zip(SLOPES, YS, strict=True):
         mean, covariance = belief[0] * [0, 1], belief[1] * [[0, 0], [0, 1]]
         times = np.unique([0, *TS, *doses, 1.5, 3.0, thr / slope])

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from mesokin.filtering.filter import FilterPlan, Record
 from mesokin.filtering.individuals import DataRow, Individual, individuals_of, unblocked
 from mesokin.filtering.problem import FilterProblem
-from mesokin.noise.stepping import FixedSteps
-from mesokin.numerics.compiled import filter_jit
+from mesokin.noise.stepping import Euler, FixedSteps, Substeps, steps_needed
+from mesokin.numerics.compiled import filter_jit, jit
+from mesokin.observation.faults import data_faults
 from mesokin.process.driver import Driver, drive, drive_traced
 from mesokin.process.status import Status, first_failure
 
@@ -105,3 +106,24 @@ def _take_in(
     if size * rows * (steps.known_count + _KEPT_PER_ROW) > _MOST_KEPT_BYTES:
         take_in = jax.checkpoint(take_in)
     return take_in(belief, block)
+
+
+@jit
+def status_of(
+    problem: FilterProblem, done: ForwardPass, steps: Substeps | Euler | None, coarse: ArrayLike
+) -> Int[Array, ""]:
+    """Whether a pass can be trusted, given whether its sub-steps proved too `coarse`."""
+    terms, leg = done.records.log_likelihood, done.individuals.blocks.leg
+    faults = data_faults(problem.observation, problem.data, problem.wiring)
+    short = False
+    if isinstance(steps, Euler):
+        short = jnp.any(steps_needed(leg.end - leg.start, steps.dt) > (steps.count or 1))
+    return first_failure(
+        (jnp.array([mask.any() for mask, _ in faults]).any(), Status.INVALID_VALUES),
+        done.statuses.max(),
+        jnp.max(done.records.status),
+        (short, Status.TOO_FEW_SUBSTEPS),
+        (~jnp.all(terms < jnp.inf), Status.DIVERGED),
+        (coarse, Status.TOO_FEW_SUBSTEPS),
+        (jnp.any(terms == -jnp.inf), Status.IMPOSSIBLE_DATA),
+    )

@@ -12,25 +12,22 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.errors import ModelError, listing
-from mesokin.filtering.checked_pass import CheckedPass, checked_pass
 from mesokin.filtering.estimates import Estimates
 from mesokin.filtering.filter import Filter, FilterPlan
 from mesokin.filtering.forward_pass import ForwardPass, forward_pass
+from mesokin.filtering.gradients import doubting_thresholds, unless_failed
 from mesokin.filtering.individuals import Individual, at_times
 from mesokin.filtering.priors import bounds_of
 from mesokin.filtering.problem import FilterProblem
-from mesokin.filtering.split import thresholds
+from mesokin.filtering.substeps import CheckedPass, checked_pass
 from mesokin.network.named import ByName, Named
-from mesokin.network.network import Network
 from mesokin.noise.slow_scale.timescales import Separation, separation
 from mesokin.noise.stepping import Euler, FixedSteps, Substeps
 from mesokin.numerics.compiled import filter_jit
-from mesokin.numerics.derivatives import without_derivative
 from mesokin.observation.data import Data
 from mesokin.observation.wiring import inputs_note
 from mesokin.process.arguments import as_times
 from mesokin.process.schedule import Leg
-from mesokin.process.state_space import StateSpace
 from mesokin.process.status import Status, blank_unless_ok, raise_if_concrete
 from mesokin.results import plots
 from mesokin.results.result import Result
@@ -250,7 +247,7 @@ def _smoothed(
 
     done = forward_pass(plan, problem, steps)
     moments = lax.map(lambda own: each(*own), (done.individuals, done.records.history))
-    moments = _doubting_thresholds(problem.model, moments)
+    moments = doubting_thresholds(problem.model, moments)
     return _merged(*_estimates(plan, problem, done, moments, status))
 
 
@@ -269,34 +266,6 @@ def _linearisations(
     return jax.vmap(jax.vmap(at, (None, 0, 0)))(individuals, individuals.rows.leg, means)
 
 
-def _doubting_thresholds(model: Network | StateSpace, values: Any) -> Any:
-    """With NaN for derivatives by the `thresholds`, which fixed steps would give as zero."""
-    if not (isinstance(model, Network) and (names := thresholds(model.structure))):
-        return values
-    kinetics = model.kinetics()
-    scope, inputs = kinetics.scope(kinetics.at_start), kinetics.inputs
-    numbers = jax.tree.leaves([inputs[k] if k in inputs else scope[k] for k in names])
-    doubt = sum(without_derivative(jnp.asarray(x, float)).sum() for x in numbers)
-    return jax.tree.map(lambda x: x + (doubt - lax.stop_gradient(doubt)), values)
-
-
-def unless_failed(log_likelihood: Array, failed: Array, inputs: Any) -> Array:
-    """−∞ for a failure, with NaN derivatives by `inputs`, where 0 would pass for convergence."""
-    witness = sum((leaf.sum() for leaf in jax.tree.leaves(inputs)), 0.0)
-    return _mask(log_likelihood, failed.astype(float), witness)
-
-
-@jax.custom_jvp
-def _mask(value: Array, failed: Array, witness: ArrayLike) -> Array:
-    return jnp.where(failed > 0, -jnp.inf, value)
-
-
-@_mask.defjvp
-def _mask_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    spoilt = jnp.where(primals[1] > 0, jnp.nan, 0.0)
-    return _mask(*primals), tangents[0] * (1 + spoilt) + tangents[2] * spoilt
-
-
 @filter_jit
 def assemble(
     plan: FilterPlan, problem: FilterProblem, method: Filter, checked: CheckedPass
@@ -305,7 +274,7 @@ def assemble(
     substeps, done, status = checked
     records, shaped = done.records, functools.partial(at_times, problem, done.individuals)
     found = records.log_likelihood, records.filtered, records.predicted, records.residuals
-    terms, filtered, predicted, residuals = _doubting_thresholds(problem.model, found)
+    terms, filtered, predicted, residuals = doubting_thresholds(problem.model, found)
     totals = terms.sum(axis=1).reshape(problem.data.ts.shape[:-1])
     # Where some data are impossible, the other individuals' likelihoods still hold.
     failed = jnp.where(status == Status.IMPOSSIBLE_DATA, totals == -jnp.inf, status != Status.OK)

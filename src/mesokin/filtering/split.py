@@ -13,10 +13,8 @@ from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.functions import Function
 from mesokin.network.network import Network
-from mesokin.network.structure import Structure
 from mesokin.observation.observables import Observation
 from mesokin.process.state_space import StateSpace
-from mesokin.process.switches import random_names, rate_switches
 
 # One name that is coupled with itself, or two different ones.
 Pair = frozenset[str]
@@ -179,13 +177,3 @@ def drives_mean(model: Network | StateSpace, observation: Observation, name: str
     structure = model.structure
     definitions = (*structure.derived.values(), *structure.formulas.values())
     return name in structure.reads([*structure.rates, *definitions, *_assigned_values(model)])
-
-
-def thresholds(structure: Structure) -> list[str]:
-    """The certain values that decide where a rate law jumps with the state."""
-    random = random_names(structure)
-    names = structure.reads(x for x in rate_switches(structure) if random & structure.reads([x]))
-    assignments = [pair for event in structure.events for pair in event.assignments]
-    for _ in assignments:
-        names |= structure.reads([value for k, value in assignments if k in names - random])
-    return sorted(names - random - structure.running.keys())

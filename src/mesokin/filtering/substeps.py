@@ -8,22 +8,24 @@ sub-step must also be short beside the timescales of the nonlinear species.
 import functools
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.errors import ModelError, SolveError
 from mesokin.filtering.filter import FilterPlan, Record
-from mesokin.filtering.forward_pass import ForwardPass, forward_pass
+from mesokin.filtering.forward_pass import ForwardPass, forward_pass, status_of
 from mesokin.filtering.individuals import Individual, room_of
 from mesokin.filtering.kalman import EKF
 from mesokin.filtering.problem import FilterProblem
 from mesokin.noise.stepping import Euler, FixedSteps, Substeps, steps_needed
 from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.process.driver import is_plain
 from mesokin.process.schedule import Leg
 from mesokin.process.state_space import StateSpace
 from mesokin.process.status import Status, raise_if_concrete
@@ -56,6 +58,29 @@ _SERIES_NORM = 1 / 8
 _MOST_DOUBLINGS = 48
 # Spare doublings: for rates that a coarse run did not reach, and for a fit to move to faster ones.
 _SPARE_IN_SEARCH, _SPARE_FOR_FITS = 4, 2
+
+
+class CheckedPass(NamedTuple):
+    """A forward pass, the sub-steps that it took, and the verdict on it."""
+
+    substeps: Substeps | Euler | None
+    done: ForwardPass
+    status: Int[Array, ""]
+
+
+def checked_pass(
+    plan: FilterPlan, problem: FilterProblem, given: int | Substeps | Euler | None
+) -> CheckedPass:
+    """Sub-steps that were `given` are tested, as those that are chosen have been."""
+    steps, coarse = steps_for(plan, problem, given), False
+    if isinstance(steps, Substeps) and not plan.method.random and is_plain(problem):
+        # With no derivative to give, it can share the compilation of the search for sub-steps.
+        done = forward_pass(plan, problem, steps.flexible())
+    else:
+        done = forward_pass(plan, problem, steps.fixed() if steps else FixedSteps())
+    if isinstance(steps, Substeps) and given is not None:
+        coarse = _too_coarse(plan, problem, steps, done)
+    return CheckedPass(steps, done, status_of(problem, done, steps, coarse))
 
 
 def steps_for(
@@ -124,7 +149,7 @@ def _state_error(coarse: Record, fine: Record) -> float:
         return float(np.nan_to_num(change / (sd + _LEAST_SCALE * largest)).max()) / _STATE_TOLERANCE
 
 
-def too_coarse(
+def _too_coarse(
     plan: FilterPlan, problem: FilterProblem, steps: Substeps, done: ForwardPass
 ) -> Bool[Array, ""]:
     """Whether `done` has an error that matters, as half as many sub-steps reveal, or twice one."""

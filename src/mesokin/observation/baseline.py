@@ -18,7 +18,7 @@ from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.observation.data import Data
 from mesokin.observation.wiring import Wiring
 from mesokin.process.population import Population, Start
-from mesokin.results.result import Result
+from mesokin.process.starts import Equilibrated
 
 SHIFT = "or shift the times so that the first is 0"
 # At rest, what makes a species and what removes it differ by less than this fraction.
@@ -42,16 +42,18 @@ def with_first_inputs(model: Any, data: Data, wiring: Wiring) -> Any:
 
 def require_resting_start(model: Any, start: Start, data: Data) -> None:
     """Refuse a `start` that the model would leave before t = 0."""
-    if not (isinstance(model, Network) and isinstance(start, Result)):
+    cells = Population.of(start)
+    parts = cells.parts(model.structure) if isinstance(model, Network) else []
+    if not any(isinstance(part, Equilibrated) for part in parts):
         raise ModelError(
             "the time courses begin before t = 0, where the model starts: let the cells rest until "
             f'then, with start="stationary" in a fit or start=lna(net) in run_filter, {SHIFT}'
         )
-    if (known := concrete((model, start))) is None:
+    if (known := concrete((model, cells))) is None:
         return
     kinetics, stoichiometry = known[0].kinetics(), model.stoichiometry
-    lasting = np.isin(model.species, start.as_start()[0].names)
-    rates = _early_rates(known[0], Population.of(known[1]).mean(kinetics), data)
+    lasting = np.isin(model.species, cells.given(model.structure))
+    rates = _early_rates(known[0], known[1].mean(kinetics), data)
     imbalance, turnover = np.abs(rates @ stoichiometry.T), np.abs(rates) @ np.abs(stoichiometry.T)
     if not np.all((imbalance <= _IMBALANCE * turnover)[:, lasting]):
         raise _restless()

@@ -32,7 +32,7 @@ from mesokin.noise.sde import NetworkSde
 from mesokin.numerics import gaussian
 from mesokin.numerics.gaussian import Gaussian
 from mesokin.numerics.linalg import psd_factor
-from mesokin.process.population import Distributed
+from mesokin.process.starts import Distributed
 from mesokin.process.state_space import StateSpace
 
 
