@@ -59,12 +59,15 @@ def test_snapshots_before_the_stimulus_are_of_cells_at_rest(method, seen, law):
 
 
 @pytest.mark.slow
-def test_a_baseline_does_not_see_a_dose_or_a_condition_of_time_zero():
+@pytest.mark.parametrize(("method", "noisy"), [(mk.RateEquations(), 0), (mk.MasterEquation(), 1)])
+def test_a_baseline_does_not_see_a_dose_or_a_condition_of_time_zero(method, noisy):
     net = parse("0 -> P, 2; P -> 0, 0.5; dye = 3; sig := dye * P; when t >= 0: P = P + 10")
     data, seen = mk.Experiment(DATA, before={"dye": 1.0}), mk.Observation({"P": "sig"}, sd=2.0)
     mean = np.where(TS < 0, 4, 3 * (4 + 10 * np.exp(-0.5 * TS)))
-    found = mk.likelihood(net, seen, data, method=mk.RateEquations())
-    np.testing.assert_allclose(found.residuals()["P"], (Y - mean) / 2, atol=1e-6)
+    kept = np.exp(-0.5 * TS)
+    sd = np.sqrt(4 + noisy * np.where(TS < 0, 4, 9 * (4 + 10 * kept * (1 - kept))))
+    found = mk.likelihood(net, seen, data, method=method)
+    np.testing.assert_allclose(found.residuals()["P"], (Y - mean) / sd, atol=1e-6)
 
 
 def kalman_filter():

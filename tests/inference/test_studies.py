@@ -18,6 +18,10 @@ from numpyro.distributions import (
 from scipy import stats
 
 import mesokin as mk
+from mesokin.inference.likelihoods.condition import LikelihoodOptions
+from mesokin.inference.objective import Objective, keys_from, set_up
+from mesokin.inference.samplers.metropolis import _dispersed
+from mesokin.inference.transform import Unconstrained
 
 pytestmark = pytest.mark.slow
 
@@ -126,6 +130,15 @@ def test_nuts_and_particle_mcmc_agree_with_quadrature(walk):
             sd = (weights @ (x.ravel() - mean) ** 2) ** 0.5
             assert_within(found.mean[name], sd / found.ess[name] ** 0.5, mean)
             assert_within(found.sd[name], sd / found.ess[name] ** 0.5, sd, precision=0.12)
+
+
+def test_particle_chains_start_apart_although_the_prior_is_far_off(walk):
+    options, priors = LikelihoodOptions(mk.EKF()), {"x_sd": LogNormal(9.0, 0.1)}
+    posed = set_up(
+        WALK, WALK_SEEN.set(x_sd=0.01), walk, options, "x_sd", None, priors, Unconstrained
+    )
+    starts = _dispersed(Objective(*posed), 4, keys_from(KEY)).x
+    assert len(np.unique(starts)) == 4
 
 
 def test_a_posterior_weighs_both_of_its_modes(walk):

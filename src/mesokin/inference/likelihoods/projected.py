@@ -78,7 +78,8 @@ class Projected(ForwardModel):
         )
         zeros = [name for name, value in observation.parameters.items() if value == 0]
         exact = all(c.noise == "normal" and c.spread in zeros for c in observation.channels)
-        timed = not read.isdisjoint({"t", *net.inputs})
+        # In a baseline, any parameter may have its value from before.
+        timed = rows.wiring.baseline or not read.isdisjoint({"t", *net.inputs})
         tally = Tally.of(rows, rows.distinct_times(settled)[1], timed)
         return MasterEquationTerm.of(forward, rows, settled, tally=tally, exact=exact)
 
