@@ -26,15 +26,18 @@ def solved(method, volume=1.0):
 
 def sampled():
     found = solved(mk.stationary)
-    return found, found.mean.array, [[found.cov(a, b) for a in "AB"] for b in "AB"]
+    cells = np.asarray(found.runs.values).reshape(-1, 2)
+    return found, cells.mean(axis=0), np.cov(cells.T)
 
 
 # Each gives the start, its mean and its covariance.
 STARTS = {
     "numbers": lambda: ({"A": 3}, [3, 2], ZERO),
-    "discrete": lambda: ({"A": dist.Poisson(3.0), "B": 1}, [3, 1], np.diag([3, 0])),
-    "continuous": lambda: ({"B": dist.Gamma(16.0, 2.0)}, [1, 8], np.diag([0, 4])),
-    "each": lambda: (dist.Poisson(jnp.array([3.0, 1.0])), [3, 1], np.diag([3, 1])),
+    "scalars": lambda: (
+        {"A": dist.Poisson(3.0), "B": dist.Gamma(16.0, 2.0)},
+        [3, 8],
+        np.diag([3, 4]),
+    ),
     "multinomial": lambda: (dist.Multinomial(8, jnp.array([0.25, 0.75])), [2, 6], 1.5 * PAIR),
     "normal": lambda: (NORMAL, [20, 20], AT_REST[1]),
     "steady_state": lambda: (solved(mk.steady_state), AT_REST[0], ZERO),
@@ -67,12 +70,10 @@ def test_every_method_starts_from_the_same_cells(kind):
             continue
 
         exact = mk.master_equation(net, [0.0], start=start)
-        # Halves go up, and rounding adds a twelfth of a molecule squared. Counts that are drawn
-        # from moments miss their variance by a little, as a binomial has whole trials.
+        # Halves go up, and rounding adds about a twelfth of a molecule squared.
         halves = 0.25 * (kind == "exact in counts" and volume == 1)
         np.testing.assert_allclose(exact.mean.array[0], np.add(mean, halves), rtol=1e-3)
-        slack = {"rtol": 0.05 if "lna" in kind else 1e-3, "atol": 0.1 / volume**2}
-        np.testing.assert_allclose(exact.covariance[0], covariance, **slack)
+        np.testing.assert_allclose(exact.covariance[0], covariance, 1e-3, 0.1 / volume**2)
 
         joint = np.asarray(exact.marginal("A", "B")[0])
         a, b = (np.asarray(runs.counts()[name][:, 0]).astype(int) for name in "AB")
@@ -94,6 +95,12 @@ def test_an_exact_start_stays_exact_in_other_units_and_volumes():
 def test_a_start_from_moments_has_tails_that_no_reaction_leads_to():
     found = mk.master_equation(parse("A -> 0, 1; B -> 0, 1"), [0.0], start=solved(mk.lna), keep="A")
     np.testing.assert_allclose(found.marginal("A")[0, :22], stats.poisson.pmf(range(22), 4), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_species_that_is_left_out_is_summed_over():
+    found = mk.master_equation(NET, [0.0], start=dist.Poisson(jnp.array([3.0, 1.0])), keep="A")
+    np.testing.assert_allclose(found.marginal("A")[0, :20], stats.poisson.pmf(range(20), 3))
 
 
 def test_a_start_that_has_no_probabilities_on_states_is_refused_by_its_cause():

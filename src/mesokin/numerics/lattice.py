@@ -109,8 +109,8 @@ def count_probabilities(
     """The chance that `draw_counts` comes to each of these states, which must hold the likely."""
 
     def in_one_try(state: Array) -> Array:
-        values, log_chance = _in_turn(mean, covariance, lambda i, _: state[i])
-        return jnp.where(jnp.all(nearest_count(values) == state), jnp.exp(log_chance), 0.0)
+        values, chance = _in_turn(mean, covariance, lambda i, _: state[i])
+        return jnp.where(jnp.all(nearest_count(values) == state), chance, 0.0)
 
     chances = jax.vmap(in_one_try)(counts)
     distinct = find_rows(counts, counts)[0] == jnp.arange(len(counts))
@@ -125,17 +125,17 @@ def likely_counts(
 
     order = np.argsort(mean, stable=True)
     factor = np.asarray(psd_factor(jnp.asarray(covariance[np.ix_(order, order)])))
-    expected, logs = mean[order][None], np.zeros(1)
+    expected, chances = mean[order][None], np.ones(1)
     for k in np.flatnonzero((np.diag(factor) > 0) & (mean[order] > 0)):
         column, i = factor[:, k], order[k]
         counts = count_range(mean[i], covariance[i, i], most)
         # A range reaches some four times as far as the likely counts do.
-        require_few(len(logs) * len(counts) / 4, most)
+        require_few(len(chances) * len(counts) / 4, most)
         law = _Law(np.maximum(expected[:, k, None], _UNLIKELY), column[k] ** 2 / mean[i])
-        logs = logs[:, None] + law.log_chance(counts, np, scipy.stats)
-        rows, drawn = np.nonzero(logs > np.log(_UNLIKELY))
+        chances = chances[:, None] * law.chance(counts, np, scipy.stats)
+        rows, drawn = np.nonzero(chances > _UNLIKELY)
         shifts = np.outer(counts[drawn] - expected[rows, k], column / column[k])
-        expected, logs = expected[rows] + shifts, logs[rows, drawn]
+        expected, chances = expected[rows] + shifts, chances[rows, drawn]
     return nearest_count(expected[(expected >= _OVERSPENT).all(axis=1)][:, np.argsort(order)])
 
 
@@ -146,20 +146,35 @@ class _Law(NamedTuple):
     fano: Any
 
     def _shape(self, xp: ModuleType) -> tuple[Array, Array, Array, Array]:
+        """Whether it is binomial, its trials, the chance of one fewer, and the excess Fano factor.
+
+        Trials are whole, so it takes a mixture of two binomials to meet the variance.
+        """
         few, excess = self.fano < 1 - _ACCURACY, xp.maximum(self.fano - 1, _ACCURACY)
-        trials = xp.maximum(xp.ceil(self.mean / xp.where(few, 1 - self.fano, 1.0) - _ACCURACY), 1.0)
-        return few, trials, xp.minimum(self.mean / trials, 1 - _ROUNDING), excess
+        wanted = self.mean / xp.where(few, 1 - self.fano, 1.0)
+        trials = xp.maximum(xp.ceil(wanted - _ACCURACY), 1.0)
+        can_spare = few & (trials - 1 >= self.mean * (1 - _ACCURACY))
+        fewer = xp.where(can_spare, xp.maximum((trials - 1) * (trials / wanted - 1), 0.0), 0.0)
+        return few, trials, fewer, excess
+
+    def _success(self, trials: Array, xp: ModuleType) -> Array:
+        return xp.minimum(self.mean / trials, 1 - _ROUNDING)
 
     def draw(self, key: PRNGKeyArray) -> Array:
-        (few, trials, chance, excess), (first, second) = self._shape(jnp), jax.random.split(key)
+        (few, trials, fewer, excess), (first, second) = self._shape(jnp), jax.random.split(key)
         rate = excess * jax.random.gamma(first, self.mean / excess)
         spread = poisson(streams.seeds(second, jnp.array(0)), rate)
-        return jnp.where(few, jax.random.binomial(first, trials, chance), spread)
+        trials -= jax.random.uniform(second) < fewer
+        return jnp.where(
+            few, jax.random.binomial(first, trials, self._success(trials, jnp)), spread
+        )
 
-    def log_chance(self, count: Any, xp: ModuleType = jnp, stats: Any = stats) -> Any:
-        few, trials, chance, excess = self._shape(xp)
-        spread = stats.nbinom.logpmf(count, self.mean / excess, 1 / (1 + excess))
-        return xp.where(few, stats.binom.logpmf(count, trials, chance), spread)
+    def chance(self, count: Any, xp: ModuleType = jnp, stats: Any = stats) -> Any:
+        few, trials, fewer, excess = self._shape(xp)
+        spread = stats.nbinom.pmf(count, self.mean / excess, 1 / (1 + excess))
+        both = (trials, xp.maximum(trials - 1, 1.0))
+        full, short = (stats.binom.pmf(count, n, self._success(n, xp)) for n in both)
+        return xp.where(few, (1 - fewer) * full + fewer * short, spread)
 
 
 def _in_turn(
@@ -167,7 +182,7 @@ def _in_turn(
     covariance: Float[Array, "n n"],
     choose: Callable[[Array, _Law], Array],
 ) -> tuple[Float[Array, " n"], Float[Array, ""]]:
-    """The counts that `choose` gives each free entry, those that follow, and their log-chance."""
+    """The counts that `choose` gives each free entry, those that follow, and their chance."""
     order = jnp.argsort(mean)
     factor = psd_factor(covariance[order][:, order])
 
@@ -180,7 +195,7 @@ def _in_turn(
         count = choose(order[k], law)
         value = jnp.where(possible, count, jnp.where(free, 0.0, expected[k]))
         expected += column * (value - expected[k]) / jnp.where(free, column[k], 1.0)
-        return expected, (value, jnp.where(possible, law.log_chance(count), 0.0))
+        return expected, (value, jnp.where(possible, law.chance(count), 1.0))
 
-    values, log_chances = lax.scan(entry, mean[order], (jnp.arange(len(mean)), factor.T))[1]
-    return values[jnp.argsort(order)], log_chances.sum()
+    values, chances = lax.scan(entry, mean[order], (jnp.arange(len(mean)), factor.T))[1]
+    return values[jnp.argsort(order)], chances.prod()

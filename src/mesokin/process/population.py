@@ -123,7 +123,7 @@ class Population(eqx.Module):
     def moments(self, kinetics: Kinetics) -> Moments:
         """The mean and covariance of the starting levels."""
         scale = kinetics.relative_volumes
-        mean, covariance = kinetics.initial, jnp.zeros((len(scale),) * 2)
+        mean, covariance = jnp.asarray(kinetics.initial), jnp.zeros((len(scale),) * 2)
         for part in self.parts(kinetics.structure):
             places, (own_mean, own_covariance) = places_of(kinetics, part), part.moments(kinetics)
             mean = mean.at[places].set(own_mean)
