@@ -210,9 +210,9 @@ def project(
         try:
             states, work = _prepared(task, states, goal, path[-1], len(modes))
             found = solve(task, states, goal, differentiable=False, work=work)
-            if int(found.status) != Status.TRUNCATED:
+            if (status := int(found.status)) != Status.TRUNCATED:
                 raise_if_concrete(found.status, ())
-            enough = (states, found) if int(found.status) == Status.OK else None
+            enough = (states, found) if status == Status.OK else None
             if goal.relative and _never_passes(states, found):
                 exact = found._replace(error=jnp.zeros_like(found.error), status=first_failure())
                 return states, exact
@@ -230,9 +230,13 @@ def project(
             return enough
 
 
+def _reacting(task: Task) -> Kinetics:
+    return task.transitions.part_of(jax.device_get(task.kinetics))
+
+
 def _with_breakpoints(task: Task, states: Truncation) -> Truncation:
     """The states with the stops that their rates need."""
-    reacting = task.transitions.part_of(jax.device_get(task.kinetics))
+    reacting = _reacting(task)
     if task.ts is None or breakpoints.is_stepwise(reacting):
         return states
     chain = jax.device_get(_chain(task, states.graph, states.plan))
@@ -252,7 +256,7 @@ def _prepared(
         work, stored = size * float(states.bandwidth) ** 2, 4 * size * states.bandwidth
     else:
         means = np.asarray(_mean_firings(chain, task.ts, states.mesh, states.switches))
-        parts = 1 if breakpoints.is_stepwise(chain.reacting) else 2 * states.substeps
+        parts = 1 if breakpoints.is_stepwise(_reacting(task)) else 2 * states.substeps
         terms = parts * terms_needed(means / parts, states.depth, np).sum()
         work, stored = terms * _work_per_term(states), size * len(means)
         room = terms_needed(_HEADROOM * means.max() / parts, states.depth, np)

@@ -1,5 +1,6 @@
 """Whole numbers: keeping them whole through a change of units, finding them, and drawing them."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -49,8 +50,12 @@ def nearest_count(molecules: Any) -> Any:
 
 def keys_of(rows: Float[Any, "*rows columns"]) -> UInt64[Any, "*rows"]:
     """A 64-bit hash of each row of whole numbers, in NumPy or JAX."""
-    weights = np.random.default_rng(0).integers(2**64, size=rows.shape[-1], dtype=np.uint64)
-    return (rows.astype(np.int64).astype(np.uint64) * weights).sum(axis=-1)
+    return (rows.astype(np.int64).astype(np.uint64) * _hash_weights(rows.shape[-1])).sum(axis=-1)
+
+
+@functools.lru_cache(maxsize=128)
+def _hash_weights(columns: int) -> UInt64[np.ndarray, " columns"]:
+    return np.random.default_rng(0).integers(2**64, size=columns, dtype=np.uint64)
 
 
 def find_rows(

@@ -113,7 +113,7 @@ class Rules:
 
     def split(self, rows: Float[Any, "*states columns"]) -> Augmented:
         widths = [len(self.structure.species), len(self.registers), *[len(self.events)] * 2, 1, 1]
-        edges = [0, *np.cumsum(widths), None]
+        edges = [0, *itertools.accumulate(widths), None]
         return Augmented(*(rows[..., a:b] for a, b in itertools.pairwise(edges)))
 
 
@@ -207,7 +207,7 @@ class Valuation(NamedTuple):
     def columns(self, values: list[Any], rows: Augmented) -> Any:
         """Values that may be the same for all rows, side by side."""
         shape, xp = rows.counts.shape[:-1], self.xp
-        columns = [xp.broadcast_to(value, shape) for value in values]
+        columns = [x if np.shape(x) == shape else xp.broadcast_to(x, shape) for x in values]
         return xp.stack(columns, axis=-1) if columns else xp.zeros((*shape, 0), bool)
 
     def conditions(self, rows: Augmented, clock: Clock) -> Bool[Any, "*states events"]:

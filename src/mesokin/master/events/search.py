@@ -180,7 +180,7 @@ class EventSearch:
             return self.settled(table) & (rows.passed[..., 0] == 0) & bounds.contains(extent)
 
         def beyond(rows: Table) -> Table:
-            ends, steps = self.settle(rows)
+            ends, steps = self.settle(rows) if len(rows) else (rows, [])
             sudden.append(steps)
             return ends
 

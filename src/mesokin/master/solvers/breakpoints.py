@@ -45,7 +45,8 @@ def legs_of(
 
     The `kinetics` has no events: they come in as the times at which the `epochs` change.
     """
-    stops, complete = [knots_of(kinetics), mesh], jnp.array(True)
+    # With events, a first leg of no length ends in those of t = 0.
+    stops, complete = [jnp.zeros_like(epochs[:1]), knots_of(kinetics), mesh], jnp.array(True)
     if room:
         schedule = Schedule.of(kinetics, kinetics.initial_levels, ts[-1], room)
         stops, complete = [*stops, schedule.times[1:]], schedule.complete

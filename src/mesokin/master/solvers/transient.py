@@ -82,8 +82,8 @@ class Uniformisation(NamedTuple):
             return known, known
 
         step = step if self.stepping.capacity is None else jax.checkpoint(step)
-        p = _across(self.chain, self.chain.initial, 0, 0)
-        return self.driver.scan(step, Propagated(p, jnp.zeros(()), jnp.array(False)), cut)[1]
+        start = Propagated(self.chain.initial, jnp.zeros(()), jnp.array(False))
+        return self.driver.scan(step, start, cut)[1]
 
 
 @jit
