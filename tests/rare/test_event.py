@@ -20,7 +20,7 @@ SLOW = [
 ]
 
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(x, ramps=pytest.mark.slow) for x in SLOW)])
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)])
 def test_reference_cases_are_solved_exactly_by_default(name):
     found = solve(name, key=KEY)
     assert (found.method, found.firings, found.stderr) == ("master equation", 0, 0)
@@ -37,7 +37,7 @@ def test_a_probability_of_1e_minus_200_keeps_its_digits():
 
 
 @pytest.mark.parametrize(
-    "name", ["birth_death_105", pytest.param("futile_25", ramps=pytest.mark.slow)]
+    "name", ["birth_death_105", pytest.param("futile_25", marks=pytest.mark.slow)]
 )
 def test_exact_sensitivities(name):
     found = mk.sensitivity(lambda net: solve(name, net, key=KEY).probability, network(name))

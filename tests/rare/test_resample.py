@@ -6,7 +6,7 @@ from mesokin.rare.steered.resample import resample
 
 
 def test_resampling_keeps_every_weight_on_average_and_replicas_apart():
-    rng, lanes, draws = np.random.default_rng(0), 24, 4000
+    rng, lanes, draws = np.random.default_rng(0), 24, 10_000
     importance, strata = rng.normal(size=lanes), rng.integers(4, size=lanes).astype(float)
     importance[[1, 5, 9]] = importance[14:21] = -np.inf
     alive = np.isfinite(importance)
