@@ -16,6 +16,8 @@ from mesokin.rare.steered.tilt import ROWS, Tilt, TiltedGuide, log_chance_at, ti
 _FIRST_TIMES = 1 - np.linspace(1, 0, 13)[1:] ** 2
 # A path whose action is this much above the least has a negligible share of the probability.
 _NEGLIGIBLE = 8.0
+# Once the latest path's is this much above, the arrivals after it are too few to need a tilt.
+_LATE_ENOUGH = 5.0
 # How far log h may fall short along the likeliest path.
 _SHORTFALL = 0.7
 # Each tilt costs time in every step, and each path a boundary-value problem.
@@ -70,7 +72,9 @@ def _cover(coordinate: ReactionCoordinate, start: np.ndarray) -> list[Tilt]:
         likely = [path for path in paths.values() if not path.action >= least + _NEGLIGIBLE]
         if any(path.at is None for path in likely):
             return []
-        chosen = []
+        # A tilt hurries every lane to arrive by its end, so only a later one covers later arrivals.
+        latest = max(likely, key=lambda path: path.end)
+        chosen = [latest.end]
         for path in sorted(likely, key=lambda path: path.action):
             own = tilts[path.end]
             others = np.logaddexp.reduce([_along(tilts[end], own) for end in chosen])
@@ -80,6 +84,8 @@ def _cover(coordinate: ReactionCoordinate, start: np.ndarray) -> list[Tilt]:
             return []
         fresh = {*chosen} - halved
         halved |= fresh
+        if latest.action > least + _LATE_ENOUGH:
+            fresh.discard(latest.end)
         gaps = itertools.pairwise(sorted([0.0, *paths]))
         pending = [sum(gap) / 2 for gap in gaps if not fresh.isdisjoint(gap)]
     return [tilts[end] for end in chosen]
