@@ -5,48 +5,45 @@ a NumPyro distribution over all species, or a mapping from species to numbers or
 `vary` gives each cell a network of its own, as `net.set` would, so that derived values follow.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing, unknown_name
-from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
+from mesokin.numerics.lattice import nearest_count
+from mesokin.process.starts import (
+    Counts,
+    Distributed,
+    Draw,
+    Equilibrated,
+    Mask,
+    Moments,
+    Part,
+    Sharp,
+    StationaryResult,
+    draw_from,
+    is_distribution,
+    places_of,
+    product,
+    rescaled,
+)
 
 Start: TypeAlias = Any
-Moments = tuple[Float[Array, " names"], Float[Array, "names names"]]
-# Values, and a zero that carries their log-density's derivative if they have none themselves.
-Draw = tuple[Array, Float[Array, ""]]
-
-
-@runtime_checkable
-class StationaryResult(Protocol):
-    """A result that can serve as `start=`."""
-
-    def as_start(self) -> tuple[Named, Float[Array, "species species"], Any]:
-        """Its mean, its covariance and its `Units`."""
-        ...
-
-    def draw_start(self, key: PRNGKeyArray, sizes: Float[Array, " species"]) -> Array:
-        """The molecule counts of one cell, given the molecules per unit of value."""
-        ...
-
-
-def is_distribution(value: object) -> bool:
-    """Whether `value` is a NumPyro distribution, or quacks like one."""
-    return hasattr(value, "sample") and hasattr(value, "event_shape")
+# A species whose sd is within this share of its mean varies by rounding error alone.
+_CONSTANT = 1e-9
 
 
 class Population(eqx.Module):
-    """The cells that a method follows, as moments or as draws."""
+    """The cells that a method follows, as moments, as draws, or as probabilities on states."""
 
     start: Start
     vary: dict[str, Any]
@@ -61,9 +58,11 @@ class Population(eqx.Module):
                 'only a fit takes start="stationary": here pass a stationary result, such as '
                 "lna(net), master_equation(net) or fit.start"
             )
-        if isinstance(start, Mapping):
+        if isinstance(start, StationaryResult):
+            start = Equilibrated.of(start)
+        elif isinstance(start, Mapping):
             start = dict(start)
-        elif not (start is None or isinstance(start, StationaryResult) or is_distribution(start)):
+        elif not (start is None or is_distribution(start)):
             raise ModelError(
                 "start takes a stationary result, a distribution, or a mapping from species to "
                 f"numbers or distributions, not {type(start).__name__}"
@@ -88,12 +87,12 @@ class Population(eqx.Module):
         derived = {name: net[name] for name in checked if name in net.structure.derived}
         return net.set(derived) if derived else net, Population(self.start, checked)
 
-    def parts(self, structure: Structure) -> list["Part"]:
+    def parts(self, structure: Structure) -> list[Part]:
         """The start, as groups of species that are independent of each other."""
         start = self.start
         parts: list[Part] = []
-        if isinstance(start, StationaryResult):
-            parts = [Solved(start.as_start()[0].names, start)]
+        if isinstance(start, Equilibrated):
+            parts = [start]
         elif is_distribution(start):
             _check_shape(
                 start, (len(structure.species),), f"one value for each of {structure.species}"
@@ -124,26 +123,35 @@ class Population(eqx.Module):
     def moments(self, kinetics: Kinetics) -> Moments:
         """The mean and covariance of the starting levels."""
         scale = kinetics.relative_volumes
-        mean, covariance = kinetics.initial, jnp.zeros((len(scale),) * 2)
+        mean, covariance = jnp.asarray(kinetics.initial), jnp.zeros((len(scale),) * 2)
         for part in self.parts(kinetics.structure):
-            places, (own_mean, own_covariance) = _places(kinetics, part), part.moments(kinetics)
+            places, (own_mean, own_covariance) = places_of(kinetics, part), part.moments(kinetics)
             mean = mean.at[places].set(own_mean)
             covariance = covariance.at[np.ix_(places, places)].set(own_covariance)
-        return mean * scale, covariance * jnp.outer(scale, scale)
+        return rescaled((mean, covariance), scale)
 
     def mean(self, kinetics: Kinetics) -> Float[Array, " species"]:
         """The mean of the starting levels, also where their covariance is not known."""
         mean = kinetics.initial
         for part in self.parts(kinetics.structure):
-            mean = mean.at[_places(kinetics, part)].set(part.mean(kinetics))
+            mean = mean.at[places_of(kinetics, part)].set(part.mean(kinetics))
         return mean * kinetics.relative_volumes
+
+    def molecules(self, kinetics: Kinetics) -> Float[Array, " species"]:
+        """The mean in molecules."""
+        return self.mean(kinetics) * kinetics.volume
+
+    def counts(self, kinetics: Kinetics) -> Float[Array, " species"]:
+        """The same, in whole molecules for the species that react."""
+        molecules = self.molecules(kinetics)
+        return jnp.where(kinetics.structure.whole, nearest_count(molecules), molecules)
 
     def draw(self, kinetics: Kinetics, key: PRNGKeyArray) -> Draw:
         """One cell's initial values, in model units."""
         values, log_density = kinetics.initial, jnp.zeros(())
         for part in self.parts(kinetics.structure):
             own, term = part.draw(kinetics, key)
-            values, log_density = values.at[_places(kinetics, part)].set(own), log_density + term
+            values, log_density = values.at[places_of(kinetics, part)].set(own), log_density + term
         return values, log_density
 
     def cell(
@@ -153,7 +161,7 @@ class Population(eqx.Module):
         values, log_density = {}, jnp.zeros(())
         for i, (name, source) in enumerate(self.vary.items()):
             if is_distribution(source):
-                values[name], term = _draw(source, jax.random.fold_in(key, i + 1))
+                values[name], term = draw_from(source, jax.random.fold_in(key, i + 1))
                 log_density += term
             else:
                 values[name] = jnp.take(source, number, mode="clip")
@@ -161,105 +169,51 @@ class Population(eqx.Module):
         initial, term = self.draw(kinetics, jax.random.fold_in(key, 0))
         return kinetics, (initial, log_density + term)
 
+    def probabilities(self, kinetics: Kinetics, counts: Counts, known: Mask) -> Array:
+        """The chance that a draw rounds to each of these states.
 
-class Sharp(NamedTuple):
-    """Species that start at given numbers."""
+        A state has the molecules of the `known` species that react, and 0 for the others.
+        """
+        p = jnp.where(self._varied_constants(kinetics, known).any(), 0.0, jnp.ones(len(counts)))
+        for part, places, counted in self._counted_parts(kinetics, known):
+            p *= part.probabilities(kinetics, counts[:, places], counted)
+        return p
 
-    names: tuple[str, ...]
-    values: list[Array]
+    def support(self, kinetics: Kinetics, known: Mask, most: int) -> Counts:
+        """The states that hold all the `probabilities`, for `kinetics` on the host."""
+        species = np.array(kinetics.structure.species)
+        if varied := species[np.asarray(self._varied_constants(kinetics, known))].tolist():
+            raise ModelError(
+                f"{listing(varied)} is in no reaction, so the master equation needs one value for "
+                "it in the start: give a number, or use simulate"
+            )
+        counts = np.zeros((1, len(species)))
+        for part, places, counted in self._counted_parts(kinetics, known):
+            counts = product(counts, places, part.support(kinetics, counted, most), most)
+        return counts
 
-    def mean(self, kinetics: Kinetics) -> Array:
-        return jnp.array(self.values, float)
+    def _counted_parts(self, kinetics: Kinetics, known: Mask) -> Iterator[tuple[Part, Any, Mask]]:
+        """Each part that a state shows, the network's own values too; where, and which species."""
+        structure, given = kinetics.structure, self.given(kinetics.structure)
+        others = tuple(name for name in structure.species if name not in given)
+        own = Sharp(others, Named(structure.species, kinetics.initial).select(others).array)
+        for part in (own, *self.parts(structure)):
+            places = places_of(kinetics, part)
+            if (counted := (known & structure.whole)[places]).any():
+                yield part, places, counted
 
-    def moments(self, kinetics: Kinetics) -> Moments:
-        return self.mean(kinetics), jnp.zeros((len(self.names),) * 2)
-
-    def draw(self, kinetics: Kinetics, key: PRNGKeyArray) -> Draw:
-        return self.mean(kinetics), jnp.zeros(())
-
-
-class Distributed(NamedTuple):
-    """Species that follow a NumPyro distribution. `stream` tells its draws from those of others."""
-
-    names: tuple[str, ...]
-    distribution: Any
-    stream: int | None
-
-    def mean(self, kinetics: Kinetics) -> Array:
-        return jnp.atleast_1d(self._known("mean"))
-
-    def moments(self, kinetics: Kinetics) -> Moments:
-        distribution, mean = self.distribution, self.mean(kinetics)
-        kind = type(distribution).__name__
-        if not getattr(distribution, "base_dist", distribution).event_shape:
-            return mean, jnp.diag(jnp.atleast_1d(self._known("variance")))
-        if kind.startswith("Multinomial"):
-            return mean, jnp.diag(mean) - jnp.outer(mean, distribution.probs)
-        if kind.endswith("MultivariateNormal"):
-            return mean, distribution.covariance_matrix
-        raise self._unknown("covariance")
-
-    def draw(self, kinetics: Kinetics, key: PRNGKeyArray) -> Draw:
-        key = key if self.stream is None else jax.random.fold_in(key, self.stream)
-        values, log_density = _draw(self.distribution, key)
-        return jnp.atleast_1d(values), log_density
-
-    def _known(self, moment: str) -> Array:
-        try:
-            return jnp.asarray(getattr(self.distribution, moment), float)
-        except NotImplementedError:
-            raise self._unknown(moment) from None
-
-    def _unknown(self, moment: str) -> ModelError:
-        kind = type(self.distribution).__name__
-        return ModelError(
-            f"this method needs the {moment} of the start, and the {kind} of {listing(self.names)} "
-            "gives none: pass a MultivariateNormal with its moments, or use simulate"
-        )
-
-
-class Solved(NamedTuple):
-    """Species that start as in a stationary result, which may be in other units."""
-
-    names: tuple[str, ...]
-    result: StationaryResult
-
-    def mean(self, kinetics: Kinetics) -> Array:
-        return self.moments(kinetics)[0]
-
-    def moments(self, kinetics: Kinetics) -> Moments:
-        (mean, covariance, _), factors = self.result.as_start(), self._factors(kinetics)
-        return mean.array * factors, covariance * jnp.outer(factors, factors)
-
-    def draw(self, kinetics: Kinetics, key: PRNGKeyArray) -> Draw:
-        sizes = kinetics.molecules_per_unit[_places(kinetics, self)]
-        return self.result.draw_start(key, self._factors(kinetics) * sizes) / sizes, jnp.zeros(())
-
-    def _factors(self, kinetics: Kinetics) -> Float[Array, " names"]:
-        """What turns the result's values into this network's units."""
-        own = [kinetics.structure.unit_of(name).concentration for name in self.names]
-        theirs = self.result.as_start()[2].concentration.select(self.names).array
-        return theirs / stack_values(own, kinetics.scope(kinetics.at_start))
-
-
-Part = Sharp | Distributed | Solved
-
-
-def _places(kinetics: Kinetics, part: Part) -> Int[np.ndarray, " names"]:
-    return np.array([kinetics.structure.index[name] for name in part.names], int)
+    def _varied_constants(self, kinetics: Kinetics, known: Mask) -> Any:
+        """The `known` species that differ between cells, but are in no reaction and so no state."""
+        structure = kinetics.structure
+        suspects = known & ~structure.whole & np.isin(structure.species, self.varied(structure))
+        if not suspects.any():
+            return suspects
+        mean, covariance = self.moments(kinetics)
+        return suspects & (jnp.diag(covariance) > (_CONSTANT * mean) ** 2)
 
 
 def _as_array(leaf: Any) -> Any:
     return jnp.asarray(leaf, float) if isinstance(leaf, int | float) else leaf
-
-
-def _draw(distribution: Any, key: PRNGKeyArray) -> Draw:
-    value = jnp.asarray(distribution.sample(key), float)
-    if distribution.has_rsample:
-        return value, jnp.zeros(())
-    value = lax.stop_gradient(value)
-    log_density = jnp.sum(distribution.log_prob(value))
-    return value, log_density - lax.stop_gradient(log_density)
 
 
 def _check_shape(value: Any, shape: tuple[int, ...], expected: str) -> None:
