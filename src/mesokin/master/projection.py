@@ -181,6 +181,8 @@ def project(
     seeds = task.start.support(host, transitions.known, goal.most_states)
 
     def stopped(counts: np.ndarray) -> Any:
+        if task.until is None:
+            return np.False_
         with np.errstate(all="ignore"):
             return satisfied(task.until, host, np.where(counted, counts, fixed), np)
 
