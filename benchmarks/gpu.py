@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 SPANS = {"gene": 100.0, "futile": 1000.0, "vilar": 5.0, "ring100": 20.0, "ring1000": 2.0}
 CHECKS = [
     "simulation/test_simulate.py",
-    "simulation/test_modes.py",
+    "simulation/test_events.py",
     "simulation/test_gradient.py",
     "noise/test_linear.py",
 ]

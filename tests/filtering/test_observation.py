@@ -67,7 +67,7 @@ def test_a_malformed_observation_is_refused(options, message):
 
 
 SWITCHED = mk.Network.parse(
-    "P -> 0, 0; P = 100; sig := gain * P; gain = 1; a = 1; b = 2 * a; volume = 10\n"
+    "P -> 0, 0; P = 100; sig := gain * P; gain = 1; a = 1; b = 2 * a; u = 0; volume = 10\n"
     "when t >= 5: gain = 2",
     {"u": mk.Input([0, 10], [0.0, 20.0])},
 )

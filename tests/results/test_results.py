@@ -34,6 +34,11 @@ def test_results_print_tabulate_plot_and_convert_alike(kind):
     assert "P" in result.to_dataframe().to_string()
     np.testing.assert_allclose(mean(result.counts()), 2 * mean(result))
     np.testing.assert_allclose(mean(result.amounts().concentrations()), mean(result))
+    if hasattr(result, "probability"):
+        typical = round(2 * float(np.ravel(mean(result))[-1]))
+        in_molecules = result.counts().probability(f"P >= {typical}")
+        np.testing.assert_allclose(in_molecules, result.probability(f"P >= {typical / 2}"))
+        assert 0 < np.ravel(in_molecules)[-1] < 1
     assert "P" in result
     assert "Q" not in result
     assert np.shape(result["P"]) == np.shape(mean(result)) or kind == "ensemble"

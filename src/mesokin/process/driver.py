@@ -76,7 +76,7 @@ class Traced:
 
         def again(loop: tuple[T, Any]) -> tuple[T, Any]:
             state, report = advance(loop[0], jnp.array(_TRACED_BUDGET))
-            return state, in_any_member(jnp.asarray(report.going & (report.status == Status.OK)))
+            return state, in_any_member(jnp.logical_and(report.going, report.status == Status.OK))
 
         return lax.while_loop(lambda loop: loop[1], again, (state, jnp.array(True)))[0]
 
@@ -104,8 +104,9 @@ class Traced:
             start: What to merge the first into. Leave it out if merging into zeros changes nothing.
             going: Whether to go on, given the total so far.
         """
+        first: Any = start
         if start is None:
-            start = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, jnp.zeros((), int)))
+            first = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, jnp.zeros((), int)))
 
         # Recomputing a member for its gradient keeps memory from growing with their number.
         @jax.checkpoint
@@ -113,11 +114,11 @@ class Traced:
             return merge(total, work(jnp.asarray(i, int)))
 
         if going is None:
-            return lax.fori_loop(0, members, add, start)
+            return lax.fori_loop(0, members, add, first)
         return lax.while_loop(
             lambda loop: (loop[0] < members) & going(loop[1]),
             lambda loop: (loop[0] + 1, add(*loop)),
-            (jnp.zeros((), int), start),
+            (jnp.zeros((), int), first),
         )[1]
 
 

@@ -110,6 +110,12 @@ def test_a_leap_does_not_overshoot_an_event(k, top):
 
 
 @pytest.mark.slow
+def test_a_leap_does_not_overshoot_a_rounding():
+    net = mk.Network.parse("0 -> X, 20000; seen = 0; when floor(X / 5000) >= 1: seen = X")
+    np.testing.assert_array_equal(run(net, LEAP, [1.0], n=64, keep="seen")["seen"], 5000)
+
+
+@pytest.mark.slow
 def test_scarce_and_abundant_species_together_match_exact_simulation():
     net = mk.Network.parse(
         """
