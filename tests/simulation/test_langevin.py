@@ -186,3 +186,8 @@ def test_it_lowers_for_cuda():
     for net in (DRIVEN, HILL):
         module = jax.export.export(jax.jit(mean), platforms=["cuda"])(net, KEY)
         assert "callback" not in module.mlir_module()
+
+
+def test_a_trigger_that_continuous_values_pass_by_is_refused():
+    with pytest.raises(mk.ModelError, match="tests a species for equality"):
+        mk.first_passage(TURNOVER, "X == 5", t_max=1.0, key=KEY, n=1, method=mk.Langevin())

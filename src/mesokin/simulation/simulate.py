@@ -15,6 +15,7 @@ from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.text.syntax import unused_name
 from mesokin.numerics.compiled import jit
+from mesokin.process import features
 from mesokin.process.arguments import as_count, require_network
 from mesokin.process.devices import available_threads
 from mesokin.process.driver import Visible, is_plain
@@ -114,6 +115,7 @@ def _run_ensemble(
         raise ModelError(f"method must be Exact(), TauLeap() or Langevin(), not {method!r}")
     problem = pose(net, ts, key, n, start, vary)
     structure, times = problem.net.structure, len(problem.ts)
+    features.require(structure, method.family)
     kept, layout = (
         checked_keep(structure, keep, problem.start.vary),
         method.layout(structure, halts),

@@ -18,6 +18,7 @@ from mesokin.errors import ModelError
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.streams import Stream
+from mesokin.process import features
 from mesokin.simulation.approximate import scarcity, stepsize
 from mesokin.simulation.approximate.channels import Channels, PerLane, PerReaction, PerSpecies
 from mesokin.simulation.approximate.scarcity import Scarcity
@@ -47,6 +48,7 @@ class Langevin(stepsize.Approximate):
     dt: float | None = dataclasses.field(default=None, kw_only=True)
 
     title: ClassVar[str] = "Langevin simulation"
+    family: ClassVar[features.Family] = features.LANGEVIN
 
     def __post_init__(self) -> None:
         super().__post_init__()

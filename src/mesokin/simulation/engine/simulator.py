@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from jaxtyping import Array, Float, Int
 
 from mesokin.network.structure import Structure
+from mesokin.process import features
 from mesokin.process.status import Status
 from mesokin.simulation.engine.lanes import Lanes
 from mesokin.simulation.engine.layout import ReactionLayout, layout_of
@@ -19,11 +20,13 @@ class Simulator(abc.ABC):
 
     Attributes:
         title: What results call the method.
+        family: The networks that it takes.
         fires_singly: Whether every firing is a step. Such a method carries the score, which
             gives its statistics gradients, and cannot finish astronomically many firings.
     """
 
     title: ClassVar[str]
+    family: ClassVar[features.Family] = features.SIMULATION
     fires_singly: ClassVar[bool] = False
 
     def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
