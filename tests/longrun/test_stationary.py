@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import KEY, assert_within, parse
+from scipy import stats
 
 import mesokin as mk
 from mesokin.longrun import exact
@@ -120,3 +121,12 @@ def test_starts_in_other_states_keep_totals_and_parities():
     x, e, c = whole_counts(net, np.array([40.6, 1.6, 1.4]))
     assert (e + c, (x + c) % 2) == (3, 1)
     assert abs(x - 40.6) < 2
+
+
+@pytest.mark.slow
+def test_the_exact_result_reads_a_condition_in_its_own_units():
+    net = parse("0 <-> X, 1, 1; X -> X + Y, 1; volume = 10")
+    sampled = mk.stationary(net, key=KEY, n=8, timing=(10.0, 40.0))
+    solved = exact.ExactStationary.instead_of(sampled, exact.solve_if_cheap(net), "")
+    found = [solved.counts().probability("X >= 10"), solved.probability("X >= 1")]
+    np.testing.assert_allclose(found, stats.poisson.sf(9, 10), rtol=1e-6)
