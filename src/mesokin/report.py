@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mesokin.deterministic.steady.multistability import stable_levels
-from mesokin.deterministic.steady.roots import is_linear
+from mesokin.deterministic.steady.multistability import is_linear, stable_levels
 from mesokin.deterministic.steady.state import require_stationary, steady_levels
 from mesokin.errors import MesokinError, MesokinWarning, SolveError, TooLargeError, listing
 from mesokin.longrun.exact import ExactStationary, solve_if_cheap

@@ -12,8 +12,7 @@ import pytest
 from helpers import parse
 
 import mesokin as mk
-from mesokin.network.conservation import conservation_laws
-from mesokin.network.subsystem import accumulating, subsystem
+from mesokin.network.subsystem import accumulating, conservation_laws, subsystem
 
 
 def test_mass_action_has_falling_factorials_and_no_symmetry_factor():

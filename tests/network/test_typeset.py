@@ -4,8 +4,8 @@ import pytest
 from helpers import parse
 
 import mesokin as mk
-from mesokin.network.text.latex import latex
 from mesokin.network.text.syntax import parse_expression
+from mesokin.network.text.typeset import latex
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from helpers import parse, reference
 
 import mesokin as mk
 from mesokin.network.structure import Unit
-from mesokin.noise.accuracy.cumulant import third_cumulant
+from mesokin.noise.accuracy.expansion import third_cumulant
 
 PAIRS = parse("0 -> X, k; 2 X -> Y, 1; X + Y -> Y, 1; Y -> 0, 1", {"k": 3}, volume=10)
 

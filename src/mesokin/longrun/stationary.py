@@ -9,8 +9,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mesokin.deterministic.steady.multistability import States, describe_states, stable_levels
-from mesokin.deterministic.steady.roots import find_roots, is_linear
+from mesokin.deterministic.steady.multistability import (
+    States,
+    describe_states,
+    find_roots,
+    is_linear,
+    stable_levels,
+)
 from mesokin.deterministic.steady.state import without_stationary_value
 from mesokin.errors import MesokinWarning, ModelError, TooLargeError, UnreliableError, listing
 from mesokin.longrun.exact import ExactStationary, solve_if_cheap

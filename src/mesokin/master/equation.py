@@ -19,14 +19,13 @@ from mesokin.master.initial import mean_molecules
 from mesokin.master.projection import Goal, Projection, Task, project, solve
 from mesokin.master.result import Distribution
 from mesokin.master.truncation import Truncation
-from mesokin.network.conservation import conservation_laws
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named, as_names
 from mesokin.network.network import Network, kinetics_of
 from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
-from mesokin.network.subsystem import non_accumulating
+from mesokin.network.subsystem import conservation_laws, non_accumulating
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import without_derivative
 from mesokin.numerics.tracing import concrete, is_traced

@@ -1,17 +1,44 @@
 """Rate laws given as JAX functions or Equinox modules."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jaxtyping import Array, PyTree
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.reaction import RateFunction
-from mesokin.numerics.comparisons import compared_arguments
+
+_STEPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "rem"}
+
+
+def compared_arguments(jaxpr: Any) -> list[set[int]]:
+    """For each comparison or rounding, the places of the arguments that it depends on."""
+    groups: list[set[int]] = []
+    _follow(jaxpr, [{i} for i in range(len(jaxpr.invars))], groups)
+    return groups
+
+
+def _follow(jaxpr: Any, sources: Sequence[set[int]], groups: list[set[int]]) -> None:
+    known = dict(zip(jaxpr.invars, sources, strict=True))
+    for equation in jaxpr.eqns:
+        operands = [
+            set() if isinstance(atom, core.Literal) else known.get(atom, set())
+            for atom in equation.invars
+        ]
+        every = set().union(*operands)
+        known.update(dict.fromkeys(equation.outvars, every))
+        if equation.primitive.name in _STEPS:
+            groups.append(every)
+        for inner in (x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")):
+            inner = getattr(inner, "jaxpr", inner)
+            # A call passes its operands on in order. Of any other, assume that all reach all.
+            in_order = len(inner.invars) == len(operands)
+            _follow(inner, operands if in_order else [every] * len(inner.invars), groups)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

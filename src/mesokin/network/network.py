@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from mesokin.errors import ModelError, NamedValueError, unknown_name
-from mesokin.network.conservation import conservation_laws
-from mesokin.network.declare import NO_SPECIES, Value, as_value, declare
+from mesokin.network.declare import NO_SPECIES, Value, as_value, check_values, declare
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr
 from mesokin.network.functions import Function
@@ -22,10 +21,10 @@ from mesokin.network.reaction import Reaction
 from mesokin.network.scope import Scope
 from mesokin.network.state import UNCHANGED, State
 from mesokin.network.structure import Structure, Unit
+from mesokin.network.subsystem import conservation_laws
 from mesokin.network.text.reader import read_text, refuse_misspelt_volume, refuse_words_for_nothing
 from mesokin.network.text.syntax import format_expression, format_number
 from mesokin.network.text.typeset import typeset
-from mesokin.network.validate import check_values
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import is_traced
 

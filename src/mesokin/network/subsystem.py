@@ -1,7 +1,8 @@
-"""A set of species that move while the rest stand still, and its independent coordinates."""
+"""Conservation laws, and the independent coordinates of species that move while others do not."""
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,9 +10,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mesokin.network.conservation import conservation_laws
 from mesokin.network.structure import Structure
-from mesokin.numerics.exact import column_basis
+from mesokin.numerics.exact import column_basis, null_space
+
+
+def conservation_laws(
+    stoichiometry: Float[np.ndarray, "species reactions"],
+) -> Float[np.ndarray, "laws species"]:
+    """A basis of the whole-number vectors L with L S = 0.
+
+    Eliminating from the last species backwards gives each law one early species of its own. Free
+    forms are usually declared before their complexes, so the laws tend to read as moiety totals.
+    """
+    laws = []
+    for law in reversed(null_space(stoichiometry[::-1].T)):
+        scale = math.lcm(*(weight.denominator for weight in law))
+        laws.append([int(weight * scale) for weight in reversed(law)])
+    return np.array(laws, dtype=float).reshape(len(laws), len(stoichiometry))
 
 
 class Coordinates(NamedTuple):

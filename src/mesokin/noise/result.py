@@ -11,8 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from mesokin.deterministic.steady.multistability import describe_states, other_stable_levels
-from mesokin.deterministic.steady.roots import Roots, find_roots, is_linear
+from mesokin.deterministic.steady.multistability import (
+    Roots,
+    describe_states,
+    find_roots,
+    is_linear,
+    other_stable_levels,
+)
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named

@@ -1,20 +1,30 @@
-"""All the steady states of a network."""
+"""All the steady states of a network.
+
+Which start leads to which state does not matter here, so the steps need no error control. Half of
+the starts take implicit Euler steps of growing length, which lean towards stable states, and half
+take Newton's, which find unstable ones as readily. Shapes are fixed, so it works under `jit`.
+"""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float
 
-from mesokin.deterministic.steady.relaxation import Balance, in_balance
-from mesokin.deterministic.steady.roots import differ, find_roots, is_linear
+from mesokin.deterministic.steady.relaxation import EXTINCT, Balance, Levels, in_balance, polish
 from mesokin.deterministic.steady.state import as_solution, require_stationary, steady_levels
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of
-from mesokin.network.subsystem import non_accumulating, subsystem
+from mesokin.network.structure import Structure
+from mesokin.network.subsystem import Subsystem, non_accumulating, subsystem
+from mesokin.numerics.compiled import jit
+from mesokin.numerics.linalg import inverse
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process.status import Status, raise_if_concrete
 from mesokin.results import plots, tables
@@ -24,7 +34,129 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
+Batch = Float[Array, "starts species"]
+
+# Each round's starts lie within this many decades of a point: at first of the initial state, and
+# then of points between the states found, where saddles are.
+_DECADES = (12.0, 4.0, 1.5, 0.2, 0.0)
+_MOST_STEPS, _STEP_GROWTH = 150, 1.5
+# The factors by which a level may fall and rise in a step, which keep it positive and in reach.
+_FALL, _RISE = 30.0, 8.0
+# States closer than this, relative to each level, are the same.
+_SAME = 1e-5
+
 States = Float[np.ndarray, "states species"]
+
+
+class Roots(NamedTuple):
+    """Where each start ended. Only the first to reach a steady state has `found` it."""
+
+    levels: Batch
+    found: Bool[Array, " starts"]
+    stable: Bool[Array, " starts"]
+
+
+def is_linear(structure: Structure) -> bool:
+    """Whether no reaction is above first order, which allows one isolated steady state at most."""
+    orders = (sum(count for _, count in r.reactants) for r in structure.reactions)
+    return not structure.varying and all(order <= 1 for order in orders)
+
+
+def differ(first: Array | np.ndarray, second: Array | np.ndarray) -> Bool[Array, "*batch species"]:
+    """Which species tell two steady states apart."""
+    return jnp.abs(first - second) > _SAME * (jnp.abs(first) + jnp.abs(second))
+
+
+@functools.partial(jit, static_argnames="thorough")
+def find_roots(kinetics: Kinetics, *, thorough: bool) -> Roots:
+    """The isolated steady states within the totals of the initial values. It has no derivative.
+
+    A search that is not `thorough` has few starts, for use in every member of a batch.
+    """
+    kinetics = lax.stop_gradient(kinetics)
+    moving = subsystem(kinetics.structure, non_accumulating(kinetics.structure))
+    balance = Balance(kinetics, kinetics.at_start)
+    if not moving.rank:
+        return Roots(balance.start[None], jnp.array([True]), jnp.array([True]))
+    # A step costs the cube of the size, so a large network gets fewer starts.
+    starts = int(np.clip(2048 // len(moving.members), 8, 192 if thorough else 16))
+    rng, shape = np.random.default_rng(0), (len(_DECADES), starts)
+    # All species move together in some starts, and each by itself in others.
+    together, alone = rng.uniform(-1, 1, (*shape, 1)), rng.uniform(-1, 1, (*shape, moving.size))
+    share = rng.uniform(size=(*shape, 1))
+    direction = np.select([share < 0.3, share < 0.6], [together, together + alone / 4], alone)
+    factors = 10 ** (np.array(_DECADES)[:, None, None] * direction)
+    largest = balance.start.max()
+    typical = jnp.where(balance.start > 0, balance.start, jnp.where(largest > 0, largest, 1.0))
+
+    def search(known: Roots, draws: tuple) -> tuple[Roots, None]:
+        first, factor, picks, between = draws
+        order = jnp.argsort(~known.found)
+        ends = known.levels[order[(picks * known.found.sum()).astype(int)]]
+        # A species that is extinct in the states found may thrive in another.
+        centre = between * ends[0] + (1 - between) * ends[1]
+        centre = jnp.where(known.found.any() & (centre > 0), centre, typical)
+        begin = jnp.where(moving.mask, centre * factor, balance.start)
+        newton = jnp.arange(starts) % 2 == 1
+        new = jax.vmap(lambda *x: _converge(moving, balance, typical, *x))(begin, newton)
+        place = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+        return _without_repeats(Roots(*map(place, known, new))), None
+
+    none = jnp.zeros(np.prod(shape), bool)
+    draws = (
+        rng.uniform(size=(len(_DECADES), 2, starts)),
+        np.where(share < 0.6, share / 0.6, alone > 0),
+    )
+    empty = Roots(jnp.zeros((len(none), moving.size)), none, none)
+    return lax.scan(search, empty, (np.arange(0, len(none), starts), factors, *draws))[0]
+
+
+def _without_repeats(roots: Roots) -> Roots:
+    same = ~differ(roots.levels[:, None], roots.levels).any(axis=-1)
+    found = roots.found & ~jnp.any(jnp.tril(same, -1) & roots.found, axis=1)
+    return Roots(roots.levels, found, roots.stable & found)
+
+
+def _converge(
+    moving: Subsystem, balance: Balance, typical: Levels, levels: Levels, newton: Array
+) -> Roots:
+    """The steady state that one start leads to. The steps also bring it to the right totals."""
+    members, laws = moving.members, moving.laws
+    totals, corner = laws @ balance.start[members], jnp.zeros((len(laws),) * 2)
+
+    def advance(state: tuple) -> tuple:
+        levels, _, pace, steps = state
+        x, jacobian = levels[members], jax.jacfwd(balance.drift)(levels)[np.ix_(members, members)]
+        pace = jnp.where(steps == 0, jnp.abs(jacobian).max() * jnp.where(newton, 1e-14, 10.0), pace)
+        # The unknowns are relative changes, and one for each total that scales its species.
+        top = jnp.hstack([(pace * jnp.eye(len(x)) - jacobian) * x, x[:, None] * laws.T])
+        matrix = jnp.vstack([top, jnp.hstack([laws * x, corner])])
+        wanted = jnp.concatenate([balance.drift(levels)[members], totals - laws @ x])
+        rows = jnp.abs(matrix[:, : len(x)]).max(axis=1)
+        change = (inverse(matrix / rows[:, None]) @ (wanted / rows))[: len(x)]
+        factor = jnp.ones_like(levels).at[members].set(jnp.clip(1 + change, 1 / _FALL, _RISE))
+        levels = jnp.maximum(levels * factor, 1e-150 * moving.mask)
+        return levels, factor, pace / _STEP_GROWTH, steps + 1
+
+    def going(state: tuple) -> Array:
+        levels, factor, _, steps = state
+        moves = (jnp.abs(factor - 1) > 1e-11) & ((levels > 1e-100 * typical) | (factor > 1))
+        return moves.any() & (steps < _MOST_STEPS)
+
+    start = (levels, jnp.full_like(levels, 2.0), jnp.zeros(()), jnp.array(0))
+    levels, factor, *_ = lax.while_loop(going, advance, start)
+    dying = (factor < 1 - 1e-3) | (levels < 1e-100 * typical)
+    levels = jnp.where(dying & (levels < EXTINCT * typical), 0.0, levels)
+
+    turnover = balance.turnover(levels, jax.jacfwd(balance.drift)(levels))
+    balanced = jnp.all((jnp.abs(balance.drift(levels)) <= 1e-9 * turnover)[members])
+    excess = jnp.abs(laws @ levels[members] - totals)
+    kept = jnp.all(excess <= 1e-9 * np.abs(laws) @ (levels + balance.start)[members])
+    polished, status, isolated = polish(moving, balance, levels, levels)
+    # Beside a slow enough reaction any state looks balanced, but polishing then moves it.
+    found = balanced & kept & isolated & ~differ(polished, levels).any()
+    found &= (status == Status.OK) | (status == Status.UNSTABLE)
+    return Roots(polished, found, status == Status.OK)
 
 
 class SteadyState(Solution):

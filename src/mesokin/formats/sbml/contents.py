@@ -1,12 +1,11 @@
 """What a flat SBML model says, in the network's names and expressions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mesokin.errors import ModelError
-from mesokin.formats.sbml.derivatives import rate_of
 from mesokin.formats.sbml.document import Element
-from mesokin.formats.sbml.events import read_events
+from mesokin.formats.sbml.mathml import truth
 from mesokin.formats.sbml.quantities import (
     Species,
     assignments,
@@ -16,8 +15,66 @@ from mesokin.formats.sbml.quantities import (
 )
 from mesokin.formats.sbml.reactions import WrittenReaction, read_step
 from mesokin.formats.sbml.symbols import Symbols
+from mesokin.formats.sbml.unsupported import unsupported
 from mesokin.network.event import Event
-from mesokin.network.expression import Expr, names_in
+from mesokin.network.expression import Expr, call, names_in
+
+
+def read_events(model: Element, symbols: Symbols) -> Iterator[Event]:
+    """The events that can fire and have an effect."""
+    for event in model.getListOfEvents():
+        trigger = event.getTrigger()
+        changes = assignments(event.getListOfEventAssignments(), symbols)
+        if (condition := _optional(trigger, event, symbols)) is None or not changes:
+            continue
+        yield Event(
+            truth(condition),
+            changes,
+            delay=_optional(event.getDelay(), event, symbols) or None,
+            priority=_optional(event.getPriority(), event, symbols),
+            persistent=trigger.getPersistent(),
+            values_at_trigger=event.getUseValuesFromTriggerTime(),
+            held_before_start=trigger.getInitialValue(),
+            name=event.getId() or None,
+        )
+
+
+def _optional(part: Element | None, event: Element, symbols: Symbols) -> Expr | None:
+    return folded(symbols.math(part, event)) if part is not None and part.isSetMath() else None
+
+
+def rate_of(
+    name: str,
+    species: Mapping[str, Species],
+    steps: Sequence[WrittenReaction],
+    derivatives: Mapping[str, Expr],
+    formulas: Mapping[str, Expr],
+) -> Expr:
+    """The time derivative of a value, between events.
+
+    Args:
+        name: The value.
+        species: All species.
+        steps: All reactions.
+        derivatives: The rate rules.
+        formulas: The assignment rules, whose derivatives SBML leaves undefined.
+    """
+    if name in derivatives:
+        return derivatives[name]
+    each = species.get(name)
+    size = each.compartment if each and each.is_concentration else None
+    if name in formulas or size in formulas or any(step.name == name for step in steps):
+        raise unsupported("rateOf() symbols of what an assignment rule or a law sets", name)
+    if each is None:
+        return 0.0
+    terms: list[Expr] = [
+        call("*", each.conversion or 1.0, count, step.name)
+        for step in steps
+        if (count := step.counts.get(name))
+    ]
+    if size is not None and size in derivatives:
+        terms.append(call("neg", call("*", name, derivatives[size])))
+    return call("/", call("+", *terms), each.amount) if terms else 0.0
 
 
 class Contents(NamedTuple):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mesokin.deterministic.steady.roots import find_roots, is_linear
+from mesokin.deterministic.steady.multistability import find_roots, is_linear
 from mesokin.master.space.graph import Graph, adjacency, reachable
 from mesokin.master.space.transitions import Transitions
 from mesokin.network.kinetics import Kinetics

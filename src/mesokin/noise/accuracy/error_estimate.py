@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mesokin.deterministic.steady.roots import Roots, differ
+from mesokin.deterministic.steady.multistability import Roots, differ
 from mesokin.network.influence import downstream
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named

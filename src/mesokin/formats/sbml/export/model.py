@@ -10,17 +10,116 @@ from xml.etree.ElementTree import Element
 
 from scipy.constants import Avogadro
 
-from mesokin.formats.crn import write_text
+from mesokin.formats.crn import as_name, write_text
 from mesokin.formats.sbml.export.annotation import annotate
 from mesokin.formats.sbml.export.elements import flag, list_of, node, number
-from mesokin.formats.sbml.export.events import write_events
 from mesokin.formats.sbml.export.mathml import mathml
-from mesokin.formats.sbml.export.reactions import write_reactions
-from mesokin.formats.sbml.export.symbols import ExportedNames
-from mesokin.network.expression import Expr
+from mesokin.formats.sbml.export.symbols import ExportedNames, times
+from mesokin.network.event import Event
+from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.network import Network
+from mesokin.network.reaction import Reaction
+from mesokin.network.structure import Structure
+from mesokin.process.events import exposed
 
 _CORE = "http://www.sbml.org/sbml/level3/version2/core"
+
+
+def write_reactions(structure: Structure, symbols: ExportedNames) -> list[Element]:
+    """One for each direction, so that a stochastic simulator finds every propensity."""
+    numbered = enumerate(structure.reactions, start=1)
+    return [
+        _reaction(reaction, as_name(reaction.name or f"R{j}"), symbols)
+        for j, reaction in numbered
+        if reaction.role != "rate rule"
+    ]
+
+
+def _reaction(reaction: Reaction, name: str, symbols: ExportedNames) -> Element:
+    ids, rate = symbols.ids.of, reaction.rate
+    assert not callable(rate)
+    identifier = symbols.ids.new(name)
+    sides: list[list[tuple[str, Expr]]] = [[*reaction.reactants], [*reaction.products]]
+    match reaction.role, rate:
+        case "stoichiometry", Call("*", (count, law)):
+            sides, rate = [[], [(reaction.products[0][0], count)]], law
+    law = times(symbols.layout.per_level, rate)
+    if reaction.mass_action:
+        law = call("*", law, *(k if n == 1 else call("^", k, n) for k, n in reaction.reactants))
+    left, right = ([_reference(*term, identifier, symbols) for term in side] for side in sides)
+    listed = {species for side in sides for species, _ in side}
+    modifiers = (k for k in names_in(law) if k in symbols.layout.places and k not in listed)
+    return node(
+        "reaction",
+        *list_of("Reactants", left),
+        *list_of("Products", right),
+        *list_of(
+            "Modifiers", (node("modifierSpeciesReference", species=ids[k]) for k in modifiers)
+        ),
+        node("kineticLaw", mathml(law, ids)),
+        id=identifier,
+        name=name,
+        reversible=flag(reaction.net_rate),
+    )
+
+
+def _reference(species: str, count: Expr, reaction: str, symbols: ExportedNames) -> Element:
+    ids = symbols.ids.of
+    if isinstance(count, float):
+        attributes = {"stoichiometry": number(count), "constant": "true"}
+    else:
+        name = symbols.add(f"{reaction}_{species}", count)
+        attributes = {"id": ids[name], "constant": flag(symbols.is_constant(name))}
+    return node("speciesReference", species=ids[species], **attributes)
+
+
+def write_events(structure: Structure, symbols: ExportedNames) -> Iterator[Element]:
+    ids = symbols.ids.of
+    for i, (event, priority) in enumerate(
+        zip(structure.events, _priorities(structure), strict=True)
+    ):
+        trigger = node(
+            "trigger",
+            mathml(event.condition, ids, condition=True),
+            initialValue=flag(_held_before_start(event, structure, symbols)),
+            persistent=flag(event.persistent),
+        )
+        timing = {"delay": event.delay, "priority": priority}
+        changes = (
+            node("eventAssignment", mathml(value, ids), variable=ids[target])
+            for target, value in event.assignments
+        )
+        yield node(
+            "event",
+            trigger,
+            *(node(tag, mathml(expr, ids)) for tag, expr in timing.items() if expr is not None),
+            *list_of("EventAssignments", changes),
+            id=symbols.ids.new(as_name(event.name or f"event{i + 1}")),
+            useValuesFromTriggerTime=flag(event.values_at_trigger),
+        )
+
+
+def _held_before_start(event: Event, structure: Structure, symbols: ExportedNames) -> bool:
+    if event.held_before_start is not None:
+        return event.held_before_start
+    # Only time can turn a condition true at the very start, whatever the values are.
+    timeless = structure.reads([event.condition]).isdisjoint({"t", *structure.inputs})
+    return timeless or symbols.holds_before_start(event.condition)
+
+
+def _priorities(structure: Structure) -> list[Expr | None]:
+    """SBML leaves the order of events with no priority open, so where it matters they get one."""
+    given = [event.priority for event in structure.events]
+    if not exposed(structure):
+        return given
+    numbers = [priority for priority in given if isinstance(priority, float)]
+    lowest = min(numbers, default=len(given) + 1.0)
+    computed = [priority for priority in given if not isinstance(priority, float | None)]
+
+    def below(steps: float) -> Expr:
+        return call("-", call("min", lowest, *computed), steps) if computed else lowest - steps
+
+    return [below(i + 1.0) if priority is None else priority for i, priority in enumerate(given)]
 
 
 def write_sbml(net: Network) -> str:

@@ -2,17 +2,134 @@
 
 import collections
 import itertools
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from mesokin.formats.crn import written_values
-from mesokin.formats.sbml.export.ids import Ids
-from mesokin.formats.sbml.export.layout import layout
-from mesokin.network.expression import Expr, call, holds
+from mesokin.network.expression import Call, Expr, call, holds
 from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
-from mesokin.network.structure import Structure, in_order
+from mesokin.network.structure import Structure, Unit, in_order
+
+# Legal ids, which other tools nevertheless take for the constant or the clock.
+_MISREAD = frozenset(
+    {"time", "pi", "avogadro", "exponentiale", "true", "false"}
+    | {"inf", "infinity", "nan", "notanumber"}
+)
+
+
+class Place(NamedTuple):
+    """The size of a species' compartment, and whether its value is an amount."""
+
+    size: Expr
+    is_amount: bool = False
+
+
+class Amounts(NamedTuple):
+    """How values become amounts.
+
+    Attributes:
+        places: For each name that is written as a species. The others are parameters.
+        per_level: The amount that one level is, by which rates become kinetic laws.
+        molecules: The molecules in one unit of amount.
+    """
+
+    places: dict[str, Place]
+    per_level: Expr
+    molecules: float
+
+
+def layout(structure: Structure, volume: Expr) -> Amounts:
+    """The network's own compartments if its units name such, and else amounts in molecules."""
+    ruled = set(structure.ruled)
+    counted = {k: structure.units.get(k, Unit()) for k in structure.species if k not in ruled}
+    # A formula or a rule's variable that is the same as amount and as concentration is no species.
+    units = counted | {
+        name: unit
+        for name, unit in structure.units.items()
+        if not unit.amount == unit.concentration == 1 or name in structure.resized
+    }
+    places = {k: place for k, unit in units.items() if (place := _own_place(unit))}
+    scales = [_amount_per_level(unit) for unit in counted.values()] or [1.0]
+    if (
+        isinstance(volume, float)
+        and all(math.isclose(scale, scales[0], rel_tol=1e-14) for scale in scales)
+        and all(name in places for name in (*counted, *structure.resized))
+        and not any(place.size in places for place in places.values())
+    ):
+        return Amounts(places, scales[0], volume / scales[0])
+    sizes = {name: times("volume", unit.relative_volume) for name, unit in units.items()}
+    return Amounts({name: Place(size) for name, size in sizes.items()}, "volume", 1.0)
+
+
+def times(factor: Expr, expr: Expr) -> Expr:
+    """`factor * expr`, written as simply as it can be."""
+    if isinstance(expr, Call) and expr.op == "/" and expr.args[1] == factor:
+        return expr.args[0]
+    return expr if factor == 1 else factor if expr == 1 else call("*", factor, expr)
+
+
+def _own_place(unit: Unit) -> Place | None:
+    match unit.amount, unit.concentration:
+        case (str(size), 1.0) | (1.0, Call("/", (1.0, str(size)))) if size not in ("t", "volume"):
+            return Place(size, is_amount=unit.amount == 1)
+    return None
+
+
+def _amount_per_level(unit: Unit) -> float:
+    """NaN unless it is a plain number."""
+    match unit.amount, unit.relative_volume:
+        case float(amount), float(relative) if amount > 0 and relative > 0:
+            return amount / relative
+        case amount, Call("/", (top, float(bottom))) if top == amount:
+            return bottom
+    return 1.0 if unit.amount == unit.relative_volume else math.nan
+
+
+class Ids:
+    """Hands out distinct ids.
+
+    Attributes:
+        of: The id of each of the network's names: the name itself, where that is safe.
+    """
+
+    def __init__(self, names: Iterable[str]) -> None:
+        names = list(names)
+        self._taken = {name for name in names if _spelt(name) == name}
+        self._uses: collections.Counter[str] = collections.Counter()
+        self.of = {name: name if _spelt(name) == name else self.new(name) for name in names}
+
+    def new(self, wanted: str) -> str:
+        """An id like `wanted` that nothing else has."""
+        stem = identifier = _spelt(wanted)
+        while identifier in self._taken:
+            self._uses[stem] += 1
+            identifier = f"{stem}_{self._uses[stem] + 1}"
+        self._taken.add(identifier)
+        return identifier
+
+
+def _spelt(name: str) -> str:
+    letters = (c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    word = "".join(map(_letter, letters))
+    if word.lower() in _MISREAD:
+        return f"{word}_"
+    return word if word.isidentifier() else f"_{word}"
+
+
+def _letter(character: str) -> str:
+    if character.isascii():
+        return character if character.isalnum() else "_"
+    if greek := re.fullmatch(r"GREEK (\w+) LETTER (\w+)", unicodedata.name(character, "")):
+        word = greek[2].lower().replace("lamda", "lambda")
+        return word.capitalize() if greek[1] == "CAPITAL" else word
+    return f"u{ord(character):04x}"
 
 
 class ExportedNames:
