@@ -19,6 +19,7 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of
 from mesokin.network.state import State
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.lattice import nearest_count
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.stationary import Stationary
 from mesokin.simulation.engine.simulator import Simulator
@@ -166,7 +167,7 @@ def whole_counts(net: Network, levels: Float[np.ndarray, " species"]) -> np.ndar
 
     kinetics, jumps = kinetics_of(net), net.stoichiometry
     start = np.asarray(kinetics.initial * kinetics.molecules_per_unit)
-    start = np.where(net.structure.whole, np.floor(start + 0.5), start)
+    start = np.where(net.structure.whole, nearest_count(start), start)
     gap, (size, reactions) = levels * float(kinetics.volume) - start, jumps.shape
     # The unknowns are the firings of each reaction, and each species' distance from its target.
     one, cost = np.eye(size), 1 / np.sqrt(1 + gap + start)

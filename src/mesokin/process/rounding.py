@@ -14,7 +14,7 @@ from mesokin.network.structure import Structure
 from mesokin.network.subsystem import subsystem
 from mesokin.numerics import streams
 from mesokin.numerics.compiled import jit
-from mesokin.numerics.lattice import snapped
+from mesokin.numerics.lattice import nearest_count, snapped
 from mesokin.numerics.streams import Stream
 from mesokin.numerics.tracing import concrete
 
@@ -71,7 +71,7 @@ def warn_if_totals_round(net: Network) -> None:
     if (known := concrete(net)) is None:
         return
     structure, molecules = net.structure, np.asarray(_molecules(known))
-    change = (np.floor(molecules + 0.5) - molecules) * structure.whole
+    change = (nearest_count(molecules) - molecules) * structure.whole
     if not np.any(np.abs(change) > _TOLERATED * molecules):
         return
     for law in subsystem(structure, structure.species).laws:

@@ -19,6 +19,7 @@ from mesokin.network.network import Network
 from mesokin.network.state import Regime, State
 from mesokin.numerics import streams
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.lattice import nearest_count
 from mesokin.numerics.replicas import mark_sampled
 from mesokin.process import features
 from mesokin.process.arguments import as_key, as_times, require_network, times_valid
@@ -104,7 +105,7 @@ def starting_counts(
     sizes, whole = kinetics.molecules_per_unit, plan.layout.whole
     # No molecules are none in any volume, so that its derivative is not lost with theirs.
     molecules = initial * jnp.where(initial > 0, sizes, lax.stop_gradient(sizes))
-    counts = lax.stop_gradient(jnp.where(whole, jnp.floor(molecules + 0.5), molecules))
+    counts = lax.stop_gradient(jnp.where(whole, nearest_count(molecules), molecules))
     too_many = Status.TOO_MANY_FIRINGS if plan.method.fires_singly else Status.OVERFLOW
     status = first_failure(
         (~dataclasses.replace(kinetics, initial=initial).valid, Status.INVALID_VALUES),
