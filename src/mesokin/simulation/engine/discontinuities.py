@@ -102,9 +102,9 @@ def next_segment(
     until = next_jump(model, state.changed(triggers=None), model.layout.clocked_switches, horizon)
     if structure.clocks:
         present = jnp.maximum(counts, 0.0)
-        fits, until, window = _try_window(
-            model, present, t, segment, jnp.minimum(until, 2 * horizon)
-        )
+        # A filter's baseline has a negative horizon.
+        latest = jnp.minimum(until, horizon + jnp.abs(horizon))
+        fits, until, window = _try_window(model, present, t, segment, latest)
         segment, more = segment._replace(window=window), more | ~fits
     if score is not None:
         score = score._replace(since=jnp.where(ends, horizon, score.since))

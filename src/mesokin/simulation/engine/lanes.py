@@ -75,7 +75,7 @@ def assigned_in(segment: Segment | None) -> Named:
 
 def shortest_step(t: Array) -> Array:
     """About the least that the clock can advance."""
-    return 4e-16 * t + 1e-100
+    return 4e-16 * jnp.abs(t) + 1e-100
 
 
 def select(condition: Bool[Array, " lanes"], chosen: Tree, otherwise: Tree) -> Tree:

@@ -209,7 +209,7 @@ def _running_sum(
     propensities = model.unrolled(state_of(counts, t, segment))
     for place, j in enumerate(model.layout.unrolled):
         if j in varying:
-            valid &= propensities[place] * horizon >= -NEGLIGIBLE_FIRINGS
+            valid &= propensities[place] * jnp.abs(horizon) >= -NEGLIGIBLE_FIRINGS
             propensities[place] = jnp.maximum(propensities[place], 0.0)
     if added is not None:
         propensities = [a + more for a, more in zip(propensities, added, strict=True)]
