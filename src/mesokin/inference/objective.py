@@ -18,8 +18,7 @@ from mesokin.inference.likelihoods.condition import LikelihoodOptions
 from mesokin.inference.likelihoods.experiment import WEIGHTS, with_values
 from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood, as_experiments, pose
 from mesokin.inference.likelihoods.term import Outcome
-from mesokin.inference.transform import ParameterTransform, Vector
-from mesokin.inference.unknowns import unknowns_of
+from mesokin.inference.transform import ParameterTransform, Vector, unknowns_of
 from mesokin.numerics.compiled import jit
 from mesokin.process.driver import Visible
 from mesokin.process.status import Status

@@ -15,7 +15,7 @@ from mesokin.errors import MesokinWarning, ModelError, unknown_name
 from mesokin.filtering.filter import Filter
 from mesokin.filtering.run import pose
 from mesokin.inference.likelihoods.experiment import Experiment, Values, settable, with_values
-from mesokin.inference.likelihoods.projected import Projected
+from mesokin.inference.likelihoods.master_equation import FiniteStateProjection
 from mesokin.inference.likelihoods.rows import DataRows
 from mesokin.inference.likelihoods.start import PreEquilibration, StartRule, read_start
 from mesokin.inference.likelihoods.statistics import Statistics, StatisticsTerm
@@ -156,7 +156,7 @@ def _checked_method(options: LikelihoodOptions) -> ForwardModel | Filter:
         return method
     if method.states is not None:
         raise ModelError("a likelihood chooses its own states: pass MasterEquation() without any")
-    return Projected()
+    return FiniteStateProjection()
 
 
 def _require_kinds(model: Any, observation: Any, data: Any, method: ForwardModel | Filter) -> None:

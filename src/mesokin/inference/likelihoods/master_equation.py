@@ -1,7 +1,10 @@
-"""Snapshots of small numbers: each cell is a draw from the master equation's solution."""
+"""Snapshots of small numbers: each cell is a draw from the master equation, on chosen states."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -10,18 +13,33 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from mesokin.errors import ModelError
 from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
-from mesokin.inference.likelihoods.term import Outcome, Setting
+from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times
+from mesokin.master.equation import describe, pose, solve_or_project
+from mesokin.master.projection import Goal, Task, project, solve
 from mesokin.master.result import Distribution
+from mesokin.master.solvers.breakpoints import choose_breakpoints, is_stepwise
+from mesokin.master.truncation import Truncation
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.state import UNCHANGED, Regime, State
+from mesokin.network.subsystem import accumulating, non_accumulating
 from mesokin.observation.data import Data
 from mesokin.observation.measurement import matches
 from mesokin.observation.observables import Observation
+from mesokin.process.population import Start
+from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.schedule import Schedule, room_for
-from mesokin.process.status import blank_unless_ok
+from mesokin.process.status import Status, blank_unless_ok, first_failure
 
+# Away from where the states were chosen, a solve fails at this multiple of the error bound.
+_SLACK = 5.0
+# Up to this error a solution on too few states still serves a search.
+_ROUGH = 0.02
+# Losing a probability ε lowers the log-likelihood of N cells by up to ε N. These bound ε and ε N.
+_MOST_LOST, _MOST_LOST_CELLS = 2e-4, 2.0
 # A batch takes a table of this many rows by all the states.
 _OUTCOMES_AT_ONCE = 256
 # For the Fisher information, the noise on each state is sampled this many times.
@@ -30,6 +48,139 @@ _NOISE_DRAWS = 32
 _LEAST_CORNER = 29
 # Where an observable responds less than this fraction of its best, it shows mostly noise.
 _WEAKEST_RESPONSE = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Alike:
+    """States that equal any others with the same content, so that they share a compilation."""
+
+    content: tuple
+    states: Truncation = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, states: Truncation) -> "_Alike":
+        leaves = jax.tree.leaves([getattr(states, f.name) for f in dataclasses.fields(states)])
+        return cls(tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in leaves), states)
+
+
+class FiniteStateProjection(ForwardModel):
+    """For the names `keep`, to an error `bound`, on states that reach at least to `corner`."""
+
+    keep: tuple[str, ...] = eqx.field(static=True, default=())
+    bound: float = eqx.field(static=True, default=1e-7)
+    corner: Float[np.ndarray, " species"] | None = None
+    choice: _Alike | None = eqx.field(static=True, default=None)
+
+    title: ClassVar[str] = "master equation"
+    statistics: ClassVar[tuple[str, ...]] = ("mean", "variance", "fano", "cv")
+
+    def watching(self, net: Network, names: Iterable[str]) -> Self:
+        read = net.structure.reads(names)
+        if read.isdisjoint(net.species):
+            raise ModelError("the master equation needs an observable that reads a species")
+        keep = tuple(name for name in (*net.species, *net.structure.assigned) if name in read)
+        return dataclasses.replace(self, keep=keep)
+
+    def term(self, net: Network, observation: Observation, rows: DataRows, settled: bool) -> Any:
+        read = names_read(net, observation)
+        forward = dataclasses.replace(
+            self.watching(net, read),
+            bound=min(_MOST_LOST, _MOST_LOST_CELLS / rows.data.ts.size),
+            corner=corner_of(net, observation, rows),
+        )
+        zeros = [name for name, value in observation.parameters.items() if value == 0]
+        exact = all(c.noise == "normal" and c.spread in zeros for c in observation.channels)
+        # In a baseline, any parameter may have its value from before.
+        timed = rows.wiring.baseline or not read.isdisjoint({"t", *net.inputs})
+        tally = Tally.of(rows, rows.distinct_times(settled)[1], timed)
+        return MasterEquationTerm.of(forward, rows, settled, tally=tally, exact=exact)
+
+    def at_equilibrium(self, net: Network) -> Self:
+        if accumulating(net.structure) or not self.keep:
+            return type(self)(non_accumulating(net.structure))
+        # A stimulus can make species matter that have no effect on the kept ones until then.
+        followed = pose(net, np.zeros(1), None, None, self.keep).transitions.known
+        keep = tuple(itertools.compress(net.species, followed))
+        # Its error adds to that of the time course.
+        return dataclasses.replace(self, keep=keep, bound=self.bound / 10)
+
+    def solve(self, net: Network, ts: Times, start: Start) -> Distribution:
+        """Its status fails well before its values turn NaN, as a search can use them."""
+        task, states = pose(net, ts, start, None, self.keep), self.choice and self.choice.states
+        goal = Goal(_ROUGH, resolved=False)
+        states, found = solve_or_project(task, goal, states, "a chosen likelihood")
+        error = jnp.maximum(found.error.max(), 1 - found.solved.probabilities[-1].sum())
+        found = found._replace(
+            status=first_failure(found.status, (error > _ROUGH, Status.TRUNCATED))
+        )
+        status = first_failure(
+            found.status,
+            (error > _SLACK * self.bound, Status.TRUNCATED),
+            (found.solved.unresolved, Status.TOO_FEW_SUBSTEPS),
+        )
+        return dataclasses.replace(describe(task, found), states=states, status=status).checked()
+
+    def chosen(self, net: Network, ts: Times, start: Start) -> Self:
+        """New states hold the old ones, so that they still suffice where those did."""
+        task, goal = pose(net, ts, start, None, self.keep), Goal(self.bound)
+        old, corner = self.choice and self.choice.states, self.corner
+        if old is not None:
+            corner = np.maximum(
+                old.graph.counts[old.graph.inner].max(axis=0), 0 if corner is None else corner
+            )
+        reacting = task.transitions.part_of(task.kinetics)
+        if ts is None or is_stepwise(reacting):
+            states = project(task, goal, corner)[0]
+        else:
+            mesh = _mesh(reacting, np.asarray(ts), np.zeros(0) if old is None else old.mesh)
+            finer = dataclasses.replace(task, ts=jnp.asarray(np.union1d(ts, mesh)))
+            states = project(finer, goal, corner)[0]
+            states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
+            states = _trimmed(task, states, goal)
+        if old is not None and _suffice(old, task, goal, states):
+            return self
+        return dataclasses.replace(self, choice=_Alike.of(states))
+
+    def review(self, net: Network, ts: Times, start: Start) -> None:
+        if start is None:
+            warn_if_totals_round(net)
+
+
+def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
+    """Stops between which no quarter may hide a pulse, which is what a solve checks."""
+    # One molecule more of everything, so that no rate is zero for want of it.
+    values = kinetics.initial + 1 / kinetics.molecules_per_unit
+    cell = Named(kinetics.structure.species, values[None])
+    while True:
+        stops = np.unique([0.0, *ts, *mesh])
+        quarters = np.linspace(stops[:-1], stops[1:], 5).ravel()
+        places = np.unique(
+            np.searchsorted(stops, choose_breakpoints(kinetics, cell, np.unique(quarters))[0])
+        )
+        if not len(places):
+            return mesh
+        mesh = np.append(mesh, (stops[places - 1] + stops[places]) / 2)
+
+
+def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation) -> bool:
+    """Whether the old states lose little, are accurate, and have room for terms as the new do."""
+    found = solve(task, old, goal, differentiable=False)
+    lost = float(found.solved.lost[-1].sum())
+    roomy = new.terms * new.substeps <= 2 * old.terms * old.substeps
+    return roomy and int(found.status) == Status.OK and lost <= goal.tol / 5
+
+
+def _trimmed(task: Task, states: Truncation, goal: Goal) -> Truncation:
+    """With no more time steps and terms than the goal needs: a fit pays for them many times."""
+    # A third of the room for terms still lets the rates grow several times over.
+    states = dataclasses.replace(states, depth=12 - math.log(goal.tol), terms=states.terms // 3)
+    counts = (j * 2**i for i in itertools.count(1) for j in (2, 3))
+    for substeps in itertools.takewhile(lambda count: count < states.substeps, counts):
+        terms = states.terms * states.substeps // substeps
+        fewer = dataclasses.replace(states, substeps=substeps, terms=terms)
+        if solve(task, fewer, goal, differentiable=False).error.max() < goal.tol / 2:
+            return fewer
+    return states
 
 
 class Tally(NamedTuple):

@@ -18,7 +18,7 @@ from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import solve, substeps_for
 from mesokin.inference.likelihoods.linear_noise import LNA, SSLNA
-from mesokin.inference.likelihoods.projected import Projected
+from mesokin.inference.likelihoods.master_equation import FiniteStateProjection
 from mesokin.inference.likelihoods.rows import DataRows
 from mesokin.inference.likelihoods.term import ForwardModel, LikelihoodTerm, Outcome, Setting
 from mesokin.network.named import Named
@@ -74,7 +74,7 @@ class TimeSeriesTerm(LikelihoodTerm):
                 "a stationary start needs a network with its own noise: give a distribution"
             )
         if self.method.exact:
-            return Projected().at_equilibrium(net)
+            return FiniteStateProjection().at_equilibrium(net)
         return SSLNA(self.method.fast_species) if self.method.fast_species else LNA()
 
     def _problem(self, setting: Setting, key: PRNGKeyArray | None, data: Data) -> FilterProblem:

@@ -122,6 +122,8 @@ def metropolis(objective: Objective, chains: int, warmup: int, draws: int, keys:
     nothing = (0 * first.x, np.zeros((chains, size, size)), np.zeros(chains, int))
     zero, one, basis = jax.device_put((np.int64(0), np.float64(1), _FIRST_SD * np.eye(size)))
     walk = _Walk(first, zero, basis, one, nothing, first.x, next(keys))
+    for x in first.x:
+        objective.choose(x)
     while True:
         target = ((objective.likelihood, objective.transform), ends)
         late, walk = run_chains(_step, target, walk._replace(step=zero), last_window, "warm-up")
