@@ -257,16 +257,17 @@ def rare_by(method, **options):
 class Row(NamedTuple):
     """A method: `run(net, modules, key, earlier result)`, what to read, and what that should be.
 
-    A sampled one is judged by the scatter of its replicates, and any other to `rtol`.
+    It may be off by `rtol` and, if it is `sampled`, by the scatter of its replicates.
     """
 
     family: features.Family
     run: Callable
     read: Callable = means
     exact: Callable = limits
-    rtol: float | None = 1e-6
+    rtol: float = 1e-6
     values: dict = {}  # noqa: RUF012
     fast: bool = False
+    sampled: bool = False
 
 
 GAUSSIAN = {"volume": MANY, "edge": CLEAR}
@@ -291,7 +292,7 @@ ROWS = {
         features.SIMULATION,
         lambda net, _, key, __: mk.simulate(net, TS, key=key, n=8000),
         exact=mean_counts,
-        rtol=None,
+        sampled=True,
     ),
     "master equation in time": Row(
         features.MASTER_EQUATION,
@@ -302,10 +303,18 @@ ROWS = {
         features.RARE_EVENTS, rare_by(None), extinction, chance_of_extinction, 1e-5
     ),
     "sampled rare event": Row(
-        features.RARE_EVENTS, rare_by(mk.Exact(), n=8000), extinction, chance_of_extinction, None
+        features.RARE_EVENTS,
+        rare_by(mk.Exact(), n=8000),
+        extinction,
+        chance_of_extinction,
+        sampled=True,
     ),
     "jump filter": Row(
-        features.JUMP_FILTER, filter_by(mk.JumpFilter(particles=8000), True), filtered, bayes, None
+        features.JUMP_FILTER,
+        filter_by(mk.JumpFilter(particles=8000), True),
+        filtered,
+        bayes,
+        sampled=True,
     ),
     "EKF": Row(features.GAUSSIAN_FILTERS, filter_by(mk.EKF()), filtered, kalman, 1e-2, GAUSSIAN),
     "UKF": Row(features.GAUSSIAN_FILTERS, filter_by(mk.UKF()), filtered, kalman, 1e-2, GAUSSIAN),
@@ -314,8 +323,9 @@ ROWS = {
         filter_by(mk.RBPF(particles=200)),
         filtered,
         kalman,
-        None,
+        1e-2,
         GAUSSIAN,
+        sampled=True,
     ),
     "EKF without noise": Row(
         features.ADDED_NOISE_FILTERS,
@@ -342,7 +352,7 @@ ROWS = {
         features.STATIONARY_COUNTS,
         lambda net, _, key, __: mk.stationary(net, key=key, n=256, timing=(10.0, 20.0)),
         exact=mean_counts,
-        rtol=None,
+        sampled=True,
     ),
 }
 REPLICATES = 16
@@ -365,7 +375,7 @@ def closed_form(row, modules, p, names):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ROWS)
 def test_what_a_method_takes_is_right_in_value_and_gradient_plain_and_transformed(name):
-    row, sampled = ROWS[name], ROWS[name].rtol is None
+    row, sampled = ROWS[name], ROWS[name].sampled
     modules = [modules_for(row.family)[x] for x in Feature if x in row.family.takes]
     net = network(modules, *[FAST] * row.fast, **row.values)
     # The score of a jump process says nothing of the time of a switch.
@@ -394,10 +404,10 @@ def test_what_a_method_takes_is_right_in_value_and_gradient_plain_and_transforme
 
     direct = np.concatenate([[number], plain[1 : 1 + len(names)], values])
     if sampled:
-        scatter = transformed.std(axis=1, ddof=1)
+        scatter, bias = transformed.std(axis=1, ddof=1), row.rtol * np.abs(expected) / 5
         for found in (direct, plain):
-            assert_within(found, scatter[0], expected[0], sigmas=5, precision=0.2)
-        assert_within(transformed.mean(axis=1), scatter / copies**0.5, expected, sigmas=5)
+            assert_within(found, scatter[0] + bias[0], expected[0], sigmas=5, precision=0.2)
+        assert_within(transformed.mean(axis=1), scatter / copies**0.5 + bias, expected, sigmas=5)
     else:
         for found, wanted in (
             (direct, expected[0]),

@@ -80,7 +80,7 @@ _CAUSES_AND_REMEDIES = {
         "signal near zero, or too long a sub-step",
     ),
     Status.TOO_FEW_SUBSTEPS: (
-        "the sub-steps are too long for these values",
+        "the sub-steps are too long for these values, or have too little room for their events",
         "raise substeps=, or leave it out to have them chosen again",
     ),
     Status.IMPOSSIBLE_DATA: (
