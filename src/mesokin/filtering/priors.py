@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.numerics.tracing import is_traced
-from mesokin.process.population import is_distribution
 from mesokin.process.priors import Prior, Range, as_prior, support
+from mesokin.process.starts import is_distribution
 
 # The points of the quadrature of a prior, and the draws that say where to put them.
 _NODES, _DRAWS = 4096, 256

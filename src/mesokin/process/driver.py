@@ -177,7 +177,7 @@ class Visible:
     def _show(self, done: float, note: str) -> None:
         if self._bar is None:
             layout = _BAR_WITH_TOTAL if self.total else "{desc}: {n:.0f} [{elapsed}{postfix}]"
-            self._bar = progress_bar(self._task, initial=done, bar_format=layout, delay=0)
+            self._bar = _progress_bar(self._task, initial=done, bar_format=layout, delay=0)
         self._bar.total = self.total
         if note:
             self._bar.set_postfix_str(note, refresh=False)
@@ -300,7 +300,7 @@ def drive_traced(work: Callable[..., T], *args: Any) -> T:
     return work(Traced(), *args)
 
 
-def progress_bar(task: str, **options: Any) -> Any:
+def _progress_bar(task: str, **options: Any) -> Any:
     """A tqdm bar that appears only when the work is long, and goes away when it is done."""
     # In a notebook without ipywidgets the import warns, and then gives a bar of text that works.
     with warnings.catch_warnings(action="ignore"):

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from mesokin.errors import ModelError
 from mesokin.numerics.tracing import is_traced
-from mesokin.process.population import is_distribution
+from mesokin.process.starts import is_distribution
 
 # A `Range` or a NumPyro distribution.
 Prior: TypeAlias = Any

@@ -18,7 +18,8 @@ from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
 from mesokin.observation.baseline import SHIFT, require_resting_rates, require_resting_start
 from mesokin.process.events import JUST_BEFORE
-from mesokin.process.population import Population, Start, is_distribution
+from mesokin.process.population import Population, Start
+from mesokin.process.starts import is_distribution
 from mesokin.results.result import Result
 
 
