@@ -17,7 +17,7 @@ DEFAULTS = ("stationary", "rare_event", "LNA error")
         ("triggered_rate", range(3), DEFAULTS),
         # A tenth of the probability is on a route that an undefended guide hardly enters.
         ("promoter_represses", [2], ("Steered",)),
-        # The guide cannot follow the rate that the event assigns, and has to give way.
+        # The guide is fitted to the mean of a rate that an event assigns to only some paths.
         ("triggered_rate", [1], ("Steered",)),
     ],
 )
