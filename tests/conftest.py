@@ -27,7 +27,7 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     # XLA's older code generator compiles a quarter sooner. The quick tests keep the default, and
     # so does the loop of a simulation, which would run four times slower.
-    if config.option.markexpr == "slow" and jax.__version_info__ < (0, 11):
+    if config.option.markexpr.startswith("slow") and jax.__version_info__ < (0, 11):
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
         run._CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = True

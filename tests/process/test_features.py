@@ -372,8 +372,15 @@ def closed_form(row, modules, p, names):
     return np.array([number, *slopes, *values])
 
 
+# A row takes up to two minutes to compile, so `make test-slow` has these and `make test-table` all.
+SAMPLE = ("simulate", "EKF", "stationary lna")
+EXHAUSTIVE = pytest.mark.exhaustive
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize(
+    "name", [name if name in SAMPLE else pytest.param(name, marks=EXHAUSTIVE) for name in ROWS]
+)
 def test_what_a_method_takes_is_right_in_value_and_gradient_plain_and_transformed(name):
     row, sampled = ROWS[name], ROWS[name].sampled
     modules = [modules_for(row.family)[x] for x in Feature if x in row.family.takes]

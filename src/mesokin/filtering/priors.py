@@ -28,7 +28,8 @@ def as_priors(estimate: Mapping[str, Any] | None) -> dict[str, Prior]:
 
 
 def _positive(name: str, prior: Prior) -> Prior:
-    if not is_traced(low := support(prior).low) and low < 0:
+    low = support(prior).low
+    if not is_traced(low) and float(low) < 0:
         raise ModelError(
             f"the prior of {name} must be a range (low, high) with 0 <= low < high, or a NumPyro "
             "distribution of one positive number, such as LogNormal"

@@ -5,7 +5,7 @@ start there. Either they come back, and the size of their excursions sets a floo
 errors, or they do not, and the long runs are not stationary.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -115,12 +115,16 @@ def expected_firings(
 ) -> Float[Array, "runs reactions"]:
     """The firings to expect in each run, if it spends the time `exposure` in each state."""
     return lax.map(
-        lambda x: x[1] @ jax.vmap(lambda n: kinetics.propensities(State.initial(n)))(x[0]),
+        lambda x: x[1] @ _propensities(kinetics, x[0]),
         (counts, exposure),
     )
 
 
-_propensities = jit(jax.vmap(Kinetics.propensities, (None, 0)))
+@jit
+def _propensities(
+    kinetics: Kinetics, counts: Float[Any, "states species"]
+) -> Float[Array, "states reactions"]:
+    return jax.vmap(lambda own: kinetics.propensities(State.initial(own)))(counts)
 
 
 def _seldom_seen(net: Network, counts: np.ndarray) -> Bool[np.ndarray, " species"]:
