@@ -426,7 +426,7 @@ def test_what_a_method_takes_is_right_in_value_and_gradient_plain_and_transforme
 
 def likelihood_by(method):
     seen, data = mk.Observation("Z", sd=1.0), mk.Data(TS, {"Z": [1.0]})
-    return lambda net, *_: mk.likelihood(net, seen, data, method=method, key=KEY)
+    return lambda net, *_: mk.likelihood(net, seen, data, method=method)({})
 
 
 # These share their family's engine with a row above, so only their refusals are tested here.

@@ -73,6 +73,7 @@ def rare_event(
             takes about a second, outside the budget.
     """
     require_network(net)
+    features.require(net.structure, features.RARE_EVENTS)
     if not (method is None or isinstance(method, MasterEquation | Steered | Sampler | Exact)):
         raise ModelError(
             "method must be Steered(), MasterEquation(), WSSA(...), SWSSA(...), GuidedWSSA() or "
@@ -81,7 +82,6 @@ def rare_event(
     event, ts = as_condition(net.structure, condition), _as_span(t_max)
     stop, start = _as_stop(rtol, budget, n), Population.of(start)
     key = None if key is None else as_key(key)
-    features.require(net.structure, features.RARE_EVENTS)
     if start.start is None:
         warn_if_totals_round(net)
 
