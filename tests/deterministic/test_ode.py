@@ -44,6 +44,7 @@ def test_random_networks_agree_with_scipy(seed):
     np.testing.assert_allclose(mk.ode(net, ts).values, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_derivative_by_an_exponent_is_finite_at_base_zero():
     net = parse("0 -> U, 1; 0 => P, U^n / (1 + U^n); n = 2")
     value, gradient = jax.value_and_grad(lambda net: mk.ode(net, [1.0])["P"][0])(net)

@@ -84,6 +84,7 @@ def test_substeps_that_do_not_suffice_are_a_failure():
         jax.jit(run_dimer)(DIMER)
 
 
+@pytest.mark.slow
 def test_the_likelihood_is_a_pure_function_whose_failures_are_minus_infinity():
     substeps = run_dimer().substeps
 
@@ -138,6 +139,7 @@ def test_a_result_prints_and_plots_over_its_data():
     np.testing.assert_allclose(result.residuals["P"], (YS - result.predicted["P"]) / spread)
 
 
+@pytest.mark.slow
 def test_a_stationary_start_and_a_conserved_total():
     net = mk.Network.parse("A <-> B, 2, 3", initial={"A": 5.0}, volume=10.0)
     ts, ys = np.array([0.0, 0.1, 0.5]), np.array([3.4, 3.1, 2.6])

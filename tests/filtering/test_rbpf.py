@@ -88,6 +88,7 @@ def test_the_guide_leaves_a_nonlinear_likelihood_and_its_gradient_unbiased():
     assert abs(slopes.mean() - cases.differences(exact, np.array([1.2]))[0]) < 4 * stats.sem(slopes)
 
 
+@pytest.mark.slow
 def test_the_smoother_agrees_with_the_joint_gaussian():
     smoothed = cases.run_linear(mk.RBPF(500, sampled="x1"), key=KEY).smoothed
     means, sds = cases.smoothed_linear()
@@ -159,6 +160,7 @@ def test_collapse_is_reported_and_a_transform_gives_the_same_numbers():
     assert batch.collapsed.tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_singular_noise_keeps_a_conserved_total():
     net = mk.Network.parse("A <-> B, 1, 2; B <-> C, 3, 1", initial={"A": 100, "B": 50, "C": 150})
     data = mk.Data([0.5, 1.0, 2.0], {"A": [104.0, 92.0, 99.0]})
@@ -204,6 +206,7 @@ def test_a_shared_covariance_gives_the_numbers_of_separate_ones():
     np.testing.assert_allclose(shared.sd, separate.sd, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_liu_west_and_linear_parameters_find_a_conjugate_posterior():
     model = mk.StateSpace("x", transition=lambda x, t, p: x, noise=0.0)
     seen = mk.Observation({"y": "log(k)", "z": "v"}, sd=0.5, parameters={"k": 1.0, "v": 1.0})

@@ -11,6 +11,7 @@ from mesokin.noise.accuracy.expansion import third_cumulant
 PAIRS = parse("0 -> X, k; 2 X -> Y, 1; X + Y -> Y, 1; Y -> 0, 1", {"k": 3}, volume=10)
 
 
+@pytest.mark.slow
 def test_the_corrections_of_a_small_network():
     better = mk.lna(PAIRS).corrected()
     assert np.asarray(better.mean) == pytest.approx([1 + 2 / 210, 1 + 1 / 420], rel=1e-10)

@@ -157,6 +157,7 @@ def test_volume_scales_the_noise_and_not_the_mean():
     assert counts.concentrations().variance["X"] == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_an_absent_species_spoils_no_other_gradient():
     net = parse("0 <-> X, 3, 1; Y -> 0, 1")
     assert np.isnan(mk.lna(net).cv["Y"])

@@ -40,6 +40,7 @@ def steered():
     return solve(BIRTH_DEATH, key=KEY, method=mk.Steered())
 
 
+@pytest.mark.slow
 def test_a_probability_of_1e_minus_16(steered):
     assert_within(steered.probability, steered.stderr, CASES[BIRTH_DEATH]["probability"])
     width = stats.t.ppf(0.975, steered.diagnostics.runs - 1) * steered.stderr
@@ -56,6 +57,7 @@ def test_the_guide_can_be_passed_back(steered):
     assert again.firings < steered.firings
 
 
+@pytest.mark.slow
 def test_error_bars_are_calibrated_within_a_small_budget(steered):
     def estimate(key):
         options = {"method": steered.choice, "rtol": 0, "budget": 1e5, "check": False}

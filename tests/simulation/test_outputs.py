@@ -12,6 +12,7 @@ NET = parse("0 -> M, 4; M -> 0, 1; M -> M + P, 1; P -> 0, 0.5; both := M + P; vo
 TS = np.array([0.5, 3.0])
 
 
+@pytest.mark.slow
 def test_kept_names_and_streamed_statistics_are_those_of_the_full_runs():
     n, edges = 20_001, np.array([1, 2.5, 4, 9])
     full = mk.simulate(NET, TS, key=KEY, n=n)

@@ -21,6 +21,7 @@ def test_an_array_gives_each_run_what_set_would(method):
         np.testing.assert_array_equal(runs["X"][first::2], same["X"][first::2])
 
 
+@pytest.mark.slow
 def test_gamma_distributed_rates_give_a_negative_binomial():
     vary = {"made": dist.Gamma(3.0, 0.5)}
     runs = mk.simulate(NET, [30.0], key=KEY, n=N, vary=vary)

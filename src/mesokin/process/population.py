@@ -73,8 +73,9 @@ class Population(eqx.Module):
         self, net: Network, vary: Mapping[str, Any] | None, n: int
     ) -> tuple[Network, "Population"]:
         """With `vary=` for `n` cells; and first the network with every varied name made free."""
+        vary = {} if vary is None else dict(vary)  # which also takes the columns of a DataFrame
         checked, declared = {}, net.declared_values() if vary else {}
-        for name, source in (vary or {}).items():
+        for name, source in vary.items():
             if name not in declared:
                 raise unknown_name(name, declared)
             if name == "volume" or name in net.inputs:

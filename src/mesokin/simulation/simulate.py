@@ -135,7 +135,7 @@ def _run_ensemble(
         threads = available_threads() if jax.device_count() == 1 else 1
         with Visible("simulating", n, if_long=check, threads=threads) as driver:
             part, status = run_visibly(driver, cut(threads * jax.device_count()), kept, problem)
-        if start is None and not vary:
+        if start is None and not problem.start.vary:
             warn_if_totals_round(net)
 
     units, readouts = _describe(problem.net, problem.ts, kept)
