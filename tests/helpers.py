@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import scipy.linalg
 import scipy.stats
 
@@ -21,6 +22,12 @@ CASES = {
 def reference(name):
     case = CASES[name]
     return parse("\n".join(case["reactions"]), case["parameters"], case["initial"], case["volume"])
+
+
+def sampled_in_ci(cases, *sample):
+    """Parameters for a table that is too long for CI. `make test-tables` runs all its cases."""
+    exhaustive = pytest.mark.exhaustive
+    return [case if case in sample else pytest.param(case, marks=exhaustive) for case in cases]
 
 
 def assert_within(estimate, stderr, exact, sigmas=4.0, precision=0.05):

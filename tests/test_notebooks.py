@@ -21,6 +21,8 @@ def figures(notebook):
 def test_a_notebook_runs_without_warnings_and_draws_its_saved_figures(name, monkeypatch):
     monkeypatch.setenv("TQDM_DISABLE", "1")
     monkeypatch.delenv("MPLBACKEND", raising=False)
+    # The older code generator of the slow tests would make the notebooks' simulations crawl.
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
     notebook = nbformat.read(FOLDER / name, as_version=4)
     saved = figures(notebook)
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": FOLDER}}).execute()

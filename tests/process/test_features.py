@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_within, parse
+from helpers import KEY, assert_within, parse, sampled_in_ci
 from scipy import stats
 
 import mesokin as mk
@@ -372,15 +372,8 @@ def closed_form(row, modules, p, names):
     return np.array([number, *slopes, *values])
 
 
-# A row takes up to two minutes to compile, so `make test-slow` has these and `make test-table` all.
-SAMPLE = ("simulate", "EKF", "stationary lna")
-EXHAUSTIVE = pytest.mark.exhaustive
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name if name in SAMPLE else pytest.param(name, marks=EXHAUSTIVE) for name in ROWS]
-)
+@pytest.mark.parametrize("name", sampled_in_ci(ROWS, "simulate", "EKF", "stationary lna"))
 def test_what_a_method_takes_is_right_in_value_and_gradient_plain_and_transformed(name):
     row, sampled = ROWS[name], ROWS[name].sampled
     modules = [modules_for(row.family)[x] for x in Feature if x in row.family.takes]

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, assert_moments, parse
+from helpers import KEY, assert_moments, parse, sampled_in_ci
 from scipy import stats
 
 import mesokin as mk
@@ -54,7 +54,7 @@ STARTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", STARTS)
+@pytest.mark.parametrize("kind", sampled_in_ci(STARTS, "multinomial", "exact in counts"))
 def test_every_method_starts_from_the_same_cells(kind):
     start, mean, covariance = STARTS[kind]()
     for volume in (1.0, 10.0):
