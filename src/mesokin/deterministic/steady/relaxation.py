@@ -11,6 +11,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -70,7 +71,7 @@ def relax_to_steady_state(
     fixed = lax.stop_gradient(balance)
     search = _relax(moving, fixed)
     levels, status, _ = polish(moving, fixed, search.levels, search.peak)
-    status = first_failure(_why_not_steady(moving, search), status)
+    status = first_failure(_why_not_steady(moving, fixed, search), status)
     return in_balance(moving, balance, levels, jnp.where(status == Status.OK, 1.0, jnp.nan)), status
 
 
@@ -205,21 +206,29 @@ def polish(
     margin = jnp.where(isolated, 0.0, 1e-9 * jnp.abs(reduced).max() + 1e-60)
     stable = is_stable(reduced - margin * jnp.eye(moving.rank))
 
+    substances = _substances(moving, balance)
     status = first_failure(
-        (jnp.any(moving.mask & (levels < -1e-6 * peak - 1e-12 * peak.max())), Status.NEGATIVE),
+        (jnp.any(substances & (levels < -1e-6 * peak - 1e-12 * peak.max())), Status.NEGATIVE),
         (~isolated & _loses_a_flux(moving, balance, levels, turnover), Status.UNBOUNDED),
         (~stable, Status.UNSTABLE),
         (~isolated, Status.NOT_ISOLATED),
     )
-    return jnp.where(moving.mask, jnp.maximum(levels, 0.0), balance.start), status, isolated
+    levels = jnp.where(substances, jnp.maximum(levels, 0.0), levels)
+    return jnp.where(moving.mask, levels, balance.start), status, isolated
 
 
-def _why_not_steady(moving: Subsystem, search: _Search) -> Int[Array, ""]:
+def _substances(moving: Subsystem, balance: Balance) -> Bool[np.ndarray, " species"]:
+    """The moving species that cannot be negative, as a variable with a rate rule can."""
+    structure = balance.kinetics.structure
+    return moving.mask & ~np.isin(structure.species, structure.ruled)
+
+
+def _why_not_steady(moving: Subsystem, balance: Balance, search: _Search) -> Int[Array, ""]:
     levels = jnp.where(moving.mask, search.levels, 0.0)
     largest = jnp.abs(levels).max()
     growing = (search.t > 0) & (largest >= (1 - 1e-6) * jnp.max(search.peak * moving.mask))
     cause = first_failure(
-        (levels.min() < -1e-3 * largest, Status.NEGATIVE),
+        (jnp.min(levels * _substances(moving, balance)) < -1e-3 * largest, Status.NEGATIVE),
         (search.runaway | growing, Status.UNBOUNDED),
         (search.undamped, Status.NO_REST),
         Status.NOT_FINITE,
