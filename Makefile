@@ -4,7 +4,7 @@ MODEL ?= gene_feedback
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: report test test-slow test-tables lint typecheck docs features package notebooks bench lock
+.PHONY: report test test-slow test-exhaustive lint typecheck docs features package notebooks bench lock
 
 report: .venv/ready
 	@$(BIN)/mesokin $(MODEL)
@@ -15,8 +15,8 @@ test: .venv/ready
 test-slow: .venv/ready
 	$(PYTEST) -m "slow and not exhaustive"
 
-test-tables: .venv/ready
-	$(PYTEST) -m slow tests/process
+test-exhaustive: .venv/ready
+	$(PYTEST) -m "slow and exhaustive"
 
 lint: .venv/ready
 	$(BIN)/ruff check .

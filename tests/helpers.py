@@ -25,7 +25,7 @@ def reference(name):
 
 
 def sampled_in_ci(cases, *sample):
-    """Parameters for a table that is too long for CI. `make test-tables` runs all its cases."""
+    """Parameters for a table that is too long for CI. `make test-exhaustive` runs the others."""
     exhaustive = pytest.mark.exhaustive
     return [case if case in sample else pytest.param(case, marks=exhaustive) for case in cases]
 

@@ -2,10 +2,13 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from helpers import sampled_in_ci
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 NOTEBOOKS = sorted(path.name for path in FOLDER.glob("*.ipynb"))
+# The other two take seven minutes, and the studies of filters and fits cover the same ground.
+SHORTER = [name for name in NOTEBOOKS if not name.startswith(("4-", "6-"))]
 
 
 def outputs(notebook):
@@ -17,12 +20,10 @@ def figures(notebook):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.parametrize("name", sampled_in_ci(NOTEBOOKS, *SHORTER))
 def test_a_notebook_runs_without_warnings_and_draws_its_saved_figures(name, monkeypatch):
     monkeypatch.setenv("TQDM_DISABLE", "1")
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    # The older code generator of the slow tests would make the notebooks' simulations crawl.
-    monkeypatch.delenv("XLA_FLAGS", raising=False)
     notebook = nbformat.read(FOLDER / name, as_version=4)
     saved = figures(notebook)
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": FOLDER}}).execute()
