@@ -19,6 +19,8 @@ DEFAULTS = ("stationary", "rare_event", "LNA error")
         ("promoter_represses", [2], ("Steered",)),
         # The guide is fitted to the mean of a rate that an event assigns to only some paths.
         ("triggered_rate", [1], ("Steered",)),
+        pytest.param("triggered_rate", [0, 2], ("Steered",), marks=pytest.mark.exhaustive),
+        pytest.param("promoter_feedback", range(3), ("Steered",), marks=pytest.mark.exhaustive),
     ],
 )
 def test_answers_are_within_their_error_bars(kind, seeds, methods, monkeypatch):

@@ -481,9 +481,15 @@ def test_what_a_method_does_not_take_is_refused_with_the_feature_and_the_methods
         ("volume = ?", "the volume is not known"),
     ],
 )
-def test_a_refusal_names_the_place(lines, place):
-    with pytest.raises(mk.ModelError, match=place):
-        mk.simulate(parse(BASE + lines), TS, key=KEY)
+def test_every_method_s_refusal_names_the_place(lines, place):
+    net, observed = parse(f"{BASE}{FAST}; {lines}"), [Module("", "P")]
+    for row in (ROWS | FURTHER).values():
+        # A stationary method refuses such events before it compares their priorities.
+        stationary = Feature.TIMED_EVENTS not in row.family.takes
+        if Feature.RATE_RULES in row.family.takes or (stationary and "equal" in place):
+            continue
+        with pytest.raises(mk.ModelError, match=place):
+            row.run(net, observed, KEY, None)
 
 
 def test_a_counter_of_timed_doses_is_random_only_if_its_start_is():

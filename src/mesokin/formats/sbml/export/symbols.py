@@ -16,6 +16,7 @@ from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure, Unit, in_order
+from mesokin.process.events import JUST_BEFORE
 
 # Legal ids, which other tools nevertheless take for the constant or the clock.
 _MISREAD = frozenset(
@@ -190,7 +191,7 @@ class ExportedNames:
         """Whether `condition` is true an instant before t = 0."""
         fixed = self._structure.reads([condition]) & self.own.keys() - self.formulas.keys()
         with np.errstate(all="ignore"):
-            values = {name: self._start[name] for name in fixed} | {"t": np.float64(-1e-300)}
+            values = {name: self._start[name] for name in fixed} | {"t": np.float64(JUST_BEFORE)}
             scope = Scope([values], self.formulas, xp=np)
             return bool(holds(condition, scope, np))
 
