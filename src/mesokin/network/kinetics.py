@@ -10,19 +10,20 @@ from collections.abc import Mapping, Sequence
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from mesokin.network.expression import Expr
-from mesokin.network.functions import Function
 from mesokin.network.input import Input
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.network.stacking import stack_values
 from mesokin.network.state import UNCHANGED, State
 from mesokin.network.structure import Structure, Unit, first_size, undiluted
 from mesokin.numerics.lattice import quotient
+from mesokin.numerics.sparse import sum_by, take, times
 
-# Above this many entries the stoichiometry is applied by index, not as a dense matrix.
-_DENSE_ENTRIES = 20_000
+# Above this many entries the stoichiometry is never held as a dense matrix.
+_DENSE_ENTRIES = 1_000_000
 
 
 class Kinetics(eqx.Module):
@@ -108,14 +109,16 @@ class Kinetics(eqx.Module):
             return self.coefficients
         scope = self.scope(state.holding(self._named(values)))
         current = stack_values([self.structure.rates[j] for j in varying], scope)
-        return self.coefficients.at[np.array(varying)].set(current)
+        places = np.arange(len(self.coefficients))
+        places[list(varying)] = len(places) + np.arange(len(varying))
+        return take(lax.concatenate([self.coefficients, current], 0), places)
 
     def rates(self, state: State) -> Float[Array, " reactions"]:
         """Macroscopic rates, in levels per time."""
         values = self._values(state.amounts)
-        padded, rates = jnp.append(values, 1.0), self._coefficients_at(state, values)
+        padded, rates = lax.pad(values, 1.0, [(0, 1, 0)]), self._coefficients_at(state, values)
         for column in self.structure.tables.factors.T:
-            rates = rates * padded[column]
+            rates = rates * take(padded, column)
         return rates
 
     def propensities(self, state: State) -> Float[Array, " reactions"]:
@@ -133,9 +136,9 @@ class Kinetics(eqx.Module):
         """The stoichiometry times `extents`."""
         structure, size = self.structure, len(self.structure.species)
         if size * len(structure.reactions) <= _DENSE_ENTRIES:
-            return jnp.matmul(structure.stoichiometry, extents)
+            return times(structure.stoichiometry, extents)
         terms = structure.tables.change * extents[:, None]
-        return jnp.zeros(size + 1).at[structure.tables.changed].add(terms)[:-1]
+        return sum_by(structure.tables.changed.ravel(), terms.ravel(), size + 1)[:-1]
 
     def drift(self, state: State) -> Float[Array, " species"]:
         """The right-hand side of the rate equations."""
@@ -144,42 +147,22 @@ class Kinetics(eqx.Module):
     def read(self, names: Sequence[str], state: State) -> Float[Array, " names"]:
         """The values of species and formulas, in model units."""
         values = self._named(self._values(state.amounts))
-        return stack_values(names, self.scope(state.holding(values)), values)
+        return stack_values(names, self.scope(state.holding(values)))
 
 
-def stack_values(
-    rates: Sequence[Expr | Function], scope: Scope, table: Named | None = None
-) -> Float[Array, " rates"]:
-    """The values of many expressions, each distinct one traced once.
-
-    Bare names that `table` holds are gathered from it in one operation.
-    """
-    table = Named((), jnp.zeros(0)) if table is None else table
-    computed = [rate for rate in dict.fromkeys(rates) if rate not in table]
-    place = {rate: i for i, rate in enumerate((*table, *computed))}
-    pool = jnp.concatenate([table.array, jnp.array([scope.value(r) for r in computed], float)])
-    return pool[np.array([place[rate] for rate in rates], dtype=int)]
-
-
-def build_kinetics(
-    structure: Structure,
-    start: Scope,
-    parameters: Named,
-    initial: Named,
-    inputs: dict[str, Input],
-) -> Kinetics:
-    """Work out the derived values, given the scope at t = 0 and the free values."""
-    constants = Named(structure.constants, stack_values(structure.constants, start, parameters))
+def build_kinetics(structure: Structure, start: Scope, inputs: dict[str, Input]) -> Kinetics:
+    """Work out the derived values, given the scope at t = 0."""
+    constants = Named(structure.constants, stack_values(structure.constants, start))
     varying = set(structure.varying)
     fixed = [1.0 if j in varying else rate for j, rate in enumerate(structure.rates)]
     ruled = dict.fromkeys(structure.ruled, Unit())
     units = [ruled.get(name) or structure.units.get(name, Unit()) for name in structure.species]
     return Kinetics(
         constants=constants,
-        initial=stack_values(structure.species, start, initial),
+        initial=stack_values(structure.species, start),
         volume=jnp.asarray(start["volume"], float),
         relative_volumes=stack_values([unit.relative_volume for unit in units], start),
-        coefficients=stack_values(fixed, start, constants),
+        coefficients=stack_values(fixed, start.with_known(constants)),
         inputs=inputs,
         modules=start.modules,
         structure=structure,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import jax.core
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -85,7 +86,10 @@ class Named(Mapping[str, Array]):
         return Named(names, self.array[..., places], self.absent)
 
     def __getitem__(self, name: str) -> Float[Array, "*batch"]:
-        return self.array[..., self.position(name)]
+        place = self.position(name)
+        if isinstance(self.array, jax.core.Tracer):  # several times quicker to trace
+            return jax.lax.index_in_dim(self.array, place, self.array.ndim - 1, keepdims=False)
+        return self.array[..., place]
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in positions(self.names)

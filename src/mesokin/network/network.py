@@ -275,8 +275,7 @@ class Network(eqx.Module):
 
     def kinetics(self) -> Kinetics:
         """The form that the methods compute with."""
-        start = self._start()
-        return build_kinetics(self.structure, start, self.parameters, self.initial, self.inputs)
+        return build_kinetics(self.structure, self._start(), self.inputs)
 
     def rates(
         self, x: ArrayLike | Mapping[str, ArrayLike], t: ArrayLike = 0.0

@@ -44,6 +44,21 @@ class Scope(Mapping[str, Any]):
         total = self._long_sum(rate)
         return evaluate(rate, self, self._xp) if total is None else total
 
+    def with_known(self, values: Mapping[str, Any]) -> "Scope":
+        """The same scope, in which these values need not be worked out again."""
+        return Scope((values, *self._sources), self.definitions, self.modules, self._xp)
+
+    def holder(self, law: Expr | Function) -> Mapping[str, Any] | None:
+        """The source that holds its value, if `law` is such a name."""
+        sources = self._sources if isinstance(law, str) else ()
+        return next((source for source in sources if law in source), None)
+
+    def definition(self, law: Expr | Function) -> Expr | Function:
+        """What a name stands for, if it has yet to be evaluated; otherwise `law` itself."""
+        while isinstance(law, str) and self._awaits(law):
+            law = self.definitions[law]
+        return law
+
     def _long_sum(self, expr: Expr) -> Any:
         """A long weighted sum of one array's entries, as a single product; otherwise None.
 
@@ -52,7 +67,7 @@ class Scope(Mapping[str, Any]):
         if not (isinstance(expr, Call) and expr.op == "+" and len(expr.args) > _MOST_TERMS):
             return None
         terms = list(map(_weighted_name, expr.args))
-        holders = [next((s for s in self._sources if name in s), None) for _, name in terms]
+        holders = [self.holder(name) for _, name in terms]
         source = holders[0]
         if not isinstance(source, Named) or any(holder is not source for holder in holders):
             return None

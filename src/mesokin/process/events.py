@@ -13,9 +13,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from mesokin.network.event import Event
 from mesokin.network.expression import Expr, holds
 from mesokin.network.input import Input
-from mesokin.network.kinetics import stack_values
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.network.stacking import stack_values
 from mesokin.network.state import Queue, Regime, State, Triggers
 from mesokin.network.structure import Structure
 

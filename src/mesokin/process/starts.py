@@ -14,8 +14,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
-from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
+from mesokin.network.stacking import stack_values
 from mesokin.numerics import lattice
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import no_derivative_by

@@ -10,9 +10,10 @@ import jax
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
-from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.network.stacking import stack_values
 from mesokin.numerics.lattice import snapped
 
 

@@ -22,9 +22,9 @@ from mesokin.deterministic.solver.frozen_switches import Switch, pull_switches
 from mesokin.deterministic.solver.pulses import bumps, can_pulse
 from mesokin.deterministic.solver.sliding import SlidingSurface, bands, choose_bands, with_sliding
 from mesokin.network.expression import COMPARISONS, call
-from mesokin.network.kinetics import stack_values
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.network.stacking import stack_values
 from mesokin.network.state import Regime, State
 from mesokin.numerics.interval import Interval, enclose, first_change, hides_detail
 from mesokin.numerics.rosenbrock import SAMPLED_FRACTIONS, Step

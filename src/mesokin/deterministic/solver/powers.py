@@ -18,9 +18,9 @@ from jaxtyping import Array
 from mesokin.deterministic.flow import Flow, Vector
 from mesokin.network.expression import Call, Expr, call
 from mesokin.network.functions import Function
-from mesokin.network.kinetics import stack_values
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.network.stacking import stack_values
 from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.process.switches import nodes_of

@@ -20,9 +20,9 @@ from jaxtyping import Array, Float
 from mesokin.deterministic.solver.frozen_switches import Switch, pull_switches
 from mesokin.network.expression import Call, Expr, call, substitute
 from mesokin.network.functions import Function
-from mesokin.network.kinetics import stack_values
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.network.stacking import stack_values
 from mesokin.network.structure import Structure
 
 # The band's width relative to the two sides of the comparison, and to how far they move in the

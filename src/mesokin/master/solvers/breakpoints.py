@@ -13,8 +13,9 @@ from mesokin.errors import TooLargeError
 from mesokin.master.space.graph import ALTERNATIVES
 from mesokin.network.expression import Call
 from mesokin.network.functions import Function
-from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
+from mesokin.network.stacking import stack_values
 from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import no_derivative_by

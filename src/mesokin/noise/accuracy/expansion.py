@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.stacking import stack_values
 from mesokin.network.state import State
 from mesokin.network.subsystem import Coordinates
 from mesokin.noise.spectrum import Process
@@ -147,11 +148,8 @@ def _shortfall(kinetics: Kinetics, levels: Float[Array, " species"]) -> Float[Ar
     tables = structure.tables
     sizes = jnp.append(kinetics.molecules_per_unit, 1.0)[tables.factors]
     factors = jnp.append(values, 1.0)[tables.factors]
-    constants = stack_values(
-        structure.rates,
-        kinetics.scope(State.initial(values * kinetics.relative_volumes)),
-        kinetics.constants,
-    )
+    scope = kinetics.scope(State.initial(values * kinetics.relative_volumes))
+    constants = stack_values(structure.rates, scope)
     return constants * _slope(
         lambda x: jnp.prod(x, axis=1), factors, jnp.divide(tables.offsets, sizes)
     )

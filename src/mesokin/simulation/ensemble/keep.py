@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.expression import names_in
-from mesokin.network.kinetics import Kinetics, stack_values
+from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named, as_names
+from mesokin.network.stacking import stack_values
 from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import quotient
@@ -105,7 +106,7 @@ def condense(plan: BlockPlan, kept: Kept, runs: Runs, finished: FinishedChunk) -
         if tuple(recorded) == kept.names:
             return species.array
         scope = kinetics.scope(State(t, species, Regime(Named(structure.assigned, parameters))))
-        return stack_values(kept.names, scope, species)
+        return stack_values(kept.names, scope.with_known(species))
 
     along_time = jax.vmap(read, (None, 0, 0, 0))
     along_runs = jax.vmap(along_time, (0 if runs.chunk.model.varied else None, 0, 0, None))

@@ -1,0 +1,143 @@
+"""Loops that the CPU runs as one compiled function.
+
+XLA's CPU runtime otherwise dispatches each fused operation of a loop's body by itself, which costs
+more than the arithmetic of a small network does. The tag that prevents it is no promised interface
+of JAX, so it is set here and nowhere else.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+from mesokin.numerics.tracing import is_traced
+
+Result = TypeVar("Result")
+
+# Before jax 0.12 a kernel fails to compile if it holds a scatter or a call into a library, as a
+# product of matrices or a long sum is. So there it is made only of operations known to be safe.
+TAKES_ANYTHING = jax.__version_info__ >= (0, 12)
+_LONGEST_SUM = 4096
+_SAFE = frozenset(
+    """abs acos add add_any and argmax argmin asin atan bitcast_convert_type broadcast_in_dim ceil
+    clamp concatenate cond convert_element_type copy cos cosh custom_jvp_call div dynamic_slice
+    dynamic_update_slice eq eq_to erf erf_inv exp expm1 floor gather ge gt integer_pow iota
+    is_finite jit le le_to log log1p logistic lt lt_to max min mul ne neg nextafter not
+    optimization_barrier or pad pow reduce_precision rem reshape rev round rsqrt scan select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square
+    squeeze stack stop_gradient sub tan tanh transpose unstack while xor custom_linear_solve
+    unvmap_any unvmap_max mesokin_kernel mesokin_row_operations mesokin_spoil""".split()  # noqa: SIM905
+)
+
+
+def on_cpu() -> bool:
+    """Whether work goes to the CPU. It decides how to compute, and never what."""
+    device = jax.config.jax_default_device or jax.default_backend()  # pyright: ignore[reportAttributeAccessIssue]
+    return getattr(device, "platform", device) == "cpu"
+
+
+def in_one_kernel(work: Callable[[], Result]) -> Result:
+    """`work()`, as one kernel where that is possible.
+
+    Under `vmap` the members run in turn, so that none waits for the loops of another. A derivative
+    is ordinary JAX code again, unless it is itself taken within `work`.
+    """
+    if not on_cpu():
+        return work()
+    traced, shapes = jax.make_jaxpr(work, return_shape=True)()
+    known = tuple(None if is_traced(x) else x for x in traced.consts)
+    operands = filter(is_traced, traced.consts)
+    results = _kernel_p.bind(*operands, jaxpr=traced.jaxpr, known=_Known(known))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def each_member(function: Callable[..., Result], *batches: Any) -> Result:
+    """`vmap`, for a function with loops of its own, which the CPU runs faster one after another."""
+    if on_cpu():
+        return lax.map(lambda member: function(*member), batches)
+    return jax.vmap(function)(*batches)
+
+
+class _Known:
+    """The constants of a kernel, with None in the place of each operand."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+
+
+def _run(*operands: Array, jaxpr: Any, known: _Known) -> list[Array]:
+    given = iter(operands)
+    constants = [next(given) if x is None else x for x in known.values]
+    return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, constants))()
+
+
+def _tagged(*operands: Array, jaxpr: Any, known: _Known) -> list[Array]:
+    def kernel(*operands: Array) -> list[Array]:
+        return _run(*operands, jaxpr=jaxpr, known=known)
+
+    if not (TAKES_ANYTHING or all(map(_is_safe, _equations(jaxpr)))):
+        return kernel(*operands)
+    # A constant of its own is sure to be the first result, whose operation the tag goes on.
+    call = jax.jit(lambda *operands: (lax.full((), 0), kernel(*operands)))  # noqa: TID251
+    first, results = call(*operands)
+    set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
+    return results
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from _equations(inner)
+
+
+def _is_safe(equation: Any) -> bool:
+    name, shapes = equation.primitive.name, [x.aval.shape for x in equation.invars]
+    if name == "dot_general":
+        return sorted(map(len, shapes)) in ([1, 1], [1, 2])
+    if name in ("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"):
+        return math.prod(shapes[0]) < _LONGEST_SUM
+    return name in _SAFE
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+    def run(changed: dict[int, Array]) -> list[Array]:
+        return _run(*(changed.get(i, x) for i, x in enumerate(primals)), **params)
+
+    results, changes = jax.jvp(run, ({i: primals[i] for i in moving},), (moving,))
+    still = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    pairs = zip(changes, still, strict=True)
+    return results, [zero if x.dtype == jax.float0 else x for x, zero in pairs]
+
+
+def _batched(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    batch = {
+        i: jax.numpy.moveaxis(x, axis, 0)
+        for i, (x, axis) in enumerate(zip(operands, axes, strict=True))
+        if axis is not None
+    }
+
+    def member(own: dict[int, Array]) -> list[Array]:
+        return _kernel_p.bind(*(own.get(i, x) for i, x in enumerate(operands)), **params)
+
+    results = each_member(member, batch)
+    return results, [0] * len(results)
+
+
+_kernel_p = core.Primitive("mesokin_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_impl(_run)
+_kernel_p.def_abstract_eval(lambda *_, jaxpr, known: [x.aval for x in jaxpr.outvars])
+ad.primitive_jvps[_kernel_p] = _jvp
+batching.primitive_batchers[_kernel_p] = _batched
+mlir.register_lowering(_kernel_p, mlir.lower_fun(_run))
+mlir.register_lowering(_kernel_p, mlir.lower_fun(_tagged), platform="cpu")
