@@ -1,9 +1,29 @@
-"""Markdown tables, and the line that says what they were measured on."""
+"""Timings, Markdown tables, and the line that says what they were measured on."""
 
 import importlib.metadata
+import os
 import platform
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+
+
+def on_one_core() -> None:
+    """Call this before JAX computes anything, since it sizes its pool of threads then."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+
+def cpu_seconds(work: Callable[[], object], budget: float = 0.1) -> float:
+    """The least CPU time of as many calls as fit in `budget` seconds, and of at least one."""
+    import jax
+
+    times: list[float] = []
+    while not times or sum(times) < budget:
+        started = time.process_time()
+        jax.block_until_ready(work())
+        times.append(time.process_time() - started)
+    return min(times)
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

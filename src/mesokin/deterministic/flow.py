@@ -11,19 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mesokin.deterministic import large_systems
+from mesokin.deterministic import jacobian
+from mesokin.deterministic.jacobian import LinearSolver
 from mesokin.deterministic.steady.relaxation import Levels, relax_to_steady_state
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import Regime, State
-from mesokin.network.subsystem import Coordinates, Subsystem, subsystem
+from mesokin.network.subsystem import Subsystem, subsystem
 from mesokin.numerics.linalg import inverse
+from mesokin.numerics.sparse import times
 from mesokin.process.status import Status
 
 Vector = Float[Array, " size"]
 Flags = Bool[Array, " size"]
-LinearSolver = Callable[[Array], Callable[[Vector], Vector]]
-
-_LARGEST_DENSE = 100
 
 
 class Flow(eqx.Module):
@@ -44,11 +43,18 @@ class Flow(eqx.Module):
         and those make up for the rounding of their own levels.
         """
         structure = self.kinetics.structure
-        pick, link = subsystem(structure, structure.species).coordinates
-        if not (tied := np.flatnonzero(~pick.any(axis=0))).size:
+        tied, laws = subsystem(structure, structure.species).ties
+        if not len(tied):
             return 0.0
-        terms = np.abs(link[tied] @ pick) @ self.levels(1e-13 * abs(change) + 1e-15 * abs(y))
-        return jnp.zeros_like(change).at[tied].set(terms)
+        weights = np.zeros((len(y), laws.shape[1]))
+        weights[tied] = np.abs(laws)
+        weights[tied, tied] = 0.0
+        return times(weights, self.levels(1e-13 * abs(change) + 1e-15 * abs(y)))
+
+    @property
+    def can_leak(self) -> bool:
+        """Whether a step can put rounding error into a species that nothing makes."""
+        return True
 
     def dormant(self, t: Array, y: Vector, seen: Flags, regime: Regime) -> Flags:
         """The species that have never been `seen` above zero, and that the others do not make."""
@@ -101,12 +107,13 @@ class RateFlow(Flow):
         return np.ones(len(self.kinetics.initial)) if self.fast is None else 1.0 - self.fast.mask
 
     @property
-    def _coordinates(self) -> Coordinates:
+    def _totals(self) -> Subsystem:
         structure = self.kinetics.structure
-        if self.fast is None:
-            return subsystem(structure, structure.species).coordinates
-        slow, (pick, link) = np.eye(self.fast.size)[~self.fast.mask], self.fast.coordinates
-        return Coordinates(np.vstack([slow, pick]), np.hstack([slow.T, link]))
+        return self.fast or subsystem(structure, structure.species)
+
+    @property
+    def can_leak(self) -> bool:
+        return jacobian.can_leak(self.kinetics.structure, self._totals, self.mass > 0)
 
     def velocity(self, t: Array, y: Vector, regime: Regime) -> Vector:
         return self.kinetics.drift(State(t, y, regime))
@@ -116,31 +123,12 @@ class RateFlow(Flow):
         if self.fast is None:
             return jnp.asarray(slow)
         pick, link = self.fast.coordinates
-        ageing, jacobian = jax.jacfwd(self.velocity, (0, 1))(t, y, regime)
-        return slow - link @ inverse(pick @ jacobian @ link) @ pick @ (ageing + jacobian @ slow)
+        ageing, slopes = jax.jacfwd(self.velocity, (0, 1))(t, y, regime)
+        return slow - link @ inverse(pick @ slopes @ link) @ pick @ (ageing + slopes @ slow)
 
     def linear_solver(self, t: Array, y: Vector, regime: Regime) -> LinearSolver:
-        # In independent coordinates the matrix stays regular however long the step, and every
-        # increment respects the conservation laws.
-        pick, link = self._coordinates
-        kept = np.nonzero(pick)[1]
-        if len(kept) > _LARGEST_DENSE:
-
-            def rates(y: Vector) -> Array:
-                return self.kinetics.rates(State(t, y, regime))
-
-            structure = self.kinetics.structure
-            return large_systems.linear_solver(
-                structure, rates, y, self.mass, Coordinates(pick, link)
-            )
-        tangent = jax.linearize(lambda y: self.velocity(t, y, regime)[kept], y)[1]
-        jacobian = jax.vmap(tangent, 1, 1)(link)
-
-        def for_shift(shift: Array) -> Callable[[Vector], Vector]:
-            solution = inverse(shift * np.diag(self.mass[kept]) - jacobian)
-            return lambda b: link @ (solution @ b[kept])
-
-        return for_shift
+        state = State(t, y, regime)
+        return jacobian.linear_solver(self.kinetics, state, self._totals, self.mass > 0)
 
     def settle(self, t: Array, y: Vector, regime: Regime) -> tuple[Vector, Int[Array, ""]]:
         if self.fast is None:

@@ -66,10 +66,15 @@ class Subsystem:
     @functools.cached_property
     def coordinates(self) -> Coordinates:
         """Coordinates that eliminate the earliest species of each law."""
+        (tied, laws), identity = self.ties, np.eye(self.size)
+        kept = np.setdiff1d(self.members, tied)
+        return Coordinates(identity[kept], identity[:, kept] - identity[:, tied] @ laws[:, kept])
+
+    @functools.cached_property
+    def ties(self) -> tuple[np.ndarray, Float[np.ndarray, "laws species"]]:
+        """The species that `coordinates` eliminates, and for each the law in which only it is 1."""
         eliminated, laws = column_basis(self.laws)
-        kept = np.setdiff1d(np.arange(len(self.members)), eliminated)
-        embed = np.eye(self.size)[self.members]
-        return Coordinates(embed[kept], embed[kept].T - embed[eliminated].T @ laws[:, kept])
+        return self.members[eliminated], laws @ np.eye(self.size)[self.members]
 
     def coordinates_at(self, levels: Float[Array, " species"]) -> Coordinates:
         """Coordinates that eliminate the most abundant species of each law.

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from mesokin.deterministic.flow import Flow, LinearSolver, RateFlow, Vector
+from mesokin.deterministic.flow import Flow, RateFlow, Vector
+from mesokin.deterministic.jacobian import LinearSolver
 from mesokin.deterministic.steady.relaxation import Levels
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import Regime, State

@@ -1,5 +1,9 @@
-"""Linear algebra over the rationals, where rank needs no tolerance."""
+"""Linear algebra over the rationals, where rank needs no tolerance.
 
+SymPy can do this too, but takes longer to import than a first solve takes to trace.
+"""
+
+import functools
 from fractions import Fraction
 
 import numpy as np
@@ -13,20 +17,33 @@ def row_reduce(matrix: Float[np.ndarray, "rows columns"]) -> dict[int, Row]:
 
     The pivots are the columns that are independent of all before them.
     """
-    from sympy import QQ
-    from sympy.polys.matrices import DomainMatrix
+    reduced: dict[int, Row] = {}
+    for entries in matrix:
+        exact = ((int(j), _exactly(float(entries[j]))) for j in np.flatnonzero(entries))
+        row = {j: x for j, x in exact if x}
+        for pivot in row.keys() & reduced.keys():
+            _subtract(row, row[pivot], reduced[pivot])
+        if row:
+            pivot = min(row)
+            row = {j: x / row[pivot] for j, x in row.items()}
+            for other in reduced.values():
+                if pivot in other:
+                    _subtract(other, other[pivot], row)
+            reduced[pivot] = row
+    return dict(sorted(reduced.items()))
 
-    entries: dict[int, dict[int, object]] = {}
-    for i, j in zip(*np.nonzero(matrix), strict=True):
-        # A stoichiometry of 0.1 means one tenth, not the binary number nearest to it.
-        exact = Fraction(float(matrix[i, j])).limit_denominator(10**9)
-        entries.setdefault(int(i), {})[int(j)] = QQ(exact.numerator, exact.denominator)
-    reduced, pivots = DomainMatrix(entries, matrix.shape, QQ).rref()
-    rows = reduced.to_dod()
-    return {
-        pivot: {j: Fraction(int(x.numerator), int(x.denominator)) for j, x in rows[i].items()}
-        for i, pivot in enumerate(pivots)
-    }
+
+@functools.lru_cache(maxsize=128)
+def _exactly(number: float) -> Fraction:
+    """A stoichiometry of 0.1 means one tenth, not the binary number nearest to it."""
+    return Fraction(number).limit_denominator(10**9)
+
+
+def _subtract(row: Row, times: Fraction, other: Row) -> None:
+    for j, x in other.items():
+        row[j] = row.get(j, 0) - times * x
+        if not row[j]:
+            del row[j]
 
 
 def null_space(matrix: Float[np.ndarray, "rows columns"]) -> list[list[Fraction]]:

@@ -93,7 +93,11 @@ def _tagged(*operands: Array, jaxpr: Any, known: _Known) -> list[Array]:
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jax.tree.leaves(equation.params):
+        # Of the programs in a `custom_linear_solve`, only one is run.
+        solves = equation.primitive.name == "custom_linear_solve"
+        for inner in jax.tree.leaves(
+            equation.params["jaxprs"].solve if solves else equation.params
+        ):
             if hasattr(inner, "eqns"):
                 yield from _equations(inner)
 

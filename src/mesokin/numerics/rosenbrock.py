@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from mesokin.numerics.interval import Interval
+from mesokin.numerics.sparse import entry, with_entry
 
 Vector = Float[Array, " size"]
 
@@ -70,12 +71,14 @@ SAMPLED_FRACTIONS = _NODES[[0, 2, 1, 5]]
 # for a stiff species however long the step is; the interpolant is not, and outputs come from it.
 _MIDPOINT = _WEIGHTS / 2 + np.array([1 / 4, 1 / 8, 1 / 16]) @ _DENSE
 _MIDPOINT_SLOPE = _WEIGHTS + np.array([0, 1 / 4, 1 / 4]) @ _DENSE
-_STAGES: Any = (
-    np.arange(9),
-    np.vstack([_A, _MIDPOINT]),
-    np.vstack([_C, -_MIDPOINT_SLOPE]),
-    np.append(_NODES, 0.5),
-    np.append(_TIME_WEIGHTS, 0.0),
+# A row for each stage: its weights for the state and for the forcing, its node and its time weight.
+_STAGES = np.column_stack(
+    [
+        np.vstack([_A, _MIDPOINT]),
+        np.vstack([_C, -_MIDPOINT_SLOPE]),
+        np.append(_NODES, 0.5),
+        np.append(_TIME_WEIGHTS, 0.0),
+    ]
 )
 
 # The interpolant is a quartic. These take its coefficients to another origin, and to the control
@@ -106,10 +109,16 @@ class Step(NamedTuple):
         """Bounds on the interpolant between two fractions of the step, tight to second order."""
         a, b, c = self.curvature
         coefficients = jnp.stack([self.start, self.end - self.start + a, b - a, c - b, -c])
-        origin, width = (jnp.array([x**k for k in range(5)]) for x in (first, last - first))
+        xp = np if isinstance(first, float) else jnp
+        origin, width = (xp.array([x**k for k in range(5)]) for x in (first, last - first))
         shift = _BINOMIALS.T * origin[np.maximum(_POWERS - _POWERS[:, None], 0)]
-        points = (_BERNSTEIN * width) @ shift @ coefficients
+        points = _combined(_combined(_BERNSTEIN * width, shift), coefficients)
         return Interval(points.min(axis=0), points.max(axis=0))
+
+
+def _combined(weights: Any, rows: Any) -> Any:
+    """`weights @ rows`, in a form that fuses with its neighbours."""
+    return (weights[..., None] * rows).sum(axis=-2)
 
 
 def rosenbrock_step(
@@ -121,6 +130,7 @@ def rosenbrock_step(
     *,
     mass: ArrayLike = 1.0,
     autonomous: bool = True,
+    with_defect: bool = True,
 ) -> Step:
     """Advance `y` from `t` by `h`.
 
@@ -129,17 +139,21 @@ def rosenbrock_step(
         linear_solver: Given a shift, returns the solver of (shift M - ∂f/∂y) k = b at (t, y).
         mass: The diagonal of M. A zero marks an algebraic equation.
         autonomous: Whether f ignores t.
+        with_defect: Whether to estimate the error of the interpolant. If not, it is given as 0.
     """
     solve = linear_solver(1 / (_GAMMA * h))
     ageing = 0.0 if autonomous else h * jax.jacfwd(velocity)(t, y)
 
-    def stage(slopes: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
-        i, a, c, node, time_weight = row
-        forcing = mass * (c @ slopes[:8]) / h + time_weight * ageing
-        return slopes.at[i].set(solve(velocity(t + node * h, y + a @ slopes[:8]) + forcing)), None
+    def stage(i: Array, slopes: Array) -> Array:
+        a, c, (node,), (time_weight,) = jnp.split(entry(_STAGES, i), [8, 16, 17])
+        forcing = mass * _combined(c, slopes[:8]) / h
+        forcing += 0.0 if autonomous else time_weight * ageing
+        motion = velocity(t + node * h, y + _combined(a, slopes[:8]))
+        return with_entry(slopes, i, solve(motion + forcing))
 
-    slopes, _ = lax.scan(stage, jnp.zeros((9, len(y))), _STAGES)
-    return Step(y, y + _WEIGHTS @ slopes[:8], slopes[7], slopes[8], jnp.matmul(_DENSE, slopes[:8]))
+    slopes = lax.fori_loop(0, 9 if with_defect else 8, stage, jnp.zeros((9, len(y))))
+    sums = _combined(np.vstack([_WEIGHTS, _DENSE]), slopes[:8])
+    return Step(y, y + sums[0], slopes[7], slopes[8], sums[1:])
 
 
 def error_ratio(error: Vector, tolerance: Vector) -> Float[Array, ""]:

@@ -47,6 +47,8 @@ def sum_by(
     places: Int[np.ndarray, " terms"], terms: Float[Array, " terms"], size: int
 ) -> Float[Array, " size"]:
     """At each of `size` places, the sum of its terms."""
+    if not len(places):
+        return jnp.zeros(size)
     if kernel.TAKES_ANYTHING or not kernel.on_cpu():
         return jax.ops.segment_sum(terms, places, size, mode="promise_in_bounds")
     adding = RowOperations(places, size + np.arange(len(places)))

@@ -9,11 +9,10 @@ zero only if its equation takes it there.
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from mesokin.deterministic.flow import Flow, Vector
 from mesokin.network.expression import Call
@@ -22,6 +21,7 @@ from mesokin.network.influence import read_species
 from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics.rosenbrock import Step
+from mesokin.numerics.sparse import times
 from mesokin.numerics.tracing import in_any_member
 from mesokin.process.switches import nodes_of
 
@@ -44,9 +44,9 @@ def _guarded(structure: Structure) -> Bool[np.ndarray, " species"]:
     return np.isin(structure.species, list(structure.reads(parts)))
 
 
-def _readers(structure: Structure) -> Bool[np.ndarray, "reactions guarded"]:
-    """Which rates depend on which guarded species."""
-    return read_species(structure)[:, _guarded(structure)]
+def _readers(structure: Structure) -> Float[np.ndarray, "reactions species"]:
+    """1 where a rate depends on a guarded species."""
+    return 1.0 * (read_species(structure) & _guarded(structure))
 
 
 def _can_run_out(flow: Flow) -> bool:
@@ -54,9 +54,9 @@ def _can_run_out(flow: Flow) -> bool:
     return bool(_guarded(flow.kinetics.structure).any())
 
 
-def _among(flow: Flow, species: np.ndarray) -> Bool[Array, " size"]:
+def _among(flow: Flow, species: np.ndarray) -> Bool[np.ndarray, " size"]:
     """The components of the state that are these species and have a differential equation."""
-    return jnp.asarray(np.pad(species, (0, len(flow.mass) - len(species))) & (flow.mass > 0))
+    return np.pad(species, (0, len(flow.mass) - len(species))) & (flow.mass > 0)
 
 
 def lifted(y: Vector, where: ArrayLike) -> Vector:
@@ -89,41 +89,67 @@ def land(flow: Flow, step: Step, span: tuple[Array, Array], at: tuple[Array, Reg
     """Finish a step over the time `span`. `at` has the time and regime for laws at its end."""
     if not _can_run_out(flow):
         return Landing(step.end, jnp.zeros(len(step.end), bool), jnp.zeros_like(step.end))
-    kinetics, structure = flow.kinetics, flow.kinetics.structure
-    (t0, t1), found = span, lax.stop_gradient(step)
+    structure, (t0, t1), found = flow.kinetics.structure, span, lax.stop_gradient(step)
     start, end = found.start, found.end
     guarded = _among(flow, _guarded(structure)) & (start >= 0)
     # The others count too, since rounding below zero in a source would pull down what it feeds.
     watched = guarded | (_among(flow, ~structure.signed) & (start >= 0))
     last = guarded & (jnp.abs(end) * (t1 - t0) < _INSTANT * t1 * (start - end))
-    low = last | (watched & (end < 0))
-    empty = jnp.where(low, 0.0, end)
+    ends = _Ends(start, step.end, guarded, watched, last)
+    landing = lax.cond(
+        in_any_member(ends.low.any()),
+        lambda: _at_zero(flow, ends, t1 - t0, at),
+        lambda: Landing(step.end, watched, jnp.zeros_like(end)),
+    )
+    held = landing.held & guarded
+    # Bounds on the interpolant show a dip within the step, as far as the interpolant is right.
+    inner = jnp.minimum(found.bounds(0.0, 1.0).lo + 10 * jnp.abs(found.defect), 0.0)
+    error = jnp.maximum(landing.error, jnp.where(held & ~last, -inner / 3, 0.0))
+    return Landing(landing.end, held, error)
 
-    def rates_at(*states: Vector) -> Array:
-        fixed, levels, (t, regime) = lax.stop_gradient((kinetics, jnp.stack(states), at))
-        return jax.vmap(lambda y: fixed.rates(State(t, flow.levels(y), regime)))(levels)
+
+class _Ends(NamedTuple):
+    """The ends of a step, and the species that are `watched` for going below zero.
+
+    Attributes:
+        last: Those of which too little is left for steps to follow.
+    """
+
+    start: Vector
+    end: Vector
+    guarded: Bool[Array, " size"]
+    watched: Bool[Array, " size"]
+    last: Bool[Array, " size"]
+
+    @property
+    def low(self) -> Bool[Array, " size"]:
+        return self.last | (self.watched & (self.end < 0))
+
+
+def _at_zero(flow: Flow, ends: _Ends, length: Array, at: tuple[Array, Regime]) -> Landing:
+    """The landing of a step in which some species reach zero."""
+    kinetics, structure = flow.kinetics, flow.kinetics.structure
+    (start, end, guarded, watched, last), fixed, (t, regime) = lax.stop_gradient(
+        (ends, kinetics, at)
+    )
+    empty = jnp.where(ends.low, 0.0, end)
+    states = jnp.stack([empty, jnp.where(last, start, empty), jnp.where(guarded, end, empty)])
+    at_zero, before, beyond = lax.map(
+        lambda y: fixed.rates(State(t, flow.levels(y), regime)), states
+    )
 
     def drift(rates: Array) -> Vector:
         return jnp.pad(kinetics.net_change(rates), (0, len(end) - len(kinetics.initial)))
 
-    at_zero, before, beyond = lax.cond(
-        in_any_member(low.any()),
-        lambda: rates_at(empty, jnp.where(last, start, empty), jnp.where(guarded, end, empty)),
-        lambda: jnp.zeros((3, len(structure.reactions))),
-    )
-    sinks = low & (drift(at_zero) < 0)
+    sinks = ends.low & (drift(at_zero) < 0)
     held = watched & ~sinks
     # The laws of a species that does sink were read at zero, which only a short step may do.
-    misled = (_readers(structure) & flow.levels(sinks & guarded)[_guarded(structure)]).any(axis=1)
+    misled = times(_readers(structure), 1.0 * flow.levels(sinks & guarded)) > 0
     misread = jnp.where(misled & jnp.isfinite(beyond), beyond - at_zero, 0.0)
-    dip = jnp.where(held, jnp.minimum(end, 0.0) * ~last, 0.0)
-    # Bounds on the interpolant show a dip within the step, as far as the interpolant is right.
-    inner = jnp.minimum(found.bounds(0.0, 1.0).lo + 10 * jnp.abs(found.defect), 0.0)
-    dip = jnp.minimum(dip, jnp.where(held & guarded & ~last, inner / 3, 0.0))
-    error = jnp.abs(dip) + (t1 - t0) * jnp.abs(drift(misread))
+    dip = jnp.where(held & ~last, jnp.maximum(-end, 0.0), 0.0)
     stopping = jnp.where((last & held).any(), before - at_zero, 0.0)
-    used_up = flow.moved(step.end, functools.partial(_use_up, flow, last & held, stopping))
-    return Landing(lifted(used_up, held), held & guarded, error)
+    used_up = flow.moved(ends.end, functools.partial(_use_up, flow, last & held, stopping))
+    return Landing(lifted(used_up, held), held, dip + length * jnp.abs(drift(misread)))
 
 
 def _use_up(flow: Flow, last: Array, stopping: Array, levels: Array) -> Array:
@@ -132,9 +158,9 @@ def _use_up(flow: Flow, last: Array, stopping: Array, levels: Array) -> Array:
     The amounts are negligible, but their derivatives and their noise pass to the products.
     """
     kinetics, last = flow.kinetics, flow.levels(last)
-    guarded, readers = _guarded(kinetics.structure), _readers(kinetics.structure)
+    readers = _readers(kinetics.structure)
     use = -kinetics.net_change(stopping)
     last &= use > 0
     life = jnp.where(last, levels / jnp.where(last, use, 1.0), 0.0)
-    duration = readers @ life[guarded] / jnp.maximum(readers @ (1.0 * last[guarded]), 1.0)
+    duration = times(readers, life) / jnp.maximum(times(readers, 1.0 * last), 1.0)
     return jnp.where(last, 0.0, levels + kinetics.net_change(stopping * duration))

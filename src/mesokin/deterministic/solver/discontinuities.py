@@ -31,6 +31,7 @@ from mesokin.numerics.rosenbrock import SAMPLED_FRACTIONS, Step
 from mesokin.process import events as events
 from mesokin.process.schedule import known_jumps, next_jump, on_pieces
 from mesokin.process.status import Status, first_failure
+from mesokin.process.switches import reads_clock
 
 Resumption = tuple[Float[Array, ""], Named]
 
@@ -47,6 +48,10 @@ class Branch(NamedTuple):
     def parameters(self) -> Named:
         """Those that events assign."""
         return self.regime.assigned
+
+    def settled(self) -> "Branch":
+        """With no derivative for what can have none."""
+        return Branch(self.regime, *lax.stop_gradient(self[1:]))
 
     @property
     def frozen(self) -> Regime:
@@ -168,8 +173,10 @@ class Discontinuities(eqx.Module):
         if not can_pulse(structure, tuple(self.flow.kinetics.inputs)):
             return jnp.array(False)
 
+        laws = [structure.rates[j] for j in structure.varying]
+        laws = [law for law in laws if reads_clock(structure, law)]
+
         def rates(t: Array) -> Array:
-            laws = [structure.rates[j] for j in structure.varying]
             return stack_values(laws, self._scope(t, y, branch.frozen))
 
         end = jnp.maximum(t0, jnp.minimum(t1, _before(branch.until)))
@@ -193,8 +200,6 @@ class Discontinuities(eqx.Module):
         self, t0: Array, t1: Array, step: Step, branch: Branch, wanted: Bool[Array, ""]
     ) -> Float[Array, ""]:
         """The first time in a step at which the state flips a switch, or infinity."""
-        if not self.follow_state:
-            return jnp.array(jnp.inf)
 
         def fraction(t: Array) -> Array:
             return (t - t0) / (t1 - t0)
