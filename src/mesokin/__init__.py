@@ -7,6 +7,10 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
+from mesokin.numerics import cache as _cache
+
+_cache.turn_on()
+
 from mesokin import models
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.steady.multistability import SteadyState, SteadyStates, steady_states

@@ -56,6 +56,11 @@ class Flow(eqx.Module):
         """Whether a step can put rounding error into a species that nothing makes."""
         return True
 
+    @property
+    def implicit_cost(self) -> float:
+        """About how many explicit steps take as long as an implicit one."""
+        return 2.5
+
     def dormant(self, t: Array, y: Vector, seen: Flags, regime: Regime) -> Flags:
         """The species that have never been `seen` above zero, and that the others do not make."""
         levels, seen = self.levels(y), self.levels(seen)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -18,7 +19,7 @@ from mesokin.network.state import State
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import Subsystem
 from mesokin.numerics.kernel import on_cpu
-from mesokin.numerics.sparse import take
+from mesokin.numerics.sparse import take, times
 from mesokin.numerics.sparse_lu import SparseLU
 
 Vector = Float[Array, " size"]
@@ -38,7 +39,6 @@ class _System(NamedTuple):
         constants: The entries of the other rows.
     """
 
-    directions: Float[np.ndarray, "colours species"]
     slopes: Int[np.ndarray, " terms"]
     changes: Float[np.ndarray, " terms"]
     masses: Float[np.ndarray, " kept"]
@@ -57,14 +57,7 @@ def linear_solver(
             algebraic one, and the rest stand still.
     """
     system = _system(kinetics.structure, totals, tuple(moving), on_cpu())
-
-    def slopes_along(direction: Vector) -> Array:
-        return jax.jvp(lambda x: kinetics.rates(state.holding(x)), (state.amounts,), (direction,))[
-            1
-        ]
-
-    slopes = jax.vmap(slopes_along)(system.directions).ravel()
-    terms = -system.changes * take(slopes.ravel(), system.slopes)
+    terms = -system.changes * take(_slopes(kinetics, state).ravel(), system.slopes)
 
     def for_shift(shift: Array) -> Callable[[Vector], Vector]:
         return system.plan.solver(
@@ -72,6 +65,27 @@ def linear_solver(
         )
 
     return for_shift
+
+
+def turnover(kinetics: Kinetics, state: State) -> Float[Array, " species"]:
+    """The size of the terms that cancel in each species' drift, which sets its rounding."""
+    structure, slopes = kinetics.structure, _slopes(kinetics, state)
+    reactions, species, colours = _pattern(structure)
+    read = np.zeros(slopes.shape, int)
+    read[colours[species], reactions] = species
+    felt = jnp.abs(slopes * take(state.amounts, read)).sum(axis=0)
+    return times(np.abs(structure.stoichiometry), jnp.abs(kinetics.rates(state)) + felt)
+
+
+def _slopes(kinetics: Kinetics, state: State) -> Float[Array, "colours reactions"]:
+    """The derivative of each rate by the one species of each colour that it reads."""
+
+    def rates(levels: Vector) -> Array:
+        return kinetics.rates(state.holding(levels))
+
+    colours = _pattern(kinetics.structure)[2]
+    directions = 1.0 * (colours == np.arange(colours.max(initial=0) + 1)[:, None])
+    return jax.vmap(lambda x: jax.jvp(rates, (state.amounts,), (x,))[1])(directions)
 
 
 def can_leak(structure: Structure, totals: Subsystem, moving: Bool[np.ndarray, " species"]) -> bool:
@@ -99,7 +113,6 @@ def _system(structure: Structure, totals: Subsystem, flags: tuple, sparse: bool)
         constraints=constrained,
     )
     return _System(
-        directions=1.0 * (colours == np.arange(colours.max(initial=0) + 1)[:, None]),
         slopes=(colours[species] * len(structure.reactions) + reactions)[entry],
         changes=structure.tables.change[reactions[entry], place],
         masses=1.0 * moving[kept],
@@ -108,6 +121,7 @@ def _system(structure: Structure, totals: Subsystem, flags: tuple, sparse: bool)
     )
 
 
+@functools.lru_cache(maxsize=128)
 def _pattern(structure: Structure) -> tuple[np.ndarray, np.ndarray, Int[np.ndarray, " species"]]:
     """Which rate reads which species, and a colour for each species that no rate reads twice."""
     index = structure.index

@@ -1,5 +1,7 @@
 """The rate equations along time."""
 
+import dataclasses
+
 import jax
 from jaxtyping import Array, ArrayLike, Float
 
@@ -11,7 +13,8 @@ from mesokin.network.network import Network
 from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import filter_jit
 from mesokin.process import features
-from mesokin.process.arguments import as_times, require_network
+from mesokin.process.arguments import as_number, require_network
+from mesokin.process.output_times import Timed, at_times, marked
 from mesokin.process.population import Population, Start
 from mesokin.process.status import blank_unless_ok
 from mesokin.results.readouts import Readouts
@@ -46,18 +49,19 @@ def ode(
             f"start= is ambiguous for {net.structure.resized[0]}, whose compartment changes size: "
             "give the initial values with net.set"
         )
-    return _solve(net, as_times(ts), Population.of(start), rtol, atol, max_steps).checked()
+    options = net, Population.of(start), as_number(rtol), as_number(atol), max_steps
+    return at_times(_solve, ts, len(net.structure.outputs), *options).checked()
 
 
 @filter_jit
 def _solve(
-    net: Network,
     ts: Float[Array, " times"],
+    net: Network,
     start: Population,
-    rtol: float,
-    atol: float | None,
+    rtol: ArrayLike,
+    atol: ArrayLike | None,
     max_steps: int | None,
-) -> Solution:
+) -> tuple[Solution, Timed]:
     kinetics, names = net.kinetics(), net.structure.outputs
     levels = start.mean(kinetics)
     course = integrate(RateFlow(kinetics), levels, ts, rtol=rtol, atol=atol, max_steps=max_steps)
@@ -70,4 +74,6 @@ def _solve(
     units = jax.vmap(units_at)(states) if net.structure.resized else Units.of(kinetics, names)
     readouts = Readouts.of(kinetics, ts, course.parameters)
     values, readouts = blank_unless_ok((values, readouts), course.status)
-    return Solution(ts, values, readouts, units, course.status, net.species)
+    readouts = dataclasses.replace(readouts, clock=readouts.clock | {"t": ts})
+    timed = ts, values, readouts.clock, readouts.parameters, net.structure.resized and units
+    return marked(Solution(ts, values, readouts, units, course.status, net.species), timed)

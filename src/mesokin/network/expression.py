@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike
 
 
@@ -225,15 +226,17 @@ def _power(base: ArrayLike, exponent: ArrayLike) -> Array:
     return jnp.power(base, exponent)
 
 
-@_power.defjvp
+@functools.partial(_power.defjvp, symbolic_zeros=True)
 def _power_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # Species often start at zero. There the plain rule meets log(0) or a negative power of zero,
     # and one NaN in a Jacobian spreads to every derivative, so the singular terms are left out.
     base, exponent = primals
     value = _power(base, exponent)
-    singular = (base == 0) & (exponent < 1)
-    slope = jnp.where(
-        singular, 0.0, exponent * _power(jnp.where(singular, 1.0, base), exponent - 1)
-    )
-    growth = value * jnp.log(jnp.where(base == 0, 1.0, jnp.abs(base)))
-    return value, slope * tangents[0] + growth * tangents[1]
+    change = jnp.zeros_like(value)
+    if not isinstance(tangents[0], SymbolicZero):
+        singular = (base == 0) & (exponent < 1)
+        slope = exponent * _power(jnp.where(singular, 1.0, base), exponent - 1)
+        change += jnp.where(singular, 0.0, slope) * tangents[0]
+    if not isinstance(tangents[1], SymbolicZero):
+        change += value * jnp.log(jnp.where(base == 0, 1.0, jnp.abs(base))) * tangents[1]
+    return value, change

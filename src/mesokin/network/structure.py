@@ -132,6 +132,11 @@ class Structure:
         more = (self.inputs, self.units, self.readouts, self.uncounted)
         return hashlib.sha256(repr((*parts, *more)).encode()).hexdigest()
 
+    @property
+    def in_short(self) -> tuple[str, tuple[Function, ...]]:
+        """All that tells it from another, for the names of stored programs."""
+        return self.digest, self.functions
+
     def __hash__(self) -> int:
         return hash(self.digest)
 

@@ -15,7 +15,8 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import Regime, State
 from mesokin.noise.reduction import Reduction
 from mesokin.numerics.linalg import congruence
-from mesokin.numerics.lyapunov import lyapunov
+from mesokin.numerics.lyapunov import lyapunov_solver
+from mesokin.numerics.product import product
 
 Covariance = Float[Array, "slow slow"]
 
@@ -41,12 +42,16 @@ class NoiseFlow(Flow):
     def mass(self) -> np.ndarray:
         return np.append(self.mean.mass, np.ones(len(self.reduction.slow_names) ** 2))
 
+    @property
+    def implicit_cost(self) -> float:
+        return 8.0
+
     def _spreading(
         self, t: Array, levels: Levels, covariance: Covariance, regime: Regime
     ) -> tuple[Covariance, Covariance]:
         """Σ' and J."""
         local = self.reduction.linearise(self.kinetics, State(t, levels, regime))
-        drift = local.jacobian @ covariance + covariance @ local.jacobian.T
+        drift = product(local.jacobian, covariance) + product(covariance, local.jacobian.T)
         return drift + local.diffusion, local.jacobian
 
     def velocity(self, t: Array, y: Vector, regime: Regime) -> Vector:
@@ -73,18 +78,22 @@ class NoiseFlow(Flow):
         moving = pick.T @ pick
         totals = np.eye(len(moving)) - moving
         forward, back = np.eye(len(moving)) - totals @ link @ pick, link @ pick + totals
-        jacobian = moving @ jacobian @ back
+        if conserves := len(slow.laws):
+            jacobian = product(product(moving, jacobian), back)
         varies = 1 - np.outer(np.diag(totals), np.diag(totals))
 
         def for_shift(shift: Array) -> Callable[[Vector], Vector]:
             solve_mean = mean_solver(shift)
-            shifted = jacobian - shift / 2 * np.eye(len(moving))
+            solve_spread = lyapunov_solver(jacobian - shift / 2 * np.eye(len(moving)))
 
             def solve(b: Vector) -> Vector:
                 mean_part, source = self.split(b)
                 slope = solve_mean(mean_part)
-                source = varies * congruence(forward, source + coupling(slope))
-                return self.join(slope, congruence(back, lyapunov(shifted, source)))
+                source += coupling(slope)
+                if not conserves:
+                    return self.join(slope, solve_spread(source))
+                spread = solve_spread(varies * congruence(forward, source))
+                return self.join(slope, congruence(back, spread))
 
             return solve
 

@@ -19,7 +19,7 @@ from mesokin.noise.result import Noise
 from mesokin.noise.slow_scale.choice import Solver, choose_fast, fault_of
 from mesokin.numerics.tracing import concrete
 from mesokin.process import features
-from mesokin.process.arguments import as_times, require_network
+from mesokin.process.arguments import checked_times, require_network
 from mesokin.process.population import Population, Start
 
 Fast = Iterable[str] | str | None
@@ -149,7 +149,7 @@ def _solver(
     if ts is not None:
         cells = Population.of(start)
         features.require(net.structure, features.LINEAR_NOISE, cells.varied(net.structure))
-        return Partial(solve.time_course, net, as_times(ts), cells, rtol, max_steps)
+        return Partial(solve.time_course, net, checked_times(ts), cells, rtol, max_steps)
     if start is not None:
         raise ModelError("start= applies to a time course: pass ts as well")
     require_stationary(net, features.STATIONARY_LINEAR_NOISE)

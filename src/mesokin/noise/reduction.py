@@ -21,6 +21,7 @@ from mesokin.network.structure import Structure
 from mesokin.network.subsystem import Subsystem, accumulating, non_accumulating, subsystem
 from mesokin.numerics.exact import column_basis
 from mesokin.numerics.linalg import inverse
+from mesokin.numerics.product import product
 
 MethodName: TypeAlias = Literal["LNA", "ssLNA", "hLNA", "Pahlajani"]
 
@@ -121,26 +122,26 @@ class Reduction:
     def linearise(self, kinetics: Kinetics, state: State) -> Linearisation:
         """The fluctuations about a state whose fast species are at their quasi-steady state."""
         slow, stoichiometry, levels = self.slow.members, self.structure.stoichiometry, state.amounts
-        rates = kinetics.rates(state)
-        full = stoichiometry @ jax.jacfwd(lambda x: kinetics.rates(state.holding(x)))(levels)
-        pick, link = self.fast.coordinates_at(levels)
-        fast_jacobian = pick @ full @ link
-        relaxation = inverse(fast_jacobian) @ pick
-        transfer = -full[slow] @ link @ relaxation
-        if self.method == "hLNA":
-            jumps = jnp.asarray(self.heuristic_jumps)
-        elif self.method == "Pahlajani" or not self.fast_names:
-            jumps = jnp.asarray(stoichiometry[slow])
-        else:
-            jumps = stoichiometry[slow] + transfer @ stoichiometry
+        slopes, rates = jax.jacfwd(lambda x: (kinetics.rates(state.holding(x)),) * 2, has_aux=True)(
+            levels
+        )
+        full = product(stoichiometry, slopes)
+        jacobian = full if len(slow) == len(full) else full[np.ix_(slow, slow)]
+        jumps = self.heuristic_jumps if self.method == "hLNA" else stoichiometry[slow]
+        fast_jacobian, storage = jnp.zeros((0, 0)), jnp.zeros_like(jacobian)
+        transfer = jnp.zeros((len(slow), len(full)))
+        if self.fast_names:
+            pick, link = self.fast.coordinates_at(levels)
+            fast_jacobian = product(product(pick, full), link)
+            relaxation = product(link, product(inverse(fast_jacobian), pick))
+            transfer = -product(full[slow], relaxation)
+            jacobian += product(transfer, full[:, slow])
+            storage = -product(product(transfer, relaxation), full[:, slow])
+        if self.method == "ssLNA":
+            jumps = jumps + product(transfer, stoichiometry)
+        diffusion = product(jumps * rates, jumps.T)
         return Linearisation(
-            jacobian=full[np.ix_(slow, slow)] + transfer @ full[:, slow],
-            jumps=jumps,
-            diffusion=(jumps * rates) @ jumps.T,
-            rates=rates,
-            fast_jacobian=fast_jacobian,
-            storage=-transfer @ link @ relaxation @ full[:, slow],
-            transfer=transfer,
+            jacobian, jnp.asarray(jumps), diffusion, rates, fast_jacobian, storage, transfer
         )
 
 

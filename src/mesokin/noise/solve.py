@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.deterministic.solver.integrate import integrate
 from mesokin.deterministic.steady.state import without_stationary_value
@@ -21,6 +21,9 @@ from mesokin.noise.spectrum import Process
 from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.linalg import congruence
 from mesokin.numerics.lyapunov import is_stable
+from mesokin.numerics.product import product
+from mesokin.process.arguments import as_number
+from mesokin.process.output_times import Timed, at_times, marked
 from mesokin.process.population import Population
 from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results.units import Units
@@ -34,32 +37,46 @@ def stationary(
     kinetics, slow = net.kinetics(), reduction.slow
     local = reduction.linearise(kinetics, State.initial(levels))
     pick, link = slow.coordinates_at(levels)
-    pick, link = pick[:, slow.members], link[slow.members]
+    if len(slow.members) < slow.size:
+        pick, link = pick[:, slow.members], link[slow.members]
     mean, readout = _read(reduction, kinetics, State.initial(levels))
     source = congruence(pick, local.diffusion) / kinetics.volume
-    process = Process.stationary(pick @ local.jacobian @ link, source, readout @ link)
+    drift = product(product(pick, local.jacobian), link)
+    process = Process.stationary(drift, source, product(readout, link))
     status = first_failure(
         status,
         (_has_negative_rate(local, local.rates), Status.NEGATIVE),
         (~is_stable(local.fast_jacobian), Status.FAST_UNSTABLE),
         (~jnp.isfinite(process.covariance).all(), Status.UNSTABLE),
     )
-    variance = jnp.sum((process.readout @ process.covariance) * process.readout, axis=1)
+    variance = jnp.sum(product(process.readout, process.covariance) * process.readout, axis=1)
     covariance = congruence(link, process.covariance)
     parts = (mean, variance, covariance, local, process, (kinetics, levels))
     return _noise(reduction, kinetics, None, status, parts)
 
 
-@filter_jit
 def time_course(
     net: Network,
-    ts: Float[Array, " times"],
+    ts: ArrayLike,
     start: Population,
-    rtol: float,
+    rtol: ArrayLike,
     max_steps: int | None,
     reduction: Reduction,
 ) -> Noise:
     """The noise from t = 0. Fast species begin at their quasi-steady state."""
+    size = len(net.species) * (len(net.species) + len(net.structure.reactions))
+    return at_times(_time_course, ts, 8 * size, net, start, as_number(rtol), max_steps, reduction)
+
+
+@filter_jit
+def _time_course(
+    ts: Float[Array, " times"],
+    net: Network,
+    start: Population,
+    rtol: ArrayLike,
+    max_steps: int | None,
+    reduction: Reduction,
+) -> tuple[Noise, Timed]:
     kinetics, slow = net.kinetics(), reduction.slow.members
     flow = NoiseFlow(kinetics, reduction)
     levels, covariance = start.moments(kinetics)
@@ -71,7 +88,7 @@ def time_course(
         covariance = (spread + spread.T) / (2 * kinetics.volume)
         state = State(t, levels, Regime(parameters))
         mean, readout = _read(reduction, kinetics, state)
-        variance = jnp.sum((readout @ covariance) * readout, axis=1)
+        variance = jnp.sum(product(readout, covariance) * readout, axis=1)
         local = reduction.linearise(kinetics, state)
         # Rounding can leave the variance of a species that has died out just below zero.
         variance = jnp.where(variance < 0, 0 * variance, variance)
@@ -89,7 +106,9 @@ def time_course(
         (~jax.vmap(is_stable)(local.fast_jacobian).all(), Status.FAST_UNSTABLE),
     )
     dynamics = Dynamics(flow, course.states, course.parameters, readout)
-    return _noise(reduction, kinetics, ts, status, (*parts, local, dynamics, None))
+    noise = _noise(reduction, kinetics, ts, status, (*parts, local, dynamics, None))
+    timed = ts, noise._mean, noise._variance, noise._covariance, noise._local, noise._dynamics[1:]
+    return marked(noise, timed)
 
 
 def _has_negative_rate(local: Linearisation, typical: Array) -> Array:

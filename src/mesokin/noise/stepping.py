@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.errors import ModelError
 from mesokin.numerics.gaussian import Affine
-from mesokin.numerics.linalg import product
+from mesokin.numerics.product import product
 from mesokin.process.arguments import as_count
 from mesokin.process.schedule import Leg
 

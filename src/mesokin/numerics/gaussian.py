@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mesokin.numerics.linalg import congruence, inverse, product, psd_factor
+from mesokin.numerics.linalg import congruence, inverse, psd_factor
+from mesokin.numerics.product import product
 
 # A coordinate with less than this fraction of its variance left is fixed by the earlier ones.
 _DETERMINED = 1e-10

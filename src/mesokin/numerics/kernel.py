@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
@@ -32,7 +33,8 @@ _SAFE = frozenset(
     optimization_barrier or pad pow reduce_precision rem reshape rev round rsqrt scan select_n
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square
     squeeze stack stop_gradient sub tan tanh transpose unstack while xor custom_linear_solve
-    unvmap_any unvmap_max mesokin_kernel mesokin_row_operations mesokin_spoil""".split()  # noqa: SIM905
+    unvmap_any unvmap_max mesokin_kernel mesokin_row_operations
+    checkpoint remat2 mesokin_product mesokin_spoil""".split()  # noqa: SIM905
 )
 
 
@@ -51,8 +53,9 @@ def in_one_kernel(work: Callable[[], Result]) -> Result:
     if not on_cpu():
         return work()
     traced, shapes = jax.make_jaxpr(work, return_shape=True)()
-    known = tuple(None if is_traced(x) else x for x in traced.consts)
-    operands = filter(is_traced, traced.consts)
+    constants = [x if np.size(x) else np.zeros(x.shape, x.dtype) for x in traced.consts]
+    known = tuple(None if is_traced(x) else x for x in constants)
+    operands = filter(is_traced, constants)
     results = _kernel_p.bind(*operands, jaxpr=traced.jaxpr, known=_Known(known))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -83,11 +86,22 @@ def _tagged(*operands: Array, jaxpr: Any, known: _Known) -> list[Array]:
 
     if not (TAKES_ANYTHING or all(map(_is_safe, _equations(jaxpr)))):
         return kernel(*operands)
-    # A constant of its own is sure to be the first result, whose operation the tag goes on.
-    call = jax.jit(lambda *operands: (lax.full((), 0), kernel(*operands)))  # noqa: TID251
+    call = jax.jit(lambda *operands: (_mark(operands), kernel(*operands)))  # noqa: TID251
     first, results = call(*operands)
     set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
     return results
+
+
+def _mark(operands: Sequence[Array]) -> Array:
+    """A result of the kernel's own, for the tag to go on.
+
+    Before jax 0.12 the process aborts if a kernel reads nothing of an operand, so this reads each.
+    """
+    mark = lax.full((), 0)
+    for x in () if TAKES_ANYTHING else operands:
+        first = lax.reshape(lax.slice(x, (0,) * x.ndim, (1,) * x.ndim), ())
+        mark += lax.convert_element_type(first, mark.dtype)
+    return mark
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:

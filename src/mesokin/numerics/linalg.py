@@ -9,23 +9,16 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Inexact
 
+from mesokin.numerics.product import product
+
 # Batched LAPACK calls can deadlock XLA's CPU thread pool. Small matrices avoid LAPACK, which is
 # also faster; larger ones go through it one at a time.
 _LARGEST_WITHOUT_LAPACK = 24
-_LARGEST_FUSED_PRODUCT = 12
-
-
-def product(a: Inexact[Array, "n m"], b: Inexact[Array, "m ..."]) -> Inexact[Array, "n ..."]:
-    """`a @ b`. Small products are written out, so that they fuse and batch as plain arithmetic."""
-    if not 0 < a.shape[1] <= _LARGEST_FUSED_PRODUCT:
-        return a @ b
-    terms = [a[:, k] * b[k] if b.ndim == 1 else a[:, k, None] * b[k] for k in range(a.shape[1])]
-    return sum(terms[1:], terms[0])
 
 
 def congruence(a: Float[Array | np.ndarray, "n m"], c: Float[Array, "m m"]) -> Float[Array, "n n"]:
     """`a @ c @ a.T`."""
-    return jnp.matmul(a, c) @ a.T
+    return product(product(a, c), a.T)
 
 
 @jax.custom_jvp

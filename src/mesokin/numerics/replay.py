@@ -38,17 +38,20 @@ class Scheme(NamedTuple):
     """How steps are taken.
 
     Attributes:
-        step: From the fixed values, a carry and the two ends of a step, to the next carry and an
-            interpolant. That is a pytree which gives the output at a time.
+        step: From the fixed values, a carry, and a step's two ends and kind, to the next carry and
+            an interpolant. That is a pytree which gives the output at a time.
         alike: Whether two carries have made the same discrete choices.
     """
 
-    step: Callable[[Any, Carry, Array, Array], tuple[Carry, Any]]
+    step: Callable[[Any, Carry, Array, Array, Array], tuple[Carry, Any]]
     alike: Callable[[Carry, Carry], Bool[Array, ""]]
 
 
 class Record(NamedTuple):
-    """The `count` steps of a solve. Step i runs from knot i to knot i + 1."""
+    """The `count` steps of a solve.
+
+    Step i runs from knot i to knot i + 1. The sign of that knot tells which of two kinds it is.
+    """
 
     count: Int[Array, ""]
     knots: Float[Array, " knots"]
@@ -57,13 +60,19 @@ class Record(NamedTuple):
     @classmethod
     def starting(cls, t: Array, carry: Carry, most_steps: int) -> "Record":
         carries = jnp.zeros((_STRETCH + most_steps // _STRETCH + 1, len(carry)))
-        empty = cls(jnp.array(0), jnp.zeros(most_steps + 1), carries)
-        return empty.at(empty.count, t, carry)
+        empty = cls(jnp.array(-1), jnp.zeros(most_steps + 1), carries)
+        return empty.after(t, jnp.array(False), jnp.array(True), carry)
 
-    def at(self, count: Int[Array, ""], t: Array, carry: Carry) -> "Record":
-        """With the time and the carry after so many steps."""
-        carries = with_entry(self.carries, _slot(count), carry)
-        return Record(count, with_entry(self.knots, count, t), carries)
+    def after(self, end: Array, kind: Array, accepted: Array, carry: Carry) -> "Record":
+        """With one more step, if it was accepted, and the carry that the next starts from."""
+        count, knot = self.count + accepted, jnp.where(kind, -end, end)
+        knots = with_entry(self.knots, self.count + 1, knot)
+        return Record(count, knots, with_entry(self.carries, _slot(count), carry))
+
+    def step(self, i: Int[Array, ""]) -> tuple[Array, Array, Array]:
+        """The ends and the kind of a step."""
+        start, end = entry(self.knots, i), entry(self.knots, i + 1)
+        return jnp.abs(start), jnp.abs(end), end < 0
 
 
 def _slot(i: Int[Array, ""]) -> Int[Array, ""]:
@@ -135,11 +144,11 @@ def _close(found: Array, recorded: Array, size: Array) -> Bool[Array, ""]:
 
 def _forwards(form: _Form, given: _Operands, changed: Direction) -> tuple[list[Array], Array]:
     """The outputs from taking all steps again, and whether they are those of the solve."""
-    (fixed, carry, ts), knots = form.unpacked(given.point, changed), given.record.knots
+    fixed, carry, ts = form.unpacked(given.point, changed)
 
     def step(i: Array, state: tuple[Carry, Array, Outputs]) -> tuple[Carry, Array, Outputs]:
-        t0, t1 = entry(knots, i), entry(knots, i + 1)
-        carry, interpolant = form.scheme.step(fixed, state[0], t0, t1)
+        t0, t1, kind = given.record.step(i)
+        carry, interpolant = form.scheme.step(fixed, state[0], t0, t1, kind)
         return carry, *write_outputs(interpolant, ts, t1, *state[1:])
 
     start = (carry, jnp.array(0), jnp.full_like(given.outputs, jnp.nan))
@@ -161,7 +170,7 @@ class _Sweep(NamedTuple):
 
 def _backwards(form: _Form, given: _Operands, changed: Direction) -> tuple[list[Array], Array]:
     """The gradient of the weighted outputs, and whether the steps were those of the solve."""
-    (_, first, ts), (count, knots, carries) = form.unpacked(given.point, changed), given.record
+    (_, first, ts), (count, *_, carries) = form.unpacked(given.point, changed), given.record
     point = [changed.get(i, x) for i, x in enumerate(given.point)]
     carry_leaf, times_leaf = len(point) - 2, len(point) - 1
     free = {i: point[i] for i in form.wanted or () if i < carry_leaf}
@@ -189,10 +198,10 @@ def _backwards(form: _Form, given: _Operands, changed: Direction) -> tuple[list[
     def move(state: tuple[_Sweep, Array]) -> tuple[_Sweep, Array]:
         sweep, carries = state
         i = jnp.minimum(sweep.reached, sweep.steps - 1)
-        t0, t1, filling = entry(knots, i), entry(knots, i + 1), i < sweep.steps - 1
+        (t0, t1, kind), filling = given.record.step(i), i < sweep.steps - 1
 
         def step(free: Direction, carry: Carry) -> tuple[Carry, Any]:
-            return form.scheme.step(form.unpacked(point, free)[0], carry, t0, t1)
+            return form.scheme.step(form.unpacked(point, free)[0], carry, t0, t1, kind)
 
         (carry, interpolant), back = jax.vjp(step, free, entry(carries, _slot(i)))
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from mesokin.numerics.interval import Interval
 from mesokin.numerics.sparse import entry, with_entry
@@ -23,21 +23,22 @@ Vector = Float[Array, " size"]
 _GAMMA = 0.21193756319429014
 
 
-def _lower_triangle(*rows: tuple[float, ...]) -> np.ndarray:
-    return np.array([[*row, *[0.0] * (8 - len(row))] for row in ((), *rows)])
+def lower_triangle(*rows: tuple[float, ...]) -> np.ndarray:
+    """The square matrix with these rows below its diagonal."""
+    return np.array([[*row, *[0.0] * (len(rows) + 1 - len(row))] for row in ((), *rows)])
 
 
 # fmt: off
 _LAST = (-7.502846399306121, 2.561846144803919, -11.627539656261098, -0.18268767659942256,
          0.030198172008377946)
-_A = _lower_triangle(
+_A = lower_triangle(
     (3.0,),
     (2.849394379747939, 0.45842242204463923),
     (-6.954028509809101, 2.489845061869568, -10.358996098473584),
     (2.8029986275628964, 0.5072464736228206, -0.3988312541770524, -0.04721187230404641),
     _LAST, (*_LAST, 1.0), (*_LAST, 1.0, 1.0),
 )
-_C = _lower_triangle(
+_C = lower_triangle(
     (-14.155112264123755,),
     (-17.97296035885952, -2.859693295451294),
     (147.12150275711716, -1.41221402718213, 71.68940251302358),
@@ -112,11 +113,11 @@ class Step(NamedTuple):
         xp = np if isinstance(first, float) else jnp
         origin, width = (xp.array([x**k for k in range(5)]) for x in (first, last - first))
         shift = _BINOMIALS.T * origin[np.maximum(_POWERS - _POWERS[:, None], 0)]
-        points = _combined(_combined(_BERNSTEIN * width, shift), coefficients)
+        points = combined(combined(_BERNSTEIN * width, shift), coefficients)
         return Interval(points.min(axis=0), points.max(axis=0))
 
 
-def _combined(weights: Any, rows: Any) -> Any:
+def combined(weights: Any, rows: Any) -> Any:
     """`weights @ rows`, in a form that fuses with its neighbours."""
     return (weights[..., None] * rows).sum(axis=-2)
 
@@ -130,7 +131,7 @@ def rosenbrock_step(
     *,
     mass: ArrayLike = 1.0,
     autonomous: bool = True,
-    with_defect: bool = True,
+    with_defect: Bool[Array, ""] | bool = True,
 ) -> Step:
     """Advance `y` from `t` by `h`.
 
@@ -145,14 +146,14 @@ def rosenbrock_step(
     ageing = 0.0 if autonomous else h * jax.jacfwd(velocity)(t, y)
 
     def stage(i: Array, slopes: Array) -> Array:
-        a, c, (node,), (time_weight,) = jnp.split(entry(_STAGES, i), [8, 16, 17])
-        forcing = mass * _combined(c, slopes[:8]) / h
+        a, c, (node,), (time_weight,) = lax.split(entry(_STAGES, i), (8, 8, 1, 1))
+        forcing = mass * combined(c, slopes[:8]) / h
         forcing += 0.0 if autonomous else time_weight * ageing
-        motion = velocity(t + node * h, y + _combined(a, slopes[:8]))
+        motion = velocity(t + node * h, y + combined(a, slopes[:8]))
         return with_entry(slopes, i, solve(motion + forcing))
 
-    slopes = lax.fori_loop(0, 9 if with_defect else 8, stage, jnp.zeros((9, len(y))))
-    sums = _combined(np.vstack([_WEIGHTS, _DENSE]), slopes[:8])
+    slopes = lax.fori_loop(0, 8 + with_defect, stage, jnp.zeros((9, len(y))))
+    sums = combined(np.vstack([_WEIGHTS, _DENSE]), slopes[:8])
     return Step(y, y + sums[0], slopes[7], slopes[8], sums[1:])
 
 

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, Int, Shaped
 
 from mesokin.numerics import kernel
+from mesokin.numerics.product import product
 
 # Up to this many entries, a dense product is as quick as a sparse one.
 _DENSE_ENTRIES = 4000
@@ -58,7 +59,7 @@ def sum_by(
 def times(matrix: Float[np.ndarray, "n m"], vector: Float[Array, " m"]) -> Float[Array, " n"]:
     """`matrix @ vector`, for a constant matrix that is mostly zeros."""
     if matrix.size <= _DENSE_ENTRIES:
-        return lax.dot(matrix, vector)
+        return product(matrix, vector)
     columns, rows = np.nonzero(matrix.T)
     return sum_by(rows, matrix[rows, columns] * take(vector, columns), len(matrix))
 

@@ -5,7 +5,9 @@ from typing import TypeVar
 import equinox.internal
 import jax
 import jax.core
-import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jaxtyping import Array, Bool, Int
 
 from mesokin.errors import ModelError
@@ -18,10 +20,21 @@ def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+# An operation that costs nothing to try, since it has no code to compile.
+_nothing_p = Primitive("mesokin_nothing")
+_nothing_p.def_impl(lambda: np.False_)
+_nothing_p.def_abstract_eval(lambda: jax.core.ShapedArray((), np.dtype(bool)))
+mlir.register_lowering(_nothing_p, mlir.lower_fun(lambda: np.False_, multiple_results=False))
+
+
+def is_staged() -> bool:
+    """Whether even an operation on known values gives a tracer, as it does inside `jit`."""
+    return isinstance(_nothing_p.bind(), jax.core.Tracer)
+
+
 def concrete(tree: Tree) -> Tree | None:
     """The values of `tree` if they are known, as they are under `grad` alone; else None."""
-    # Inside `jit` even an operation on known values gives a tracer, so nothing can be decided.
-    if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
+    if is_staged():
         return None
     leaves, definition = jax.tree.flatten(tree)
     known = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in leaves]

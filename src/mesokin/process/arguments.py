@@ -26,6 +26,11 @@ def require_network(net: object) -> None:
 
 def as_times(ts: ArrayLike) -> Float[Array, " times"]:
     """Output times as an array, checked if they are concrete."""
+    return jnp.asarray(ts, float) if is_traced(ts := checked_times(ts)) else jax.device_put(ts)
+
+
+def checked_times(ts: ArrayLike) -> Float[Array | np.ndarray, " times"]:
+    """Likewise, but left on the host if they are concrete."""
     times = jnp.asarray(ts, float) if is_traced(ts) else np.asarray(ts, float)
     if times.ndim != 1 or not times.size:
         raise ModelError(
@@ -34,12 +39,17 @@ def as_times(ts: ArrayLike) -> Float[Array, " times"]:
         )
     if not is_traced(times) and not times_valid(times):
         raise ModelError("the output times must be finite, not negative, and in increasing order")
-    return jnp.asarray(times)
+    return times
 
 
 def times_valid(ts: Float[Array | np.ndarray, " times"]) -> Bool[Array, ""]:
     """Whether `ts` can be output times."""
     return (ts[1:] >= ts[:-1]).all() & (ts[0] >= 0) & (ts[-1] < np.inf)  # pyright: ignore[reportReturnType]
+
+
+def as_number(value: ArrayLike | None) -> ArrayLike | None:
+    """A Python number as an array, so that another value recompiles nothing."""
+    return np.float64(value) if isinstance(value, int | float) else value
 
 
 def as_count(n: object, name: str = "n") -> int:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
 from mesokin.errors import SolveError
@@ -202,6 +203,6 @@ def blank_unless_ok(values: Tree, status: Int[Array, ""], source: object = None)
 
 def raise_if_concrete(status: Int[Array, ""], values: object) -> None:
     """Raise for a failure, unless `values` are part of a transform, where NaN must stand for it."""
-    if not is_traced(status, values) and int(status) != Status.OK:
+    if not is_traced(status) and np.asarray(status) != Status.OK and not is_traced(values):
         failure = Status(int(status))
         raise SolveError(failure.message, failure.cause)

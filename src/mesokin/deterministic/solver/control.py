@@ -1,4 +1,8 @@
-"""Whether a step is good enough, and how long the next is to be."""
+"""Whether a step is good enough, and how long and of which kind the next is to be.
+
+Stiffness is not estimated. Now and then the other kind of step is tried, at the length at which it
+would cost the same for its time, and it takes over if it is good enough.
+"""
 
 from typing import NamedTuple
 
@@ -6,12 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.deterministic.flow import Flow, Vector
-from mesokin.deterministic.solver.depletion import Landing
+from mesokin.deterministic.solver.depletion import Landing, can_run_out
 from mesokin.deterministic.solver.discontinuities import Discontinuities
-from mesokin.deterministic.solver.stepper import DEPTH, Interpolant, Position, advance, finish
+from mesokin.deterministic.solver.stepper import (
+    DEPTH,
+    Interpolant,
+    Position,
+    advance,
+    can_be_explicit,
+    finish,
+)
 from mesokin.network.state import Regime
 from mesokin.numerics.rosenbrock import Step, error_ratio, step_factor
 from mesokin.process.status import Status, first_failure
@@ -19,11 +30,15 @@ from mesokin.process.status import Status, first_failure
 # Crossings count as one instant while they are within this fraction of the time.
 _INSTANT = 1e-7
 _MOST_CROSSINGS = 200
+_FIRST_TRIAL, _BETWEEN_TRIALS = 11, 32
+# A trace is less than this share of the largest species.
+_TRACE, _MOST_LEEWAY = 1e-2, 1e3
 
 
 class Tolerances(NamedTuple):
     rtol: Float[Array, ""]
     atol: Float[Array, ""] | None
+    max_steps: int
 
 
 class Memory(NamedTuple):
@@ -42,9 +57,13 @@ class Memory(NamedTuple):
 
     @classmethod
     def at_start(cls, jumps: Discontinuities, y: Vector) -> "Memory":
-        probe = jnp.asarray(jumps.flow.mass * np.cos(1.0 + np.arange(len(y)) ** 2))
+        probe = jnp.asarray(_generic(jumps.flow))
         zero = jnp.zeros(()) if jumps.follow_state else None
         return cls(jumps.flow.magnitude(y), probe if jumps.differentiated else None, zero, zero)
+
+
+def _generic(flow: Flow) -> np.ndarray:
+    return flow.mass * np.cos(1.0 + np.arange(len(flow.mass)) ** 2)
 
 
 class Pace(NamedTuple):
@@ -53,11 +72,14 @@ class Pace(NamedTuple):
     t: Float[Array, ""]
     end: Float[Array, ""]
     wanted: Float[Array, ""]
+    explicit: Bool[Array, ""]
+    attempts: Int[Array, ""]
 
     @classmethod
-    def at_start(cls, t: Array, horizon: Array, until: Array) -> "Pace":
+    def at_start(cls, jumps: Discontinuities, t: Array, until: Array) -> "Pace":
+        horizon = jumps.horizon
         end = jnp.minimum(t + 1e-6 * (horizon - t) + 1e-14 * t, jnp.minimum(until, horizon))
-        return cls(t, end, end - t)
+        return cls(t, end, end - t, jnp.array(can_be_explicit(jumps)), jnp.array(0))
 
 
 class Attempt(NamedTuple):
@@ -82,9 +104,21 @@ def attempt(
     """Try the step that `pace` proposes."""
     span = t0, t1 = pace.t, pace.end
     position, branch = position.with_negligible(tolerances.rtol), position.branch
-    step, landing, probe, ratio = _probed(jumps, span, position, memory.probe, tolerances.rtol)
-    peak, tolerance = _tolerance(jumps, tolerances, t0, position, step.end, memory.peak)
     interpolates = jumps.follow_state | (next_output < t1)
+
+    def step_from(y: Vector) -> tuple[Step, Landing]:
+        with_defect = can_run_out(jumps.smooth) or interpolates
+        return advance(jumps, span, pace.explicit, position._replace(y=y), with_defect)
+
+    if (probe := memory.probe) is None:
+        (step, landing), ratio = step_from(position.y), 0.0
+    else:
+        # An explicit step must be stable even in the modes that have died out of the probe.
+        probe += jnp.where(pace.explicit, 30 * tolerances.rtol, 0.0) * _generic(jumps.flow)
+        (step, landing), (tangent, landed) = jax.jvp(step_from, (position.y,), (probe,))
+        length = jnp.abs(tangent.end).max(initial=1.0)
+        probe, ratio = landed.end / length, error_ratio(tangent.error, 30 * tolerances.rtol * length)
+    peak, tolerance = _tolerance(jumps, tolerances, t0, position, step, memory.peak)
     defect = jnp.where(interpolates, jnp.abs(step.defect) / 3, 0.0)
     error = jnp.maximum(jnp.maximum(jnp.abs(step.error), landing.error), defect)
     blind = jumps.too_coarse(t0, t1, position.y, branch) | jumps.skips_bump(t0, step, branch)
@@ -102,29 +136,13 @@ def attempt(
         accepted &= ~overshot
         memory, endless = _counting(memory, t1, lasts)
     position, interpolant, status = finish(jumps, span, position, (step, landing), accepted)
-    pace = _next_pace(pace, ratio, accepted, jnp.minimum(limit, position.branch.until))
+    t = jnp.where(accepted, t1, t0)
+    explicit, wanted = _next_step(jumps, pace, ratio, tolerances.max_steps)
+    end = jnp.minimum(t + wanted, jnp.minimum(limit, position.branch.until))
+    pace = Pace(t, end, wanted, explicit, pace.attempts + 1)
     stuck = ~(pace.wanted > 1e-15 * pace.t + 1e-100) & (pace.t < jumps.horizon)
     status = first_failure(status, (endless, Status.ENDLESS_EVENTS), (stuck, Status.NOT_FINITE))
     return Attempt(accepted, position, memory, interpolant, pace, status)
-
-
-def _probed(
-    jumps: Discontinuities,
-    span: tuple[Array, Array],
-    position: Position,
-    probe: Vector | None,
-    rtol: Array,
-) -> tuple[Step, Landing, Vector | None, Array | float]:
-    """A step, the probe after it, and the ratio of the probe's error to its tolerance."""
-
-    def step_from(y: Vector) -> tuple[Step, Landing]:
-        return advance(jumps, *span, position._replace(y=y), checked=True)
-
-    if probe is None:
-        return *step_from(position.y), None, 0.0
-    (step, landing), (tangent, landed) = jax.jvp(step_from, (position.y,), (probe,))
-    length = jnp.abs(tangent.end).max(initial=1.0)
-    return step, landing, landed.end / length, error_ratio(tangent.error, 30 * rtol * length)
 
 
 def _tolerance(
@@ -132,11 +150,11 @@ def _tolerance(
     tolerances: Tolerances,
     t0: Array,
     position: Position,
-    end: Vector,
+    step: Step,
     peak: Vector,
 ) -> tuple[Vector, Vector]:
-    """The largest magnitudes so far, and the error that a step to `end` may have."""
-    flow, (rtol, atol), y = jumps.smooth, tolerances, position.y
+    """The largest magnitudes so far, and the error that a step may have."""
+    flow, (rtol, atol, _), y, end = jumps.smooth, tolerances, step.start, step.end
     size = jnp.maximum(flow.magnitude(y), flow.magnitude(end))
     seen, peak = peak > 0, jnp.maximum(peak, size)
     largest, rounding = flow.largest(peak), flow.rounding(y, end - y)
@@ -146,8 +164,23 @@ def _tolerance(
         faint = ~seen & (size > 0) & (size <= leak)
         dormant = _dormant(flow, faint, seen, y, *jumps.within(position.branch, t0))
         peak, rounding = jnp.where(dormant, 0.0, peak), rounding + leak * dormant
-    floor = rtol * (DEPTH * peak + 1e-14 * largest) if atol is None else atol
-    return peak, rtol * size + floor + rounding
+    if atol is not None:
+        return peak, rtol * size + atol + rounding
+    size *= _leeway(step, size, peak, largest)
+    return peak, rtol * (size + DEPTH * peak + 1e-14 * largest) + rounding
+
+
+def _leeway(step: Step, size: Vector, peak: Vector, largest: ArrayLike) -> Vector:
+    """How much more relative error a trace may have while it rises like a high power of time.
+
+    So do the late members of a cascade. They soon outgrow their errors, as an exponential does not.
+    """
+    rise, bend = step.end - step.start, step.curvature[0] + step.curvature[1] / 2
+    middle = step.start + rise / 2 + bend / 4
+    # For the power k of time, y y'' / y'² is 1 - 1 / k.
+    power = 1 / (1 + 2 * bend * middle / rise**2)
+    leeway = jnp.clip(jnp.minimum((power / 2) ** 6, _TRACE * largest / size), 1.0, _MOST_LEEWAY)
+    return jnp.where((size >= peak) & (rise > 0) & (power > 2) & (power < 50), leeway, 1.0)
 
 
 def _dormant(flow: Flow, faint: Array, seen: Array, y: Vector, t: Array, regime: Regime) -> Array:
@@ -171,11 +204,21 @@ def _slack(t0: Array, t1: Array, horizon: Array, lasts: Bool[Array, ""]) -> Arra
     return jnp.where(lasts, 1e-10, 1e-13) * (t1 - t0) + 1e-14 * t1 + 1e-20 * horizon
 
 
-def _next_pace(pace: Pace, ratio: Array, accepted: Bool[Array, ""], limit: Array) -> Pace:
+def _next_step(
+    jumps: Discontinuities, pace: Pace, ratio: Array, max_steps: int
+) -> tuple[Bool[Array, ""], Float[Array, ""]]:
+    """Whether it is explicit, and the length that the errors allow."""
     taken = pace.end - pace.t
     wanted = taken * step_factor(ratio)
     # A step that was cut short for a discontinuity says little about the next one.
     cut_short = (ratio <= 1) & (taken < 0.99 * pace.wanted)
     wanted = jnp.where(cut_short, jnp.maximum(wanted, pace.wanted), wanted)
-    t = jnp.where(accepted, pace.end, pace.t)
-    return Pace(t, jnp.minimum(t + wanted, limit), wanted)
+    if not can_be_explicit(jumps):
+        return pace.explicit, wanted
+    phase = lax.rem(pace.attempts, _BETWEEN_TRIALS)
+    failed = (phase == _FIRST_TRIAL) & (ratio > 1)
+    changes = failed | (phase == _FIRST_TRIAL - 1)
+    # When steps grow scarce, their number counts and not their cost.
+    cost = jnp.where(pace.attempts < max_steps // 8, jumps.flow.implicit_cost, 1.0)
+    other = jnp.where(failed, pace.wanted, wanted) * jnp.where(pace.explicit, cost, 1 / cost)
+    return pace.explicit ^ changes, jnp.where(changes, other, wanted)

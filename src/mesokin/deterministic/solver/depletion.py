@@ -9,6 +9,7 @@ zero only if its equation takes it there.
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -44,12 +45,20 @@ def _guarded(structure: Structure) -> Bool[np.ndarray, " species"]:
     return np.isin(structure.species, list(structure.reads(parts)))
 
 
+@functools.lru_cache(maxsize=128)
+def _exhaustible(structure: Structure) -> bool:
+    """Whether a guarded species can be used up in a finite time, which mass action never does."""
+    changes = structure.stoichiometry[:, list(structure.varying)][_guarded(structure)]
+    net_rate = np.array([structure.reactions[j].net_rate for j in structure.varying], bool)
+    return bool(np.any((changes < 0) | (net_rate & (changes > 0))))
+
+
 def _readers(structure: Structure) -> Float[np.ndarray, "reactions species"]:
     """1 where a rate depends on a guarded species."""
     return 1.0 * (read_species(structure) & _guarded(structure))
 
 
-def _can_run_out(flow: Flow) -> bool:
+def can_run_out(flow: Flow) -> bool:
     """Whether some law may be singular where a species reaches zero."""
     return bool(_guarded(flow.kinetics.structure).any())
 
@@ -66,7 +75,7 @@ def lifted(y: Vector, where: ArrayLike) -> Vector:
 
 def as_laws_see(flow: Flow, y: Vector, start: Vector) -> Vector:
     """A state within the step from `start`, with nothing below zero that a law cannot take."""
-    if not _can_run_out(flow):
+    if not can_run_out(flow):
         return y
     return lifted(y, _among(flow, _guarded(flow.kinetics.structure)) & (start >= 0))
 
@@ -87,14 +96,16 @@ class Landing(NamedTuple):
 
 def land(flow: Flow, step: Step, span: tuple[Array, Array], at: tuple[Array, Regime]) -> Landing:
     """Finish a step over the time `span`. `at` has the time and regime for laws at its end."""
-    if not _can_run_out(flow):
+    if not can_run_out(flow):
         return Landing(step.end, jnp.zeros(len(step.end), bool), jnp.zeros_like(step.end))
     structure, (t0, t1), found = flow.kinetics.structure, span, lax.stop_gradient(step)
     start, end = found.start, found.end
     guarded = _among(flow, _guarded(structure)) & (start >= 0)
     # The others count too, since rounding below zero in a source would pull down what it feeds.
     watched = guarded | (_among(flow, ~structure.signed) & (start >= 0))
-    last = guarded & (jnp.abs(end) * (t1 - t0) < _INSTANT * t1 * (start - end))
+    last = jnp.zeros_like(guarded)
+    if _exhaustible(structure):
+        last = guarded & (jnp.abs(end) * (t1 - t0) < _INSTANT * t1 * (start - end))
     ends = _Ends(start, step.end, guarded, watched, last)
     landing = lax.cond(
         in_any_member(ends.low.any()),
@@ -134,8 +145,8 @@ def _at_zero(flow: Flow, ends: _Ends, length: Array, at: tuple[Array, Regime]) -
     )
     empty = jnp.where(ends.low, 0.0, end)
     states = jnp.stack([empty, jnp.where(last, start, empty), jnp.where(guarded, end, empty)])
-    at_zero, before, beyond = lax.map(
-        lambda y: fixed.rates(State(t, flow.levels(y), regime)), states
+    at_zero, before, beyond = jax.vmap(lambda y: fixed.rates(State(t, flow.levels(y), regime)))(
+        states
     )
 
     def drift(rates: Array) -> Vector:
@@ -147,8 +158,10 @@ def _at_zero(flow: Flow, ends: _Ends, length: Array, at: tuple[Array, Regime]) -
     misled = times(_readers(structure), 1.0 * flow.levels(sinks & guarded)) > 0
     misread = jnp.where(misled & jnp.isfinite(beyond), beyond - at_zero, 0.0)
     dip = jnp.where(held & ~last, jnp.maximum(-end, 0.0), 0.0)
-    stopping = jnp.where((last & held).any(), before - at_zero, 0.0)
-    used_up = flow.moved(ends.end, functools.partial(_use_up, flow, last & held, stopping))
+    used_up = ends.end
+    if _exhaustible(structure):
+        stopping = jnp.where((last & held).any(), before - at_zero, 0.0)
+        used_up = flow.moved(used_up, functools.partial(_use_up, flow, last & held, stopping))
     return Landing(lifted(used_up, held), held, dip + length * jnp.abs(drift(misread)))
 
 

@@ -96,6 +96,13 @@ class Discontinuities(eqx.Module):
     def follow_state(self) -> bool:
         return any(switch.reads_species for switch in self.switches)
 
+    @property
+    def can_hide(self) -> bool:
+        """Whether steps are checked for a brief change in a rate between their stages."""
+        kinetics = self.flow.kinetics
+        in_time = can_pulse(self.smooth.kinetics.structure, tuple(kinetics.inputs))
+        return in_time or bool(bumps(pull_switches(kinetics.structure)[0]))
+
     def within(self, branch: Branch, t: Array) -> tuple[Array, Regime]:
         """The time and the regime with which to evaluate the smooth flow in this branch."""
         if self.flow.kinetics.structure.functions:

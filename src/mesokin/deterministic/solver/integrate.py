@@ -38,7 +38,8 @@ class _Problem(NamedTuple):
     start: Vector
     ts: Float[Array, " times"]
     resume: Resumption | None
-    tolerances: Tolerances
+    rtol: Float[Array, ""]
+    atol: Float[Array, ""] | None
 
 
 def integrate(
@@ -57,8 +58,8 @@ def integrate(
     """
     valid = flow.kinetics.valid & times_valid(ts)
     invalid = first_failure((~valid, Status.INVALID_VALUES))
-    tolerances = jax.tree.map(lambda x: jnp.asarray(x, float), Tolerances(rtol, atol))  # pyright: ignore[reportArgumentType]
-    problem = _Problem(flow, start, ts, resume, lax.stop_gradient(tolerances))
+    allowed = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x, float)), (rtol, atol))
+    problem = _Problem(flow, start, ts, resume, *allowed)
     outputs, status = _integrate(problem, invalid, max_steps or _MAX_STEPS)
     parameters = Named(flow.kinetics.structure.assigned, outputs[:, len(start) :])
     return Course(outputs[:, : len(start)], parameters, status)
@@ -80,7 +81,7 @@ def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     def replayed(problem: _Problem) -> Outputs:
         jumps, _, position, _ = _beginning(problem, differentiated=True)
         carry, unpack = ravel_pytree(position)
-        fixed = (jumps, problem.tolerances.rtol)
+        fixed = (jumps, problem.rtol)
         return differentiable(_scheme(unpack), fixed, carry, problem.ts, record, outputs)
 
     outputs, change = eqx.filter_jvp(replayed, (problem,), tangents[:1])
@@ -90,7 +91,7 @@ def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
 def _beginning(
     problem: _Problem, differentiated: bool
 ) -> tuple[Discontinuities, Array, Position, Int[Array, ""]]:
-    flow, start, ts, resume, _ = problem
+    flow, start, ts, resume, *_ = problem
     t = jnp.zeros(()) if resume is None else lax.stop_gradient(resume[0])
     # Outputs come from a step, so there is one even if they are all at the start.
     horizon = jnp.maximum(lax.stop_gradient(ts[-1]), t * (1 + 1e-14) + 1e-30)
@@ -104,7 +105,6 @@ class _Progress(NamedTuple):
     position: Position
     memory: Memory
     status: Int[Array, ""]
-    attempts: Int[Array, ""]
     written: Int[Array, ""]
     outputs: Outputs
     record: Record | None
@@ -115,15 +115,15 @@ def _solve(
 ) -> tuple[Outputs, Int[Array, ""], Any]:
     """The outputs, of which those after a failure are NaN; the status; and the record, if any."""
     jumps, t, position, begun = _beginning(problem, differentiated)
-    ts = problem.ts
+    ts, tolerances = problem.ts, Tolerances(problem.rtol, problem.atol, max_steps)
 
     def going(progress: _Progress) -> Array:
-        unfinished = (progress.pace.t < jumps.horizon) & (progress.attempts < max_steps)
+        unfinished = (progress.pace.t < jumps.horizon) & (progress.pace.attempts < max_steps)
         return unfinished & (progress.status == Status.OK)
 
     def step(progress: _Progress) -> _Progress:
-        pace, position, memory, _, attempts, written, outputs, record = progress
-        tried = attempt(jumps, problem.tolerances, pace, position, memory, entry(ts, written))
+        pace, position, memory, _, written, outputs, record = progress
+        tried = attempt(jumps, tolerances, pace, position, memory, entry(ts, written))
         position, memory = jax.tree.map(
             lambda new, old: jnp.where(tried.accepted, new, old),
             (tried.position, tried.memory),
@@ -132,18 +132,16 @@ def _solve(
         reached = jnp.where(tried.accepted, pace.end, -1.0)
         written, outputs = write_outputs(tried.interpolant, ts, reached, written, outputs)
         if record is not None:
-            count = record.count + tried.accepted
-            record = record.at(count, tried.pace.t, ravel_pytree(position)[0])
-        status, attempts = tried.status, attempts + 1
-        return _Progress(tried.pace, position, memory, status, attempts, written, outputs, record)
+            carry = ravel_pytree(position)[0]
+            record = record.after(pace.end, pace.explicit, tried.accepted, carry)
+        return _Progress(tried.pace, position, memory, tried.status, written, outputs, record)
 
     width = len(position.y) + len(position.branch.parameters)
     start = _Progress(
-        pace=Pace.at_start(t, jumps.horizon, position.branch.until),
+        pace=Pace.at_start(jumps, t, position.branch.until),
         position=position,
         memory=Memory.at_start(jumps, position.y),
         status=first_failure(status, begun),
-        attempts=jnp.array(0),
         written=jnp.array(0),
         outputs=jnp.full((len(ts), width), jnp.nan),
         record=Record.starting(t, ravel_pytree(position)[0], max_steps) if differentiated else None,
@@ -158,10 +156,12 @@ def _solve(
 
 
 def _scheme(unpack: Callable[[Carry], Position]) -> Scheme:
-    def step(fixed: tuple, carry: Carry, t0: Array, t1: Array) -> tuple[Carry, Interpolant]:
+    def step(
+        fixed: tuple, carry: Carry, t0: Array, t1: Array, explicit: Array
+    ) -> tuple[Carry, Interpolant]:
         (jumps, rtol), position = fixed, unpack(carry)
         position = position._replace(branch=position.branch.settled()).with_negligible(rtol)
-        taken = advance(jumps, t0, t1, position, checked=False)
+        taken = advance(jumps, (t0, t1), explicit, position, with_defect=False)
         position, interpolant, _ = finish(jumps, (t0, t1), position, taken, jnp.array(True))
         return ravel_pytree(position)[0], interpolant
 

@@ -1,7 +1,9 @@
 """One step of a flow, as the solve takes it and as its derivatives take it again."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -10,7 +12,9 @@ from mesokin.deterministic.flow import Vector
 from mesokin.deterministic.solver.depletion import Landing, as_laws_see, land, lifted
 from mesokin.deterministic.solver.discontinuities import Branch, Discontinuities
 from mesokin.deterministic.solver.powers import straightened
+from mesokin.numerics.kernel import on_cpu
 from mesokin.numerics.rosenbrock import Step, rosenbrock_step
+from mesokin.numerics.runge_kutta import explicit_step
 
 # Without `atol`, a species is followed to `rtol` times this fraction of its largest value so far.
 DEPTH = 1e-6
@@ -33,28 +37,48 @@ class Position(NamedTuple):
         return self._replace(negligible=lax.stop_gradient(negligible))
 
 
+def can_be_explicit(jumps: Discontinuities) -> bool:
+    """Not with algebraic equations, nor where a brief change could fall between the stages.
+
+    Off the CPU a batch of solves would take both kinds of step each time.
+    """
+    return on_cpu() and bool(jumps.flow.mass.all()) and not jumps.can_hide
+
+
 def advance(
-    jumps: Discontinuities, t0: Array, t1: Array, position: Position, *, checked: bool
+    jumps: Discontinuities,
+    span: tuple[Array, Array],
+    explicit: Bool[Array, ""],
+    position: Position,
+    with_defect: Bool[Array, ""] | bool,
 ) -> tuple[Step, Landing]:
-    """One step under the equations of one branch. Only if `checked` has it a defect."""
-    y, branch, negligible = position
+    """One step under the equations of one branch."""
+    (t0, t1), (y, branch, negligible) = span, position
     t, regime = jumps.within(branch, t0)
     flow = straightened(jumps.smooth, t, y, negligible, regime)
 
+    # On the way back it is quicker to evaluate the laws again than to keep each of their terms.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def velocity(t: Array, stage: Vector) -> Vector:
         t, regime = jumps.within(branch, t)
         return flow.velocity(t, as_laws_see(flow, stage, y), regime)
 
-    step = rosenbrock_step(
-        velocity,
-        flow.linear_solver(t, y, regime),
-        t0,
-        y,
-        t1 - t0,
-        mass=flow.mass,
-        autonomous=not jumps.flow.kinetics.structure.clocks,
-        with_defect=checked,
-    )
+    def implicit() -> Step:
+        return rosenbrock_step(
+            velocity,
+            flow.linear_solver(t, y, regime),
+            t0,
+            y,
+            t1 - t0,
+            mass=flow.mass,
+            autonomous=not jumps.flow.kinetics.structure.clocks,
+            with_defect=with_defect,
+        )
+
+    if can_be_explicit(jumps):
+        step = lax.cond(explicit, lambda: explicit_step(velocity, t0, y, t1 - t0), implicit)
+    else:
+        step = implicit()
     return step, land(flow, step, (t0, t1), jumps.within(branch, t1))
 
 

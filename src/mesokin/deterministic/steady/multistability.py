@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mesokin.deterministic.steady.relaxation import EXTINCT, Balance, Levels, in_balance, polish
-from mesokin.deterministic.steady.state import as_solution, require_stationary, steady_levels
+from mesokin.deterministic.steady.relaxation import EXTINCT, Balance, Levels, polish
+from mesokin.deterministic.steady.state import as_solution, require_stationary, steady_levels, with_derivative
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of
@@ -126,7 +126,7 @@ def _converge(
 
     def advance(state: tuple) -> tuple:
         levels, _, pace, steps = state
-        x, jacobian = levels[members], jax.jacfwd(balance.drift)(levels)[np.ix_(members, members)]
+        x, jacobian = levels[members], balance.slopes(levels)[np.ix_(members, members)]
         pace = jnp.where(steps == 0, jnp.abs(jacobian).max() * jnp.where(newton, 1e-14, 10.0), pace)
         # The unknowns are relative changes, and one for each total that scales its species.
         top = jnp.hstack([(pace * jnp.eye(len(x)) - jacobian) * x, x[:, None] * laws.T])
@@ -148,7 +148,7 @@ def _converge(
     dying = (factor < 1 - 1e-3) | (levels < 1e-100 * typical)
     levels = jnp.where(dying & (levels < EXTINCT * typical), 0.0, levels)
 
-    turnover = balance.turnover(levels, jax.jacfwd(balance.drift)(levels))
+    turnover = balance.turnover(levels)
     balanced = jnp.all((jnp.abs(balance.drift(levels)) <= 1e-9 * turnover)[members])
     excess = jnp.abs(laws @ levels[members] - totals)
     kept = jnp.all(excess <= 1e-9 * np.abs(laws) @ (levels + balance.start)[members])
@@ -221,7 +221,8 @@ def steady_states(net: Network) -> SteadyStates:
     levels, stable = steady_levels_of_all(known)
     ok, states = jnp.int32(Status.OK), []
     for row in np.lexsort(levels.T[::-1]):
-        solution = as_solution(net, _with_derivative(net, levels[row]), ok)
+        found = with_derivative(net, levels[row], ok) if is_traced(net) else levels[row]
+        solution = as_solution(net, found, ok)
         fields = {f.name: getattr(solution, f.name) for f in dataclasses.fields(solution)}
         states.append(SteadyState(**fields, stable=bool(stable[row])))
     return SteadyStates(states)
@@ -254,14 +255,6 @@ def other_stable_levels(kinetics: Kinetics, levels: Float[np.ndarray, " species"
         return np.zeros((0, len(levels)))
     found, _, stable = map(np.asarray, find_roots(kinetics, thorough=True))
     return found[stable & np.asarray(differ(found, levels)).any(axis=1)]
-
-
-def _with_derivative(net: Network, levels: Float[np.ndarray, " species"]) -> Array:
-    moving = subsystem(net.structure, non_accumulating(net.structure))
-    if not is_traced(net):
-        return jnp.asarray(levels)
-    kinetics = net.kinetics()
-    return in_balance(moving, Balance(kinetics, kinetics.at_start), levels, jnp.ones(()))
 
 
 def describe_states(kinetics: Kinetics, states: States) -> str:

@@ -5,7 +5,6 @@ follows the rate equations with error control until nothing moves, and only then
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -13,14 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from mesokin.deterministic import jacobian
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import State
 from mesokin.network.subsystem import Subsystem
+from mesokin.numerics.kernel import in_one_kernel
 from mesokin.numerics.linalg import inverse
 from mesokin.numerics.lyapunov import is_stable
+from mesokin.numerics.product import product
 from mesokin.numerics.rosenbrock import error_ratio, rosenbrock_step, step_factor
+from mesokin.numerics.sparse import times
 from mesokin.process.status import Status, first_failure
 
 Levels = Float[Array, " species"]
@@ -52,10 +55,12 @@ class Balance(eqx.Module):
     def drift(self, levels: Levels) -> Levels:
         return self.kinetics.drift(self.state.holding(levels))
 
-    def turnover(self, levels: Levels, jacobian: Array) -> Levels:
-        """The size of the terms that cancel in each species' drift, which sets its rounding."""
-        gross = jnp.abs(self.kinetics.structure.stoichiometry) @ jnp.abs(self.rates(levels))
-        return gross + jnp.abs(jacobian) @ jnp.abs(levels)
+    def turnover(self, levels: Levels) -> Levels:
+        return jacobian.turnover(self.kinetics, self.state.holding(levels))
+
+    def slopes(self, levels: Levels) -> Float[Array, "species species"]:
+        """The Jacobian, as a dense matrix."""
+        return product(self.kinetics.structure.stoichiometry, jax.jacfwd(self.rates)(levels))
 
 
 def relax_to_steady_state(
@@ -67,29 +72,42 @@ def relax_to_steady_state(
     """
     if not moving.rank:
         return start.amounts, jnp.array(Status.OK, jnp.int32)
+    start = start._replace(t=jnp.asarray(start.t, float))
+    fixed = lax.stop_gradient(Balance(kinetics, start))
+
+    def find() -> tuple[Levels, Int[Array, ""]]:
+        search = _relax(moving, fixed)
+        levels, status, _ = polish(moving, fixed, search.levels, search.peak)
+        return levels, first_failure(_why_not_steady(moving, fixed, search), status)
+
+    levels, status = in_one_kernel(find)
+    return held_steady(kinetics, moving, start, levels, status), status
+
+
+def held_steady(
+    kinetics: Kinetics, moving: Subsystem, start: State, levels: Levels, status: ArrayLike
+) -> Levels:
+    """`levels`, a steady state, with the derivative that keeps it one if the status is OK."""
+    if not moving.rank:
+        return start.amounts
     balance = Balance(kinetics, start._replace(t=jnp.asarray(start.t, float)))
-    fixed = lax.stop_gradient(balance)
-    search = _relax(moving, fixed)
-    levels, status, _ = polish(moving, fixed, search.levels, search.peak)
-    status = first_failure(_why_not_steady(moving, fixed, search), status)
-    return in_balance(moving, balance, levels, jnp.where(status == Status.OK, 1.0, jnp.nan)), status
+    return _in_balance(moving, balance, levels, jnp.where(status == Status.OK, 1.0, jnp.nan))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def in_balance(moving: Subsystem, balance: Balance, levels: Levels, defined: Array) -> Levels:
-    """`levels`, a steady state, with the derivative that keeps it one. `defined` is 1 or NaN."""
+def _in_balance(moving: Subsystem, balance: Balance, levels: Levels, defined: Array) -> Levels:
     return levels
 
 
-@in_balance.defjvp
+@_in_balance.defjvp
 def _in_balance_jvp(moving: Subsystem, primals: tuple, tangents: tuple) -> tuple[Levels, Levels]:
     (balance, _, defined), change = primals, tangents[0]
-    levels = in_balance(moving, *primals)
+    levels = _in_balance(moving, *primals)
     pick, link = moving.coordinates_at(levels)
     # First the eliminated species absorb the change in the totals; then the rest restore balance.
     carried = change.start - link @ (pick @ change.start)
     _, imbalance = jax.jvp(Balance.drift, (balance, levels), (change, carried))
-    response = defined * inverse(pick @ jax.jacfwd(balance.drift)(levels) @ link)
+    response = defined * inverse(product(product(pick, balance.slopes(levels)), link))
     return levels, carried - link @ (response @ (pick @ imbalance))
 
 
@@ -110,7 +128,7 @@ class _Search(NamedTuple):
 
 def _relax(moving: Subsystem, balance: Balance) -> _Search:
     pick, link = moving.coordinates
-    fastest = jnp.abs(pick @ jax.jacfwd(balance.drift)(balance.start) @ link).max()
+    fastest = jnp.abs(product(product(pick, balance.slopes(balance.start)), link)).max()
     speed = balance.drift(balance.start)
     # A saturated law has no slope to show how soon it uses up its substrate.
     falling = moving.mask & (speed < 0) & (balance.start > 1e-6 * balance.start.max())
@@ -130,14 +148,9 @@ def _relax(moving: Subsystem, balance: Balance) -> _Search:
 
     def advance(search: _Search) -> _Search:
         levels, t, h = search.levels, search.t, search.h
-        jacobian = jax.jacfwd(balance.drift)(levels)
-
-        def linear_solver(shift: Array) -> Callable[[Levels], Levels]:
-            reduced = shift * jnp.eye(moving.rank) - pick @ jacobian @ link
-            solution = link @ inverse(reduced) @ pick
-            return lambda b: solution @ b
-
-        step = rosenbrock_step(drift, linear_solver, t, levels, h)
+        state = balance.state.holding(levels)
+        linear_solver = jacobian.linear_solver(balance.kinetics, state, moving, moving.mask)
+        step = rosenbrock_step(drift, linear_solver, t, levels, h, with_defect=False)
         size = jnp.maximum(jnp.abs(levels), jnp.abs(step.end))
         peak = jnp.maximum(search.peak, size)
         ratio = error_ratio(step.error, _RTOL * (size + 1e-6 * peak + floor))
@@ -151,9 +164,9 @@ def _relax(moving: Subsystem, balance: Balance) -> _Search:
         # Each test alone can be fooled: stillness by a slow mode that has not begun to move,
         # balance by slow growth beside a fast exchange.
         still = (h >= t / 4) & (jnp.abs(step.end - levels) <= 1e-6 * size)
-        turnover = balance.turnover(levels, jacobian)
+        turnover = balance.turnover(levels)
         # An eliminated species inherits the rounding of those that it is computed from.
-        turnover = jnp.maximum(turnover, abs(link) @ pick @ turnover)
+        turnover = jnp.maximum(turnover, times(abs(link) @ pick, turnover))
         balanced = jnp.abs(balance.drift(levels)) <= 1e-13 * turnover
         extinct = size <= EXTINCT * peak
         steady = accepted & jnp.all((still & balanced) | extinct | ~moving.mask)
@@ -182,7 +195,7 @@ def _relax(moving: Subsystem, balance: Balance) -> _Search:
     levels, no = balance.start, jnp.array(False)
     progress = (jnp.abs(levels), jnp.zeros(()), first_step, jnp.array(0), no, no)
     start = _Search(levels, *progress, levels, levels, jnp.full_like(levels, jnp.inf), no)
-    return lax.while_loop(going, advance, start)
+    return in_one_kernel(lambda: lax.while_loop(going, advance, start))
 
 
 def polish(
@@ -194,12 +207,11 @@ def polish(
     """
     levels = jnp.where(moving.mask & (jnp.abs(levels) <= EXTINCT * peak), 0.0, levels)
     pick, link = moving.coordinates_at(levels)
-    jacobian = jax.jacfwd(balance.drift)(levels)
-    reduced = pick @ jacobian @ link
-    response = link @ inverse(reduced) @ pick
+    reduced = product(product(pick, balance.slopes(levels)), link)
+    response = product(product(link, inverse(reduced)), pick)
 
     # A Jacobian that is singular but for rounding would amplify that rounding without limit.
-    turnover = balance.turnover(levels, jacobian)
+    turnover = balance.turnover(levels)
     doubt = jnp.abs(response) @ (1e-16 * turnover)
     isolated = jnp.all(doubt <= 1e-4 * jnp.abs(levels) + EXTINCT * peak.max())
     levels = jnp.where(isolated, levels - response @ balance.drift(levels), levels)

@@ -1,9 +1,9 @@
 """The steady state of a network."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from mesokin.deterministic.steady.relaxation import relax_to_steady_state
+from mesokin.deterministic.steady.relaxation import held_steady, relax_to_steady_state
 from mesokin.errors import SolveError, listing
 from mesokin.network.named import Named
 from mesokin.network.network import Network
@@ -11,6 +11,7 @@ from mesokin.network.state import State
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import accumulating, non_accumulating, subsystem
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
 from mesokin.process.arguments import require_network
 from mesokin.process.status import Status, blank_unless_ok, first_failure
@@ -45,9 +46,27 @@ def require_stationary(net: Network, family: features.Family = features.STEADY_S
         )
 
 
-@jit
 def steady_levels(net: Network) -> tuple[Float[Array, " species"], Int[Array, ""]]:
     """The steady levels, with the species that only accumulate at their initial values."""
+    # Under `grad` alone the values are known, and the program of a plain call can search.
+    if not is_traced(net) or (known := concrete(net)) is None:
+        return _searched(net)
+    levels, status = _searched(known)
+    return with_derivative(net, levels, status), status
+
+
+@jit
+def with_derivative(
+    net: Network, levels: Float[ArrayLike, " species"], status: Int[ArrayLike, ""]
+) -> Float[Array, " species"]:
+    """Steady `levels` that were found with this status, as a function of the network."""
+    kinetics = net.kinetics()
+    moving = subsystem(net.structure, non_accumulating(net.structure))
+    return held_steady(kinetics, moving, kinetics.at_start, jnp.asarray(levels), status)
+
+
+@jit
+def _searched(net: Network) -> tuple[Float[Array, " species"], Int[Array, ""]]:
     kinetics = net.kinetics()
     moving = subsystem(net.structure, non_accumulating(net.structure))
     levels, status = relax_to_steady_state(kinetics, moving, kinetics.at_start)

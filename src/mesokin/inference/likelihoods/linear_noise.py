@@ -20,7 +20,8 @@ from mesokin.noise.linear import hlna, lna, sslna
 from mesokin.noise.result import Noise
 from mesokin.numerics import gaussian
 from mesokin.numerics.gaussian import Affine, Gaussian
-from mesokin.numerics.linalg import product, psd_factor
+from mesokin.numerics.linalg import psd_factor
+from mesokin.numerics.product import product
 from mesokin.observation.data import Data
 from mesokin.observation.measurement import log_term
 from mesokin.observation.observables import Observation
