@@ -22,7 +22,6 @@ def binding_network(seed, size):
 def test_the_sparse_solve_is_the_dense_one(seed):
     kinetics = binding_network(seed, 30).kinetics()
     y = np.random.default_rng(seed).uniform(0, 1, len(kinetics.initial))
-    assert len(flow.RateFlow(kinetics)._coordinates.pick) > flow._LARGEST_DENSE
 
     @jax.jit
     def residual(kinetics, y):

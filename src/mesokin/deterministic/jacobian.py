@@ -67,13 +67,16 @@ def linear_solver(
     return for_shift
 
 
-def turnover(kinetics: Kinetics, state: State) -> Float[Array, " species"]:
-    """The size of the terms that cancel in each species' drift, which sets its rounding."""
+def turnover(kinetics: Kinetics, state: State, doubt: Vector | float = 1.0) -> Vector:
+    """The size of the terms that cancel in each species' drift, which sets its rounding.
+
+    `doubt` is how many roundings each level may be off by.
+    """
     structure, slopes = kinetics.structure, _slopes(kinetics, state)
     reactions, species, colours = _pattern(structure)
     read = np.zeros(slopes.shape, int)
     read[colours[species], reactions] = species
-    felt = jnp.abs(slopes * take(state.amounts, read)).sum(axis=0)
+    felt = jnp.abs(slopes * take(doubt * state.amounts, read)).sum(axis=0)
     return times(np.abs(structure.stoichiometry), jnp.abs(kinetics.rates(state)) + felt)
 
 

@@ -43,14 +43,14 @@ def ode(
         max_steps: The steps after which the solve fails. By default 200,000.
     """
     require_network(net)
-    features.require(net.structure, features.RATE_EQUATIONS)
-    if start is not None and net.structure.resized:
+    features.require(structure := net.structure, features.RATE_EQUATIONS)
+    if start is not None and structure.resized:
         raise ModelError(
-            f"start= is ambiguous for {net.structure.resized[0]}, whose compartment changes size: "
+            f"start= is ambiguous for {structure.resized[0]}, whose compartment changes size: "
             "give the initial values with net.set"
         )
     options = net, Population.of(start), as_number(rtol), as_number(atol), max_steps
-    return at_times(_solve, ts, len(net.structure.outputs), *options).checked()
+    return Solution.checked(at_times(_solve, ts, len(structure.outputs), *options))
 
 
 @filter_jit

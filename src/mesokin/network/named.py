@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.errors import UnknownNameError, unknown_name
+from mesokin.numerics.padding import sliced
 
 
 @functools.lru_cache(maxsize=256)
@@ -89,7 +90,7 @@ class Named(Mapping[str, Array]):
         place = self.position(name)
         if isinstance(self.array, jax.core.Tracer):  # several times quicker to trace
             return jax.lax.index_in_dim(self.array, place, self.array.ndim - 1, keepdims=False)
-        return self.array[..., place]
+        return sliced(self.array, (..., place))
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in positions(self.names)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -26,6 +27,7 @@ from mesokin.network.text.reader import read_text, refuse_misspelt_volume, refus
 from mesokin.network.text.syntax import format_expression, format_number
 from mesokin.network.text.typeset import typeset
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.sparse import take
 from mesokin.numerics.tracing import is_traced
 
 
@@ -324,7 +326,12 @@ kinetics_of = jit(Network.kinetics)
 
 
 def _vector(values: list[Any]) -> Float[Array, " values"]:
-    return jnp.asarray(values if is_traced(values) else np.array(values, float), float)
+    return jnp.asarray(values, float) if is_traced(values) else _placed(values)
+
+
+def _placed(values: Any) -> Float[Array, "..."]:
+    """`jnp.asarray` for concrete values, which would compile a program for each shape."""
+    return jax.device_put(np.array(values, float))
 
 
 def _updated(named: Named, changes: Mapping[str, Any]) -> Named:
@@ -333,10 +340,12 @@ def _updated(named: Named, changes: Mapping[str, Any]) -> Named:
     if not values:
         return named
     if is_traced(named, values):
-        return named.like(jnp.asarray(named.array).at[places].set(_vector(values)))
+        sources = np.arange(len(named))
+        sources[places] = len(named) + np.arange(len(places))
+        return named.like(take(jnp.concatenate([named.array, _vector(values)]), sources))
     array = np.array(named.array)
     array[places] = values
-    return named.like(jnp.asarray(array))
+    return named.like(_placed(array))
 
 
 def _format_value(value: Any) -> str:

@@ -46,7 +46,7 @@ def lna(
         max_steps: As in `ode`.
     """
     solver = _solver(net, ts, start, rtol, max_steps)
-    return solver(reduction(net.structure, "LNA", (), ts is None)).checked()
+    return Noise.checked(solver(reduction(net.structure, "LNA", (), ts is None)))
 
 
 def sslna(
@@ -145,8 +145,8 @@ def _solver(
     net: Network, ts: ArrayLike | None, start: Start, rtol: float, max_steps: int | None
 ) -> Solver:
     """Check the network, and return what computes its noise under any reduction, as a pytree."""
-    require_network(net)
     if ts is not None:
+        require_network(net)
         cells = Population.of(start)
         features.require(net.structure, features.LINEAR_NOISE, cells.varied(net.structure))
         return Partial(solve.time_course, net, checked_times(ts), cells, rtol, max_steps)

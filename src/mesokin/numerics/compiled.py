@@ -21,10 +21,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from mesokin.numerics import cache, stored
-from mesokin.numerics.tracing import is_staged, is_traced
+from mesokin.numerics.tracing import is_plain_call, is_staged, is_traced
 
 # Either is the work of some twenty small networks, and about half a gigabyte.
 _MOST_NEW_MAPPINGS, _MOST_TRACES = 16_000, 1000
@@ -32,8 +31,6 @@ _KERNEL_LIMIT = 65_530
 _MAPPINGS = Path("/proc/self/maps")
 # Counting the mappings takes milliseconds, and many traces are quicker than that.
 _TRACES_BETWEEN_COUNTS = 8
-with jax.ensure_compile_time_eval():
-    _OUTSIDE_TRANSFORMS = get_opaque_trace_state()
 # The settings that a user may change for a while: those that alter a result, and debugging aids.
 _settings = operator.attrgetter(
     "jax_enable_x64", "jax_threefry_partitionable", "jax_default_prng_impl", "jax_default_device"
@@ -70,7 +67,8 @@ class _Holder:
         by_place = tuple(x for k, x in enumerate(args) if k not in self._static)
         by_name = {k: x for k, x in kwargs.items() if k not in self._static}
         leaves, arguments = jax.tree.flatten((by_place, by_name))
-        call = (static, arguments, tuple(map(jax.typeof, leaves)), _settings(jax.config))
+        types = tuple(getattr(x, "aval", None) or jax.typeof(x) for x in leaves)
+        call = (static, arguments, types, _settings(jax.config))
         if (program := self._programs.get(call)) is None:
             with self._lock:
                 program = self._programs.get(call) or stored.program(
@@ -106,7 +104,7 @@ def _static_arguments(function: Callable[..., Any], options: dict[str, Any]) -> 
 def _can_store(arguments: Any) -> bool:
     if cache.folder is None:
         return False
-    if get_opaque_trace_state() != _OUTSIDE_TRANSFORMS and (is_traced(arguments) or is_staged()):
+    if not is_plain_call() and (is_traced(arguments) or is_staged()):
         return False
     return _has_one_cpu() and not any(_debugging(jax.config))
 

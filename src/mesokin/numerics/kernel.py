@@ -54,9 +54,10 @@ def in_one_kernel(work: Callable[[], Result]) -> Result:
         return work()
     traced, shapes = jax.make_jaxpr(work, return_shape=True)()
     constants = [x if np.size(x) else np.zeros(x.shape, x.dtype) for x in traced.consts]
-    known = tuple(None if is_traced(x) else x for x in constants)
-    operands = filter(is_traced, constants)
-    results = _kernel_p.bind(*operands, jaxpr=traced.jaxpr, known=_Known(known))
+    known = _Known(tuple(None if is_traced(x) else x for x in constants))
+    possible = TAKES_ANYTHING or all(map(_is_safe, _equations(traced.jaxpr)))
+    run = _kernel_p.bind if possible else _run
+    results = run(*filter(is_traced, constants), jaxpr=traced.jaxpr, known=known)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -84,8 +85,9 @@ def _tagged(*operands: Array, jaxpr: Any, known: _Known) -> list[Array]:
     def kernel(*operands: Array) -> list[Array]:
         return _run(*operands, jaxpr=jaxpr, known=known)
 
-    if not (TAKES_ANYTHING or all(map(_is_safe, _equations(jaxpr)))):
-        return kernel(*operands)
+    if not TAKES_ANYTHING:
+        # XLA would copy a constant operand into the kernel, and leave the operand unread.
+        operands = lax.optimization_barrier(operands)
     call = jax.jit(lambda *operands: (_mark(operands), kernel(*operands)))  # noqa: TID251
     first, results = call(*operands)
     set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
@@ -153,6 +155,8 @@ def _batched(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> t
 
 _kernel_p = core.Primitive("mesokin_kernel")
 _kernel_p.multiple_results = True
+# From jax 0.12 a primitive that holds a program must say that its own rule lowers all of that.
+_kernel_p.is_high = lambda *_, **__: False  # pyright: ignore[reportAttributeAccessIssue]
 _kernel_p.def_impl(_run)
 _kernel_p.def_abstract_eval(lambda *_, jaxpr, known: [x.aval for x in jaxpr.outvars])
 ad.primitive_jvps[_kernel_p] = _jvp

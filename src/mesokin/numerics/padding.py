@@ -1,8 +1,13 @@
 """Sizes rounded up, so that one compiled program serves many numbers of times, runs or cells."""
 
+from typing import Any
+
 import jax
+import jax.core
 import numpy as np
 from jaxtyping import Array, ArrayLike, Shaped
+
+from mesokin.numerics.tracing import is_staged
 
 
 def rounded_up(size: int, least: int = 1) -> int:
@@ -17,7 +22,17 @@ def padded(values: ArrayLike, size: int) -> Shaped[np.ndarray, "size ..."]:
 
 
 def trimmed(values: Shaped[Array, "padded ..."], size: int) -> Shaped[Array, "size ..."]:
-    """The first `size` of concrete `values`, cut on the host, where it compiles nothing."""
-    if len(values) == size:
-        return values
-    return jax.device_put(np.asarray(values)[:size], values.sharding if values.committed else None)
+    """The first `size` of `values`."""
+    return values if len(values) == size else sliced(values, slice(size))
+
+
+def sliced(values: Any, index: Any) -> Array:
+    """`values[index]`. A concrete array on the CPU is cut by NumPy, which compiles nothing."""
+    if not isinstance(values, jax.Array) or isinstance(values, jax.core.Tracer) or is_staged():
+        return values[index]
+    if [device.platform for device in values.devices()] != ["cpu"]:
+        return values[index]
+    part = np.asarray(values)[index]
+    return (
+        jax.device_put(part, values.sharding if values.committed else None) if part.size else part
+    )

@@ -6,7 +6,7 @@ import equinox.internal
 import jax
 import jax.core
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import mlir
 from jaxtyping import Array, Bool, Int
 
@@ -27,9 +27,18 @@ _nothing_p.def_abstract_eval(lambda: jax.core.ShapedArray((), np.dtype(bool)))
 mlir.register_lowering(_nothing_p, mlir.lower_fun(lambda: np.False_, multiple_results=False))
 
 
+with jax.core.eval_context():
+    _NO_TRANSFORM = get_opaque_trace_state()
+
+
+def is_plain_call() -> bool:
+    """Whether no transform is under way, which is quicker to tell than what is traced."""
+    return get_opaque_trace_state() == _NO_TRANSFORM
+
+
 def is_staged() -> bool:
     """Whether even an operation on known values gives a tracer, as it does inside `jit`."""
-    return isinstance(_nothing_p.bind(), jax.core.Tracer)
+    return not is_plain_call() and isinstance(_nothing_p.bind(), jax.core.Tracer)
 
 
 def concrete(tree: Tree) -> Tree | None:

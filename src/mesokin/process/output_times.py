@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, ArrayLike
 
 from mesokin.numerics.padding import padded, rounded_up, trimmed
-from mesokin.numerics.tracing import is_staged, is_traced
+from mesokin.numerics.tracing import is_plain_call
 from mesokin.process.arguments import checked_times
 
 Result = TypeVar("Result")
@@ -25,7 +25,7 @@ def at_times(
     """`solve(ts, *arguments)`, whose result has about `width` numbers for each time."""
     ts = checked_times(ts)
     size = rounded_up(len(ts), _FEWEST_TIMES)
-    if (size - len(ts)) * width > _MOST_PADDING or is_traced(ts, arguments) or is_staged():
+    if (size - len(ts)) * width > _MOST_PADDING or not is_plain_call():
         return solve(ts, *arguments)[0]
     result, timed = solve(padded(ts, size), *arguments)
     leaves, definition = jax.tree.flatten(result)

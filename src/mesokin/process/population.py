@@ -53,6 +53,8 @@ class Population(eqx.Module):
         """From `start=`. Numbers become arrays, so that new ones recompile nothing."""
         if isinstance(start, Population):
             return start
+        if start is None:
+            return _ALIKE
         if isinstance(start, str):
             raise ModelError(
                 'only a fit takes start="stationary": here pass a stationary result, such as '
@@ -62,7 +64,7 @@ class Population(eqx.Module):
             start = Equilibrated.of(start)
         elif isinstance(start, Mapping):
             start = dict(start)
-        elif not (start is None or is_distribution(start)):
+        elif not is_distribution(start):
             raise ModelError(
                 "start takes a stationary result, a distribution, or a mapping from species to "
                 f"numbers or distributions, not {type(start).__name__}"
@@ -234,3 +236,6 @@ def _checked_source(name: str, source: Any, n: int) -> Any:
             f"but {name} has shape {shape}"
         )
     return source
+
+
+_ALIKE = Population(None, {})

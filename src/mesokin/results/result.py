@@ -34,7 +34,10 @@ class Result(eqx.Module, _HasStatus):
         return jnp.asarray(self.status) == Status.OK
 
     def checked(self) -> Self:
-        """This result, or the error for its status if its values are concrete."""
+        """This result, or the error for its status if its values are concrete.
+
+        Where microseconds count, call it on the class: Equinox is slow to bind a method.
+        """
         raise_if_concrete(self.status, self)
         return self
 

@@ -117,7 +117,10 @@ def attempt(
         probe += jnp.where(pace.explicit, 30 * tolerances.rtol, 0.0) * _generic(jumps.flow)
         (step, landing), (tangent, landed) = jax.jvp(step_from, (position.y,), (probe,))
         length = jnp.abs(tangent.end).max(initial=1.0)
-        probe, ratio = landed.end / length, error_ratio(tangent.error, 30 * tolerances.rtol * length)
+        probe, ratio = (
+            landed.end / length,
+            error_ratio(tangent.error, 30 * tolerances.rtol * length),
+        )
     peak, tolerance = _tolerance(jumps, tolerances, t0, position, step, memory.peak)
     defect = jnp.where(interpolates, jnp.abs(step.defect) / 3, 0.0)
     error = jnp.maximum(jnp.maximum(jnp.abs(step.error), landing.error), defect)

@@ -17,7 +17,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mesokin.deterministic.steady.relaxation import EXTINCT, Balance, Levels, polish
-from mesokin.deterministic.steady.state import as_solution, require_stationary, steady_levels, with_derivative
+from mesokin.deterministic.steady.state import (
+    as_solution,
+    require_stationary,
+    steady_levels,
+    with_derivative,
+)
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of

@@ -164,11 +164,12 @@ def _relax(moving: Subsystem, balance: Balance) -> _Search:
         # Each test alone can be fooled: stillness by a slow mode that has not begun to move,
         # balance by slow growth beside a fast exchange.
         still = (h >= t / 4) & (jnp.abs(step.end - levels) <= 1e-6 * size)
-        turnover = balance.turnover(levels)
+        extinct = size <= EXTINCT * peak
+        # What has died out need not reach zero for the species that it feeds to be in balance.
+        turnover = jacobian.turnover(balance.kinetics, state, jnp.where(extinct, 2e13, 1.0))
         # An eliminated species inherits the rounding of those that it is computed from.
         turnover = jnp.maximum(turnover, times(abs(link) @ pick, turnover))
         balanced = jnp.abs(balance.drift(levels)) <= 1e-13 * turnover
-        extinct = size <= EXTINCT * peak
         steady = accepted & jnp.all((still & balanced) | extinct | ~moving.mask)
         levels = jnp.where(accepted, step.end, levels)
         round_ends, span = (search.steps + 1) % _ROUND == 0, search.high - search.low

@@ -11,7 +11,7 @@ from mesokin.network.state import State
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import accumulating, non_accumulating, subsystem
 from mesokin.numerics.compiled import jit
-from mesokin.numerics.tracing import concrete, is_traced
+from mesokin.numerics.tracing import concrete, is_plain_call
 from mesokin.process import features
 from mesokin.process.arguments import require_network
 from mesokin.process.status import Status, blank_unless_ok, first_failure
@@ -49,7 +49,7 @@ def require_stationary(net: Network, family: features.Family = features.STEADY_S
 def steady_levels(net: Network) -> tuple[Float[Array, " species"], Int[Array, ""]]:
     """The steady levels, with the species that only accumulate at their initial values."""
     # Under `grad` alone the values are known, and the program of a plain call can search.
-    if not is_traced(net) or (known := concrete(net)) is None:
+    if is_plain_call() or (known := concrete(net)) is None:
         return _searched(net)
     levels, status = _searched(known)
     return with_derivative(net, levels, status), status

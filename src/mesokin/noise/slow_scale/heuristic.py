@@ -16,7 +16,6 @@ from mesokin.deterministic.steady.state import steady_levels
 from mesokin.errors import ModelError, SolveError, listing
 from mesokin.network.expression import Call, Expr, call, substitute
 from mesokin.network.kinetics import build_kinetics
-from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
 from mesokin.network.scope import Scope
@@ -238,9 +237,8 @@ class _QuasiSteadyRate(eqx.Module):
         known |= {name: values[name] for name in (*structure.constants, "volume")}
         inputs = {name: values[name] for name in structure.inputs}
         t = values["t"] if "t" in structure.clocks else 0.0
-        nothing = Named((), jnp.zeros(0))
         now = Scope([known, inputs, {"t": t}], structure.running, self.modules)
-        kinetics = build_kinetics(structure, now, nothing, nothing, {})
+        kinetics = build_kinetics(structure, now, {})
         state = State(t, kinetics.initial_levels, Regime(inputs))
         levels, status = relax_to_steady_state(kinetics, self.split.fast, state)
         return blank_unless_ok(
