@@ -7,10 +7,6 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
-from mesokin.numerics import cache as _cache
-
-_cache.turn_on()
-
 from mesokin import models
 from mesokin.deterministic.ode import ode
 from mesokin.deterministic.steady.multistability import SteadyState, SteadyStates, steady_states
@@ -55,6 +51,7 @@ from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.noise.slow_scale.heuristic import has_reduced_master_equation, heuristic_network
 from mesokin.noise.stepping import Euler, Substeps
+from mesokin.numerics import cache as _cache
 from mesokin.numerics.lyapunov import solve_lyapunov
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
@@ -79,6 +76,8 @@ from mesokin.simulation.ensemble.keep import Streamed
 from mesokin.simulation.exact.ssa import Exact
 from mesokin.simulation.simulate import first_passage, simulate
 from mesokin.simulation.trajectory import trajectory
+
+_cache.turn_on()
 
 __all__ = [
     "EKF",

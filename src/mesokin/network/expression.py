@@ -39,6 +39,8 @@ COMPARISONS = {
     "!=": operator.ne,
 }
 LOGICAL = ("and", "or", "xor", "not")
+# In these, terms can cancel and leave their rounding error.
+SUMS = ("+", "-", "neg", "abs")
 # These have the same name in NumPy and in JAX.
 _ELEMENTARY = (
     *("exp", "log", "log2", "log10", "abs", "floor", "ceil"),
@@ -106,7 +108,7 @@ def evaluate(expr: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) -> Any
         for value, condition in reversed(list(zip(expr.args[:-1:2], expr.args[1::2], strict=True))):
             result = xp.where(holds(condition, values, xp), evaluate(value, values, xp), result)
         return result
-    if expr.op in ("floor", "ceil", "mod") and not _reads_time(expr, values):
+    if expr.op in ("floor", "ceil", "mod") and not reads_time(expr, values):
         return _rounded(expr, values, xp)
     return apply(expr.op, [evaluate(arg, values, xp) for arg in expr.args], xp)
 
@@ -129,7 +131,7 @@ def _compare(comparison: Call, values: Mapping[str, Any], xp: ModuleType) -> Any
     The solvers stop at the very instants at which those on the time change.
     """
     op = comparison.op
-    if _reads_time(comparison, values):
+    if reads_time(comparison, values):
         return COMPARISONS[op](*(evaluate(arg, values, xp) for arg in comparison.args))
     (left, right), size = _with_size(comparison.args, values, xp)
     margin = slack(size, xp)
@@ -162,7 +164,7 @@ def _with_size(
     """The values of `exprs`, and their largest term, whose rounding error outlasts cancellation."""
     found, sizes = [], []
     for expr in exprs:
-        if isinstance(expr, Call) and expr.op in ("+", "-", "neg", "abs"):
+        if isinstance(expr, Call) and expr.op in SUMS:
             terms, size = _with_size(expr.args, values, xp)
             found.append(apply(expr.op, terms, xp))
         else:
@@ -171,7 +173,7 @@ def _with_size(
     return found, functools.reduce(xp.maximum, sizes)
 
 
-def _reads_time(expr: Expr, values: Mapping[str, Any]) -> bool:
+def reads_time(expr: Expr, values: Mapping[str, Any]) -> bool:
     """Whether `expr` reads `t`, itself or through the definitions of a `Scope`."""
     definitions, seen, pending = getattr(values, "definitions", {}), set(), list(names_in(expr))
     while pending:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mesokin.network.expression import Call, Expr, evaluate, is_condition
+from mesokin.network.expression import COMPARISONS, SUMS, Call, Expr, evaluate, reads_time
 from mesokin.network.functions import Function
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
@@ -63,7 +63,7 @@ def _levels(laws: Sequence[Law], scope: Scope) -> list[_Level]:
         level = _Level([], collections.defaultdict(dict))
         for law in dict.fromkeys(laws):
             expr = scope.definition(law)
-            if len(levels) < _DEEPEST and isinstance(expr, Call) and _is_elementwise(expr):
+            if len(levels) < _DEEPEST and isinstance(expr, Call) and _is_elementwise(expr, scope):
                 form, operands = _form(expr)
                 level.forms[form][law] = operands
             else:
@@ -73,18 +73,31 @@ def _levels(laws: Sequence[Law], scope: Scope) -> list[_Level]:
     return levels
 
 
-def _is_elementwise(expr: Call) -> bool:
-    """Comparisons and roundings are not: they look into their operands for rounding error."""
-    return not is_condition(expr) and expr.op not in ("floor", "ceil", "mod")
+def _is_elementwise(expr: Call, scope: Scope) -> bool:
+    """Roundings and comparisons of the time are not: they look into their operands."""
+    if expr.op in COMPARISONS:
+        return not reads_time(expr, scope)
+    return expr.op not in ("floor", "ceil", "mod")
 
 
 def _form(expr: Call) -> tuple[Call, tuple[Expr, ...]]:
     op, operands = expr
+    if op in COMPARISONS:
+        terms: list[Expr] = []
+        return Call(op, tuple(_with_numbered_terms(side, terms) for side in operands)), tuple(terms)
     if op == "^" and isinstance(operands[1], float) and operands[1].is_integer():
         return Call(op, ("0", operands[1])), operands[:1]
     if op == "+" and len(operands) > _LONGEST_WRITTEN_SUM:
         operands += (0.0,) * ((1 << (len(operands) - 1).bit_length()) - len(operands))
     return Call(op, tuple(map(str, range(len(operands))))), operands
+
+
+def _with_numbered_terms(side: Expr, terms: list[Expr]) -> Expr:
+    """A comparison keeps its sums in its form, since their terms tell it how large rounding is."""
+    if isinstance(side, Call) and side.op in SUMS:
+        return Call(side.op, tuple(_with_numbered_terms(term, terms) for term in side.args))
+    terms.append(side)
+    return str(len(terms) - 1)
 
 
 def _applied(form: Call, operands: np.ndarray, below: Array) -> Float[Array, " members"]:

@@ -87,10 +87,8 @@ def lyapunov_solver(jacobian: Matrix) -> Callable[[Matrix], Matrix]:
 
         return half * lax.fori_loop(0, count, carry, source)
 
-    decay, transposed = (
-        functools.partial(_decay, jacobian),
-        functools.partial(solve, transposed=True),
-    )
+    decay = functools.partial(_decay, jacobian)
+    transposed = functools.partial(solve, transposed=True)
     return lambda source: lax.custom_linear_solve(decay, source, solve, transposed)
 
 

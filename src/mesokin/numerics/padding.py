@@ -32,7 +32,5 @@ def sliced(values: Any, index: Any) -> Array:
         return values[index]
     if [device.platform for device in values.devices()] != ["cpu"]:
         return values[index]
-    part = np.asarray(values)[index]
-    return (
-        jax.device_put(part, values.sharding if values.committed else None) if part.size else part
-    )
+    part, place = np.asarray(values)[index], values.sharding if values.committed else None
+    return jax.device_put(part, place) if part.size else part  # pyright: ignore[reportReturnType]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.deterministic.flow import Flow, Vector
 from mesokin.deterministic.solver.depletion import Landing, can_run_out
@@ -113,15 +113,13 @@ def attempt(
     if (probe := memory.probe) is None:
         (step, landing), ratio = step_from(position.y), 0.0
     else:
+        allowed = 30 * tolerances.rtol
         # An explicit step must be stable even in the modes that have died out of the probe.
-        probe += jnp.where(pace.explicit, 30 * tolerances.rtol, 0.0) * _generic(jumps.flow)
+        probe += jnp.where(pace.explicit, allowed, 0.0) * _generic(jumps.flow)
         (step, landing), (tangent, landed) = jax.jvp(step_from, (position.y,), (probe,))
         length = jnp.abs(tangent.end).max(initial=1.0)
-        probe, ratio = (
-            landed.end / length,
-            error_ratio(tangent.error, 30 * tolerances.rtol * length),
-        )
-    peak, tolerance = _tolerance(jumps, tolerances, t0, position, step, memory.peak)
+        probe, ratio = landed.end / length, error_ratio(tangent.error, allowed * length)
+    peak, tolerance = _tolerance(jumps, tolerances, span, position, step, memory.peak)
     defect = jnp.where(interpolates, jnp.abs(step.defect) / 3, 0.0)
     error = jnp.maximum(jnp.maximum(jnp.abs(step.error), landing.error), defect)
     blind = jumps.too_coarse(t0, t1, position.y, branch) | jumps.skips_bump(t0, step, branch)
@@ -151,7 +149,7 @@ def attempt(
 def _tolerance(
     jumps: Discontinuities,
     tolerances: Tolerances,
-    t0: Array,
+    span: tuple[Array, Array],
     position: Position,
     step: Step,
     peak: Vector,
@@ -165,25 +163,27 @@ def _tolerance(
         # Rounding error leaks into a species that stays at zero, however short the step.
         leak = 1e-14 * largest
         faint = ~seen & (size > 0) & (size <= leak)
-        dormant = _dormant(flow, faint, seen, y, *jumps.within(position.branch, t0))
+        dormant = _dormant(flow, faint, seen, y, *jumps.within(position.branch, span[0]))
         peak, rounding = jnp.where(dormant, 0.0, peak), rounding + leak * dormant
     if atol is not None:
         return peak, rtol * size + atol + rounding
-    size *= _leeway(step, size, peak, largest)
+    size *= jnp.where(size < peak, 1.0, _leeway(span, step, largest / size))
     return peak, rtol * (size + DEPTH * peak + 1e-14 * largest) + rounding
 
 
-def _leeway(step: Step, size: Vector, peak: Vector, largest: ArrayLike) -> Vector:
+def _leeway(span: tuple[Array, Array], step: Step, scarcity: Vector) -> Vector:
     """How much more relative error a trace may have while it rises like a high power of time.
 
     So do the late members of a cascade. They soon outgrow their errors, as an exponential does not.
     """
     rise, bend = step.end - step.start, step.curvature[0] + step.curvature[1] / 2
     middle = step.start + rise / 2 + bend / 4
-    # For the power k of time, y y'' / y'² is 1 - 1 / k.
+    # For the power k of time, y y'' / y'² is 1 - 1 / k and t y' / y is k. Where growth feeds on
+    # itself, the first gives a higher power than the second.
     power = 1 / (1 + 2 * bend * middle / rise**2)
-    leeway = jnp.clip(jnp.minimum((power / 2) ** 6, _TRACE * largest / size), 1.0, _MOST_LEEWAY)
-    return jnp.where((size >= peak) & (rise > 0) & (power > 2) & (power < 50), leeway, 1.0)
+    log_slope = (span[0] + span[1]) / 2 * rise / ((span[1] - span[0]) * middle)
+    leeway = jnp.clip(jnp.minimum((power / 2) ** 6, _TRACE * scarcity), 1.0, _MOST_LEEWAY)
+    return jnp.where((power > 2) & (power < jnp.minimum(1.1 * log_slope, 50)), leeway, 1.0)
 
 
 def _dormant(flow: Flow, faint: Array, seen: Array, y: Vector, t: Array, regime: Regime) -> Array:

@@ -117,8 +117,11 @@ class Discontinuities(eqx.Module):
         """The switches as they would fall now."""
         current = dict(regime.parameters)
         scope = self._scope(t, y, regime._replace(parameters=current))
-        for switch in self.switches:
-            current[switch.name] = scope.value(switch.expr)
+        pending = {switch.name: switch.expr for switch in self.switches}
+        reads = self.smooth.kinetics.structure.reads
+        while ready := [k for k, expr in pending.items() if reads([expr]).isdisjoint(pending)]:
+            values = stack_values([pending.pop(name) for name in ready], scope)
+            current.update(Named(ready, values))
         names = [switch.name for switch in self.switches]
         return Named(names, lax.stop_gradient(jnp.array([current[name] for name in names], float)))
 
@@ -256,7 +259,7 @@ class Discontinuities(eqx.Module):
             for name in surface.switches:
                 sliding = surface.name("sliding")
                 watched[name] = call("piecewise", call("xor", name, left), sliding, watched[name])
-        return jnp.array(list(map(self._scope(t, y, regime).value, watched.values())), float)
+        return stack_values(list(watched.values()), self._scope(t, y, regime))
 
     def _standing(self, branch: Branch) -> Float[Array, " watched"]:
         return branch.switches.array[self._by_state]
