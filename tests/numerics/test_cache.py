@@ -18,7 +18,7 @@ import json, sys, jax, mesokin as mk
 
 events = []
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-jax.monitoring.register_event_duration_secs_listener(lambda name, _, **about: events.append(str(about)))
+jax.monitoring.register_event_duration_secs_listener(lambda *_, **about: events.append(str(about)))
 chain = "; ".join(f"X{i} -> X{i + 1}, 2" for i in range(25))
 net = mk.Network.parse(f"0 -> X0, {sys.argv[1]}; {chain}; X25 -> 0, 2", {sys.argv[1]: 6.0})
 events.clear()
