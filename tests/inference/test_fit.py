@@ -10,6 +10,7 @@ from numpyro.distributions import Normal, TransformedDistribution, Uniform, tran
 from scipy import optimize, stats
 
 import mesokin as mk
+from mesokin.inference import objective
 
 # A state that stands still makes the filter's likelihood that of a plain regression.
 STILL = mk.StateSpace(["x"], transition=lambda x, t, p: x, noise=0.0)
@@ -23,6 +24,24 @@ FREE = ["a", "b"]
 
 def fit(seen, y, free=FREE, **options):
     return mk.fit(STILL, seen, mk.Data(TS, {"y": y}), free=free, method=mk.EKF(), **options)
+
+
+@pytest.fixture
+def evaluations(monkeypatch):
+    """The points at which the likelihood has been evaluated."""
+    points, evaluate = [], objective.Objective._evaluated
+
+    def counted(self, forward, x, key):
+        points.append(x)
+        return evaluate(self, forward, x, key)
+
+    monkeypatch.setattr(objective.Objective, "_evaluated", counted)
+    return points
+
+
+def printed(found, name):
+    """The row of a parameter in the summary: estimate, stderr, low, high and their source."""
+    return next(row[1:] for line in repr(found).splitlines() if (row := line.split())[0] == name)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -42,18 +61,22 @@ def test_a_line_has_the_least_squares_answer(seed):
     assert found.observation.parameters["a"] == found.parameters["a"]
 
 
-def test_new_data_of_the_same_shape_compile_nothing():
-    def wells(labels, slope):
-        return mk.Data(TS, {"y": slope * TS + NOISE * np.ones((2, 1))}, labels)
+def test_new_data_of_about_the_same_size_compile_nothing():
+    def wells(labels, slope, times):
+        y = slope * TS + NOISE * np.ones((len(labels), 1))
+        return mk.Data(TS[:times], {"y": y[:, :times]}, labels)
 
     options, compiled = {"free": FREE, "method": mk.EKF()}, []
-    mk.fit(STILL, LINE, wells("AB", 2.0), **options)
+    mk.fit(STILL, LINE, wells("ABCD", 2.0, 12), **options)
+    data = wells("EFG", 3.0, 10)
     listen = lambda event, *_, **__: compiled.append("backend_compile" in event)  # noqa: E731
     jax.monitoring.register_event_duration_secs_listener(listen)
-    found = mk.fit(STILL, LINE, wells("CD", 3.0), **options)
+    found = mk.fit(STILL, LINE.set(a=5.0), data, **options)
     jax.monitoring.unregister_event_duration_listener(listen)
     assert not any(compiled)
-    assert found.likelihood.conditions[0].term.data.individuals == ("C", "D")
+    assert found.likelihood.conditions[0].term.data.individuals == ("E", "F", "G")
+    line = np.polyval(np.polyfit(TS[:10], np.asarray(data["y"])[0], 1), TS[:10])
+    assert found.log_likelihood == pytest.approx(stats.norm.logpdf(data["y"], line, 0.5).sum())
 
 
 def profile_drop(y, b):
@@ -79,6 +102,47 @@ def test_a_skewed_interval_follows_the_profile():
     plt.close("all")
 
 
+def test_least_squares_take_few_evaluations(evaluations):
+    y = 50 * TS / (3 + TS) + 0.5 * NOISE
+    found = fit(RISE.set(a=20.0, b=10.0), y)
+    assert profile_drop(y, found["b"]) < 1e-6
+    assert len(evaluations) < 16
+
+
+def test_many_coordinates_are_fitted_without_the_information(monkeypatch):
+    monkeypatch.setattr(objective, "_MOST_INFORMED", 1)
+    y = 5 * TS / (6 + TS) + 0.5 * NOISE
+    found = fit(RISE, y)
+    drops = [profile_drop(y, b) for b in (found["b"], *found.interval["b"])]
+    np.testing.assert_allclose(drops, [0, Z**2 / 2, Z**2 / 2], atol=0.02)
+
+
+def test_printing_shows_what_is_at_hand_and_starts_no_work(evaluations):
+    found = fit(RISE, 20 * TS / (3 + TS) + 0.5 * NOISE)
+    evaluations.clear()
+    *_, low, high, source = printed(found, "b")
+    assert (source, evaluations) == ("curvature", [])
+    assert 'fit.interval["a"]' in repr(found)
+    assert (float(low), float(high)) == pytest.approx(found.interval["b"], rel=0.01)
+    assert evaluations
+    assert printed(found, "b")[-1] == "profile"
+
+
+def test_a_narrow_curvature_is_not_printed_for_an_open_interval():
+    """The decay is over by the first time, but for 1.5 sd: any faster one fits nearly as well."""
+    seen = mk.Observation({"y": "1000 * exp(-a * t)"}, sd=0.5, parameters={"a": 5.0})
+    found = fit(seen, 0.75 * (TS == 1), "a")
+    assert found.information[0, 0] ** -0.5 < 0.1 * found["a"]
+    assert printed(found, "a")[3] in ("inf", "?")
+    assert found.interval["a"][1] == np.inf
+
+
+def test_a_symmetric_start_leaves_its_saddle():
+    seen = mk.Observation({"y": "exp(-a * t) + exp(-b * t)"}, 0.01, {"a": 0.3, "b": 0.3})
+    found = fit(seen, np.exp(-0.1 * TS) + np.exp(-TS))
+    assert sorted(np.asarray(found.parameters)) == pytest.approx([0.1, 1.0], rel=1e-4)
+
+
 def test_a_curve_that_never_bends_bounds_its_constant_from_below():
     y = 0.4 * TS + 0.01 * TS**2 + 0.1 * NOISE
     found = fit(RISE, y)
@@ -96,6 +160,7 @@ def test_parameters_that_act_together_get_no_tight_interval(law, high, combinati
     """The ridge of a sum is curved on the log scale, and is steep with such precise data."""
     seen = mk.Observation({"y": f"{law} * t + c"}, sd=0.01, parameters={"a": 1, "b": 0.5, "c": 1})
     found = fit(seen, 3 * TS + 2 + 0.01 * NOISE, ["a", "b", "c"])
+    assert not {"curvature"} & {printed(found, name)[-1] for name in FREE}
     assert found.undetermined == ("a", "b")
     assert found.interval["a"] == pytest.approx((0, high), rel=0.01)
     assert found.stderr["c"] == pytest.approx(0.01 * (np.mean(TS**2) / TS.var() / 12) ** 0.5, 0.01)

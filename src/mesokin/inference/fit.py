@@ -1,18 +1,19 @@
 """The one call that fits any kind of data."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError, listing
-from mesokin.inference.intervals.profiles import Intervals, Profiles
+from mesokin.inference.intervals.normal import Intervals
+from mesokin.inference.intervals.profiles import Profiles
 from mesokin.inference.likelihoods.condition import LikelihoodOptions
 from mesokin.inference.likelihoods.likelihood import Experiments
 from mesokin.inference.objective import OUTGROWN, Keys, Objective, Point, keys_from, set_up
-from mesokin.inference.optimisers.lbfgs import Minimum
+from mesokin.inference.optimisers.minimum import Minimum
 from mesokin.inference.optimisers.search import best_start, optimum
 from mesokin.inference.result import Fit
 from mesokin.inference.transform import REACH
@@ -76,14 +77,17 @@ def fit(
         raise ModelError(f"level must be between 0 and 1, such as 0.95, not {level}")
     options = LikelihoodOptions(method, start, inputs, process_noise, substeps)
     likelihood, transform = set_up(net, observation, data, options, free, bounds, priors)
-    keys = keys_from(as_key(key) if likelihood.random or starts > 1 else jax.random.key(0))
+    # Even unused keys would have to be compiled.
+    keys: Any = (
+        keys_from(as_key(key)) if likelihood.random or starts > 1 else itertools.repeat(None)
+    )
     objective = Objective(likelihood, transform)
     with objective.showing("fitting"):
         point, ends = best_start(objective, starts, max_steps, keys)
         found, intervals, fault = _settle(objective, point, max_steps, level, keys)
 
     values, key = transform.values(found.point.x), next(keys)
-    likelihood = likelihood.with_choices_of(objective.likelihood)
+    likelihood = objective.likelihood
     likelihood.review(values, key)
     if fault:
         warnings.warn(f"the fit did not converge: {fault}", MesokinWarning, stacklevel=2)
@@ -98,9 +102,8 @@ def _settle(
     while True:
         found = optimum(objective, point, max_steps, keys)
         fault, intervals = _fault(objective, found, max_steps), kind(objective, found, level)
-        # A parameter with no effect here may have a better one far off: its profile finds out.
-        for i in () if fault else intervals.loose:
-            intervals.sides(i)
+        if not fault:
+            intervals.check()
         if intervals.better is None:
             return found, intervals, fault
         if restarts == _MOST_RESTARTS:

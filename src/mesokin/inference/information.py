@@ -60,7 +60,7 @@ class Information(Result):
     @property
     def relative(self) -> Named:
         """Each standard error over its parameter's size."""
-        return self.stderr.like(self.stderr.array / jnp.abs(self.parameters.array))
+        return self.stderr.like(jax.device_put(np.divide(self.stderr, np.abs(self.parameters))))
 
     def _title(self) -> str:
         return "Expected Fisher information"
@@ -122,8 +122,8 @@ def fisher_information(
     undetermined = tuple(k for k, x in zip(transform.names, sd, strict=True) if x > _LARGEST_SD)
     return Information(
         Named(transform.names, transform.scalars(transform.start)),
-        jnp.asarray(matrix[named, named] / np.outer(slopes, slopes)),
-        Named(transform.names, jnp.where(sd > _LARGEST_SD, jnp.inf, sd * slopes)),
+        jax.device_put(matrix[named, named] / np.outer(slopes, slopes)),
+        Named(transform.names, jax.device_put(np.where(sd > _LARGEST_SD, np.inf, sd * slopes))),
         jnp.int32(Status.OK),
         undetermined,
         tuple(determined_products(transform, covariance, undetermined)),

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from mesokin.inference.likelihoods.condition import LikelihoodOptions
 from mesokin.inference.likelihoods.experiment import WEIGHTS, with_values
 from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood, as_experiments, pose
 from mesokin.inference.likelihoods.term import Outcome
-from mesokin.inference.transform import ParameterTransform, Vector, unknowns_of
+from mesokin.inference.transform import Matrix, ParameterTransform, Vector, unknowns_of
 from mesokin.numerics.compiled import jit
 from mesokin.process.driver import Visible
 from mesokin.process.status import Status
@@ -28,20 +29,32 @@ Keys = Iterator[PRNGKeyArray]
 OUTGROWN = (Status.TOO_FEW_SUBSTEPS, Status.TRUNCATED)
 # Forward mode compiles twice as fast, and for up to this many coordinates it runs as fast.
 _MOST_FORWARD = 6
+# The information needs forward mode, whose cost grows with the coordinates. Up to this many, the
+# steps that it saves make up for that.
+_MOST_INFORMED = 50
+# Sub-steps or states are chosen again only for a point this near: one far off may be very costly.
+NEAR = 0.3
 # Each new choice of sub-steps or states compiles anew.
 _MOST_CHOICES = 12
+# Its square, summed over any number of rows, is still finite.
+_LARGEST_SLOPE = 1e100
 # Choosing silences warnings, whose filters all threads share.
 _CHOOSING = threading.Lock()
 
 
 class Point(NamedTuple):
-    """The cost is the negative of the log-likelihood and log-prior, and infinite for a failure."""
+    """The cost is the negative of the log-likelihood and log-prior, and infinite for a failure.
+
+    Attributes:
+        information: An estimate of the Hessian, or an empty matrix if the objective gives none.
+    """
 
     x: Vector
     cost: float
     gradient: Vector
     log_likelihood: float
     status: Status
+    information: Matrix
 
     @property
     def ok(self) -> bool:
@@ -53,12 +66,16 @@ class Point(NamedTuple):
         return not self.ok and self.status in OUTGROWN
 
 
+class ExhaustedError(Exception):
+    """An objective has used up its budget."""
+
+
 def keys_from(key: PRNGKeyArray) -> Keys:
     return (jax.random.fold_in(key, i) for i in itertools.count())
 
 
 def cost(
-    x: Array, likelihood: Likelihood, transform: ParameterTransform, key: PRNGKeyArray
+    x: Array, likelihood: Likelihood, transform: ParameterTransform, key: PRNGKeyArray | None
 ) -> tuple[Float[Array, ""], Outcome]:
     outcome = likelihood.evaluate(transform.values(x), key)
     return -outcome.log_likelihood - transform.log_prior(x), outcome
@@ -69,37 +86,63 @@ def goes_forward(x: Any) -> bool:
     return len(x) <= _MOST_FORWARD
 
 
+class _Slopes(NamedTuple):
+    """The derivatives of the cost, and of the parts of an `Outcome`, along a last axis."""
+
+    gradient: Array
+    pointwise: tuple[Array, ...] = ()
+    roots: tuple[Array, ...] = ()
+
+
 @functools.partial(jit, static_argnums=0)
-def _derivatives(forward: bool, x: Array, *given: Any) -> tuple[tuple, tuple[Array, Outcome]]:
-    """The gradient and, in `forward` mode, the pointwise ones; then the cost and the outcome."""
+def _derivatives(
+    forward: bool, x: Array, likelihood: Likelihood, transform: ParameterTransform, key: Any
+) -> tuple[_Slopes, tuple[Array, Outcome]]:
+    """The one program of a fit. Reverse mode gives the gradient alone."""
 
-    def twice(x: Array) -> tuple[tuple, tuple[Array, Outcome]]:
-        value, outcome = cost(x, *given)
-        pointwise = outcome.pointwise if forward else ()
-        return (value, pointwise), (value, outcome._replace(pointwise=()))
+    def parts(x: Array) -> tuple[_Slopes, tuple[Array, Outcome]]:
+        value, (log_likelihood, status, pointwise, roots) = cost(x, likelihood, transform, key)
+        if transform.unknowns.priors:
+            roots = (*roots, transform.prior_root(x))
+        wanted = _Slopes(value, pointwise, roots) if forward else _Slopes(value)
+        return wanted, (value, Outcome(log_likelihood, status))
 
-    return (jax.jacfwd if forward else jax.jacrev)(twice, has_aux=True)(x)
+    return (jax.jacfwd if forward else jax.jacrev)(parts, has_aux=True)(x)
 
 
 class Objective:
     """A likelihood in some coordinates. Its choices are made again on demand, a few times.
 
     Attributes:
+        informed: Whether its points have their information.
         driver: What counts the evaluations, while it is `showing` them.
     """
 
     def __init__(self, likelihood: Likelihood, transform: ParameterTransform) -> None:
-        self.likelihood, self.transform = likelihood.unlabelled(), transform
-        self.limits = transform.limits
+        self.likelihood, self.transform, self.limits = likelihood, transform, transform.limits
+        self.informed = not likelihood.random and len(transform.start) <= _MOST_INFORMED
         self.driver: Visible | None = None
-        self._on_device, self._key = jax.device_put(transform), jax.random.key(0)
-        self._choices, self._lenient = _MOST_CHOICES, True
+        self._on_device = jax.device_put(transform)
+        self._choices, self._lenient, self._budget = _MOST_CHOICES, True, math.inf
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self._likelihood
+
+    @likelihood.setter
+    def likelihood(self, likelihood: Likelihood) -> None:
+        padded = likelihood.padded()
+        self._likelihood, self._for_reverse = likelihood, jax.device_put(padded)
+        self._for_forward = jax.device_put(padded.flexible())
+
+    def _evaluated(self, forward: bool, x: Vector, key: PRNGKeyArray | None) -> Any:
+        key = (jax.random.key(0) if key is None else key) if self.likelihood.random else None
+        likelihood = self._for_forward if forward else self._for_reverse
+        return jax.device_get(_derivatives(forward, x, likelihood, self._on_device, key))
 
     def __call__(self, x: Vector, key: PRNGKeyArray | None = None) -> Point:
-        key = self._key if key is None else key
-        found = _derivatives(goes_forward(x), x, self.likelihood, self._on_device, key)
-        (gradient, _), (value, outcome) = jax.device_get(found)
-        value, gradient, status = float(value), np.asarray(gradient), Status(int(outcome.status))
+        slopes, (value, outcome) = self._evaluated(self.informed or goes_forward(x), x, key)
+        value, gradient, status = float(value), slopes.gradient, Status(int(outcome.status))
         finite = np.isfinite([value, *gradient]).all()
         if status == Status.OK and not finite:
             status = Status.NOT_FINITE
@@ -108,7 +151,12 @@ class Objective:
         value = value if status == Status.OK or (rough and finite) else np.inf
         if self.driver is not None:
             self.driver.count(note=f"log-likelihood {outcome.log_likelihood:.8g}")
-        return Point(x, value, gradient, float(outcome.log_likelihood), status)
+        information = _gram(slopes.roots, len(x)) if self.informed else np.zeros((0, 0))
+        point = Point(x, value, gradient, float(outcome.log_likelihood), status, information)
+        self._budget -= 1
+        if self._budget < 0 or (point.outgrown and self._budget < math.inf):
+            raise ExhaustedError
+        return point
 
     def first(self, key: PRNGKeyArray | None = None) -> Point:
         """The starting point, which must not fail."""
@@ -127,8 +175,9 @@ class Objective:
         """The pointwise gradients of an approximate log-likelihood. An exact one has none."""
         if not self.likelihood.approximate:
             return ()
-        (_, scores), _ = _derivatives(True, x, self.likelihood, self._on_device, self._key)
-        return tuple(map(np.nan_to_num, jax.device_get(scores)))
+        scores = map(np.nan_to_num, self._evaluated(True, x, None)[0].pointwise)
+        # Without the cells and times that only pad the data.
+        return tuple(each[each.any(axis=(1, 2))][:, each.any(axis=(0, 2))] for each in scores)
 
     def choose(self, x: Vector) -> bool:
         """Make the choices suffice at `x`, and say whether that changed them."""
@@ -140,8 +189,8 @@ class Objective:
         except MesokinError:
             self._choices -= 1
             return False
-        changed = jax.tree.structure(chosen) != jax.tree.structure(self.likelihood)
-        self.likelihood, self._choices = chosen, self._choices - changed
+        if changed := not _same(chosen, self.likelihood):
+            self.likelihood, self._choices = chosen, self._choices - 1
         return changed
 
     def reach(self, x: Vector, key: PRNGKeyArray | None = None) -> Point:
@@ -160,6 +209,12 @@ class Objective:
         other._choices, other._lenient = choices, lenient
         return other
 
+    def limited(self, evaluations: int) -> "Objective":
+        """A copy that raises `ExhaustedError` if it needs more evaluations, or new choices."""
+        other = self.branch(choices=0)
+        other._budget = evaluations
+        return other
+
     @contextlib.contextmanager
     def showing(self, task: str) -> Iterator[Visible]:
         """Count the evaluations on a progress bar, unless one is counting them already."""
@@ -169,6 +224,19 @@ class Objective:
                 yield self.driver
             finally:
                 self.driver = outer
+
+
+def _gram(jacobians: tuple[np.ndarray, ...], size: int) -> Matrix:
+    """JᵀJ over the rows of all, but for those that would overflow or have no derivative."""
+    rows = np.vstack([np.zeros((0, size)), *(each.reshape(-1, size) for each in jacobians)])
+    rows = rows[np.abs(rows).max(axis=1) < _LARGEST_SLOPE]
+    return rows.T @ rows
+
+
+def _same(first: Any, second: Any) -> bool:
+    (ours, structure), (theirs, other) = jax.tree.flatten(first), jax.tree.flatten(second)
+    pairs = zip(ours, theirs, strict=False)
+    return structure == other and all(a is b or np.array_equal(a, b, True) for a, b in pairs)
 
 
 def require_possible(status: Status) -> None:

@@ -1,5 +1,6 @@
 """Sampling a posterior: the one call, and its draws with their diagnostics."""
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -65,8 +66,8 @@ class Posterior(ByName):
         ends = np.quantile(values, [0.025, 0.975], axis=(0, 1)).T.tolist()
         self.interval = dict(zip(transform.names, map(tuple, ends), strict=True))
         with np.errstate(invalid="ignore", divide="ignore"):
-            self.r_hat = self.draws.like(jnp.asarray(split_gelman_rubin(x)))
-            self.ess = self.draws.like(jnp.asarray(effective_sample_size(x)))
+            self.r_hat = self.draws.like(jax.device_put(split_gelman_rubin(x)))
+            self.ess = self.draws.like(jax.device_put(effective_sample_size(x)))
         self.sampler = "PMMH" if likelihood.random else "NUTS"
         self.divergences = int(chains.failed.sum())
         self.acceptance = float(chains.acceptance.mean())
@@ -81,7 +82,9 @@ class Posterior(ByName):
         if self.likelihood.random:
             more, failure = "more particles,", "needed more sub-steps: raise substeps="
         faults = []
-        if unmixed := listing(name for name, r in self.r_hat.items() if not r < _LARGEST_R_HAT):
+        if unmixed := listing(
+            itertools.compress(self.r_hat, ~(np.asarray(self.r_hat) < _LARGEST_R_HAT))
+        ):
             faults += [f"the chains disagree on {unmixed} (see r_hat): use {more} draws or warmup"]
         if self._chains.failed.mean() > MOST_FAILED:
             count = self.divergences
@@ -237,7 +240,7 @@ def posterior(
             modes = find_modes(objective, keys)
         objective = objective.branch(lenient=False)
         found = nuts(objective, modes, chains, warmup, draws, keys)
-    likelihood = likelihood.with_choices_of(objective.likelihood)
+    likelihood = objective.likelihood
     likelihood.review(transform.values(found.x.mean(axis=(0, 1))), next(keys))
     result = Posterior(net, likelihood, transform, found)
     for fault in result.faults:

@@ -3,18 +3,17 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.inference import figures
 from mesokin.inference.intervals.combinations import combination_note, determined_products
-from mesokin.inference.intervals.profiles import Intervals, Side
+from mesokin.inference.intervals.normal import Intervals, Side
 from mesokin.inference.likelihoods.experiment import with_values
 from mesokin.inference.likelihoods.likelihood import Likelihood
 from mesokin.inference.likelihoods.rows import DataRows
@@ -29,6 +28,10 @@ if TYPE_CHECKING:
 
 # Starts whose log-likelihoods are this close count as having reached one optimum.
 _SAME_OPTIMUM = 0.5
+
+# The two ends of an interval, as far as they are known.
+_Sides = tuple[Side | None, Side | None]
+_UNKNOWN = (None, None)
 
 
 class Profile(NamedTuple):
@@ -61,7 +64,9 @@ class _OnDemand(Mapping[str, Any]):
 
 
 class Fit(ByName):
-    """Estimates and their uncertainty. An interval is worked out when it is first needed.
+    """Estimates and their uncertainty. A profile is worked out when it is first read.
+
+    Printing shows the intervals that are at hand, and says where each comes from.
 
     Attributes:
         parameters: The estimate of each free name, which indexing the fit gives too.
@@ -84,7 +89,7 @@ class Fit(ByName):
         steps: int,
         starts: list[float],
         fault: str | None,
-        key: PRNGKeyArray,
+        key: PRNGKeyArray | None,
     ) -> None:
         self._model, self._intervals, self._fault, self._key = model, intervals, fault, key
         self._transform, self._best = intervals.objective.transform, intervals.best
@@ -93,7 +98,7 @@ class Fit(ByName):
         # The best start's descent was only the beginning of the search.
         self.starts = np.array([self.log_likelihood, *starts[1:]])
         self.values = self._transform.values(self._best.x)
-        estimates = jnp.asarray(self._transform.scalars(self._best.x))
+        estimates = jax.device_put(self._transform.scalars(self._best.x))
         self.parameters = Named(self._transform.names, estimates)
         self.observation = with_values(observation, self.values)
         self.interval = _OnDemand(self.parameters, self._interval)
@@ -149,11 +154,14 @@ class Fit(ByName):
         return sides
 
     def _interval(self, i: int) -> tuple[float, float]:
-        if not self.converged:
-            return math.nan, math.nan
+        return self._ends(i, self._sides(i) if self.converged else _UNKNOWN)
+
+    def _ends(self, i: int, sides: _Sides) -> tuple[float, float]:
         low, high = (
-            float(bound if side.end is None else self._value(i, side.end))
-            for side, bound in zip(self._sides(i), self._transform.unknowns.bounds[i], strict=True)
+            math.nan
+            if side is None
+            else float(bound if side.end is None else self._value(i, side.end))
+            for side, bound in zip(sides, self._transform.unknowns.bounds[i], strict=True)
         )
         return low, high
 
@@ -161,10 +169,13 @@ class Fit(ByName):
         return self._transform.scalars(np.full(len(self._best.x), coordinate))[i]
 
     def _stderr(self, i: int) -> float:
-        if not self.converged:
-            return math.nan
-        if any(side.end is None for side in self._sides(i)):
+        return self._error(i, self._sides(i) if self.converged else _UNKNOWN)
+
+    def _error(self, i: int, sides: _Sides) -> float:
+        if _is_open(sides):
             return math.inf
+        if None in sides:
+            return math.nan
         return float(self._intervals.errors[i, i] ** 0.5 * self._transform.slopes(self._best.x)[i])
 
     @property
@@ -175,10 +186,16 @@ class Fit(ByName):
     @property
     def combinations(self) -> tuple[str, ...]:
         """The products of undetermined parameters that the data do determine."""
-        names, covariance = self.undetermined, self._intervals.unbounded_covariance
-        sides = (side for name in names for side in self._sides(self.parameters.position(name)))
-        ridge = [point.x for side in sides for point in side.points]
-        return tuple(determined_products(self._transform, covariance, names, ridge))
+        return self._combinations(
+            {name: self._sides(self.parameters.position(name)) for name in self.undetermined}
+        )
+
+    def _combinations(self, undetermined: Mapping[str, _Sides]) -> tuple[str, ...]:
+        ridge = [
+            p.x for sides in undetermined.values() for side in sides if side for p in side.points
+        ]
+        covariance = self._intervals.unbounded_covariance
+        return tuple(determined_products(self._transform, covariance, tuple(undetermined), ridge))
 
     @property
     def information(self) -> Float[np.ndarray, "names names"]:
@@ -211,7 +228,8 @@ class Fit(ByName):
 
     def plot(self) -> "Figure":
         """Draw the data and the fitted model."""
-        return figures.fit(self.likelihood, self.values, self._key)
+        key = jax.random.key(0) if self._key is None else self._key
+        return figures.fit(self.likelihood, self.values, key)
 
     def plot_residuals(self) -> "Figure":
         """Draw the residuals along time, and their histogram over a standard normal."""
@@ -228,26 +246,49 @@ class Fit(ByName):
 
     def to_dataframe(self) -> "pd.DataFrame":
         """A row for each parameter: its estimate, standard error and interval."""
+        names = range(len(self.parameters))
+        return self._table([self._sides(i) if self.converged else _UNKNOWN for i in names])
+
+    def _table(self, sides: list[_Sides]) -> "pd.DataFrame":
         import pandas as pd
 
-        rows = [(float(x), self.stderr[k], *self.interval[k]) for k, x in self.parameters.items()]
+        estimates = enumerate(np.asarray(self.parameters))
+        rows = [(x, self._error(i, sides[i]), *self._ends(i, sides[i])) for i, x in estimates]
         columns = pd.Index(["estimate", "stderr", "low", "high"])
         return tables.keeping_text(pd.DataFrame(rows, pd.Index(self.parameters.names), columns))
 
-    def _open_notes(self) -> list[str]:
+    def _open_notes(self, at_hand: list[_Sides]) -> list[str]:
         notes, unbounded = [], []
-        for name in self.undetermined:
-            i = self.parameters.position(name)
-            below, above = sides = self._sides(i)
-            if below.end is None and above.end is None:
+        undetermined = {
+            k: sides for k, sides in zip(self.parameters, at_hand, strict=True) if _is_open(sides)
+        }
+        for name, (below, above) in undetermined.items():
+            i, side = self.parameters.position(name), "below" if _is_open([below]) else "above"
+            if _is_open([below]) and _is_open([above]):
                 unbounded.append(name)
+            elif below and above:
+                notes.append(
+                    f"{name} is bounded only from {'above' if side == 'below' else 'below'}."
+                )
             else:
-                side = "above" if below.end is None else "below"
-                notes.append(f"{name} is bounded only from {side}.")
-            lasts = (self._value(i, side.points[-1].x[i]) for side in sides if side.lost)
+                notes.append(f"{name} is not bounded from {side}.")
+            lasts = (self._value(i, x.points[-1].x[i]) for x in (below, above) if x and x.lost)
             notes += [f"The profile of {name} could not be followed past {x:.3g}." for x in lasts]
         notes += [f"The data do not determine {listing(unbounded)}."] if unbounded else []
-        return notes + combination_note(self.combinations)
+        return notes + combination_note(self._combinations(undetermined))
+
+    def _profile_notes(self, at_hand: list[_Sides]) -> list[str]:
+        unknown = [k for k, sides in zip(self.parameters, at_hand, strict=True) if None in sides]
+        notes, name = [], (unknown or self.parameters.names)[0]
+        if unknown:
+            notes.append(
+                f"The curvature gives no reliable interval for {listing(unknown)}, which the data "
+                "may leave open."
+            )
+        profiled = not unknown and all(_source(sides) == "profile" for sides in at_hand)
+        if not (profiled or self.likelihood.random):
+            notes.append(f'Read fit.interval["{name}"] or fit.to_dataframe() for the profiles.')
+        return notes
 
     def _better_note(self) -> list[str]:
         if (better := self._intervals.better) is None:
@@ -258,17 +299,31 @@ class Fit(ByName):
         ]
 
     def __repr__(self) -> str:
-        table = self.to_dataframe().to_string(float_format="{:.5g}".format)
-        kind = self._intervals.title
-        kind += " and the scatter of the cells" if self.likelihood.approximate else ""
         quality = f"log-likelihood {self.log_likelihood:.8g}, AIC {self.aic:.8g}"
         lines = [f"Fit by the {self.likelihood.title}: {quality}"]
+        names, show = range(len(self.parameters)), {"float_format": "{:.5g}".format}
         if not self.converged:
+            table = self.to_dataframe().to_string(**show)
             return "\n".join([*lines, table, f"It did not converge: {self._fault}."])
-        intervals = f"{100 * self.level:g}% intervals from the {kind}"
-        lines += [table, f"Converged in {self.steps} steps. {intervals}."]
+        at_hand = [self._intervals.at_hand(i) for i in names]
+        table = self._table(at_hand).assign(interval=list(map(_source, at_hand)))
+        scatter = ", allowing for the scatter of the cells" if self.likelihood.approximate else ""
+        lines += [
+            table.to_string(na_rep="?", **show),
+            f"Converged in {self.steps} steps. {100 * self.level:g}% intervals{scatter}.",
+        ]
         if len(self.starts) > 1:
             reached = np.sum(np.abs(self.starts - self.starts[0]) < _SAME_OPTIMUM)
             lines.append(f"{reached} of {len(self.starts)} starts reached this optimum.")
-        lines += self.likelihood.notes()
-        return "\n".join([*lines, *self._open_notes(), *self._better_note()])
+        lines += self.likelihood.notes() + self._open_notes(at_hand)
+        return "\n".join(lines + self._profile_notes(at_hand) + self._better_note())
+
+
+def _is_open(sides: Iterable[Side | None]) -> bool:
+    return any(side is not None and side.end is None for side in sides)
+
+
+def _source(sides: _Sides) -> str:
+    """Where an interval comes from."""
+    known = [side for side in sides if side is not None]
+    return "?" if not known else "profile" if known[0].points else "curvature"

@@ -26,6 +26,7 @@ from mesokin.process.priors import as_distribution, as_prior, as_range, support
 # prior is read this fraction within it.
 _WITHIN = 1e-12
 Vector = Float[np.ndarray, " coordinates"]
+Matrix = Float[np.ndarray, "coordinates coordinates"]
 Mask = Bool[np.ndarray, " coordinates"]
 
 # Without a bound, a search goes this factor from the starting value and no further.
@@ -100,7 +101,11 @@ def _by_name(given: Any, names: list[str], option: str) -> dict[str, Any]:
 
 def _value(owners: Sequence[Any], name: str) -> float:
     owner = next(owner for owner in owners if name in settable(owner))
-    return float(owner[name] if isinstance(owner, Network) else owner.parameters[name])
+    if isinstance(owner, Network) and name in owner.initial:
+        return float(np.asarray(owner.initial)[owner.initial.position(name)])
+    if name in owner.parameters:
+        return float(np.asarray(owner.parameters)[owner.parameters.position(name)])
+    return float(owner[name])
 
 
 def _allowed(owners: Sequence[Any], name: str) -> tuple[float, float]:
@@ -204,10 +209,17 @@ class ParameterTransform(eqx.Module):
         """The density of the values, whose mode does not depend on the coordinates."""
         return self.unknowns.log_prior(self.scalars(x), x[len(self.names) :])
 
+    def prior_root(self, x: Array) -> Float[Array, " coordinates"]:
+        """A vector whose Jacobian J gives the prior's curvature as JᵀJ."""
+        here = lax.stop_gradient(x)
+        # The names' priors are independent, so that one product gives the diagonal.
+        curvature = -jax.jvp(jax.grad(self.log_prior), (here,), (jnp.ones_like(here),))[1]
+        return x * jnp.sqrt(jnp.where(curvature > 0, curvature, 0.0))
+
     @property
     def start(self) -> Vector:
-        weights = np.asarray(ravel_pytree(self.unknowns.weights)[0], float)
-        return np.append(self.coordinates(self.initial), weights)
+        weights = map(np.ravel, jax.tree.leaves(self.unknowns.weights))
+        return np.concatenate([self.coordinates(self.initial), *weights])
 
     def _ends(self, factor: float) -> Float[np.ndarray, "2 names"]:
         """The bounds' coordinates or, where they have none, about this `factor` from the start."""

@@ -48,6 +48,16 @@ class Measurement(NamedTuple):
             total += jnp.where(present[..., j], term, 0.0)
         return total
 
+    def root(self, signal: Readings, spread: Readings, measured: Array) -> Float[Array, " entries"]:
+        """A vector whose Jacobian J gives the Fisher information in what is `measured` as JᵀJ."""
+        mean, variance = self.moments(signal, spread)
+        counted = measured & (variance != 0)
+        variance = jnp.where(counted, variance, 1.0)
+        shifts = counted * mean * lax.rsqrt(lax.stop_gradient(variance))
+        # A Poisson count's variance tells nothing that its mean does not.
+        scales = jnp.log(variance) / 2**0.5 * ~self.has("poisson")
+        return jnp.append(shifts, scales)
+
     def draw(self, key: PRNGKeyArray, signal: Readings, spread: Readings) -> Readings:
         """Data, with NaN where the signal or spread is not one that the noise allows."""
         columns = [

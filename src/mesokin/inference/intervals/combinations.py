@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mesokin.errors import listing
-from mesokin.inference.optimisers.curvature import Matrix
-from mesokin.inference.transform import ParameterTransform, Vector
+from mesokin.inference.transform import Matrix, ParameterTransform, Vector
 
 # An axis is narrow if its variance is below 1, and below this fraction of the widest one's.
 _NARROW = 0.01

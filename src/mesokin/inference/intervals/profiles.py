@@ -1,20 +1,16 @@
-"""Intervals from the profile likelihood, or from the curvature where the cost is noisy."""
+"""Intervals from the profile likelihood, and the check of whether the curvature's will do."""
 
-import statistics
-from typing import NamedTuple
+import contextlib
+import itertools
 
 import numpy as np
 
-from mesokin.errors import ModelError
-from mesokin.inference.intervals.sandwich import Sandwich, mean_score
-from mesokin.inference.objective import Objective, Point
-from mesokin.inference.optimisers.adam import NOISY_FLAT
-from mesokin.inference.optimisers.curvature import FLAT, whitening
-from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
+from mesokin.inference.intervals.normal import LOOSE, Intervals, Side
+from mesokin.inference.objective import ExhaustedError, Objective, Point
+from mesokin.inference.optimisers.curvature import FLAT, remaining_gain, whitening
+from mesokin.inference.optimisers.minimum import Minimum, descend, minimise
 from mesokin.inference.transform import Vector
 
-# A coordinate with a larger sd may lie on a plateau, where the gradient shows no way off it.
-_LOOSE = 1.0
 # One side of a profile gives up after so many points or failures, and a point after so many steps.
 _MOST_POINTS, _MOST_FAILURES, _MOST_STEPS = 40, 5, 400
 # Each anchor costs every other interval two more descents.
@@ -25,88 +21,93 @@ _MOST_CHOICES, _NEAR = 2, 3.0
 _ARRIVED = 0.04
 # Of the cost: how closely a point of a profile is minimised, and what counts as a better optimum.
 _TOLERANCE, _BETTER = 0.01, 0.05
-
-
-class Side(NamedTuple):
-    """One end of an interval.
-
-    Attributes:
-        end: Its coordinate, or None if the data set no limit on this side.
-        points: Those of the profile that were visited, from the optimum outwards.
-        lost: Whether the likelihood failed before the profile reached a limit or a bound.
-    """
-
-    end: float | None
-    points: tuple[Point, ...] = ()
-    lost: bool = False
-
-
-class Intervals:
-    """Normal intervals in the coordinates.
-
-    Attributes:
-        sd: By the curvature alone, as is `covariance`.
-        better: A lower point than the optimum, if a profile has met one.
-        loose: The coordinates whose profiles may well do so.
-        errors: The covariance of the estimates, which is wider if the likelihood is approximate.
-        z: For each coordinate, how many of its `sd` an interval reaches below and above. If the
-            estimate is biased, the interval holds that about the corrected estimate too.
-    """
-
-    title, flat = "curvature", NOISY_FLAT / 4
-
-    def __init__(self, objective: Objective, minimum: Minimum, level: float) -> None:
-        self.objective, self.best, self.hessian = objective, minimum.point, minimum.hessian
-        self.limits = objective.limits
-        self.better: Point | None = None
-        self.loose: list[int] = []
-        moving = self.limits.moving(self.best.x, self.best.gradient)
-        basis = whitening(self.hessian, moving, self.flat)
-        whole = whitening(self.hessian, np.ones_like(moving), self.flat)
-        self.unbounded_covariance = whole @ whole.T
-        # The others vary with those that a bound holds staying there.
-        basis = np.hstack([basis, np.diag(np.linalg.norm(whole, axis=1))[:, ~moving]])
-        self.covariance = basis @ basis.T
-        self.sd = np.sqrt(np.diag(self.covariance))
-        scores = objective.scores(self.best.x)
-        # A held coordinate's sd is that of the whole, which its own score alone would overstate.
-        inner = Sandwich.of([x * moving for x in scores], basis)
-        outer = Sandwich.of(scores, whole)
-        self.errors = inner.covariance
-        reach = np.where(moving, inner.reach(level), outer.reach(level))
-        # J is local, so it cannot vouch for a tighter end of a wide interval.
-        least = statistics.NormalDist().inv_cdf((1 + level) / 2) * (self.sd > _LOOSE / 2)
-        bias = self.covariance @ mean_score(objective, self.best.x) if inner.understated else 0.0
-        extension = np.maximum(np.outer(bias / self.sd, [1, -1]), 0)
-        self.z = np.maximum(reach, least)[:, None] + extension
-
-    def sides(self, i: int) -> tuple[Side, Side]:
-        ends = self.best.x[i] + self.z[i] * self.sd[i] * np.array([-1, 1])
-        known = (self.limits.lower[i] < ends) & (ends < self.limits.upper[i])
-        known &= self.sd[i] < NOISY_FLAT**-0.5
-        return Side(ends[0] if known[0] else None), Side(ends[1] if known[1] else None)
-
-    def curve(self, i: int) -> list[Point]:
-        raise ModelError("a particle likelihood is too noisy for profiles: use posterior, or EKF()")
+# For a profile to level off within so small an sd, a parameter's effect would have to fade like
+# its tenth power.
+_NARROW = 0.05
+# The curvature's interval stands if the profile's height at each end is z within this factor.
+_AGREEMENT = 1.25
+# From further above the profile than this, a Newton step does not foresee its cost.
+_MOST_FORESEEN = 10.0
+# The evaluations for all the profiles that nobody asked for, and those that cross a plateau.
+_MOST_UNASKED, _ACROSS_A_PLATEAU = 80, 7
+_SIGNS = (-1, 1)
 
 
 class Profiles(Intervals):
-    """Each interval ends where the best cost with that coordinate held has risen by z² / 2."""
+    """Each interval ends where the best cost with that coordinate held has risen by z² / 2.
 
-    title, flat = "profile likelihood", FLAT / 100
+    Attributes:
+        loose: The coordinates whose profiles may well meet a better optimum.
+    """
+
+    flat = FLAT / 100
 
     def __init__(self, objective: Objective, minimum: Minimum, level: float) -> None:
         super().__init__(objective, minimum, level)
-        self._sides: dict[int, tuple[Side, Side]] = {}
-        named = np.flatnonzero(self.sd[: len(objective.transform.names)] > _LOOSE)
-        self.loose = [] if objective.transform.unknowns.weights is not None else named.tolist()
+        self._walked: dict[tuple[int, int], Side] = {}
+        self._quadratic: set[int] = set()
+        self._spread = self.sd[: len(objective.transform.names)]
+        if objective.informed:
+            # Differences lend a steep and curved ridge some curvature. The information does not.
+            basis = whitening(self.best.information, np.ones(len(self.sd), bool), self.flat)
+            self._spread = np.maximum(
+                self._spread, np.linalg.norm(basis, axis=1)[: len(self._spread)]
+            )
+        loose = np.flatnonzero(self._spread > LOOSE).tolist()
+        self.loose = [] if objective.transform.unknowns.weights is not None else loose
+
+    def check(self) -> None:
+        """Keep the curvature's intervals where they hold, and try the other profiles briefly."""
+        self._try(self.loose, _MOST_UNASKED)
+        if self.better is not None:
+            return
+        others = [i for i in range(len(self._spread)) if i not in self.loose]
+        self._quadratic = set(filter(self._is_quadratic, others))
+        # Their profiles may run through the ends of the loose ones.
+        anchored = all(None not in self.at_hand(i) for i in self.loose)
+        if anchored and self.objective.transform.unknowns.weights is None:
+            self._try([i for i in others if i not in self._quadratic], _MOST_UNASKED // 2)
+
+    def _try(self, coordinates: list[int], evaluations: int) -> None:
+        for i, sign in itertools.product(coordinates, _SIGNS):
+            share = max(evaluations // (2 * len(coordinates)), _ACROSS_A_PLATEAU)
+            if self.better is None:
+                with contextlib.suppress(ExhaustedError):
+                    self._walked[i, sign] = self._walk(self.objective.limited(share), i, sign)
+
+    def _is_quadratic(self, i: int) -> bool:
+        """Whether the profile rises as the curvature says, going by one evaluation at each end."""
+        ends = [side.end for side in super().sides(i)]
+        if None in ends or not self.limits.moving(self.best.x, self.best.gradient)[i]:
+            return False
+        # The profile of a loose coordinate can lead to another branch of this one.
+        visited = (point for side in self._walked.values() for point in side.points)
+        reach = _AGREEMENT * self.z[i].max() * self.sd[i]
+        if any(abs(point.x[i] - self.best.x[i]) > reach for point in visited):
+            return False
+        return self._spread[i] < _NARROW or all(map(self._ends_at, (i, i), ends, self.z[i]))
+
+    def _ends_at(self, i: int, end: float, z: float) -> bool:
+        point = self.objective.branch(choices=0)(self.guess(i, end, [self.best]))
+        if not point.ok:
+            return False
+        curvature = point.information if self.objective.informed else self.hessian
+        gain = remaining_gain(point, curvature, self.limits.holding(i, end))
+        height = self.height(point._replace(cost=point.cost - gain))
+        return gain < _MOST_FORESEEN and z / _AGREEMENT < height < z * _AGREEMENT
+
+    def at_hand(self, i: int) -> tuple[Side | None, Side | None]:
+        below, above = (self._walked.get((i, sign)) for sign in _SIGNS)
+        return super().sides(i) if i in self._quadratic and not above else (below, above)
 
     def sides(self, i: int) -> tuple[Side, Side]:
-        if i not in self._sides:
-            with self.objective.showing("profiling"):
-                anchors = [] if i in self.loose else self._anchors()
-                self._sides[i] = self._walk(i, -1, anchors), self._walk(i, 1, anchors)
-        return self._sides[i]
+        for sign in _SIGNS:
+            if (i, sign) not in self._walked:
+                with self.objective.showing("profiling"):
+                    self._walked[i, sign] = self._walk(
+                        self.objective.branch(_MOST_CHOICES), i, sign
+                    )
+        return self._walked[i, -1], self._walked[i, 1]
 
     def _anchors(self) -> list[Vector]:
         """The ends of loose intervals. Other profiles may run lower from there than from here."""
@@ -127,18 +128,24 @@ class Profiles(Intervals):
         point, _ = descend(
             objective, point, limits, _MOST_STEPS // 4, self.hessian, _TOLERANCE / 30
         )
-        height, expected = self.height(point), abs(x[i] - self.best.x[i]) / self.sd[i]
-        z = self.z[i, int(x[i] > self.best.x[i])]
-        firm = not self.loose and self.sd[i] < _LOOSE / 2
-        quadratic = firm and 0.6 * expected < height < 1.25 * expected
         # Stopping short in a curved valley would make the interval too tight.
-        if careful and height > 0.98 * z and not quadratic:
+        z = self.z[i, int(x[i] > self.best.x[i])]
+        if careful and self.height(point) > 0.98 * z and not self._is_lowest(i, point):
             found = minimise(objective, point, limits, _MOST_STEPS, self.hessian, _TOLERANCE)
             trusted = found.converged or self.height(found.point) < z
             point = found.point if trusted else found.point._replace(cost=np.inf)
         if point.cost < (self.better or self.best).cost - _BETTER:
             self.better = point
         return point
+
+    def _is_lowest(self, i: int, point: Point) -> bool:
+        """Whether a point is on the profile beyond doubt, with no need of a Hessian of its own."""
+        if self.objective.informed:
+            limits = self.limits.holding(i, point.x[i])
+            return remaining_gain(point, point.information, limits) < _TOLERANCE
+        expected = abs(point.x[i] - self.best.x[i]) / self.sd[i]
+        firm = not self.loose and self.sd[i] < LOOSE / 2
+        return firm and 0.6 * expected < self.height(point) < _AGREEMENT * expected
 
     def guess(self, i: int, value: float, inside: list[Point]) -> Vector:
         """Where the profile through the last points is heading, or else the Hessian's."""
@@ -149,9 +156,9 @@ class Profiles(Intervals):
         move = np.clip(heading * distance / heading[i], -most, most) if heading[i] else 0.0
         return self.limits.holding(i, value).clip(last + move)
 
-    def _walk(self, i: int, sign: int, anchors: list[Vector]) -> Side:
+    def _walk(self, objective: Objective, i: int, sign: int) -> Side:
         """Newton's method on the height, kept within a bracket once there is one."""
-        objective, origin = self.objective.branch(_MOST_CHOICES), self.best.x[i]
+        origin, anchors = self.best.x[i], [] if i in self.loose else self._anchors()
         transform, z = objective.transform, self.z[i, int(sign > 0)]
         limit = self.limits.upper[i] if sign > 0 else self.limits.lower[i]
         room, inside, failures = abs(limit - origin), [self.best], 0
@@ -191,7 +198,13 @@ class Profiles(Intervals):
 
     def _newton(self, i: int, sign: int, point: Point) -> float:
         """The distance from the optimum at which the height's tangent reaches z."""
-        height, slope = self.height(point), sign * point.gradient[i]
+        gradient = point.gradient
+        if self.objective.informed:
+            # In a steep valley, the little that the others have yet to move would swamp the slope.
+            moving = self.limits.holding(i, point.x[i]).moving(point.x, gradient)
+            basis = whitening(point.information, moving)
+            gradient = gradient - point.information @ basis @ (gradient @ basis)
+        height, slope = self.height(point), sign * gradient[i]
         if slope <= 0 or height == 0:
             return np.inf
         z = self.z[i, int(sign > 0)]

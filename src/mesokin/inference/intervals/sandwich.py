@@ -25,8 +25,7 @@ from mesokin.inference.likelihoods.experiment import Values
 from mesokin.inference.likelihoods.rows import names_read
 from mesokin.inference.likelihoods.term import Setting
 from mesokin.inference.objective import Objective
-from mesokin.inference.optimisers.curvature import Matrix
-from mesokin.inference.transform import Vector
+from mesokin.inference.transform import Matrix, Vector
 from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 

@@ -73,14 +73,17 @@ class Condition(eqx.Module):
 
     def chosen(self, values: Values) -> Self:
         condition = dataclasses.replace(self, rule=self.rule.chosen(values))
+        if not self.term.chooses:
+            return condition
         # An approximation may well be poor at a guess: `review` judges it at the optimum.
         with warnings.catch_warnings(action="ignore", category=MesokinWarning):
             term = self.term.chosen(condition.setting(values))
         return dataclasses.replace(condition, term=term)
 
-    def review(self, values: Values, key: PRNGKeyArray) -> None:
+    def review(self, values: Values, key: Any) -> None:
         self.rule.review(values)
-        self.term.review(self.setting(values), key)
+        if self.term.chooses:
+            self.term.review(self.setting(values), key)
 
     def evaluate(self, values: Values, key: PRNGKeyArray) -> Outcome:
         setting = self.setting(values)
@@ -110,7 +113,8 @@ def prepare(
     rule, stationary = read_start(start, experiment.before)
 
     if isinstance(method, Filter):
-        rest = (jax.random.key(0), rule.start, options.process_noise, None, options.inputs)
+        key = jax.random.key(0) if method.random else None
+        rest = (key, rule.start, options.process_noise, None, options.inputs)
         problem = pose(model, observation, data, method, *rest)
         term = TimeSeriesTerm.of(problem, method, options.substeps)
     elif isinstance(data, Statistics):
@@ -194,6 +198,6 @@ def _with_zero_sds(observation: Observation, data: Data, net: Network) -> Observ
     known = {*observation.parameters, *settable(net)}
     sds = (f"{c.name}_sd" for c in observation.channels if c.spread == f"{c.name}_sd")
     lacking = tuple(name for name in sds if name not in known and data.find(name) is None)
-    values = jnp.append(observation.parameters.array, jnp.zeros(len(lacking)))
+    values = jax.device_put(np.append(np.asarray(observation.parameters), np.zeros(len(lacking))))
     parameters = Named((*observation.parameters, *lacking), values)
     return eqx.tree_at(lambda x: x.parameters, observation, parameters)

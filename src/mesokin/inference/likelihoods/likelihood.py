@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import equinox as eqx
@@ -17,7 +18,7 @@ from mesokin.filtering.result import unless_failed
 from mesokin.inference.likelihoods.condition import Condition, LikelihoodOptions, prepare
 from mesokin.inference.likelihoods.experiment import Experiment, Values
 from mesokin.inference.likelihoods.statistics import Statistics
-from mesokin.inference.likelihoods.term import Outcome
+from mesokin.inference.likelihoods.term import LikelihoodTerm, Outcome
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete, is_traced
@@ -73,8 +74,8 @@ class Likelihood(eqx.Module):
     def __call__(
         self, values: Values | None = None, /, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, ""]:
-        value, status, _ = _evaluate(self.unlabelled(), self._checked(values), self._key(key))
-        raise_if_concrete(jnp.where(status == Status.IMPOSSIBLE_DATA, Status.OK, status), value)
+        value, status = _evaluate(self.unlabelled(), self._checked(values), self._key(key))
+        raise_if_concrete(status, value)
         return value
 
     def residuals(self, values: Values | None = None, /, *, key: PRNGKeyArray | None = None) -> Any:
@@ -92,15 +93,18 @@ class Likelihood(eqx.Module):
             raise ModelError(
                 "a likelihood makes its choices from concrete values: build it outside jit"
             )
-        return dataclasses.replace(self, conditions=tuple(x.chosen(known) for x in self.conditions))
+        pairs = zip(self.conditions, self.unlabelled().conditions, strict=True)
+        chosen = (_with_term(x.chosen(known), data=own.term.data) for own, x in pairs)
+        return dataclasses.replace(self, conditions=tuple(chosen))
 
-    def review(self, values: Values, key: PRNGKeyArray) -> None:
+    def review(self, values: Values, key: PRNGKeyArray | None) -> None:
         """Warn of any approximation that is poor at these concrete values."""
         for condition in self.conditions:
             condition.review(values, key)
 
-    def evaluate(self, values: Values, key: PRNGKeyArray) -> Outcome:
+    def evaluate(self, values: Values, key: PRNGKeyArray | None) -> Outcome:
         """The status, and a log-likelihood that may be finite although that is not OK."""
+        key = jax.random.key(0) if key is None else key
         alike: dict[Any, list[Condition]] = {}
         for condition in self.conditions:
             leaves, structure = jax.tree.flatten(condition)
@@ -111,7 +115,9 @@ class Likelihood(eqx.Module):
         ]
         status = first_failure(*(outcome.status for outcome in outcomes))
         total = jnp.stack([outcome.log_likelihood for outcome in outcomes]).sum()
-        return Outcome(total, status, tuple(x for outcome in outcomes for x in outcome.pointwise))
+        pointwise = tuple(x for outcome in outcomes for x in outcome.pointwise)
+        roots = tuple(x for outcome in outcomes for x in outcome.roots)
+        return Outcome(total, status, pointwise, roots)
 
     def unlabelled(self) -> Self:
         """Without the individuals' labels, which would call for a compilation of their own."""
@@ -125,12 +131,16 @@ class Likelihood(eqx.Module):
 
         return jax.tree.map(numbered, self, is_leaf=lambda x: isinstance(x, Data))
 
-    def with_choices_of(self, other: Self) -> Self:
-        """`other`, which may be unlabelled, with these labels."""
-        conditions = (
-            eqx.tree_at(lambda condition: condition.term.data, theirs, ours.term.data)
-            for ours, theirs in zip(self.conditions, other.conditions, strict=True)
-        )
+    def padded(self) -> Self:
+        """Unlabelled and with data of round sizes, unless particles make each row costly."""
+        return self.unlabelled()._with_terms(lambda term: term if term.random else term.padded())
+
+    def flexible(self) -> Self:
+        """The same for forward mode alone, where new choices may need no new compilation."""
+        return self._with_terms(lambda term: term.flexible())
+
+    def _with_terms(self, change: Callable[[LikelihoodTerm], LikelihoodTerm]) -> Self:
+        conditions = (dataclasses.replace(x, term=change(x.term)) for x in self.conditions)
         return dataclasses.replace(self, conditions=tuple(conditions))
 
     def notes(self) -> list[str]:
@@ -147,15 +157,15 @@ class Likelihood(eqx.Module):
             )
         for name in (values or {}).keys() - {*self.names}:
             raise unknown_name(name, self.names, "parameter")
-        return jax.tree.map(lambda x: jnp.asarray(x, float), dict(values or {}))
+        return jax.tree.map(_as_float, dict(values or {}))
 
-    def _key(self, key: PRNGKeyArray | None) -> PRNGKeyArray:
-        return as_key(key) if self.random else jax.random.key(0)
+    def _key(self, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
+        return as_key(key) if self.random else None
 
-    def _each(self, function: Any, values: Values | None, key: PRNGKeyArray) -> Any:
+    def _each(self, function: Any, values: Values | None, key: PRNGKeyArray | None) -> Any:
         values = self._checked(values)
-        numbered = enumerate(self.conditions)
-        found = [function(x, values, jax.random.fold_in(key, i)) for i, x in numbered]
+        keys = (None if key is None else jax.random.fold_in(key, i) for i in itertools.count())
+        found = [function(x, values, next(keys)) for x in self.conditions]
         if not is_traced(found) and any(np.isnan(x).any() for x in jax.tree.leaves(found)):
             self(values, key=key)  # Raises if the cause is a failed solve, not a missing value.
         return found if self.listed else found[0]
@@ -166,21 +176,32 @@ class Likelihood(eqx.Module):
         )
 
 
+def _as_float(value: Any) -> Any:
+    return jnp.asarray(value, float) if is_traced(value) else np.asarray(value, float)
+
+
+def _with_term(condition: Condition, **fields: Any) -> Condition:
+    return dataclasses.replace(condition, term=dataclasses.replace(condition.term, **fields))
+
+
 def _together(conditions: list[Condition], values: Values, key: PRNGKeyArray) -> Outcome:
     """Conditions of one shape share a loop, and so the time that it takes to compile."""
     if len(conditions) == 1:
         return conditions[0].evaluate(values, key)
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *conditions)
     keys = jax.random.split(key, len(conditions))
-    totals, statuses, pointwise = lax.map(lambda x: x[0].evaluate(values, x[1]), (stacked, keys))
-    pointwise = tuple(x.reshape(-1, x.shape[-1]) for x in pointwise)
-    return Outcome(totals.sum(), statuses[jnp.argmax(statuses != Status.OK)], pointwise)
+    each = lax.map(lambda x: x[0].evaluate(values, x[1]), (stacked, keys))
+    pointwise = tuple(x.reshape(-1, x.shape[-1]) for x in each.pointwise)
+    status = each.status[jnp.argmax(each.status != Status.OK)]
+    return Outcome(each.log_likelihood.sum(), status, pointwise, each.roots)
 
 
 @jit
-def _evaluate(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> Outcome:
-    value, status, _ = likelihood.evaluate(values, key)
-    return Outcome(unless_failed(value, status != Status.OK, values), status)
+def _evaluate(likelihood: Likelihood, values: Values, key: Any) -> tuple[Array, Array]:
+    """The log-likelihood, and the status. Impossible data are an answer and no failure."""
+    value, status, *_ = likelihood.evaluate(values, key)
+    value = unless_failed(value, status != Status.OK, values)
+    return value, jnp.where(status == Status.IMPOSSIBLE_DATA, Status.OK, status)
 
 
 @jit

@@ -32,6 +32,7 @@ class LNA(ForwardModel):
 
     title: ClassVar[str] = "LNA"
     statistics: ClassVar[tuple[str, ...]] = ("mean", "variance", "fano", "cv", "spectrum")
+    chooses: ClassVar[bool] = False
 
     def solve(self, net: Network, ts: Times, start: Start) -> Noise:
         return lna(net, ts, start=start)
@@ -46,6 +47,7 @@ class SSLNA(LNA):
     fast: tuple[str, ...] | None = eqx.field(static=True)
 
     title: ClassVar[str] = "ssLNA"
+    chooses: ClassVar[bool] = True
 
     def __init__(self, fast: Iterable[str] | str | None = None) -> None:
         self.fast = None if fast is None else as_names(fast)
@@ -117,7 +119,7 @@ class LinearNoiseTerm(RowTerm):
         logged = present & measurement.has("lognormal")
         stretch = jnp.where(logged, log_term("lognormal", jnp.where(logged, y, 1.0), signal, y), 0)
         pointwise = normal[:, None] + stretch.sum(axis=1, keepdims=True)
-        return Outcome(pointwise.sum(), status, (pointwise,))
+        return Outcome(pointwise.sum(), status, (pointwise,), (jax.vmap(_root)(laws, present),))
 
     def moments(self, setting: Setting) -> tuple[Table, Table]:
         mean, covariance = self._laws(setting)[0]
@@ -132,12 +134,13 @@ class LinearNoiseTerm(RowTerm):
         return self.rows.filled(jnp.where(counts, jnp.maximum(jnp.round(y), 0.0), y))
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
-        def row(law: Gaussian, wanted: Array) -> Array:
-            covariance = law.covariance * jnp.outer(wanted, wanted)
-            whiten = gaussian.whitener(psd_factor(lax.stop_gradient(covariance)))
-            return jnp.append(whiten @ law.mean, whiten @ covariance @ whiten.T / 2**0.5)
+        return jax.vmap(_root)(self._laws(setting)[0], self.rows.wanted).ravel()
 
-        return jax.vmap(row)(self._laws(setting)[0], self.rows.wanted).ravel()
+
+def _root(law: Gaussian, measured: Array) -> Float[Array, " entries"]:
+    covariance = law.covariance * jnp.outer(measured, measured)
+    whiten = gaussian.whitener(psd_factor(lax.stop_gradient(covariance)))
+    return jnp.append(whiten @ law.mean, whiten @ covariance @ whiten.T / 2**0.5)
 
 
 def _log_density(law: Gaussian, y: Array, present: Array) -> Float[Array, ""]:

@@ -36,6 +36,7 @@ class RateEquations(ForwardModel):
     title: ClassVar[str] = "rate equations"
     statistics: ClassVar[tuple[str, ...]] = ("mean",)
     snapshots: ClassVar[bool] = False
+    chooses: ClassVar[bool] = False
 
     def solve(self, net: Network, ts: Times, start: Start) -> Solution:
         return steady_state(net) if ts is None else ode(net, ts, start=start)
@@ -111,8 +112,9 @@ class RateEquationTerm(RowTerm):
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         signal, spread, status = self.signals(setting)
-        logs = setting.observation.measurement.log_density(self.rows.measured, signal, spread)
-        return Outcome(logs.sum(), status)
+        measurement, y = setting.observation.measurement, self.rows.measured
+        root = measurement.root(signal, spread, ~jnp.isnan(y))
+        return Outcome(measurement.log_density(y, signal, spread).sum(), status, roots=(root,))
 
     def moments(self, setting: Setting) -> tuple[Table, Table]:
         return setting.observation.measurement.moments(*self.signals(setting)[:2])
@@ -122,13 +124,8 @@ class RateEquationTerm(RowTerm):
         return self.rows.filled(setting.observation.measurement.draw(key, signal, spread))
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
-        mean, variance = self.moments(setting)
-        counted = self.rows.wanted & (variance != 0)
-        variance = jnp.where(counted, variance, 1.0)
-        shifts = counted * mean * lax.rsqrt(lax.stop_gradient(variance))
-        # A Poisson count's variance tells nothing that its mean does not.
-        scales = jnp.log(variance) / 2**0.5 * ~setting.observation.measurement.has("poisson")
-        return jnp.append(shifts, scales)
+        signal, spread, _ = self.signals(setting)
+        return setting.observation.measurement.root(signal, spread, self.rows.wanted)
 
 
 def _tolerance(net: Network, observation: Observation, rows: DataRows) -> Array | None:

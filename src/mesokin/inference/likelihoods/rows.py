@@ -1,6 +1,7 @@
 """A table of measurements as rows, and what the observation makes of the state in each."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -17,8 +18,10 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.state import Regime
+from mesokin.numerics.tracing import is_traced
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
+from mesokin.observation.padding import padded, padded_data
 from mesokin.observation.wiring import Wiring
 
 Table = Float[Array, "rows observables"]
@@ -30,13 +33,23 @@ class DataRows(NamedTuple):
     data: Data
     wiring: Wiring
 
+    @property
+    def _xp(self) -> Any:
+        """NumPy for concrete data, since JAX would compile each operation."""
+        return jnp if is_traced(self.data) else np
+
+    @property
+    def _padding(self) -> Bool[Array, "rows 1"]:
+        return self._xp.isnan(self._xp.asarray(self.data.ts)).reshape(-1, 1)
+
     def columns(self, names: tuple[str, ...]) -> Float[Array, "rows names"]:
-        table = self.data.values.select(names).array.reshape(self.data.ts.size, len(names))
-        return jnp.where(jnp.isnan(self.data.ts).reshape(-1, 1), jnp.nan, table)
+        values, xp = self.data.values, self._xp
+        table = values.like(xp.asarray(values.array)).select(names).array
+        return xp.where(self._padding, np.nan, table.reshape(self.data.ts.size, len(names)))
 
     @property
     def times(self) -> Float[Array, " rows"]:
-        return jnp.nan_to_num(self.data.ts.ravel())
+        return self._xp.nan_to_num(self._xp.asarray(self.data.ts).ravel())
 
     @property
     def measured(self) -> Table:
@@ -49,15 +62,15 @@ class DataRows(NamedTuple):
     @property
     def wanted(self) -> Bool[Array, "rows observables"]:
         """Where the design has a measurement. A column with no value at all is to be measured."""
-        present = ~jnp.isnan(self.measured)
-        return (present | ~present.any(axis=0)) & ~jnp.isnan(self.data.ts).reshape(-1, 1)
+        present = ~self._xp.isnan(self.measured)
+        return (present | ~present.any(axis=0)) & ~self._padding
 
     def distinct_times(self, settled: bool) -> tuple[Times, Int[Array, " rows"]]:
         """The times to solve at, of which `settled` cells need none, and the place of each row."""
         times = np.nan_to_num(np.ravel(self.data.ts), nan=np.nanmin(self.data.ts))
         ts, places = np.unique(np.maximum(times, 0.0), return_inverse=True)
         places = np.where(settled | (times < 0), 0, places + self.wiring.baseline)
-        return None if settled else jnp.asarray(ts), jnp.asarray(places)
+        return jax.device_put((None if settled else ts, places))
 
     def filled(self, measured: Table | float) -> Data:
         """The data with other measurements."""
@@ -118,6 +131,11 @@ class RowTerm(SolvedTerm):
     @property
     def rows(self) -> DataRows:
         return DataRows(self.data, self.wiring)
+
+    def padded(self) -> Self:
+        data = padded_data(self.data, self.wiring)
+        places = padded(np.asarray(self.places).reshape(self.data.ts.shape), data.ts.shape)
+        return dataclasses.replace(super().padded(), data=data, places=places.ravel())
 
     def by_place(self, solved: Any, initial: Callable[[], Any]) -> Any:
         """What is `solved` for, with a first axis of places. Only a baseline asks for `initial`."""

@@ -103,6 +103,9 @@ class StatisticsTerm(SolvedTerm):
             raise ModelError(f"this method ({forward.title}) gives no {kind}: use LNA() or SSLNA()")
         return cls(data, Wiring((), (), (), False), forward.watching(net, names), data.ts, False)
 
+    def padded(self) -> Self:
+        return self
+
     def predicted(self, setting: Setting) -> tuple[dict[str, Array], Int[Array, ""]]:
         """The model's value of each statistic, and the status."""
         found = self.solve(setting)
@@ -124,7 +127,8 @@ class StatisticsTerm(SolvedTerm):
 
         predicted, status = self.predicted(setting)
         logs = jax.tree.map(log_density, self.data.values, predicted, self.data.errors)
-        return Outcome(jnp.stack(list(logs.values())).sum(), status)
+        total = jnp.stack(list(logs.values())).sum()
+        return Outcome(total, status, roots=(self._root(predicted),))
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         predicted, data = self.predicted(setting)[0], self.data
@@ -139,5 +143,7 @@ class StatisticsTerm(SolvedTerm):
         return eqx.tree_at(lambda data: data.values, self.data, drawn)
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
-        predicted = self.predicted(setting)[0]
+        return self._root(self.predicted(setting)[0])
+
+    def _root(self, predicted: dict[str, Array]) -> Float[Array, " entries"]:
         return jnp.hstack([predicted[label] / self.data.errors[label] for label in predicted])

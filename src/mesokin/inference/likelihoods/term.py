@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
+from mesokin.observation.padding import padded, padded_data
 from mesokin.observation.wiring import Wiring
 from mesokin.process.population import Start
 
@@ -25,11 +27,31 @@ class Setting(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """An approximate log-likelihood also gives the `pointwise` ones that it is the sum of."""
+    """A log-likelihood, and what a fit reads of its structure.
+
+    Attributes:
+        pointwise: The terms of the sum, if it is approximate.
+        roots: Finite arrays whose Jacobian J estimates the information in these data as JᵀJ. It
+            guides a search and enters no result, so it may be rough.
+    """
 
     log_likelihood: Float[Array, ""]
     status: Int[Array, ""]
     pointwise: tuple[Float[Array, "cells times"], ...] = ()
+    roots: tuple[Array, ...] = ()
+
+
+def scatter_root(
+    logs: Float[Array, "times outcomes"], cells: Float[Array, "times outcomes"]
+) -> Array:
+    """A root from the scatter of the scores of `cells`, each of which has the log-chance `logs`.
+
+    Far from the optimum the scores share a large mean, which says nothing of the curvature. Only
+    one cell's worth of it is kept, so that a lone cell still counts.
+    """
+    logs, count = jnp.where(cells > 0, logs, 0.0), jnp.maximum(cells.sum(axis=1, keepdims=True), 1)
+    mean = jnp.sum(cells * logs, axis=1, keepdims=True) / count
+    return jnp.sqrt(cells) * (logs - mean * (1 - count**-0.5))
 
 
 class ForwardModel(eqx.Module):
@@ -38,11 +60,13 @@ class ForwardModel(eqx.Module):
     Attributes:
         statistics: The kinds of `Statistics` that its solutions give.
         snapshots: Whether each row of a table is one cell, which has the network's own noise.
+        chooses: Whether it has anything to choose or to review, which takes a concrete start.
     """
 
     title: ClassVar[str]
     statistics: ClassVar[tuple[str, ...]]
     snapshots: ClassVar[bool] = True
+    chooses: ClassVar[bool] = True
 
     @abc.abstractmethod
     def solve(self, net: Network, ts: Times, start: Start) -> Any: ...
@@ -93,6 +117,19 @@ class LikelihoodTerm(eqx.Module):
         """Whether it takes the network's noise for Gaussian, so that its curvature misleads."""
         return False
 
+    @property
+    def chooses(self) -> bool:
+        """Whether it has anything to choose or to review. A setting may take a solve to find."""
+        return True
+
+    def padded(self) -> Self:
+        """With empty measurements up to round sizes, so that other data share its compilation."""
+        return dataclasses.replace(self, data=padded_data(self.data, self.wiring))
+
+    def flexible(self) -> Self:
+        """The same for forward mode alone, where new choices may need no new compilation."""
+        return self
+
     @abc.abstractmethod
     def at_equilibrium(self, net: Network) -> ForwardModel:
         """What finds a stationary start for it."""
@@ -135,6 +172,13 @@ class SolvedTerm(LikelihoodTerm):
     def title(self) -> str:
         return self.forward.title
 
+    @property
+    def chooses(self) -> bool:
+        return self.forward.chooses and not self.settled
+
+    def padded(self) -> Self:
+        return dataclasses.replace(self, ts=None if self.ts is None else padded(self.ts))
+
     def at_equilibrium(self, net: Network) -> ForwardModel:
         return self.forward.at_equilibrium(net)
 
@@ -144,11 +188,8 @@ class SolvedTerm(LikelihoodTerm):
         return self.forward.solve(setting.model, self.ts, setting.start)
 
     def chosen(self, setting: Setting) -> Self:
-        if self.settled:
-            return self
         forward = self.forward.chosen(setting.model, self.ts, setting.start)
         return dataclasses.replace(self, forward=forward)
 
     def review(self, setting: Setting, key: PRNGKeyArray) -> None:
-        if not self.settled:
-            self.forward.review(setting.model, self.ts, setting.start)
+        self.forward.review(setting.model, self.ts, setting.start)

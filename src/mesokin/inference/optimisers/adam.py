@@ -1,19 +1,18 @@
 """Minimising a particle filter's noisy cost: Adam, and then Newton steps on averaged gradients."""
 
-import functools
 import itertools
-from typing import Any
 
 import numpy as np
 
 from mesokin.inference.objective import Keys, Objective, Point
-from mesokin.inference.optimisers.curvature import Matrix, differenced, whitening
-from mesokin.inference.optimisers.lbfgs import Minimum
-from mesokin.inference.transform import Vector
-from mesokin.numerics.compiled import jit
+from mesokin.inference.optimisers.curvature import differenced, eigenpairs, probe_lengths, whitening
+from mesokin.inference.optimisers.minimum import Minimum
+from mesokin.inference.transform import Matrix, Vector
 
 # Adam's steps in each coordinate, first to travel and then to settle, judged a window at a time.
 _RATES, _WINDOW = (0.08, 0.03), 20
+# Of the gradient's mean and square: short, since it shrinks a thousandfold on the way.
+_MEMORIES = np.array([[0.7], [0.9]])
 # The rate falls after a window that lowers the cost by less than this.
 _LEAST_WINDOW_GAIN = 0.5
 # Of Newton's method: the longest step in a coordinate, its rounds, and the keys for each probe.
@@ -26,24 +25,15 @@ _MOST_NOISE = 0.2
 NOISY_FLAT = 1.0
 
 
-@functools.cache
-def _directions() -> tuple[Any, Any]:
-    import optax
-
-    # A short memory, since gradients shrink a thousandfold on the way to the optimum.
-    moments = optax.scale_by_adam(b1=0.7, b2=0.9)
-    return jit(moments.init), jit(moments.update)
-
-
 def wander(objective: Objective, point: Point, max_steps: int, keys: Keys) -> tuple[Point, int]:
     """The mean of the last window of Adam's steps, and their number."""
-    init, update = _directions()
-    state, steps, rates, window = init(point.x), 0, list(_RATES), [point]
+    moments, steps, rates, window = np.zeros((2, len(point.x))), 0, list(_RATES), [point]
     while rates and steps < max_steps:
         window = [point]
         for _ in range(min(_WINDOW, max_steps - steps)):
-            direction, state = update(point.gradient, state)
-            x = objective.limits.clip(point.x - rates[0] * np.asarray(direction))
+            moments += (1 - _MEMORIES) * ([point.gradient, point.gradient**2] - moments)
+            mean, square = moments / (1 - _MEMORIES ** (steps + 1))
+            x = objective.limits.clip(point.x - rates[0] * mean / (np.sqrt(square) + 1e-8))
             trial = objective.reach(x, next(keys))
             # After a failure, the next step is from the same place with another gradient.
             trial = trial if trial.ok else objective(point.x, next(keys))
@@ -57,9 +47,9 @@ def wander(objective: Objective, point: Point, max_steps: int, keys: Keys) -> tu
 
 
 def _mean(points: list[Point]) -> Point:
-    *fields, _ = zip(*points, strict=True)
-    x, value, gradient, log_likelihood = (np.mean(field, axis=0) for field in fields)
-    return Point(x, float(value), gradient, float(log_likelihood), points[0].status)
+    numbers = ("x", "cost", "gradient", "log_likelihood")
+    means = {name: np.mean([getattr(p, name) for p in points], axis=0) for name in numbers}
+    return points[0]._replace(**means)
 
 
 def settle(objective: Objective, point: Point, keys: Keys) -> Minimum:
@@ -97,4 +87,6 @@ def _hessian(objective: Objective, x: Vector, guess: Matrix, repeats: int, keys:
         changes = [(a.gradient - b.gradient) / 2 for a, b in pairs if a.ok and b.ok]
         return np.mean(changes or [0 * probe], axis=0)
 
-    return differenced(change, guess, objective.limits, sds=1.0, longest=0.2)
+    values, axes = eigenpairs(guess, lower < upper)
+    lengths = probe_lengths(values, sds=1.0, longest=0.2)
+    return differenced(list(map(change, (axes * lengths).T)), axes, lengths)

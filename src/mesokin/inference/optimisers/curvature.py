@@ -1,19 +1,20 @@
 """Second derivatives from differences of the gradient, which need no compilation of their own."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
 
 from mesokin.inference.objective import Objective, Point
-from mesokin.inference.transform import Limits, Mask, Vector
+from mesokin.inference.transform import Limits, Mask, Matrix, Vector
 
-Matrix = Float[np.ndarray, "coordinates coordinates"]
-
+# A point is a minimum if a Newton step would lower the cost by less than this.
+CONVERGED = 1e-3
 # A direction with less curvature counts as having this much: its sd is then a factor of e^10.
 FLAT = 1e-2
 # A probe is so many sds long, but at most one of these, for one-sided and for central differences.
 _PROBE, _LONGEST_ONE_SIDED, _LONGEST_CENTRAL = 0.02, 1e-4, 2e-3
+# One-sided differences err by some 1e-4 of the largest curvature, so they serve above this share.
+_STIFF = 0.01
 
 
 def eigenpairs(hessian: Matrix, among: Mask) -> tuple[Vector, Matrix]:
@@ -34,51 +35,33 @@ def remaining_gain(point: Point, hessian: Matrix, limits: Limits) -> float:
     return float(np.sum((point.gradient @ basis) ** 2) / 2)
 
 
-def differenced(
-    change: Callable[[Vector], Vector], guess: Matrix, limits: Limits, sds: float, longest: float
-) -> Matrix:
-    """The Hessian from the `change` in gradient over a probe along each axis of a guess at it.
-
-    A probe is `sds` standard deviations long, so that a stiff axis does not swamp a soft one.
-    """
-    values, axes = eigenpairs(guess, limits.lower < limits.upper)
-    lengths = np.minimum(sds / np.sqrt(np.abs(values) + 1e-300), longest)
-    columns = [change(h * axis) / h for h, axis in zip(lengths, axes.T, strict=True)]
-    block = np.nan_to_num(np.reshape(columns, axes.T.shape) @ axes)
+def differenced(changes: Sequence[Vector], axes: Matrix, lengths: Vector) -> Matrix:
+    """The Hessian from the `changes` in gradient over probes of `lengths` along the `axes`."""
+    block = np.nan_to_num(np.reshape(changes, axes.T.shape) @ axes / lengths[:, None])
     # Each mixed derivative is found twice, and with less noise by the longer probe.
     weights = lengths[:, None] ** 2 / (lengths[:, None] ** 2 + lengths**2)
     return axes @ (weights * block + (weights * block).T) @ axes.T
 
 
-def rough_hessian(
-    objective: Objective, point: Point, limits: Limits, guess: Matrix | None
+def probe_lengths(curvatures: Vector, sds: float, longest: Vector | float) -> Vector:
+    """So many standard deviations, so that a stiff axis does not swamp a soft one."""
+    return np.minimum(sds / np.sqrt(np.abs(curvatures) + 1e-300), longest)
+
+
+def hessian_at(
+    objective: Objective, point: Point, limits: Limits, guess: Matrix | None, rough: bool = False
 ) -> Matrix:
-    """By one-sided differences."""
+    """From probes along the axes of a guess: to both sides of the soft ones, unless `rough`."""
 
-    def change(probe: Vector) -> Vector:
-        ahead = objective(point.x + probe)
-        if ahead.ok:
-            return ahead.gradient - point.gradient
-        return point.gradient - objective(point.x - probe).gradient
-
-    guess = np.diag(np.arange(1.0, len(point.x) + 1)) if guess is None else guess
-    return differenced(change, guess, limits, _PROBE, _LONGEST_ONE_SIDED)
-
-
-def fine_hessian(
-    objective: Objective, point: Point, limits: Limits, guess: Matrix | None
-) -> Matrix:
-    """By central differences, or one-sided ones beside a failure."""
-
-    def change(probe: Vector) -> Vector:
-        sides = [(sign, objective(point.x + sign * probe)) for sign in (1, -1)]
-        changes = [sign * (side.gradient - point.gradient) for sign, side in sides if side.ok]
+    def change(probe: Vector, central: bool) -> Vector:
+        changes = []
+        for sign in (1, -1):
+            if (central or not changes) and (side := objective(point.x + sign * probe)).ok:
+                changes.append(sign * (side.gradient - point.gradient))
         return np.mean(changes or [0 * probe], axis=0)
 
-    if guess is None:
-        guess = rough_hessian(objective, point, limits, None)
-        values = eigenpairs(guess, limits.lower < limits.upper)[0]
-        # Its errors are some 1e-4 of the largest eigenvalue.
-        if not len(values) or values[0] > values[-1] / 100:
-            return guess
-    return differenced(change, guess, limits, _PROBE, _LONGEST_CENTRAL)
+    guess = np.diag(np.arange(1.0, len(point.x) + 1)) if guess is None else guess
+    values, axes = eigenpairs(guess, limits.lower < limits.upper)
+    soft = (values <= _STIFF * values.max(initial=0.0)) & (not rough)
+    lengths = probe_lengths(values, _PROBE, np.where(soft, _LONGEST_CENTRAL, _LONGEST_ONE_SIDED))
+    return differenced(list(map(change, (axes * lengths).T, soft)), axes, lengths)

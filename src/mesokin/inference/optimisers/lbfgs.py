@@ -1,98 +1,27 @@
-"""Minimising a smooth cost within limits, by L-BFGS with a check of the result.
+"""Descending a smooth cost within limits by L-BFGS, where coordinates are too many for scoring.
 
 The directions are optax's. The line search runs in Python, so that the likelihood is compiled once
 and a failed point is only a step that was too long.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from mesokin.inference.objective import Objective, Point
-from mesokin.inference.optimisers import curvature
-from mesokin.inference.optimisers.curvature import FLAT, Matrix, whitening
-from mesokin.inference.transform import Limits, Vector
+from mesokin.inference.objective import NEAR, Objective, Point
+from mesokin.inference.optimisers.curvature import CONVERGED, whitening
+from mesokin.inference.transform import Limits, Matrix, Vector
 from mesokin.numerics.compiled import jit
-from mesokin.process.status import Status
 
 # Gradients cost far more than directions do, so many are remembered.
 _MEMORY = 40
-# No coordinate moves further in one step, and sub-steps or states are chosen again only for a point
-# that is near: one far off may be absurdly costly.
+# No coordinate moves further in one step.
 _LONGEST_STEP = 1.5
-_NEAR = 0.3
-# Of the cost: a step that promises less ends a descent, and a Newton step that does is convergence.
-_LEAST_STEP_GAIN = 1e-7
-CONVERGED = 1e-3
-# A preconditioned descent ends after this many steps that together gain less than that.
+# A preconditioned descent ends after this many steps that together gain less than `CONVERGED`.
 _PATIENCE = 3
 # Wolfe's usual conditions: the share of the promised gain to get, and of the slope that may remain.
 _SUFFICIENT, _FLATTER = 1e-4, 0.9
-
-
-class Minimum(NamedTuple):
-    point: Point
-    hessian: Matrix
-    steps: int
-    converged: bool
-
-
-def minimise(
-    objective: Objective,
-    point: Point,
-    limits: Limits,
-    max_steps: int,
-    hessian: Matrix | None = None,
-    tolerance: float = CONVERGED,
-    checked: bool = False,
-) -> Minimum:
-    """Descend, and go on with the Hessian as a preconditioner for as long as it promises more.
-
-    If it is to be `checked`, the objective's choices are made to suffice at the minimum.
-    """
-    steps, leg = 0, 2 * len(point.x) + 6
-    while True:
-        before, allowed = point, min(leg, max_steps - steps)
-        point, used = descend(objective, point, limits, allowed, hessian)
-        steps += max(used, 1)
-        rechosen = checked and used < allowed and objective.choose(point.x)
-        if rechosen:
-            point = objective(point.x)
-        if (rechosen or used == leg) and steps < max_steps:
-            hessian = curvature.rough_hessian(objective, point, limits, hessian)
-            continue
-        preconditioned = hessian is not None
-        hessian = curvature.fine_hessian(objective, point, limits, hessian)
-        if curvature.remaining_gain(point, hessian, limits) < tolerance:
-            if (lower := _off_saddle(objective, point, hessian, limits)) is None:
-                point = _polished(objective, point, hessian, limits)
-                return Minimum(point, hessian, steps, point.status == Status.OK)
-            point = lower
-        stuck = preconditioned and abs(before.cost - point.cost) < 10 * _LEAST_STEP_GAIN
-        if stuck or steps >= max_steps:
-            return Minimum(point, hessian, steps, False)
-
-
-def _polished(objective: Objective, point: Point, hessian: Matrix, limits: Limits) -> Point:
-    """After a last Newton step in the directions that are not flat."""
-    basis = whitening(hessian, limits.moving(point.x, point.gradient), flat=1.0)
-    trial = objective(limits.clip(point.x - basis @ (point.gradient @ basis)))
-    return trial if trial.cost < point.cost and trial.status == Status.OK else point
-
-
-def _off_saddle(
-    objective: Objective, point: Point, hessian: Matrix, limits: Limits
-) -> Point | None:
-    """A lower point along the most negative curvature, as a symmetric start needs."""
-    values, axes = curvature.eigenpairs(hessian, limits.moving(point.x, point.gradient))
-    if not values.min(initial=0.0) < -FLAT:
-        return None
-    for length in (_NEAR, -_NEAR, _NEAR / 10, -_NEAR / 10):
-        trial = objective(limits.clip(point.x + length * axes[:, 0]))
-        if trial.cost < point.cost - CONVERGED / 100:
-            return trial
-    return None
 
 
 @functools.cache
@@ -108,8 +37,8 @@ def descend(
     point: Point,
     limits: Limits,
     max_steps: int,
-    hessian: Matrix | None = None,
-    least_gain: float = _LEAST_STEP_GAIN,
+    hessian: Matrix | None,
+    least_gain: float,
 ) -> tuple[Point, int]:
     """The point at which L-BFGS stops, and its number of steps."""
     (init, update), size = _directions(), len(point.x)
@@ -159,7 +88,7 @@ def _line_search(
     length, best, overshot = min(1.0, longest), (point, 0.0), False
     while -slope * length > least_gain:
         trial = objective(limits.clip(point.x + length * direction))
-        if trial.outgrown and length * size <= _NEAR and not best[1]:
+        if trial.outgrown and length * size <= NEAR and not best[1]:
             return trial, length
         promised = point.gradient @ (trial.x - point.x)
         if trial.cost < min(best[0].cost, point.cost + _SUFFICIENT * promised):

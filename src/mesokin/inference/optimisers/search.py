@@ -4,7 +4,7 @@ from jaxtyping import PRNGKeyArray
 
 from mesokin.inference.objective import Keys, Objective, Point, keys_from
 from mesokin.inference.optimisers import adam
-from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
+from mesokin.inference.optimisers.minimum import Minimum, descend, minimise
 
 # A start far off may need new sub-steps or states, but not as often as the final search.
 _CHOICES_OF_A_START = 4

@@ -101,7 +101,7 @@ def _dispersed(objective: Objective, chains: int, keys: Keys) -> Chains:
     """The best of the model's values and of draws from the prior, so that R-hat can see modes."""
     transform, rng = objective.transform, host_generator(next(keys))
     start, reach = transform.start, np.log(SCATTER)
-    posterior = jax.device_put((objective.likelihood, transform))
+    posterior = jax.device_put((objective.likelihood.unlabelled(), transform))
     require_possible(Status(int(_estimate(posterior, start, next(keys))[1])))
     offsets = (
         np.array([transform.scattered(next(keys)) for _ in range(_CANDIDATES * chains)]) - start
@@ -125,10 +125,10 @@ def metropolis(objective: Objective, chains: int, warmup: int, draws: int, keys:
     for x in first.x:
         objective.choose(x)
     while True:
-        target = ((objective.likelihood, objective.transform), ends)
+        target = ((objective.likelihood.unlabelled(), objective.transform), ends)
         late, walk = run_chains(_step, target, walk._replace(step=zero), last_window, "warm-up")
         outgrown = np.asarray(walk.outgrown)[late.failed.any(axis=1)]
         rechosen = [objective.choose(x) for x in (*outgrown, late.x.mean(axis=(0, 1)))]
         if not (any(rechosen) and late.failed.mean() > MOST_FAILED):
-            target = ((objective.likelihood, objective.transform), ends)
+            target = ((objective.likelihood.unlabelled(), objective.transform), ends)
             return run_chains(_step, target, walk, range(draws), "sampling")[0]

@@ -6,10 +6,10 @@ import numpy as np
 
 from mesokin.inference.intervals.sandwich import Sandwich
 from mesokin.inference.objective import Keys, Objective, Point
-from mesokin.inference.optimisers.curvature import Matrix, whitening
-from mesokin.inference.optimisers.lbfgs import Minimum, descend, minimise
+from mesokin.inference.optimisers.curvature import whitening
+from mesokin.inference.optimisers.minimum import Minimum, descend, minimise
 from mesokin.inference.optimisers.search import optimum
-from mesokin.inference.transform import Vector
+from mesokin.inference.transform import Matrix, Vector
 
 # They find a basin that holds a tenth of the prior 97 times in 100, for a few per cent of the work.
 _STARTS = 32

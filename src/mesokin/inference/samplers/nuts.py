@@ -114,7 +114,7 @@ def nuts(
         for x in mode.centre + _COVERED * np.vstack([mode.basis.T, -mode.basis.T]):
             if objective(x).status in OUTGROWN:
                 objective.choose(x)
-    peaks = _Peaks(objective.likelihood, objective.transform, _stacked(modes))
+    peaks = _Peaks(objective.likelihood.unlabelled(), objective.transform, _stacked(modes))
     kernel, states = _Kernel(warmup), []
     for i in np.arange(chains) % len(modes):
         known = _near(objective, modes[i], next(keys))
