@@ -115,12 +115,14 @@ class Objective:
 
     Attributes:
         informed: Whether its points have their information.
+        lowest: The lowest point that it has met since it was `limited`.
         driver: What counts the evaluations, while it is `showing` them.
     """
 
     def __init__(self, likelihood: Likelihood, transform: ParameterTransform) -> None:
         self.likelihood, self.transform, self.limits = likelihood, transform, transform.limits
         self.informed = not likelihood.random and len(transform.start) <= _MOST_INFORMED
+        self.lowest: Point | None = None
         self.driver: Visible | None = None
         self._on_device = jax.device_put(transform)
         self._choices, self._lenient, self._budget = _MOST_CHOICES, True, math.inf
@@ -153,10 +155,16 @@ class Objective:
             self.driver.count(note=f"log-likelihood {outcome.log_likelihood:.8g}")
         information = _gram(slopes.roots, len(x)) if self.informed else np.zeros((0, 0))
         point = Point(x, value, gradient, float(outcome.log_likelihood), status, information)
-        self._budget -= 1
-        if self._budget < 0 or (point.outgrown and self._budget < math.inf):
-            raise ExhaustedError
+        if self._budget < math.inf:
+            self._spend(point)
         return point
+
+    def _spend(self, point: Point) -> None:
+        self._budget -= 1
+        if self.lowest is None or point.cost < self.lowest.cost:
+            self.lowest = point
+        if self._budget < 0 or point.outgrown:
+            raise ExhaustedError
 
     def first(self, key: PRNGKeyArray | None = None) -> Point:
         """The starting point, which must not fail."""

@@ -21,8 +21,8 @@ _MOST_CHOICES, _NEAR = 2, 3.0
 _ARRIVED = 0.04
 # Of the cost: how closely a point of a profile is minimised, and what counts as a better optimum.
 _TOLERANCE, _BETTER = 0.01, 0.05
-# For a profile to level off within so small an sd, a parameter's effect would have to fade like
-# its tenth power.
+# For a profile to level off within so small a relative error, a parameter's effect would have to
+# fade like its tenth power.
 _NARROW = 0.05
 # The curvature's interval stands if the profile's height at each end is z within this factor.
 _AGREEMENT = 1.25
@@ -46,22 +46,23 @@ class Profiles(Intervals):
         super().__init__(objective, minimum, level)
         self._walked: dict[tuple[int, int], Side] = {}
         self._quadratic: set[int] = set()
-        self._spread = self.sd[: len(objective.transform.names)]
+        sd = self.sd
         if objective.informed:
             # Differences lend a steep and curved ridge some curvature. The information does not.
-            basis = whitening(self.best.information, np.ones(len(self.sd), bool), self.flat)
-            self._spread = np.maximum(
-                self._spread, np.linalg.norm(basis, axis=1)[: len(self._spread)]
-            )
-        loose = np.flatnonzero(self._spread > LOOSE).tolist()
-        self.loose = [] if objective.transform.unknowns.weights is not None else loose
+            basis = whitening(self.best.information, np.ones(len(sd), bool), self.flat)
+            sd = np.maximum(sd, np.linalg.norm(basis, axis=1))
+        transform, x = objective.transform, self.best.x
+        sd = sd[: len(transform.names)]
+        self._narrow = sd * transform.slopes(x) < _NARROW * np.abs(transform.scalars(x))
+        loose = np.flatnonzero(sd > LOOSE).tolist()
+        self.loose = [] if transform.unknowns.weights is not None else loose
 
     def check(self) -> None:
         """Keep the curvature's intervals where they hold, and try the other profiles briefly."""
         self._try(self.loose, _MOST_UNASKED)
         if self.better is not None:
             return
-        others = [i for i in range(len(self._spread)) if i not in self.loose]
+        others = [i for i in range(len(self._narrow)) if i not in self.loose]
         self._quadratic = set(filter(self._is_quadratic, others))
         # Their profiles may run through the ends of the loose ones.
         anchored = all(None not in self.at_hand(i) for i in self.loose)
@@ -71,9 +72,16 @@ class Profiles(Intervals):
     def _try(self, coordinates: list[int], evaluations: int) -> None:
         for i, sign in itertools.product(coordinates, _SIGNS):
             share = max(evaluations // (2 * len(coordinates)), _ACROSS_A_PLATEAU)
-            if self.better is None:
-                with contextlib.suppress(ExhaustedError):
-                    self._walked[i, sign] = self._walk(self.objective.limited(share), i, sign)
+            objective = self.objective.limited(share)
+            with contextlib.suppress(ExhaustedError):
+                self._walked[i, sign] = self._walk(objective, i, sign)
+            self._note(objective.lowest or self.best)
+            if self.better is not None:
+                return
+
+    def _note(self, point: Point) -> None:
+        if point.cost < (self.better or self.best).cost - _BETTER:
+            self.better = point
 
     def _is_quadratic(self, i: int) -> bool:
         """Whether the profile rises as the curvature says, going by one evaluation at each end."""
@@ -85,7 +93,7 @@ class Profiles(Intervals):
         reach = _AGREEMENT * self.z[i].max() * self.sd[i]
         if any(abs(point.x[i] - self.best.x[i]) > reach for point in visited):
             return False
-        return self._spread[i] < _NARROW or all(map(self._ends_at, (i, i), ends, self.z[i]))
+        return self._narrow[i] or all(map(self._ends_at, (i, i), ends, self.z[i]))
 
     def _ends_at(self, i: int, end: float, z: float) -> bool:
         point = self.objective.branch(choices=0)(self.guess(i, end, [self.best]))
@@ -104,9 +112,8 @@ class Profiles(Intervals):
         for sign in _SIGNS:
             if (i, sign) not in self._walked:
                 with self.objective.showing("profiling"):
-                    self._walked[i, sign] = self._walk(
-                        self.objective.branch(_MOST_CHOICES), i, sign
-                    )
+                    objective = self.objective.branch(_MOST_CHOICES)
+                    self._walked[i, sign] = self._walk(objective, i, sign)
         return self._walked[i, -1], self._walked[i, 1]
 
     def _anchors(self) -> list[Vector]:
@@ -134,8 +141,7 @@ class Profiles(Intervals):
             found = minimise(objective, point, limits, _MOST_STEPS, self.hessian, _TOLERANCE)
             trusted = found.converged or self.height(found.point) < z
             point = found.point if trusted else found.point._replace(cost=np.inf)
-        if point.cost < (self.better or self.best).cost - _BETTER:
-            self.better = point
+        self._note(point)
         return point
 
     def _is_lowest(self, i: int, point: Point) -> bool:

@@ -114,14 +114,14 @@ class Sandwich(NamedTuple):
 
 def mean_score(objective: Objective, x: Vector) -> Vector:
     """Over exact simulations of the experiments at `x`, or zero if molecules are not few."""
-    likelihood, values = objective.likelihood, objective.transform.values(x)
+    likelihood, values = objective.likelihood.unlabelled(), objective.transform.values(x)
     conditions = likelihood.conditions
     if not conditions[0].term.follows_cells:
         return 0 * x
     fewest, firings = np.transpose([_counts(c.term, c.setting(values)) for c in conditions])
     if not (fewest.min() < _FEW_MOLECULES and _DATA_SETS * firings.sum() < _MOST_FIRINGS):
         return 0 * x
-    other, scores = objective.branch(choices=0), []
+    other, scores, conditions = objective.branch(choices=0), [], likelihood.padded().conditions
     for keys in jax.random.split(jax.random.key(0), (_DATA_SETS, len(conditions))):
         simulated = (_simulated(c, values, key) for c, key in zip(conditions, keys, strict=True))
         try:
