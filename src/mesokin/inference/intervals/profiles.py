@@ -63,9 +63,11 @@ class Profiles(Intervals):
         if self.better is not None:
             return
         others = [i for i in range(len(self._narrow)) if i not in self.loose]
-        self._quadratic = set(filter(self._is_quadratic, others))
-        # Their profiles may run through the ends of the loose ones.
+        # Unless they are narrow, their profiles may run lower from the ends of the loose ones.
         anchored = all(None not in self.at_hand(i) for i in self.loose)
+        self._quadratic = {
+            i for i in others if (anchored or self._narrow[i]) and self._is_quadratic(i)
+        }
         if anchored and self.objective.transform.unknowns.weights is None:
             self._try([i for i in others if i not in self._quadratic], _MOST_UNASKED // 2)
 
