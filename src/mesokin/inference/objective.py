@@ -102,7 +102,7 @@ def _derivatives(
 
     def parts(x: Array) -> tuple[_Slopes, tuple[Array, Outcome]]:
         value, (log_likelihood, status, pointwise, roots) = cost(x, likelihood, transform, key)
-        if transform.unknowns.priors:
+        if roots and transform.unknowns.priors:
             roots = (*roots, transform.prior_root(x))
         wanted = _Slopes(value, pointwise, roots) if forward else _Slopes(value)
         return wanted, (value, Outcome(log_likelihood, status))
@@ -114,7 +114,7 @@ class Objective:
     """A likelihood in some coordinates. Its choices are made again on demand, a few times.
 
     Attributes:
-        informed: Whether its points have their information.
+        informed: Whether its points have their information, which takes a likelihood with roots.
         lowest: The lowest point that it has met since it was `limited`.
         driver: What counts the evaluations, while it is `showing` them.
     """
@@ -153,6 +153,7 @@ class Objective:
         value = value if status == Status.OK or (rough and finite) else np.inf
         if self.driver is not None:
             self.driver.count(note=f"log-likelihood {outcome.log_likelihood:.8g}")
+        self.informed &= bool(slopes.roots)
         information = _gram(slopes.roots, len(x)) if self.informed else np.zeros((0, 0))
         point = Point(x, value, gradient, float(outcome.log_likelihood), status, information)
         if self._budget < math.inf:

@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
     Attributes:
         pointwise: The terms of the sum, if it is approximate.
         roots: Finite arrays whose Jacobian J estimates the information in these data as JᵀJ. It
-            guides a search and enters no result, so it may be rough.
+            guides a search and enters no result, so it may be rough. Without any, L-BFGS searches.
     """
 
     log_likelihood: Float[Array, ""]
