@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -49,6 +50,9 @@ class Data(eqx.Module):
         replicates: bool = False,
     ) -> None:
         xp = jnp if is_traced(ts, values) else np
+        if isinstance(values, Named):
+            # On the host, taking a column compiles nothing.
+            values = values.like(xp.asarray(values.array))
         times = _as_floats(ts, "the times")
         columns = [_as_floats(values[name], name) for name in values]
         shapes = {column.shape for column in columns}
@@ -64,9 +68,9 @@ class Data(eqx.Module):
             raise ModelError(f"{len(individuals)} individuals do not fit columns of shape {shape}")
         if not is_traced(times):
             _check_times(np.asarray(times))
-        self.ts = jnp.asarray((jnp if is_traced(ts) else np).broadcast_to(times, shape))
+        self.ts = jax.device_put((jnp if is_traced(ts) else np).broadcast_to(times, shape))
         absent = values.absent if isinstance(values, Named) else ()
-        self.values = Named(tuple(values), jnp.asarray(xp.stack(columns, -1)), absent)
+        self.values = Named(tuple(values), jax.device_put(xp.stack(columns, -1)), absent)
         labels = range(len(self.ts)) if individuals is None else individuals
         self.individuals = tuple(labels) if len(shape) == 2 else None
         self.replicates = replicates

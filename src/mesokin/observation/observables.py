@@ -203,8 +203,9 @@ def _checked(channels: tuple[Channel, ...], values: Mapping[str, Any]) -> Named:
             if float(value) < 0 or (channel.noise == "binomial" and float(value) > 1):
                 limits = "between 0 and 1" if channel.noise == "binomial" else "zero or more"
                 raise ModelError(f"{name} must be {limits}, not {value}")
-    xp = jnp if is_traced(values) else np
-    return Named(tuple(values), jnp.asarray(xp.array(list(values.values()), float)))
+    if is_traced(values):
+        return Named(tuple(values), jnp.array(list(values.values()), float))
+    return Named(tuple(values), jax.device_put(np.array(list(values.values()), float)))
 
 
 @jit

@@ -1,11 +1,11 @@
 """Intervals from the curvature at an optimum, which are all that a noisy cost allows."""
 
-import statistics
 from typing import NamedTuple
 
 import numpy as np
 
 from mesokin.errors import ModelError
+from mesokin.inference.intervals.quantiles import normal_reach
 from mesokin.inference.intervals.sandwich import Sandwich, mean_score
 from mesokin.inference.objective import Objective, Point
 from mesokin.inference.optimisers.adam import NOISY_FLAT
@@ -62,7 +62,7 @@ class Intervals:
         self.errors = inner.covariance
         reach = np.where(moving, inner.reach(level), outer.reach(level))
         # J is local, so it cannot vouch for a tighter end of a wide interval.
-        least = statistics.NormalDist().inv_cdf((1 + level) / 2) * (self.sd > LOOSE / 2)
+        least = normal_reach(level) * (self.sd > LOOSE / 2)
         bias = self.covariance @ mean_score(objective, self.best.x) if inner.understated else 0.0
         extension = np.maximum(np.outer(bias / self.sd, [1, -1]), 0)
         self.z = np.maximum(reach, least)[:, None] + extension

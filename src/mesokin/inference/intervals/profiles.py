@@ -24,8 +24,8 @@ _TOLERANCE, _BETTER = 0.01, 0.05
 # For a profile to level off within so small a relative error, a parameter's effect would have to
 # fade like its tenth power.
 _NARROW = 0.05
-# The curvature's interval stands if the profile's height at each end is z within this factor.
-_AGREEMENT = 1.25
+# The curvature's interval stands if the profile seems to end within this factor of each end.
+_AGREEMENT = 1.2
 # From further above the profile than this, a Newton step does not foresee its cost.
 _MOST_FORESEEN = 10.0
 # The evaluations for all the profiles that nobody asked for, and those that cross a plateau.
@@ -87,24 +87,26 @@ class Profiles(Intervals):
 
     def _is_quadratic(self, i: int) -> bool:
         """Whether the profile rises as the curvature says, going by one evaluation at each end."""
-        ends = [side.end for side in super().sides(i)]
-        if None in ends or not self.limits.moving(self.best.x, self.best.gradient)[i]:
+        ends = [side.end for side in super().sides(i) if side.end is not None]
+        if len(ends) < 2 or not self.limits.moving(self.best.x, self.best.gradient)[i]:
             return False
         # The profile of a loose coordinate can lead to another branch of this one.
         visited = (point for side in self._walked.values() for point in side.points)
         reach = _AGREEMENT * self.z[i].max() * self.sd[i]
         if any(abs(point.x[i] - self.best.x[i]) > reach for point in visited):
             return False
-        return self._narrow[i] or all(map(self._ends_at, (i, i), ends, self.z[i]))
+        return self._narrow[i] or all(self._ends_near(i, end) for end in ends)
 
-    def _ends_at(self, i: int, end: float, z: float) -> bool:
+    def _ends_near(self, i: int, end: float) -> bool:
         point = self.objective.branch(choices=0)(self.guess(i, end, [self.best]))
         if not point.ok:
             return False
         curvature = point.information if self.objective.informed else self.hessian
         gain = remaining_gain(point, curvature, self.limits.holding(i, end))
-        height = self.height(point._replace(cost=point.cost - gain))
-        return gain < _MOST_FORESEEN and z / _AGREEMENT < height < z * _AGREEMENT
+        lowest, move = point._replace(cost=point.cost - gain), end - self.best.x[i]
+        # Its slope counts too, since a profile that is levelling off may never get there.
+        ratio = self._newton(i, int(np.sign(move)), lowest) / abs(move)
+        return gain < _MOST_FORESEEN and 1 / _AGREEMENT < ratio < _AGREEMENT
 
     def at_hand(self, i: int) -> tuple[Side | None, Side | None]:
         below, above = (self._walked.get((i, sign)) for sign in _SIGNS)
@@ -153,7 +155,7 @@ class Profiles(Intervals):
             return remaining_gain(point, point.information, limits) < _TOLERANCE
         expected = abs(point.x[i] - self.best.x[i]) / self.sd[i]
         firm = not self.loose and self.sd[i] < LOOSE / 2
-        return firm and 0.6 * expected < self.height(point) < _AGREEMENT * expected
+        return firm and 0.6 * expected < self.height(point) < 1.25 * expected
 
     def guess(self, i: int, value: float, inside: list[Point]) -> Vector:
         """Where the profile through the last points is heading, or else the Hessian's."""

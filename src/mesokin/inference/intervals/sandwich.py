@@ -20,6 +20,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
+from mesokin.inference.intervals.quantiles import normal_reach, student_reach
 from mesokin.inference.likelihoods.condition import Condition
 from mesokin.inference.likelihoods.experiment import Values
 from mesokin.inference.likelihoods.rows import names_read
@@ -100,16 +101,13 @@ class Sandwich(NamedTuple):
         Where a few cells dominate J it is uncertain, so the quantile is Student's, with
         Satterthwaite's degrees of freedom.
         """
-        from scipy.special import ndtri, stdtrit
-
         shares = (self.scores @ self.basis.T) ** 2
         variance = shares.sum(axis=0)
         doubt = np.sum((shares - variance / max(len(shares), 1)) ** 2, axis=0)
         freedom = np.clip(2 * variance**2 / (doubt + 1e-300), 1, max(len(shares) - 1, 1))
-        ratios, quantile = variance / np.sum(self.basis**2, axis=1), (1 + level) / 2
-        reach = stdtrit(freedom, quantile) * np.sqrt(ratios)
-        least = ndtri(quantile) * np.sqrt(self._floor(ratios))
-        return np.maximum(reach, least)
+        ratios = variance / np.sum(self.basis**2, axis=1)
+        reach = np.array([student_reach(level, x) for x in freedom]) * np.sqrt(ratios)
+        return np.maximum(reach, normal_reach(level) * np.sqrt(self._floor(ratios)))
 
 
 def mean_score(objective: Objective, x: Vector) -> Vector:

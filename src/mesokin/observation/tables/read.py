@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from mesokin.errors import ModelError, unknown_name
@@ -196,7 +195,7 @@ def _long(cells: "pd.DataFrame", reading: _Reading, cell: str | Sequence[str] | 
     else:
         order = np.argsort(ts, kind="stable")
         individuals, ts, values = None, ts[order], values[order]
-    named = Named(tuple(columns), jnp.asarray(values), tuple(texts.items()))
+    named = Named(tuple(columns), values, tuple(texts.items()))
     return Data(ts, named, individuals, reading.replicates)
 
 
