@@ -171,7 +171,7 @@ class Profiles(Intervals):
         origin, anchors = self.best.x[i], [] if i in self.loose else self._anchors()
         transform, z = objective.transform, self.z[i, int(sign > 0)]
         limit = self.limits.upper[i] if sign > 0 else self.limits.lower[i]
-        room, inside, failures = abs(limit - origin), [self.best], 0
+        room, inside, failures, approaches = abs(limit - origin), [self.best], 0, 0
         near, far, distance = 0.0, np.inf, min(z * self.sd[i], 1.0)
         for _ in range(_MOST_POINTS):
             if near >= room:
@@ -196,12 +196,16 @@ class Profiles(Intervals):
                 point, far, inside = other, np.inf, [*inside, other]
             stride = min(max(1.0, 2 * (distance - near)), 4.0)
             if self.height(point) < z:
-                near, inside = distance, [*inside, point]
+                near, inside, approaches = distance, [*inside, point], approaches + 1
+                far = far if near < far else np.inf
             else:
-                far = distance
+                far, approaches = distance, 0
             distance = self._newton(i, sign, point)
             if far == np.inf:
                 distance = min(distance, near + stride)
+            elif distance > far and approaches >= 2:
+                # A long stride may have left the valley, so the far end is tried again from here.
+                distance = far
             elif not near + (far - near) / 50 < distance < far - (far - near) / 50:
                 distance = (near + far) / 2
         return Side(None, tuple(inside), lost=True)
