@@ -9,7 +9,7 @@ from mesokin.inference.intervals.normal import LOOSE, Intervals, Side
 from mesokin.inference.objective import ExhaustedError, Objective, Point
 from mesokin.inference.optimisers.curvature import FLAT, remaining_gain, whitening
 from mesokin.inference.optimisers.minimum import Minimum, descend, minimise
-from mesokin.inference.transform import Vector
+from mesokin.inference.transform import Limits, Vector
 
 # One side of a profile gives up after so many points or failures, and a point after so many steps.
 _MOST_POINTS, _MOST_FAILURES, _MOST_STEPS = 40, 5, 400
@@ -101,12 +101,10 @@ class Profiles(Intervals):
         point = self.objective.branch(choices=0)(self.guess(i, end, [self.best]))
         if not point.ok:
             return False
-        curvature = point.information if self.objective.informed else self.hessian
-        gain = remaining_gain(point, curvature, self.limits.holding(i, end))
-        lowest, move = point._replace(cost=point.cost - gain), end - self.best.x[i]
+        lowest, move = self._foreseen(i, point, self.limits), end - self.best.x[i]
         # Its slope counts too, since a profile that is levelling off may never get there.
         ratio = self._newton(i, int(np.sign(move)), lowest) / abs(move)
-        return gain < _MOST_FORESEEN and 1 / _AGREEMENT < ratio < _AGREEMENT
+        return point.cost - lowest.cost < _MOST_FORESEEN and 1 / _AGREEMENT < ratio < _AGREEMENT
 
     def at_hand(self, i: int) -> tuple[Side | None, Side | None]:
         below, above = (self._walked.get((i, sign)) for sign in _SIGNS)
@@ -151,8 +149,7 @@ class Profiles(Intervals):
     def _is_lowest(self, i: int, point: Point) -> bool:
         """Whether a point is on the profile beyond doubt, with no need of a Hessian of its own."""
         if self.objective.informed:
-            limits = self.limits.holding(i, point.x[i])
-            return remaining_gain(point, point.information, limits) < _TOLERANCE
+            return point.cost - self._foreseen(i, point, self.limits).cost < _TOLERANCE
         expected = abs(point.x[i] - self.best.x[i]) / self.sd[i]
         firm = not self.loose and self.sd[i] < LOOSE / 2
         return firm and 0.6 * expected < self.height(point) < 1.25 * expected
@@ -169,7 +166,7 @@ class Profiles(Intervals):
     def _walk(self, objective: Objective, i: int, sign: int) -> Side:
         """Newton's method on the height, kept within a bracket once there is one."""
         origin, anchors = self.best.x[i], [] if i in self.loose else self._anchors()
-        transform, z = objective.transform, self.z[i, int(sign > 0)]
+        z = self.z[i, int(sign > 0)]
         limit = self.limits.upper[i] if sign > 0 else self.limits.lower[i]
         room, inside, failures, approaches = abs(limit - origin), [self.best], 0, 0
         near, far, distance = 0.0, np.inf, min(z * self.sd[i], 1.0)
@@ -184,10 +181,9 @@ class Profiles(Intervals):
                     break
                 distance = near + (distance - near) / 3
                 continue
+            if self.height(point) > z - _ARRIVED and self._is_out_of_reach(i, point, z):
+                return Side(None, tuple(inside))
             if abs(self.height(point) - z) < _ARRIVED or far - near < 1e-3 * distance:
-                if {*transform.held_back(point.x, point.gradient)} - {transform.names[i]}:
-                    # The ridge goes on, but another parameter is too far out to follow it.
-                    return Side(None, tuple(inside))
                 starts = (self.limits.holding(i, value).clip(x) for x in anchors)
                 other = min([point, *(self.held(objective, i, x) for x in starts)], key=_cost)
                 if other.cost > point.cost - 5 * _TOLERANCE:
@@ -209,6 +205,19 @@ class Profiles(Intervals):
             elif not near + (far - near) / 50 < distance < far - (far - near) / 50:
                 distance = (near + far) / 2
         return Side(None, tuple(inside), lost=True)
+
+    def _is_out_of_reach(self, i: int, point: Point, z: float) -> bool:
+        """Whether a ridge goes on below z, but another parameter is too far out to follow it."""
+        transform, far = self.objective.transform, np.full(len(point.x), np.inf)
+        if not {*transform.held_back(point.x, point.gradient)} - {transform.names[i]}:
+            return False
+        return self.height(self._foreseen(i, point, Limits(-far, far))) < z + _ARRIVED
+
+    def _foreseen(self, i: int, point: Point, limits: Limits) -> Point:
+        """With the cost that a Newton step of the other coordinates would reach."""
+        curvature = point.information if self.objective.informed else self.hessian
+        gain = remaining_gain(point, curvature, limits.holding(i, point.x[i]))
+        return point._replace(cost=point.cost - gain)
 
     def _newton(self, i: int, sign: int, point: Point) -> float:
         """The distance from the optimum at which the height's tangent reaches z."""
