@@ -11,6 +11,7 @@ from scipy import optimize, stats
 
 import mesokin as mk
 from mesokin.inference import objective
+from mesokin.inference.intervals import quantiles
 
 # A state that stands still makes the filter's likelihood that of a plain regression.
 STILL = mk.StateSpace(["x"], transition=lambda x, t, p: x, noise=0.0)
@@ -165,6 +166,25 @@ def test_parameters_that_act_together_get_no_tight_interval(law, high, combinati
     assert found.interval["a"] == pytest.approx((0, high), rel=0.01)
     assert found.stderr["c"] == pytest.approx(0.01 * (np.mean(TS**2) / TS.var() / 12) ** 0.5, 0.01)
     assert found.combinations == combinations
+
+
+def test_a_stride_onto_a_worse_branch_does_not_close_an_interval():
+    """A power law fits these data too, and the Hill curve tends to one as a and b grow."""
+    ts, rng = np.arange(1.0, 25.0), np.random.default_rng(19)
+    y = 5 * ts**2 / (100 + ts**2) + 1.5 * rng.normal(size=24)
+    start = dict(zip("anb", [5, 2, 10] * np.exp(rng.uniform(-1.5, 1.5, 3)), strict=True))
+    seen = mk.Observation({"y": "a * t^n / (b^n + t^n)"}, sd=1.5, parameters=start)
+    found = mk.fit(STILL, seen, mk.Data(ts, {"y": y}), free=list(start), method=mk.EKF())
+    height, power = optimize.curve_fit(lambda t, height, power: height * t**power, ts, y)[0]
+    assert stats.norm.logpdf(y, height * ts**power, 1.5).sum() > found.log_likelihood - Z**2 / 2
+    assert found.interval["a"][1] == found.interval["b"][1] == np.inf
+
+
+@pytest.mark.parametrize("level", [0.5, 0.95, 0.999])
+def test_student_s_quantiles(level):
+    freedom = [1, 1.3, 2, 7.5, 60, 1e6]
+    found = [quantiles.student_reach(level, x) for x in freedom]
+    np.testing.assert_allclose(found, stats.t.ppf((1 + level) / 2, freedom), rtol=1e-5)
 
 
 def test_a_bound_holds_and_ends_the_interval():

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
 from mesokin.inference.intervals.quantiles import normal_reach, student_reach
@@ -27,6 +27,8 @@ from mesokin.inference.likelihoods.rows import names_read
 from mesokin.inference.likelihoods.term import Setting
 from mesokin.inference.objective import Objective
 from mesokin.inference.transform import Matrix, Vector
+from mesokin.network.named import Named
+from mesokin.network.network import Network
 from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 
@@ -133,19 +135,24 @@ def mean_score(objective: Objective, x: Vector) -> Vector:
 
 def _counts(term: Any, setting: Setting) -> tuple[float, float]:
     """The mean molecules of the scarcest observed species, and about how many reactions fire."""
-    net, ts, kinetics = setting.model, np.atleast_2d(term.data.ts), setting.model.kinetics()
+    net, ts = setting.model, np.atleast_2d(term.data.ts)
     if net.structure.uncounted:
         return np.inf, np.inf
     # The fit's own review gives them.
     with warnings.catch_warnings(action="ignore", category=MesokinWarning):
-        means = term.run(setting, jax.random.key(0)).mean
+        means = term.run(setting, jax.random.key(0) if term.random else None).mean
     typical = means.like(np.nanmean(np.abs(means.array).reshape(ts.size, -1), axis=0))
-    molecules = np.asarray(typical.select(net.species).array * kinetics.molecules_per_unit)
-    regime = Regime(typical.select(net.structure.assigned))
-    state = State(np.nanmean(ts), molecules / kinetics.volume, regime)
-    rate = float(kinetics.rates(state).sum() * kinetics.volume)
+    molecules, rate = jax.device_get(_molecules_and_rate(net, typical, np.nanmean(ts)))
     read = np.isin(net.species, list(names_read(net, setting.observation)))
     return molecules[read].min(initial=np.inf), rate * np.nanmax(np.abs(ts), axis=1).sum()
+
+
+@jit
+def _molecules_and_rate(net: Network, values: Named, t: Array) -> tuple[Array, Array]:
+    kinetics = net.kinetics()
+    molecules = values.select(net.species).array * kinetics.molecules_per_unit
+    state = State(t, molecules / kinetics.volume, Regime(values.select(net.structure.assigned)))
+    return molecules, kinetics.rates(state).sum() * kinetics.volume
 
 
 @jit
