@@ -73,8 +73,9 @@ def main() -> None:
 
     found = studies[arguments.study]()
     report("estimates")
+    found.to_dataframe()
+    report("with all profiles")
     print(found)
-    report("with intervals")
     values = sum(np.isfinite(x).sum() for x in found.residuals.values())
     print(f"χ² = {found.chi_square:.2f} over {values} values")
     if arguments.figure:
