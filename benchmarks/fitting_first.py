@@ -2,7 +2,7 @@
 
 python benchmarks/fitting_first.py time-courses|counts
 
-Run it twice to time a second process, and with MESOKIN_CACHE=off to time a first one.
+Run it with MESOKIN_CACHE=off to time a first process, and twice without to time a second one.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 import mesokin as mk
+from reporting import on_one_core
 
 
 def time_courses(cells: int = 20, times: int = 20, k: float = 5.0) -> dict:
@@ -48,6 +49,7 @@ def counts(cells: int = 500, times: int = 1, k: float = 10.0) -> dict:
 
 
 def main() -> None:
+    on_one_core()
     problems = {"time-courses": time_courses, "counts": counts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problem", choices=problems)
