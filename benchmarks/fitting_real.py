@@ -8,7 +8,6 @@ import time
 
 import numpy as np
 import pandas as pd
-import psutil
 from numpyro.distributions import Gamma
 
 import mesokin as mk
@@ -65,11 +64,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("--figure")
-    arguments = parser.parse_args()
+    arguments, started = parser.parse_args(), time.process_time()
 
     def report(stage: str) -> None:
-        seconds = time.time() - psutil.Process().create_time()
-        print(f"{stage}: {seconds:.0f} s, {time.process_time():.0f} CPU s", flush=True)
+        print(f"{stage}: {time.process_time() - started:.0f} CPU s", flush=True)
 
     found = studies[arguments.study]()
     report("estimates")

@@ -1,4 +1,4 @@
-"""The time to one optimum, beside SciPy with finite differences on the same likelihood.
+"""The CPU time to one optimum, beside SciPy with finite differences on the same likelihood.
 
 python benchmarks/fitting_speed.py 5 20 80
 """
@@ -12,7 +12,7 @@ import numpy as np
 from scipy import optimize
 
 import mesokin as mk
-from reporting import describe_machine, markdown_table
+from reporting import describe_machine, markdown_table, on_one_core
 
 HEADER = ("parameters", "`fit`, first", "`fit`, again", "SciPy, first", "SciPy, again", "its calls")
 # SciPy is stopped as soon as its log-likelihood is this close.
@@ -35,10 +35,10 @@ def problem(count: int) -> tuple[mk.Network, mk.Observation, mk.Data, list[str]]
 
 def row(count: int) -> list[str]:
     net, seen, data, free = problem(count)
-    clock = [time.perf_counter()]
+    clock = [time.process_time()]
     for _ in range(2):
         found = mk.fit(net, seen, data, free=free, method=mk.RateEquations())
-        clock.append(time.perf_counter())
+        clock.append(time.process_time())
     likelihood = mk.likelihood(net, seen, data, method=mk.RateEquations())
     cost = jax.jit(lambda x: -likelihood(dict(zip(free, jnp.exp(x), strict=True))))
 
@@ -48,12 +48,12 @@ def row(count: int) -> list[str]:
 
     start = np.log([float(net[name]) for name in free])
     cost(start).block_until_ready()
-    clock.append(time.perf_counter())
+    clock.append(time.process_time())
     options = {"maxfun": 10**6, "maxcor": 40, "ftol": 0, "gtol": 0}
     peer = optimize.minimize(
         lambda x: float(cost(x)), start, method="L-BFGS-B", callback=stop, options=options
     )
-    first, again, compiling, searching = np.diff([*clock, time.perf_counter()])
+    first, again, compiling, searching = np.diff([*clock, time.process_time()])
     short = peer.fun + found.log_likelihood
     calls = f"{peer.nfev:,}" + (f", and {short:.2g} short" if short > SAME else "")
     times = (first, again, compiling + searching, searching)
@@ -61,8 +61,9 @@ def row(count: int) -> list[str]:
 
 
 def main() -> None:
+    on_one_core()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("counts", type=int, nargs="+")
+    parser.add_argument("counts", type=int, nargs="*", default=[5, 20, 80])
     print(markdown_table(HEADER, map(row, parser.parse_args().counts)))
     print(describe_machine(["jax", "optax", "scipy"]))
 
