@@ -301,15 +301,15 @@ class Fit(ByName):
     def __repr__(self) -> str:
         quality = f"log-likelihood {self.log_likelihood:.8g}, AIC {self.aic:.8g}"
         lines = [f"Fit by the {self.likelihood.title}: {quality}"]
-        names, show = range(len(self.parameters)), {"float_format": "{:.5g}".format}
+        names, show = range(len(self.parameters)), "{:.5g}".format
         if not self.converged:
-            table = self.to_dataframe().to_string(**show)
+            table = self.to_dataframe().to_string(float_format=show)
             return "\n".join([*lines, table, f"It did not converge: {self._fault}."])
         at_hand = [self._intervals.at_hand(i) for i in names]
         table = self._table(at_hand).assign(interval=list(map(_source, at_hand)))
         scatter = ", allowing for the scatter of the cells" if self.likelihood.approximate else ""
         lines += [
-            table.to_string(na_rep="?", **show),
+            table.to_string(na_rep="?", float_format=show),
             f"Converged in {self.steps} steps. {100 * self.level:g}% intervals{scatter}.",
         ]
         if len(self.starts) > 1:

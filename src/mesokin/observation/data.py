@@ -49,7 +49,7 @@ class Data(eqx.Module):
         individuals: Sequence[Any] | None = None,
         replicates: bool = False,
     ) -> None:
-        xp = jnp if is_traced(ts, values) else np
+        xp: Any = jnp if is_traced(ts, values) else np
         if isinstance(values, Named):
             # On the host, taking a column compiles nothing.
             values = values.like(xp.asarray(values.array))

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import jax
 import numpy as np
 
 from mesokin.network.named import Named
@@ -40,6 +41,6 @@ def padded_data(data: Data, wiring: Wiring) -> Data:
         ts[..., data.ts.shape[-1] :] = np.nan
     new = copy.copy(data)
     object.__setattr__(new, "ts", ts)
-    object.__setattr__(new, "values", Named(data.columns, values))
+    object.__setattr__(new, "values", Named(data.columns, jax.device_put(values)))
     object.__setattr__(new, "individuals", tuple(range(len(ts))) if ts.ndim == 2 else None)
     return new

@@ -97,7 +97,7 @@ def _damped(gradient: Vector, curvature: Matrix, among: Mask, radius: float) -> 
 
     if np.abs(move(0.0)).max() <= radius:
         return move(0.0)
-    low, high = _LEAST_CURVATURE / 100, np.linalg.norm(slopes) / radius
+    low, high = _LEAST_CURVATURE / 100, float(np.linalg.norm(slopes)) / radius
     for _ in range(_BISECTIONS):
         middle = np.sqrt(low * high)
         low, high = (middle, high) if np.abs(move(middle)).max() > radius else (low, middle)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import numpy as np
 
 from mesokin.errors import ModelError, unknown_name
@@ -195,7 +196,7 @@ def _long(cells: "pd.DataFrame", reading: _Reading, cell: str | Sequence[str] | 
     else:
         order = np.argsort(ts, kind="stable")
         individuals, ts, values = None, ts[order], values[order]
-    named = Named(tuple(columns), values, tuple(texts.items()))
+    named = Named(tuple(columns), jax.device_put(values), tuple(texts.items()))
     return Data(ts, named, individuals, reading.replicates)
 
 
