@@ -83,4 +83,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=["accuracy", "speed"])
     print({"accuracy": accuracy, "speed": speed}[parser.parse_args().table]())
-    print(describe_machine(["jax", "diffrax"]))
+    print(describe_machine(["jax"]))

@@ -31,7 +31,7 @@ def fano(net):
 
 def own_import():
     """In a further process, since this one has imported it."""
-    code = "import jax, equinox, diffrax, time; t = time.time(); import mesokin; "
+    code = "import jax, equinox, time; t = time.time(); import mesokin; "
     code += "print(time.time() - t)"
     return float(subprocess.check_output([sys.executable, "-c", code]))
 
@@ -57,7 +57,7 @@ def compiled_sweep():
 
 
 MEASURES = {
-    "`import mesokin`, after jax, equinox and diffrax": own_import,
+    "`import mesokin`, after jax and equinox": own_import,
     **{
         f"First simulation of {name}, 1,000 runs": lambda name=name: first_simulation(name)
         for name in ("gene", "futile", "vilar")

@@ -1,7 +1,9 @@
 """Time and peak memory at the extremes: the largest network, the largest ensemble, and how the
-cost of a firing grows with the number of reactions. Each line is measured in a fresh process.
+costs of a firing and of compiling grow with the number of reactions. Each line is measured in a
+fresh process, with no cache.
 """
 
+import os
 import resource
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from outside_data import MissingData, data_file
 from reporting import describe_machine
 
 KEY = jax.random.key(0)
+NO_CACHE = {**os.environ, "MESOKIN_CACHE": "off"}
 
 
 def largest_network():
@@ -45,10 +48,24 @@ def ring(reactions):
     return f"{(time.perf_counter() - started) / firings * 1e9:.0f} ns a firing, once compiled"
 
 
+def hill_ring(reactions):
+    """Genes that each repress the next, with a decay for each besides. Laws share no constants."""
+    rng, lines = np.random.default_rng(0), []
+    for i, (v, k, n) in enumerate(rng.uniform((10, 5, 1), (30, 15, 4), (reactions, 3))):
+        lines += [f"0 => X{i}, v{i} / (1 + (X{(i + 1) % reactions} / K{i})^n{i})", f"X{i} -> 0, 1"]
+        lines += [f"v{i} = {v}", f"K{i} = {k}", f"n{i} = {n}"]
+    runs = mk.simulate(mk.Network.parse("\n".join(lines)), np.linspace(0, 5, 11), key=KEY, n=16)
+    return f"{int(runs.firings.sum()):,} firings"
+
+
 TASKS = {
     "fceri_gamma2: load, compile and simulate 16 runs to t = 0.1": largest_network,
     "Ten million runs with streamed moments and a histogram": largest_ensemble,
     **{f"A ring of {n:,} reactions": lambda n=n: ring(n) for n in (250, 1000, 4000)},
+    **{
+        f"{n:,} Hill reactions: parse, compile and simulate 16 runs": lambda n=n: hill_ring(n)
+        for n in (250, 1000, 4000)
+    },
 }
 
 
@@ -61,7 +78,7 @@ def measure(task):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    return f"| {task} | {time.perf_counter() - started:.0f} | {peak / 1e9:.2f} | {outcome} |"
+    return f"| {task} | {time.perf_counter() - started:.1f} | {peak / 1e9:.2f} | {outcome} |"
 
 
 if __name__ == "__main__":
@@ -71,4 +88,4 @@ if __name__ == "__main__":
         header = "| task | seconds | peak GB | outcome |\n|---|---|---|---|"
         print(f"{describe_machine(['jax'])}\n\n{header}", flush=True)
         for task in TASKS:
-            subprocess.run([sys.executable, __file__, task], check=True)
+            subprocess.run([sys.executable, __file__, task], check=True, env=NO_CACHE)

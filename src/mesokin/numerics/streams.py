@@ -22,9 +22,19 @@ _ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.uint64)
 
 def seeds(key: PRNGKeyArray, runs: Int[Array, "*lanes"]) -> Stream:
     """The stream of each run, which depends only on the key and the run's number."""
-    root = jnp.zeros((), jnp.uint64)
+    return of_runs(root_of(key), runs)
+
+
+def root_of(key: PRNGKeyArray) -> UInt64[Array, ""]:
+    """The number from which the streams of all runs follow."""
+    root = np.uint64(0)
     for pair in jax.random.key_data(key).astype(jnp.uint64).reshape(-1, 2):
         root = _scramble(root + ((pair[0] << 32) | pair[1]) + np.uint64(_GOLDEN))
+    return root  # pyright: ignore[reportReturnType]
+
+
+def of_runs(root: UInt64[Array, ""], runs: Int[Array, "*lanes"]) -> Stream:
+    """The streams of these runs."""
     return _scramble(root + runs.astype(jnp.uint64) * np.uint64(_GOLDEN))
 
 
@@ -42,6 +52,11 @@ def branch(stream: Stream, count: int) -> UInt64[Array, "count *lanes"]:
     """A stream of its own from each of the next `count` numbers, for draws that take many."""
     words = np.arange(count, dtype=np.uint64) * np.uint64(_GOLDEN)
     return _scramble(stream[None] + words.reshape(-1, *[1] * stream.ndim))
+
+
+def upcoming(stream: UInt64[Array, " 1"], words: int, count: int) -> UInt64[Array, " count"]:
+    """A lone stream after each of its next `count` skips of `words` numbers."""
+    return stream + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(words * _GOLDEN % 2**64)
 
 
 def bits(stream: Stream, word: int = 0) -> Stream:

@@ -37,6 +37,8 @@ def available_threads() -> int:
     if platform() != "cpu":
         return 1
     if not (chosen := os.environ.get("MESOKIN_WORKERS")):
+        if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1:
+            return 1  # without the wait for an import
         import joblib
 
         return joblib.cpu_count()  # which heeds a container's quota, as well as the affinity
@@ -64,7 +66,7 @@ def on_each_device(function: Callable, *specs: PartitionSpec) -> Callable:
     def local(*args: Any) -> Any:
         pairs = zip(args, specs, strict=True)
         own = (jax.tree.map(lambda x: x[0], arg) if spec == EACH else arg for arg, spec in pairs)
-        return jax.tree.map(lambda x: x[None], function(*own))
+        return jax.tree.map(lambda x: jax.numpy.expand_dims(x, 0), function(*own))
 
     mesh = sharding(EACH).mesh
     return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=EACH, check_vma=False)

@@ -1,6 +1,8 @@
 """Statistics of an ensemble whose runs were not kept."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -8,11 +10,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from mesokin.errors import unknown_name
 from mesokin.network.expression import slack
 from mesokin.network.named import Named
+from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
 from mesokin.results.moments import Errors, Moments, bessel
 from mesokin.results.result import Result
@@ -42,30 +45,37 @@ class PowerSums(NamedTuple):
 
 def power_sums(
     values: Named,
-    log_weight: Float[Array, "runs times"],
-    firings: Int[Array, " runs"],
-    counted: Bool[Array, " runs"],
+    weights: Float[Any, "runs times"] | None,
+    firings: Int[Any, " runs"],
     edges: Mapping[str, np.ndarray],
 ) -> PowerSums:
-    """The sums over the `counted` runs."""
-    weights = jnp.where(counted[:, None], jnp.exp(log_weight), 0.0)
-    samples, weight = jnp.where(counted[:, None, None], values.array, 0.0), weights.sum(0)[:, None]
-    mean = jnp.sum(weights[..., None] * samples, axis=0) / jnp.where(weight == 0, 1.0, weight)
-    central = tuple(jnp.sum(weights[..., None] * (samples - mean) ** p, axis=0) for p in (2, 3, 4))
-    times = np.arange(weights.shape[1])
-    bins = {
-        name: jnp.zeros((len(times), len(cuts) + 1))
-        .at[times, jnp.searchsorted(cuts - slack(cuts, np), values[name], side="right")]
-        .add(weights)
-        for name, cuts in edges.items()
-    }
-    return PowerSums(weight, mean, central, bins, jnp.sum(firings * counted))
+    """The sums over some runs, in NumPy or JAX. With no `weights`, each counts once."""
+    xp, (runs, times, _) = jnp if is_traced(values, weights) else np, values.array.shape
+
+    def total(terms: Any) -> Any:
+        return xp.sum(terms if weights is None else weights[..., None] * terms, axis=0)
+
+    weight = np.full((times, 1), float(runs)) if weights is None else total(1.0)
+    mean = total(values.array) / (weight + (weight == 0))
+    offsets = values.array - mean
+    squares = offsets * offsets
+    central = (total(squares), total(squares * offsets), total(squares * squares))
+
+    def binned(samples: Any, cuts: np.ndarray) -> Any:
+        size, each = len(cuts) + 1, None if weights is None else weights.ravel()
+        places = xp.searchsorted(cuts - slack(cuts, np), samples, side="right")
+        count = np.bincount if xp is np else functools.partial(jnp.bincount, length=times * size)
+        places = (places + size * np.arange(times)).ravel()
+        return count(places, each, minlength=times * size).reshape(times, size).astype(float)
+
+    bins = {name: binned(values[name], cuts) for name, cuts in edges.items()}
+    return PowerSums(weight, mean, central, bins, firings.sum())
 
 
 def merge(a: PowerSums, b: PowerSums) -> PowerSums:
-    """The sums over both sets of runs."""
+    """The sums over both sets of runs, in NumPy or JAX."""
     weight = a.weight + b.weight
-    mean = a.mean + (b.mean - a.mean) * b.weight / jnp.where(weight == 0, 1.0, weight)
+    mean = a.mean + (b.mean - a.mean) * b.weight / (weight + (weight == 0))
 
     def recentred(part: PowerSums) -> tuple[Array, ...]:
         d, (m2, m3, m4) = part.mean - mean, part.central
@@ -75,7 +85,7 @@ def merge(a: PowerSums, b: PowerSums) -> PowerSums:
             m4 + 4 * d * m3 + 6 * d**2 * m2 + part.weight * d**4,
         )
 
-    central, bins = jax.tree.map(jnp.add, (recentred(a), a.bins), (recentred(b), b.bins))
+    central, bins = jax.tree.map(operator.add, (recentred(a), a.bins), (recentred(b), b.bins))
     return PowerSums(weight, mean, central, bins, a.firings + b.firings)
 
 

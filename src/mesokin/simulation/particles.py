@@ -17,11 +17,11 @@ from mesokin.process.events import before_start
 from mesokin.process.population import Population
 from mesokin.process.schedule import Leg
 from mesokin.process.status import Status, blank_unless_ok, first_failure
-from mesokin.simulation.engine.block import BlockPlan, Chunk, Resumption
 from mesokin.simulation.engine.gradient import run_chunk
 from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.plan import BlockPlan, Chunk, Resumption
 from mesokin.simulation.ensemble.chunking import resumable_plan
-from mesokin.simulation.ensemble.problem import starting_counts
+from mesokin.simulation.ensemble.problem import starting_counts, vanishes
 from mesokin.simulation.exact.ssa import Exact
 
 
@@ -60,7 +60,9 @@ class JumpProcess(eqx.Module):
 
         def one(key: PRNGKeyArray) -> tuple[State, Array, Array]:
             initial, log_density = start.draw(kinetics, key)
-            counts, molecules, status = starting_counts(plan, kinetics, initial, differ)
+            counts, molecules, status = starting_counts(plan, kinetics, initial)
+            gone = not differ and vanishes(plan.layout, molecules)
+            status = first_failure(status, (gone, Status.NO_MOLECULES))
             amounts = counts + (molecules - lax.stop_gradient(molecules))
             return before_start(model, amounts), log_density, status
 
@@ -80,9 +82,11 @@ class JumpProcess(eqx.Module):
         chunk = Chunk(
             model=self._model(plan, regime.assigned),
             counts=lax.stop_gradient(amounts.T),
-            streams=streams.seeds(own, runs),
+            root=streams.root_of(own),
+            first=jnp.array(0),
             size=jnp.array(n),
             ts=jnp.asarray(leg.end, float)[None],
+            times=1,
             status=first_failure(known.status, (~self.kinetics.valid, Status.INVALID_VALUES)),
             resumed=Resumption(jnp.asarray(leg.start, float), triggers),
         )

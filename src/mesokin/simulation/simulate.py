@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+import numpy as np
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.network.event import Event
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.text.syntax import unused_name
-from mesokin.numerics.compiled import jit
 from mesokin.process import features
 from mesokin.process.arguments import as_count, require_network
 from mesokin.process.devices import available_threads
@@ -24,14 +23,18 @@ from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.status import blank_unless_ok
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.passage import Passage
-from mesokin.results.readouts import Readouts
 from mesokin.results.summary import PowerSums, Summary
-from mesokin.results.units import Units
 from mesokin.simulation.engine.simulator import Simulator
-from mesokin.simulation.ensemble.chunking import cut_into_chunks, require_room
-from mesokin.simulation.ensemble.keep import Keep, Kept, checked_keep
+from mesokin.simulation.ensemble.chunking import (
+    cut_for_host,
+    cut_into_chunks,
+    require_room,
+    suits_the_host,
+)
+from mesokin.simulation.ensemble.host import run_on_host
+from mesokin.simulation.ensemble.keep import Keep, checked_keep
 from mesokin.simulation.ensemble.problem import pose, require_finite_work
-from mesokin.simulation.ensemble.run import run_traced, run_visibly
+from mesokin.simulation.ensemble.run import run_on_devices, run_traced
 from mesokin.simulation.exact.ssa import Exact
 
 
@@ -91,15 +94,14 @@ def first_passage(
     clock = unused_name("passage_time", {*net.declared_values(), *net.structure.formulas})
     arrival = Event(condition, {clock: "t"}, held_before_start=False)
     watched = net.extended(parameters={clock: -1.0}, events=[arrival])
-    ts = jnp.asarray(t_max, float)[None]
-    runs = _run_ensemble(watched, ts, key, n, method, start, vary, clock, halts=True)
+    runs = _run_ensemble(watched, [t_max], key, n, method, start, vary, clock, halts=True)
     assert isinstance(runs, Ensemble)
     return Passage(runs, condition)
 
 
 def _run_ensemble(
     net: Network,
-    ts: ArrayLike,
+    outputs: ArrayLike,
     key: PRNGKeyArray,
     n: int,
     method: Simulator | None,
@@ -113,7 +115,7 @@ def _run_ensemble(
     n, method = as_count(n), Exact() if method is None else method
     if not isinstance(method, Simulator):
         raise ModelError(f"method must be Exact(), TauLeap() or Langevin(), not {method!r}")
-    problem = pose(net, ts, key, n, start, vary)
+    problem = pose(net, outputs, key, n, start, vary)
     structure, times = problem.net.structure, len(problem.ts)
     features.require(structure, method.family)
     kept, layout = (
@@ -124,38 +126,39 @@ def _run_ensemble(
         remedy = "ask for fewer times, keep= fewer species, or keep=Streamed() for moments only"
         require_room(n, times, len(kept.names) + len(structure.assigned), remedy)
 
-    cut = functools.partial(cut_into_chunks, layout, method, kept, n, times)
+    shape = (layout, method, kept, n, times)
     if not is_plain(problem):
-        part, status = run_traced(cut(workers=1), kept, problem)
+        ts, part, status, units, readouts = run_traced(cut_into_chunks(*shape, 1), kept, problem)
         part = blank_unless_ok(part, status)
     else:
         # The rate equations cannot tell how much work is left out by leaps, or by an early end.
         predictable = method.fires_singly and not halts
         check = functools.partial(require_finite_work, problem) if predictable else None
-        threads = available_threads() if jax.device_count() == 1 else 1
+        if suits_the_host():
+            threads = available_threads() if n > 1 else 1
+            run, chunking = run_on_host, cut_for_host(*shape, threads, problem.runs_differ)
+        else:
+            threads, run, chunking = 1, run_on_devices, cut_into_chunks(*shape, jax.device_count())
         with Visible("simulating", n, if_long=check, threads=threads) as driver:
-            part, status = run_visibly(driver, cut(threads * jax.device_count()), kept, problem)
-        if start is None and not problem.start.vary:
+            ts, part, status, units, readouts = run(driver, chunking, kept, problem)
+        if start is None and not problem.start.vary and not _starts_whole(net):
             warn_if_totals_round(net)
 
-    units, readouts = _describe(problem.net, problem.ts, kept)
     if isinstance(part, PowerSums):
         assert kept.streamed is not None
-        edges = {name: jnp.array(cuts) for name, cuts in kept.streamed.histograms}
-        return Summary(problem.ts, units, status, part, edges, n, method.title)
+        edges = jax.device_put({name: np.array(cuts) for name, cuts in kept.streamed.histograms})
+        return Summary(ts, units, status, part, edges, n, method.title)
     values = Named(kept.names, part.values)
-    readouts = dataclasses.replace(readouts, parameters=part.parameters)
+    if part.parameters:
+        readouts = dataclasses.replace(readouts, parameters=part.parameters)
     return Ensemble(
-        problem.ts, part.firings, readouts, units, status, values, part.log_weight, method.title
+        ts, part.firings, readouts, units, status, values, part.log_weight, method.title
     )
 
 
-@functools.partial(jit, static_argnums=2)
-def _describe(net: Network, ts: Array, kept: Kept) -> tuple[Units, Readouts]:
-    kinetics, structure = net.kinetics(), net.structure
-    units = Units.of(kinetics, kept.names)
-    sizes = structure.reads(["volume", *(x for k in kept.names for x in structure.unit_of(k))])
-    if varied := sorted(sizes & kept.varied):
-        reason = f"vary= makes {varied[0]} differ between runs, so they share no unit"
-        units = units.lost(f"{reason}: keep a formula that converts, such as X * volume")
-    return units, Readouts.of(kinetics, ts, {})
+def _starts_whole(net: Network) -> bool:
+    """Whether it is plain to see, with no compiled code, that rounding changes nothing."""
+    structure = net.structure
+    if structure.units or not structure.derived.keys().isdisjoint(("volume", *structure.species)):
+        return False
+    return not np.any(np.asarray(net.initial) * np.asarray(net.volume) % 1)

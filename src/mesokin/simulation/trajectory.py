@@ -20,8 +20,10 @@ from mesokin.process.population import Start
 from mesokin.results.trajectory import Trajectory
 from mesokin.results.units import Units
 from mesokin.simulation.engine import block as blocks
-from mesokin.simulation.engine.block import Block, BlockPlan
+from mesokin.simulation.engine.block import Block
 from mesokin.simulation.engine.lanes import assigned_in
+from mesokin.simulation.engine.plan import BlockPlan
+from mesokin.simulation.engine.progress import report
 from mesokin.simulation.ensemble.chunking import require_room
 from mesokin.simulation.ensemble.problem import (
     EnsembleProblem,
@@ -74,7 +76,12 @@ def trajectory(
     units = Units.of(kinetics, structure.outputs)
     named = Named(structure.outputs, values)
     return Trajectory(
-        jnp.asarray(ts), jnp.asarray(reactions), named, problem.ts[0], units, block.status
+        jnp.asarray(ts),
+        jnp.asarray(reactions),
+        named,
+        jnp.asarray(problem.ts[0]),
+        units,
+        block.status,
     )
 
 
@@ -94,12 +101,13 @@ def _state(block: Block) -> tuple[Array, Array]:
 def _log(plan: BlockPlan, runs: Runs, block: Block) -> tuple[Block, SliceReport, tuple[Array, ...]]:
     """Take steps and services one at a time, noting the state after each and whether it is new."""
     chunk, numbers = runs.chunk, np.append(plan.layout.order, -1)
+    model = blocks.model_of(chunk, block)
 
     def step(block: Block) -> Block:
-        return block._replace(lanes=plan.method.run(block.model, block.lanes, chunk.ts[-1], 1))
+        return block._replace(lanes=plan.method.run(model, block.lanes, chunk.ts[-1], 1))
 
     def serve(block: Block) -> Block:
-        return blocks.refill(plan, chunk, blocks.serve(plan, chunk, block))
+        return blocks.serve(plan, chunk, block)
 
     def once(block: Block, _: None) -> tuple[Block, tuple[Array, ...]]:
         lanes = block.lanes
@@ -111,4 +119,4 @@ def _log(plan: BlockPlan, runs: Runs, block: Block) -> tuple[Block, SliceReport,
         return after, (changed, jnp.minimum(lanes.t, lanes.stop)[0], reaction, *_state(after))
 
     block, log = lax.scan(once, block, length=_STEPS)
-    return block, blocks.report(plan, chunk, block), log
+    return block, report(plan, chunk, block), log

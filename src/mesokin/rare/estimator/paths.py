@@ -24,9 +24,10 @@ from mesokin.rare.estimator.weights import (
     reweighted,
 )
 from mesokin.simulation.engine import score as scores
-from mesokin.simulation.engine.block import BlockPlan, begin, cross_discontinuities
+from mesokin.simulation.engine.block import begin, cross_discontinuities
 from mesokin.simulation.engine.lanes import Lanes, select
 from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.plan import BlockPlan
 from mesokin.simulation.ensemble.problem import prepare
 from mesokin.simulation.exact.ssa import Exact
 

@@ -56,7 +56,7 @@ class RareProblem(eqx.Module):
         values = lax.stop_gradient((net, paths.start))
         target, stops = _targets(values, clauses_of(net.structure, event), waypoints(structure))
         layout = layout_of(net.structure, sparse=False, halts=True)
-        return cls(dataclasses.replace(paths, net=net), target, stops, layout)
+        return cls(paths._replace(net=net), target, stops, layout)
 
     @property
     def t_max(self) -> Float[Array, ""]:
@@ -77,7 +77,7 @@ class RareProblem(eqx.Module):
     def aside(self, runs: SideRuns) -> "RareProblem":
         """With random numbers that no other kind of run shares."""
         key = jax.random.fold_in(self.paths.key, int(runs))
-        return dataclasses.replace(self, paths=dataclasses.replace(self.paths, key=key))
+        return dataclasses.replace(self, paths=self.paths._replace(key=key))
 
 
 @jit

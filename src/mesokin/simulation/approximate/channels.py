@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 from mesokin.network.structure import Structure
 from mesokin.numerics.interval import Interval, enclose
 from mesokin.simulation.engine.lanes import Segment, state_of
-from mesokin.simulation.engine.model import NEGLIGIBLE_FIRINGS, JumpModel
+from mesokin.simulation.engine.model import NEGLIGIBLE_FIRINGS, JumpModel, times
 
 PerSpecies = Float[Array, "species lanes"]
 PerReaction = Float[Array, "reactions lanes"]
@@ -127,11 +127,6 @@ class Channels(NamedTuple):
 def padded(rows: Float[Array, "rows lanes"], fill: float) -> Float[Array, "rows+1 lanes"]:
     """With the extra row that the padding of an index table points to."""
     return jnp.pad(rows, ((0, 1), (0, 0)), constant_values=fill)
-
-
-def times(combinations: Array, rate: Array) -> Array:
-    """Their product. A rate may be undefined just where there is nothing to react, as in k / N."""
-    return jnp.where(combinations == 0, 0.0, combinations * rate)
 
 
 def _laws(

@@ -30,11 +30,10 @@ from mesokin.simulation.approximate.channels import (
     PerReaction,
     PerSpecies,
     padded,
-    times,
 )
 from mesokin.simulation.engine.lanes import Lanes, Segment, state_of
 from mesokin.simulation.engine.layout import ReactionLayout
-from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.model import JumpModel, times
 from mesokin.simulation.engine.simulator import Simulator
 
 # The share of its distance from a threshold that a species is expected to cover in one step.

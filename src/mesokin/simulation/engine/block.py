@@ -11,83 +11,39 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.network.state import Triggers
-from mesokin.numerics.streams import Stream
+from mesokin.numerics import streams
+from mesokin.numerics.kernel import TAKES_ANYTHING, in_one_kernel
+from mesokin.numerics.sparse import entry, with_entry
 from mesokin.numerics.tracing import in_any_member, largest_of_members
-from mesokin.process.driver import SliceReport
 from mesokin.process.status import Status, first_failure
 from mesokin.simulation.engine import score as scores
 from mesokin.simulation.engine.discontinuities import first_segment, next_segment
-from mesokin.simulation.engine.lanes import Lanes, assigned_in, select, state_of
-from mesokin.simulation.engine.layout import ReactionLayout
+from mesokin.simulation.engine.lanes import Lanes, Tree, assigned_in, select
 from mesokin.simulation.engine.model import MOST_MOLECULES, JumpModel
-from mesokin.simulation.engine.simulator import Simulator
+from mesokin.simulation.engine.plan import BlockPlan, Chunk
 
-# A run that needs more firings than this would take half a day or more on any device.
-ASTRONOMICAL = 1e11
-# A run's pace says how long it will take only after so many firings, and so many for each molecule:
-# an opening burst is fast too, but it is over once it has used up its molecules.
-_OPENING_FIRINGS, _OPENING_FIRINGS_EACH = 1e6, 10
 # Tuning starts from few steps between services, and stops where a service costs next to nothing.
 _FIRST_STEPS_UNSERVED, _MOST_STEPS_UNSERVED = 4.0, 4096
-# Refilling and tuning cost as much as a service, so runs with many outputs do them less often.
-_OUTPUTS_PER_ROUND, _MOST_ROUNDS = 12, 8
-
-
-@dataclasses.dataclass(frozen=True)
-class BlockPlan:
-    """All that shapes the compiled code of a block.
-
-    Attributes:
-        lanes: The runs in progress at once.
-        depth: The most runs that one lane does in turn.
-        recorded: The species to record.
-        fixed_steps: The steps between services. None lets the block tune them, which suits a
-            CPU; a GPU needs a fixed number, or it would ask the host after every step.
-        scored: Whether runs carry their score.
-    """
-
-    layout: ReactionLayout
-    method: Simulator
-    lanes: int
-    depth: int
-    recorded: tuple[int, ...]
-    fixed_steps: int | None = None
-    scored: bool = False
-
-    @property
-    def capacity(self) -> int:
-        return self.lanes * self.depth
-
-
-class Resumption(NamedTuple):
-    """The time at which runs go on, and their triggers then, with a last axis of runs."""
-
-    t: Float[Array, ""]
-    triggers: Triggers | None
-
-
-class Chunk(NamedTuple):
-    """The runs that a block is to do. What differs between runs has a last axis of runs.
-
-    Attributes:
-        resumed: None if they start at t = 0, and will not be resumed either.
-    """
-
-    model: JumpModel
-    counts: Float[Array, "species *runs"]
-    streams: Stream
-    size: Int[Array, ""]
-    ts: Float[Array, " times"]
-    status: Int[Array, ""]
-    resumed: Resumption | None = None
+# The share of the steps that is taken off when every lane has arrived.
+_TUNING_GAIN = 0.25
+# The bits of a count of lanes, of which three fit in one number.
+_COUNT_BITS = 21
 
 
 class Records(NamedTuple):
-    """What the runs leave at each output time."""
+    """What the runs leave at each output time, or None where there is nothing to record.
 
-    counts: Float[Array, "*runs_and_times recorded"]
-    parameters: Float[Array, "*runs_and_times assigned"]
-    score: Float[Array, "*runs_and_times size"]
+    A lane with no run may write to any row after theirs.
+    """
+
+    counts: Float[Array, "rows recorded"] | None
+    parameters: Float[Array, "rows assigned"] | None
+    score: Float[Array, "rows size"] | None
+
+    def by_run(self, runs: int, times: int) -> list[Float[Any, "runs times _"]]:
+        """Those of the first runs, in NumPy or JAX."""
+        nothing = np.zeros((runs, times, 0))
+        return [nothing if x is None else x[: runs * times].reshape(runs, times, -1) for x in self]
 
 
 class FinishedChunk(NamedTuple):
@@ -113,22 +69,22 @@ class Block(NamedTuple):
     """A chunk under way.
 
     Attributes:
-        model: The model of each lane's present run.
+        model: The model of each lane's present run, if they differ.
         run: Each lane's present run. It is past the chunk's size when the lane has finished.
         slot: The next output of that run.
-        arrivals: The stops that each lane has reached since `steps` was last tuned.
+        busy: How many lanes have a run.
         steps: How many steps to take before the next service.
         diagnostics: The simulator's, summed over the runs, with a last axis of output times.
         triggers: Those that each run of a resumed chunk has ended with.
     """
 
     lanes: Lanes
-    model: JumpModel
+    model: JumpModel | None
     run: Int[Array, " lanes"]
     slot: Int[Array, " lanes"]
     records: Records
     firings: Int[Array, " runs"]
-    arrivals: Int[Array, " lanes"]
+    busy: Int[Array, ""]
     steps: Float[Array, ""]
     status: Int[Array, ""]
     diagnostics: Any
@@ -139,79 +95,85 @@ def begin(plan: BlockPlan, chunk: Chunk) -> Block:
     """A block with the first run of each lane at its start."""
     run, slot = jnp.arange(plan.lanes, dtype=jnp.int32), jnp.zeros(plan.lanes, jnp.int32)
     model, lanes = _fresh_lanes(plan, chunk, run)
-    rows = plan.capacity * len(chunk.ts)
-    records = jax.tree.map(lambda x: jnp.zeros((rows, x.shape[1])), _record(plan, model, lanes))
-    firings = jnp.zeros(plan.capacity, int)
+    rows = (plan.rows or plan.capacity * len(chunk.ts)) + 1
+    records = jax.tree.map(lambda x: jnp.zeros((rows, len(x))), _record(plan, model, lanes))
+    firings = jnp.zeros(plan.capacity + 1, int)
     diagnostics = jax.tree.map(
         lambda x: jnp.zeros((*x.shape[:-1], len(chunk.ts))), plan.method.diagnostics(lanes)
     )
     steps = jnp.array(_FIRST_STEPS_UNSERVED)
     triggers = None if chunk.resumed is None else chunk.resumed.triggers
+    own, busy = model if model.varied else None, jnp.minimum(chunk.size, plan.lanes)
     block = Block(
-        lanes, model, run, slot, records, firings, slot, steps, chunk.status, diagnostics, triggers
+        lanes, own, run, slot, records, firings, busy, steps, chunk.status, diagnostics, triggers
     )
-    # A weakly typed entry would turn strong in `advance`, which would then compile twice.
+    # A weakly typed entry would turn strong in `work`, which would then compile twice.
     return jax.tree.map(lambda x: lax.convert_element_type(x, x.dtype), block)
 
 
-def _unfinished(chunk: Chunk, block: Block) -> Bool[Array, ""]:
+def idle(plan: BlockPlan, shapes: Block) -> Block:
+    """In NumPy, a block with no records whose lanes wait for their first run.
+
+    `work` starts runs in any case, so this needs only the shapes of `begin`, and no compiled code.
+    """
+    block = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes._replace(records=None))
+    return block._replace(
+        lanes=block.lanes._replace(stop=np.full(plan.lanes, -np.inf)),
+        run=np.arange(-plan.lanes, 0, dtype=np.int32),
+        slot=np.full(plan.lanes, np.iinfo(np.int32).max, np.int32),
+        busy=np.int64(plan.lanes),
+        steps=np.float64(1),
+    )
+
+
+def model_of(chunk: Chunk, block: Block) -> JumpModel:
+    """That of the runs in progress."""
+    return chunk.model if block.model is None else block.model
+
+
+def unfinished(block: Block) -> Bool[Array, ""]:
     """Whether there are runs left to do."""
-    return jnp.any(block.run < chunk.size) & (block.status == Status.OK)
+    return (block.busy > 0) & (block.status == Status.OK)
 
 
-def _runs_done(plan: BlockPlan, chunk: Chunk, block: Block) -> Float[Array, ""]:
-    """The runs done, counting those in progress by their clocks."""
-    partial = jnp.nan_to_num(jnp.minimum(block.lanes.t, block.lanes.stop) / chunk.ts[-1])
-    return jnp.sum(block.run // plan.lanes + jnp.where(block.run < chunk.size, partial, 0.0))
-
-
-def advance(
-    plan: BlockPlan, chunk: Chunk, block: Block, budget: Int[Array, ""]
-) -> tuple[Block, SliceReport]:
+def work(plan: BlockPlan, chunk: Chunk, block: Block, budget: Int[Array, ""]) -> Block:
     """Work until the chunk is done or about `budget` steps are spent. No run depends on it."""
-    cost = plan.method.service_cost(plan.layout)
-    rounds = int(np.clip(len(chunk.ts) // _OUTPUTS_PER_ROUND, 1, _MOST_ROUNDS))
+    cost = int(plan.method.service_cost(plan.layout))
 
     def cycle(state: tuple[Block, Array]) -> tuple[Block, Array]:
         block, spent = state
-        steps = plan.fixed_steps or largest_of_members(block.steps.astype(int))
-
-        def round_(_: Array, block: Block) -> Block:
-            lanes = plan.method.run(block.model, block.lanes, chunk.ts[-1], steps)
-            return serve(plan, chunk, block._replace(lanes=lanes))
-
-        block = lax.fori_loop(0, rounds, round_, block)
-        arrived = block.arrivals.sum() / (rounds * jnp.maximum(jnp.sum(block.run < chunk.size), 1))
-        block = block._replace(
-            steps=_tuned(plan, block.steps, arrived), arrivals=0 * block.arrivals
-        )
-        return refill(plan, chunk, block), spent + rounds * (steps + int(cost))
+        model, horizon = model_of(chunk, block), chunk.ts[-1]
+        if plan.serial:
+            lanes = plan.method.run_alone(model, block.lanes, horizon, budget - spent)
+            taken = (lanes.firings - block.lanes.firings)[0]
+        else:
+            taken = plan.fixed_steps or largest_of_members(block.steps.astype(int))
+            lanes = plan.method.run(model, block.lanes, horizon, taken)
+        return serve(plan, chunk, block._replace(lanes=lanes)), spent + (taken + cost)
 
     def going(state: tuple[Block, Array]) -> Array:
-        return in_any_member(_unfinished(chunk, state[0]) & (state[1] < budget))
+        return in_any_member(unfinished(state[0]) & (state[1] < budget))
 
-    block, _ = lax.while_loop(going, cycle, (block, jnp.array(0)))
-    audit = _audit(chunk, block) if plan.method.fires_singly else Status.OK
-    block = block._replace(status=first_failure(block.status, audit))
-    return block, report(plan, chunk, block)
+    def loop() -> Block:
+        return lax.while_loop(going, cycle, (block, np.int64(0)))[0]
+
+    return in_one_kernel(loop) if plan.one_kernel else loop()
 
 
-def report(plan: BlockPlan, chunk: Chunk, block: Block) -> SliceReport:
-    """How far the block has come."""
-    return SliceReport(_unfinished(chunk, block), _runs_done(plan, chunk, block), block.status)
+def overflows(plan: BlockPlan, counts: Float[Any, "*runs recorded"]) -> Bool[Any, ""]:
+    """Whether a recorded count is too large to be exact, in NumPy or JAX."""
+    whole = plan.layout.whole[plan.recorded_places]
+    return ((counts >= MOST_MOLECULES) & whole).any()
 
 
 def finish(plan: BlockPlan, chunk: Chunk, block: Block) -> FinishedChunk:
     """The records of a block that has finished, run by run."""
     shape = (plan.capacity, len(chunk.ts))
-    counts, parameters, score = (x.reshape(*shape, x.shape[1]) for x in block.records)
+    counts, parameters, score = map(jnp.asarray, block.records.by_run(*shape))
     score = score.reshape(
         *shape, 1 + parameters.shape[2], score.shape[2] // (1 + parameters.shape[2])
     )
-    whole = plan.layout.whole[np.array(plan.recorded, int)]
-    status = first_failure(
-        block.status, (jnp.any(whole & (counts >= MOST_MOLECULES)), Status.OVERFLOW)
-    )
+    status = first_failure(block.status, (overflows(plan, counts), Status.OVERFLOW))
     scored = (score[:, :, 0], score[:, :, 1:]) if plan.scored else None
     log_weight = jnp.zeros(shape)
     return FinishedChunk(
@@ -219,7 +181,7 @@ def finish(plan: BlockPlan, chunk: Chunk, block: Block) -> FinishedChunk:
         parameters,
         log_weight,
         scored,
-        block.firings,
+        block.firings[:-1],
         status,
         block.diagnostics,
         block.triggers,
@@ -227,10 +189,35 @@ def finish(plan: BlockPlan, chunk: Chunk, block: Block) -> FinishedChunk:
 
 
 def serve(plan: BlockPlan, chunk: Chunk, block: Block) -> Block:
-    """Attend to the lanes that have reached their stop."""
-    lanes, model, times = block.lanes, block.model, len(chunk.ts)
-    live, status = lanes.stop > -jnp.inf, block.status
-    arrived = live & (lanes.t >= lanes.stop)
+    """Attend to the lanes that have reached their stop, and take stock."""
+    arrived = (block.lanes.stop > -jnp.inf) & (block.lanes.t >= block.lanes.stop)
+    block = _refilled(plan, chunk, _past_stops(plan, chunk, block, arrived))
+    busy, lanes = block.run < chunk.size, block.lanes
+    stop = chunk.ts.at[block.slot].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    if lanes.segment is not None:
+        stop = jnp.where(lanes.segment.halted, lanes.stop, jnp.minimum(stop, lanes.segment.until))
+    arrivals, busy_lanes, invalid = _counts(arrived, busy, jnp.isnan(lanes.t))
+    return block._replace(
+        lanes=lanes._replace(stop=jnp.where(busy, stop, -jnp.inf)),
+        busy=busy_lanes,
+        steps=_tuned(plan, block.steps, arrivals / jnp.maximum(busy_lanes, 1)),
+        status=first_failure(block.status, (invalid > 0, Status.BAD_PROPENSITY)),
+    )
+
+
+def _counts(*masks: Bool[Array, " lanes"]) -> list[Int[Array, ""]]:
+    """The lanes in each. One sum holds them all, since each sum takes long to compile."""
+    shifts = range(0, _COUNT_BITS * len(masks), _COUNT_BITS)
+    total = sum(mask * np.int64(1 << shift) for mask, shift in zip(masks, shifts, strict=True))
+    total = jnp.sum(total)
+    return [(total >> shift) & (2**_COUNT_BITS - 1) for shift in shifts]
+
+
+def _past_stops(
+    plan: BlockPlan, chunk: Chunk, block: Block, arrived: Bool[Array, " lanes"]
+) -> Block:
+    """With the discontinuity or else the output of each lane that has `arrived` behind it."""
+    lanes, model, status = block.lanes, model_of(chunk, block), block.status
     if plan.scored:
         none = jnp.full_like(lanes.reaction, plan.layout.none)
         score = select(arrived, scores.accrue(model, lanes, lanes.stop, none), lanes.score)
@@ -238,63 +225,82 @@ def serve(plan: BlockPlan, chunk: Chunk, block: Block) -> Block:
     ready = arrived
     if lanes.segment is not None:
         due = arrived & (lanes.segment.halted | (lanes.stop >= lanes.segment.until))
-        change = functools.partial(cross_discontinuities, plan, chunk.ts[-1], model, due)
+        which = np.ones(1, bool) if plan.serial else due
+        change = functools.partial(cross_discontinuities, plan, chunk.ts[-1], model, which)
         lanes, verdict = lax.cond(
             in_any_member(due.any()), change, lambda x: (x, jnp.int32(0)), lanes
         )
         ready, status = arrived & ~due, first_failure(status, verdict)
 
     # Every lane writes to its next output; one that is not there yet will write again.
-    rows = jnp.where(live, block.run * times + block.slot, plan.capacity * times)
-    records = jax.tree.map(
-        lambda store, values: store.at[rows].set(values, mode="drop") if values.size else store,
-        block.records,
-        _record(plan, model, lanes),
+    rows, found = block.run * chunk.times + block.slot, _record(plan, model, lanes)
+    records, firings = _written(
+        plan,
+        (block.records, block.firings),
+        (jax.tree.map(lambda _: rows, found), block.run),
+        (found, lanes.firings),
     )
     diagnostics = jax.tree.map(
-        lambda total, own: total.at[..., jnp.where(ready, block.slot, times)].add(own, mode="drop"),
+        lambda total, own: total.at[..., jnp.where(ready, block.slot, len(chunk.ts))].add(
+            own, mode="drop"
+        ),
         block.diagnostics,
         plan.method.diagnostics(lanes),
     )
-    slot = block.slot + ready
-    stop = chunk.ts[jnp.minimum(slot, times - 1)]
-    if lanes.segment is not None:
-        stop = jnp.where(lanes.segment.halted, lanes.stop, jnp.minimum(stop, lanes.segment.until))
     return block._replace(
-        lanes=lanes._replace(stop=jnp.where(live & (slot < times), stop, -jnp.inf)),
-        slot=slot,
+        lanes=lanes,
+        slot=block.slot + ready,
         records=records,
-        arrivals=block.arrivals + arrived,
+        firings=firings,
         status=status,
         diagnostics=diagnostics,
     )
 
 
+def _written(plan: BlockPlan, stores: Tree, rows: Any, values: Any) -> Tree:
+    """With each lane's values in its rows. Rows out of range leave all but the last as they are."""
+
+    def scattered(store: Array, rows: Array, values: Array) -> Array:
+        return store.at[rows].set(values.T, mode="drop", wrap_negative_indices=False)
+
+    def with_lane(lane: Any, stores: Tree) -> Tree:
+        def one(store: Array, rows: Array, values: Array) -> Array:
+            own = lax.dynamic_index_in_dim(values, lane, -1, False, allow_negative_indices=False)
+            return with_entry(store, entry(rows, lane).astype(np.uint32), own)
+
+        return jax.tree.map(one, stores, rows, values)
+
+    if plan.lanes == 1:
+        return with_lane(0, stores)
+    if plan.one_kernel and not TAKES_ANYTHING:
+        return lax.fori_loop(np.uint32(0), np.uint32(plan.lanes), with_lane, stores)
+    return jax.tree.map(scattered, stores, rows, values)
+
+
 def _tuned(plan: BlockPlan, steps: Array, arrived: Array) -> Array:
-    """The steps that balance the cost of a service against lanes idling until the next one.
+    """Nearer the steps that balance the cost of a service against lanes idling until the next one.
 
     With F steps between stops, K steps per service waste K / 2F by idling and cost / K by serving.
-    The best K is √(2 cost F), and the fraction that `arrived` estimates K / F.
+    At the best K, K² / F is twice the cost, and the fraction that `arrived` estimates K / F.
     """
-    cost = plan.method.service_cost(plan.layout)
-    best = jnp.sqrt(2 * cost * steps / (arrived + 1e-3))
-    return jnp.clip(jnp.sqrt(best * steps), 1.0, _MOST_STEPS_UNSERVED)
+    surplus = jnp.minimum(arrived, 1.0) * steps - 2 * plan.method.service_cost(plan.layout)
+    return lax.clamp(1.0, steps - _TUNING_GAIN * surplus, float(_MOST_STEPS_UNSERVED))
 
 
 def _record(plan: BlockPlan, model: JumpModel, lanes: Lanes) -> Records:
     def flat_score(score: scores.Score) -> Array:
         return jnp.append(scores.flat(score.gradient), score.assigned)
 
-    nothing = jnp.zeros((plan.lanes, 0))
+    assigned = assigned_in(lanes.segment)
     return Records(
-        lanes.counts[np.array(plan.recorded, int)].T,
-        nothing if lanes.segment is None else assigned_in(lanes.segment).array.T,
-        jax.vmap(flat_score, -1)(lanes.score) if plan.scored else nothing,
+        lanes.counts[plan.recorded_places] if plan.recorded else None,
+        assigned.array if len(assigned) else None,
+        jax.vmap(flat_score, -1, -1)(lanes.score) if plan.scored else None,
     )
 
 
 def _fresh_lanes(
-    plan: BlockPlan, chunk: Chunk, run: Int[Array, " lanes"]
+    plan: BlockPlan, chunk: Chunk, run: Int[Array, " lanes"], memory: Any = None
 ) -> tuple[JumpModel, Lanes]:
     def of_run(x: Array) -> Array:
         return jnp.take(x, run, axis=-1, mode="clip")
@@ -313,34 +319,31 @@ def _fresh_lanes(
         t=t,
         reaction=jnp.full(plan.lanes, plan.layout.none, int),
         stop=jnp.where(run < chunk.size, chunk.ts[0] if segment is None else t, -jnp.inf),
-        stream=of_run(chunk.streams),
+        stream=streams.of_runs(chunk.root, chunk.first + run),
         firings=jnp.zeros(plan.lanes, int),
         segment=segment,
-        memory=None,
+        memory=memory,
         score=model.per_lane(scores.fresh_score, t) if plan.scored else None,
     )
     return model, lanes._replace(memory=plan.method.fresh_memory(model, lanes))
 
 
-def refill(plan: BlockPlan, chunk: Chunk, block: Block) -> Block:
-    """Give each lane that has made its last output its next run, and look for failures."""
-    done = block.slot == len(chunk.ts)
-    finished = jnp.where(done, block.run, plan.capacity)
+def _refilled(plan: BlockPlan, chunk: Chunk, block: Block) -> Block:
+    """With its next run in each lane that has made its last output."""
+    done = block.slot >= chunk.times
     run = block.run + plan.lanes * done.astype(jnp.int32)
-    model, fresh = _fresh_lanes(plan, chunk, run)
+    model, fresh = _fresh_lanes(plan, chunk, run, block.lanes.memory)
 
     def keep(by_run: Array, by_lane: Array) -> Array:
-        return by_run.at[..., finished].set(by_lane, mode="drop")
+        return by_run.at[..., jnp.where(done, block.run, plan.capacity)].set(by_lane, mode="drop")
 
     if block.triggers is not None and (segment := block.lanes.segment) is not None:
         block = block._replace(triggers=jax.tree.map(keep, block.triggers, segment.regime.triggers))
     return block._replace(
         lanes=select(done, fresh, block.lanes),
-        model=model,
+        model=model if model.varied else None,
         run=run,
         slot=block.slot * ~done,
-        firings=keep(block.firings, block.lanes.firings),
-        status=first_failure(block.status, (jnp.isnan(block.lanes.t).any(), Status.BAD_PROPENSITY)),
     )
 
 
@@ -362,22 +365,5 @@ def cross_discontinuities(
         segment=segment,
         score=score,
     )
-    changed = changed._replace(memory=plan.method.renewed_memory(model, changed))
+    changed = changed._replace(memory=plan.method.renewed_memory(model, changed, horizon))
     return select(due, changed, lanes), jnp.max(status * due)
-
-
-def _audit(chunk: Chunk, block: Block) -> Int[Array, ""]:
-    """Fail the runs that could never finish. Under a transform nothing else would stop them."""
-    lanes, model = block.lanes, block.model
-    t = jnp.minimum(lanes.t, lanes.stop)
-
-    def total(model: JumpModel, counts: Any, segment: Any, t: Array) -> Array:
-        table = model.tabled(counts).sum() if model.layout.sparse else 0.0
-        return sum(model.unrolled(state_of(counts, t, segment)), jnp.zeros(()) + table)
-
-    ahead = model.per_lane(total, lanes.counts, lanes.segment, t) * (chunk.ts[-1] - t)
-    molecules = jnp.sum(jnp.abs(chunk.counts.T) * np.asarray(model.layout.whole), axis=-1).max()
-    opening = _OPENING_FIRINGS + _OPENING_FIRINGS_EACH * molecules
-    lasting = (lanes.firings > opening) | (molecules > ASTRONOMICAL)
-    hopeless = (block.run < chunk.size) & (ahead > 100 * ASTRONOMICAL) & lasting
-    return first_failure((hopeless.any(), Status.TOO_MANY_FIRINGS))

@@ -61,7 +61,7 @@ def propensity_bounds(
 
     def total(t: Array) -> Array:
         propensities = model.unrolled(state_of(counts, t, segment))
-        return sum((jnp.maximum(a, 0.0) for a in propensities), jnp.zeros(()))
+        return sum((jnp.maximum(a, 0.0).sum() for a in propensities), jnp.zeros(()))
 
     return enclose(total, start, jnp.maximum(start, end)).bounds
 

@@ -13,12 +13,15 @@ from jaxtyping import Array, Float
 from mesokin.errors import ModelError
 from mesokin.network.functions import Function
 from mesokin.numerics.derivatives import refuse_derivative, spoil
+from mesokin.numerics.kernel import TAKES_ANYTHING
 from mesokin.process.driver import Traced
 from mesokin.process.switches import on_clock, rate_switches
 from mesokin.simulation.engine import block as blocks
-from mesokin.simulation.engine.block import BlockPlan, Chunk, FinishedChunk
+from mesokin.simulation.engine.block import FinishedChunk
 from mesokin.simulation.engine.layout import ReactionLayout
 from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.plan import BlockPlan, Chunk
+from mesokin.simulation.engine.progress import advance
 from mesokin.simulation.engine.score import flat
 
 # From this width on one block fills a CPU's cache, so the members of a `vmap` take turns.
@@ -33,11 +36,14 @@ def run_chunk(
 
 
 def _to_end(plan: BlockPlan, chunk: Chunk) -> FinishedChunk:
-    def work(chunk: Chunk) -> FinishedChunk:
-        advance = functools.partial(blocks.advance, plan, chunk)
-        return blocks.finish(plan, chunk, Traced().run_to_end(advance, blocks.begin(plan, chunk)))
+    # An older XLA is apt to abort on a large kernel amid other code, whose constants it copies in.
+    plan = plan.in_turn_if_faster() if TAKES_ANYTHING else plan
 
-    in_turn = plan.fixed_steps is None and plan.lanes >= _CACHE_FILLING_LANES
+    def work(chunk: Chunk) -> FinishedChunk:
+        in_slices = functools.partial(advance, plan, chunk._replace(times=len(chunk.ts)))
+        return blocks.finish(plan, chunk, Traced().run_to_end(in_slices, blocks.begin(plan, chunk)))
+
+    in_turn = plan.serial or (plan.fixed_steps is None and plan.lanes >= _CACHE_FILLING_LANES)
     return (sequential_vmap(work) if in_turn else work)(chunk)
 
 
@@ -121,7 +127,8 @@ def undifferentiable(model: JumpModel, runs: int) -> np.ndarray:
 
     shapes = jax.eval_shape(lambda: model.per_lane(lambda one, _: one, jnp.zeros(runs)))
     marks = jax.tree.map(lambda x: np.zeros(x.shape[:-1], bool), shapes)
-    for group in (marks.numbers.constants, marks.numbers.sizes):
+    numbers = marks.numbers
+    for group in (numbers.constants, numbers.sizes, numbers.stacked_constants or {}):
         for name in names & group.keys():
             group[name][...] = True
     for function, found in timed.items():

@@ -8,9 +8,14 @@ import numpy as np
 from mesokin.network.expression import Call, Expr
 from mesokin.network.structure import Structure
 from mesokin.process.switches import event_switches, on_clock
+from mesokin.simulation.engine.forms import LawForm, common_forms
 
 # Up to this many mass-action reactions, computing them all at every step beats a table of bounds.
 _MOST_UNROLLED = 120
+# A law with a power or two takes as long to compute as several of those, and far longer to compile.
+_LAW_WEIGHT = 5
+# So many reactions beside a table cost a step no more than the search in it does.
+_FEW_UNROLLED = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,16 +26,30 @@ class ReactionLayout:
         sparse: Whether mass action with a fixed constant goes into the table.
         halts: Whether the last event ends a run.
         continuous: Whether amounts are never rounded to whole molecules.
+        groups_laws: Whether laws of a common form go into the table too, if there is one, and
+            the others are evaluated together if they are many.
     """
 
     structure: Structure
     sparse: bool
     halts: bool = False
     continuous: bool = False
+    groups_laws: bool = False
+
+    @functools.cached_property
+    def forms(self) -> tuple[LawForm, ...]:
+        return common_forms(self.structure) if self.sparse and self.groups_laws else ()
 
     @functools.cached_property
     def tabled(self) -> np.ndarray:
-        return _tableable(self.structure) if self.sparse else np.zeros(0, int)
+        """The reactions in the table: those with a fixed constant, then those of each form."""
+        fixed = _fixed_mass_action(self.structure) if self.sparse else np.zeros(0, int)
+        return np.concatenate([fixed, *(form.reactions for form in self.forms)])
+
+    @property
+    def stacked(self) -> bool:
+        """Whether the reactions outside the table are so many that they are one array."""
+        return self.groups_laws and len(self.unrolled) > _MOST_UNROLLED
 
     @functools.cached_property
     def unrolled(self) -> tuple[int, ...]:
@@ -60,6 +79,14 @@ class ReactionLayout:
         return self.structure.reads([*rates, *self.event_expressions])
 
     @functools.cached_property
+    def read_singly(self) -> set[str]:
+        """Those of them that are not only read as the entries of an array."""
+        structure = self.structure
+        written_out = set() if self.stacked else {*self.unrolled} & {*structure.varying}
+        rates = [structure.rates[j] for j in written_out]
+        return structure.reads([*rates, *self.event_expressions])
+
+    @functools.cached_property
     def whole(self) -> np.ndarray:
         """Which species are counted in whole molecules."""
         return self.structure.whole & (not self.continuous)
@@ -76,6 +103,13 @@ class ReactionLayout:
         return not read.isdisjoint(self.structure.species)
 
     @property
+    def all_in_table(self) -> bool:
+        """Whether the table is nearly all that a step works on, so that lanes share little work."""
+        structure, few = self.structure, len(self.unrolled) <= _FEW_UNROLLED
+        plain = not (structure.events or structure.clocks or structure.functions)
+        return self.sparse and few and plain
+
+    @property
     def thinned(self) -> bool:
         """Whether a candidate firing can turn out to be none."""
         return bool(self.sparse or self.structure.clocks)
@@ -86,7 +120,7 @@ class ReactionLayout:
         return bool(self.sparse or self.structure.events or self.structure.clocks)
 
 
-def _tableable(structure: Structure) -> np.ndarray:
+def _fixed_mass_action(structure: Structure) -> np.ndarray:
     varying = set(structure.varying)
     fixed = (r.mass_action and j not in varying for j, r in enumerate(structure.reactions))
     return np.flatnonzero(np.fromiter(fixed, bool))
@@ -94,9 +128,14 @@ def _tableable(structure: Structure) -> np.ndarray:
 
 @functools.lru_cache(maxsize=128)
 def layout_of(
-    structure: Structure, sparse: bool | None = None, halts: bool = False, continuous: bool = False
+    structure: Structure,
+    sparse: bool | None = None,
+    halts: bool = False,
+    continuous: bool = False,
+    groups_laws: bool = False,
 ) -> ReactionLayout:
     """The layout for a structure. By default it is sparse if the network is large."""
-    candidates = len(_tableable(structure))
-    sparse = candidates > _MOST_UNROLLED if sparse is None else sparse and candidates > 0
-    return ReactionLayout(structure, sparse, halts, continuous)
+    laws = sum(len(form.reactions) for form in common_forms(structure)) if groups_laws else 0
+    weight = len(_fixed_mass_action(structure)) + _LAW_WEIGHT * laws
+    sparse = weight > _MOST_UNROLLED if sparse is None else sparse and weight > 0
+    return ReactionLayout(structure, sparse, halts, continuous, groups_laws)

@@ -1,21 +1,26 @@
 """A network's numbers as the jump step reads them."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from mesokin.network.input import Input
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
 from mesokin.network.scope import Scope
+from mesokin.network.stacking import stack_values
 from mesokin.network.state import State
 from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import quotient
+from mesokin.numerics.sparse import take
 from mesokin.simulation.engine.layout import ReactionLayout
 
 Counts = Float[Array, "species *lanes"]
@@ -33,14 +38,20 @@ class Numbers(NamedTuple):
         scales: For each unrolled reaction, its propensity per combination of reactant molecules,
             leaving out a rate that varies.
         table_scales: The same for the reactions in the table.
-        constants: The parameters, and the volume, that varying rates and events read.
+        constants: The parameters, and the volume, that unrolled rates and events read.
         sizes: The molecules per unit of the species that they read.
+        form_constants: For each form of law in the table, the constants of its reactions.
+        stacked_constants: The other parameters, if the unrolled rates are stacked.
+        all_sizes: The molecules per unit of every species, if there are forms or a stack.
     """
 
     scales: Float[Array, " unrolled"]
     table_scales: Float[Array, " tabled"]
     constants: dict[str, Array]
     sizes: dict[str, Array]
+    form_constants: tuple[Float[Array, "constants members"], ...]
+    stacked_constants: Named | None
+    all_sizes: Float[Array, " species"] | None
 
 
 class JumpModel(eqx.Module):
@@ -55,14 +66,26 @@ class JumpModel(eqx.Module):
     @classmethod
     def of(cls, kinetics: Kinetics, layout: ReactionLayout) -> "JumpModel":
         structure, sizes = kinetics.structure, kinetics.molecules_per_unit
-        per_combination = jnp.append(sizes, 1.0)[structure.tables.factors].prod(axis=1)
-        scales = kinetics.volume * kinetics.coefficients / per_combination
-        constants = {k: kinetics.constants[k] for k in structure.constants if k in layout.read}
+        scales, padded = kinetics.volume * kinetics.coefficients, lax.pad(sizes, 1.0, [(0, 1, 0)])
+        scales /= math.prod(take(padded, column) for column in structure.tables.factors.T)
+        singly, start = layout.read_singly, kinetics.scope(kinetics.at_start)
+        constants = {k: kinetics.constants[k] for k in structure.constants if k in singly}
+        others = [
+            k for k in (*structure.constants, "volume") if k in layout.read and k not in singly
+        ]
         numbers = Numbers(
-            scales=scales[np.array(layout.unrolled, int)],
-            table_scales=scales[layout.tabled],
-            constants=constants | ({"volume": kinetics.volume} if "volume" in layout.read else {}),
-            sizes={name: sizes[i] for name, i in structure.index.items() if name in layout.read},
+            scales=take(scales, layout.unrolled),
+            table_scales=take(scales, layout.tabled),
+            constants=constants | ({"volume": kinetics.volume} if "volume" in singly else {}),
+            sizes={name: sizes[i] for name, i in structure.index.items() if name in singly},
+            form_constants=tuple(
+                stack_values(sum(form.constants, ()), start).reshape(-1, len(form.reactions))
+                for form in layout.forms
+            ),
+            stacked_constants=Named(others, stack_values(others, start))
+            if layout.stacked
+            else None,
+            all_sizes=sizes if layout.forms or layout.stacked else None,
         )
         inputs = {name: course for name, course in kinetics.inputs.items() if name in layout.read}
         return cls(numbers, inputs, kinetics.modules, layout)
@@ -90,7 +113,9 @@ class JumpModel(eqx.Module):
         return Scope(sources, self.structure.running, self.modules)
 
     def unrolled(self, state: State) -> list[Array]:
-        """The propensity of each unrolled reaction."""
+        """The propensity of each unrolled reaction or, if they are stacked, one array of all."""
+        if self.layout.stacked:
+            return [self._stacked(state)]
         structure, tables, size = self.structure, self.structure.tables, len(self.structure.species)
         counts, scope, varying = state.amounts, self.scope(state), set(structure.varying)
         propensities = []
@@ -110,22 +135,62 @@ class JumpModel(eqx.Module):
             propensities.append(propensity)
         return propensities
 
-    def tabled(self, counts: Counts) -> Float[Array, "tabled *lanes"]:
+    def _stacked(self, state: State) -> Float[Array, " unrolled"]:
+        structure, numbers, varying = self.structure, self.numbers, set(self.structure.varying)
+        assert numbers.stacked_constants is not None
+        scope = self.scope(state).with_known(numbers.stacked_constants)
+        scope = scope.with_known(Named(structure.species, self.values(state.amounts)))
+        laws = [structure.rates[j] if j in varying else 1.0 for j in self.layout.unrolled]
+        combinations = self._combinations(self.layout.unrolled, numbers.scales, state.amounts)
+        return times(combinations, stack_values(laws, scope))
+
+    def values(self, counts: Float[Array, " species"]) -> Float[Array, " species"]:
+        """Those of all species in model units, for forms and stacks."""
+        assert self.numbers.all_sizes is not None
+        return quotient(counts, self.numbers.all_sizes)
+
+    def tabled(self, counts: Float[Array, " species"]) -> Float[Array, " tabled"]:
         """The propensity of each reaction in the table."""
-        tables, rows = self.structure.tables, self.layout.tabled
-        scales, padded = (
-            self.numbers.table_scales,
-            jnp.concatenate([counts, jnp.ones_like(counts[:1])]),
-        )
-        propensities = scales.reshape(scales.shape + (1,) * (counts.ndim - scales.ndim))
-        for column, offset in zip(tables.factors[rows].T, tables.offsets[rows].T, strict=True):
+        combinations = self.table_combinations(counts)
+        if not self.layout.forms:
+            return combinations
+        return times(combinations, self.table_laws(counts))
+
+    def table_combinations(self, counts: Counts) -> Float[Array, "tabled *lanes"]:
+        """The same without the rates that vary. None of them falls when a count rises."""
+        return self._combinations(self.layout.tabled, self.numbers.table_scales, counts)
+
+    def table_laws(self, counts: Float[Array, " species"]) -> Float[Array, " tabled"]:
+        """The rate that varies, or 1, for each reaction in the table."""
+        values = self.values(counts)
+        laws = [
+            form.value([take(values, row) for row in form.species], constants)
+            for form, constants in zip(self.layout.forms, self.numbers.form_constants, strict=True)
+        ]
+        return lax.concatenate([np.ones(len(self.layout.tabled) - sum(map(len, laws))), *laws], 0)
+
+    def _combinations(
+        self, reactions: Sequence[int] | np.ndarray, scales: Array, counts: Counts
+    ) -> Float[Array, "reactions *lanes"]:
+        def for_lanes(column: Any) -> Any:
+            return column.reshape(column.shape + (1,) * (counts.ndim - column.ndim))
+
+        factors, offsets, changed, _, needed = (x[list(reactions)].T for x in self.structure.tables)
+        padded = lax.pad(counts, 1.0, [(0, 1, 0)] + [(0, 0, 0)] * (counts.ndim - 1))
+        product = for_lanes(scales)
+        for column, offset in zip(factors.astype(np.uint32), offsets, strict=True):
             factor = padded[column]
-            if offset.any():
-                factor = jnp.maximum(
-                    factor - np.expand_dims(offset, tuple(range(1, counts.ndim))), 0
-                )
-            propensities = propensities * factor
-        return propensities
+            product *= jnp.maximum(factor - for_lanes(offset), 0.0) if offset.any() else factor
+        for column, least in zip(changed.astype(np.uint32), needed, strict=True):
+            if least.any():
+                lacking = padded[column] < for_lanes(np.where(least, least, -np.inf))
+                product = jnp.where(lacking, 0.0, product)
+        return product
+
+
+def times(combinations: Array, rate: Array) -> Array:
+    """Their product. A rate may be undefined just where there is nothing to react, as in k / N."""
+    return jnp.where(combinations == 0, 0.0, combinations * rate)
 
 
 class _Values(Mapping[str, Array]):

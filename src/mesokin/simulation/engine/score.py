@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
@@ -75,7 +76,8 @@ def _accrue(
         # Where rates depend on time, their value at a random moment estimates their integral.
         held = propensities(model, parameters, score.since + fraction * span)
         final = propensities(model, parameters, until) if layout.structure.clocks else held
-        numbers = [*range(len(layout.unrolled)), jnp.arange(len(layout.unrolled), layout.none)]
+        unrolled, tabled = np.split(np.arange(layout.none), [len(layout.unrolled)])
+        numbers = [unrolled, tabled] if layout.stacked else [*unrolled, tabled]
         chosen = sum(
             jnp.sum(jnp.where(fired == j, a, 0.0)) for j, a in zip(numbers, final, strict=False)
         )

@@ -42,11 +42,17 @@ class Simulator(abc.ABC):
         are grouped, and `counts` must be right for the time `stop` once `t` has reached it.
         """
 
+    def run_alone(
+        self, model: JumpModel, lane: Lanes, horizon: Float[Array, ""], steps: Int[Array, ""]
+    ) -> Lanes:
+        """About as many steps of a lone lane with a table, or fewer if it reaches its stop."""
+        return self.run(model, lane, horizon, steps)
+
     @abc.abstractmethod
     def fresh_memory(self, model: JumpModel, lanes: Lanes) -> Any:
-        """`Lanes.memory` at the start of a run."""
+        """`Lanes.memory` at the start of a run. That of `lanes` is their last run's, or None."""
 
-    def renewed_memory(self, model: JumpModel, lanes: Lanes) -> Any:
+    def renewed_memory(self, model: JumpModel, lanes: Lanes, horizon: Float[Array, ""]) -> Any:
         """`Lanes.memory` at the start of a new segment."""
         return lanes.memory
 

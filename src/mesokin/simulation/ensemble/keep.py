@@ -1,8 +1,9 @@
 """What is kept of each chunk of runs: the paths, or statistics of a fixed size."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,13 @@ from mesokin.network.stacking import stack_values
 from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import quotient
+from mesokin.numerics.sparse import take
+from mesokin.results.readouts import Readouts
 from mesokin.results.summary import PowerSums, power_sums
-from mesokin.simulation.engine.block import BlockPlan, FinishedChunk
-from mesokin.simulation.ensemble.problem import Runs
+from mesokin.results.units import Units
+from mesokin.simulation.engine.block import FinishedChunk
+from mesokin.simulation.engine.plan import BlockPlan
+from mesokin.simulation.ensemble.problem import EnsembleProblem, Runs
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -73,9 +78,19 @@ class Paths(NamedTuple):
 
 
 def checked_keep(structure: Structure, keep: Keep, vary: Iterable[str]) -> Kept:
-    streamed = keep if isinstance(keep, Streamed) else None
-    names = keep.names if isinstance(keep, Streamed) else keep
-    names = structure.outputs if names is None else tuple(dict.fromkeys(as_names(names)))
+    if keep is None or isinstance(keep, Streamed):
+        return _checked_keep(structure, keep and keep.names, keep, tuple(vary))
+    return _checked_keep(structure, tuple(dict.fromkeys(as_names(keep))), None, tuple(vary))
+
+
+@functools.lru_cache(maxsize=128)
+def _checked_keep(
+    structure: Structure,
+    names: tuple[str, ...] | None,
+    streamed: Streamed | None,
+    vary: tuple[str, ...],
+) -> Kept:
+    names = structure.outputs if names is None else names
     known = dict.fromkeys((*structure.outputs, *structure.constants))
     for name in (*names, *dict(streamed.histograms if streamed else ())):
         if name not in known:
@@ -89,36 +104,76 @@ def checked_keep(structure: Structure, keep: Keep, vary: Iterable[str]) -> Kept:
     return Kept(names, streamed, frozenset(varied - {*structure.outputs}))
 
 
+@functools.lru_cache(maxsize=128)
 def recorded_species(structure: Structure, kept: Kept) -> tuple[int, ...]:
     """The species from which the kept names can be computed."""
     read = structure.reads(kept.names)
     return tuple(i for i, name in enumerate(structure.species) if name in read)
 
 
+@functools.lru_cache(maxsize=128)
+def are_recorded(structure: Structure, kept: Kept) -> bool:
+    """Whether the kept names are just the recorded species."""
+    return tuple(structure.species[i] for i in recorded_species(structure, kept)) == kept.names
+
+
+def read(
+    recorded: tuple[int, ...],
+    kept: Kept,
+    kinetics: Kinetics,
+    counts: Float[Array, " recorded"],
+    parameters: Float[Array, " assigned"],
+    t: Float[Array, ""],
+) -> Float[Array, " names"]:
+    """The kept values of one record, in model units."""
+    structure, sizes = kinetics.structure, take(kinetics.molecules_per_unit, recorded)
+    species = Named([structure.species[i] for i in recorded], quotient(counts, sizes))
+    regime = Regime(Named(structure.assigned, parameters))
+    return stack_values(kept.names, kinetics.scope(State(t, species, regime)))
+
+
 def condense(plan: BlockPlan, kept: Kept, runs: Runs, finished: FinishedChunk) -> Paths | PowerSums:
-    """The part of a finished chunk that is kept, in model units."""
-    structure, ts = plan.layout.structure, runs.chunk.ts
-    recorded = [structure.species[i] for i in plan.recorded]
-
-    def read(kinetics: Kinetics, counts: Array, parameters: Array, t: Array) -> Array:
-        sizes = kinetics.molecules_per_unit[np.array(plan.recorded, int)]
-        species = Named(recorded, quotient(counts, sizes))
-        if tuple(recorded) == kept.names:
-            return species.array
-        scope = kinetics.scope(State(t, species, Regime(Named(structure.assigned, parameters))))
-        return stack_values(kept.names, scope.with_known(species))
-
-    along_time = jax.vmap(read, (None, 0, 0, 0))
+    """The part of a finished chunk that is kept."""
+    along_time = jax.vmap(functools.partial(read, plan.recorded, kept), (None, 0, 0, 0))
     along_runs = jax.vmap(along_time, (0 if runs.chunk.model.varied else None, 0, 0, None))
-    values = along_runs(runs.kinetics, finished.counts, finished.parameters, ts)
-    log_weight = finished.log_weight + runs.log_density[:, None]
+    values = along_runs(runs.kinetics, finished.counts, finished.parameters, runs.chunk.ts)
+    log_weight = finished.log_weight + jnp.reshape(runs.log_density, (-1, 1))
     if kept.streamed is None:
-        varied = [name for name in structure.constants if name in kept.varied]
-        parameters = {name: runs.kinetics.constants[name][:, None] for name in varied}
-        if "volume" in kept.varied:
-            parameters["volume"] = runs.kinetics.volume[:, None]
-        parameters |= Named(structure.assigned, finished.parameters)
-        return Paths(values, parameters, log_weight, finished.firings)
-    counted = jnp.arange(plan.capacity) < runs.chunk.size
+        parameters = finished.parameters
+        return paths_of(kept, runs.kinetics, values, parameters, log_weight, finished.firings)
+    counted = jnp.arange(len(values)) < runs.chunk.size
+    weights = jnp.where(counted[:, None], jnp.exp(log_weight), 0.0)
+    values = jnp.where(counted[:, None, None], values, 0.0)
+    return sums_of(kept, values, weights, finished.firings * counted)
+
+
+def paths_of(
+    kept: Kept, kinetics: Kinetics, values: Any, assigned: Any, log_weight: Any, firings: Any
+) -> Paths:
+    """With the parameters that differ between runs or along them, in NumPy or JAX."""
+    structure = kinetics.structure
+    varied = [name for name in structure.constants if name in kept.varied] if kept.varied else []
+    parameters = {name: kinetics.constants[name][:, None] for name in varied}
+    if "volume" in kept.varied:
+        parameters["volume"] = kinetics.volume[:, None]
+    return Paths(values, {**parameters, **Named(structure.assigned, assigned)}, log_weight, firings)
+
+
+def sums_of(kept: Kept, values: Any, weights: Any, firings: Any) -> PowerSums:
+    """The statistics of some runs, in NumPy or JAX."""
+    assert kept.streamed is not None
     histograms = {name: np.array(edges) for name, edges in kept.streamed.histograms}
-    return power_sums(Named(kept.names, values), log_weight, finished.firings, counted, histograms)
+    return power_sums(Named(kept.names, values), weights, firings, histograms)
+
+
+def describe(
+    kept: Kept, problem: EnsembleProblem, kinetics: Kinetics | None = None
+) -> tuple[Units, Readouts]:
+    """What a result needs besides its values, from the network's `kinetics` if they are at hand."""
+    kinetics, structure = kinetics or problem.net.kinetics(), problem.net.structure
+    units = Units.of(kinetics, kept.names)
+    sizes = structure.reads(["volume", *(x for k in kept.names for x in structure.unit_of(k))])
+    if varied := sorted(sizes & kept.varied):
+        reason = f"vary= makes {varied[0]} differ between runs, so they share no unit"
+        units = units.lost(f"{reason}: keep a formula that converts, such as X * volume")
+    return units, Readouts.of(kinetics, problem.ts, {})

@@ -2,9 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,25 +20,34 @@ from mesokin.numerics import streams
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.lattice import nearest_count
 from mesokin.numerics.replicas import mark_sampled
+from mesokin.numerics.tracing import is_traced
 from mesokin.process import features
-from mesokin.process.arguments import as_key, as_times, require_network, times_valid
+from mesokin.process.arguments import as_key, checked_times, require_network, times_valid
 from mesokin.process.population import Population, Start
-from mesokin.process.status import Status, first_failure
-from mesokin.simulation.engine.block import ASTRONOMICAL, BlockPlan, Chunk
+from mesokin.process.status import Status, first_failure, raise_if_concrete
 from mesokin.simulation.engine.layout import ReactionLayout
 from mesokin.simulation.engine.model import MOST_MOLECULES, JumpModel
+from mesokin.simulation.engine.plan import BlockPlan, Chunk
+from mesokin.simulation.engine.progress import ASTRONOMICAL
 
 # A run's key is the user's with its number folded in, and `fold_in` takes 32 bits.
 _MOST_RUNS = 2**32
+_ALL_ALIKE = Population.of(None)
 
 
-class EnsembleProblem(eqx.Module):
+class EnsembleProblem(NamedTuple):
     """An ensemble as the user asked for it."""
 
     net: Network
-    ts: Float[Array, " times"]
+    ts: Float[Any, " times"]
     key: PRNGKeyArray
     start: Population
+
+    @property
+    def runs_differ(self) -> bool:
+        """Whether they do from the start."""
+        given = self.start.start is not None or self.start.vary
+        return bool(given and self.start.varied(self.net.structure))
 
 
 class Runs(NamedTuple):
@@ -52,7 +60,7 @@ class Runs(NamedTuple):
 
     kinetics: Kinetics
     chunk: Chunk
-    log_density: Float[Array, " runs"]
+    log_density: Float[Array, "*runs"]
     molecules: Float[Array, "*runs species"]
 
 
@@ -64,44 +72,62 @@ def pose(
     features.require(net.structure, features.SIMULATION)
     if n > _MOST_RUNS:
         raise ModelError(f"one key gives at most {_MOST_RUNS:,} runs: split it and call again")
-    net, cells = Population.of(start).varying(net, vary, n)
-    return mark_sampled(EnsembleProblem(net, as_times(ts), as_key(key), cells))
+    cells = _ALL_ALIKE if start is None else Population.of(start)
+    if vary is not None:
+        net, cells = cells.varying(net, vary, n)
+    problem = EnsembleProblem(net, checked_times(ts), as_key(key), cells)
+    return mark_sampled(problem) if is_traced(problem) else problem
 
 
 def prepare(plan: BlockPlan, problem: EnsembleProblem, first: Array, size: Array) -> Runs:
-    """The `size` runs from number `first` on. Run i depends only on the key and i."""
-    numbers = first + jnp.minimum(jnp.arange(plan.capacity), jnp.maximum(size - 1, 0))
-    keys = jax.vmap(lambda i: jax.random.fold_in(problem.key, i))(numbers)
-    varied, differ = bool(problem.start.vary), bool(problem.start.varied(problem.net.structure))
+    """`draw_runs`, with the checks that concrete values get on the host."""
+    runs, alike = draw_runs(plan, problem, first, size), not problem.runs_differ
+    status = first_failure(
+        (~times_valid(problem.ts), Status.INVALID_VALUES),
+        runs.chunk.status,
+        (alike and vanishes(plan.layout, runs.molecules), Status.NO_MOLECULES),
+    )
+    return runs._replace(chunk=runs.chunk._replace(status=status))
+
+
+def draw_runs(
+    plan: BlockPlan, problem: EnsembleProblem, first: Array, size: Array, listed_from: Any = 0
+) -> Runs:
+    """The `size` runs from number `first` on. Run i depends only on the key and i.
+
+    The arrays for `vary=` begin with the values of run `listed_from`.
+    """
 
     def one(number: Array, key: PRNGKeyArray) -> tuple:
-        kinetics, (initial, log_density) = problem.start.cell(problem.net, number, key)
-        counts, molecules, status = starting_counts(plan, kinetics, initial, differ)
-        status = first_failure((~times_valid(problem.ts), Status.INVALID_VALUES), status)
-        own = JumpModel.of(kinetics, plan.layout).numbers
-        return kinetics, own, counts, molecules, log_density, status
+        kinetics, (initial, log_density) = problem.start.cell(
+            problem.net, number - listed_from, key
+        )
+        counts, molecules, status = starting_counts(plan, kinetics, initial)
+        return kinetics, JumpModel.of(kinetics, plan.layout), counts, molecules, log_density, status
 
-    if differ:
+    def with_own_key(number: Array) -> tuple:
+        kinetics, model, *rest = one(number, jax.random.fold_in(problem.key, number))
+        return kinetics, model.numbers, *rest
+
+    if problem.runs_differ:
+        varied = bool(problem.start.vary)
+        numbers = first + jnp.minimum(jnp.arange(plan.capacity), jnp.maximum(size - 1, 0))
         axes = (0, -1) if varied else (None, None)
-        starts = jax.vmap(one, out_axes=(*axes, -1, 0, 0, 0))(numbers, keys)
+        starts = jax.vmap(with_own_key, out_axes=(*axes, -1, 0, 0, 0))(numbers)
+        kinetics, own, counts, molecules, log_density, statuses = starts
+        model, status = JumpModel.of(problem.net.kinetics(), plan.layout), statuses.max()
+        model = dataclasses.replace(model, numbers=own, varied=varied)
     else:
-        starts = one(numbers[0], keys[0])
-    kinetics, own, counts, molecules, log_density, status = starts
-    model = JumpModel.of(problem.net.kinetics(), plan.layout)
-    model = dataclasses.replace(model, numbers=own, varied=varied)
-    seeds = streams.seeds(problem.key, numbers)
-    chunk = Chunk(model, counts, seeds, size, problem.ts, jnp.max(status))
-    return Runs(kinetics, chunk, jnp.broadcast_to(log_density, numbers.shape), molecules)
+        kinetics, model, counts, molecules, log_density, status = one(first, problem.key)
+    root, ts = streams.root_of(problem.key), problem.ts
+    chunk = Chunk(model, counts, root, first, size, ts, len(ts), status)
+    return Runs(kinetics, chunk, log_density, molecules)
 
 
 def starting_counts(
-    plan: BlockPlan, kinetics: Kinetics, initial: Float[Array, " species"], differ: bool
+    plan: BlockPlan, kinetics: Kinetics, initial: Float[Array, " species"]
 ) -> tuple[Float[Array, " species"], Float[Array, " species"], Int[Array, ""]]:
-    """A run's counts; the molecules before rounding, which alone have a derivative; a status.
-
-    Args:
-        differ: Whether runs start differently, so that some may well start with no molecules.
-    """
+    """A run's counts; the molecules before rounding, which alone have a derivative; a status."""
     sizes, whole = kinetics.molecules_per_unit, plan.layout.whole
     # No molecules are none in any volume, so that its derivative is not lost with theirs.
     molecules = initial * jnp.where(initial > 0, sizes, lax.stop_gradient(sizes))
@@ -109,18 +135,29 @@ def starting_counts(
     too_many = Status.TOO_MANY_FIRINGS if plan.method.fires_singly else Status.OVERFLOW
     status = first_failure(
         (~dataclasses.replace(kinetics, initial=initial).valid, Status.INVALID_VALUES),
-        (jnp.any(whole & (counts >= MOST_MOLECULES)), too_many),
-        (not differ and _vanishes(plan.layout, molecules, counts), Status.NO_MOLECULES),
+        (jnp.any(whole & (molecules >= MOST_MOLECULES)), too_many),
     )
     return counts, molecules, status
 
 
-def _vanishes(
-    layout: ReactionLayout, molecules: Float[Array, " species"], counts: Float[Array, " species"]
-) -> Bool[Array, ""]:
-    """Whether rounding removes every molecule, or a species that no reaction can bring back."""
-    structure, size = layout.structure, len(counts)
-    lost = (molecules > 0) & (counts == 0)
+def require_molecules(layout: ReactionLayout, molecules: Float[np.ndarray, " species"]) -> None:
+    """Refuse a concrete start that `vanishes`."""
+    if _rounded_away(layout, molecules).any() and _vanishes(layout, molecules):
+        raise_if_concrete(np.int32(Status.NO_MOLECULES), ())
+
+
+def _rounded_away(layout: ReactionLayout, molecules: Any) -> Bool[Any, " species"]:
+    return (molecules > 0) & (nearest_count(molecules) == 0) & layout.whole
+
+
+def vanishes(layout: ReactionLayout, molecules: Float[Array, " species"]) -> Bool[Array, ""]:
+    """Whether rounding removes every molecule, or a species that no reaction can bring back.
+
+    Where runs start differently, some may well start with no molecules.
+    """
+    structure, size = layout.structure, len(molecules)
+    lost = _rounded_away(layout, lax.stop_gradient(molecules))
+    left = (molecules > 0) & ~lost
     needs = [[structure.index[name] for name, _ in r.reactants] for r in structure.reactions]
     width = max([1, *map(len, needs)])
     reactants = np.array([[*row, *[size] * (width - len(row))] for row in needs], int).reshape(
@@ -133,10 +170,11 @@ def _vanishes(
         reached = present.at[products].max(present[reactants].all(axis=1)[:, None])
         return reached, jnp.any(reached != present)
 
-    reachable, _ = lax.while_loop(
-        lambda s: s[1], spread, (jnp.append(counts > 0, True), lost.any())
-    )
-    return jnp.any(lost & ~reachable[:-1]) | (lost.any() & ~jnp.any((counts > 0) & layout.whole))
+    reachable, _ = lax.while_loop(lambda s: s[1], spread, (jnp.append(left, True), lost.any()))
+    return jnp.any(lost & ~reachable[:-1]) | (lost.any() & ~jnp.any(left & layout.whole))
+
+
+_vanishes = jit(vanishes, static_argnums=0)
 
 
 def require_finite_work(problem: EnsembleProblem) -> None:

@@ -10,15 +10,18 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
+from mesokin.numerics.sparse import entry
 from mesokin.numerics.streams import Stream
 from mesokin.simulation.engine.discontinuities import halt, propensity_bounds, watch
 from mesokin.simulation.engine.lanes import Lanes, Segment, select, state_of
@@ -27,9 +30,12 @@ from mesokin.simulation.engine.model import NEGLIGIBLE_FIRINGS, Counts, JumpMode
 from mesokin.simulation.engine.score import accrue
 from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.exact import rejection
+from mesokin.simulation.exact.search import Place, Sums, locate, running_sums
 
 # The random numbers of one step: for its time and reaction, and for the score.
 _WORDS = 2
+# The candidates that a lone lane draws at once. Those left when it stops are wasted.
+_DRAWN_AHEAD = 64
 
 
 class Bias(Protocol):
@@ -51,8 +57,8 @@ class Exact(Simulator):
     """Exact simulation, the default.
 
     Args:
-        sparse: Whether to keep mass-action reactions in a table of bounds, whose cost per firing
-            hardly grows with their number. By default, large networks do.
+        sparse: Whether to keep mass action, and laws that share a form, in a table of bounds,
+            whose cost per firing hardly grows with their number. By default, large networks do.
     """
 
     sparse: bool | None = None
@@ -61,7 +67,7 @@ class Exact(Simulator):
     fires_singly: ClassVar[bool] = True
 
     def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
-        return layout_of(structure, self.sparse, halts)
+        return layout_of(structure, self.sparse, halts, groups_laws=self.sparse is not False)
 
     def run(
         self,
@@ -71,27 +77,35 @@ class Exact(Simulator):
         steps: int | Int[Array, ""],
         bias: Bias | None = None,
     ) -> Lanes:
-        layout, due = model.layout, lanes.t < lanes.stop
-        sums = rejection.running_sums(model, lanes.memory.ceilings) if layout.sparse else None
-        # Inside the loop a reaction that is not due yet is held as its complement, a negative
-        # number. One array then tells each species all it needs, which is a third faster.
-        start = lanes._replace(reaction=jnp.where(due, lanes.reaction, ~lanes.reaction))
-        end = lax.fori_loop(0, steps, lambda _, x: jump(model, sums, horizon, x, bias), start)
-        if not layout.thinned:
-            # Every step but a run's first fired something, and the stream has counted them.
-            taken = streams.distance(end.stream, start.stream) // _WORDS
-            end = end._replace(firings=end.firings + taken - (start.reaction == layout.none))
-        return end._replace(reaction=jnp.maximum(end.reaction, ~end.reaction))
+        layout, sums = model.layout, lanes.memory.sums
+        if layout.sparse and sums is None:
+            sums = running_sums(rejection.bounds(model, lanes.memory.brackets, horizon))
+        step = functools.partial(jump, model, sums, horizon, bias)
+        return _run_side_by_side(step, layout, lanes, steps)
+
+    def run_alone(
+        self, model: JumpModel, lane: Lanes, horizon: Float[Array, ""], steps: Int[Array, ""]
+    ) -> Lanes:
+        step = functools.partial(jump, model, lane.memory.sums, horizon, None)
+        return _run_alone(step, model.layout, lane, steps)
 
     def fresh_memory(self, model: JumpModel, lanes: Lanes) -> Any:
-        ceilings = rejection.fresh_ceilings(lanes.counts) if model.layout.sparse else None
-        return _Memory(lanes.stream, ceilings)
+        layout, bits = model.layout, lanes.stream if lanes.memory is None else lanes.memory.bits
+        if not layout.sparse:
+            return _Memory(bits)
+        sums = lanes.memory and lanes.memory.sums
+        if sums is None and len(lanes.t) == 1:
+            shapes = jax.eval_shape(running_sums, np.zeros((len(layout.tabled), 1)))
+            sums = jax.tree.map(jnp.zeros_like, shapes)
+        return _Memory(bits, rejection.fresh_brackets(layout, lanes.counts), sums, lanes.reaction)
 
-    def renewed_memory(self, model: JumpModel, lanes: Lanes) -> Any:
+    def renewed_memory(self, model: JumpModel, lanes: Lanes, horizon: Float[Array, ""]) -> Any:
+        memory = lanes.memory
         if not model.layout.sparse:
-            return lanes.memory
-        ceilings = rejection.raise_ceilings(model.layout, lanes.counts, lanes.memory.ceilings)
-        return lanes.memory._replace(ceilings=ceilings)
+            return memory
+        brackets = rejection.renewed_brackets(model.layout, lanes.counts, memory.brackets)
+        sums = memory.sums and running_sums(rejection.bounds(model, brackets, horizon))
+        return memory._replace(brackets=brackets, sums=sums)
 
     def service_cost(self, layout: ReactionLayout) -> float:
         return 3.0 + len(layout.tabled) / 30
@@ -101,41 +115,128 @@ class _Memory(NamedTuple):
     # No later step reads the random bits. Keeping them makes XLA compute them once, in a short
     # loop of their own, where it would otherwise repeat them at the head of two long ones.
     bits: Stream
-    ceilings: rejection.Ceilings | None
+    brackets: rejection.Brackets | None = None
+    # Of many lanes some have new brackets at nearly every service, so only a lone one keeps these.
+    sums: Sums | None = None
+    # With a table, the reaction that is pending unless it has been rejected.
+    candidate: Int[Array, " lanes"] | None = None
     weight: Any = None
 
 
-def jump(
-    model: JumpModel, sums: rejection.Sums | None, horizon: Array, lanes: Lanes, bias: Bias | None
+class _Chance(NamedTuple):
+    """All of a candidate that does not depend on the counts."""
+
+    wait: Float[Array, " lanes"]
+    choice: Float[Array, " lanes"]
+    place: Place | None
+
+
+def _chance(layout: ReactionLayout, sums: Sums | None, bits: Stream) -> _Chance:
+    waiting, choice = streams.uniform_pair(bits)
+    place = None
+    if sums is not None:
+        place = locate(sums, (streams.uniform(bits) if layout.unrolled else choice) * sums.total)
+    return _Chance(-streams.log(waiting), choice, place)
+
+
+def _run_side_by_side(
+    step: Callable[..., Lanes], layout: ReactionLayout, lanes: Lanes, steps: int | Array
 ) -> Lanes:
-    """Fire each lane's pending reaction, if it is due, and draw the next."""
-    layout, active = model.layout, lanes.reaction >= 0
+    # Inside the loop a reaction that is not due yet is held as its complement, a negative number.
+    # One array then tells each species all it needs, which is a third faster.
+    def marked(lanes: Lanes) -> Array:
+        return jnp.where(lanes.t < lanes.stop, lanes.reaction, ~lanes.reaction)
+
+    def one(_: Array, before: Lanes) -> Lanes:
+        active = before.reaction >= 0
+        after = step(before, active)
+        return after._replace(reaction=jnp.where(active, marked(after), before.reaction))
+
+    start = lanes._replace(reaction=marked(lanes))
+    end = lax.fori_loop(0, steps, one, start)
+    if not layout.thinned:
+        # Every step but a run's first fired something, and the stream has counted them.
+        taken = streams.distance(end.stream, start.stream) // _WORDS
+        end = end._replace(firings=end.firings + taken - (start.reaction == layout.none))
+    return end._replace(reaction=jnp.maximum(end.reaction, ~end.reaction))
+
+
+def _run_alone(
+    step: Callable[..., Lanes], layout: ReactionLayout, lane: Lanes, steps: Array
+) -> Lanes:
+    """About `steps` steps of a lone lane. Its table holds still, so it draws many at a time."""
+
+    def repeat(
+        body: Callable[[Lanes, Array], Lanes], lane: Lanes, limit: Any, stride: int
+    ) -> Lanes:
+        return lax.while_loop(
+            lambda loop: (loop[0].t < loop[0].stop)[0] & (loop[1] < limit),
+            lambda loop: (body(*loop), loop[1] + stride),
+            (lane, np.int64(0)),
+        )[0]
+
+    def batch(lane: Lanes, _: Array) -> Lanes:
+        bits = streams.bits(streams.upcoming(lane.stream, _WORDS, _DRAWN_AHEAD))
+        drawn = _chance(layout, lane.memory.sums, bits)
+
+        def one(lane: Lanes, i: Array) -> Lanes:
+            return step(lane, np.ones(1, bool), jax.tree.map(lambda x: entry(x, i)[None], drawn))
+
+        return repeat(one, lane, _DRAWN_AHEAD, 1)
+
+    return repeat(batch, lane, steps, _DRAWN_AHEAD)
+
+
+def jump(
+    model: JumpModel,
+    sums: Sums | None,
+    horizon: Array,
+    bias: Bias | None,
+    lanes: Lanes,
+    active: Bool[Any, " lanes"],
+    chance: _Chance | None = None,
+) -> Lanes:
+    """Fire the pending reaction of each lane that is `active`, and draw the next.
+
+    The other lanes stay as they are, except that their `reaction` is arbitrary.
+    """
+    layout = model.layout
     fired = jnp.where(active, lanes.reaction, layout.none)
+    fires = fired != layout.none
     if lanes.score is not None:
         score = select(active, accrue(model, lanes, lanes.t, fired), lanes.score)
         lanes = lanes._replace(score=score)
     if layout.thinned:
-        lanes = lanes._replace(firings=lanes.firings + (fired != layout.none))
+        lanes = lanes._replace(firings=lanes.firings + fires)
     lanes = lanes._replace(stream=streams.skip(lanes.stream, _WORDS, active))
-    if not layout.sparse:
-        lanes = lanes._replace(counts=_fire(layout, lanes.counts, lanes.reaction))
+    candidate = lanes.memory.candidate if layout.sparse else fired
+    if layout.sparse or layout.stacked:
+        lanes = lanes._replace(counts=rejection.fire(layout, lanes.counts, candidate, fires))
     else:
-        counts = rejection.fire(layout, lanes.counts, fired)
-        ceilings, stale = rejection.review(layout, lanes.memory.ceilings, counts, fired, active)
-        lanes = halt(
-            lanes._replace(counts=counts, memory=lanes.memory._replace(ceilings=ceilings)), stale
+        lanes = lanes._replace(counts=_fire(layout, lanes.counts, lanes.reaction))
+    if sums is not None:
+        brackets, stale = rejection.review(
+            layout, lanes.memory.brackets, sums, lanes.counts, candidate, fires, active
         )
-    lanes = watch(model, lanes, fired != layout.none)
+        lanes = halt(lanes._replace(memory=lanes.memory._replace(brackets=brackets)), stale)
+    lanes = watch(model, lanes, fires)
 
-    lanes = lanes._replace(memory=lanes.memory._replace(bits=streams.bits(lanes.stream)))
+    if chance is None:
+        lanes = lanes._replace(memory=lanes.memory._replace(bits=streams.bits(lanes.stream)))
+        chance = _chance(layout, sums, lanes.memory.bits)
     added = None if bias is None else bias.added(model, lanes, horizon)
-    t, reaction = _draw(model, sums, horizon, lanes, added)
+    t, reaction, drawn = _draw(model, sums, horizon, lanes, chance, added)
     if bias is not None and added is not None:
         weight = bias.weigh(model, lanes, added, t, reaction)
         lanes = lanes._replace(memory=lanes.memory._replace(weight=weight))
+    if layout.sparse:
+        lanes = lanes._replace(
+            memory=lanes.memory._replace(candidate=jnp.where(active, drawn, candidate))
+        )
     t = jnp.where(active if lanes.segment is None else active & ~lanes.segment.halted, t, lanes.t)
-    reaction = jnp.where(t < lanes.stop, reaction, ~reaction)
-    return lanes._replace(t=t, reaction=jnp.where(active, reaction, lanes.reaction))
+    if sums is not None and layout.forms:
+        t = jnp.where(active & rejection.is_invalid(lanes.memory.brackets, sums), jnp.nan, t)
+    return lanes._replace(t=t, reaction=reaction)
 
 
 def _fire(layout: ReactionLayout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts:
@@ -158,12 +259,17 @@ def _fire(layout: ReactionLayout, counts: Counts, fired: Int[Array, " lanes"]) -
 
 
 def _draw(
-    model: JumpModel, sums: rejection.Sums | None, horizon: Array, lanes: Lanes, added: Array | None
-) -> tuple[Float[Array, " lanes"], Int[Array, " lanes"]]:
-    """The time and the reaction of each lane's next candidate."""
+    model: JumpModel,
+    sums: Sums | None,
+    horizon: Array,
+    lanes: Lanes,
+    chance: _Chance,
+    added: Array | None,
+) -> tuple[Float[Array, " lanes"], Int[Array, " lanes"], Int[Array, " lanes"]]:
+    """The time of each lane's next candidate, what then fires, and the reaction that is tried."""
     layout, structure = model.layout, model.structure
 
-    def running_sum(t: Array) -> tuple[list[Array], Array]:
+    def running_sum(t: Array) -> tuple[Any, Array]:
         one = functools.partial(_running_sum, horizon)
         return model.per_lane(one, lanes.counts, lanes.segment, t, added)
 
@@ -175,25 +281,26 @@ def _draw(
     else:
         bound = running_sum(lanes.t)[0][-1]
     total = bound if sums is None else bound + sums.total
-    waiting, choice = streams.uniform_pair(lanes.memory.bits)
-    t, target = lanes.t - streams.log(waiting) / total, choice * total
+    t, target = lanes.t + chance.wait / total, chance.choice * total
 
     # With rates that depend on time, the candidate's own time decides what fires.
     cumulative, valid = running_sum(t if structure.clocks else lanes.t)
     ends = cumulative[1:] if layout.thinned else cumulative[1:-1]
-    passed = [(end <= target).astype(int) for end in ends]
-    reaction = sum(passed, jnp.zeros_like(lanes.reaction))
-    if sums is not None:
-        tabled = rejection.choose(model, sums, lanes.counts, jnp.maximum(target - bound, 0))
-        beyond = jnp.where(target >= bound, tabled, layout.none)
-        reaction = jnp.where(reaction < len(layout.unrolled), reaction, beyond)
+    passed = [jnp.sum(ends <= target, axis=0)] if layout.stacked else [x <= target for x in ends]
+    reaction = tried = sum(passed, jnp.zeros_like(lanes.reaction))
+    if chance.place is not None:
+        tried, fires, defined = rejection.choose(model, lanes.counts, chance.place)
+        if layout.unrolled:
+            outside = reaction < len(layout.unrolled)
+            tried, fires = jnp.where(outside, reaction, tried), outside | fires & (target >= bound)
+        reaction, valid = jnp.where(fires, tried, layout.none), valid & defined
     if structure.varying:
         if structure.clocks:
             assert lanes.segment is not None
             now_valid = running_sum(lanes.t)[1]
             valid = now_valid & (valid | (t >= jnp.minimum(lanes.segment.until, horizon)))
         t = jnp.where(valid & (total < jnp.inf), t, jnp.nan)
-    return t, reaction
+    return t, reaction, tried
 
 
 def _running_sum(
@@ -203,10 +310,16 @@ def _running_sum(
     segment: Segment | None,
     t: Array,
     added: Array | None,
-) -> tuple[list[Array], Array]:
+) -> tuple[list[Array] | Array, Array]:
     """The running sum of the unrolled propensities from 0, and whether all are valid."""
     varying, valid = set(model.structure.varying), jnp.array(True)
     propensities = model.unrolled(state_of(counts, t, segment))
+    if model.layout.stacked:
+        (all_of_them,) = propensities
+        terms = jnp.append(0.0, jnp.maximum(all_of_them, 0.0))
+        # Summed as a tree, they could rise by rounding at a reaction that cannot fire.
+        sums = lax.cummax(jnp.where(terms > 0, jnp.cumsum(terms), 0.0))
+        return sums, jnp.all(all_of_them * jnp.abs(horizon) >= -NEGLIGIBLE_FIRINGS)
     for place, j in enumerate(model.layout.unrolled):
         if j in varying:
             valid &= propensities[place] * jnp.abs(horizon) >= -NEGLIGIBLE_FIRINGS
