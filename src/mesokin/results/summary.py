@@ -36,7 +36,7 @@ class PowerSums(NamedTuple):
         bins: The runs in each bin, with one more bin at each end for those outside the edges.
     """
 
-    weight: Float[Array, "times 1"]
+    weight: Float[Any, "times 1"]
     mean: Float[Array, "times names"]
     central: tuple[Float[Array, "times names"], ...]
     bins: dict[str, Float[Array, "times bins"]]

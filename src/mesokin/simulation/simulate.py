@@ -101,7 +101,7 @@ def first_passage(
 
 def _run_ensemble(
     net: Network,
-    outputs: ArrayLike,
+    outputs: Any,
     key: PRNGKeyArray,
     n: int,
     method: Simulator | None,

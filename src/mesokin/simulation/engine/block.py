@@ -140,7 +140,7 @@ def work(plan: BlockPlan, chunk: Chunk, block: Block, budget: Int[Array, ""]) ->
     """Work until the chunk is done or about `budget` steps are spent. No run depends on it."""
     cost = int(plan.method.service_cost(plan.layout))
 
-    def cycle(state: tuple[Block, Array]) -> tuple[Block, Array]:
+    def cycle(state: tuple[Block, Any]) -> tuple[Block, Any]:
         block, spent = state
         model, horizon = model_of(chunk, block), chunk.ts[-1]
         if plan.serial:
@@ -151,7 +151,7 @@ def work(plan: BlockPlan, chunk: Chunk, block: Block, budget: Int[Array, ""]) ->
             lanes = plan.method.run(model, block.lanes, horizon, taken)
         return serve(plan, chunk, block._replace(lanes=lanes)), spent + (taken + cost)
 
-    def going(state: tuple[Block, Array]) -> Array:
+    def going(state: tuple[Block, Any]) -> Array:
         return in_any_member(unfinished(state[0]) & (state[1] < budget))
 
     def loop() -> Block:
@@ -348,7 +348,7 @@ def _refilled(plan: BlockPlan, chunk: Chunk, block: Block) -> Block:
 
 
 def cross_discontinuities(
-    plan: BlockPlan, horizon: Array, model: JumpModel, due: Bool[Array, " lanes"], lanes: Lanes
+    plan: BlockPlan, horizon: Array, model: JumpModel, due: Bool[Any, " lanes"], lanes: Lanes
 ) -> tuple[Lanes, Int[Array, ""]]:
     """The lanes after those that are `due` have started a new segment, and a status."""
     # Lanes that are not due still go through the motions, at a time that ends any search at once.

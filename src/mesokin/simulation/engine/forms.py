@@ -28,7 +28,7 @@ class LawForm(NamedTuple):
     species: Int[np.ndarray, "x members"]
     constants: tuple[tuple[Expr, ...], ...]
 
-    def value(self, species: Sequence[Any], constants: Sequence[Any]) -> Any:
+    def value(self, species: Sequence[Any], constants: Any) -> Any:
         """The law at these values of its names."""
         names = {f"x{i}": species[i] for i in range(len(self.species))}
         names |= {f"c{i}": constants[i] for i in range(len(self.constants))}

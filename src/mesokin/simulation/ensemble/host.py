@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from mesokin.errors import SolveError
 from mesokin.network.kinetics import Kinetics
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.padding import padded, rounded_up
@@ -157,7 +158,7 @@ def _finish(chunking: Chunking, kept: Kept, runs: Runs, block: Block) -> Part:
     counts, parameters, _ = jax.tree.map(np.asarray, block.records).by_run(size, times)
     own = counts[: runs.chunk.size]
     if (own >= MOST_MOLECULES).any() and blocks.overflows(plan, own):
-        raise_if_concrete(np.int32(Status.OVERFLOW), ())
+        raise SolveError(Status.OVERFLOW.message, Status.OVERFLOW.cause)
     values, firings = _values(plan, kept, runs, counts, parameters), np.asarray(block.firings)
     if kept.streamed is None:
         varied = jax.tree.map(np.asarray, runs.kinetics) if kept.varied else runs.kinetics

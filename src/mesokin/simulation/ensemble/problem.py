@@ -24,7 +24,7 @@ from mesokin.numerics.tracing import is_traced
 from mesokin.process import features
 from mesokin.process.arguments import as_key, checked_times, require_network, times_valid
 from mesokin.process.population import Population, Start
-from mesokin.process.status import Status, first_failure, raise_if_concrete
+from mesokin.process.status import Status, first_failure
 from mesokin.simulation.engine.layout import ReactionLayout
 from mesokin.simulation.engine.model import MOST_MOLECULES, JumpModel
 from mesokin.simulation.engine.plan import BlockPlan, Chunk
@@ -143,7 +143,7 @@ def starting_counts(
 def require_molecules(layout: ReactionLayout, molecules: Float[np.ndarray, " species"]) -> None:
     """Refuse a concrete start that `vanishes`."""
     if _rounded_away(layout, molecules).any() and _vanishes(layout, molecules):
-        raise_if_concrete(np.int32(Status.NO_MOLECULES), ())
+        raise SolveError(Status.NO_MOLECULES.message, Status.NO_MOLECULES.cause)
 
 
 def _rounded_away(layout: ReactionLayout, molecules: Any) -> Bool[Any, " species"]:

@@ -166,9 +166,7 @@ def _run_alone(
 ) -> Lanes:
     """About `steps` steps of a lone lane. Its table holds still, so it draws many at a time."""
 
-    def repeat(
-        body: Callable[[Lanes, Array], Lanes], lane: Lanes, limit: Any, stride: int
-    ) -> Lanes:
+    def repeat(body: Callable[[Lanes, Any], Lanes], lane: Lanes, limit: Any, stride: int) -> Lanes:
         return lax.while_loop(
             lambda loop: (loop[0].t < loop[0].stop)[0] & (loop[1] < limit),
             lambda loop: (body(*loop), loop[1] + stride),
