@@ -30,7 +30,8 @@ _CPU_CHUNK_BYTES, _CPU_TABLE_BYTES = 2**27, 2**25
 # So many runs in turn even out the lanes' work, and leave enough chunks to even out the cores'.
 _CPU_DEPTH = 16
 # A block of the host has at least this much room for records, so that most ensembles fit one shape.
-_HOST_RECORD_BYTES = 2**23
+# It has less where an older XLA copies them into and out of its kernel.
+_HOST_RECORD_BYTES, _COPIED_RECORD_BYTES = 2**23, 2**21
 # The runs that it takes, to share the cost of setting it up, and the most for one lane.
 _HOST_RUNS, _HOST_DEPTH = 4096, 256
 # If runs differ, all that a block has room for are drawn: at most so many values.
@@ -116,7 +117,8 @@ def cut_for_host(
     runs = min(_HOST_RUNS, _HOST_DRAWS // max(draws, 1))
     depth = min(max(runs // plan.lanes, _CPU_DEPTH), _HOST_DEPTH)
     row_bytes = 8 * (len(plan.recorded) + len(layout.structure.assigned)) or 8
-    rows = rounded_up(times, _HOST_RECORD_BYTES // (plan.lanes * row_bytes))
+    room = _COPIED_RECORD_BYTES if plan.one_kernel and not TAKES_ANYTHING else _HOST_RECORD_BYTES
+    rows = rounded_up(times, room // (plan.lanes * row_bytes))
     chunks, size = _even_chunks(n, workers, plan.lanes * min(depth, rows // times))
     return Chunking(dataclasses.replace(plan, depth=depth, rows=plan.lanes * rows), n, chunks, size)
 
