@@ -14,9 +14,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from fitting_first import counts, time_courses
 
 import mesokin as mk
+from fitting_first import counts, time_courses
 from reporting import describe_machine, markdown_table
 
 TS = np.linspace(0, 100, 101)

@@ -58,7 +58,21 @@ def hill_ring(reactions):
     return f"{int(runs.firings.sum()):,} firings"
 
 
+def long_chain():
+    steps = "; ".join(f"X{i} -> X{i + 1}, {1 + i % 7}" for i in range(299))
+    fano = mk.lna(mk.Network.parse(f"0 -> X0, 10; {steps}; X299 -> 0, 1")).fano.array
+    return f"Fano factors within {np.abs(np.asarray(fano) - 1).max():.0e} of the exact 1"
+
+
+def long_laws():
+    net = mk.load(data_file("large-sbml/BIOMD0000000497.xml"))
+    mk.ode(net, np.linspace(0, 100, 101))
+    return f"{len(net.species)} species, {len(net.reactions)} reactions"
+
+
 TASKS = {
+    "`lna` of a chain of 300 species": long_chain,
+    "`ode` of BioModels 497, yeast metabolism": long_laws,
     "fceri_gamma2: load, compile and simulate 16 runs to t = 0.1": largest_network,
     "Ten million runs with streamed moments and a histogram": largest_ensemble,
     **{f"A ring of {n:,} reactions": lambda n=n: ring(n) for n in (250, 1000, 4000)},

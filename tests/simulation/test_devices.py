@@ -74,6 +74,8 @@ COMPUTATIONS = {
     "sparse simulation": lambda net: mk.simulate(
         net, [1.0], key=KEY, n=1000, method=mk.Exact(sparse=True)
     ).mean["P"][0],
+    "rate equations": lambda net: mk.ode(net, [1.0])["P"][0],
+    "LNA along time": lambda net: mk.lna(net, [1.0]).variance["P"][0],
     "ssLNA": lambda net: mk.sslna(net, fast=["M"]).fano["P"],
     "ssLNA spectrum": lambda net: mk.sslna(net, fast=["M"]).spectrum(1.0)["P"],
     "large Lyapunov solve": lambda net: mk.solve_lyapunov(-net["k0"] * np.eye(40), np.eye(40))[

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from mesokin.network.expression import Call, Expr, evaluate
+from mesokin.network.expression import SUMS, Call, Expr, evaluate
 from mesokin.network.functions import Function
 from mesokin.network.structure import Structure
 
@@ -16,8 +16,6 @@ from mesokin.network.structure import Structure
 _FEWEST_MEMBERS = 8
 # With its formulas written out a law can be of any length, and it would share none of them.
 _MOST_NODES = 64
-# A comparison looks into these for the size of their terms, so they are not replaced by a value.
-_SUMS = ("+", "-", "neg", "abs")
 
 
 class LawForm(NamedTuple):
@@ -69,7 +67,8 @@ def _abstracted(structure: Structure, rate: Expr | Function) -> tuple[Expr, list
         nodes += 1
         if isinstance(expr, Function) or nodes > _MOST_NODES:
             raise _FormlessError
-        if not (isinstance(expr, Call) and expr.op in _SUMS) and not structure.changes(expr):
+        # A comparison looks into a sum for the size of its terms, so that is never made a value.
+        if not (isinstance(expr, Call) and expr.op in SUMS) and not structure.changes(expr):
             constants.append(expr)
             return f"c{len(constants) - 1}"
         match expr:
