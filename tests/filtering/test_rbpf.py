@@ -7,6 +7,7 @@ from scipy import integrate, optimize, stats
 
 import mesokin as mk
 from mesokin.filtering.particle.cloud import systematic
+from mesokin.filtering.particle.lookahead import Steering
 
 KEY = jax.random.key(0)
 STATES = ["x1", "x2", "x3"]
@@ -39,10 +40,16 @@ def test_agreement_with_the_kalman_filter(options, most_sd, most_state_error):
     assert np.sqrt(np.mean(((means - exact_means) / sds) ** 2)) < most_state_error
 
 
-def test_the_adapted_order_is_unbiased():
-    method = mk.RBPF(50, sampled="x1")
-    likelihoods = over_keys(lambda key: cases.run_linear(method, key=key).log_likelihood, 100)
-    cases.assert_unbiased(likelihoods, cases.kalman()[0])
+def test_the_adapted_order_is_unbiased_and_by_default_guided():
+    def likelihoods(**options):
+        method = mk.RBPF(50, sampled="x1", **options)
+        return over_keys(lambda key: cases.run_linear(method, key=key).log_likelihood, 100)
+
+    default, plain = likelihoods(), likelihoods(guided=False)
+    cases.assert_unbiased(default, cases.kalman()[0])
+    cases.assert_unbiased(plain, cases.kalman()[0])
+    # The ratio of two sds from 100 runs has a standard error of a tenth.
+    assert default.std() < 0.7 * plain.std()
 
 
 def test_on_a_linear_model_the_guide_is_perfect():
@@ -59,7 +66,8 @@ def test_on_a_linear_model_the_guide_is_perfect():
 
 
 @pytest.mark.slow
-def test_the_guide_leaves_a_nonlinear_likelihood_and_its_gradient_unbiased():
+@pytest.mark.parametrize("guided", [None, True])
+def test_the_guide_leaves_a_nonlinear_likelihood_and_its_gradient_unbiased(guided):
     ys, grid = np.array([1.5, -0.4, 2.2, 0.1]), np.linspace(-9, 9, 601)
 
     def exact(a):
@@ -80,12 +88,47 @@ def test_the_guide_leaves_a_nonlinear_likelihood_and_its_gradient_unbiased():
     problem = mk.Observation("x", sd=0.6), mk.Data([1, 2, 3, 4], {"x": ys})
 
     def likelihood(a, key):
-        method = mk.RBPF(500, guided=True, alpha=1.0)
+        method = mk.RBPF(500, guided=guided, alpha=1.0)
         return mk.run_filter(model.set(a=a), *problem, method=method, key=key).log_likelihood
 
     values, slopes = over_keys(lambda key: jax.value_and_grad(likelihood)(1.2, key), 1000)
     cases.assert_unbiased(values, exact([1.2]))
     assert abs(slopes.mean() - cases.differences(exact, np.array([1.2]))[0]) < 4 * stats.sem(slopes)
+
+
+@pytest.mark.parametrize("threshold", [0.5, 1.0])
+def test_a_guide_that_sees_one_of_two_modes_leaves_the_default_unbiased(threshold):
+    """The data tell the square of x. Its sign stays open, and the guide knows the wrong one."""
+    ys, grid = (
+        np.array([[0.4, 3.8, 4.3, 3.9], [0.6, np.nan, np.nan, -2.0]]),
+        np.linspace(-7, 7, 701),
+    )
+    moves, belief = stats.norm.pdf(grid[:, None], grid, 0.3), stats.norm.pdf(grid, 0.5, 1.5)
+    belief *= grid[1] - grid[0]
+    for square, value in ys.T:
+        # The second state is the square of the first, a step late, with noise of variance 0.09.
+        belief = moves @ (belief * stats.norm.pdf(square, grid**2, np.hypot(0.3, 2.0)))
+        belief *= (grid[1] - grid[0]) * np.nan_to_num(stats.norm.pdf(value, grid, 2.0), nan=1.0)
+    model = mk.StateSpace(
+        ["x", "square"],
+        transition=lambda x, t, p: jax.numpy.stack([x[0], x[0] ** 2]),
+        noise=0.09,
+        mean=np.array([0.5, 0.0]),
+        covariance=np.diag([2.25, 0.0]),
+    )
+    seen = mk.Observation(["square", "x"], sd=2.0)
+    data = mk.Data([1, 2, 3, 4], {"square": ys[0], "x": ys[1]})
+    method = mk.RBPF(100, sampled="x", resample_below=threshold)
+    run = lambda key: mk.run_filter(model, seen, data, method=method, key=key)  # noqa: E731
+    values = over_keys(lambda key: run(key).log_likelihood, 2000)
+    cases.assert_unbiased(values, np.log(belief.sum()))
+    assert stats.sem(np.exp(values) / belief.sum()) < 0.02
+
+
+def test_no_weight_exceeds_the_plain_one_by_more_than_the_inverse_of_the_plain_share():
+    ratios = np.array([-np.inf, -700.0, -1.0, 0.0, 5.0, 700.0])
+    weights = np.exp(Steering(ratios < 0, ratios, np.zeros(())).correction(0.5))
+    np.testing.assert_allclose(weights, 2 / (1 + np.exp(ratios)), rtol=1e-12)
 
 
 @pytest.mark.slow

@@ -2,18 +2,28 @@
 
 import abc
 import dataclasses
+import enum
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.filtering.individuals import DataRow, Individual
+from mesokin.filtering.loops import Packed
 from mesokin.filtering.priors import bounds_of
 from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.split import Split
 from mesokin.filtering.system import System
 from mesokin.noise.stepping import FixedSteps
 from mesokin.numerics.gaussian import Gaussian
+
+
+class Keep(enum.Enum):
+    """What a forward pass is to record. Each has all of those before it."""
+
+    LIKELIHOOD = enum.auto()
+    MOMENTS = enum.auto()
+    HISTORY = enum.auto()
 
 
 class Record(NamedTuple):
@@ -24,18 +34,21 @@ class Record(NamedTuple):
         predicted: The same before them.
         residuals: The data less their prediction, in standard deviations.
         ess: A particle filter's effective sample size.
+        innovations: A Kalman filter's `deviates` and `log_sds`, as `gaussian.observe` gives them.
         visited: A Kalman filter's mean at both ends of the row, which tells its timescales.
         history: What the smoother needs, if it is to run.
+        status: That of a particle filter's simulator.
     """
 
     log_likelihood: Float[Array, ""]
-    filtered: tuple[Array, Array]
-    predicted: tuple[Array, Array]
-    residuals: Float[Array, " observables"]
+    filtered: Any = None
+    predicted: Any = None
+    residuals: Any = None
     ess: Any = None
+    innovations: Any = None
     visited: Any = None
     history: Any = None
-    status: Int[ArrayLike, ""] = 0
+    status: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +88,9 @@ class Filter(abc.ABC):
 
     @abc.abstractmethod
     def take_in(
-        self, system: System, belief: Any, rows: DataRow, key: PRNGKeyArray, smooth: bool
-    ) -> tuple[Any, Record]:
-        """Cross a block of rows and take in their data. To `smooth` later, keep the history."""
+        self, system: System, belief: Any, rows: DataRow, key: PRNGKeyArray, keep: Keep
+    ) -> tuple[Any, Record | Packed]:
+        """Cross a block of rows and take in their data."""
 
     @abc.abstractmethod
     def smooth(self, system: System, history: Any, rows: DataRow) -> tuple[Array, Array]:
@@ -95,7 +108,7 @@ class FilterPlan(NamedTuple):
     split: Split
     curved: tuple[str, ...] = ()
     rough: bool = False
-    smooth: bool = False
+    keep: Keep = Keep.MOMENTS
 
     def system(self, problem: FilterProblem, steps: FixedSteps, individual: Individual) -> System:
         sde = problem.sde(individual.ts, individual.columns, self.method.fast_species)

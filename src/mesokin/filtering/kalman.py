@@ -10,15 +10,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from mesokin.filtering.filter import Filter, FilterPlan, Record, standardised, with_copy
+from mesokin.filtering.filter import Filter, FilterPlan, Keep, Record, standardised, with_copy
 from mesokin.filtering.individuals import DataRow
+from mesokin.filtering.loops import Packed, scan_needed
 from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.split import Split, find_split
 from mesokin.filtering.system import Point, System
 from mesokin.network.named import as_names
+from mesokin.noise.transition import GaussianTransition
 from mesokin.numerics import gaussian
 from mesokin.numerics.gaussian import Affine, Gaussian
-from mesokin.process.method import Method, travel
+from mesokin.process.method import travel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,7 @@ class KalmanFilter(Filter):
     """A filter whose belief is one Gaussian. Its kinds differ in how they linearise."""
 
     @abc.abstractmethod
-    def transition(self, system: System) -> Method[Gaussian]:
+    def transition(self, system: System) -> GaussianTransition:
         """What carries the belief from row to row."""
 
     @abc.abstractmethod
@@ -42,27 +44,38 @@ class KalmanFilter(Filter):
         return system.initial(theta)
 
     def take_in(
-        self, system: System, belief: Any, rows: DataRow, key: PRNGKeyArray, smooth: bool
-    ) -> tuple[Gaussian, Record]:
-        own = slice(system.size)
+        self, system: System, belief: Any, rows: DataRow, key: PRNGKeyArray, keep: Keep
+    ) -> tuple[Gaussian, Record | Packed]:
+        own, smooth = slice(system.size), keep == Keep.HISTORY
 
-        def step(belief: Gaussian, row: DataRow) -> tuple[Gaussian, Record]:
-            prior = travel(
-                self.transition(system), with_copy(belief) if smooth else belief, row.leg
+        def step(belief: Gaussian, row: DataRow) -> tuple[Gaussian, Record | Packed]:
+            earlier = with_copy(belief) if smooth else belief
+            prior = travel(self.transition(system), earlier, row.leg)
+            posterior, record = update(prior, row)
+            if keep != Keep.LIKELIHOOD:
+                record = record._replace(visited=jnp.stack([belief.mean, prior.mean[own]]))
+            record = record._replace(history=posterior if smooth else None)
+            return posterior.part(own), record if system.steps.reversible else Packed.of(record)
+
+        def update(prior: Gaussian, row: DataRow) -> tuple[Gaussian, Record]:
+            (y, present), before = system.measured(row), prior.part(own)
+            seen = gaussian.observe(prior, self.reading(system, before, row), y, present)
+            record = Record(
+                log_likelihood=seen.log_density + system.log_weight(before.mean, row),
+                innovations=(seen.deviates, seen.log_sds),
             )
-            y, present = system.measured(row)
-            reading = self.reading(system, prior.part(own), row)
-            posterior, density, forecast = gaussian.observe(prior, reading, y, present)
-            return posterior.part(own), Record(
-                log_likelihood=density + system.log_weight(prior.mean[own], row),
-                filtered=system.read(posterior, row),
-                predicted=system.read(prior, row),
-                residuals=standardised(y, forecast.mean, jnp.diag(forecast.covariance), row),
-                visited=jnp.stack([belief.mean, prior.mean[own]]),
-                history=posterior if smooth else None,
+            if keep == Keep.LIKELIHOOD:
+                return seen.posterior, record
+            both = jax.tree.map(lambda *x: jnp.stack(x), before, seen.posterior.part(own))
+            mean, variance = jax.vmap(system.read, (0, None))(both, row)
+            forecast = seen.forecast.mean, gaussian.diagonal(seen.forecast.covariance)
+            return seen.posterior, record._replace(
+                predicted=(mean[0], variance[0]),
+                filtered=(mean[1], variance[1]),
+                residuals=standardised(y, *forecast, row),
             )
 
-        return lax.scan(step, belief, rows)
+        return scan_needed(system.steps, step, belief, rows, rows.spare)
 
     def smooth(self, system: System, history: Gaussian, rows: DataRow) -> tuple[Array, Array]:
         def back(later: Gaussian, joint: Gaussian) -> tuple[Gaussian, Gaussian]:
@@ -91,7 +104,7 @@ class EKF(KalmanFilter):
     def fast_species(self) -> tuple[str, ...]:
         return tuple(self.fast)
 
-    def transition(self, system: System) -> Method[Gaussian]:
+    def transition(self, system: System) -> GaussianTransition:
         return system.transition
 
     def reading(self, system: System, x: Gaussian, row: DataRow) -> Affine:
@@ -108,7 +121,7 @@ class UKF(KalmanFilter):
         curved = find_split(problem.model, problem.observation).sampled
         return super().plan(problem)._replace(curved=curved)
 
-    def transition(self, system: System) -> Method[Gaussian]:
+    def transition(self, system: System) -> GaussianTransition:
         return system.transition._replace(approximate=gaussian.unscented)
 
     def reading(self, system: System, x: Gaussian, row: DataRow) -> Affine:

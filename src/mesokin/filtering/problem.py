@@ -1,22 +1,56 @@
 """A filtering problem as the user gave it."""
 
+import dataclasses
+from typing import Self
+
 import equinox as eqx
-from jaxtyping import Array, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.noise.reduction import reduction
 from mesokin.noise.sde import FunctionSde, NetworkSde, Sde, SlowScaleSde
+from mesokin.numerics import kernel
+from mesokin.numerics.padding import rounded_up
+from mesokin.numerics.product import LARGEST_WRITTEN_OUT
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
+from mesokin.observation.padding import padded_courses, round_size
 from mesokin.observation.wiring import Wiring, column_input
 from mesokin.process.population import Population
 from mesokin.process.priors import Prior
 from mesokin.process.state_space import StateSpace
 
+# Spare rows and individuals are skipped, so all small data sets share one size.
+_FEWEST_TIMES, _FEWEST_IN_TURN = 64, 32
+# But side by side a spare individual costs as much as another, so many are rounded up less.
+_FEWEST_SIDE_BY_SIDE, _MANY = 8, 64
+
+
+def shared_shape(shape: tuple[int, ...], in_turn: bool) -> tuple[int, ...]:
+    """The shape to which times are padded, so that many data sets share a compilation."""
+    *individuals, times = shape
+
+    def rounded(count: int) -> int:
+        if in_turn:
+            return rounded_up(count, _FEWEST_IN_TURN)
+        return round_size(count) if count > _MANY else rounded_up(count, _FEWEST_SIDE_BY_SIDE)
+
+    return *(n if n == 1 else rounded(n) for n in individuals), rounded_up(times, _FEWEST_TIMES)
+
+
+def runs_in_turn(states: int) -> bool:
+    """Whether a Kalman filter's individuals run faster one after another than side by side."""
+    return kernel.on_cpu() and (kernel.TAKES_ANYTHING or states > LARGEST_WRITTEN_OUT)
+
 
 class FilterProblem(eqx.Module):
-    """Everything that a filter computes from."""
+    """Everything that a filter computes from.
+
+    Attributes:
+        times: How many the data had, if they have been padded.
+    """
 
     model: Network | StateSpace
     observation: Observation
@@ -27,6 +61,7 @@ class FilterProblem(eqx.Module):
     priors: tuple[Prior, ...]
     estimated: tuple[str, ...] = eqx.field(static=True)
     wiring: Wiring = eqx.field(static=True)
+    times: Int[np.ndarray, ""] | None = None
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -42,6 +77,13 @@ class FilterProblem(eqx.Module):
         """The names that results give, but for the observables."""
         own = self.model.structure.outputs if isinstance(self.model, Network) else self.states
         return (*own, *self.assigned, *self.estimated)
+
+    def padded(self, random: bool = False) -> Self:
+        """For a Kalman filter or a `random` one, whose individuals always run in turn."""
+        shape = self.data.ts.shape
+        in_turn = random or bool(self.estimated) or runs_in_turn(len(self.states))
+        data = padded_courses(self.data, shared_shape(shape, in_turn))
+        return dataclasses.replace(self, data=data, times=np.array(shape[-1]))
 
     def sde(self, ts: Array, columns: Named, fast: tuple[str, ...] = ()) -> Sde:
         """The equations of the individual with these times and columns."""

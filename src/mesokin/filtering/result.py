@@ -13,22 +13,24 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.errors import ModelError, listing
 from mesokin.filtering.estimates import Estimates
-from mesokin.filtering.filter import Filter, FilterPlan
+from mesokin.filtering.filter import Filter, FilterPlan, Keep
 from mesokin.filtering.forward_pass import ForwardPass, forward_pass
-from mesokin.filtering.gradients import doubting_thresholds, unless_failed
+from mesokin.filtering.gradients import doubting_thresholds
 from mesokin.filtering.individuals import Individual, at_times
+from mesokin.filtering.likelihood import likelihood_of
 from mesokin.filtering.priors import bounds_of
 from mesokin.filtering.problem import FilterProblem
-from mesokin.filtering.substeps import CheckedPass, checked_pass
+from mesokin.filtering.substeps import checked_pass
 from mesokin.network.named import ByName, Named
 from mesokin.noise.slow_scale.timescales import Separation, separation
 from mesokin.noise.stepping import Euler, FixedSteps, Substeps
 from mesokin.numerics.compiled import filter_jit
+from mesokin.numerics.tracing import is_traced
 from mesokin.observation.data import Data
 from mesokin.observation.wiring import inputs_note
 from mesokin.process.arguments import as_times
 from mesokin.process.schedule import Leg
-from mesokin.process.status import Status, blank_unless_ok, raise_if_concrete
+from mesokin.process.status import blank_unless_ok
 from mesokin.results import plots
 from mesokin.results.result import Result
 
@@ -80,7 +82,7 @@ class Filtered(Result, ByName):
         """The same given the later data too. Each access runs the filter again."""
         self._require_single()
         steps = self.substeps.fixed() if self.substeps else FixedSteps()
-        return _smoothed(self._plan._replace(smooth=True), self._problem, steps, self.status)
+        return _smoothed(self._plan._replace(keep=Keep.HISTORY), self._problem, steps, self.status)
 
     @property
     def mean(self) -> Named:
@@ -126,8 +128,9 @@ class Filtered(Result, ByName):
         """Whether at some time so few particles mattered that the results cannot be trusted."""
         if self.ess is None:
             return jnp.zeros(self.status.shape, bool)
-        few = self.ess < self.method.fewest_particles
-        return few.reshape(*self.status.shape, -1).any(axis=-1)
+        ess = self.ess if is_traced(self.ess) else np.asarray(self.ess)
+        few = ess < self.method.fewest_particles
+        return jax.device_put(few.reshape(*self.status.shape, -1).any(axis=-1))
 
     @property
     def separation(self) -> Separation | None:
@@ -135,7 +138,8 @@ class Filtered(Result, ByName):
         self._require_single()
         if self._path is None:
             return None
-        return separation(*map(np.asarray, _linearisations(self._plan, self._problem, *self._path)))
+        met = _linearisations(self._plan, self._problem.padded(), *self._path)
+        return separation(*(np.asarray(x)[~np.asarray(self._path[0].rows.spare)] for x in met))
 
     def forecast(self, ts: ArrayLike) -> Estimates:
         """What `filtered` gives, at times from the last of the data on. Inputs keep their value."""
@@ -157,9 +161,7 @@ class Filtered(Result, ByName):
         )
         problem = dataclasses.replace(self._problem, data=longer)
         substeps = Euler(self.substeps.dt) if isinstance(self.substeps, Euler) else None
-        _, done, status = checked_pass(self._plan, problem, substeps)
-        raise_if_concrete(status, ())
-        whole = _merged(*_estimates(self._plan, problem, done, done.records.filtered, status))
+        whole = result_of(self._plan, problem, self.method, substeps).checked().filtered
         ends = np.arange(-len(times), 0)
         return jax.tree.map(lambda x: jnp.take(x, ends, past.ndim - 1) if x.ndim else x, whole)
 
@@ -211,11 +213,15 @@ class Filtered(Result, ByName):
 
 def _merged(first: Estimates, second: Estimates) -> Estimates:
     """The names of both. An observable may have a species' name, and then the first's counts."""
-    second = second.select(tuple(name for name in second.mean if name not in first.mean))
-    mean, variance = (
-        Named((*a.names, *b.names), jnp.concatenate([a.array, b.array], axis=-1))
-        for a, b in ((first.mean, second.mean), (first.variance, second.variance))
-    )
+    more = [name for name in second.mean if name not in first.mean]
+    places = np.array([second.mean.position(name) for name in more], int)
+    xp = jnp if is_traced(first, second) else np
+
+    def joined(a: Named, b: Named) -> Named:
+        both = xp.concatenate([xp.asarray(a.array), xp.asarray(b.array)[..., places]], axis=-1)
+        return Named((*a.names, *more), jax.device_put(both))
+
+    mean, variance = joined(first.mean, second.mean), joined(first.variance, second.variance)
     return dataclasses.replace(first, mean=mean, variance=variance)
 
 
@@ -266,19 +272,29 @@ def _linearisations(
     return jax.vmap(jax.vmap(at, (None, 0, 0)))(individuals, individuals.rows.leg, means)
 
 
-@filter_jit
-def assemble(
-    plan: FilterPlan, problem: FilterProblem, method: Filter, checked: CheckedPass
+def result_of(
+    plan: FilterPlan, problem: FilterProblem, method: Filter, given: int | Substeps | Euler | None
 ) -> Filtered:
-    """The result of a forward pass."""
-    substeps, done, status = checked
+    """Run the filter."""
+    posed, substeps, steps, done, coarse = checked_pass(plan, problem, given)
+    result = _assemble(plan, posed, method, steps, done, coarse)
+    result = dataclasses.replace(result, substeps=substeps)
+    return result if posed is problem else _trimmed(result, problem)
+
+
+@filter_jit
+def _assemble(
+    plan: FilterPlan,
+    problem: FilterProblem,
+    method: Filter,
+    steps: FixedSteps,
+    done: ForwardPass,
+    coarse: Bool[ArrayLike, ""],
+) -> Filtered:
+    totals, terms, status, _ = likelihood_of(problem, steps, done, coarse)
     records, shaped = done.records, functools.partial(at_times, problem, done.individuals)
-    found = records.log_likelihood, records.filtered, records.predicted, records.residuals
-    terms, filtered, predicted, residuals = doubting_thresholds(problem.model, found)
-    totals = terms.sum(axis=1).reshape(problem.data.ts.shape[:-1])
-    # Where some data are impossible, the other individuals' likelihoods still hold.
-    failed = jnp.where(status == Status.IMPOSSIBLE_DATA, totals == -jnp.inf, status != Status.OK)
-    totals = unless_failed(totals, failed, (problem.model, problem.observation))
+    found = records.filtered, records.predicted, records.residuals
+    filtered, predicted, residuals = doubting_thresholds(problem.model, found)
     states, signals = _estimates(plan, problem, done, filtered, status)
     sizes = method.effective_sizes(records)
     return Filtered(
@@ -288,12 +304,35 @@ def assemble(
         residuals=Named(problem.observation.names, shaped(blank_unless_ok(residuals, status))),
         ess=None if sizes is None else shaped(sizes),
         status=status,
-        terms=shaped(jnp.where(jnp.reshape(failed, (-1, 1)), jnp.nan, terms)),
+        terms=terms,
         _states=states,
         _signals=signals,
         _path=(done.individuals, records.visited[:, :, 1]) if method.fast_species else None,
         _problem=problem,
         method=method,
-        substeps=substeps,
+        substeps=None,
         _plan=plan,
+    )
+
+
+def _trimmed(result: Filtered, problem: FilterProblem) -> Filtered:
+    """The result for padded data, cut on the host to that of the `problem` itself."""
+    data = problem.data
+
+    def cut(tree: Any, shape: tuple[int, ...] = data.ts.shape) -> Any:
+        return jax.device_put(jax.tree.map(lambda x: np.asarray(x)[(*map(slice, shape),)], tree))
+
+    def estimates(x: Estimates) -> Estimates:
+        return Estimates(data.ts, cut(x.mean), cut(x.variance), data.individuals, x.bounds)
+
+    return dataclasses.replace(
+        result,
+        log_likelihoods=cut(result.log_likelihoods, data.ts.shape[:-1]),
+        predicted=estimates(result.predicted),
+        residuals=cut(result.residuals),
+        ess=cut(result.ess),
+        terms=cut(result.terms),
+        _states=estimates(result._states),
+        _signals=estimates(result._signals),
+        _problem=problem,
     )

@@ -12,9 +12,8 @@ from mesokin.errors import MesokinWarning, ModelError, listing, unknown_name
 from mesokin.filtering.filter import Filter
 from mesokin.filtering.priors import as_priors
 from mesokin.filtering.problem import FilterProblem
-from mesokin.filtering.result import Filtered, assemble
+from mesokin.filtering.result import Filtered, result_of
 from mesokin.filtering.split import drives_mean
-from mesokin.filtering.substeps import checked_pass, steps_for
 from mesokin.network.expression import names_in
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
@@ -199,19 +198,11 @@ def _reached_by(structure: Structure, parameter: str) -> frozenset[str]:
     return random_names(structure, tuple(names)) - random_names(structure)
 
 
-def substeps_for(
-    problem: FilterProblem, method: Filter, given: int | Substeps | Euler | None
-) -> Substeps | Euler | None:
-    """The sub-steps that `solve` would take."""
-    return steps_for(method.plan(problem), problem, given)
-
-
 def solve(
     problem: FilterProblem, method: Filter, substeps: int | Substeps | Euler | None
 ) -> Filtered:
     """`run_filter` on a checked problem."""
-    plan = method.plan(problem)
-    result = assemble(plan, problem, method, checked_pass(plan, problem, substeps))
+    result = result_of(method.plan(problem), problem, method, substeps)
     if is_plain(problem):
         _report(result if int(result.status) == Status.IMPOSSIBLE_DATA else result.checked())
     return result

@@ -8,22 +8,22 @@ sub-step must also be short beside the timescales of the nonlinear species.
 import functools
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool
 
 from mesokin.errors import ModelError, SolveError
-from mesokin.filtering.filter import FilterPlan, Record
-from mesokin.filtering.forward_pass import ForwardPass, forward_pass, status_of
+from mesokin.filtering.filter import FilterPlan, Keep
+from mesokin.filtering.forward_pass import ForwardPass, both_passes, forward_pass
 from mesokin.filtering.individuals import Individual, room_of
 from mesokin.filtering.kalman import EKF
 from mesokin.filtering.problem import FilterProblem
 from mesokin.noise.stepping import Euler, FixedSteps, Substeps, steps_needed
-from mesokin.numerics.compiled import filter_jit, jit
+from mesokin.numerics.compiled import filter_jit
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process.driver import is_plain
 from mesokin.process.schedule import Leg
@@ -61,26 +61,43 @@ _SPARE_IN_SEARCH, _SPARE_FOR_FITS = 4, 2
 
 
 class CheckedPass(NamedTuple):
-    """A forward pass, the sub-steps that it took, and the verdict on it."""
+    """A forward pass over a `problem`, which is padded if it is plain.
 
+    Attributes:
+        coarse: Whether the `substeps` that were given proved too few.
+    """
+
+    problem: FilterProblem
     substeps: Substeps | Euler | None
+    steps: FixedSteps
     done: ForwardPass
-    status: Int[Array, ""]
+    coarse: Bool[ArrayLike, ""]
 
 
 def checked_pass(
     plan: FilterPlan, problem: FilterProblem, given: int | Substeps | Euler | None
 ) -> CheckedPass:
     """Sub-steps that were `given` are tested, as those that are chosen have been."""
-    steps, coarse = steps_for(plan, problem, given), False
-    if isinstance(steps, Substeps) and not plan.method.random and is_plain(problem):
-        # With no derivative to give, it can share the compilation of the search for sub-steps.
-        done = forward_pass(plan, problem, steps.flexible())
-    else:
-        done = forward_pass(plan, problem, steps.fixed() if steps else FixedSteps())
-    if isinstance(steps, Substeps) and given is not None:
-        coarse = _too_coarse(plan, problem, steps, done)
-    return CheckedPass(steps, done, status_of(problem, done, steps, coarse))
+    plain, random = is_plain(problem), plan.method.random
+    posed = problem.padded(random) if plain else problem
+    if plain and is_own_pilot(plan) and _is_open(plan, problem, given):
+        substeps, done = _search(plan, posed)
+        return CheckedPass(posed, substeps, substeps.fixed().flexible(), done, np.False_)
+    substeps = steps_for(plan, problem, given)
+    steps = substeps.fixed() if substeps else FixedSteps()
+    if plain:
+        # With no derivative to give, spare rows can be skipped. Only a guide needs a fixed count.
+        steps = replace(steps, reversible=False) if random else steps.flexible()
+    done, coarse = forward_pass(plan, posed, steps), np.False_
+    if given is not None and isinstance(substeps, Substeps):
+        coarse = too_coarse(plan, problem.padded() if plain and random else posed, steps, done)
+    return CheckedPass(posed, substeps, steps, done, coarse)
+
+
+def _is_open(plan: FilterPlan, problem: FilterProblem, given: object) -> bool:
+    """Whether it takes a search to find the steps."""
+    stepped = isinstance(problem.model, StateSpace) and problem.model.dt is not None
+    return given is None and not (plan.method.exact or stepped)
 
 
 def steps_for(
@@ -99,7 +116,7 @@ def steps_for(
     if given is None:
         if (known := concrete(problem)) is None:
             raise _needs_concrete("values")
-        return _choose(plan, known)
+        return _search(plan, known.padded())[0]
     steps = given if isinstance(given, Substeps | Euler) else Substeps(given)
     if isinstance(steps, Euler) and steps.count is None:
         if is_traced(ts):
@@ -116,30 +133,45 @@ def _needs_concrete(what: str) -> ModelError:
     )
 
 
+def is_own_pilot(plan: FilterPlan) -> bool:
+    """Whether the filter is an EKF."""
+    return plan.method == EKF(plan.method.fast_species)
+
+
 def _pilot(plan: FilterPlan, problem: FilterProblem) -> FilterPlan:
     """The EKF that stands in for this filter."""
-    if plan.method == EKF(plan.method.fast_species):
+    if is_own_pilot(plan):
         return plan
     rough = any(channel.noise != "normal" for channel in problem.observation.channels)
     return EKF().plan(problem)._replace(rough=rough)
 
 
-@jit
-def _error(coarse: Float[Array, "individuals rows"], fine: Record) -> Float[Array, ""]:
+def _error(coarse: ForwardPass, fine: ForwardPass) -> Any:
     """Of the `coarse` terms, in tolerances. With twice the steps, `fine` has a quarter of it."""
+    xp = jnp if is_traced(coarse, fine) else np
+    coarse, fine = (coarse, fine) if xp is jnp else jax.device_get((coarse, fine))
+    rough, better = coarse.records.log_likelihood, fine.records.log_likelihood
     # Passes that are cut into different blocks end in different numbers of empty rows.
-    rows = min(coarse.shape[1], fine.log_likelihood.shape[1])
-    coarse, better = coarse[:, :rows], fine.log_likelihood[:, :rows]
-    change = jnp.where(coarse == better, 0.0, coarse - better) * _GAIN / (_GAIN - 1)
-    count, misfit = jnp.sum(~jnp.isnan(fine.residuals)), jnp.nansum(fine.residuals**2)
-    allowed = _TOLERANCE * jnp.sqrt(jnp.maximum(count, 1)) + _PER_MISFIT * misfit
-    return jnp.maximum(jnp.abs(change.sum()), jnp.sqrt(jnp.sum(change**2))) / allowed
+    rows = min(rough.shape[1], better.shape[1])
+    rough, better = rough[:, :rows], better[:, :rows]
+    with np.errstate(invalid="ignore", over="ignore"):
+        change = xp.where(rough == better, 0.0, rough - better) * _GAIN / (_GAIN - 1)
+        counts = (~xp.isnan(fine.individuals.rows.measured)).sum(axis=-1)
+        misfits = xp.nansum(fine.records.innovations[0] ** 2, axis=-1)
+        # One sum of all four compiles sooner than four sums.
+        by_row = xp.stack([change, change**2, counts[:, :rows], misfits[:, :rows]])
+        total, squares, count, misfit = by_row.reshape(4, -1).sum(axis=1)
+        allowed = _TOLERANCE * xp.sqrt(xp.maximum(count, 1)) + _PER_MISFIT * misfit
+        return xp.maximum(xp.abs(total), xp.sqrt(squares)) / allowed
 
 
-def _state_error(coarse: Record, fine: Record) -> float:
+def _state_error(coarse: ForwardPass, fine: ForwardPass) -> float:
     """Likewise for the filtered states, whose error the likelihood hides where data are few."""
-    (mean, variance), (rough_mean, rough_variance) = jax.device_get(
-        (fine.filtered, coarse.filtered)
+    spare = fine.individuals.rows.spare
+    used = tuple(slice(places.max(initial=0) + 1) for places in np.nonzero(~spare))
+    moments = (*fine.records.filtered, *coarse.records.filtered)
+    mean, variance, rough_mean, rough_variance = (
+        np.where(spare[used][..., None], np.nan, x[used]) for x in moments
     )
     with np.errstate(invalid="ignore", over="ignore"):
         sd = np.sqrt(variance)
@@ -149,38 +181,54 @@ def _state_error(coarse: Record, fine: Record) -> float:
         return float(np.nan_to_num(change / (sd + _LEAST_SCALE * largest)).max()) / _STATE_TOLERANCE
 
 
-def _too_coarse(
-    plan: FilterPlan, problem: FilterProblem, steps: Substeps, done: ForwardPass
-) -> Bool[Array, ""]:
+def too_coarse(
+    plan: FilterPlan, problem: FilterProblem, steps: FixedSteps, done: ForwardPass
+) -> Bool[ArrayLike, ""]:
     """Whether `done` has an error that matters, as half as many sub-steps reveal, or twice one."""
-    problem, records = lax.stop_gradient((problem, done.records))
-    pilot, count = _pilot(plan, problem), steps.count
+    if plan.method.exact or steps.dt is not None:
+        return np.False_
+    pilot, other = _pilot(plan, problem), steps.for_comparison()
+    if not is_plain(problem, done):
+        problem, done = lax.stop_gradient((problem, done))
+        pilot = pilot._replace(keep=Keep.LIKELIHOOD)
+        if not is_own_pilot(plan):
+            return disagree(steps, *both_passes(pilot, problem, steps.flexible(), other))
+    elif not is_own_pilot(plan):
+        # Apart, the two passes share the compilation of the search.
+        done = forward_pass(pilot, problem, steps.flexible())
+    return disagree(steps, done, forward_pass(pilot, problem, other))
 
-    def run(count: int) -> Record:
-        return forward_pass(pilot, problem, replace(steps, count=count).flexible()).records
 
-    own = records if pilot == plan else run(count)
-    if count == 1:
-        return ~(_error(own.log_likelihood, run(2)) <= _FAILURE)
-    return ~(_error(run(count // 2).log_likelihood, own) / _GAIN <= _FAILURE)
+def disagree(steps: FixedSteps, done: ForwardPass, other: ForwardPass) -> Bool[ArrayLike, ""]:
+    """Whether the `other` pass, with the steps `for_comparison`, shows these to be too coarse."""
+    # One step is the coarser of the two, and has all of the error.
+    return ~(_error(other, done) <= _FAILURE * (1 + (_GAIN - 1) * (steps.count > 1)))
 
 
 @filter_jit
-def _scaled_jacobians(plan: FilterPlan, problem: FilterProblem, done: ForwardPass) -> Array:
+def _scaled_jacobians(
+    plan: FilterPlan, problem: FilterProblem, individuals: Individual, visited: Array
+) -> Array:
     """The Jacobian of the states' drift at both ends of each row, times the row's length."""
 
     def each(individual: Individual, visited: Array) -> Array:
         system = plan.system(problem, FixedSteps(), individual)
-        slopes = jax.vmap(jax.jacfwd(system.transition.drift), (0, 0, None))
 
         def along(leg: Leg, ends: Array) -> Array:
-            both = slopes(ends, jnp.stack([leg.start, leg.end]), leg.epoch)
+            sde = system.transition.equations(leg.epoch)
+            slope = jax.vmap(lambda z, t: jax.jacfwd(sde.drift)(sde.nearest(z), t))
+            both = slope(ends, jnp.stack([leg.start, leg.end]))
             return both[:, : system.states, : system.states] * (leg.end - leg.start)
 
         return jax.vmap(along)(individual.rows.leg, visited)
 
-    jacobians = jax.vmap(each)(done.individuals, done.records.visited)
-    return jacobians.reshape(-1, *jacobians.shape[-2:])
+    return jax.vmap(each)(individuals, visited)
+
+
+def _jacobians_met(plan: FilterPlan, problem: FilterProblem, done: ForwardPass) -> np.ndarray:
+    """Those of the rows that are not spare, along one axis."""
+    found = np.asarray(_scaled_jacobians(plan, problem, done.individuals, done.records.visited))
+    return found[~done.individuals.rows.spare].reshape(-1, *found.shape[-2:])
 
 
 def _by_timescales(jacobians: np.ndarray, nonlinear: np.ndarray) -> int:
@@ -199,44 +247,45 @@ def _by_timescales(jacobians: np.ndarray, nonlinear: np.ndarray) -> int:
 
 def _doublings(jacobians: np.ndarray, count: int) -> int:
     """Enough to make the shortest span one that the series can cross."""
-    norm = np.abs(jacobians).sum(axis=-1).max() / count
+    norm = np.abs(jacobians).sum(axis=-1).max(initial=0.0) / count
     return min(math.ceil(math.log2(max(norm / _SERIES_NORM, 2))), _MOST_DOUBLINGS)
 
 
-def _choose(plan: FilterPlan, problem: FilterProblem) -> Substeps:
-    """The fewest sub-steps that suffice for a concrete problem."""
+def _search(plan: FilterPlan, problem: FilterProblem) -> tuple[Substeps, ForwardPass]:
+    """The fewest sub-steps that suffice for a padded problem, and the pilot's pass with them."""
     pilot, room = _pilot(plan, problem), room_of(problem, None)
     allowed = _PARTICLE_SLACK if plan.method.random else 1.0
 
     @functools.cache
     def run(count: int, doublings: int) -> ForwardPass:
-        return forward_pass(pilot, problem, Substeps(count, doublings, room).flexible())
+        steps = Substeps(count, doublings, room).fixed().flexible()
+        return jax.device_get(forward_pass(pilot, problem, steps))
 
-    def within(coarse: ForwardPass, fine: ForwardPass, factor: float = 1.0) -> bool:
-        of_likelihood = _error(coarse.records.log_likelihood, fine.records)
-        error = np.maximum(of_likelihood, _state_error(coarse.records, fine.records))
-        return bool(error <= factor * allowed)
+    def error(coarse: ForwardPass, fine: ForwardPass) -> float:
+        return np.maximum(_error(coarse, fine), _state_error(coarse, fine)) / allowed
 
-    count, runs = 1, [run(1, _MOST_DOUBLINGS // 2)]
-    raise_if_concrete(np.max(runs[0].statuses), ())
+    count, finest = 1, run(1, _MOST_DOUBLINGS // 2)
+    raise_if_concrete(np.max(finest.statuses), ())
+    # Of a quarter as many sub-steps as the finest, and of half as many.
+    errors = np.inf, np.inf
     while True:
-        jacobians = np.asarray(_scaled_jacobians(pilot, problem, runs[-1]))
+        jacobians = _jacobians_met(pilot, problem, finest)
         finite = np.isfinite(jacobians).all()
-        agree = finite and len(runs) > 2 and within(runs[-2], runs[-1])
         # One agreement could be chance, so the one before must bear it out.
-        if agree and within(runs[-3], runs[-2], _GAIN):
+        if finite and errors[1] <= 1 and errors[0] <= _GAIN:
             break
         if count >= (_MOST_SUBSTEPS if finite else _MOST_WHILE_DIVERGING):
             raise SolveError((Status.TOO_FEW_SUBSTEPS if finite else Status.DIVERGED).message)
         count *= 2
         doublings = _doublings(jacobians, count) + _SPARE_IN_SEARCH if finite else _MOST_DOUBLINGS
-        runs.append(run(count, doublings))
+        earlier, finest = finest, run(count, doublings)
+        errors = errors[1], error(earlier, finest)
 
-    fewest = count // 4 if within(runs[-3], runs[-2]) else count // 2
+    fewest = count // 4 if errors[0] <= 1 else count // 2
     count = max(fewest, _by_timescales(jacobians, np.isin(problem.states, plan.curved)))
     # Spare doublings cost a Kalman filter little, but particles much.
     doublings = _doublings(jacobians, count) + (0 if plan.method.random else _SPARE_FOR_FITS)
     # The fastest rates may lie between the rows, where they were not seen.
-    while doublings < _MOST_DOUBLINGS and not within(run(count, doublings), runs[-1], 2):
+    while doublings < _MOST_DOUBLINGS and not error(run(count, doublings), finest) <= 2:
         doublings += 3
-    return Substeps(count, doublings, room)
+    return Substeps(count, doublings, room), run(count, doublings)

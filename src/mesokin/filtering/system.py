@@ -18,6 +18,7 @@ from mesokin.noise.sde import Sde
 from mesokin.noise.stepping import FixedSteps
 from mesokin.noise.transition import GaussianTransition
 from mesokin.numerics.gaussian import Affine, Gaussian, join, with_slope
+from mesokin.numerics.product import product
 from mesokin.observation.measurement import log_term
 from mesokin.process.schedule import Schedule
 
@@ -162,5 +163,5 @@ class System(eqx.Module):
 
         x = x.part(slice(self.size))
         mean, slope = with_slope(values, x.mean)
-        variance = jnp.sum((slope @ x.covariance) * slope, axis=1)
+        variance = jnp.sum(product(slope, x.covariance) * slope, axis=1)
         return mean, jnp.where(variance < 0, 0 * variance, variance)

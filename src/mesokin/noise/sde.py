@@ -24,6 +24,7 @@ from mesokin.noise.stepping import Vector
 from mesokin.numerics.gaussian import Gaussian
 from mesokin.numerics.linalg import congruence, inverse
 from mesokin.numerics.lyapunov import lyapunov
+from mesokin.numerics.product import LARGEST_WRITTEN_OUT, product
 from mesokin.process.population import Population
 from mesokin.process.schedule import Schedule
 from mesokin.process.state_space import StateSpace, as_covariance
@@ -53,6 +54,19 @@ class Sde(eqx.Module):
 
     @abc.abstractmethod
     def drift(self, state: State) -> Vector: ...
+
+    @property
+    def timed(self) -> bool:
+        """Whether the drift may depend on the time."""
+        return True
+
+    def nearest(self, amounts: Vector) -> Vector:
+        """The nearest amounts at which the laws of the drift hold as they are written."""
+        return amounts
+
+    def drift_within(self, state: State) -> Vector:
+        """The drift at such amounts, which takes less work."""
+        return self.drift(state)
 
     @abc.abstractmethod
     def diffusion(self, state: State) -> Covariance: ...
@@ -120,11 +134,24 @@ class NetworkSde(Sde):
     def initial(self, start: Population) -> Gaussian:
         return Gaussian(*start.moments(self.kinetics))
 
+    @property
+    def timed(self) -> bool:
+        return bool(self.net.structure.clocks)
+
     def _physical(self, state: State) -> State:
         """With no level below zero, except those of species that may have either sign."""
-        below = (state.amounts < 0) & ~self.net.structure.signed
+        least = np.where(self.net.structure.signed, -np.inf, 0.0)
         # `maximum` would halve the derivative at zero, where many species start.
-        return state.holding(jnp.where(below, 0.0, state.amounts))
+        return state.holding(lax.select(state.amounts < least, least, state.amounts))
+
+    def nearest(self, amounts: Vector) -> Vector:
+        return self._physical(State.initial(amounts)).amounts
+
+    def drift_within(self, state: State) -> Vector:
+        rates = self.kinetics.rates(state)
+        if len(rates) > LARGEST_WRITTEN_OUT:
+            return self.kinetics.net_change(rates)
+        return product(self.net.stoichiometry.astype(float), rates)
 
     def drift(self, state: State) -> Vector:
         # Gaussian noise reaches negative levels, where a rate law may have a pole or the wrong
@@ -142,7 +169,8 @@ class NetworkSde(Sde):
         return self._langevin(self.net.stoichiometry, self.kinetics.rates(self._physical(state)))
 
     def _langevin(self, jumps: Array | np.ndarray, rates: Array) -> Array:
-        return (jnp.where(rates < 0, 0.0, rates) / self.kinetics.volume * jumps) @ jumps.T
+        weighted = jnp.where(rates < 0, 0.0, rates) / self.kinetics.volume * jumps
+        return product(weighted, jumps.T.astype(float))
 
     def scope(self, state: State) -> Mapping[str, Any]:
         return self.kinetics.scope(state)
@@ -205,6 +233,12 @@ class SlowScaleSde(NetworkSde):
 
     def drift(self, state: State) -> Vector:
         return super().drift(self.settle(state)) * ~self.reduction.fast.mask
+
+    def nearest(self, amounts: Vector) -> Vector:
+        return amounts
+
+    def drift_within(self, state: State) -> Vector:
+        return self.drift(state)
 
     def diffusion(self, state: State) -> Covariance:
         local = self.linearise(self.settle(state))

@@ -2,27 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
 from mesokin.errors import ModelError
-from mesokin.numerics.gaussian import Affine
-from mesokin.numerics.product import product
+from mesokin.numerics.gaussian import Affine, with_slope
+from mesokin.numerics.product import product, spread
 from mesokin.process.arguments import as_count
 from mesokin.process.schedule import Leg
 
 Carry = TypeVar("Carry")
 Vector = Float[Array, " size"]
-# A drift or a diffusion, as a function of a point and the time.
-Field = Callable[[Vector, Array], Array]
 
-_GAUSS_NODES = (0.5 - 3**0.5 / 6, 0.5 + 3**0.5 / 6)
 # Of a step: more than the rounding error of the times, and too little to matter otherwise.
 _SLIVER = 1e-6
 
@@ -54,11 +51,6 @@ class Substeps:
     def fixed(self) -> "FixedSteps":
         return FixedSteps(self.count, self.doublings, self.jumps)
 
-    def flexible(self) -> "FixedSteps":
-        """With counts that share one compilation, at the price of no reverse-mode derivative."""
-        count, doublings = (jnp.asarray(np.int64(n)) for n in (self.count, self.doublings))
-        return FixedSteps(count, doublings, self.jumps)
-
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -89,103 +81,133 @@ def steps_needed(gap: Array | np.ndarray, dt: float) -> Array | np.ndarray:
 
 
 class FixedSteps(eqx.Module):
-    """`Substeps` or `Euler` as they are taken. With no `room` there is no schedule."""
+    """`Substeps` or `Euler` as they are taken. With no `room` there is no schedule.
 
-    count: int | Int[Array, ""] = 1
-    doublings: int | Int[Array, ""] = 0
+    Attributes:
+        reversible: Whether reverse mode can differentiate them. If not, a loop's length need not be
+            known when it is compiled.
+    """
+
+    count: Any = 1
+    doublings: Any = 0
     room: int | None = eqx.field(static=True, default=None)
     dt: float | None = eqx.field(static=True, default=None)
+    reversible: bool = eqx.field(static=True, default=True)
 
-    @property
-    def known_count(self) -> int:
-        """The count for planning sizes by, which a flexible one must not change."""
-        return self.count if isinstance(self.count, int) else 1
+    def flexible(self) -> "FixedSteps":
+        """With arrays for the counts, so that all counts share one compilation."""
+        counts = self.count, self.doublings
+        count, doublings = (np.array(n) if isinstance(n, int) else n for n in counts)
+        return FixedSteps(count, doublings, self.room, self.dt, reversible=False)
+
+    def for_comparison(self) -> "FixedSteps":
+        """Flexible steps that reveal the error of these: half as many, or two in place of one."""
+        count = self.count // 2 + 2 * (self.count == 1)
+        return dataclasses.replace(self, count=count).flexible()
 
     def along(
         self, leg: Leg, step: Callable[[Carry, Array, Array, Array], Carry], carry: Carry
     ) -> Carry:
-        """`step(carry, i, t, h)` over the leg. Any spare steps come first, with h = 0."""
+        """`step(carry, i, t, h)` over the leg. Any spare Euler steps come first, with h = 0."""
         gap = leg.end - leg.start
         used = self.count if self.dt is None else jnp.maximum(steps_needed(gap, self.dt), 1)
         h = gap / used
 
-        # Recomputing a sub-step for its gradient is faster than storing all that it works out.
-        @jax.checkpoint
         def body(i: Array, carry: Carry) -> Carry:
+            if self.dt is None:
+                return step(carry, i, leg.start + i * h, h)
             taken = i - (self.count - used)
             t = leg.start + jnp.maximum(taken, 0) * h
             return step(carry, i, t, jnp.where(taken < 0, 0.0, h))
 
-        return lax.fori_loop(0, self.count, body, carry)
+        # Recomputing a sub-step for its gradient is faster than storing all that it works out.
+        recomputed = jax.checkpoint(body, prevent_cse=False) if self.reversible else body
+        return lax.fori_loop(0, self.count, recomputed, carry)
 
 
 class _LinearFlow(NamedTuple):
-    """The solution of dx = (J x + b + v s) ds + noise over a `span` of time s, from x = 0.
+    """The solution of dx = (J x + b) ds + noise over a span of time s, from x = 0.
 
     Attributes:
-        excess: exp(J span) − I, in which a slow mode does not round away against 1.
-        shift: The mean.
-        ramp: What the mean would be with v in place of b + v s.
-        noise: The covariance, if it is wanted.
+        table: exp(J span) − I, in which a slow mode does not round away against 1, and then the
+            mean as a last column. One product doubles both.
+        noise: The covariance of the first coordinates, if it is wanted.
     """
 
-    span: Array
-    excess: Float[Array, "size size"]
-    shift: Vector
-    ramp: Vector
-    noise: Float[Array, "size size"] | None
+    table: Float[Array, "size size+1"]
+    noise: Float[Array, "noisy noisy"] | None
+
+    @property
+    def excess(self) -> Float[Array, "size size"]:
+        return lax.slice_in_dim(self.table, 0, -1, axis=1)
+
+    @property
+    def shift(self) -> Vector:
+        return lax.index_in_dim(self.table, -1, axis=1, keepdims=False)
+
+    def doubled(self) -> "_LinearFlow":
+        table, noise = self
+        if noise is not None:
+            noise += spread(_corner(table, len(noise)) + np.eye(len(noise)), noise)
+        return _LinearFlow(2 * table + product(self.excess, table), noise)
 
 
-def _spread(excess: Array, covariance: Array) -> Array:
-    moved = covariance + product(excess, covariance)
-    return moved + product(moved, excess.T)
-
-
-def _doubled(flow: _LinearFlow) -> _LinearFlow:
-    span, excess, shift, ramp, noise = flow
-    return _LinearFlow(
-        2 * span,
-        2 * excess + product(excess, excess),
-        2 * shift + product(excess, shift) + span * ramp,
-        2 * ramp + product(excess, ramp),
-        None if noise is None else noise + _spread(excess, noise),
-    )
+def _corner(matrix: Array, size: int) -> Array:
+    return lax.slice(matrix, (0, 0), (size, size))
 
 
 def _flow(
-    jacobian: Array, b: Vector, v: Vector, diffusion: Array | None, h: Array, doublings: int | Array
+    jacobian: Array, b: Vector, diffusion: Array | None, span: Array, doublings: Any
 ) -> _LinearFlow:
-    """By a series over a short span, which is then doubled."""
-    span = h * 0.5**doublings
-    z1, identity = span * jacobian, jnp.eye(len(b))
-    z2 = product(z1, z1)
-    z3 = product(z2, z1)
-    phi1, phi2 = identity + z1 / 2 + z2 / 6 + z3 / 24, identity / 2 + z1 / 6 + z2 / 24
-    noise = None
+    """By a series over a short `span`, which is then doubled."""
+    both = span * lax.concatenate([jacobian, lax.expand_dims(b, [1])], 1)
+    z, identity = _corner(both, len(b)), np.eye(len(b))
+    average = product(z, product(z, z / 24 + identity / 6) + identity / 2) + identity
+    table, noise = product(average, both), None
     if diffusion is not None:
-        # Unlike a series, a quadrature cannot give a negative variance.
-        parts = [c * z1 + c**2 / 2 * z2 + c**3 / 6 * z3 for c in _GAUSS_NODES]
-        noise = span / 2 * (_spread(parts[0], diffusion) + _spread(parts[1], diffusion))
-    shift = span * (product(phi1, b) + span * product(phi2, v))
-    first = _LinearFlow(span, product(z1, phi1), shift, span * product(phi1, v), noise)
-    return lax.fori_loop(0, doublings, lambda _, flow: _doubled(flow), first)
+        # The average of exp(J s) and its trend are its first two Legendre terms. Unlike a Taylor
+        # series of the covariance, their sum cannot give a negative variance.
+        level, trend = (_corner(x, len(diffusion)) for x in (average, table))
+        noise = span * (spread(level, diffusion) + spread(trend, diffusion) / 12)
+    return lax.fori_loop(0, doublings, lambda _, flow: flow.doubled(), _LinearFlow(table, noise))
 
 
-def exponential_step(
-    drift: Field, diffusion: Field, z: Vector, t: Array, h: Array, doublings: int | Array
-) -> Affine:
+class Equations(NamedTuple):
+    """An SDE, as functions of a point and the time.
+
+    Attributes:
+        nearest: Gives the point at which to linearise the drift, where its laws hold.
+        timed: Whether the drift may depend on the time.
+    """
+
+    drift: Callable[[Vector, Array], Vector]
+    diffusion: Callable[[Vector, Array], Array]
+    nearest: Callable[[Vector], Vector]
+    timed: bool
+
+
+def exponential_step(sde: Equations, z: Vector, t: Array, h: Array, doublings: Any) -> Affine:
     """Linearise at the start to reach the middle, and there to cross the whole step."""
+    size, span = len(z), h * lax.exp2(-jnp.asarray(doublings, float))
 
-    def linearised(at: Vector, delay: Array) -> tuple[Array, Vector, Vector]:
-        both = jax.jacfwd(lambda *args: (drift(*args),) * 2, (0, 1), has_aux=True)
-        (jacobian, ageing), velocity = both(at, t + delay)
-        return jacobian, velocity + product(jacobian, z - at) - ageing * delay, ageing
+    def with_clock(x: Vector, value: ArrayLike) -> Vector:
+        """The time since `t` is one more coordinate, where it matters."""
+        return jnp.append(x, value) if sde.timed else x
+
+    def velocity(x: Vector) -> Vector:
+        return with_clock(sde.drift(x[:size], t + x[size] if sde.timed else t), 1.0)
+
+    def linearised(near: Vector, delay: Array) -> tuple[Array, Vector]:
+        at = with_clock(sde.nearest(near), delay)
+        value, jacobian = with_slope(velocity, at)
+        return jacobian, value + product(jacobian, with_clock(z, 0.0) - at)
 
     # Just after the start, so that a rate which jumps at `t` has its new value.
-    half = _flow(*linearised(z, _SLIVER * h), None, h / 2, doublings - 1)
-    middle = z + half.shift
-    whole = _flow(*linearised(middle, h / 2), diffusion(middle, t + h / 2), h, doublings)
+    half = _flow(*linearised(z, _SLIVER * h), None, span, doublings - 1)
+    middle = z + half.shift[:size]
+    whole = _flow(*linearised(middle, h / 2), sde.diffusion(middle, t + h / 2), span, doublings)
     # The two linearisations err in the ratio 4 : 1, so extrapolation gains the mean an order.
-    mean = z + (4 * whole.shift - _doubled(half).shift) / 3
+    rough = 2 * half.shift + product(half.excess, half.shift)
+    mean = z + ((4 * whole.shift - rough) / 3)[:size]
     assert whole.noise is not None
-    return Affine(mean, jnp.eye(len(z)) + whole.excess, whole.noise)
+    return Affine(mean, _corner(whole.table, size) + np.eye(size), whole.noise)

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from mesokin.network.state import UNCHANGED, State
 from mesokin.noise.sde import Covariance, Sde, SlowScaleSde
-from mesokin.noise.stepping import FixedSteps, Vector, exponential_step
+from mesokin.noise.stepping import Equations, FixedSteps, Vector, exponential_step
 from mesokin.numerics.gaussian import Affine, Gaussian, at_mean, propagate, with_slope
 from mesokin.numerics.tracing import in_any_member
 from mesokin.process.schedule import Leg, Schedule
@@ -64,6 +64,16 @@ class GaussianTransition(NamedTuple):
         sde, state = self._within(z, t, epoch)
         return self._padded(sde.diffusion(state))
 
+    def equations(self, epoch: Array) -> Equations:
+        def drift(z: Vector, t: Array) -> Vector:
+            sde, state = self._within(z, t, epoch)
+            return self._padded(sde.drift_within(state))
+
+        def nearest(z: Vector) -> Vector:
+            return lax.concatenate([self.sde.nearest(z[: self.states]), z[self.states :]], 0)
+
+        return Equations(drift, partial(self.diffusion, epoch=epoch), nearest, self.sde.timed)
+
     def step(
         self,
         t: Array,
@@ -77,11 +87,11 @@ class GaussianTransition(NamedTuple):
 
         Particles that share a covariance take an Euler step's slope and noise at one `reference`.
         """
+        if self.steps.dt is None:
+            step = exponential_step(self.equations(epoch), z, t, h, self.steps.doublings)
+            return step if inputs is None else step._replace(slope=step.slope[:, inputs])
         drift, diffusion = (partial(f, epoch=epoch) for f in (self.drift, self.diffusion))
         inputs = np.arange(self.size) if inputs is None else inputs
-        if self.steps.dt is None:
-            step = exponential_step(drift, diffusion, z, t, h, self.steps.doublings)
-            return step._replace(slope=step.slope[:, inputs])
         at, basis = z if reference is None else reference, np.eye(self.size)[:, inputs]
         tangent = jax.linearize(lambda z: drift(z, t), at)[1]
         slope = basis + h * jax.vmap(tangent, 1, 1)(basis)

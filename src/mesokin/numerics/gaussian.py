@@ -15,7 +15,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.numerics.linalg import congruence, inverse, psd_factor
-from mesokin.numerics.product import product
+from mesokin.numerics.product import product, spread
+from mesokin.numerics.sparse import entry
 
 # A coordinate with less than this fraction of its variance left is fixed by the earlier ones.
 _DETERMINED = 1e-10
@@ -31,6 +32,8 @@ class Gaussian(NamedTuple):
 
     def part(self, which: slice) -> "Gaussian":
         """The marginal of some coordinates."""
+        if which.indices(size := self.mean.shape[-1]) == (0, size, 1):
+            return self
         return Gaussian(self.mean[..., which], self.covariance[..., which, which])
 
 
@@ -48,14 +51,17 @@ def _as_slice(places: np.ndarray) -> slice | np.ndarray:
     return slice(int(places[0]), int(places[-1]) + 1) if consecutive else places
 
 
+def _symmetric(matrix: Array) -> Array:
+    return (matrix + matrix.T) / 2
+
+
 def join(x: Gaussian, y: Affine, inputs: np.ndarray, kept: slice) -> Gaussian:
     """The joint distribution of y, a function of x's `inputs`, and the `kept` part of x."""
     read = _as_slice(inputs)
-    cross = product(y.slope, x.covariance[read])
-    own = product(cross[:, read], y.slope.T) + y.noise
-    own, rest = (own + own.T) / 2, x.part(kept)
-    if not rest.mean.size:
-        return Gaussian(y.mean, own)
+    if not range(len(x.mean))[kept]:
+        return Gaussian(y.mean, _symmetric(spread(y.slope, x.covariance[read][:, read]) + y.noise))
+    cross, rest = product(y.slope, x.covariance[read]), x.part(kept)
+    own = _symmetric(product(cross[:, read], y.slope.T) + y.noise)
     covariance = jnp.block([[own, cross[:, kept]], [cross[:, kept].T, rest.covariance]])
     return Gaussian(jnp.concatenate([y.mean, rest.mean]), covariance)
 
@@ -66,10 +72,15 @@ def propagate(x: Gaussian, step: Affine, inputs: np.ndarray | None = None) -> Ga
     return join(x, step, np.arange(size) if inputs is None else inputs, slice(size, None))
 
 
-def _pin(covariance: Array, j: Array, skip: Array) -> tuple[Array, Array, Array]:
-    """The covariance given coordinate j, how the mean moves for each sd of it, and 1 / sd."""
-    scale = jnp.where(skip, 0.0, lax.rsqrt(jnp.where(skip, 1.0, covariance[j, j])))
-    column = covariance[j] * scale
+def diagonal(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
+    """`jnp.diag`, in a form that compiles to a plain copy on every device."""
+    return lax.slice(matrix.ravel(), [0], [matrix.size], [len(matrix) + 1])
+
+
+def _pin(covariance: Array, row: Array, variance: Array, skip: Array) -> tuple[Array, Array, Array]:
+    """Given the coordinate of this `row`: the covariance, how its sd moves the mean, and 1 / sd."""
+    scale = jnp.where(skip, 0.0, lax.rsqrt(jnp.where(skip, 1.0, variance)))
+    column = row * scale
     return covariance - jnp.outer(column, column), column, scale
 
 
@@ -80,10 +91,12 @@ def loadings(
 
     If they are not `due`, nothing moves.
     """
-    floor = _DETERMINED * jnp.abs(jnp.diag(covariance))
+    floor = _DETERMINED * jnp.abs(diagonal(covariance))
 
     def one(covariance: Array, j: Array) -> tuple[Array, Array]:
-        return _pin(covariance, j, covariance[j, j] <= floor[j])[:2]
+        row = entry(covariance, j)
+        variance = entry(row, j)
+        return _pin(covariance, row, variance, variance <= entry(floor, j))[:2]
 
     rest, columns = lax.scan(one, covariance, jnp.asarray(sampled))
     free = ~np.isin(np.arange(len(covariance)), sampled)
@@ -101,28 +114,46 @@ def draw(
     return Gaussian(x.mean + columns @ normals, covariance)
 
 
+class Observed(NamedTuple):
+    """What some measurements say, each taken in after those before it.
+
+    Attributes:
+        forecast: The distribution that they were to have.
+        deviates: How far each is from its prediction, in sds; 0 if it is missing or certain.
+        log_sds: The logarithms of those sds, or 0 likewise.
+    """
+
+    posterior: Gaussian
+    log_density: Float[Array, ""]
+    forecast: Gaussian
+    deviates: Float[Array, " m"]
+    log_sds: Float[Array, " m"]
+
+
 def observe(
     x: Gaussian, reading: Affine, y: Float[Array, " m"], present: Bool[Array, " m"]
-) -> tuple[Gaussian, Float[Array, ""], Gaussian]:
-    """The state given `y`, the log-density of `y`, and the distribution that `y` was to have."""
+) -> Observed:
+    """Condition the state on the entries of `y` that are `present`."""
     count, size = reading.slope.shape
     joint = join(x, reading, np.arange(size), slice(None))
-    floor = _EXACTLY_MEASURED * jnp.diag(joint.covariance)
+    forecast = joint.part(slice(count))
+    floor = _EXACTLY_MEASURED * diagonal(forecast.covariance)
 
-    def one(joint: Gaussian, j: Array) -> tuple[Gaussian, Array]:
-        variance, residual = joint.covariance[j, j], y[j] - joint.mean[j]
-        certain = variance <= floor[j]
-        skip = certain | ~present[j]
-        covariance, column, scale = _pin(joint.covariance, j, skip)
-        deviate = residual * scale
-        density = -(deviate**2 + jnp.log(2 * math.pi * jnp.where(skip, 1.0, variance))) / 2
+    def one(joint: Gaussian, item: tuple) -> tuple[Gaussian, tuple]:
+        j, y, present, floor = item
+        row, residual = entry(joint.covariance, j), y - entry(joint.mean, j)
+        variance = entry(row, j)
+        skip = (variance <= floor) | ~present
+        covariance, column, scale = _pin(joint.covariance, row, variance, skip)
+        deviate, log_sd = residual * scale, jnp.log(jnp.where(skip, 1.0, variance)) / 2
+        density = -(deviate**2 + math.log(2 * math.pi)) / 2 - log_sd
         # A value that was certain has probability 1, and any other has none.
-        missed = present[j] & (jnp.abs(residual) > _AGREES * jnp.abs(y[j]) + _TINY)
+        missed = present & (jnp.abs(residual) > _AGREES * jnp.abs(y) + _TINY)
         term = jnp.where(skip, jnp.where(missed, -jnp.inf, 0.0), density)
-        return Gaussian(joint.mean + column * deviate, covariance), term
+        return Gaussian(joint.mean + column * deviate, covariance), (term, deviate, log_sd)
 
-    posterior, terms = lax.scan(one, joint, jnp.arange(count))
-    return posterior.part(slice(count, None)), terms.sum(), joint.part(slice(count))
+    posterior, (terms, *rest) = lax.scan(one, joint, (np.arange(count), y, present, floor))
+    return Observed(posterior.part(slice(count, None)), terms.sum(), forecast, *rest)
 
 
 def whitener(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:

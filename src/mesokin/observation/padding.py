@@ -39,6 +39,17 @@ def padded_data(data: Data, wiring: Wiring) -> Data:
     values[added[..., None] & np.isin(data.columns, wiring.measured)] = np.nan
     if not data.replicates:
         ts[..., data.ts.shape[-1] :] = np.nan
+    return _holding(data, ts, values)
+
+
+def padded_courses(data: Data, shape: tuple[int, ...]) -> Data:
+    """Up to this `shape` of the times. What is added has no times, so that a filter can skip it."""
+    widths = [(0, more) for more in np.subtract(shape, data.ts.shape)]
+    ts = np.pad(np.asarray(data.ts), widths, constant_values=np.nan)
+    return _holding(data, ts, padded(data.values, (*shape, len(data.columns))))
+
+
+def _holding(data: Data, ts: np.ndarray, values: np.ndarray) -> Data:
     new = copy.copy(data)
     object.__setattr__(new, "ts", ts)
     object.__setattr__(new, "values", Named(data.columns, jax.device_put(values)))

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from mesokin.filtering.filter import FilterPlan
 from mesokin.filtering.individuals import DataRow
@@ -40,11 +40,11 @@ class JumpFilter(ParticleFilter):
 
     def move(
         self, system: System, cloud: Cloud, row: DataRow, guide: Lookahead | None, key: PRNGKeyArray
-    ) -> tuple[Cloud, ArrayLike]:
+    ) -> Cloud:
         process, (amounts, regime) = _process(system), cloud.cells
         status = jnp.asarray(cloud.status)
         before = Particles(row.leg.start, amounts, regime, cloud.log_weights, key, status)
-        return _cloud(process, travel(process, before, row.leg), cloud.particles), 0.0
+        return _cloud(process, travel(process, before, row.leg), cloud.particles)
 
 
 def _process(system: System) -> JumpProcess:

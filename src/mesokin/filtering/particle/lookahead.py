@@ -2,9 +2,12 @@
 
 Linearised about an EKF's path, a particle's mean follows a linear model whose inputs are its
 standard normal draws. One backward Riccati pass then gives the best proposal for each draw, and the
-likelihood of the later data as a function of the mean. Weights correct for both, so a poor guide
-costs variance but no bias. Each is mixed with its plain counterpart, which bounds those weights
-where the model strays from its linearisation (Hesterberg 1995).
+likelihood of the later data as a function of the mean, by which to resample. Weights correct for
+both, so a poor guide costs variance but no bias.
+
+From one resampling to the next, a share of the particles ignore the guide, and every particle is
+weighed as a draw from that mixture. No weight then exceeds the plain filter's by more than the
+inverse of the share, however far the model strays from its linearisation (Hesterberg 1995).
 """
 
 from typing import NamedTuple
@@ -13,28 +16,45 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jax.scipy.special import logsumexp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mesokin.filtering.individuals import DataRow
+from mesokin.filtering.loops import scan_needed
 from mesokin.filtering.system import System
 from mesokin.numerics import gaussian
 from mesokin.numerics.gaussian import Gaussian
 from mesokin.numerics.linalg import inverse, psd_factor
+from mesokin.numerics.product import product, spread
+from mesokin.numerics.sparse import with_entry
 
 Means = Float[Array, "particles size"]
 
-# Of the draws. No weight then exceeds ten times the plain one, at a tenth more particles.
-_PLAIN_SHARE = 0.1
 
+class Steering(NamedTuple):
+    """How a cloud has been guided since it was last resampled.
 
-def _plain_share(means: Means) -> float:
-    """A cloud too small to spare a whole particle for the plain proposal would only get noisier."""
-    return _PLAIN_SHARE if _PLAIN_SHARE * len(means) >= 1 else 0.0
+    Attributes:
+        plain: Which particles ignore the guide.
+        log_ratio: How much likelier each one's ancestor and draws are with the guide than without.
+        log_total: Of the weights that the likelihood so far stands for.
+    """
 
+    plain: Bool[Array, " particles"]
+    log_ratio: Float[Array, " particles"]
+    log_total: Float[Array, ""]
 
-def _mixed(log_ratio: Array, share: float) -> Array:
-    """The logarithm of a mixture over its plain part, given that of the other part over it."""
-    return jnp.logaddexp(np.log1p(-share) + log_ratio, np.log(share)) if share else log_ratio
+    @classmethod
+    def at_start(cls, log_weights: Array, share: float, key: PRNGKeyArray) -> "Steering":
+        """Each particle is plain with the chance `share`, and so is that share of them all."""
+        turns = (jax.random.uniform(key) + share * np.arange(len(log_weights))) % 1
+        return cls(turns < share, jnp.zeros(len(log_weights)), logsumexp(log_weights))
+
+    def correction(self, share: float) -> Float[Array, " particles"]:
+        """The log-weights that undo the guide's pull, if this `share` of the particles is plain."""
+        if not share:
+            return -self.log_ratio
+        return -jnp.logaddexp(np.log1p(-share) + self.log_ratio, np.log(share))
 
 
 class Twist(NamedTuple):
@@ -46,38 +66,39 @@ class Twist(NamedTuple):
 
     def __call__(self, means: Means) -> Float[Array, " particles"]:
         deviations = means[:, : len(self.centre)] - self.centre
-        twist = jnp.sum(deviations * (self.slope - deviations @ self.curvature / 2), axis=1)
-        return _mixed(twist, _plain_share(means))
+        return jnp.sum(deviations * (self.slope - deviations @ self.curvature / 2), axis=1)
 
 
 class Proposal(NamedTuple):
-    """The draws are `offset` − `gain` (mean − `centre`) + `root` times standard normals."""
+    """The draws are `offset` − `gain` (mean − `centre`) + `root` times standard normals.
+
+    Attributes:
+        whiten: The inverse of the root. Both are triangular.
+    """
 
     centre: Float[Array, "*substeps size"]
     offset: Float[Array, "*substeps sampled"]
     gain: Float[Array, "*substeps sampled size"]
     root: Float[Array, "*substeps sampled sampled"]
+    whiten: Float[Array, "*substeps sampled sampled"]
 
     def __call__(
-        self, means: Means, normals: Array, key: PRNGKeyArray
+        self, means: Means, normals: Array, plain: Bool[Array, " particles"]
     ) -> tuple[Array, Float[Array, " particles"]]:
-        """The draws, and the logarithm of their true density over the proposed one."""
+        """The draws, and the logarithm of their density with the guide over that without."""
         deviations = means[:, : len(self.centre)] - self.centre
-        centres = self.offset - deviations @ self.gain.T
-        draws = centres + normals @ self.root.T
-        if share := _plain_share(means):
-            draws = jnp.where(jax.random.bernoulli(key, share, (len(means), 1)), normals, draws)
-            normals = (draws - centres) @ inverse(self.root).T
-        gain = jnp.sum(draws**2 - normals**2, axis=1) / 2 - jnp.log(jnp.diag(self.root)).sum()
-        return draws, -_mixed(gain, share)
+        centres = self.offset - product(deviations, self.gain.T)
+        draws = jnp.where(plain[:, None], normals, centres + product(normals, self.root.T))
+        whitened = product(draws - centres, self.whiten.T)
+        narrowing = jnp.log(gaussian.diagonal(self.whiten)).sum()
+        return draws, jnp.sum(draws**2 - whitened**2, axis=1) / 2 + narrowing
 
 
 class Lookahead(NamedTuple):
-    """For one row: the twist at its start and after its data, and a proposal for each sub-step."""
+    """For one row: a proposal for each sub-step, and the twist after its data."""
 
-    before: Twist
     proposals: Proposal
-    after: Twist
+    twist: Twist
 
 
 class _Substep(NamedTuple):
@@ -110,20 +131,21 @@ def look_ahead(
     def backward(later: tuple[Array, Array], row: tuple[_Substep, _Update]) -> tuple:
         substeps, update = row
         slope, curvature = later
-        pulled = update.slope.T @ (slope - curvature @ update.shift) + update.own.slope
-        bent = update.slope.T @ curvature @ update.slope + update.own.curvature
+        shifted = slope - product(curvature, update.shift)
+        pulled = product(update.slope.T, shifted) + update.own.slope
+        bent = spread(update.slope.T, curvature) + update.own.curvature
         earlier, proposals = lax.scan(_steer, (pulled, bent), substeps, reverse=True)
         return earlier, (proposals, Twist(update.centre, *later))
 
-    path = lax.scan(forward, (whole, own), rows)[1]
+    path = scan_needed(system.steps, forward, (whole, own), rows, rows.spare)[1]
     flat = jnp.zeros(system.size), jnp.zeros((system.size,) * 2)
     proposals, after = lax.scan(backward, flat, path, reverse=True)[1]
     # Where the EKF fails, the particles go unguided.
     usable = jnp.all(jnp.array([jnp.isfinite(x).all() for x in (*proposals, *after)]))
-    root = jnp.where(usable, proposals.root, np.eye(len(sampled)))
     proposals, after = jax.tree.map(lambda x: jnp.where(usable, x, 0.0), (proposals, after))
-    before = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x[:-1]]), after)
-    return Lookahead(before, proposals._replace(root=root), after)
+    plain = jnp.where(usable, 0.0, np.eye(len(sampled)))
+    proposals = proposals._replace(root=proposals.root + plain, whiten=proposals.whiten + plain)
+    return Lookahead(proposals, after)
 
 
 def _cross(
@@ -137,7 +159,7 @@ def _cross(
         step = transition.step(t, h, leg.epoch, None, whole.mean)
         loading, own = gaussian.loadings(own, sampled, leg.end > leg.start)
         entry = _Substep(whole.mean, loading, step.slope)
-        return _moved(whole, own, step), jax.tree.map(lambda a, b: a.at[i].set(b), log, entry)
+        return _moved(whole, own, step), jax.tree.map(lambda a, b: with_entry(a, i, b), log, entry)
 
     size = system.size
     shapes = ((size,), (size, len(sampled)), (size, size))
@@ -172,10 +194,13 @@ def _take_in(
 
 def _steer(later: tuple[Array, Array], step: _Substep) -> tuple[tuple[Array, Array], Proposal]:
     """One sub-step back: the twist before its draws, and their distribution under the later one."""
-    slope, curvature = step.slope.T @ later[0], step.slope.T @ later[1] @ step.slope
-    coupling = curvature @ step.loading
-    covariance = inverse(np.eye(coupling.shape[1]) + step.loading.T @ coupling)
-    offset, gain = covariance @ (slope @ step.loading), covariance @ coupling.T
-    curvature = curvature - coupling @ gain
-    earlier = slope - coupling @ offset, (curvature + curvature.T) / 2
-    return earlier, Proposal(step.centre, offset, gain, psd_factor(covariance))
+    slope, curvature = product(step.slope.T, later[0]), spread(step.slope.T, later[1])
+    coupling = product(curvature, step.loading)
+    whiten = psd_factor(product(step.loading.T, coupling) + np.eye(coupling.shape[1])).T
+    root = inverse(whiten)
+    covariance = product(root, root.T)
+    offset = product(covariance, product(step.loading.T, slope))
+    gain = product(covariance, coupling.T)
+    curvature = curvature - product(coupling, gain)
+    earlier = slope - product(coupling, offset), (curvature + curvature.T) / 2
+    return earlier, Proposal(step.centre, offset, gain, root, whiten)

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +22,7 @@ from mesokin.filtering.filter import FilterPlan
 from mesokin.filtering.individuals import DataRow
 from mesokin.filtering.kalman import EKF
 from mesokin.filtering.particle.cloud import Cloud, ParticleFilter, axes_of, reference_of
-from mesokin.filtering.particle.lookahead import Lookahead, look_ahead
+from mesokin.filtering.particle.lookahead import Lookahead, Steering, look_ahead
 from mesokin.filtering.priors import draw_prior, is_bounded
 from mesokin.filtering.problem import FilterProblem
 from mesokin.filtering.split import Split, find_split
@@ -29,11 +30,17 @@ from mesokin.filtering.system import System
 from mesokin.network.expression import names_in
 from mesokin.network.named import as_names
 from mesokin.noise.sde import NetworkSde
-from mesokin.numerics import gaussian
+from mesokin.numerics import gaussian, streams
 from mesokin.numerics.gaussian import Gaussian
 from mesokin.numerics.linalg import psd_factor
+from mesokin.numerics.normals import normal
+from mesokin.numerics.sparse import entry
 from mesokin.process.starts import Distributed
 from mesokin.process.state_space import StateSpace
+
+# The shares of the particles that ignore the guide. With half, neither the likelihood nor the
+# states can be much worse than with half as many of the particles that suit them best.
+_PLAIN_BY_DEFAULT, _PLAIN_IF_GUIDED = 0.5, 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,14 +55,15 @@ class RBPF(ParticleFilter):
             is the naive one, whose bias no number of particles removes.
         resample_below: Resample when the effective sample size is below this fraction.
         adapted: Whether to draw after seeing the data, where they are linear in the state.
-        guided: Whether to steer the draws towards later data, for a likelihood and gradient that
-            need far fewer particles. Filtered states then need more.
+        guided: Whether to steer the draws towards later data, for a likelihood that needs far fewer
+            particles. By default half of them are, where that is possible. `True` steers nearly
+            all, which suits the likelihood alone: filtered states then need more particles.
         discount: The δ of the Liu-West moves of sampled parameters.
     """
 
     sampled: Iterable[str] | str | None = None
     adapted: bool = True
-    guided: bool = False
+    guided: bool | None = None
     discount: float = 0.5
 
     title: ClassVar[str] = "Rao-Blackwellised particle filter"
@@ -72,10 +80,28 @@ class RBPF(ParticleFilter):
         priors = zip(problem.estimated, problem.priors, strict=True)
         bounded = [name for name, prior in priors if is_bounded(prior)]
         split = find_split(problem.model, problem.observation, problem.estimated, names, bounded)
-        if split.sampled or any(channel.counts for channel in problem.observation.channels):
+        if not (split.sampled or any(channel.counts for channel in problem.observation.channels)):
+            # With nothing to sample, every particle would be the same Kalman filter.
+            return FilterPlan(EKF(), Split((), split.linear))
+        if self.adapted and split.linear_readings and not problem.estimated:
             return FilterPlan(self, split, curved=split.sampled)
-        # With nothing to sample, every particle would be the same Kalman filter.
-        return FilterPlan(EKF(), Split((), split.linear))
+        if self.guided:
+            raise ModelError(
+                "guided=True needs observables that are linear in the species, normal noise and "
+                "the adapted order, and takes no estimate="
+            )
+        return FilterPlan(dataclasses.replace(self, guided=False), split, curved=split.sampled)
+
+    @property
+    def plain_share(self) -> float:
+        if not self.guided:
+            return _PLAIN_BY_DEFAULT if self.guided is None else 1.0
+        # A cloud too small to spare a whole particle would only get noisier.
+        return _PLAIN_IF_GUIDED if _PLAIN_IF_GUIDED * self.particles >= 1 else 0.0
+
+    @property
+    def for_likelihood_alone(self) -> bool:
+        return bool(self.guided)
 
     def begin(self, system: System, key: PRNGKeyArray, earlier: Any) -> Cloud:
         def one(key: PRNGKeyArray, earlier: Gaussian | None) -> tuple[Gaussian, Array]:
@@ -91,20 +117,22 @@ class RBPF(ParticleFilter):
         if earlier:
             return Cloud(particles, log_weights + earlier.log_weights)
         key = jax.random.fold_in(key, self.particles)
+        if self.plain_share < 1:
+            steering = Steering.at_start(log_weights, self.plain_share, key)
+            return Cloud(particles, log_weights, steering=steering)
         particles = self.rejuvenate(system, Cloud(particles, log_weights), self.particles, key)
         return Cloud(particles, log_weights)
 
     def guides(self, system: System, cloud: Cloud, rows: DataRow) -> Lookahead | None:
-        if not self.guided:
+        if cloud.steering is None:
             return None
-        if not (self.adapted and system.split.linear_readings) or system.problem.estimated:
-            raise ModelError(
-                "guided=True needs observables that are linear in the species, normal noise and "
-                "the adapted order, and takes no estimate="
-            )
-        (means, own), weights = lax.stop_gradient(
-            (cloud.particles, jax.nn.softmax(cloud.log_weights))
-        )
+        if not self.guided:
+            # Any guide gives a right gradient. That of a moving one is less noisy only where nearly
+            # all particles follow it, and is NaN wherever the EKF fails.
+            arrays, rest = eqx.partition((system, rows), eqx.is_inexact_array)
+            system, rows = eqx.combine(lax.stop_gradient(arrays), rest)
+        weights = jax.nn.softmax(self.corrected(cloud))
+        (means, own), weights = lax.stop_gradient((cloud.particles, weights))
         own = own if own.ndim == 2 else jnp.tensordot(weights, own, 1)
         deviations = means - weights @ means
         whole = Gaussian(weights @ means, own + (deviations.T * weights) @ deviations)
@@ -117,7 +145,7 @@ class RBPF(ParticleFilter):
         row: DataRow,
         guide: Lookahead | None,
         key: PRNGKeyArray,
-    ) -> tuple[Cloud, ArrayLike]:
+    ) -> Cloud:
         transition, leg, sampled = system.transition, row.leg, _sampled_states(system)
         axes, moves = axes_of(cloud.particles), leg.end > leg.start
         # A leg with no length leaves the particles undrawn, to meet its data as they are. After a
@@ -126,7 +154,8 @@ class RBPF(ParticleFilter):
         inputs = None if cut else np.setdiff1d(np.arange(system.size), sampled)
 
         def normals(i: ArrayLike) -> Array:
-            return jax.random.normal(jax.random.fold_in(key, i), (self.particles, len(sampled)))
+            places = jnp.arange(self.particles * len(sampled)).reshape(self.particles, len(sampled))
+            return normal(streams.seeds(key, places + i * places.size))
 
         def draw(particles: Gaussian, draws: Array, due: ArrayLike = True) -> Gaussian:
             each = jax.vmap(lambda x, z: gaussian.draw(x, sampled, z, due), (axes, 0), axes)
@@ -140,22 +169,19 @@ class RBPF(ParticleFilter):
 
             return jax.vmap(one, (axes,), axes)(particles)
 
-        def substep(carry: tuple[Gaussian, Array], i: Array, t: Array, h: Array) -> tuple:
-            (particles, correction), draws = carry, normals(i)
-            if guide is not None:
-                proposal = jax.tree.map(lambda x: x[i], guide.proposals)
-                choice = jax.random.fold_in(key, system.steps.count + 1 + i)
-                draws, ratio = proposal(particles.mean, draws, choice)
-                correction += ratio
-            particles = draw(particles, draws, moves if cut else True)
+        def substep(cloud: Cloud, i: Array, t: Array, h: Array) -> Cloud:
+            draws, steering = normals(i), cloud.steering
+            if guide is not None and steering is not None:
+                proposal = jax.tree.map(lambda x: entry(x, i), guide.proposals)
+                draws, log_ratio = proposal(cloud.particles.mean, draws, steering.plain)
+                steering = steering._replace(log_ratio=steering.log_ratio + log_ratio)
+            particles = draw(cloud.particles, draws, moves if cut else True)
             local = functools.partial(transition.step, t, h, leg.epoch, inputs)
-            return predict(particles, local, inputs), correction
+            return cloud._replace(particles=predict(particles, local, inputs), steering=steering)
 
-        start = cloud.particles, jnp.zeros(self.particles)
-        if guide is not None:
-            start = cloud.particles, -guide.before(cloud.particles.mean)
-        end = system.steps.along(leg, substep, start)
-        moved, correction = jax.tree.map(lambda a, b: jnp.where(moves | cut, a, b), end, start)
+        end = system.steps.along(leg, substep, cloud)
+        cloud = jax.tree.map(lambda a, b: jnp.where(moves | cut, a, b), end, cloud)
+        moved = cloud.particles
         last = normals(system.steps.count)
         if transition.has_events:
             if not system.split.linear_events:
@@ -164,7 +190,7 @@ class RBPF(ParticleFilter):
             moved = predict(moved, functools.partial(transition.jump, leg), None)
         if not (self.adapted and system.split.linear_readings):
             moved = draw(moved, last)
-        return cloud._replace(particles=moved), correction
+        return cloud._replace(particles=moved)
 
     def rejuvenate(
         self, system: System, cloud: Cloud, ess: ArrayLike, key: PRNGKeyArray

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.filtering.result import unless_failed
+from mesokin.filtering.gradients import unless_failed
 from mesokin.inference.likelihoods.condition import Condition, LikelihoodOptions, prepare
 from mesokin.inference.likelihoods.experiment import Experiment, Values
 from mesokin.inference.likelihoods.statistics import Statistics

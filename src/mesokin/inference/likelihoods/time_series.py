@@ -12,11 +12,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.filtering.filter import Filter
+from mesokin.filtering.likelihood import filter_likelihood
 from mesokin.filtering.particle.jump import JumpFilter
 from mesokin.filtering.particle.rbpf import RBPF
-from mesokin.filtering.problem import FilterProblem
+from mesokin.filtering.problem import FilterProblem, runs_in_turn, shared_shape
 from mesokin.filtering.result import Filtered
-from mesokin.filtering.run import solve, substeps_for
+from mesokin.filtering.run import solve
+from mesokin.filtering.substeps import steps_for
 from mesokin.inference.likelihoods.linear_noise import LNA, SSLNA
 from mesokin.inference.likelihoods.master_equation import FiniteStateProjection
 from mesokin.inference.likelihoods.rows import DataRows
@@ -25,8 +27,9 @@ from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
 from mesokin.network.state import Regime, State
-from mesokin.noise.stepping import Substeps
+from mesokin.noise.stepping import Euler, FixedSteps, Substeps
 from mesokin.observation.data import Data
+from mesokin.observation.padding import padded_courses, round_size
 from mesokin.process.population import Population
 
 # The Fisher information is the mean square of the scores of this many simulated individuals.
@@ -40,13 +43,15 @@ class TimeSeriesTerm(LikelihoodTerm):
 
     Attributes:
         own_noise: Whether the model is a network with the noise of its reactions.
+        states: How many the model has.
     """
 
     process_noise: Float[Array, "states states"] | None
     method: Filter = eqx.field(static=True)
-    substeps: Any = eqx.field(static=True)
+    substeps: Any
     given: Any = eqx.field(static=True)
     own_noise: bool = eqx.field(static=True)
+    states: int = eqx.field(static=True)
 
     follows_cells: ClassVar[bool] = True
 
@@ -54,7 +59,8 @@ class TimeSeriesTerm(LikelihoodTerm):
     def of(cls, problem: FilterProblem, method: Filter, substeps: Any) -> Self:
         noise = problem.process_noise
         own_noise = isinstance(problem.model, Network) and noise is None
-        return cls(problem.data, problem.wiring, noise, method, None, substeps, own_noise)
+        states = len(problem.states)
+        return cls(problem.data, problem.wiring, noise, method, None, substeps, own_noise, states)
 
     @property
     def random(self) -> bool:
@@ -90,7 +96,7 @@ class TimeSeriesTerm(LikelihoodTerm):
 
     def chosen(self, setting: Setting) -> Self:
         problem = self._problem(setting, None, self.data)
-        steps = substeps_for(problem, self.method, self.given)
+        steps = steps_for(self.method.plan(problem), problem, self.given)
         if isinstance(steps, Substeps) and self.given is None:
             # In coarse steps, so that similar data share a compilation.
             steps = dataclasses.replace(steps, doublings=4 * math.ceil(steps.doublings / 4))
@@ -101,10 +107,24 @@ class TimeSeriesTerm(LikelihoodTerm):
         if self.random or self.method.fast_species:
             self.run(setting, key)
 
+    def padded(self) -> Self:
+        shape = tuple(map(round_size, self.data.ts.shape))
+        return dataclasses.replace(self, data=padded_courses(self.data, shape))
+
+    def flexible(self) -> Self:
+        if self.random or not isinstance(self.substeps, Substeps | Euler):
+            return self
+        shape = shared_shape(self.data.ts.shape, runs_in_turn(self.states))
+        data, steps = padded_courses(self.data, shape), self.substeps.fixed().flexible()
+        return dataclasses.replace(self, data=data, substeps=steps)
+
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
-        result = self.run(setting, key)
-        pointwise = (jnp.atleast_2d(jnp.nan_to_num(result.terms)),) if self.approximate else ()
-        return Outcome(result.log_likelihood, result.status, pointwise)
+        problem, steps = self._problem(setting, key, self.data), self.substeps
+        if not isinstance(steps, FixedSteps):
+            steps = steps.fixed() if steps else FixedSteps()
+        found = filter_likelihood(self.method.plan(problem), problem, steps)
+        pointwise = (jnp.atleast_2d(jnp.nan_to_num(found.terms)),) if self.approximate else ()
+        return Outcome(found.totals.sum(), found.status, pointwise, found.roots)
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         return dict(self.run(setting, key).residuals)

@@ -1,0 +1,66 @@
+"""The log-likelihood of a forward pass, without the states that a result has as well."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.filtering.filter import FilterPlan, Keep
+from mesokin.filtering.forward_pass import ForwardPass, both_passes, forward_pass, status_of
+from mesokin.filtering.gradients import doubting_thresholds, unless_failed
+from mesokin.filtering.individuals import at_times
+from mesokin.filtering.problem import FilterProblem
+from mesokin.filtering.substeps import disagree, is_own_pilot, too_coarse
+from mesokin.noise.stepping import FixedSteps
+from mesokin.process.status import Status
+
+
+class FilterLikelihood(NamedTuple):
+    """The `totals` of each individual, −∞ for a failure, and their `terms` at each time.
+
+    Attributes:
+        roots: For a Kalman filter, arrays whose Jacobian J gives the Fisher information as JᵀJ.
+    """
+
+    totals: Float[Array, "*individuals"]
+    terms: Float[Array, "*individuals times"]
+    status: Int[Array, ""]
+    roots: tuple[Array, ...]
+
+
+def filter_likelihood(
+    plan: FilterPlan, problem: FilterProblem, steps: FixedSteps
+) -> FilterLikelihood:
+    """Run the filter, and check that its `steps` suffice."""
+    plan = plan._replace(keep=Keep.LIKELIHOOD)
+    if is_own_pilot(plan) and steps.dt is None and not steps.reversible:
+        done, other = both_passes(plan, problem, steps, steps.for_comparison())
+        coarse = disagree(steps, *lax.stop_gradient((done, other)))
+        return likelihood_of(problem, steps, done, coarse)
+    done = forward_pass(plan, problem, steps)
+    return likelihood_of(problem, steps, done, too_coarse(plan, problem, steps, done))
+
+
+def likelihood_of(
+    problem: FilterProblem, steps: FixedSteps, done: ForwardPass, coarse: Bool[Any, ""]
+) -> FilterLikelihood:
+    """Of a pass, given whether its sub-steps proved too `coarse`."""
+    status = status_of(problem, done, steps, coarse)
+    terms = doubting_thresholds(problem.model, done.records.log_likelihood)
+    totals = terms.sum(axis=1).reshape(problem.data.ts.shape[:-1])
+    # Where some data are impossible, the other individuals' likelihoods still hold.
+    failed = jnp.where(status == Status.IMPOSSIBLE_DATA, totals == -jnp.inf, status != Status.OK)
+    terms = jnp.where(jnp.reshape(failed, (-1, 1)), jnp.nan, terms)
+    return FilterLikelihood(
+        totals=unless_failed(totals, failed, (problem.model, problem.observation)),
+        terms=at_times(problem, done.individuals, terms),
+        status=status,
+        roots=() if done.records.innovations is None else _roots(*done.records.innovations),
+    )
+
+
+def _roots(deviates: Array, log_sds: Array) -> tuple[Array]:
+    """A normal value with mean m and sd s holds the information dm² / s² + 2 (d log s)²."""
+    of_mean = deviates * (1 + log_sds - lax.stop_gradient(log_sds))
+    return (jnp.stack([of_mean, 2**0.5 * log_sds]),)
