@@ -73,7 +73,7 @@ class Likelihood(eqx.Module):
     def __call__(
         self, values: Values | None = None, /, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, ""]:
-        value, status, _ = _evaluate(self.unlabelled(), self._checked(values), self._key(key))
+        value, status, *_ = _evaluate(self.unlabelled(), self._checked(values), self._key(key))
         raise_if_concrete(jnp.where(status == Status.IMPOSSIBLE_DATA, Status.OK, status), value)
         return value
 
@@ -111,7 +111,9 @@ class Likelihood(eqx.Module):
         ]
         status = first_failure(*(outcome.status for outcome in outcomes))
         total = jnp.stack([outcome.log_likelihood for outcome in outcomes]).sum()
-        return Outcome(total, status, tuple(x for outcome in outcomes for x in outcome.pointwise))
+        pointwise = tuple(x for outcome in outcomes for x in outcome.pointwise)
+        roots = tuple(x for outcome in outcomes for x in outcome.roots)
+        return Outcome(total, status, pointwise, roots)
 
     def unlabelled(self) -> Self:
         """Without the individuals' labels, which would call for a compilation of their own."""
@@ -172,14 +174,15 @@ def _together(conditions: list[Condition], values: Values, key: PRNGKeyArray) ->
         return conditions[0].evaluate(values, key)
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *conditions)
     keys = jax.random.split(key, len(conditions))
-    totals, statuses, pointwise = lax.map(lambda x: x[0].evaluate(values, x[1]), (stacked, keys))
-    pointwise = tuple(x.reshape(-1, x.shape[-1]) for x in pointwise)
-    return Outcome(totals.sum(), statuses[jnp.argmax(statuses != Status.OK)], pointwise)
+    each = lax.map(lambda x: x[0].evaluate(values, x[1]), (stacked, keys))
+    pointwise = tuple(x.reshape(-1, x.shape[-1]) for x in each.pointwise)
+    status = each.status[jnp.argmax(each.status != Status.OK)]
+    return Outcome(each.log_likelihood.sum(), status, pointwise, each.roots)
 
 
 @jit
 def _evaluate(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> Outcome:
-    value, status, _ = likelihood.evaluate(values, key)
+    value, status, *_ = likelihood.evaluate(values, key)
     return Outcome(unless_failed(value, status != Status.OK, values), status)
 
 

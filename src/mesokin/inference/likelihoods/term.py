@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.network.network import Network
@@ -25,11 +26,31 @@ class Setting(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """An approximate log-likelihood also gives the `pointwise` ones that it is the sum of."""
+    """A log-likelihood, and what a fit reads of its structure.
+
+    Attributes:
+        pointwise: The terms of the sum, if it is approximate.
+        roots: Finite arrays whose Jacobian J estimates the information in these data as JᵀJ. It
+            guides a search and enters no result, so it may be rough.
+    """
 
     log_likelihood: Float[Array, ""]
     status: Int[Array, ""]
     pointwise: tuple[Float[Array, "cells times"], ...] = ()
+    roots: tuple[Array, ...] = ()
+
+
+def scatter_root(
+    logs: Float[Array, "times outcomes"], cells: Float[Array, "times outcomes"]
+) -> Array:
+    """A root from the scatter of the scores of `cells`, each of which has the log-chance `logs`.
+
+    Far from the optimum the scores share a large mean, which says nothing of the curvature. Only
+    one cell's worth of it is kept, so that a lone cell still counts.
+    """
+    logs, count = jnp.where(cells > 0, logs, 0.0), jnp.maximum(cells.sum(axis=1, keepdims=True), 1)
+    mean = jnp.sum(cells * logs, axis=1, keepdims=True) / count
+    return jnp.sqrt(cells) * (logs - mean * (1 - count**-0.5))
 
 
 class ForwardModel(eqx.Module):
