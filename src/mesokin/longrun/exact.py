@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from mesokin.errors import SolveError
 from mesokin.master.equation import describe, pose, solve_or_project
-from mesokin.master.projection import Goal
 from mesokin.master.result import Distribution
+from mesokin.master.task import Goal
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.subsystem import non_accumulating

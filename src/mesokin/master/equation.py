@@ -16,8 +16,10 @@ from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.master.condition import as_condition
 from mesokin.master.events.rules import rules_of
 from mesokin.master.generator import EACH_STATE, Chain, arrivals, inflow
-from mesokin.master.projection import Goal, Projection, Task, project, solve
+from mesokin.master.projection import project
 from mesokin.master.result import Distribution
+from mesokin.master.solution import Projection, solve
+from mesokin.master.task import Goal, Task
 from mesokin.master.truncation import Truncation
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
@@ -28,6 +30,7 @@ from mesokin.network.structure import Structure
 from mesokin.network.subsystem import conservation_laws, non_accumulating
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import no_derivative_by
+from mesokin.numerics.padding import padded, trimmed
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
 from mesokin.process.arguments import as_count, as_times, require_network
@@ -134,7 +137,7 @@ def solve_or_project(
     """Solve on the `states` given or, if the values are known, on those that they need."""
     if states is not None:
         _require_match(task, states)
-        return states, solve(task, states, goal, differentiable=True)
+        return states, solve(task, states, goal)
     known = concrete(task)
     if known is None:
         raise ModelError(
@@ -144,7 +147,7 @@ def solve_or_project(
     if not is_traced(task):
         return project(known, goal, toward)
     states = project(known, goal, _awakened(known, goal, toward))[0]
-    return states, solve(task, states, goal, differentiable=True)
+    return states, solve(task, states, goal)
 
 
 def _awakened(
@@ -177,9 +180,19 @@ def _require_match(task: Task, states: Truncation) -> None:
         raise ModelError(f"these states were chosen for {listing(found[:2])}: choose them again")
 
 
-@jit
 def describe(task: Task, found: Projection) -> Distribution:
     """The result of a solve, with its `states` still to be put in."""
+    if task.ts is None or len(task.ts) == (size := len(found.error)):
+        return _describe(task, found)
+    result = _describe(dataclasses.replace(task, ts=padded(task.ts, size)), found)
+    timed = ("probabilities", "_mean", "_variance", "_passed", "_passing")
+    cut = functools.partial(trimmed, size=len(task.ts))
+    fields = {name: jax.tree.map(cut, getattr(result, name)) for name in timed}
+    return dataclasses.replace(result, ts=task.ts, **fields)
+
+
+@jit
+def _describe(task: Task, found: Projection) -> Distribution:
     chain, kinetics, structure = found.chain, task.kinetics, task.kinetics.structure
     left_out = {*np.array(structure.species)[~task.transitions.known].tolist()}
     left_out |= {*structure.assigned} - {*chain.assigned}

@@ -14,9 +14,11 @@ from mesokin.master.space.transitions import Transitions
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
+from mesokin.process.switches import reads_clock
 
 # A negative propensity this small against the state's others is rounding error.
 _ROUNDING = 1e-12
+_ENTRIES = lax.GatherDimensionNumbers((), (0,), (0,))
 # The axes of a batch of states at one time.
 EACH_STATE: Any = State(None, 0, 0)  # pyright: ignore[reportArgumentType]
 
@@ -87,9 +89,9 @@ class Generator(NamedTuple):
     """The rates among the states from `first` on that can hold moving probability."""
 
     first: Int[Array, ""] | None
-    leaving: Float[Array, " states"]
-    arriving: Float[Array, "transitions states"]
+    rates: Float[Array, "transitions states"]
     sources: Int[Array, "transitions states"]
+    targets: Int[Array, "transitions states"]
     relay: Relay | None
 
 
@@ -116,6 +118,13 @@ class Chain(eqx.Module):
     def reacting(self) -> Kinetics:
         """The network of the transitions alone."""
         return self.transitions.part_of(self.kinetics)
+
+    @property
+    def timed(self) -> Bool[np.ndarray, " transitions"]:
+        """The transitions whose rates read the time or an input."""
+        structure = self.kinetics.structure
+        laws = (structure.rates[j] for j in self.transitions.reactions)
+        return np.array([reads_clock(structure, law) for law in laws], bool)
 
     @property
     def lost(self) -> Bool[Array, " states"]:
@@ -150,19 +159,41 @@ class Chain(eqx.Module):
 
     def generator(self, rates: Float[Array, "transitions states"], epoch: ArrayLike) -> Generator:
         """These rates, on the states of one epoch."""
+        sources, targets = self.graph.sources, self.graph.targets
         if (timeline := self.timeline) is None:
-            sources = self.graph.sources
-            return Generator(None, rates.sum(axis=0), arrivals(sources, rates), sources, None)
+            return Generator(None, rates, sources, targets, None)
         width = timeline.width
         first = jnp.minimum(timeline.firsts[epoch], len(self.passed) - width)
-        rates, sources = (
+        rates, sources, targets = (
             lax.dynamic_slice_in_dim(x, first, width, axis=1)
-            for x in (rates * self.during(epoch), self.graph.sources)
+            for x in (rates * self.during(epoch), sources, targets)
         )
-        near = (sources >= first) & (sources < first + width)
-        sources = jnp.where(near, sources - first, 0)
+        # A link out of the window goes to the epoch's first state, which nothing leaves.
+        idle = timeline.firsts[epoch] - first
+        sources, targets = (
+            jnp.where((x >= first) & (x < first + width), x - first, idle).astype(x.dtype)
+            for x in (sources, targets)
+        )
         relay = timeline.sudden and timeline.sudden.at(epoch, first, width)
-        return Generator(first, rates.sum(axis=0), arrivals(sources, rates) * near, sources, relay)
+        return Generator(first, rates, sources, targets, relay)
+
+    def reordered(self, states: Int[Any, " rows"], rows: Int[Any, " states"]) -> "Chain":
+        """With these `states` in its rows, and without its events."""
+        counts, sources, targets, inner, real = map(jnp.asarray, self.graph)
+        links = (jnp.asarray(rows)[x[:, states]] for x in (sources, targets))
+        graph = Graph(counts[states], *links, inner[states], real[states])
+        fields = (self.counts, self.initial, self.passed, self.assigned)
+        return Chain(
+            self.kinetics, graph, *jax.tree.map(lambda x: x[states], fields), self.transitions
+        )
+
+    def resized(self, size: int) -> "Chain":
+        """On the host, with less padding."""
+        if size == len(self.passed):
+            return self
+        fields = (self.counts, self.initial, self.passed, self.assigned)
+        fields = jax.tree.map(lambda x: x[:size], fields)
+        return Chain(self.kinetics, self.graph.resized(size), *fields, self.transitions)
 
     def across(self, p: Float[Array, " states"], old: Array, new: Array) -> Float[Array, " states"]:
         """`p` once the clock has gone from the `old` epoch to the `new`, which may be the same."""
@@ -172,13 +203,13 @@ class Chain(eqx.Module):
         p = jnp.where(moving, 0.0, p).at[timeline.onward].add(jnp.where(moving, p, 0.0))
         return timeline.opening.at(new)(p)
 
-    def rates(self, t: ArrayLike) -> Rates:
-        """The propensities at time `t`, with 0 in place of an invalid one."""
+    def rates(self, t: ArrayLike, among: Any = slice(None)) -> Rates:
+        """The propensities of some transitions at time `t`, with 0 in place of an invalid one."""
         graph = self.graph
         states = State(t, self.counts, Regime(self.assigned))
         every = jax.vmap(self.kinetics.propensities, [EACH_STATE], 1)(states)
-        possible = graph.real[graph.targets] & graph.inner & ~self.passed
-        values = jnp.where(possible, every[self.transitions.reactions], 0.0)
+        possible = (graph.targets[among] < len(graph.real) - 1) & graph.inner & ~self.passed
+        values = jnp.where(possible, every[self.transitions.reactions[among]], 0.0)
         usable = (values >= 0) & (values < jnp.inf)
         kept = jnp.where(usable, values, 0.0)
         rounding = (values < 0) & (values >= -_ROUNDING * (kept.sum(axis=0) + 1))
@@ -189,21 +220,26 @@ class ChainSolution(NamedTuple):
     """A solution on a fixed set of states. A stationary one has a single time.
 
     Attributes:
-        lost: The error that each state of the rim stands for.
-        tail: A bound on the mass that the series left out, or that a stationary solve cannot see.
+        lost: The error that each state of the rim stands for, at the last time.
+        leaked: Its sum, at each time.
+        tail: A bound on the mass that the series or steps had no room for, or that a stationary
+            solve cannot see.
         stepping: The estimated error of the time steps, summed over the states.
         passing: The same for the probability of having passed.
         invalid: Whether probability reached a state with an invalid propensity.
         unresolved: Whether a rate may switch or pulse between the breakpoints, unseen.
+        steps: The implicit steps that it took.
     """
 
     probabilities: Float[Array, "times states"]
-    lost: Float[Array, "times states"]
+    lost: Float[Array, " states"]
+    leaked: Float[Array, " times"]
     tail: Float[Array, " times"]
     stepping: Float[Array, " times"]
     passing: Float[Array, " times"]
     invalid: Bool[Array, ""]
     unresolved: Bool[Array, ""]
+    steps: Int[Array, ""] | None = None
 
 
 def arrivals(
@@ -219,9 +255,25 @@ def inflow(
     p: Float[Array, " states"],
 ) -> Float[Array, " states"]:
     """What flows into each state, given the `arrivals` of the rates."""
-    pairs = zip(arriving, sources, strict=True)
-    terms = (
-        rate * p.at[source].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        for rate, source in pairs
-    )
+    terms = (rate * _at(p, source) for rate, source in zip(arriving, sources, strict=True))
     return sum(terms, jnp.zeros_like(p))
+
+
+def carried(
+    flow: Float[Array, " states"], sources: Int[Array, " states"], targets: Int[Array, " states"]
+) -> Float[Array, " states"]:
+    """The `arrivals` of one transition's flow, which is zero where the transition is impossible.
+
+    Going back along the transition undoes it, so its transpose is a gather too, where JAX would
+    make a much slower scatter.
+    """
+    return lax.custom_linear_solve(
+        lambda x: _at(x, targets),
+        flow,
+        solve=lambda _, x: _at(x, sources),
+        transpose_solve=lambda _, x: _at(x, targets),
+    )
+
+
+def _at(values: Float[Array, " states"], places: Int[Array, " states"]) -> Float[Array, " states"]:
+    return lax.gather(values, places[:, None], _ENTRIES, (1,), mode="promise_in_bounds")

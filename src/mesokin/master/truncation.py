@@ -11,10 +11,12 @@ from jaxtyping import Float, Int
 from mesokin.master.events.plan import EventPlan
 from mesokin.master.events.rules import Rules
 from mesokin.master.solvers.classes import ClosedClasses
+from mesokin.master.solvers.implicit import Implicit
 from mesokin.master.space.graph import Graph
 from mesokin.master.space.transitions import Transitions
 from mesokin.network.expression import Expr
 from mesokin.network.structure import Structure
+from mesokin.numerics.padding import padded
 
 
 @jax.tree_util.register_static
@@ -33,6 +35,7 @@ class Truncation:
         mesh: Times that resolve the rates that depend on time.
         switches: The most times at which such a rate may jump.
         substeps: The steps between neighbouring times.
+        implicit: The choices of implicit steps, if these take the place of series.
         variants: A state for each way in which the rates that read the time depend on it.
     """
 
@@ -49,6 +52,7 @@ class Truncation:
     mesh: Float[np.ndarray, " times"] = dataclasses.field(default_factory=lambda: np.zeros(0))
     switches: int = 0
     substeps: int = 2
+    implicit: Implicit | None = None
     variants: Int[np.ndarray, " variants"] = dataclasses.field(
         default_factory=lambda: np.zeros(1, int)
     )
@@ -58,6 +62,16 @@ class Truncation:
 
     def __repr__(self) -> str:
         return f"<{len(self):,} states>"
+
+    def resized(self, size: int) -> "Truncation":
+        """With arrays padded to this size, which one compiled program can share with others."""
+        closed, implicit = self.closed, self.implicit
+        if closed is not None:
+            classes, anchors = padded(closed.classes, size), padded(closed.anchors, size)
+            closed = dataclasses.replace(closed, classes=classes, anchors=anchors)
+        implicit = implicit and implicit._replace(band=implicit.band.resized(size))
+        graph = self.graph if size == len(self.graph.real) else self.graph.resized(size)
+        return dataclasses.replace(self, graph=graph, closed=closed, implicit=implicit)
 
     @functools.cached_property
     def bandwidth(self) -> int:

@@ -4,7 +4,7 @@ Each pivot is the sum of the rates that leave a state, never a difference (Grass
 Heyman 1985). Tiny entries of a solution so keep their relative accuracy, however stiff the chain.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,6 +12,9 @@ from jaxtyping import Array, Float
 
 Band = Float[Array, "states width"]
 Vector = Float[Array, " states"]
+
+# Separate numbers stay in registers, which makes a sweep four times as fast, but each is compiled.
+_MOST_SCALARS = 8
 
 
 class Factors(NamedTuple):
@@ -36,7 +39,7 @@ def eliminate(onward: Band, back: Band, exits: Vector) -> Factors:
         escape = row[2] + escapes[0]
         pivot = out.sum() + escape
         pivot = jnp.where(pivot > 0, pivot, jnp.inf)
-        detours = jnp.pad(detours[1:, 1:], (0, 1)) + jnp.outer(into, out / pivot)
+        detours = lax.pad(detours, 0.0, [(-1, 1, 0)] * 2) + jnp.outer(into, out / pivot)
         # What enters a trap is gone as well, or it would be counted as coming back.
         gone = jnp.where(pivot < jnp.inf, escape / pivot, 1.0)
         return (detours, _shift(escapes) + into * gone), Factors(out, into, pivot)
@@ -48,21 +51,29 @@ def eliminate(onward: Band, back: Band, exits: Vector) -> Factors:
 
 def occupation(factors: Factors, entering: Vector) -> Vector:
     """The time spent in each state, before it exits, by the mass that enters."""
+    width = factors.onward.shape[1]
+    # The window over the next few states is an array if it is wide, and otherwise its entries.
+    narrow, zero = width <= _MOST_SCALARS, jnp.zeros(())
 
-    def forward(carried: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
-        out, pivot, mass = row
-        time = (mass + carried[0]) / pivot
+    def forward(carried: Any, row: tuple[Array, ...]) -> tuple[Any, Array]:
+        out, stay, mass = row
+        time = (mass + carried[0]) * stay
+        if narrow:
+            return [x + time * y for x, y in zip([*carried[1:], zero], out, strict=True)], time
         return _shift(carried) + time * out, time
 
-    def backward(later: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
-        into, pivot, time = row
-        time += jnp.sum(into * later) / pivot
+    def backward(later: Any, row: tuple[Array, ...]) -> tuple[Any, Array]:
+        into, stay, time = row
+        if narrow:  # The latest time is added last, so that the others need not wait for it.
+            time += sum(x * y for x, y in zip([*into][::-1], later[::-1], strict=True)) * stay
+            return [time, *later[:-1]], time
+        time += jnp.sum(into * later) * stay
         return jnp.append(time, later[:-1]), time
 
-    empty = jnp.zeros(factors.onward.shape[1])
-    _, times = lax.scan(forward, empty, (factors.onward, factors.pivots, entering))
-    return lax.scan(backward, empty, (factors.back, factors.pivots, times), reverse=True)[1]
+    empty, stays = [zero] * width if narrow else jnp.zeros(width), 1 / factors.pivots
+    _, times = lax.scan(forward, empty, (factors.onward, stays, entering))
+    return lax.scan(backward, empty, (factors.back, stays, times), reverse=True)[1]
 
 
 def _shift(window: Float[Array, " width"]) -> Float[Array, " width"]:
-    return jnp.pad(window[1:], (0, 1))
+    return lax.pad(window, 0.0, [(-1, 1, 0)])

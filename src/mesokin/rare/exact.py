@@ -6,7 +6,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.master.equation import MasterEquation, solve_or_project, threshold_factor
-from mesokin.master.projection import Goal, Projection, Task
+from mesokin.master.solution import Projection
+from mesokin.master.task import Goal, Task
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.text.syntax import format_expression

@@ -17,9 +17,11 @@ from mesokin.errors import ModelError
 from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
 from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times
 from mesokin.master.equation import describe, pose, solve_or_project
-from mesokin.master.projection import Goal, Task, project, solve
+from mesokin.master.projection import project
 from mesokin.master.result import Distribution
-from mesokin.master.solvers.breakpoints import choose_breakpoints, is_stepwise
+from mesokin.master.solution import solve
+from mesokin.master.solvers.breakpoints import choose_mesh, is_stepwise
+from mesokin.master.task import Goal, Task
 from mesokin.master.truncation import Truncation
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
@@ -31,7 +33,7 @@ from mesokin.observation.measurement import matches
 from mesokin.observation.observables import Observation
 from mesokin.process.population import Start
 from mesokin.process.rounding import warn_if_totals_round
-from mesokin.process.schedule import Schedule, room_for
+from mesokin.process.schedule import Leg, Schedule, room_for
 from mesokin.process.status import Status, blank_unless_ok, first_failure
 
 # Away from where the states were chosen, a solve fails at this multiple of the error bound.
@@ -122,21 +124,20 @@ class FiniteStateProjection(ForwardModel):
 
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
         """New states hold the old ones, so that they still suffice where those did."""
-        task, goal = pose(net, ts, start, None, self.keep), Goal(self.bound)
+        task, goal = pose(net, ts, start, None, self.keep), Goal(self.bound, repeated=True)
         old, corner = self.choice and self.choice.states, self.corner
         if old is not None:
             corner = np.maximum(
                 old.graph.counts[old.graph.inner].max(axis=0), 0 if corner is None else corner
             )
-        reacting = task.transitions.part_of(task.kinetics)
-        if ts is None or is_stepwise(reacting):
-            states = project(task, goal, corner)[0]
-        else:
+        states = project(task, goal, corner)[0]
+        if not (ts is None or states.implicit or is_stepwise(reacting := task.reacting)):
             mesh = _mesh(reacting, np.asarray(ts), np.zeros(0) if old is None else old.mesh)
             finer = dataclasses.replace(task, ts=jnp.asarray(np.union1d(ts, mesh)))
             states = project(finer, goal, corner)[0]
-            states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
-            states = _trimmed(task, states, goal)
+            if not states.implicit:
+                states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
+                states = _trimmed(task, states, goal)
         if old is not None and _suffice(old, task, goal, states):
             return self
         return dataclasses.replace(self, choice=_Alike.of(states))
@@ -153,10 +154,9 @@ def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
     cell = Named(kinetics.structure.species, values[None])
     while True:
         stops = np.unique([0.0, *ts, *mesh])
-        quarters = np.linspace(stops[:-1], stops[1:], 5).ravel()
-        places = np.unique(
-            np.searchsorted(stops, choose_breakpoints(kinetics, cell, np.unique(quarters))[0])
-        )
+        quarters = np.unique(np.linspace(stops[:-1], stops[1:], 5))
+        spans = Leg(quarters[:-1], quarters[1:], None, None)
+        places = np.unique(np.searchsorted(stops, choose_mesh(kinetics, cell, spans)))
         if not len(places):
             return mesh
         mesh = np.append(mesh, (stops[places - 1] + stops[places]) / 2)
@@ -164,8 +164,8 @@ def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
 
 def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation) -> bool:
     """Whether the old states lose little, are accurate, and have room for terms as the new do."""
-    found = solve(task, old, goal, differentiable=False)
-    lost = float(found.solved.lost[-1].sum())
+    found = solve(task, old, goal)
+    lost = float(found.solved.lost.sum())
     roomy = new.terms * new.substeps <= 2 * old.terms * old.substeps
     return roomy and int(found.status) == Status.OK and lost <= goal.tol / 5
 
@@ -178,7 +178,7 @@ def _trimmed(task: Task, states: Truncation, goal: Goal) -> Truncation:
     for substeps in itertools.takewhile(lambda count: count < states.substeps, counts):
         terms = states.terms * states.substeps // substeps
         fewer = dataclasses.replace(states, substeps=substeps, terms=terms)
-        if solve(task, fewer, goal, differentiable=False).error.max() < goal.tol / 2:
+        if solve(task, fewer, goal).error.max() < goal.tol / 2:
             return fewer
     return states
 

@@ -1,7 +1,7 @@
 """Where a time course must stop: at the jumps of its schedule, and on a mesh for brief pulses."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.interval import hides_detail, next_jump
-from mesokin.process.schedule import Leg, Schedule, knots_of, legs, room_for
+from mesokin.process.schedule import Leg, Schedule, knots_of, legs
 from mesokin.process.switches import Law, nodes_of
 
 # Every time in the mesh costs each solve a leg.
@@ -38,23 +38,41 @@ def is_stepwise(kinetics: Kinetics) -> bool:
     return all(name in inputs and inputs[name].kind == "step" for name in kinetics.structure.clocks)
 
 
-@functools.partial(jit, static_argnums=4)
-def legs_of(
-    kinetics: Kinetics, ts: Array, epochs: Array, mesh: Array, room: int
-) -> tuple[Leg, Int[Array, " times"], Bool[Array, ""]]:
-    """The legs, those that end at the outputs, and whether the rates' switches had enough `room`.
+class Itinerary(NamedTuple):
+    """The legs of a time course.
 
-    The `kinetics` has no events: they come in as the times at which the `epochs` change.
+    Attributes:
+        outputs: The legs that end at the output times, or None if all do.
+        jumps: The others, at whose end the equations may jump.
+        complete: Whether the rates' switches had enough room.
     """
+
+    legs: Leg
+    outputs: Int[Array, " times"] | None
+    jumps: Bool[Array, " legs"]
+    complete: Bool[Array, ""]
+
+    def at_outputs(self, by_leg: Any) -> Any:
+        return by_leg if self.outputs is None else jax.tree.map(lambda x: x[self.outputs], by_leg)
+
+
+def itinerary_of(kinetics: Kinetics, ts: Array, epochs: Array, mesh: Array, room: int) -> Itinerary:
+    """The `kinetics` has no events: they come in as the times at which the `epochs` change."""
     # With events, a first leg of no length ends in those of t = 0.
     stops, complete = [jnp.zeros_like(epochs[:1]), knots_of(kinetics), mesh], jnp.array(True)
     if room:
         schedule = Schedule.of(kinetics, kinetics.initial_levels, ts[-1], room)
         stops, complete = [*stops, schedule.times[1:]], schedule.complete
-    # Listed first, a stop comes before an output at the same time, which its derivative needs.
-    cut, ends = legs(jnp.concatenate([*stops, ts]), epochs, jnp.zeros(0))
+    if sum(map(len, stops)):
+        # Listed first, a stop comes before an output at the same time, which its derivative needs.
+        cut, ends = legs(jnp.concatenate([*stops, ts]), epochs, jnp.zeros(0))
+        outputs = ends[-len(ts) :]
+        jumps = jnp.ones(len(cut.end), bool).at[outputs].set(False)
+    else:  # Sorting would take a fifth of the time of a first answer.
+        none, outputs = jnp.zeros(len(ts), int), None
+        cut, jumps = Leg(jnp.append(0.0, ts[:-1]), ts, none, none), none.astype(bool)
     unknown = no_derivative_by(_compared_with_clock(kinetics))
-    return cut._replace(end=cut.end + unknown), ends[-len(ts) :], complete
+    return Itinerary(cut._replace(end=cut.end + unknown), outputs, jumps, complete)
 
 
 def _compared_with_clock(kinetics: Kinetics) -> list:
@@ -102,33 +120,46 @@ def unseen_time(kinetics: Kinetics, variants: Named, start: Array, end: Array) -
         return jnp.array(jnp.inf)
     kinetics, variants, start, end = lax.stop_gradient((kinetics, variants, start, end))
     middle, samples = (start + end) / 2, start + (end - start) * _SAMPLES
-    pieces = {name: course.piece_at(middle) for name, course in kinetics.inputs.items()}
 
     def search(variant: Named) -> Array:
-        def values(laws: Sequence[Law], t: Array) -> Array:
-            return stack_values(
-                laws, kinetics.scope(State(t, variant, Regime(variant, None, pieces)))
-            )
-
-        found = jnp.where(hides_detail(functools.partial(values, laws), samples), middle, jnp.inf)
+        found = jnp.where(
+            hides_detail(_along(kinetics, laws, variant, middle), samples), middle, jnp.inf
+        )
         # A schedule has the switches of expressions, but cannot see into a function.
         if functions := [law for law in laws if isinstance(law, Function)]:
-            jump = next_jump(functools.partial(values, functions), samples[0], samples[-1])
+            jump = next_jump(_along(kinetics, functions, variant, middle), samples[0], samples[-1])
             return jnp.where(jump < jnp.inf, jump, found)
         return found
 
     return jnp.where(end - start > _FINEST * end, jax.vmap(search)(variants).min(), jnp.inf)
 
 
-def choose_breakpoints(
-    kinetics: Kinetics, variants: Named, ts: Float[np.ndarray, " times"]
-) -> tuple[Float[np.ndarray, " mesh"], int]:
-    """The mesh and the room for switches that these values need."""
-    if is_stepwise(kinetics):
-        return np.zeros(0), 0
-    room, mesh = room_for(kinetics, kinetics.initial_levels, ts[-1]), []
-    cut = jax.device_get(legs_of(kinetics, ts, np.zeros(0), np.zeros(0), room)[0])
-    pending = list(zip(cut.start, cut.end, strict=True))
+def hides_pulse(kinetics: Kinetics, variants: Named, start: Array, end: Array) -> Bool[Array, ""]:
+    """Whether a rate may do much more in a step than its values at both ends show."""
+    if not (laws := _may_pulse(kinetics)):
+        return jnp.array(False)
+    ends = start + (end - start) * _SAMPLES[[0, -1]]
+
+    def search(variant: Named) -> Array:
+        return hides_detail(_along(kinetics, laws, variant, (start + end) / 2), ends)
+
+    return (end - start > _FINEST * end) & jax.vmap(search)(variants).any()
+
+
+def _along(
+    kinetics: Kinetics, laws: Sequence[Law], variant: Named, near: Array
+) -> Callable[[Array], Array]:
+    """The laws as a function of time, with the inputs on the stretches that they follow `near`."""
+    pieces = {name: course.piece_at(near) for name, course in kinetics.inputs.items()}
+    regime = Regime(variant, None, pieces)
+    return lambda t: stack_values(laws, kinetics.scope(State(t, variant, regime)))
+
+
+def choose_mesh(kinetics: Kinetics, variants: Named, spans: Leg) -> Float[np.ndarray, " mesh"]:
+    """The times at which to split these legs, so that samples miss nothing at these values."""
+    if not _may_pulse(kinetics):
+        return np.zeros(0)
+    pending, mesh = [x for x in zip(spans.start, spans.end, strict=True) if x[1] > x[0]], []
     while pending:
         start, end = pending.pop()
         if (split := np.float64(unseen_time(kinetics, variants, start, end))) < np.inf:
@@ -136,4 +167,4 @@ def choose_breakpoints(
             pending += [(start, split), (split, end)]
         if len(mesh) > _MOST_MESH:
             raise TooLargeError(f"the rates turn more than {_MOST_MESH:,} times: {ALTERNATIVES}")
-    return np.array(mesh), room
+    return np.array(mesh)

@@ -56,7 +56,7 @@ def fixed_points(
     """
     part = transitions.part_of(kinetics)
     if is_linear(part.structure):
-        return FixedPoints(jnp.zeros((0, len(start))), jnp.zeros(0, bool))
+        return FixedPoints(np.zeros((0, len(start))), np.zeros(0, bool))
     part = dataclasses.replace(part, initial=start / kinetics.molecules_per_unit)
     levels, found, _ = find_roots(part, thorough=thorough)
     return FixedPoints(levels * kinetics.volume * transitions.counted, found)

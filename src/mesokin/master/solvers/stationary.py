@@ -13,14 +13,12 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mesokin.master.generator import Chain, ChainSolution, arrivals, inflow
 from mesokin.master.solvers.classes import ClosedClasses
-from mesokin.master.space.graph import Graph, adjacency, connect
-from mesokin.master.space.transitions import Transitions
+from mesokin.master.space.graph import Graph
 from mesokin.numerics.banded import Factors, eliminate, occupation
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import without_derivative
@@ -91,7 +89,14 @@ def solve_stationary(chain: Chain, closed: ClosedClasses, bandwidth: int) -> Cha
         p = jnp.where(firings < _MOST_FIRINGS, p, without_derivative(p))
     none, tail = jnp.zeros(1), jnp.where(trapped, jnp.inf, jnp.zeros(1))
     return ChainSolution(
-        p[None], lost[None], tail, none, none, jnp.any(invalid & visited), jnp.array(False)
+        p[None],
+        lost,
+        lost.sum()[None],
+        tail,
+        none,
+        none,
+        jnp.any(invalid & visited),
+        jnp.array(False),
     )
 
 
@@ -139,14 +144,3 @@ def _factor(graph: Graph, rates: Matrix, away: Bool[Array, " states"], bandwidth
         for side in (gap > 0, gap < 0)
     )
     return eliminate(onward, back, _exits(graph, rates, away))
-
-
-def narrowed(transitions: Transitions, graph: Graph) -> Graph:
-    """The same graph with its inner states in an order that keeps neighbours close."""
-    from scipy.sparse import csgraph
-
-    size = int(graph.inner.sum())
-    links = adjacency(graph, graph.inner[graph.targets])[:size, :size]
-    order = csgraph.reverse_cuthill_mckee(links)
-    order = np.append(order, np.arange(size, graph.real.sum()))
-    return connect(transitions, graph.counts[order], graph.inner[order])

@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.master.generator import Chain, ChainSolution, Rates
-from mesokin.master.solvers.breakpoints import is_stepwise, legs_of, unseen_time
-from mesokin.master.solvers.uniformisation import propagate
+from mesokin.master.solvers.adjoint import differentiable_march
+from mesokin.master.solvers.breakpoints import Itinerary, is_stepwise, unseen_time
+from mesokin.master.solvers.implicit import BandedChain, Course, Implicit, march
+from mesokin.master.solvers.scanning import along_legs
+from mesokin.master.solvers.uniformisation import blocks_for, propagate
 from mesokin.numerics.compiled import jit
-from mesokin.process.driver import Driver
+from mesokin.process.driver import Driver, Visible
 from mesokin.process.method import travel
 from mesokin.process.schedule import Leg
 
@@ -24,23 +28,25 @@ _NEAR, _FAR = 0.25 + math.sqrt(3) / 6, 0.25 - math.sqrt(3) / 6
 _ERRORS_PER_CHANGE = 3
 # A series that has left out more than this has run out of its capacity.
 _EXHAUSTED = 1e-3
+# A gradient that would keep more numbers than this sums each leg's series once more instead.
+_MOST_KEPT = 2e7
 
-_across, _generator = jit(Chain.across), jit(Chain.generator)
+_across, _generator, _banded = jit(Chain.across), jit(Chain.generator), jit(BandedChain.of)
 
 
 class Stepping(NamedTuple):
     """The fields of `Truncation` that drive a time course, and its `terms` if differentiated.
 
-    A number of `substeps` that is an array can change without compiling, but only a plain one can
-    be differentiated through.
+    A number of `substeps` or of implicit steps that is an array can change without compiling, but
+    only a plain one can be differentiated through. A visible driver takes a `batch` of legs at once.
     """
 
-    depth: Float[Any, ""]
-    mesh: Float[Any, " mesh"]
-    switches: int
-    substeps: int | Int[Any, ""]
-    capacity: int | None
     variants: Int[Any, " variants"]
+    depth: Any = None
+    substeps: Any = None
+    capacity: int | None = None
+    implicit: Implicit | None = None
+    batch: int = 1
 
 
 class Propagated(NamedTuple):
@@ -67,23 +73,35 @@ class Uniformisation(NamedTuple):
             p, tail = propagate(driver, generator, known.p, stepping.depth, stepping.capacity)
             return Propagated(p, known.tail + tail, known.invalid | (rates.invalid & (p > 0)).any())
 
+        parts = 1 if is_stepwise(chain.reacting) else 2 * stepping.substeps
+        if stepping.capacity is None:  # A leg of no length matters only to derivatives.
+            return driver.fold(rates_in, hold, parts * (leg.end > leg.start), start=known)
         if is_stepwise(chain.reacting):
             return hold(known, rates_in(0))
-        return driver.fold(rates_in, hold, 2 * stepping.substeps, start=known)
+        return driver.fold(rates_in, hold, parts, start=known)
 
     def across(self, known: Propagated, leg: Leg) -> Propagated:
+        if self.chain.timeline is None:
+            return known
         return known._replace(p=_across(self.chain, known.p, leg.epoch, leg.following))
 
-    def along(self, cut: Leg) -> Propagated:
+    def shows(self, known: Propagated) -> Propagated:
+        return known
+
+    def along(self, legs: Leg) -> Propagated:
         """From before the events of t = 0 to the end of each leg."""
+        start = Propagated(self.chain.initial, np.zeros(()), np.array(False))
+        if (capacity := self.stepping.capacity) is None:
+            return along_legs(self, start, legs, self.stepping.batch)[1]
 
         def step(known: Propagated, leg: Leg) -> tuple[Propagated, Propagated]:
             known = travel(self, known, leg)
             return known, known
 
-        step = step if self.stepping.capacity is None else jax.checkpoint(step)
-        start = Propagated(self.chain.initial, jnp.zeros(()), jnp.array(False))
-        return self.driver.scan(step, start, cut)[1]
+        vectors = blocks_for(capacity)[1] + 4 * len(self.chain.transitions.change)
+        if vectors * len(start.p) * len(legs.end) > _MOST_KEPT:
+            step = jax.checkpoint(step)
+        return lax.scan(step, start, legs)[1]
 
 
 @jit
@@ -104,25 +122,63 @@ def _held_rates(chain: Chain, leg: Leg, substeps: Any, part: Any) -> Rates:
 
 
 def solve_transient(
-    driver: Driver, chain: Chain, ts: Float[Array, " times"], stepping: Stepping
+    driver: Driver, chain: Chain, itinerary: Itinerary, stepping: Stepping
 ) -> ChainSolution:
-    """The distribution at each time. Time steps are checked against half as many."""
-    reacting = chain.reacting
-    cut, outputs, complete = legs_of(reacting, ts, chain.changes, stepping.mesh, stepping.switches)
-    p, tail, invalid = Uniformisation(driver, chain, stepping).along(cut)
-    p, tail, error, unresolved = p[outputs], tail[outputs], jnp.zeros((len(ts), 1)), ~complete
+    """The distribution at each output time."""
+    solver = _by_series if stepping.implicit is None else _by_implicit_steps
+    return solver(driver, chain, itinerary, stepping)
+
+
+def _by_series(
+    driver: Driver, chain: Chain, itinerary: Itinerary, stepping: Stepping
+) -> ChainSolution:
+    """Time steps are checked against half as many."""
+    legs, reacting = itinerary.legs, chain.reacting
+    p, tail, invalid = itinerary.at_outputs(Uniformisation(driver, chain, stepping).along(legs))
+    errors, unresolved = (0 * tail, 0 * tail), ~itinerary.complete
     if not is_stepwise(reacting):
         halved = stepping._replace(substeps=stepping.substeps // 2, capacity=None)
         # The work of a series without a capacity is bounded only if the one with it sufficed.
         bounded = tail[-1] < _EXHAUSTED
-        checked = cut._replace(start=cut.start * bounded, end=cut.end * bounded)
+        checked = legs._replace(start=legs.start * bounded, end=legs.end * bounded)
         frozen, checked = lax.stop_gradient((chain, checked))
-        coarse = Uniformisation(driver, frozen, halved).along(checked).p[outputs]
+        coarse = itinerary.at_outputs(Uniformisation(driver, frozen, halved).along(checked).p)
         error = lax.stop_gradient(p - coarse) / _ERRORS_PER_CHANGE
+        errors = jnp.abs(error).sum(axis=1), jnp.abs(jnp.sum(error * chain.passed, axis=1))
         # The nodes of the steps sample a quarter of a leg at least as finely as `unseen_time` does.
-        quarters = jnp.linspace(cut.start, cut.end, 5)
+        quarters = jnp.linspace(legs.start, legs.end, 5)
         search = functools.partial(unseen_time, reacting, chain.variants(stepping.variants))
         unseen = lax.map(lambda span: search(*span), (quarters[:-1].ravel(), quarters[1:].ravel()))
         unresolved |= jnp.any(unseen < jnp.inf)
-    errors = jnp.abs(error).sum(axis=1), jnp.abs(jnp.sum(error * chain.passed, axis=1))
-    return ChainSolution(p * ~chain.lost, p * chain.lost, tail, *errors, invalid[-1], unresolved)
+    return ChainSolution(*_apart(chain, p), tail, *errors, invalid[-1], unresolved)
+
+
+def _by_implicit_steps(
+    driver: Driver, chain: Chain, itinerary: Itinerary, stepping: Stepping
+) -> ChainSolution:
+    assert stepping.implicit is not None
+    band, tolerance, most = stepping.implicit
+    # Beyond those that the states keep room for, each leg takes a step and may end in a jump.
+    most += 2 * len(itinerary.jumps)
+    variants, banded = chain.variants(stepping.variants), _banded(chain, band)
+    course = Course(
+        chain, band, banded, itinerary.legs, itinerary.jumps, variants, tolerance, jnp.asarray(most)
+    )
+    if isinstance(driver, Visible):
+        found = march(driver, course, batch=stepping.batch)
+    else:
+        found = differentiable_march(course, capacity=most if isinstance(most, int) else 0)
+    p, errors = itinerary.at_outputs((found.p[:, band.rows], found.errors))
+    # A relative error counts against each probability plus the floor.
+    passed = lax.stop_gradient(p) @ chain.passed + len(band.states) * tolerance.floor
+    passing = errors.relative * passed + errors.forced
+    tail = jnp.where(found.count < most, 0.0, jnp.full_like(passing, jnp.inf))
+    flags = found.invalid, ~itinerary.complete
+    return ChainSolution(*_apart(chain, p), tail, errors.total, passing, *flags, found.count)
+
+
+@jit
+def _apart(chain: Chain, p: Float[Array, "times states"]) -> tuple[Array, Array, Array]:
+    """What is within the truncation, what is beyond it in the end, and how much at each time."""
+    lost = lax.stop_gradient(p) * chain.lost
+    return p * ~chain.lost, lost[-1], lost.sum(axis=1)

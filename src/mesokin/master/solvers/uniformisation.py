@@ -13,7 +13,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from mesokin.master.generator import Generator, inflow
+from mesokin.master.generator import Generator, arrivals, carried, inflow
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import in_any_member, largest_of_members
 from mesokin.process.driver import Driver, SliceReport
@@ -45,18 +45,54 @@ class Series(NamedTuple):
     mean: Float[Array, ""]
     staying: Float[Array, " states"]
     moving: Generator
+    arriving: Float[Array, "transitions states"]
+
+    def weight(self, n: Array) -> Array:
+        return jnp.exp(n * jnp.log(self.mean) - self.mean - gammaln(n + 1.0))
+
+    def times(self, p: Float[Array, " states"]) -> Float[Array, " states"]:
+        """The matrix times `p`."""
+        return self._settled(self.staying * p + inflow(self.moving.sources, self.arriving, p))
+
+    def times_tangent(self, p: Float[Array, " states"]) -> Float[Array, " states"]:
+        """The same, in the form whose transpose is quick."""
+        _, rates, sources, targets, _ = self.moving
+        return self._settled(sum(map(carried, rates * p, sources, targets), self.staying * p))
+
+    def _settled(self, p: Array) -> Array:
+        return p if self.moving.relay is None else self.moving.relay(p)
 
     def add(self, count: Any, partial: PartialSum) -> PartialSum:
         """With `count` more terms."""
-        moving = self.moving
 
         def add_one(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            (total, power), n = sums, partial.terms + i
-            weight = jnp.exp(n * jnp.log(self.mean) - self.mean - gammaln(n + 1.0))
-            moved = self.staying * power + inflow(moving.sources, moving.arriving, power)
-            return total + weight * power, moved if moving.relay is None else moving.relay(moved)
+            total, power = sums
+            return total + self.weight(partial.terms + i) * power, self.times(power)
 
         return PartialSum(partial.terms + count, *lax.fori_loop(0, count, add_one, partial[1:]))
+
+
+_add_block = jax.custom_jvp(
+    lambda size, series, partial: series.add(size, partial), nondiff_argnums=(0,)
+)
+
+
+@_add_block.defjvp
+def _add_block_jvp(size: int, primals: tuple, tangents: tuple) -> tuple[PartialSum, PartialSum]:
+    """The change of the matrix acts on all the block's powers at once, for one gather in all."""
+    (series, partial), (change, tangent) = primals, tangents
+    weights = series.weight(partial.terms + jnp.arange(size))
+
+    def term(sums: tuple[Array, Array], weight: Array) -> tuple[tuple, Array]:
+        return (sums[0] + weight * sums[1], series.times(sums[1])), sums[1]
+
+    def tangent_term(sums: tuple[Array, Array], item: tuple[Array, Array]) -> tuple[tuple, None]:
+        return (sums[0] + item[0] * sums[1], series.times_tangent(sums[1]) + item[1]), None
+
+    sums, powers = lax.scan(term, partial[1:], weights)
+    forcing = jax.jvp(lambda x: jax.vmap(x.times, 1, 1)(powers.T), (series,), (change,))[1].T
+    changes = lax.scan(tangent_term, tangent[1:], (weights, forcing))[0]
+    return PartialSum(partial.terms + size, *sums), PartialSum(tangent.terms, *changes)
 
 
 def propagate(
@@ -71,22 +107,28 @@ def propagate(
         return _end(
             series, p, driver.run_to_end(functools.partial(_slice, series, needed), partial)
         )
-    # Blocks of about √capacity terms: the memory of a gradient is then √capacity vectors.
-    size = max(4, math.isqrt(capacity) // 2)
+    size, blocks = blocks_for(capacity)
 
     @jax.checkpoint
     def add_block(partial: PartialSum, first: Array) -> tuple[PartialSum, None]:
-        add = functools.partial(series.add, size)
+        add = functools.partial(_add_block, size, series)
         return lax.cond(in_any_member(first < needed), add, lambda x: x, partial), None
 
-    return _end(series, p, lax.scan(add_block, partial, jnp.arange(0, capacity, size))[0])
+    return _end(series, p, lax.scan(add_block, partial, size * jnp.arange(blocks))[0])
+
+
+def blocks_for(capacity: int) -> tuple[int, int]:
+    """The terms in a block, and the blocks: the memory of a gradient is about √capacity vectors."""
+    size = max(4, math.isqrt(capacity) // 2)
+    return size, math.ceil(capacity / size)
 
 
 @jit
 def _begin(generator: Generator, p: Array, depth: Array) -> tuple[Series, Array, PartialSum]:
-    mean = lax.stop_gradient(jnp.maximum(generator.leaving.max(), _LEAST_MEAN))
-    moving = generator._replace(arriving=generator.arriving / mean)
-    series = Series(mean, (mean - generator.leaving) / mean, moving)
+    leaving = generator.rates.sum(axis=0)
+    mean = lax.stop_gradient(jnp.maximum(leaving.max(), _LEAST_MEAN))
+    moving = generator._replace(rates=generator.rates / mean)
+    series = Series(mean, (mean - leaving) / mean, moving, arrivals(moving.sources, moving.rates))
     if generator.first is not None:
         p = lax.dynamic_slice_in_dim(p, generator.first, len(series.staying))
     return series, terms_needed(mean, depth), PartialSum(jnp.zeros((), int), jnp.zeros_like(p), p)

@@ -39,6 +39,13 @@ class Graph(NamedTuple):
     inner: Bool[Any, " states"]
     real: Bool[Any, " states"]
 
+    def resized(self, size: int) -> "Graph":
+        """On the host, with more or less padding."""
+        last = min(size, len(self.real)) - 1
+        kept = np.minimum(np.arange(size), last)
+        links = (np.where(x[:, kept] < last, x[:, kept], size - 1) for x in self[1:3])
+        return Graph(self.counts[kept], *links, self.inner[kept], self.real[kept])
+
 
 def explore(
     transitions: Transitions, seeds: Counts, inside: Callable[[Counts], np.ndarray], most: int

@@ -1,0 +1,73 @@
+"""An order of the states in which every transition is a short hop, so that the rates form a band."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mesokin.master.space.graph import Graph, adjacency, connect
+from mesokin.master.space.transitions import Transitions
+
+
+class Band(eqx.Module):
+    """The state in each row and the row of each state. The last of either is padding."""
+
+    states: Int[Any, " rows"]
+    rows: Int[Any, " states"]
+    width: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Band":
+        """With the rim, and with few rows to spare."""
+        order, width = _narrowest(graph, graph.real)
+        step = 2 ** max(len(order).bit_length() - 4, 0)
+        states = np.full((len(order) // step + 1) * step, len(graph.real) - 1, np.int32)
+        rows = np.full(len(graph.real), len(states) - 1, np.int32)
+        states[: len(order)], rows[order] = order, np.arange(len(order))
+        return cls(states, rows, width)
+
+    def resized(self, size: int) -> "Band":
+        """For the graph padded to this size, and with as many rows."""
+        last, rows = len(self.rows) - 1, np.asarray(self.rows)
+        states = np.pad(self.states, (0, size - len(self.states)), "edge")
+        rows = np.pad(rows, (0, size - len(rows)), "edge")
+        states, rows = (
+            np.where(x == old, size - 1, x).astype(np.int32)
+            for x, old in ((states, last), (rows, rows[last]))
+        )
+        return Band(states, rows, self.width)
+
+
+def narrowed(transitions: Transitions, graph: Graph) -> Graph:
+    """The same graph with its inner states in an order that keeps neighbours close."""
+    order = np.append(_narrowest(graph, graph.inner)[0], np.flatnonzero(graph.real & ~graph.inner))
+    return connect(transitions, graph.counts[order], graph.inner[order])
+
+
+def _narrowest(graph: Graph, among: Bool[np.ndarray, " states"]) -> tuple[np.ndarray, int]:
+    """Those states by reverse Cuthill-McKee or by their counts, and the longest hop between them."""
+    from scipy.sparse import csgraph
+
+    (states,) = np.nonzero(among)
+    if not len(states):
+        return states, 1
+    links = adjacency(graph, among[graph.targets])[states][:, states]
+    counts, (here, there) = graph.counts[states], links.nonzero()
+    # The count with the widest range changes most slowly.
+    by_counts = np.lexsort(counts.T[np.argsort(np.ptp(counts, axis=0), stable=True)])
+    orders = [by_counts, csgraph.reverse_cuthill_mckee(links)]
+    widths = [np.abs(rows[here] - rows[there]).max(initial=1) for rows in map(np.argsort, orders)]
+    return states[orders[np.argmin(widths)]], int(min(widths))
+
+
+def diagonal_rates(
+    hops: Int[Array, "transitions states"], rates: Float[Array, "transitions states"], width: int
+) -> Float[Array, "states width"]:
+    """For each state, the sum of the rates whose other end lies 1, 2, ... places further on."""
+    terms = (
+        jnp.where(hop[:, None] == np.arange(1, width + 1, dtype=np.int32), rate[:, None], 0.0)
+        for hop, rate in zip(hops, rates, strict=True)
+    )
+    return sum(terms, jnp.zeros((rates.shape[1], width)))
