@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
-from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times
+from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times, scatter_root
 from mesokin.master.equation import describe, pose, solve_or_project
 from mesokin.master.projection import project
 from mesokin.master.result import Distribution
@@ -252,7 +252,8 @@ class MasterEquationTerm(RowTerm):
             return self._log_chance(setting, p, row[0], *read(*row[1:]))
 
         logs = lax.map(outcome, tally[:3], batch_size=_OUTCOMES_AT_ONCE).T
-        return Outcome(jnp.sum(tally.cells * jnp.where(tally.cells > 0, logs, 0.0)), status)
+        total = jnp.sum(tally.cells * jnp.where(tally.cells > 0, logs, 0.0))
+        return Outcome(total, status, roots=(scatter_root(logs, tally.cells),))
 
     def moments(self, setting: Setting) -> tuple[Table, Table]:
         p, read, _ = self._solved(setting)
