@@ -7,7 +7,7 @@ import equinox as eqx
 from jaxtyping import Array, Float
 
 from mesokin.errors import SolveError
-from mesokin.master.equation import describe, pose, solve_or_project
+from mesokin.master.equation import pose, solve_parts
 from mesokin.master.result import Distribution
 from mesokin.master.task import Goal
 from mesokin.network.named import Named
@@ -26,9 +26,7 @@ _MOST_STATES, _MOST_WORK = 200_000, 1e10
 def solve_if_cheap(net: Network, effort: float = 1.0) -> Distribution:
     """`master_equation(net)`, or a `TooLargeError` if that would take long."""
     goal = Goal(1e-8, most_states=int(effort * _MOST_STATES), most_work=effort * _MOST_WORK)
-    task = pose(net, None, None, None, non_accumulating(net.structure))
-    states, found = solve_or_project(task, goal, None, "states=result.states")
-    return dataclasses.replace(describe(task, found), states=states).checked()
+    return solve_parts([pose(net, None, None, None, non_accumulating(net.structure))], goal)
 
 
 class ExactStationary(Stationary):

@@ -14,7 +14,7 @@ from mesokin.master.solution import Projection, Survey, solve_surveyed, survey
 from mesokin.master.solvers import breakpoints, classes
 from mesokin.master.solvers.implicit import Implicit, Tolerance
 from mesokin.master.solvers.uniformisation import terms_needed
-from mesokin.master.space.band import Band
+from mesokin.master.space.band import Band, bandwidth_of
 from mesokin.master.space.graph import ALTERNATIVES
 from mesokin.master.task import Goal, Task
 from mesokin.master.truncation import Truncation
@@ -63,26 +63,56 @@ def prepared(
 
     The survey's arrays may have more padding than the states do.
     """
-    roomy = states.plan is None and len(states.graph.real) < _ROOMY
-    roomy &= task.ts is None or len(task.ts) * _ROOMY <= _FREE_WORK / 100
-    surveyed = jax.device_get(survey(task, states.resized(_ROOMY) if roomy else states))
-    size = len(states.graph.real)
+    surveyed, size = _surveyed_with_room(task, states), len(states.graph.real)
     if task.ts is None:
-        work, stored = size * float(states.bandwidth) ** 2, 4 * size * states.bandwidth
+        bandwidth = bandwidth_of(states.graph)
+        work, stored = size * float(bandwidth) ** 2, 4 * size * bandwidth
         _require_affordable(states, work, stored, goal)
         # A derivative through the elimination stores about four numbers for each multiplication.
         multimodal = modes > 1 and 4 * work <= _MOST_STORED
         graph, closed = classes.classify(states.graph, surveyed.active[:, :size], near, multimodal)
-        states, effort = dataclasses.replace(states, graph=graph, closed=closed), Effort(work)
+        bounded, effort = bool(np.isfinite(closed.sides).any()), Effort(work)
+        states = dataclasses.replace(
+            states, graph=graph, closed=closed, bandwidth=bandwidth, bounded=bounded
+        )
         graph = graph.resized(len(surveyed.chain.passed))
         surveyed = surveyed._replace(chain=dataclasses.replace(surveyed.chain, graph=graph))
     else:
         states, surveyed, effort = _with_method(task, states, surveyed, goal)
         assert surveyed.firings is not None
         _require_affordable(states, effort.work, size * len(surveyed.firings), goal)
-    if roomy and effort.work * _ROOMY / size > (_LONG_WORK if states.implicit else _FREE_WORK):
-        surveyed = surveyed._replace(chain=surveyed.chain.resized(size))
-    return states, surveyed, effort
+    return states, _with_free_padding(states, surveyed, effort), effort
+
+
+def solve_again(task: Task, states: Truncation, goal: Goal) -> Projection:
+    """At other values, by the programs that chose the states. No limit on terms holds here."""
+    surveyed = _surveyed_with_room(task, states)
+    if states.stationary:
+        effort = Effort(len(states.graph.real) * float(states.bandwidth) ** 2)
+    elif states.implicit:
+        effort = _of_implicit_steps(states, surveyed, goal, states.implicit.band.width)
+    else:
+        effort = _of_series(states, surveyed, _parts_of_a_leg(task, states))
+    _require_affordable(states, effort.work, 0, goal)
+    return solve_prepared(states, _with_free_padding(states, surveyed, effort), effort, goal)
+
+
+def _surveyed_with_room(task: Task, states: Truncation) -> Survey:
+    roomy = states.plan is None and len(states.graph.real) < _ROOMY
+    roomy &= task.ts is None or len(task.ts) * _ROOMY <= _FREE_WORK / 100
+    return jax.device_get(survey(task, states.resized(_ROOMY) if roomy else states))
+
+
+def _with_free_padding(states: Truncation, surveyed: Survey, effort: Effort) -> Survey:
+    """With no more padding than the states have, unless it costs next to nothing."""
+    size, padded = len(states.graph.real), len(surveyed.chain.passed)
+    if effort.work * padded / size <= (_LONG_WORK if states.implicit else _FREE_WORK):
+        return surveyed
+    return surveyed._replace(chain=surveyed.chain.resized(size))
+
+
+def _parts_of_a_leg(task: Task, states: Truncation) -> int:
+    return 1 if breakpoints.is_stepwise(task.reacting) else 2 * states.substeps
 
 
 def _with_method(
@@ -100,7 +130,7 @@ def _with_method(
         meshed = jax.device_get(survey(task, series.resized(len(surveyed.chain.passed))))
         if found := _with_implicit_steps(states, meshed, goal, smooth):
             return found[0], surveyed, found[1]
-    parts = 2 * states.substeps if smooth else 1
+    parts = _parts_of_a_leg(task, states)
     room = terms_needed(_HEADROOM * np.max(meshed.firings) / parts, states.depth, np)  # pyright: ignore[reportCallIssue, reportArgumentType]
     return dataclasses.replace(series, terms=int(room)), meshed, _of_series(states, meshed, parts)
 
@@ -133,23 +163,24 @@ def _with_implicit_steps(
         rival = rival / _SERIES_BONUS if rival > _QUICK_WORK else 0.0
     rival = np.inf if states.implicit else rival
 
+    if not _of_implicit_steps(states, surveyed, goal, 1).work < rival:
+        return None
+    band = Band.of(states.graph)
+    if not (effort := _of_implicit_steps(states, surveyed, goal, band.width)).work < rival:
+        return None
+    tolerance = states.implicit.tolerance if states.implicit else _first_tolerance(goal)
+    implicit = Implicit(band, tolerance, int(goal.most_work / effort.work * effort.count))
+    return dataclasses.replace(states, implicit=implicit), effort
+
+
+def _of_implicit_steps(states: Truncation, surveyed: Survey, goal: Goal, width: int) -> Effort:
     itinerary = surveyed.itinerary
     assert itinerary is not None
     lasting = itinerary.legs.end > itinerary.legs.start
     steps = _REPEATED_STEPS if goal.repeated else _USUAL_STEPS
     steps += lasting.sum() + _STEPS_PER_JUMP * (lasting & itinerary.jumps).sum()
-
-    def per_step(width: int) -> float:
-        return states.graph.real.sum() * ((width + 1) ** 2 + _WORK_PER_ROW) + _WORK_PER_STEP
-
-    if not steps * per_step(1) < rival:
-        return None
-    band = Band.of(states.graph)
-    if not (work := steps * per_step(band.width)) < rival:
-        return None
-    tolerance = states.implicit.tolerance if states.implicit else _first_tolerance(goal)
-    implicit = Implicit(band, tolerance, int(goal.most_work / per_step(band.width)))
-    return dataclasses.replace(states, implicit=implicit), Effort(work, steps, work / lasting.sum())
+    work = steps * (states.graph.real.sum() * ((width + 1) ** 2 + _WORK_PER_ROW) + _WORK_PER_STEP)
+    return Effort(work, steps, work / max(lasting.sum(), 1))
 
 
 def _first_tolerance(goal: Goal) -> Tolerance:

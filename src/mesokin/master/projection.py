@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from mesokin.errors import TooLargeError
 from mesokin.master.condition import satisfied
-from mesokin.master.effort import prepared, solve_prepared
+from mesokin.master.effort import prepared, solve_again, solve_prepared
 from mesokin.master.events.search import search
 from mesokin.master.events.timeline import event_links
 from mesokin.master.solution import Projection, Survey, survey
@@ -48,10 +48,7 @@ def project(
 
     The solution is on the host, and repeats the last time to make their number a round one.
     """
-    task = jax.device_get(task)
-    if task.ts is not None:
-        size = rounded_up(len(task.ts), _FEWEST_TIMES)
-        task = dataclasses.replace(task, ts=padded(task.ts, min(size, padded_size(len(task.ts)))))  # pyright: ignore[reportArgumentType]
+    task = _with_round_times(task)
     transitions, counted, rules = task.transitions, task.transitions.counted, task.rules
     untimed = dataclasses.replace(task, ts=None)
     host, (mean, fixed, status) = task.kinetics, jax.device_get(starting(untimed))
@@ -108,6 +105,19 @@ def project(
             if enough is None:
                 raise
             return enough
+
+
+def solve_as_chosen(task: Task, states: Truncation, goal: Goal) -> Projection:
+    """On the host, for concrete values, with nothing new to compile after `project`."""
+    return solve_again(_with_round_times(task), states, goal)
+
+
+def _with_round_times(task: Task) -> Task:
+    task = jax.device_get(task)
+    if task.ts is None:
+        return task
+    size = min(rounded_up(len(task.ts), _FEWEST_TIMES), padded_size(len(task.ts)))
+    return dataclasses.replace(task, ts=padded(task.ts, size))  # pyright: ignore[reportArgumentType]
 
 
 def _with_switches(task: Task, states: Truncation) -> Truncation:
@@ -216,7 +226,7 @@ def _tightened(tolerance: Tolerance, found: Projection, goal: Goal) -> Tolerance
         return tolerance
     if goal.relative and floor > max(negligible := allowed / len(found.solved.lost), _UNDERFLOW):
         # The probability is not known until the floor is below it, so go by stages.
-        return tolerance._replace(floor=max(negligible / 10, floor**2))
+        return tolerance._replace(floor=np.maximum(negligible / 10, floor**2))
     # Steps of the fifth order grow in number with the sixth root of what each is allowed.
     factor = max(1.3 * excess, 2) ** -1.2
     tighter = Tolerance(total * factor, relative * factor if goal.relative else relative, floor)

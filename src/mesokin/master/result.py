@@ -1,6 +1,8 @@
 """The solution of a master equation."""
 
 import dataclasses
+import math
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
@@ -10,7 +12,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.errors import ModelError, listing
 from mesokin.master.condition import parse_condition
-from mesokin.master.truncation import Truncation
+from mesokin.master.parts import LARGEST_TABLE, Part, joint
+from mesokin.master.truncation import Truncation, Truncations
 from mesokin.network.expression import holds, names_in
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
@@ -26,9 +29,6 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-# The numbers in 800 MB.
-_LARGEST_MARGINAL = 1e8
-
 
 class Distribution(Result, Moments):
     """The probability of every state, stationary or along a time course.
@@ -38,28 +38,41 @@ class Distribution(Result, Moments):
 
     Attributes:
         ts: The output times, or None if stationary.
-        probabilities: One for each state. Truncation that only pad the set have 0.
-        initial: The same for the start, before the events of t = 0.
+        parts: The distributions of the network's independent parts, whose product this is.
         error_bound: The most by which the probability of any set of states is off, at any time.
         states: The choices made. Pass them back as `states=` under `jit` or `vmap`.
     """
 
     ts: Float[Array, " times"] | None
-    probabilities: Float[Array, "*times states"]
-    initial: Float[Array, " states"]
+    parts: tuple[Part, ...]
     error_bound: Float[Array, ""]
     units: Units
     status: Int[Array, ""]
     _mean: Named
     _variance: Named
-    _counts: Float[Array, "states species"]
-    _assigned: Named
     _passed: Float[Array, "*times"]
     _passing: Float[Array, "*times"]
     _kinetics: Kinetics
-    states: Truncation = eqx.field(static=True)
+    states: Truncation | Truncations = eqx.field(static=True)
     # What conversions have multiplied each value by.
     _factors: Named | None = None
+
+    @property
+    def probabilities(self) -> Float[Array, "*times states"]:
+        """One for each state. Those that only pad the set have 0."""
+        return joint(self.parts).probabilities
+
+    @property
+    def initial(self) -> Float[Array, " states"]:
+        """The probabilities at the start, before the events of t = 0."""
+        return joint(self.parts).initial
+
+    def over(self, names: Collection[str]) -> Self:
+        """With the states of only those parts in which these species or parameters vary."""
+        if len(self.parts) == 1:
+            return self
+        parts = [part if part.holds_any(names) else part.pinned() for part in self.parts]
+        return dataclasses.replace(self, parts=(joint(parts),))
 
     @property
     def mean(self) -> Named:
@@ -72,22 +85,22 @@ class Distribution(Result, Moments):
     @property
     def species(self) -> tuple[str, ...]:
         """The species that were followed."""
-        return tuple(name for name in self.states.structure.species if name in self._mean)
+        return tuple(name for name in self._kinetics.structure.species if name in self._mean)
 
     @property
     def molecules(self) -> Named:
         """The molecule count of each species in each state."""
-        every = Named(self.states.structure.species, self._counts, self._mean.absent)
-        return every.select(self.species)
+        every = joint(self.parts).molecules.select(self.species)
+        return Named(self.species, every.array, self._mean.absent)
 
     @property
     def assigned(self) -> Named:
         """The value in each state of the parameters that events assign."""
         reason = "was left out: nothing that is kept depends on what events assign to it"
-        parameters = self.states.structure.assigned
-        absent = tuple((name, reason) for name in parameters if name not in self._assigned)
-        names = [name for name in parameters if name in self._assigned]
-        return Named(names, self._assigned.select(names).array, absent)
+        parameters, held = self._kinetics.structure.assigned, joint(self.parts).assigned
+        absent = tuple((name, reason) for name in parameters if name not in held)
+        names = [name for name in parameters if name in held]
+        return Named(names, held.select(names).array, absent)
 
     @property
     def _values(self) -> Float[Array, "states species"]:
@@ -97,38 +110,54 @@ class Distribution(Result, Moments):
     def covariance(self) -> Float[Array, "*times species species"]:
         """The covariance matrix, in the order of `species`."""
         self._require_single()
-        offsets = self._values - self._mean.select(self.species).array[..., None, :]
-        return jnp.einsum("...n,...ni,...nj->...ij", self.probabilities, offsets, offsets)
+        mean, sizes = (x.select(self.species).array for x in (self._mean, self.units.molecules))
+
+        def within(part: Part) -> Array:
+            places = np.equal.outer(part.molecules.names, self.species).astype(float)
+            values = part.molecules.array @ places / sizes
+            offsets = (values - mean[..., None, :]) * places.sum(axis=0)
+            return jnp.einsum("...n,...ni,...nj->...ij", part.probabilities, offsets, offsets)
+
+        return sum(map(within, self.parts[1:]), within(self.parts[0]))
 
     def cov(self, first: str, second: str) -> Float[Array, "*times"]:
         """The covariance of two species."""
-        order = self.molecules
+        order = self._mean.select(self.species)
         return self.covariance[..., order.position(first), order.position(second)]
 
     def marginal(self, *names: str) -> Float[Array, "*times_and_counts"]:
         """The probability of 0, 1, 2, ... molecules, with a last axis for each species named."""
-        structure, graph = self.states.structure, self.states.graph
+        structure = self._kinetics.structure
         if not names:
             raise ModelError('marginal needs the name of a species, as in marginal("P")')
         for name in names:
             self._mean.position(name)
-            if (
-                name not in structure.index
-                or not self.states.transitions.counted[structure.index[name]]
-            ):
+            if name not in self._counted:
                 raise ModelError(
                     f"{name} is not a species that reacts, so it has no molecule count: "
                     f'use probability("{name} >= 1") or the like'
                 )
-        counts = graph.counts[:, [structure.index[name] for name in names]].astype(int)
-        shape, batch = tuple(counts.max(axis=0) + 1), self.probabilities.shape[:-1]
-        if np.prod([*batch, *shape], dtype=float) > _LARGEST_MARGINAL:
+        chosen = self.states.parts if isinstance(self.states, Truncations) else [self.states]
+        pairs = [x for x in zip(self.parts, chosen, strict=True) if x[0].holds_any(names)]
+        # A part has no molecules of the others' species, so its table has a length of 1 for them.
+        columns = [structure.index[name] for name in names]
+        counts = [np.asarray(x.graph.counts, int)[: part.size, columns] for part, x in pairs]
+        shapes, batch = [x.max(axis=0) + 1 for x in counts], self.parts[0].probabilities.shape[:-1]
+        if math.prod([*batch, *(shape := tuple(np.max(shapes, axis=0).tolist()))]) > LARGEST_TABLE:
             raise ModelError(
                 f"a table from 0 up to {shape} molecules is too large: "
                 "read probabilities beside molecules instead"
             )
-        table = jnp.zeros((*batch, *shape))
-        return table.at[(..., *counts.T)].add(self.probabilities)
+        first, *others = (
+            jnp.zeros((*batch, *shape)).at[(..., *own.T)].add(part.probabilities)
+            for (part, _), own, shape in zip(pairs, counts, shapes, strict=True)
+        )
+        return math.prod(others, start=first)
+
+    @property
+    def _counted(self) -> list[str]:
+        structure = self._kinetics.structure
+        return [name for name in self.species if structure.whole[structure.index[name]]]
 
     def states_at(self, t: ArrayLike) -> State:
         """Every state as a cell at time `t`, in the model's own units, as one batch.
@@ -136,9 +165,9 @@ class Distribution(Result, Moments):
         `net.kinetics().scope` reads any expression from it, with the values that events have
         assigned in each state. A parameter that `keep` left out is NaN.
         """
-        structure, size = self.states.structure, len(self._counts)
-        values = quotient(self._counts, self._kinetics.molecules_per_unit)
-        species = Named(structure.species, values, self._mean.absent).select(self.species)
+        structure, molecules = self._kinetics.structure, self.molecules
+        sizes = Named(structure.species, self._kinetics.molecules_per_unit).select(self.species)
+        species, size = molecules.like(quotient(molecules.array, sizes.array)), len(molecules.array)
         unknown = dict.fromkeys(structure.assigned, jnp.full(size, jnp.nan))
         return State(t + jnp.zeros(size), species, Regime({**unknown, **self.assigned}))
 
@@ -148,18 +177,20 @@ class Distribution(Result, Moments):
         Species and formulas are in the units of this result: after `counts()`, in molecules.
         """
         self._require_single()
-        structure = self.states.structure
+        structure = self._kinetics.structure
         expr = parse_condition(structure, condition)
+        read = structure.reads([expr])
+        within = self.over(read)
         # Asking for a name that was left out raises with the reason.
-        for name in structure.reads([expr]):
+        for name in read:
             if name in structure.index:
                 self._mean.position(name)
             elif name in structure.assigned:
-                self.assigned.position(name)
+                within.assigned.position(name)
         # A network with a stationary distribution does not read the time.
-        scope = self._kinetics.scope(self.states_at(0.0 if self.ts is None else self.ts[:, None]))
+        scope = self._kinetics.scope(within.states_at(0.0 if self.ts is None else self.ts[:, None]))
         values = {name: self._converted(name, scope[name]) for name in names_in(expr)}
-        return jnp.sum(self.probabilities * holds(expr, values).astype(float), axis=-1)
+        return jnp.sum(within.probabilities * holds(expr, values).astype(float), axis=-1)
 
     def _converted(self, name: str, values: Array) -> Array:
         """From the model's own units to those of this result."""
@@ -210,8 +241,8 @@ class Distribution(Result, Moments):
         return tables.statistics(self.ts, columns)
 
     def _notes(self) -> list[str]:
-        left_out = [name for name in self.states.structure.species if name not in self._mean]
-        notes = [f"{len(self.states):,} states, error bound {float(self.error_bound):.1e}"]
+        left_out = [name for name in self._kinetics.structure.species if name not in self._mean]
+        notes = [f"{repr(self.states)[1:-1]}, error bound {float(self.error_bound):.1e}"]
         return notes + ([f"Left out: {listing(left_out)}"] if left_out else [])
 
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
@@ -222,8 +253,7 @@ class Distribution(Result, Moments):
         if self.ts is not None:
             names = plots.chosen(names, self._mean.names)
             return plots.mean_and_sd(self.ts, self._mean.select(names), self.sd, ax, style)
-        ax, counted = plots.axes(ax), self.states.transitions.counted
-        names = plots.chosen(names, np.array(self.states.structure.species)[counted].tolist())
+        ax, names = plots.axes(ax), plots.chosen(names, self._counted)
         for name in names:
             p = np.asarray(self.marginal(name))
             first, last = np.nonzero(p > 1e-4 * p.max())[0][[0, -1]]

@@ -3,11 +3,13 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.deterministic.steady.multistability import is_linear
 from mesokin.master.condition import satisfied
 from mesokin.master.events.plan import EventPlan
 from mesokin.master.events.timeline import chain_with_events
@@ -96,9 +98,8 @@ def _mean_firings(chain: Chain, itinerary: Itinerary) -> Float[Array, " legs"]:
 def solve(task: Task, states: Truncation, goal: Goal) -> Projection:
     """The solution in a form that can be transformed. Its status says if the states sufficed."""
     given = (states.graph, states.plan, states.mesh, states.switches)
-    # The states were chosen to hold the modes, but those move with the values.
-    bounded = states.closed is not None and bool(np.isfinite(states.closed.sides).any())
-    return _solve(task, given, _method(states, True), _limits(goal), goal.relative, bounded)
+    method = _method(states, differentiable=True)
+    return _solve(task, given, method, _limits(goal), goal.relative, states.bounded)
 
 
 @filter_jit
@@ -107,7 +108,7 @@ def _solve(
 ) -> Projection:
     chain, itinerary = _posed(task, *given)
     solved = _solved(Traced(), chain, itinerary, method)
-    if bounded:
+    if bounded:  # The states were chosen to hold the modes, but those move with the values.
         solved = solved._replace(tail=solved.tail + _beyond_reach(task, method[0].sides))
     error, status = _judge(chain, solved, limits, relative)
     return Projection(chain, solved, error, first_failure(starting(task)[2], status))
@@ -136,13 +137,13 @@ def _solve_and_judge(
 def _method(states: Truncation, differentiable: bool) -> Any:
     """What the solver reads of the states. Only what a derivative needs to know is static."""
     if states.stationary:
-        return states.closed, states.bandwidth
+        return states.closed, states.bandwidth, differentiable
     if (implicit := states.implicit) is not None:
         most = implicit.most if differentiable else np.array(implicit.most)
         return Stepping(states.variants, implicit=implicit._replace(most=most))
     if differentiable:
-        return Stepping(states.variants, np.array(states.depth), states.substeps, states.terms)
-    return Stepping(states.variants, np.array(states.depth), np.array(states.substeps))
+        return Stepping(states.variants, states.depth, states.substeps, states.terms)
+    return Stepping(states.variants, states.depth, np.array(states.substeps))
 
 
 def _limits(goal: Goal) -> tuple[np.ndarray, np.ndarray]:
@@ -157,6 +158,13 @@ def _solved(
     return solve_transient(driver, chain, itinerary, method)
 
 
+def holds_modes(task: Task, sides: Float[np.ndarray, "2 species"]) -> bool:
+    """Whether a stationary solve at these concrete values finds no mode beyond the `sides`."""
+    linear = is_linear(jax.device_get(task).reacting.structure)
+    return linear or not _beyond_reach(task, sides)
+
+
+@jit
 def _beyond_reach(task: Task, sides: Float[Array, "2 species"]) -> Float[Array, ""]:
     """The error bound that a mode outside the states calls for."""
     kinetics, start = lax.stop_gradient((task.kinetics, task.start))

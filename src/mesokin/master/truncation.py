@@ -1,9 +1,8 @@
 """The choices that fix the shapes of a solve: a result's `states`."""
 
 import dataclasses
-import functools
-import math
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Float, Int
@@ -18,6 +17,9 @@ from mesokin.network.expression import Expr
 from mesokin.network.structure import Structure
 from mesokin.numerics.padding import padded
 
+# A NumPy number, as all are whose change is to compile nothing.
+_DEPTH = np.float64(80)
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +32,8 @@ class Truncation:
         rules: The events that matter, if any do.
         plan: What they add to the states.
         closed: Where the network can end, for a stationary solve.
+        bandwidth: How far apart two neighbouring inner states may stand, for the same.
+        bounded: Whether they cut anything off, so that a mode may lie beyond them.
         depth: Each series is summed until its tail is below exp(-depth).
         terms: Under a transform, the most terms of one series.
         mesh: Times that resolve the rates that depend on time.
@@ -47,7 +51,9 @@ class Truncation:
     rules: Rules | None = None
     plan: EventPlan | None = None
     closed: ClosedClasses | None = None
-    depth: float = 80.0
+    bandwidth: int = 0
+    bounded: bool = False
+    depth: float = _DEPTH
     terms: int = 0
     mesh: Float[np.ndarray, " times"] = dataclasses.field(default_factory=lambda: np.zeros(0))
     switches: int = 0
@@ -73,10 +79,33 @@ class Truncation:
         graph = self.graph if size == len(self.graph.real) else self.graph.resized(size)
         return dataclasses.replace(self, graph=graph, closed=closed, implicit=implicit)
 
-    @functools.cached_property
-    def bandwidth(self) -> int:
-        """A bound on how far apart in the order two neighbouring inner states stand."""
-        graph = self.graph
-        gaps = np.abs(graph.targets - np.arange(len(graph.inner)))[graph.inner[graph.targets]]
-        # In steps of four, so that few widths have to be compiled.
-        return 4 * math.ceil(gaps.max(initial=1) / 4)
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Truncations:
+    """Those of a network's independent parts. Their length is that of all together."""
+
+    parts: tuple[Truncation, ...]
+    until: None = None
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} states in {len(self.parts)} independent parts>"
+
+
+class Packed(eqx.Module):
+    """A truncation whose arrays are data, so that others of its shape share a compilation."""
+
+    arrays: tuple
+    rest: tuple = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, states: Truncation) -> "Packed":
+        fields = tuple(getattr(states, field.name) for field in dataclasses.fields(states))
+        return cls(*eqx.partition(fields, eqx.is_array))
+
+    @property
+    def states(self) -> Truncation:
+        return Truncation(*eqx.combine(self.arrays, self.rest))

@@ -49,11 +49,14 @@ def eliminate(onward: Band, back: Band, exits: Vector) -> Factors:
     return lax.scan(remove, empty, (onward, back, exits))[1]
 
 
-def occupation(factors: Factors, entering: Vector) -> Vector:
-    """The time spent in each state, before it exits, by the mass that enters."""
+def occupation(factors: Factors, entering: Vector, often: bool = False) -> Vector:
+    """The time spent in each state, before it exits, by the mass that enters.
+
+    If it is wanted `often`, it takes longer to compile and less time to run.
+    """
     width = factors.onward.shape[1]
     # The window over the next few states is an array if it is wide, and otherwise its entries.
-    narrow, zero = width <= _MOST_SCALARS, jnp.zeros(())
+    narrow, zero = often and width <= _MOST_SCALARS, jnp.zeros(())
 
     def forward(carried: Any, row: tuple[Array, ...]) -> tuple[Any, Array]:
         out, stay, mass = row

@@ -5,7 +5,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mesokin.master.equation import MasterEquation, solve_or_project, threshold_factor
+from mesokin.master.description import threshold_factor
+from mesokin.master.equation import MasterEquation, solve_or_project
 from mesokin.master.solution import Projection
 from mesokin.master.task import Goal, Task
 from mesokin.network.expression import Expr

@@ -1,8 +1,8 @@
 """Snapshots of small numbers: each cell is a draw from the master equation, on chosen states."""
 
 import dataclasses
+import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,26 +11,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mesokin.errors import ModelError
+from mesokin.errors import ModelError, TooLargeError
 from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
 from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times, scatter_root
-from mesokin.master.equation import describe, pose, solve_or_project
-from mesokin.master.projection import project
+from mesokin.master.description import describe
+from mesokin.master.equation import pose_parts, solve_or_project
+from mesokin.master.events.rules import rules_of
+from mesokin.master.independence import merged
+from mesokin.master.projection import project, solve_as_chosen
 from mesokin.master.result import Distribution
-from mesokin.master.solution import solve
+from mesokin.master.solution import Projection, holds_modes
 from mesokin.master.solvers.breakpoints import choose_mesh, is_stepwise
 from mesokin.master.task import Goal, Task
-from mesokin.master.truncation import Truncation
+from mesokin.master.truncation import Packed, Truncation
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
-from mesokin.network.network import Network
+from mesokin.network.network import Network, kinetics_of
 from mesokin.network.state import UNCHANGED, Regime, State
 from mesokin.network.subsystem import accumulating, non_accumulating
+from mesokin.numerics.compiled import jit
+from mesokin.numerics.padding import padded, rounded_up
+from mesokin.numerics.tracing import is_traced
 from mesokin.observation.data import Data
 from mesokin.observation.measurement import matches
 from mesokin.observation.observables import Observation
+from mesokin.observation.padding import round_size
+from mesokin.observation.wiring import Wiring
 from mesokin.process.population import Start
 from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.schedule import Leg, Schedule, room_for
@@ -42,8 +50,10 @@ _SLACK = 5.0
 _ROUGH = 0.02
 # Losing a probability ε lowers the log-likelihood of N cells by up to ε N. These bound ε and ε N.
 _MOST_LOST, _MOST_LOST_CELLS = 2e-4, 2.0
+# Old states are kept while their implicit steps fill no more of the room than this.
+_MOST_USED = 0.75
 # A batch takes a table of this many rows by all the states.
-_OUTCOMES_AT_ONCE = 256
+_OUTCOMES_AT_ONCE, _FEWEST_OUTCOMES = 256, 64
 # For the Fisher information, the noise on each state is sampled this many times.
 _NOISE_DRAWS = 32
 # Its doublings stay just below the powers of two to which a set of states is padded.
@@ -52,26 +62,13 @@ _LEAST_CORNER = 29
 _WEAKEST_RESPONSE = 0.1
 
 
-@dataclasses.dataclass(frozen=True)
-class _Alike:
-    """States that equal any others with the same content, so that they share a compilation."""
-
-    content: tuple
-    states: Truncation = dataclasses.field(compare=False)
-
-    @classmethod
-    def of(cls, states: Truncation) -> "_Alike":
-        leaves = jax.tree.leaves([getattr(states, f.name) for f in dataclasses.fields(states)])
-        return cls(tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in leaves), states)
-
-
 class FiniteStateProjection(ForwardModel):
     """For the names `keep`, to an error `bound`, on states that reach at least to `corner`."""
 
     keep: tuple[str, ...] = eqx.field(static=True, default=())
-    bound: float = eqx.field(static=True, default=1e-7)
+    bound: Float[Any, ""] = dataclasses.field(default_factory=lambda: np.float64(1e-7))
     corner: Float[np.ndarray, " species"] | None = None
-    choice: _Alike | None = eqx.field(static=True, default=None)
+    choice: tuple[Packed, ...] | None = None
 
     title: ClassVar[str] = "master equation"
     statistics: ClassVar[tuple[str, ...]] = ("mean", "variance", "fano", "cv")
@@ -87,7 +84,7 @@ class FiniteStateProjection(ForwardModel):
         read = names_read(net, observation)
         forward = dataclasses.replace(
             self.watching(net, read),
-            bound=min(_MOST_LOST, _MOST_LOST_CELLS / rows.data.ts.size),
+            bound=np.minimum(_MOST_LOST, _MOST_LOST_CELLS / rows.data.ts.size),
             corner=corner_of(net, observation, rows),
         )
         zeros = [name for name, value in observation.parameters.items() if value == 0]
@@ -101,50 +98,65 @@ class FiniteStateProjection(ForwardModel):
         if accumulating(net.structure) or not self.keep:
             return type(self)(non_accumulating(net.structure))
         # A stimulus can make species matter that have no effect on the kept ones until then.
-        followed = pose(net, np.zeros(1), None, None, self.keep).transitions.known
+        followed = rules_of(net.structure, self.keep, None)[0].known
         keep = tuple(itertools.compress(net.species, followed))
         # Its error adds to that of the time course.
         return dataclasses.replace(self, keep=keep, bound=self.bound / 10)
 
     def solve(self, net: Network, ts: Times, start: Start) -> Distribution:
         """Its status fails well before its values turn NaN, as a search can use them."""
-        task, states = pose(net, ts, start, None, self.keep), self.choice and self.choice.states
-        goal = Goal(_ROUGH, resolved=False)
-        states, found = solve_or_project(task, goal, states, "a chosen likelihood")
-        error = jnp.maximum(found.error.max(), 1 - found.solved.probabilities[-1].sum())
-        found = found._replace(
-            status=first_failure(found.status, (error > _ROUGH, Status.TRUNCATED))
-        )
+        tasks, goal = pose_parts(net, ts, start, None, self.keep), Goal(_ROUGH, resolved=False)
+        pairs = zip(tasks, self._states(tasks), strict=True)
+        solved = [solve_or_project(task, goal, own, "a chosen likelihood") for task, own in pairs]
+        states, found = zip(*solved, strict=True)
+        error = sum(map(_error_of, found))
+        rough = (error > _ROUGH, Status.TRUNCATED)
+        found = [x._replace(status=first_failure(x.status, rough)) for x in found]
+        result = describe(tasks, found, None if is_traced(self.choice) else states)
         status = first_failure(
-            found.status,
+            result.status,
             (error > _SLACK * self.bound, Status.TRUNCATED),
-            (found.solved.unresolved, Status.TOO_FEW_SUBSTEPS),
+            *((x.solved.unresolved, Status.TOO_FEW_SUBSTEPS) for x in found),
         )
-        return dataclasses.replace(describe(task, found), states=states, status=status).checked()
+        return dataclasses.replace(result, status=status).checked()
+
+    def _states(self, tasks: list[Task]) -> list[Truncation | None]:
+        return [None] * len(tasks) if self.choice is None else [x.states for x in self.choice]
 
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
-        """New states hold the old ones, so that they still suffice where those did."""
-        task, goal = pose(net, ts, start, None, self.keep), Goal(self.bound, repeated=True)
-        old, corner = self.choice and self.choice.states, self.corner
-        if old is not None:
-            corner = np.maximum(
-                old.graph.counts[old.graph.inner].max(axis=0), 0 if corner is None else corner
-            )
-        states = project(task, goal, corner)[0]
-        if not (ts is None or states.implicit or is_stepwise(reacting := task.reacting)):
-            mesh = _mesh(reacting, np.asarray(ts), np.zeros(0) if old is None else old.mesh)
-            finer = dataclasses.replace(task, ts=jnp.asarray(np.union1d(ts, mesh)))
-            states = project(finer, goal, corner)[0]
-            if not states.implicit:
-                states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
-                states = _trimmed(task, states, goal)
-        if old is not None and _suffice(old, task, goal, states):
-            return self
-        return dataclasses.replace(self, choice=_Alike.of(states))
+        tasks = pose_parts(net, ts, start, None, self.keep)
+        goal, old = Goal(float(self.bound) / len(tasks), repeated=True), self._states(tasks)
+        new = [_chosen(task, goal, self.corner, own) for task, own in zip(tasks, old, strict=True)]
+        return self if new == old else dataclasses.replace(self, choice=tuple(map(Packed.of, new)))
 
     def review(self, net: Network, ts: Times, start: Start) -> None:
         if start is None:
             warn_if_totals_round(net)
+
+
+def _error_of(found: Projection) -> Float[Array, ""]:
+    return jnp.maximum(found.error.max(), 1 - found.solved.probabilities[-1].sum())
+
+
+def _chosen(
+    task: Task, goal: Goal, corner: np.ndarray | None, old: Truncation | None
+) -> Truncation:
+    """New states hold the old ones, so that they still suffice where those did."""
+    if old is not None:
+        reach = old.graph.counts[old.graph.inner].max(axis=0)
+        corner = reach if corner is None else np.maximum(reach, corner)
+    states = project(task, goal, corner)[0]
+    if not (task.ts is None or states.implicit or is_stepwise(reacting := task.reacting)):
+        ts = np.asarray(task.ts)
+        mesh = _mesh(reacting, ts, np.zeros(0) if old is None else old.mesh)
+        states = project(dataclasses.replace(task, ts=np.union1d(ts, mesh)), goal, corner)[0]
+        if not states.implicit:
+            states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
+            states = _trimmed(task, states, goal)
+    if old is not None and _suffice(old, task, goal, states):
+        return old
+    # In coarse steps, so that other values seldom need another compilation.
+    return dataclasses.replace(states, terms=states.terms and rounded_up(states.terms))
 
 
 def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
@@ -163,22 +175,31 @@ def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
 
 
 def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation) -> bool:
-    """Whether the old states lose little, are accurate, and have room for terms as the new do."""
-    found = solve(task, old, goal)
-    lost = float(found.solved.lost.sum())
-    roomy = new.terms * new.substeps <= 2 * old.terms * old.substeps
-    return roomy and int(found.status) == Status.OK and lost <= goal.tol / 5
+    """Whether the old states lose little, are accurate, and have room as the new do."""
+    if old.stationary:
+        roomy = not old.bounded or holds_modes(task, old.closed.sides)  # pyright: ignore[reportOptionalMemberAccess]
+    elif old.implicit:
+        roomy = new.implicit is not None
+    else:
+        roomy = not new.implicit and new.terms * new.substeps <= 2 * old.terms * old.substeps
+    try:
+        found = solve_as_chosen(task, old, goal) if roomy else None
+    except TooLargeError:
+        return False
+    if found is None or (old.implicit and found.solved.steps > _MOST_USED * old.implicit.most):  # pyright: ignore[reportOptionalOperand]
+        return False
+    return found.status == Status.OK and found.solved.lost.sum() <= goal.tol / 5
 
 
 def _trimmed(task: Task, states: Truncation, goal: Goal) -> Truncation:
     """With no more time steps and terms than the goal needs: a fit pays for them many times."""
     # A third of the room for terms still lets the rates grow several times over.
-    states = dataclasses.replace(states, depth=12 - math.log(goal.tol), terms=states.terms // 3)
+    states = dataclasses.replace(states, depth=12 - np.log(goal.tol), terms=states.terms // 3)
     counts = (j * 2**i for i in itertools.count(1) for j in (2, 3))
     for substeps in itertools.takewhile(lambda count: count < states.substeps, counts):
         terms = states.terms * states.substeps // substeps
         fewer = dataclasses.replace(states, substeps=substeps, terms=terms)
-        if solve(task, fewer, goal).error.max() < goal.tol / 2:
+        if solve_as_chosen(task, fewer, goal).error.max() < goal.tol / 2:
             return fewer
     return states
 
@@ -200,16 +221,34 @@ class Tally(NamedTuple):
     @classmethod
     def of(cls, rows: DataRows, places: Int[Array, " rows"], timed: bool) -> "Tally":
         parts = [rows.measured, rows.times[:, None] * timed, rows.covariates]
-        table = np.nan_to_num(np.hstack(parts), nan=np.inf)
-        distinct, outcomes = np.unique(table, axis=0, return_inverse=True)
-        # Padded, so that other data of the same shape seldom need another compilation.
-        size = min(max(64, 2 ** (len(distinct) - 1).bit_length()), len(table))
-        distinct = np.pad(distinct, ((0, size - len(distinct)), (0, 0)), "edge")
-        distinct[np.isinf(distinct)] = np.nan
+        distinct, outcomes = _distinct(np.hstack(parts), _FEWEST_OUTCOMES)
+        size = len(distinct)
         cells, count = np.zeros((np.asarray(places).max() + 1, size)), rows.measured.shape[1]
         np.add.at(cells, (np.asarray(places), outcomes), ~np.isnan(rows.measured).all(axis=1))
         parts = (distinct[:, :count], distinct[:, count], distinct[:, count + 1 :], cells, outcomes)
-        return cls(*map(jnp.asarray, parts))
+        return cls(*jax.device_put(parts))
+
+
+def _distinct(table: np.ndarray, least: int) -> tuple[np.ndarray, Int[np.ndarray, " rows"]]:
+    """The distinct rows, padded so that other data seldom compile anew, and which each row is."""
+    distinct, places = np.unique(np.nan_to_num(table, nan=np.inf), axis=0, return_inverse=True)
+    size = max(round_size(len(distinct)), min(rounded_up(len(distinct), least), _OUTCOMES_AT_ONCE))
+    return padded(np.where(np.isinf(distinct), np.nan, distinct), size), places
+
+
+class Seen(NamedTuple):
+    """Some observables, and the states of the parts that they read, which no others do.
+
+    Attributes:
+        read: What gives the signals and spreads of states, for a time and covariates.
+    """
+
+    p: Float[Array, "places states"]
+    read: Callable[..., tuple[Array, Array]]
+    columns: Bool[np.ndarray, " observables"]
+
+    def own(self, values: Array, elsewhere: Any = np.nan) -> Array:
+        return values if self.columns.all() else jnp.where(self.columns, values, elsewhere)
 
 
 class MasterEquationTerm(RowTerm):
@@ -218,20 +257,40 @@ class MasterEquationTerm(RowTerm):
     tally: Tally
     exact: bool = eqx.field(static=True)
 
-    def _solved(self, setting: Setting) -> tuple[Float[Array, "places states"], Callable, Array]:
-        """The probabilities, what gives the signals and spreads of states, and the status."""
+    def padded(self) -> Self:
+        term, (*rows, cells, outcomes) = super().padded(), self.tally
+        more = 0 if self.ts is None else len(term.ts) - len(self.ts)  # pyright: ignore[reportArgumentType]
+        cells = np.pad(np.asarray(cells), ((0, more), (0, 0)))
+        outcomes = padded(outcomes, len(term.places))
+        return dataclasses.replace(term, tally=Tally(*rows, cells, outcomes))
+
+    def _solved(self, setting: Setting) -> tuple[list[Seen], Array]:
+        """The groups of observables that are independent of each other, and the status."""
         found: Distribution = self.solve(setting)
-        kinetics = setting.model.kinetics()
+        kinetics, channels = setting.model.kinetics(), setting.observation.channels
 
-        def read(t: Array, covariates: Array, among: Any = slice(None)) -> tuple[Array, Array]:
-            def one(state: State) -> tuple[Array, Array]:
-                return self.rows.signals(setting.observation, kinetics.scope(state), covariates)
+        def seen(group: set[Any]) -> Seen:
+            within = found.over(group)
 
-            return jax.vmap(one)(jax.tree.map(lambda x: x[among], found.states_at(t)))
+            def read(t: Array, covariates: Array, among: Any = slice(None)) -> tuple[Array, Array]:
+                def one(state: State) -> tuple[Array, Array]:
+                    return self.rows.signals(setting.observation, kinetics.scope(state), covariates)
 
-        p = self.by_place(found.probabilities, lambda: found.initial)
-        # With all the data in a baseline, no row is at t = 0.
-        return p[: len(self.tally.cells)], read, found.status
+                return jax.vmap(one)(jax.tree.map(lambda x: x[among], within.states_at(t)))
+
+            p = self.by_place(within.probabilities, lambda: within.initial)
+            columns = np.array([i in group for i in range(len(channels))])
+            # With all the data in a baseline, no row is at t = 0.
+            return Seen(p[: len(self.tally.cells)], read, columns)
+
+        # An observable, given by its number, links the parts that it reads.
+        links: list[Any] = [part.varying for part in found.parts]
+        varying = {name for link in links for name in link}
+        for i, channel in enumerate(channels):
+            read = setting.model.structure.reads(channel.reads) & varying
+            links.append({i, *(varying if callable(channel.signal) else read or links[0])})
+        groups = [seen(group) for group in merged(links) if not group <= varying]
+        return groups, found.status
 
     def _log_chance(self, setting: Setting, p: Array, y: Array, *given: Array) -> Array:
         """Of the row `y`, for each distribution in `p`, `given` the states' signals and spreads."""
@@ -245,45 +304,63 @@ class MasterEquationTerm(RowTerm):
         return jnp.where(total == 0, -jnp.inf, jnp.log(jnp.where(total == 0, 1.0, total)) + shift)
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
-        (p, read, status), tally = self._solved(setting), self.tally
+        (groups, status), tally = self._solved(setting), self.tally
 
         @jax.checkpoint
         def outcome(row: tuple[Array, Array, Array]) -> Float[Array, " times"]:
-            return self._log_chance(setting, p, row[0], *read(*row[1:]))
+            first, *others = (
+                self._log_chance(setting, x.p, x.own(row[0]), *x.read(*row[1:])) for x in groups
+            )
+            return sum(others, first)
 
         logs = lax.map(outcome, tally[:3], batch_size=_OUTCOMES_AT_ONCE).T
         total = jnp.sum(tally.cells * jnp.where(tally.cells > 0, logs, 0.0))
         return Outcome(total, status, roots=(scatter_root(logs, tally.cells),))
 
     def moments(self, setting: Setting) -> tuple[Table, Table]:
-        p, read, _ = self._solved(setting)
+        groups, _ = self._solved(setting)
 
-        def outcome(row: tuple[Array, Array]) -> tuple[Array, Array]:
-            mean, variance = setting.observation.measurement.moments(*read(*row))
-            return p @ mean, p @ (variance + mean**2) - (p @ mean) ** 2
+        def outcome(row: tuple[Array, Array]) -> tuple[Any, Any]:
+            means, variances = 0.0, 0.0
+            for seen in groups:
+                p, (mean, variance) = (
+                    seen.p,
+                    setting.observation.measurement.moments(*seen.read(*row)),
+                )
+                means = seen.own(p @ mean, means)
+                variances = seen.own(p @ (variance + mean**2) - (p @ mean) ** 2, variances)
+            return means, variances
 
         found = lax.map(outcome, self.tally[1:3], batch_size=_OUTCOMES_AT_ONCE)
         mean, variance = (x[self.tally.outcomes, self.places] for x in found)
         return mean, variance
 
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
-        (p, read, status), rows = self._solved(setting), self.rows
-        first, second = jax.random.split(key)
-        # One search serves all times, since each one's probabilities add up to one more.
-        ladder = jnp.cumsum(p / p.sum(axis=1, keepdims=True))
-        heights = self.places + jax.random.uniform(first, self.places.shape)
-        states = jnp.searchsorted(ladder, heights)[:, None] % p.shape[1]
-        signal, spread = jax.vmap(read)(rows.times, rows.covariates, states)
-        drawn = setting.observation.measurement.draw(second, signal[:, 0], spread[:, 0])
+        (groups, status), rows, drawn = self._solved(setting), self.rows, np.nan
+        for seen, own in zip(groups, _keys(key, len(groups)), strict=True):
+            p, (first, second) = seen.p, jax.random.split(own)
+            # One search serves all times, since each one's probabilities add up to one more.
+            ladder = jnp.cumsum(p / p.sum(axis=1, keepdims=True))
+            heights = self.places + jax.random.uniform(first, self.places.shape)
+            states = jnp.searchsorted(ladder, heights)[:, None] % p.shape[1]
+            signal, spread = jax.vmap(seen.read)(rows.times, rows.covariates, states)
+            values = setting.observation.measurement.draw(second, signal[:, 0], spread[:, 0])
+            drawn = seen.own(values, drawn)
         return rows.filled(blank_unless_ok(drawn, status))
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
+        groups, _ = self._solved(setting)
+        pairs = zip(groups, _keys(key, len(groups)), strict=True)
+        return jnp.concatenate([self._root(setting, seen, own) for seen, own in pairs])
+
+    def _root(self, setting: Setting, seen: Seen, key: PRNGKeyArray) -> Float[Array, " entries"]:
         """The score of a cell in each state, weighted by how many are expected there."""
-        (p, read, _), rows = self._solved(setting), self.rows
+        (p, read, columns), rows = seen, self.rows
+        wanted = jnp.asarray(rows.wanted) & columns
         draws = 1 if self.exact else _NOISE_DRAWS
-        cells = jnp.zeros(len(p)).at[self.places].add(rows.wanted.any(axis=1))
+        cells = jnp.zeros(len(p)).at[self.places].add(wanted.any(axis=1))
         typical = jnp.argmax(
-            (self.places == jnp.arange(len(p))[:, None]) * rows.wanted.sum(axis=1), axis=1
+            (self.places == jnp.arange(len(p))[:, None]) * wanted.sum(axis=1), axis=1
         )
 
         def at_time(moment: tuple[Array, ...]) -> Array:
@@ -291,7 +368,7 @@ class MasterEquationTerm(RowTerm):
             given = read(rows.times[row], rows.covariates[row])
             repeated = (jnp.tile(x, (draws, 1)) for x in lax.stop_gradient(given))
             ys = setting.observation.measurement.draw(key, *repeated)
-            ys = jnp.where(rows.wanted[row], ys, jnp.nan)
+            ys = jnp.where(wanted[row], ys, jnp.nan)
             logs = lax.map(
                 lambda y: self._log_chance(setting, p, y, *given), ys, batch_size=_OUTCOMES_AT_ONCE
             )
@@ -301,31 +378,49 @@ class MasterEquationTerm(RowTerm):
         return lax.map(at_time, (p, cells, typical, jax.random.split(key, len(p)))).ravel()
 
 
+def _keys(key: PRNGKeyArray, count: int) -> list[PRNGKeyArray]:
+    return [key] if count == 1 else list(jax.random.split(key, count))
+
+
 def corner_of(net: Network, observation: Observation, rows: DataRows) -> np.ndarray:
     """Molecule counts that would give the largest measurements, however unlikely they are."""
-    kinetics = net.kinetics()
-    base = kinetics.initial * kinetics.molecules_per_unit + 1
-    probes = base + jnp.vstack([jnp.zeros(len(base)), jnp.eye(len(base)), 2 * jnp.eye(len(base))])
+    read, structure = names_read(net, observation), net.structure
+    timed = not read.isdisjoint({"t", *net.inputs, *structure.assigned})
+    distinct, places = _distinct(np.column_stack([rows.times * timed, rows.covariates]), 1)
+    times, covariates, kinetics = distinct[:, 0], distinct[:, 1:], kinetics_of(net)
+    regimes = UNCHANGED if read.isdisjoint(structure.assigned) else _scheduled(kinetics, times)
+    initial, volume, relative = map(
+        np.asarray, (kinetics.initial, kinetics.volume, kinetics.relative_volumes)
+    )
+    base, one = initial * volume * relative + 1, np.eye(len(initial))
+    probes = base + np.vstack([np.zeros(len(base)), one, 2 * one])
+    cells = (times, regimes, covariates)
+    means = np.asarray(_responses(rows.wiring, kinetics, observation, probes, cells))[:, places]
+    # The axes of these are species, rows and observables.
+    at_base, once, twice = np.split(means, [1, len(base) + 1])
+    slopes = once - at_base
+    linear = (slopes > 0) & np.isclose(twice - once, slopes, rtol=1e-6, atol=0)
+    slopes = np.maximum(slopes, _WEAKEST_RESPONSE * slopes.max(axis=1, keepdims=True))
+    more = np.nan_to_num(np.asarray(rows.measured) - at_base) / np.where(linear, slopes, np.inf)
+    needed = base + np.where(linear, more, -np.inf).max(axis=(1, 2))
+    # In coarse steps, so that similar data get the same states.
+    steps = np.ceil(2 * np.log2(np.maximum(needed / _LEAST_CORNER, 1.0)))
+    return np.where(linear.any(axis=(1, 2)), np.ceil(_LEAST_CORNER * 2 ** (steps / 2)), 0.0)
+
+
+@functools.partial(jit, static_argnums=0)
+def _responses(
+    wiring: Wiring, kinetics: Kinetics, observation: Observation, probes: Array, cells: tuple
+) -> Float[Array, "probes cells observables"]:
+    """The mean measurements at these counts, in cells with their times, regimes and covariates."""
+    rows = DataRows(None, wiring)  # pyright: ignore[reportArgumentType]
 
     def mean(counts: Array, t: Array, regime: Regime, covariates: Array) -> Array:
         scope = kinetics.scope(State(t, counts / kinetics.volume, regime))
         signal, spread = rows.signals(observation, scope, covariates)
         return signal * jnp.where(observation.measurement.has("binomial"), spread, 1.0)
 
-    reads_assigned = not names_read(net, observation).isdisjoint(net.structure.assigned)
-    regimes = _scheduled(kinetics, rows.times) if reads_assigned else UNCHANGED
-    of_rows = jax.vmap(mean, (None, 0, 0, 0))
-    means = jax.vmap(lambda counts: of_rows(counts, rows.times, regimes, rows.covariates))(probes)
-    # The axes of these are species, rows and observables.
-    at_base, once, twice = np.split(np.asarray(means), [1, len(base) + 1])
-    slopes = once - at_base
-    linear = (slopes > 0) & np.isclose(twice - once, slopes, rtol=1e-6, atol=0)
-    slopes = np.maximum(slopes, _WEAKEST_RESPONSE * slopes.max(axis=1, keepdims=True))
-    more = np.nan_to_num(np.asarray(rows.measured) - at_base) / np.where(linear, slopes, np.inf)
-    needed = np.asarray(base) + np.where(linear, more, -np.inf).max(axis=(1, 2))
-    # In coarse steps, so that similar data get the same states.
-    steps = np.ceil(2 * np.log2(np.maximum(needed / _LEAST_CORNER, 1.0)))
-    return np.where(linear.any(axis=(1, 2)), np.ceil(_LEAST_CORNER * 2 ** (steps / 2)), 0.0)
+    return jax.vmap(lambda counts: jax.vmap(mean, (None, 0, 0, 0))(counts, *cells))(probes)
 
 
 def _scheduled(kinetics: Kinetics, times: Float[Array, " rows"]) -> Regime:

@@ -93,8 +93,10 @@ def _tangents(
         return lax.custom_linear_solve(
             lambda p: p - formula.reach * course.banded.change(formula.t, p),
             entering if forcing is None else entering + forcing,
-            solve=lambda _, b: in_one_kernel(lambda: occupation(factors, b)),
-            transpose_solve=lambda _, b: in_one_kernel(lambda: occupation(factors.transposed, b)),
+            solve=lambda _, b: in_one_kernel(lambda: occupation(factors, b, often=True)),
+            transpose_solve=lambda _, b: in_one_kernel(
+                lambda: occupation(factors.transposed, b, often=True)
+            ),
         )
 
     def crossed(earlier: Array, n: Array, *_: Any) -> Array:

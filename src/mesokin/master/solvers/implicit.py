@@ -14,11 +14,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mesokin.master.generator import Chain, arrivals, carried
+from mesokin.master.generator import Chain, carried
 from mesokin.master.solvers import bdf
 from mesokin.master.solvers.breakpoints import hides_pulse, is_stepwise
 from mesokin.master.solvers.scanning import along_legs
-from mesokin.master.space.band import Band, diagonal_rates
+from mesokin.master.space.band import Band, diagonals
 from mesokin.network.named import Named
 from mesokin.numerics.banded import Factors, eliminate, occupation
 from mesokin.numerics.compiled import jit
@@ -62,8 +62,8 @@ class BandedChain(NamedTuple):
     def of(cls, chain: Chain, band: Band) -> "BandedChain":
         chain = chain.reordered(band.states, band.rows)
         rates, invalid = chain.rates(0.0, fixed := np.flatnonzero(~chain.timed))
-        diagonals = _diagonals(chain, fixed, lax.stop_gradient(rates), band.width)
-        return cls(chain, rates, invalid, diagonals)
+        band_of_rates = _diagonals(chain, fixed, lax.stop_gradient(rates), band.width)
+        return cls(chain, rates, invalid, band_of_rates)
 
     def factors(self, t: Array, reach: Array) -> tuple[Factors, Bool[Array, " rows"]]:
         """Those of 1 - reach Q(t), and the states with an invalid rate."""
@@ -85,10 +85,7 @@ class BandedChain(NamedTuple):
 
 
 def _diagonals(chain: Chain, among: np.ndarray, rates: Array, width: int) -> tuple[Array, Array]:
-    here = jnp.arange(rates.shape[1], dtype=np.int32)
-    sources, targets = chain.graph.sources[among], chain.graph.targets[among]
-    onward = diagonal_rates(targets - here, rates, width)
-    return onward, diagonal_rates(sources - here, arrivals(sources, rates), width)
+    return diagonals(chain.graph.sources[among], chain.graph.targets[among], rates, width)
 
 
 class Steps(NamedTuple):
@@ -274,7 +271,7 @@ def _attempt(course: Course, leg: Leg, known: March) -> March:
     factors, invalid = course.banded.factors(time_in(leg, position), reach)
     # Only a probability below the floor can be carried on to a negative one.
     entering = jnp.maximum(_combined(weights, known.earlier), 0.0)
-    p = in_one_kernel(lambda: occupation(factors, entering))
+    p = in_one_kernel(lambda: occupation(factors, entering, often=True))
 
     total, relative, orders = _errors(course.tolerance, known, gaps, p)
     norms = jnp.maximum(total / course.tolerance.total, relative / course.tolerance.relative)

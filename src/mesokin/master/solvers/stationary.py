@@ -9,7 +9,7 @@ lifetime of the slowest mode.
 """
 
 import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,12 @@ from jaxtyping import Array, Bool, Float
 
 from mesokin.master.generator import Chain, ChainSolution, arrivals, inflow
 from mesokin.master.solvers.classes import ClosedClasses
+from mesokin.master.space.band import diagonals
 from mesokin.master.space.graph import Graph
 from mesokin.numerics.banded import Factors, eliminate, occupation
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import without_derivative
+from mesokin.numerics.kernel import in_one_kernel
 
 Vector = Float[Array, " states"]
 Matrix = Float[Array, "transitions states"]
@@ -37,14 +39,35 @@ _LONGEST = 1e280
 _MOST_FIRINGS = 1e12
 
 
-@functools.partial(jit, static_argnums=2)
-def solve_stationary(chain: Chain, closed: ClosedClasses, bandwidth: int) -> ChainSolution:
+class Excursions(NamedTuple):
+    """What happens on the way to the anchors, with no derivative.
+
+    Attributes:
+        times: The time spent in each state, for each unit of time at an anchor.
+        approach: The time spent in each state on the way from the start.
+        back: The time that it takes from each state.
+        ending: The chance of ever arriving from there.
+    """
+
+    anchors: Mask
+    factors: Factors
+    times: Vector
+    approach: Vector
+    back: Vector
+    ending: Vector
+
+
+@functools.partial(jit, static_argnums=(2, 3))
+def solve_stationary(
+    chain: Chain, closed: ClosedClasses, bandwidth: int, differentiable: bool
+) -> ChainSolution:
     """The solution. Its `tail` is infinite if probability is trapped away from the anchors."""
     # A network with a stationary distribution does not read the time.
     graph, (every, invalid) = chain.graph, chain.rates(0.0)
     rates, start = every * graph.inner[graph.targets], chain.initial
     frozen, arriving = lax.stop_gradient(rates), arrivals(graph.sources, rates)
-    anchors, factors = _anchored(graph, frozen, closed, bandwidth)
+    found = _excursions(graph, frozen, lax.stop_gradient(start), closed, bandwidth)
+    anchors, factors, times, approach, back, ending = found
     away, leaving = graph.inner & ~anchors, rates.sum(axis=0)
 
     def balance(x: Vector) -> Vector:
@@ -57,34 +80,34 @@ def solve_stationary(chain: Chain, closed: ClosedClasses, bandwidth: int) -> Cha
         return lax.custom_linear_solve(
             balance,
             entering * away,
-            solve=lambda _, b: occupation(factors, b),
-            transpose_solve=lambda _, b: occupation(factors.transposed, b),
+            solve=lambda _, b: in_one_kernel(lambda: occupation(factors, b)),
+            transpose_solve=lambda _, b: in_one_kernel(lambda: occupation(factors.transposed, b)),
         )
 
-    times = anchors + stay(inflow(graph.sources, arriving, anchors * 1.0))
+    if differentiable:
+        times = stay(inflow(graph.sources, arriving, anchors * 1.0))
+    times += anchors
     if closed.several:
-        approach = stay(start)
+        approach = stay(start) if differentiable else approach
         arrived = (start + inflow(graph.sources, arriving, approach)) * anchors
-        total = functools.partial(_by_class, jax.ops.segment_sum, closed)
+        total = functools.partial(_sum_by_class, closed)
         p = times * total(arrived) / jnp.where(closed.classes < 0, 1.0, total(times))
         # Other values may open a class, and a rate that would do so has no derivative.
         opening = (closed.classes >= 0) & (closed.classes[graph.targets] != closed.classes)
         leak = without_derivative(jnp.sum(rates * opening, axis=0)) @ lax.stop_gradient(p)
         p = p * (1 + (leak - lax.stop_gradient(leak)))
     else:
-        approach = occupation(factors, lax.stop_gradient(start) * away)
         p, leak = times / times.sum(), 0.0
 
     settled, approach, start, every = lax.stop_gradient((p, approach, start, every))
-    recurrent = (closed.classes >= 0) & (_by_class(jax.ops.segment_sum, closed, settled) != 0)
+    recurrent = (closed.classes >= 0) & (_sum_by_class(closed, settled) != 0)
     visited = recurrent | (settled > 0) | (approach > 0) | (start > 0)
-    back = jnp.where(visited, occupation(factors.transposed, away * 1.0), 0.0)
-    ending = occupation(factors.transposed, _exits(graph, frozen, away))
+    back = jnp.where(visited, back, 0.0)
     trapped = jnp.any(visited & ~((ending > 1 - 1e-6) & (back < _LONGEST))) | (leak > 0)
     # A blocked transition on the way from the start might have led to another class.
     exposure = jnp.nan_to_num(settled * back.max() + approach).clip(max=_LONGEST)
     lost = (inflow(graph.sources, arrivals(graph.sources, every), exposure) + start) * chain.lost
-    if not closed.multimodal:
+    if differentiable and not closed.multimodal:
         firings = (settled @ back + approach.sum() * closed.several) * frozen.sum(axis=0).max()
         p = jnp.where(firings < _MOST_FIRINGS, p, without_derivative(p))
     none, tail = jnp.zeros(1), jnp.where(trapped, jnp.inf, jnp.zeros(1))
@@ -100,16 +123,23 @@ def solve_stationary(chain: Chain, closed: ClosedClasses, bandwidth: int) -> Cha
     )
 
 
-def _by_class(reduce: Callable[..., Array], closed: ClosedClasses, values: Array) -> Array:
-    """For each state, a reduction over its class. A lone class may spread to any state."""
-    classes = closed.classes + 1 if closed.several else jnp.zeros_like(closed.classes)
-    return reduce(values, classes, len(classes))[classes]
+def _sum_by_class(closed: ClosedClasses, values: Array) -> Array:
+    """For each state, the sum over its class. A lone class may spread to any state."""
+    if not closed.several:
+        return values.sum()
+    return jax.ops.segment_sum(values, closed.classes + 1, len(values))[closed.classes + 1]
 
 
-def _anchored(
-    graph: Graph, rates: Matrix, closed: ClosedClasses, bandwidth: int
-) -> tuple[Mask, Factors]:
-    """Anchors that are nearly as likely as any state of their class, and the factors for them."""
+def _most_by_class(closed: ClosedClasses, values: Array) -> Array:
+    if not closed.several:
+        return values.max()
+    return jax.ops.segment_max(values, closed.classes + 1, len(values))[closed.classes + 1]
+
+
+def _excursions(
+    graph: Graph, rates: Matrix, start: Vector, closed: ClosedClasses, bandwidth: int
+) -> Excursions:
+    """From anchors that are nearly as likely as any state of their class."""
     places, arriving = jnp.arange(len(graph.inner)), arrivals(graph.sources, rates)
 
     def attempt(state: tuple) -> tuple:
@@ -117,18 +147,31 @@ def _anchored(
         away = graph.inner & ~anchors
         factors = _factor(graph, rates, away, bandwidth)
         first = inflow(graph.sources, arriving, anchors * 1.0)
-        times = jnp.nan_to_num(occupation(factors, first * away))
+        sides = [first * away, start * away, away * 1.0, _exits(graph, rates, away)]
+        found = Excursions(anchors, factors, *_two_each_way(factors, sides))
         # A mode so deep that the way out of it underflows shows as a trap.
-        times = jnp.where((factors.pivots == jnp.inf) & (closed.classes >= 0), jnp.inf, times)
-        most = _by_class(jax.ops.segment_max, closed, times)
-        best = _by_class(jax.ops.segment_max, closed, jnp.where(times == most, places, -1))
-        better = jnp.where(most > _UNLIKELY_ANCHOR, places == best, anchors)
-        return anchors, better, factors, state[3] + 1
+        trapped = (factors.pivots == jnp.inf) & (closed.classes >= 0)
+        times = jnp.where(trapped, jnp.inf, jnp.nan_to_num(found.times))
+        most = _most_by_class(closed, times)
+        best = _most_by_class(closed, jnp.where(times == most, places, -1))
+        return found, jnp.where(most > _UNLIKELY_ANCHOR, places == best, anchors), state[2] + 1
 
-    band = jnp.zeros((len(places), bandwidth))
-    start = (~closed.anchors, closed.anchors, Factors(band, band, band[:, 0]), 0)
-    found = lax.while_loop(lambda s: jnp.any(s[0] != s[1]) & (s[3] < _MOST_ANCHORS), attempt, start)
-    return found[0], found[2]
+    def moving(state: tuple) -> Array:
+        return jnp.any(state[0].anchors != state[1]) & (state[2] < _MOST_ANCHORS)
+
+    band, none = jnp.zeros((len(places), bandwidth)), jnp.zeros(len(places))
+    unknown = Excursions(~closed.anchors, Factors(band, band, none), none, none, none, none)
+    return lax.while_loop(moving, attempt, (unknown, closed.anchors, 0))[0]
+
+
+def _two_each_way(factors: Factors, sides: list[Vector]) -> Float[Array, "4 states"]:
+    """Two occupations and two of the transposed chain, in a loop so that only one is compiled."""
+
+    def solve(item: tuple[Array, Vector]) -> Vector:
+        bands = (jnp.where(item[0] < 2, *pair) for pair in (factors[:2], factors.transposed[:2]))
+        return occupation(Factors(*bands, factors.pivots), item[1])
+
+    return in_one_kernel(lambda: lax.map(solve, (jnp.arange(4), jnp.stack(sides))))
 
 
 def _exits(graph: Graph, rates: Matrix, away: Bool[Array, " states"]) -> Vector:
@@ -136,11 +179,6 @@ def _exits(graph: Graph, rates: Matrix, away: Bool[Array, " states"]) -> Vector:
 
 
 def _factor(graph: Graph, rates: Matrix, away: Bool[Array, " states"], bandwidth: int) -> Factors:
-    here = jnp.arange(len(away))
-    within, gap = rates * (away & away[graph.targets]), graph.targets - here
-    place = (jnp.minimum(here, graph.targets), jnp.clip(jnp.abs(gap) - 1, 0, bandwidth - 1))
-    onward, back = (
-        jnp.zeros((len(away), bandwidth)).at[place].add(within * side)
-        for side in (gap > 0, gap < 0)
-    )
-    return eliminate(onward, back, _exits(graph, rates, away))
+    within, exits = rates * (away & away[graph.targets]), _exits(graph, rates, away)
+    onward, back = diagonals(graph.sources, graph.targets, within, bandwidth)
+    return in_one_kernel(lambda: eliminate(onward, back, exits))

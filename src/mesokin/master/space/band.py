@@ -1,5 +1,6 @@
 """An order of the states in which every transition is a short hop, so that the rates form a band."""
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.master.generator import arrivals
 from mesokin.master.space.graph import Graph, adjacency, connect
 from mesokin.master.space.transitions import Transitions
 
@@ -62,10 +64,28 @@ def _narrowest(graph: Graph, among: Bool[np.ndarray, " states"]) -> tuple[np.nda
     return states[orders[np.argmin(widths)]], int(min(widths))
 
 
-def diagonal_rates(
+def bandwidth_of(graph: Graph) -> int:
+    """A bound on how far apart in their order two neighbouring inner states stand."""
+    gaps = np.abs(graph.targets - np.arange(len(graph.inner)))[graph.inner[graph.targets]]
+    # In steps of four, so that few widths have to be compiled.
+    return 4 * math.ceil(gaps.max(initial=1) / 4)
+
+
+def diagonals(
+    sources: Int[Array, "transitions states"],
+    targets: Int[Array, "transitions states"],
+    rates: Float[Array, "transitions states"],
+    width: int,
+) -> tuple[Float[Array, "states width"], Float[Array, "states width"]]:
+    """For each state, its rates to the states 1, 2, ... places further on, and theirs back."""
+    here = jnp.arange(rates.shape[1], dtype=np.int32)
+    onward = _by_hop(targets - here, rates, width)
+    return onward, _by_hop(sources - here, arrivals(sources, rates), width)
+
+
+def _by_hop(
     hops: Int[Array, "transitions states"], rates: Float[Array, "transitions states"], width: int
 ) -> Float[Array, "states width"]:
-    """For each state, the sum of the rates whose other end lies 1, 2, ... places further on."""
     terms = (
         jnp.where(hop[:, None] == np.arange(1, width + 1, dtype=np.int32), rate[:, None], 0.0)
         for hop, rate in zip(hops, rates, strict=True)
