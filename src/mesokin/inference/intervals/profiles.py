@@ -9,7 +9,7 @@ from mesokin.inference.intervals.normal import LOOSE, Intervals, Side
 from mesokin.inference.objective import ExhaustedError, Objective, Point
 from mesokin.inference.optimisers.curvature import FLAT, remaining_gain, whitening
 from mesokin.inference.optimisers.minimum import Minimum, descend, minimise
-from mesokin.inference.transform import Vector
+from mesokin.inference.transform import Limits, Vector
 
 # One side of a profile gives up after so many points or failures, and a point after so many steps.
 _MOST_POINTS, _MOST_FAILURES, _MOST_STEPS = 40, 5, 400
@@ -24,8 +24,8 @@ _TOLERANCE, _BETTER = 0.01, 0.05
 # For a profile to level off within so small a relative error, a parameter's effect would have to
 # fade like its tenth power.
 _NARROW = 0.05
-# The curvature's interval stands if the profile's height at each end is z within this factor.
-_AGREEMENT = 1.25
+# The curvature's interval stands if the profile seems to end within this factor of each end.
+_AGREEMENT = 1.2
 # From further above the profile than this, a Newton step does not foresee its cost.
 _MOST_FORESEEN = 10.0
 # The evaluations for all the profiles that nobody asked for, and those that cross a plateau.
@@ -87,24 +87,24 @@ class Profiles(Intervals):
 
     def _is_quadratic(self, i: int) -> bool:
         """Whether the profile rises as the curvature says, going by one evaluation at each end."""
-        ends = [side.end for side in super().sides(i)]
-        if None in ends or not self.limits.moving(self.best.x, self.best.gradient)[i]:
+        ends = [side.end for side in super().sides(i) if side.end is not None]
+        if len(ends) < 2 or not self.limits.moving(self.best.x, self.best.gradient)[i]:
             return False
         # The profile of a loose coordinate can lead to another branch of this one.
         visited = (point for side in self._walked.values() for point in side.points)
         reach = _AGREEMENT * self.z[i].max() * self.sd[i]
         if any(abs(point.x[i] - self.best.x[i]) > reach for point in visited):
             return False
-        return self._narrow[i] or all(map(self._ends_at, (i, i), ends, self.z[i]))
+        return self._narrow[i] or all(self._ends_near(i, end) for end in ends)
 
-    def _ends_at(self, i: int, end: float, z: float) -> bool:
+    def _ends_near(self, i: int, end: float) -> bool:
         point = self.objective.branch(choices=0)(self.guess(i, end, [self.best]))
         if not point.ok:
             return False
-        curvature = point.information if self.objective.informed else self.hessian
-        gain = remaining_gain(point, curvature, self.limits.holding(i, end))
-        height = self.height(point._replace(cost=point.cost - gain))
-        return gain < _MOST_FORESEEN and z / _AGREEMENT < height < z * _AGREEMENT
+        lowest, move = self._foreseen(i, point, self.limits), end - self.best.x[i]
+        # Its slope counts too, since a profile that is levelling off may never get there.
+        ratio = self._newton(i, int(np.sign(move)), lowest) / abs(move)
+        return point.cost - lowest.cost < _MOST_FORESEEN and 1 / _AGREEMENT < ratio < _AGREEMENT
 
     def at_hand(self, i: int) -> tuple[Side | None, Side | None]:
         below, above = (self._walked.get((i, sign)) for sign in _SIGNS)
@@ -149,11 +149,10 @@ class Profiles(Intervals):
     def _is_lowest(self, i: int, point: Point) -> bool:
         """Whether a point is on the profile beyond doubt, with no need of a Hessian of its own."""
         if self.objective.informed:
-            limits = self.limits.holding(i, point.x[i])
-            return remaining_gain(point, point.information, limits) < _TOLERANCE
+            return point.cost - self._foreseen(i, point, self.limits).cost < _TOLERANCE
         expected = abs(point.x[i] - self.best.x[i]) / self.sd[i]
         firm = not self.loose and self.sd[i] < LOOSE / 2
-        return firm and 0.6 * expected < self.height(point) < _AGREEMENT * expected
+        return firm and 0.6 * expected < self.height(point) < 1.25 * expected
 
     def guess(self, i: int, value: float, inside: list[Point]) -> Vector:
         """Where the profile through the last points is heading, or else the Hessian's."""
@@ -167,9 +166,9 @@ class Profiles(Intervals):
     def _walk(self, objective: Objective, i: int, sign: int) -> Side:
         """Newton's method on the height, kept within a bracket once there is one."""
         origin, anchors = self.best.x[i], [] if i in self.loose else self._anchors()
-        transform, z = objective.transform, self.z[i, int(sign > 0)]
+        z = self.z[i, int(sign > 0)]
         limit = self.limits.upper[i] if sign > 0 else self.limits.lower[i]
-        room, inside, failures = abs(limit - origin), [self.best], 0
+        room, inside, failures, approaches = abs(limit - origin), [self.best], 0, 0
         near, far, distance = 0.0, np.inf, min(z * self.sd[i], 1.0)
         for _ in range(_MOST_POINTS):
             if near >= room:
@@ -182,10 +181,9 @@ class Profiles(Intervals):
                     break
                 distance = near + (distance - near) / 3
                 continue
+            if self.height(point) > z - _ARRIVED and self._is_out_of_reach(i, point, z):
+                return Side(None, tuple(inside))
             if abs(self.height(point) - z) < _ARRIVED or far - near < 1e-3 * distance:
-                if {*transform.held_back(point.x, point.gradient)} - {transform.names[i]}:
-                    # The ridge goes on, but another parameter is too far out to follow it.
-                    return Side(None, tuple(inside))
                 starts = (self.limits.holding(i, value).clip(x) for x in anchors)
                 other = min([point, *(self.held(objective, i, x) for x in starts)], key=_cost)
                 if other.cost > point.cost - 5 * _TOLERANCE:
@@ -194,15 +192,32 @@ class Profiles(Intervals):
                 point, far, inside = other, np.inf, [*inside, other]
             stride = min(max(1.0, 2 * (distance - near)), 4.0)
             if self.height(point) < z:
-                near, inside = distance, [*inside, point]
+                near, inside, approaches = distance, [*inside, point], approaches + 1
+                far = far if near < far else np.inf
             else:
-                far = distance
+                far, approaches = distance, 0
             distance = self._newton(i, sign, point)
             if far == np.inf:
                 distance = min(distance, near + stride)
+            elif distance > far and approaches >= 2:
+                # A long stride may have left the valley, so the far end is tried again from here.
+                distance = far
             elif not near + (far - near) / 50 < distance < far - (far - near) / 50:
                 distance = (near + far) / 2
         return Side(None, tuple(inside), lost=True)
+
+    def _is_out_of_reach(self, i: int, point: Point, z: float) -> bool:
+        """Whether a ridge goes on below z, but another parameter is too far out to follow it."""
+        transform, far = self.objective.transform, np.full(len(point.x), np.inf)
+        if not {*transform.held_back(point.x, point.gradient)} - {transform.names[i]}:
+            return False
+        return self.height(self._foreseen(i, point, Limits(-far, far))) < z + _ARRIVED
+
+    def _foreseen(self, i: int, point: Point, limits: Limits) -> Point:
+        """With the cost that a Newton step of the other coordinates would reach."""
+        curvature = point.information if self.objective.informed else self.hessian
+        gain = remaining_gain(point, curvature, limits.holding(i, point.x[i]))
+        return point._replace(cost=point.cost - gain)
 
     def _newton(self, i: int, sign: int, point: Point) -> float:
         """The distance from the optimum at which the height's tangent reaches z."""

@@ -17,15 +17,18 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError
+from mesokin.inference.intervals.quantiles import normal_reach, student_reach
 from mesokin.inference.likelihoods.condition import Condition
 from mesokin.inference.likelihoods.experiment import Values
 from mesokin.inference.likelihoods.rows import names_read
 from mesokin.inference.likelihoods.term import Setting
 from mesokin.inference.objective import Objective
 from mesokin.inference.transform import Matrix, Vector
+from mesokin.network.named import Named
+from mesokin.network.network import Network
 from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 
@@ -100,16 +103,13 @@ class Sandwich(NamedTuple):
         Where a few cells dominate J it is uncertain, so the quantile is Student's, with
         Satterthwaite's degrees of freedom.
         """
-        from scipy.special import ndtri, stdtrit
-
         shares = (self.scores @ self.basis.T) ** 2
         variance = shares.sum(axis=0)
         doubt = np.sum((shares - variance / max(len(shares), 1)) ** 2, axis=0)
         freedom = np.clip(2 * variance**2 / (doubt + 1e-300), 1, max(len(shares) - 1, 1))
-        ratios, quantile = variance / np.sum(self.basis**2, axis=1), (1 + level) / 2
-        reach = stdtrit(freedom, quantile) * np.sqrt(ratios)
-        least = ndtri(quantile) * np.sqrt(self._floor(ratios))
-        return np.maximum(reach, least)
+        ratios = variance / np.sum(self.basis**2, axis=1)
+        reach = np.array([student_reach(level, x) for x in freedom]) * np.sqrt(ratios)
+        return np.maximum(reach, normal_reach(level) * np.sqrt(self._floor(ratios)))
 
 
 def mean_score(objective: Objective, x: Vector) -> Vector:
@@ -135,19 +135,24 @@ def mean_score(objective: Objective, x: Vector) -> Vector:
 
 def _counts(term: Any, setting: Setting) -> tuple[float, float]:
     """The mean molecules of the scarcest observed species, and about how many reactions fire."""
-    net, ts, kinetics = setting.model, np.atleast_2d(term.data.ts), setting.model.kinetics()
+    net, ts = setting.model, np.atleast_2d(term.data.ts)
     if net.structure.uncounted:
         return np.inf, np.inf
     # The fit's own review gives them.
     with warnings.catch_warnings(action="ignore", category=MesokinWarning):
-        means = term.run(setting, jax.random.key(0)).mean
+        means = term.run(setting, jax.random.key(0) if term.random else None).mean
     typical = means.like(np.nanmean(np.abs(means.array).reshape(ts.size, -1), axis=0))
-    molecules = np.asarray(typical.select(net.species).array * kinetics.molecules_per_unit)
-    regime = Regime(typical.select(net.structure.assigned))
-    state = State(np.nanmean(ts), molecules / kinetics.volume, regime)
-    rate = float(kinetics.rates(state).sum() * kinetics.volume)
+    molecules, rate = jax.device_get(_molecules_and_rate(net, typical, np.nanmean(ts)))
     read = np.isin(net.species, list(names_read(net, setting.observation)))
     return molecules[read].min(initial=np.inf), rate * np.nanmax(np.abs(ts), axis=1).sum()
+
+
+@jit
+def _molecules_and_rate(net: Network, values: Named, t: Array) -> tuple[Array, Array]:
+    kinetics = net.kinetics()
+    molecules = values.select(net.species).array * kinetics.molecules_per_unit
+    state = State(t, molecules / kinetics.volume, Regime(values.select(net.structure.assigned)))
+    return molecules, kinetics.rates(state).sum() * kinetics.volume
 
 
 @jit
