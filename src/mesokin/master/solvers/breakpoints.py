@@ -21,7 +21,7 @@ from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.interval import hides_detail, next_jump
 from mesokin.process.schedule import Leg, Schedule, knots_of, legs
-from mesokin.process.switches import Law, nodes_of
+from mesokin.process.switches import Law, nodes_of, reads_clock
 
 # Every time in the mesh costs each solve a leg.
 _MOST_MESH = 4096
@@ -134,10 +134,58 @@ def unseen_time(kinetics: Kinetics, variants: Named, start: Array, end: Array) -
     return jnp.where(end - start > _FINEST * end, jax.vmap(search)(variants).min(), jnp.inf)
 
 
-def hides_pulse(kinetics: Kinetics, variants: Named, start: Array, end: Array) -> Bool[Array, ""]:
-    """Whether a rate may do much more in a step than its values at both ends show."""
+class _Walk(NamedTuple):
+    """How far a step is clear of pulses, and the range of each part of the rates so far."""
+
+    clear: Float[Array, ""]
+    stride: Float[Array, ""]
+    low: Float[Array, "variants parts"]
+    high: Float[Array, "variants parts"]
+    going: Bool[Array, ""]
+
+
+def clear_of_pulses(
+    kinetics: Kinetics, variants: Named, start: Array, step: Array, stride: Array
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """How much of a `step` shows all that the rates do by its ends, and the next `stride`.
+
+    Bounds on a rate are tight only over short strides. A step takes in as many of these as leave
+    every part of every rate on its way from one end to the other.
+    """
     if not (laws := _may_pulse(kinetics)):
-        return jnp.array(False)
+        return step, stride
+    structure = kinetics.structure
+    # Nothing shows the parts of a function, so one stride is all that it gets.
+    opaque = any(isinstance(law, Function) for law in laws)
+    nodes = () if opaque else dict.fromkeys(nodes_of(structure, laws))
+    parts = [node for node in nodes if isinstance(node, Call) and reads_clock(structure, node)]
+
+    def parts_at(t: Array) -> Array:
+        return jax.vmap(lambda x: _along(kinetics, parts, x, start + step / 2)(t))(variants)
+
+    def further(walk: _Walk) -> _Walk:
+        end = jnp.minimum(walk.clear + walk.stride, step)
+        hidden = _hides_pulse(kinetics, laws, variants, start + walk.clear, start + end)
+        values = parts_at(start + end * _SAMPLES[-1])
+        low, high = jnp.minimum(walk.low, values), jnp.maximum(walk.high, values)
+        shown = 4 * jnp.abs(values - first) + 0.05 * jnp.maximum(-low, high)
+        stays = hidden | jnp.any(high - low > shown)
+        tried = end - walk.clear
+        return _Walk(
+            jnp.where(stays, walk.clear, end),
+            jnp.where(hidden, 0.6 * tried, jnp.maximum(walk.stride, 1.1 * tried)),
+            jnp.where(stays, walk.low, low),
+            jnp.where(stays, walk.high, high),
+            hidden | (~stays & (end < step) & (not opaque)),
+        )
+
+    first = parts_at(start + step * _SAMPLES[0])
+    walk = _Walk(jnp.zeros(()), stride, first, first, step > 0)
+    return lax.while_loop(lambda walk: walk.going, further, walk)[:2]
+
+
+def _hides_pulse(kinetics: Kinetics, laws: Sequence[Law], variants: Named, start: Array, end: Array) -> Bool[Array, ""]:
+    """Whether a rate may do much more in a step than its values at both ends show."""
     ends = start + (end - start) * _SAMPLES[[0, -1]]
 
     def search(variant: Named) -> Array:

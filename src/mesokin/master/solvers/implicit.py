@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.master.generator import Chain, carried
 from mesokin.master.solvers import bdf
-from mesokin.master.solvers.breakpoints import hides_pulse, is_stepwise
+from mesokin.master.solvers.breakpoints import clear_of_pulses, is_stepwise
 from mesokin.master.solvers.scanning import along_legs
 from mesokin.master.space.band import Band, diagonals
 from mesokin.network.named import Named
@@ -121,7 +121,7 @@ class March(NamedTuple):
     Attributes:
         earlier: The latest distributions, newest first, with the `gaps` between them.
         held: How many steps have been taken since the equations last jumped.
-        step: The length to try next.
+        step: The length to try next, and the `stride` in which to search it for pulses.
         done: The time since the start of the leg, or infinity at its end.
         count: The steps taken, which `record` lists if they are to be differentiated.
     """
@@ -131,6 +131,7 @@ class March(NamedTuple):
     held: Int[Array, ""]
     order: Int[Array, ""]
     step: Float[Array, ""]
+    stride: Float[Array, ""]
     done: Float[Array, ""]
     leg: Int[Array, ""]
     count: Int[Array, ""]
@@ -147,7 +148,8 @@ class March(NamedTuple):
             record = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(recorded, *x.shape)), one)
         earlier, gaps = jnp.broadcast_to(p, (bdf.HELD, len(p))), jnp.ones(bdf.HELD)
         errors, valid = Errors(zero, zero, zero), jnp.array(False)
-        return cls(earlier, gaps, none, none + 1, zero, zero, none, none, errors, valid, record)
+        lengths = (zero, zero + jnp.inf, zero)
+        return cls(earlier, gaps, none, none + 1, *lengths, none, none, errors, valid, record)
 
     def noting(self, step: Steps) -> Steps | None:
         """The record with this step next. One that is not counted is written over."""
@@ -261,7 +263,8 @@ def _attempt(course: Course, leg: Leg, known: March) -> March:
     """One step, which is taken if its error allows; and the length and order of the next."""
     span, now = leg.end - leg.start, leg.start + known.done
     left, shortest = span - known.done, _SHORTEST * now + 1e-200
-    wanted = jnp.maximum(_smooth_step(course, now, known.step, left), shortest)
+    wanted, stride = _smooth_step(course, known, now, left)
+    wanted = jnp.maximum(wanted, shortest)
     parts = jnp.maximum(jnp.ceil(left / wanted), 1.0)
     h = left / parts
     gaps = jnp.where(np.arange(bdf.HELD) > known.held, h, jnp.append(h, known.gaps[:-1]))
@@ -276,7 +279,7 @@ def _attempt(course: Course, leg: Leg, known: March) -> March:
     total, relative, orders = _errors(course.tolerance, known, gaps, p)
     norms = jnp.maximum(total / course.tolerance.total, relative / course.tolerance.relative)
     # An error that is not a number shows in the bound, and no other step would mend it.
-    taken = ~(norms[1] > 1) | (h <= shortest)
+    taken = ~(norms[1] > 1) | (jnp.minimum(h, wanted) <= shortest)
     possible = (orders >= 1) & (orders <= jnp.clip(known.held, 1, bdf.MOST_ORDER))
     possible &= taken | (orders <= known.order)
     norms = jnp.where(possible, jnp.nan_to_num(norms, posinf=1e300), jnp.inf)
@@ -297,20 +300,18 @@ def _attempt(course: Course, leg: Leg, known: March) -> March:
     after = jax.tree.map(functools.partial(jnp.where, taken), moved, known._replace(record=None))
     step = jnp.minimum(h * jnp.where(taken, factor, jnp.minimum(factor, 0.7)), wanted * limit)
     record = known.noting(Steps(p, known.leg, known.order, share, position))
-    return after._replace(step=step, order=order, record=record)
+    return after._replace(step=step, stride=stride, order=order, record=record)
 
 
-def _smooth_step(course: Course, now: Array, step: Array, left: Array) -> Array:
-    """The `step`, or a shorter one if a pulse in a rate could hide in what is `left` of it."""
+def _smooth_step(course: Course, known: March, now: Array, left: Array) -> tuple[Array, Array]:
+    """The step, or less if a pulse in a rate could hide in what is `left` of it; and the stride."""
     reacting = course.whole.reacting
     if is_stepwise(reacting):
-        return step
-
-    def hides(step: Array) -> Array:
-        return hides_pulse(reacting, course.variants, now, now + jnp.minimum(step, left))
-
-    step = jnp.minimum(step, _LONGEST_SHARE * course.legs.end[-1])
-    return lax.while_loop(hides, lambda step: 0.7 * step, step)
+        return known.step, known.stride
+    step = jnp.minimum(known.step, _LONGEST_SHARE * course.legs.end[-1])
+    within = jnp.minimum(step, left)
+    clear, stride = clear_of_pulses(reacting, course.variants, now, within, known.stride)
+    return jnp.where(clear < within, clear, step), stride
 
 
 def _errors(tolerance: Tolerance, known: March, gaps: Array, p: Array) -> tuple[Array, ...]:
