@@ -38,7 +38,7 @@ _USUAL_SUBSTEPS = 8
 # The rounding errors of implicit steps add up to about a tenth of this.
 _LEAST_IMPLICIT_TOL = 1e-10
 # The relative error of an implicit step, alone and in a likelihood, down to the floor.
-_STEP_ERROR, _REPEATED_STEP_ERROR, _FLOOR = 1e-7, 1e-5, 1e-30
+_STEP_ERROR, _REPEATED_STEP_ERROR, _FLOOR = 1e-7, 1e-4, 1e-30
 # Rates can grow this many times over before a series outgrows the room kept under a transform.
 _HEADROOM = 16
 # The numbers in 1.6 GB.

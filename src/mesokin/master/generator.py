@@ -207,9 +207,12 @@ class Chain(eqx.Module):
         """The propensities of some transitions at time `t`, with 0 in place of an invalid one."""
         graph = self.graph
         states = State(t, self.counts, Regime(self.assigned))
-        every = jax.vmap(self.kinetics.propensities, [EACH_STATE], 1)(states)
+        kinetics = self.transitions.some_of(self.kinetics, among)
+        if not kinetics.structure.reactions:
+            return Rates(jnp.zeros((0, len(self.counts))), jnp.zeros(len(self.counts), bool))
+        every = jax.vmap(kinetics.propensities, [EACH_STATE], 1)(states)
         possible = (graph.targets[among] < len(graph.real) - 1) & graph.inner & ~self.passed
-        values = jnp.where(possible, every[self.transitions.reactions[among]], 0.0)
+        values = jnp.where(possible, every, 0.0)
         usable = (values >= 0) & (values < jnp.inf)
         kept = jnp.where(usable, values, 0.0)
         rounding = (values < 0) & (values >= -_ROUNDING * (kept.sum(axis=0) + 1))

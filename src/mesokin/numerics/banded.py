@@ -4,6 +4,7 @@ Each pivot is the sum of the rates that leave a state, never a difference (Grass
 Heyman 1985). Tiny entries of a solution so keep their relative accuracy, however stiff the chain.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ Vector = Float[Array, " states"]
 
 # Separate numbers stay in registers, which makes a sweep four times as fast, but each is compiled.
 _MOST_SCALARS = 8
+# An elimination holds the square of that many, and is twice as fast for it.
+_MOST_SQUARED = 5
 
 
 class Factors(NamedTuple):
@@ -47,6 +50,28 @@ def eliminate(onward: Band, back: Band, exits: Vector) -> Factors:
     width = onward.shape[1]
     empty = (jnp.zeros((width, width)), jnp.zeros(width))
     return lax.scan(remove, empty, (onward, back, exits))[1]
+
+
+def eliminate_step(onward: Band, back: Band) -> Factors:
+    """`eliminate` with every exit at 1, as in an implicit step, which is wanted often."""
+    width, zero = onward.shape[1], jnp.zeros(())
+    if width > _MOST_SQUARED:
+        return eliminate(onward, back, jnp.ones(len(onward)))
+
+    def remove(state: tuple[dict, list], row: tuple[Array, Array]) -> tuple[tuple, Factors]:
+        detours, escapes = state
+        out = [x + detours.get((0, j + 1), zero) for j, x in enumerate(row[0])]
+        into = [x + detours.get((i + 1, 0), zero) for i, x in enumerate(row[1])]
+        escape = 1 + escapes[0]
+        stay = 1 / (pivot := sum(out[::-1], escape))
+        detours = {
+            (i, j): detours.get((i + 1, j + 1), zero) + into[i] * out[j] * stay for i, j in detours
+        }
+        escapes = [x + y * escape * stay for x, y in zip([*escapes[1:], zero], into, strict=True)]
+        return (detours, escapes), Factors(jnp.stack(out), jnp.stack(into), pivot)
+
+    empty = dict.fromkeys(itertools.permutations(range(width), 2), zero), [zero] * width
+    return lax.scan(remove, empty, (onward, back))[1]
 
 
 def occupation(factors: Factors, entering: Vector, often: bool = False) -> Vector:

@@ -184,7 +184,9 @@ def clear_of_pulses(
     return lax.while_loop(lambda walk: walk.going, further, walk)[:2]
 
 
-def _hides_pulse(kinetics: Kinetics, laws: Sequence[Law], variants: Named, start: Array, end: Array) -> Bool[Array, ""]:
+def _hides_pulse(
+    kinetics: Kinetics, laws: Sequence[Law], variants: Named, start: Array, end: Array
+) -> Bool[Array, ""]:
     """Whether a rate may do much more in a step than its values at both ends show."""
     ends = start + (end - start) * _SAMPLES[[0, -1]]
 

@@ -20,7 +20,7 @@ from mesokin.master.solvers.breakpoints import clear_of_pulses, is_stepwise
 from mesokin.master.solvers.scanning import along_legs
 from mesokin.master.space.band import Band, diagonals
 from mesokin.network.named import Named
-from mesokin.numerics.banded import Factors, eliminate, occupation
+from mesokin.numerics.banded import Factors, eliminate_step, occupation
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.kernel import in_one_kernel
 from mesokin.process.driver import Driver, SliceReport
@@ -71,7 +71,7 @@ class BandedChain(NamedTuple):
         rates, invalid = self.chain.rates(t, timed)
         pairs = zip(self.diagonals, _diagonals(self.chain, timed, rates, width), strict=True)
         onward, back = (reach * (fixed + changing) for fixed, changing in pairs)
-        factors = in_one_kernel(lambda: eliminate(onward, back, jnp.ones(len(onward))))
+        factors = in_one_kernel(lambda: eliminate_step(onward, back))
         return factors, self.invalid | invalid
 
     def change(self, t: Array, p: Float[Array, " rows"]) -> Float[Array, " rows"]:
@@ -136,7 +136,7 @@ class March(NamedTuple):
     leg: Int[Array, ""]
     count: Int[Array, ""]
     errors: Errors
-    invalid: Bool[Array, ""]
+    invalid: Bool[Array, " rows"]
     record: Steps | None
 
     @classmethod
@@ -147,7 +147,7 @@ class March(NamedTuple):
             one = Steps(p, none, none, zero, zero)
             record = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(recorded, *x.shape)), one)
         earlier, gaps = jnp.broadcast_to(p, (bdf.HELD, len(p))), jnp.ones(bdf.HELD)
-        errors, valid = Errors(zero, zero, zero), jnp.array(False)
+        errors, valid = Errors(zero, zero, zero), jnp.zeros(len(p), bool)
         lengths = (zero, zero + jnp.inf, zero)
         return cls(earlier, gaps, none, none + 1, *lengths, none, none, errors, valid, record)
 
@@ -213,7 +213,7 @@ def march(driver: Driver, course: Course, recorded: int | None = None, batch: in
     """From before the events of t = 0 to the end of each leg. It has no derivative."""
     start = March.start(course.banded.chain.initial, recorded)
     last, shown = along_legs(BackwardDifferentiation(driver, course), start, course.legs, batch)
-    return Marched(*shown, last.invalid, last.count, last.record)
+    return Marched(*shown, last.invalid.any(), last.count, last.record)
 
 
 @jit
@@ -294,7 +294,7 @@ def _attempt(course: Course, leg: Leg, known: March) -> March:
         done=jnp.where(parts == 1, jnp.inf, known.done + h),
         count=known.count + 1,
         errors=jax.tree.map(jnp.add, known.errors, added),
-        invalid=known.invalid | ((invalid & (p > 0)).any() & (h > 0)),
+        invalid=known.invalid | (invalid & (p > 0) & (h > 0)),
         record=None,
     )
     after = jax.tree.map(functools.partial(jnp.where, taken), moved, known._replace(record=None))
@@ -322,7 +322,13 @@ def _errors(tolerance: Tolerance, known: March, gaps: Array, p: Array) -> tuple[
     weights = jnp.where(known.held == 0, np.eye(bdf.HELD + 1)[1], weights)
     errors = jnp.abs(_combined(weights.T[1:, :, None], known.earlier - p))
     scale = 1 / (jnp.maximum(p, known.earlier[0]) + tolerance.floor)
-    return errors.sum(axis=1), (errors * scale).max(axis=1), orders
+    total, largest = _folded(jnp.add, errors), _folded(jnp.maximum, errors * scale)
+    return total.sum(axis=1), largest.max(axis=1), orders
+
+
+def _folded(combine: Any, values: Float[Array, "orders rows"]) -> Array:
+    """An eighth as long. XLA reduces one entry at a time, but combines arrays in vectors."""
+    return functools.reduce(combine, jnp.split(values, 8, axis=1))
 
 
 def _combined(weights: Array, earlier: Float[Array, "held rows"]) -> Array:

@@ -38,7 +38,7 @@ class Stepping(NamedTuple):
     """The fields of `Truncation` that drive a time course, and its `terms` if differentiated.
 
     A number of `substeps` or of implicit steps that is an array can change without compiling, but
-    only a plain one can be differentiated through. A visible driver takes a `batch` of legs at once.
+    only a plain one can be differentiated through. A visible driver takes a `batch` of legs.
     """
 
     variants: Int[Any, " variants"]

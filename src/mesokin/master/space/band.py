@@ -1,4 +1,4 @@
-"""An order of the states in which every transition is a short hop, so that the rates form a band."""
+"""An order of the states in which each transition is a short hop, so the rates form a band."""
 
 import math
 from typing import Any
@@ -22,9 +22,9 @@ class Band(eqx.Module):
 
     @classmethod
     def of(cls, graph: Graph) -> "Band":
-        """With the rim, and with few rows to spare."""
+        """With the rim, and with a few rows to spare, which make their number a multiple of 8."""
         order, width = _narrowest(graph, graph.real)
-        step = 2 ** max(len(order).bit_length() - 4, 0)
+        step = 2 ** max(len(order).bit_length() - 4, 3)
         states = np.full((len(order) // step + 1) * step, len(graph.real) - 1, np.int32)
         rows = np.full(len(graph.real), len(states) - 1, np.int32)
         states[: len(order)], rows[order] = order, np.arange(len(order))
@@ -49,7 +49,7 @@ def narrowed(transitions: Transitions, graph: Graph) -> Graph:
 
 
 def _narrowest(graph: Graph, among: Bool[np.ndarray, " states"]) -> tuple[np.ndarray, int]:
-    """Those states by reverse Cuthill-McKee or by their counts, and the longest hop between them."""
+    """Those states by reverse Cuthill-McKee or by their counts, and the longest hop among them."""
     from scipy.sparse import csgraph
 
     (states,) = np.nonzero(among)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -36,15 +37,23 @@ class Transitions:
 
     def part_of(self, kinetics: Kinetics) -> Kinetics:
         """The network with these reactions alone, and no events."""
-        structure = _with_reactions(kinetics.structure, tuple(self.reactions.tolist()))
-        coefficients = kinetics.coefficients[self.reactions]
-        return dataclasses.replace(kinetics, structure=structure, coefficients=coefficients)
+        return _with_reactions(kinetics, self.reactions, events=False)
+
+    def some_of(self, kinetics: Kinetics, among: Any) -> Kinetics:
+        """The network with only some of these reactions, which keep their propensities."""
+        return _with_reactions(kinetics, self.reactions[among], events=True)
+
+
+def _with_reactions(kinetics: Kinetics, kept: Int[np.ndarray, " kept"], events: bool) -> Kinetics:
+    structure = _reduced(kinetics.structure, tuple(kept.tolist()), events)
+    coefficients = kinetics.coefficients[kept]
+    return dataclasses.replace(kinetics, structure=structure, coefficients=coefficients)
 
 
 @functools.lru_cache(maxsize=128)
-def _with_reactions(structure: Structure, kept: tuple[int, ...]) -> Structure:
+def _reduced(structure: Structure, kept: tuple[int, ...], events: bool) -> Structure:
     reactions = tuple(structure.reactions[j] for j in kept)
-    return dataclasses.replace(structure, reactions=reactions, events=())
+    return dataclasses.replace(structure, reactions=reactions, events=structure.events * events)
 
 
 def transitions_of(structure: Structure, watched: Collection[str]) -> Transitions:
