@@ -9,7 +9,7 @@ from rare_helpers import CASES
 from scipy import stats
 
 import mesokin as mk
-from mesokin.master import projection
+from mesokin.master import effort
 from mesokin.process import driver
 
 NET = parse("0 -> P, k; P -> 0, g; k = 1; g = 0.025; P = 40")
@@ -200,7 +200,7 @@ def test_starts():
 @pytest.mark.slow
 @pytest.mark.parametrize(("law", "made"), [("4", [4, 12]), ("2 * t", [1, 9])])
 def test_a_long_solve_in_pieces_is_exact_too(monkeypatch, law, made):
-    monkeypatch.setattr(projection, "_LONG_WORK", 0)
+    monkeypatch.setattr(effort, "_LONG_WORK", 0)
     monkeypatch.setattr(driver, "_MOST_GROWTH", 2.0)
     found = mk.master_equation(parse(f"0 => X, {law}"), [1.0, 3.0]).marginal("X")[:, :30]
     np.testing.assert_allclose(found, stats.poisson.pmf(range(30), np.c_[made]), rtol=1e-8)

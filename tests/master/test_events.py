@@ -7,7 +7,7 @@ from scipy import sparse, stats
 from scipy.sparse.linalg import expm_multiply
 
 import mesokin as mk
-from mesokin.master import projection
+from mesokin.master import effort
 
 
 def solved(start, transitions, t):
@@ -123,7 +123,7 @@ def test_a_trigger_of_time_and_state():
 
 @pytest.mark.slow
 def test_a_condition_that_holds_only_until_an_event_undoes_it_has_passed(monkeypatch):
-    monkeypatch.setattr(projection, "_LONG_WORK", 0)
+    monkeypatch.setattr(effort, "_LONG_WORK", 0)
     found = mk.master_equation(parse("0 -> X, 1; when X >= 5: X = 0"), [3.0], until="X >= 5")
     np.testing.assert_allclose(found.passed, stats.gamma.cdf([3.0], 5))
     np.testing.assert_allclose(found.passage_density, stats.gamma.pdf([3.0], 5))
