@@ -3,6 +3,7 @@
 import contextlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import parse
@@ -32,7 +33,7 @@ def compiling_nothing():
 def test_other_times_and_more_states():
     release()
     mk.master_equation(NET, np.linspace(0, 2, 5))
-    busier, ts = NET.set(k=8.0), np.linspace(0, 3, 40)
+    busier, ts = NET.set(k=8.0), jnp.asarray(np.linspace(0, 3, 40))
     with compiling_nothing():
         found = mk.master_equation(busier, ts)
     np.testing.assert_allclose(found["P"], 8 * (1 - np.exp(-ts)))

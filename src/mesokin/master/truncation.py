@@ -75,7 +75,8 @@ class Truncation:
         if closed is not None:
             classes, anchors = padded(closed.classes, size), padded(closed.anchors, size)
             closed = dataclasses.replace(closed, classes=classes, anchors=anchors)
-        implicit = implicit and implicit._replace(band=implicit.band.resized(size))
+        if implicit and implicit.band:
+            implicit = implicit._replace(band=implicit.band.resized(size))
         graph = self.graph if size == len(self.graph.real) else self.graph.resized(size)
         return dataclasses.replace(self, graph=graph, closed=closed, implicit=implicit)
 

@@ -25,7 +25,7 @@ from mesokin.master.solvers.implicit import (
     time_in,
 )
 from mesokin.numerics.banded import occupation
-from mesokin.numerics.kernel import in_one_kernel
+from mesokin.numerics.kernel import TAKES_ANYTHING, in_one_kernel
 from mesokin.numerics.sparse import entry, with_entry
 from mesokin.numerics.tracing import in_any_member
 from mesokin.process.driver import Traced
@@ -36,7 +36,9 @@ from mesokin.process.schedule import Leg
 def differentiable_march(course: Course, *, capacity: int, recording: bool = False) -> Marched:
     """`march`, of at most `capacity` steps."""
     course = lax.stop_gradient(course)
-    return in_one_kernel(lambda: march(Traced(), course, capacity + 1 if recording else None))
+    steps = functools.partial(march, Traced(), course, capacity + 1 if recording else None)
+    # Older XLA aborts on a kernel with an operand that goes unused, as parts of a course may.
+    return in_one_kernel(steps) if TAKES_ANYTHING else steps()
 
 
 @differentiable_march.def_jvp

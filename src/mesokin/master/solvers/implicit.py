@@ -43,7 +43,7 @@ class Tolerance(NamedTuple):
 
 
 class Implicit(NamedTuple):
-    """The choices that implicit steps need, with the `most` of them to take."""
+    """The choices of implicit steps, with the `most` to take. New states have no `band` yet."""
 
     band: Band
     tolerance: Tolerance
