@@ -5,13 +5,17 @@ That is linear, so JAX transposes it into the adjoint: a gradient costs about on
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from mesokin.master.solvers import bdf
@@ -32,23 +36,65 @@ from mesokin.process.driver import Traced
 from mesokin.process.schedule import Leg
 
 
-@eqx.filter_custom_jvp
-def differentiable_march(course: Course, *, capacity: int, recording: bool = False) -> Marched:
+def differentiable_march(course: Course, capacity: int, recording: bool = False) -> Marched:
     """`march`, of at most `capacity` steps."""
-    course = lax.stop_gradient(course)
+    leaves, tree = jax.tree.flatten(course)
+    found = _march_p.bind(*leaves, tree=tree, capacity=capacity, recording=recording)
+    return jax.tree.unflatten(jax.tree.structure(_shapes(course, capacity, recording)), found)
+
+
+def _shapes(course: Course, capacity: int, recording: bool) -> Marched:
+    def shape(kind: type, *sizes: int) -> Any:
+        return jax.core.ShapedArray(sizes, np.dtype(kind))
+
+    (legs,), (rows,), steps = course.jumps.shape, course.band.states.shape, capacity + 1
+    record = Steps(shape(float, steps, rows), *(shape(x, steps) for x in (int, int, float, float)))
+    errors, flags = Errors(*[shape(float, legs)] * 3), (shape(bool), shape(int))
+    return Marched(shape(float, legs, rows), errors, *flags, record if recording else None)
+
+
+def _evaluate(*leaves: Array, tree: Any, capacity: int, recording: bool) -> list[Array]:
+    course = jax.tree.unflatten(tree, leaves)
     steps = functools.partial(march, Traced(), course, capacity + 1 if recording else None)
     # Older XLA aborts on a kernel with an operand that goes unused, as parts of a course may.
-    return in_one_kernel(steps) if TAKES_ANYTHING else steps()
+    return jax.tree.leaves(in_one_kernel(steps) if TAKES_ANYTHING else steps())
 
 
-@differentiable_march.def_jvp
-def _march_jvp(primals: tuple, tangents: tuple, *, capacity: int, recording: bool = False) -> tuple:
+def _march_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, tree: Any, capacity: int, recording: bool
+) -> tuple[list[Array], list[Any]]:
+    course = jax.tree.unflatten(tree, primals)
+    moving = jax.tree.unflatten(tree, [None if isinstance(x, ad.Zero) else x for x in tangents])
     # The record has its own derivative, which a second derivative needs.
-    found = differentiable_march(*primals, capacity=capacity, recording=True)
-    by_leg, by_step = _tangents(*primals, *tangents, found, recording)
-    record = Steps(by_step, None, None, None, None) if recording else None  # pyright: ignore[reportArgumentType]
-    tangent = Marched(by_leg, Errors(None, None, None), None, None, record)  # pyright: ignore[reportArgumentType]
-    return (found if recording else found._replace(record=None)), tangent
+    found = differentiable_march(course, capacity, recording=True)
+    by_leg, by_step = _tangents(course, moving, found, recording)
+    found = found if recording else found._replace(record=None)
+    still = jax.tree.map(lambda x: ad.Zero(jax.typeof(x).to_tangent_aval()), found)
+    tangent = still._replace(p=by_leg, record=still.record and still.record._replace(p=by_step))
+    return jax.tree.leaves(found), jax.tree.leaves(tangent, lambda x: isinstance(x, ad.Zero))
+
+
+def _batched(leaves: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Any, list[int]]:
+    """The members run in turn, since each takes steps of its own."""
+    batch = {i: jnp.moveaxis(leaves[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+
+    def member(own: dict[int, Array]) -> list[Array]:
+        return _march_p.bind(*(own.get(i, x) for i, x in enumerate(leaves)), **params)
+
+    found = lax.map(member, batch)
+    return found, [0] * len(found)
+
+
+# A `custom_jvp` would not do: within a loop JAX may drop it, and a second derivative be wrong.
+_march_p = Primitive("mesokin_implicit_steps")
+_march_p.multiple_results = True
+_march_p.def_impl(_evaluate)
+_march_p.def_abstract_eval(
+    lambda *leaves, tree, **room: jax.tree.leaves(_shapes(jax.tree.unflatten(tree, leaves), **room))
+)
+ad.primitive_jvps[_march_p] = _march_jvp
+batching.primitive_batchers[_march_p] = _batched
+mlir.register_lowering(_march_p, mlir.lower_fun(_evaluate))
 
 
 class _Formula(NamedTuple):
