@@ -1,10 +1,10 @@
 """The likelihood of STL1 mRNA counts in yeast after an osmotic step, beside SciPy's BDF.
 
     python benchmarks/stl1.py          # values and gradients
-    python benchmarks/stl1.py --fit    # and the fit of the four-state model
+    python benchmarks/stl1.py --fit    # the fit of the four-state model
 
 The four-state model and its values are the example of github.com/MunskyGroup/SSIT. Times are CPU
-time, so pin the process to one core.
+time on one core.
 """
 
 import argparse
@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import pandas as pd
-from outside_data import data_file
-from reporting import describe_machine, markdown_table
 from scipy import integrate, linalg, sparse
 from scipy.sparse.linalg import spsolve
 
 import mesokin as mk
+from outside_data import data_file
+from reporting import describe_machine, markdown_table, on_one_core
 
 SIGNAL = """
 s := max(t - 3.17, 0);  u := (1 - exp(-4.14e-3 * s)) * exp(-0.426 * s)
@@ -93,7 +93,7 @@ def generators(model: Model) -> tuple[Any, Any]:
 
 
 def by_scipy(model: Model, table: pd.DataFrame, banded: bool) -> Callable[[], float]:
-    """`solve_ivp`'s BDF with a sparse Jacobian, or VODE's with a banded one. Set-up is not timed."""
+    """`solve_ivp`'s BDF with a sparse Jacobian, or VODE's with a banded one, once set up."""
     (constant, signalled), width = generators(model), len(model.transcription)
     ts, places = np.unique(table["time"], return_inverse=True)
     bands = [
@@ -176,20 +176,20 @@ def compare(name: str, table: pd.DataFrame) -> list[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--fit", action="store_true")
     arguments = parser.parse_args()
+    on_one_core()
     table = pd.read_csv(data_file("stl1-smfish/filtered_data_2M_NaCl_Step.csv"))
     table = table.rename(columns={"RNA_STL1_total_TS3Full": "M"}).sort_values("time")
-    header = ["Model", "Solver", "Log-likelihood", "First call", "Warm", "Ratio"]
-    rows = [row for name in arguments.models if name in MODELS for row in compare(name, table)]
-    print(markdown_table(header, rows))
     if arguments.fit:
         given, options = posed(MODELS["four states"], table)
         free = list(given[0].parameters)
         fit, seconds, _ = timed(lambda: mk.fit(*given, free=free, **options), 0)
         print(f"\nFit of {len(free)} parameters in {seconds:.0f} s, converged: {bool(fit.ok)}")
         print(f"Log-likelihood {float(fit.log_likelihood):.2f} at {fit.parameters}")
+    else:
+        header = ["Model", "Solver", "Log-likelihood", "First call", "Warm", "Ratio"]
+        print(markdown_table(header, [row for name in MODELS for row in compare(name, table)]))
     print(f"\n{describe_machine(['jax', 'scipy'])}")
 
 

@@ -135,7 +135,7 @@ def test_results_print_and_plot(course):
 def test_bad_input_is_named(course):
     calls = {
         "max_states=1,000": lambda: mk.master_equation(NET.set(volume=1e6), TS, max_states=1000),
-        "operations": lambda: mk.master_equation(NET, [0.0, 1.0, 1e12]),
+        "operations": lambda: mk.master_equation(NET, [0.0, 1.0, 1e12], tol=1e-12),
         "cannot take events triggered by time": lambda: mk.master_equation(
             parse("0 -> X, 1; X -> 0, 1; when t > 1: X = 0")
         ),

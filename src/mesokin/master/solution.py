@@ -28,6 +28,8 @@ from mesokin.process.status import Status, first_failure
 
 # Starting probabilities add up to 1 only this closely.
 _ROUNDING = 1e-11
+# A stationary solve of this much work takes a few milliseconds, even as unoptimised code.
+_SLIGHT_WORK, _UNOPTIMISED = 3e5, {"xla_backend_optimization_level": 0}
 
 
 class Projection(NamedTuple):
@@ -119,6 +121,8 @@ def solve_surveyed(
 ) -> Projection:
     """`solve`, for valid and concrete values. A `driver` takes a `batch` of legs at a time."""
     chain, itinerary, method = surveyed.chain, surveyed.itinerary, _method(states, False)
+    if states.stationary and len(chain.passed) * states.bandwidth**2 <= _SLIGHT_WORK:
+        return Projection(chain, *_solve_slight(chain, *method, _limits(goal)))
     if driver is None:
         found = _solve_and_judge(chain, itinerary, method, _limits(goal), goal.relative)
         return Projection(chain, *found)
@@ -132,6 +136,13 @@ def _solve_and_judge(
 ) -> tuple[ChainSolution, Array, Array]:
     solved = _solved(Traced(), chain, itinerary, method)
     return solved, *_judge(chain, solved, limits, relative)
+
+
+@functools.partial(jit, static_argnums=(2, 3), compiler_options=_UNOPTIMISED)
+def _solve_slight(
+    chain: Chain, closed: classes.ClosedClasses, bandwidth: int, differentiable: bool, limits: tuple
+) -> tuple[ChainSolution, Array, Array]:
+    return _solve_and_judge(chain, None, (closed, bandwidth, differentiable), limits, False)
 
 
 def _method(states: Truncation, differentiable: bool) -> Any:
@@ -158,10 +169,11 @@ def _solved(
     return solve_transient(driver, chain, itinerary, method)
 
 
-def holds_modes(task: Task, sides: Float[np.ndarray, "2 species"]) -> bool:
-    """Whether a stationary solve at these concrete values finds no mode beyond the `sides`."""
+def holds_modes(task: Task, states: Truncation) -> bool:
+    """Whether a stationary solve at these concrete values finds no mode beyond the states."""
+    assert states.closed is not None
     linear = is_linear(jax.device_get(task).reacting.structure)
-    return linear or not _beyond_reach(task, sides)
+    return linear or not (states.bounded and _beyond_reach(task, states.closed.sides))
 
 
 @jit

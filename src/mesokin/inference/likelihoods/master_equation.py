@@ -39,6 +39,7 @@ from mesokin.observation.measurement import matches
 from mesokin.observation.observables import Observation
 from mesokin.observation.padding import round_size
 from mesokin.observation.wiring import Wiring
+from mesokin.process.driver import is_plain
 from mesokin.process.population import Start
 from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.schedule import Leg, Schedule, room_for
@@ -107,8 +108,7 @@ class FiniteStateProjection(ForwardModel):
         """Its status fails well before its values turn NaN, as a search can use them."""
         tasks, goal = pose_parts(net, ts, start, None, self.keep), Goal(_ROUGH, resolved=False)
         pairs = zip(tasks, self._states(tasks), strict=True)
-        solved = [solve_or_project(task, goal, own, "a chosen likelihood") for task, own in pairs]
-        states, found = zip(*solved, strict=True)
+        states, found = zip(*(_solve_part(task, goal, own) for task, own in pairs), strict=True)
         error = sum(map(_error_of, found))
         rough = (error > _ROUGH, Status.TRUNCATED)
         found = [x._replace(status=first_failure(x.status, rough)) for x in found]
@@ -132,6 +132,13 @@ class FiniteStateProjection(ForwardModel):
     def review(self, net: Network, ts: Times, start: Start) -> None:
         if start is None:
             warn_if_totals_round(net)
+
+
+def _solve_part(task: Task, goal: Goal, states: Truncation | None) -> tuple[Truncation, Projection]:
+    plain = states is not None and is_plain(task, states.graph)
+    if states is not None and plain and states.stationary and holds_modes(task, states):
+        return states, solve_as_chosen(task, states, goal)
+    return solve_or_project(task, goal, states, "a chosen likelihood")
 
 
 def _error_of(found: Projection) -> Float[Array, ""]:
@@ -177,11 +184,10 @@ def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
 def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation) -> bool:
     """Whether the old states lose little, are accurate, and have room as the new do."""
     if old.stationary:
-        roomy = not old.bounded or holds_modes(task, old.closed.sides)  # pyright: ignore[reportOptionalMemberAccess]
-    elif old.implicit:
-        roomy = new.implicit is not None
+        roomy = holds_modes(task, old)
     else:
-        roomy = not new.implicit and new.terms * new.substeps <= 2 * old.terms * old.substeps
+        has_terms = new.terms * new.substeps <= 2 * old.terms * old.substeps
+        roomy = old.implicit is not None or (has_terms and not new.implicit)
     try:
         found = solve_as_chosen(task, old, goal) if roomy else None
     except TooLargeError:

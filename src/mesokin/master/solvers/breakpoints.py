@@ -29,6 +29,8 @@ _MOST_MESH = 4096
 _SAMPLES = np.linspace(1e-9, 1 - 1e-9, 5)
 # A span this short for its time is not split: bounds that are still loose there never tighten.
 _FINEST = 1e-6
+# Nor is this share of a step, which matters at t = 0.
+_SHORTEST_STRIDE = 1e-9
 _POLYNOMIAL = ("+", "-", "*", "neg")
 
 
@@ -164,8 +166,10 @@ def clear_of_pulses(
         return jax.vmap(lambda x: _along(kinetics, parts, x, start + step / 2)(t))(variants)
 
     def further(walk: _Walk) -> _Walk:
-        end = jnp.minimum(walk.clear + walk.stride, step)
+        least = _SHORTEST_STRIDE * step
+        end = jnp.minimum(walk.clear + jnp.maximum(walk.stride, least), step)
         hidden = _hides_pulse(kinetics, laws, variants, start + walk.clear, start + end)
+        hidden &= walk.stride > least
         values = parts_at(start + end * _SAMPLES[-1])
         low, high = jnp.minimum(walk.low, values), jnp.maximum(walk.high, values)
         shown = 4 * jnp.abs(values - first) + 0.05 * jnp.maximum(-low, high)

@@ -2,7 +2,7 @@
 
 Each solves one banded system without subtraction. Steps are chosen so that the error stays small
 both summed over the states and relative to each probability above a floor. The chain never enlarges
-an error in either sense, so the errors of the steps add up to a bound.
+an error in either sense, so the errors estimated for the steps add up to one for the whole.
 """
 
 import functools
