@@ -86,8 +86,6 @@ def diagonals(
 def _by_hop(
     hops: Int[Array, "transitions states"], rates: Float[Array, "transitions states"], width: int
 ) -> Float[Array, "states width"]:
-    terms = (
-        jnp.where(hop[:, None] == np.arange(1, width + 1, dtype=np.int32), rate[:, None], 0.0)
-        for hop, rate in zip(hops, rates, strict=True)
-    )
+    hits = hops[..., None] == np.arange(1, width + 1, dtype=np.int32)
+    terms = (jnp.where(hit, rate[:, None], 0.0) for hit, rate in zip(hits, rates, strict=True))
     return sum(terms, jnp.zeros((rates.shape[1], width)))
