@@ -56,7 +56,7 @@ def _shapes(course: Course, capacity: int, recording: bool) -> Marched:
 def _evaluate(*leaves: Array, tree: Any, capacity: int, recording: bool) -> list[Array]:
     course = jax.tree.unflatten(tree, leaves)
     steps = functools.partial(march, Traced(), course, capacity + 1 if recording else None)
-    # Older XLA aborts on a kernel with an operand that goes unused, as parts of a course may.
+    # Older XLA has aborted on kernels this large, so there only the sweeps are kernels.
     return jax.tree.leaves(in_one_kernel(steps) if TAKES_ANYTHING else steps())
 
 
