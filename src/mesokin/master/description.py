@@ -161,17 +161,17 @@ def _moments(
 
 def _joint_moments(
     kinetics: Kinetics, name: str, parts: list[Part], ts: Array | None
-) -> tuple[Float[Array, "*times"], ...]:
+) -> tuple[Float[Array, "*times"], Float[Array, "*times"]]:
     """The mean and variance of a formula that reads several parts."""
 
     @jax.checkpoint
-    def at(row: tuple[Array, list[Array]]) -> tuple[Array, ...]:
+    def at(row: tuple[Array, list[Array]]) -> tuple[Array, Array]:
         pairs = zip(parts, row[1], strict=True)
         now = joint([dataclasses.replace(part, probabilities=p) for part, p in pairs])
         unread, species = jnp.zeros(now.size), kinetics.structure.species
         counts = jnp.stack([{**now.molecules}.get(k, unread) for k in species], axis=1)
         found = _moments(kinetics, [name], counts, now.assigned, row[0], now.probabilities)
-        return tuple(x[0] for x in found)
+        return found[0][0], found[1][0]
 
     chances = [part.probabilities for part in parts]
     return at((jnp.zeros(()), chances)) if ts is None else lax.map(at, (ts, chances))

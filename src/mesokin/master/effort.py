@@ -52,7 +52,7 @@ class Effort(NamedTuple):
     """The work of a solve, the terms or steps that make it up, and the work of its longest leg."""
 
     work: float
-    count: float = 1.0
+    rounds: float = 1.0
     longest: float = 0.0
 
 
@@ -169,7 +169,7 @@ def _with_implicit_steps(
     if not (effort := _of_implicit_steps(states, surveyed, goal, band.width)).work < rival:
         return None
     tolerance = states.implicit.tolerance if states.implicit else _first_tolerance(goal)
-    implicit = Implicit(band, tolerance, int(goal.most_work / effort.work * effort.count))
+    implicit = Implicit(band, tolerance, int(goal.most_work / effort.work * effort.rounds))
     return dataclasses.replace(states, implicit=implicit), effort
 
 
@@ -178,9 +178,9 @@ def _of_implicit_steps(states: Truncation, surveyed: Survey, goal: Goal, width: 
     assert itinerary is not None
     lasting = itinerary.legs.end > itinerary.legs.start
     steps = _REPEATED_STEPS if goal.repeated else _USUAL_STEPS
-    steps += lasting.sum() + _STEPS_PER_JUMP * (lasting & itinerary.jumps).sum()
+    steps += int(lasting.sum() + _STEPS_PER_JUMP * (lasting & itinerary.jumps).sum())
     work = steps * (states.graph.real.sum() * ((width + 1) ** 2 + _WORK_PER_ROW) + _WORK_PER_STEP)
-    return Effort(work, steps, work / max(lasting.sum(), 1))
+    return Effort(work, steps, work / max(int(lasting.sum()), 1))
 
 
 def _first_tolerance(goal: Goal) -> Tolerance:
@@ -211,7 +211,7 @@ def solve_prepared(states: Truncation, surveyed: Survey, effort: Effort, goal: G
         assert surveyed.firings is not None
         legs, batch = len(surveyed.firings), rounded_up(int(_SLICE_WORK / effort.longest)) // 2
         batch = max(min(batch, legs // 16), 1)
-        with Visible("solving", effort.count if batch == 1 else legs, threads=1) as driver:
+        with Visible("solving", effort.rounds if batch == 1 else legs, threads=1) as driver:
             found = solve_surveyed(surveyed, roomy, goal, driver, batch)
     (chain, solved, error, status), size = jax.device_get(found), len(states.graph.real)
     solved = solved._replace(probabilities=solved.probabilities[:, :size], lost=solved.lost[:size])

@@ -180,20 +180,20 @@ class Chain(eqx.Module):
     def reordered(self, states: Int[Any, " rows"], rows: Int[Any, " states"]) -> "Chain":
         """With these `states` in its rows, and without its events."""
         counts, sources, targets, inner, real = map(jnp.asarray, self.graph)
-        links = (jnp.asarray(rows)[x[:, states]] for x in (sources, targets))
-        graph = Graph(counts[states], *links, inner[states], real[states])
-        fields = (self.counts, self.initial, self.passed, self.assigned)
-        return Chain(
-            self.kinetics, graph, *jax.tree.map(lambda x: x[states], fields), self.transitions
-        )
+        sources, targets = (jnp.asarray(rows)[x[:, states]] for x in (sources, targets))
+        graph = Graph(counts[states], sources, targets, inner[states], real[states])
+        return self._on(graph, states)
 
     def resized(self, size: int) -> "Chain":
         """On the host, with less padding."""
         if size == len(self.passed):
             return self
+        return self._on(self.graph.resized(size), slice(size))
+
+    def _on(self, graph: Graph, states: Any) -> "Chain":
         fields = (self.counts, self.initial, self.passed, self.assigned)
-        fields = jax.tree.map(lambda x: x[:size], fields)
-        return Chain(self.kinetics, self.graph.resized(size), *fields, self.transitions)
+        counts, initial, passed, assigned = jax.tree.map(lambda x: x[states], fields)
+        return Chain(self.kinetics, graph, counts, initial, passed, assigned, self.transitions)
 
     def across(self, p: Float[Array, " states"], old: Array, new: Array) -> Float[Array, " states"]:
         """`p` once the clock has gone from the `old` epoch to the `new`, which may be the same."""

@@ -39,9 +39,10 @@ class Part(eqx.Module):
 
     def first(self, size: int) -> "Part":
         """With only so many of its states."""
-        chances = (x[..., :size] for x in (self.probabilities, self.initial))
-        values = jax.tree.map(lambda x: x[..., :size, :], (self.molecules, self.assigned))
-        return Part(*chances, *values, self.varying)
+        p, initial = (x[..., :size] for x in (self.probabilities, self.initial))
+        tables = (self.molecules, self.assigned)
+        molecules, assigned = jax.tree.map(lambda x: x[..., :size, :], tables)
+        return Part(p, initial, molecules, assigned, self.varying)
 
     def pinned(self) -> "Part":
         """Sure to be in one state, which stands in for a part that nothing reads."""

@@ -187,7 +187,7 @@ def _widened(
     cheap = _CHEAP_IMPLICIT_WORK if states.implicit and not goal.repeated else _CHEAP_WORK
     if work <= cheap and not goal.relative:
         allowed = min(allowed, _DEEP_BOUND)
-    lost = solved.lost
+    lost = np.asarray(solved.lost)
     if not lost.sum() > allowed:
         return bounds
     extent = graph.counts if states.plan is None else np.c_[graph.counts, states.plan.ages]

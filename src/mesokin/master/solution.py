@@ -51,7 +51,7 @@ class Survey(NamedTuple):
 
     chain: Chain
     itinerary: Itinerary | None
-    active: Bool[Array, "transitions states"]
+    active: Bool[Any, "transitions states"]
     firings: Float[Array, " legs"] | None
 
 

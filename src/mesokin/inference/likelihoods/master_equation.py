@@ -174,7 +174,7 @@ def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
     while True:
         stops = np.unique([0.0, *ts, *mesh])
         quarters = np.unique(np.linspace(stops[:-1], stops[1:], 5))
-        spans = Leg(quarters[:-1], quarters[1:], None, None)
+        spans = Leg(quarters[:-1], quarters[1:], None, None)  # pyright: ignore[reportArgumentType]
         places = np.unique(np.searchsorted(stops, choose_mesh(kinetics, cell, spans)))
         if not len(places):
             return mesh
@@ -194,7 +194,7 @@ def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation) -> bool:
         return False
     if found is None or (old.implicit and found.solved.steps > _MOST_USED * old.implicit.most):  # pyright: ignore[reportOptionalOperand]
         return False
-    return found.status == Status.OK and found.solved.lost.sum() <= goal.tol / 5
+    return int(found.status) == Status.OK and float(found.solved.lost.sum()) <= goal.tol / 5
 
 
 def _trimmed(task: Task, states: Truncation, goal: Goal) -> Truncation:
@@ -264,11 +264,11 @@ class MasterEquationTerm(RowTerm):
     exact: bool = eqx.field(static=True)
 
     def padded(self) -> Self:
-        term, (*rows, cells, outcomes) = super().padded(), self.tally
+        term, tally = super().padded(), self.tally
         more = 0 if self.ts is None else len(term.ts) - len(self.ts)  # pyright: ignore[reportArgumentType]
-        cells = np.pad(np.asarray(cells), ((0, more), (0, 0)))
-        outcomes = padded(outcomes, len(term.places))
-        return dataclasses.replace(term, tally=Tally(*rows, cells, outcomes))
+        cells = np.pad(np.asarray(tally.cells), ((0, more), (0, 0)))
+        outcomes = padded(tally.outcomes, len(term.places))
+        return dataclasses.replace(term, tally=tally._replace(cells=cells, outcomes=outcomes))
 
     def _solved(self, setting: Setting) -> tuple[list[Seen], Array]:
         """The groups of observables that are independent of each other, and the status."""
@@ -429,7 +429,7 @@ def _responses(
     return jax.vmap(lambda counts: jax.vmap(mean, (None, 0, 0, 0))(counts, *cells))(probes)
 
 
-def _scheduled(kinetics: Kinetics, times: Float[Array, " rows"]) -> Regime:
+def _scheduled(kinetics: Kinetics, times: Float[Any, " rows"]) -> Regime:
     """The parameters at each time, as far as the clock decides them."""
     levels, end = kinetics.initial_levels, times.max()
     schedule = Schedule.of(kinetics, levels, end, room_for(kinetics, levels, end))

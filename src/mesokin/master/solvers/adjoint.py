@@ -160,8 +160,8 @@ def _tangents(
     @jax.checkpoint
     def step(carry: tuple[Array, Array], item: tuple) -> tuple[tuple, Array | None]:
         (earlier, by_leg), n = carry, item[0]
-        new = lax.cond(in_any_member(n < found.count), taken, lambda x, *_: x[0], earlier, *item)
-        by_leg = with_entry(by_leg, jnp.where(n < found.count, steps.leg[n], len(found.p)), new)
+        new = lax.cond(in_any_member(n < found.taken), taken, lambda x, *_: x[0], earlier, *item)
+        by_leg = with_entry(by_leg, jnp.where(n < found.taken, steps.leg[n], len(found.p)), new)
         return (jnp.concatenate([new[None], earlier[:-1]]), by_leg), new if recording else None
 
     earlier = jnp.broadcast_to(0.0 if change is None else change, (bdf.MOST_ORDER, len(start)))

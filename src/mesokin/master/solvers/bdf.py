@@ -34,7 +34,7 @@ def _products(gaps: Gaps, orders: Int[Array, " orders"]) -> tuple[Array, Array, 
     used = points <= orders[:, None]
     others = used[:, None, :] & (points[:, None] != points)
     products = _product(jnp.where(others, times[:, None] - times, 1.0))
-    return times, products[:, 0], used / products
+    return times, products[:, 0], jnp.asarray(used) / products
 
 
 def _product(factors: Array) -> Array:

@@ -123,7 +123,7 @@ class March(NamedTuple):
         held: How many steps have been taken since the equations last jumped.
         step: The length to try next, and the `stride` in which to search it for pulses.
         done: The time since the start of the leg, or infinity at its end.
-        count: The steps taken, which `record` lists if they are to be differentiated.
+        taken: How many steps, which `record` lists if they are to be differentiated.
     """
 
     earlier: Float[Array, "held rows"]
@@ -134,7 +134,7 @@ class March(NamedTuple):
     stride: Float[Array, ""]
     done: Float[Array, ""]
     leg: Int[Array, ""]
-    count: Int[Array, ""]
+    taken: Int[Array, ""]
     errors: Errors
     invalid: Bool[Array, " rows"]
     record: Steps | None
@@ -154,7 +154,7 @@ class March(NamedTuple):
     def noting(self, step: Steps) -> Steps | None:
         """The record with this step next. One that is not counted is written over."""
         write = functools.partial(
-            lax.dynamic_update_index_in_dim, index=self.count, axis=0, allow_negative_indices=False
+            lax.dynamic_update_index_in_dim, index=self.taken, axis=0, allow_negative_indices=False
         )
         return None if self.record is None else jax.tree.map(write, self.record, step)
 
@@ -189,7 +189,7 @@ class BackwardDifferentiation(NamedTuple):
     course: Course
 
     def advance(self, known: March, leg: Leg) -> March:
-        steps = functools.partial(_slice, self.course, leg, known.count)
+        steps = functools.partial(_slice, self.course, leg, known.taken)
         return self.driver.run_to_end(steps, _entered(known, leg))
 
     def across(self, known: March, leg: Leg) -> March:
@@ -205,15 +205,17 @@ class Marched(NamedTuple):
     p: Float[Array, "legs rows"]
     errors: Errors
     invalid: Bool[Array, ""]
-    count: Int[Array, ""]
+    taken: Int[Array, ""]
     record: Steps | None
 
 
 def march(driver: Driver, course: Course, recorded: int | None = None, batch: int = 1) -> Marched:
     """From before the events of t = 0 to the end of each leg. It has no derivative."""
     start = March.start(course.banded.chain.initial, recorded)
-    last, shown = along_legs(BackwardDifferentiation(driver, course), start, course.legs, batch)
-    return Marched(*shown, last.invalid.any(), last.count, last.record)
+    last, (p, errors) = along_legs(
+        BackwardDifferentiation(driver, course), start, course.legs, batch
+    )
+    return Marched(p, errors, last.invalid.any(), last.taken, last.record)
 
 
 @jit
@@ -235,7 +237,7 @@ def _crossed(course: Course, known: March, leg: Leg) -> March:
         zero = jnp.zeros(())
         record = known.noting(Steps(p, known.leg, zero.astype(int), zero, zero + 1))
         earlier = jnp.concatenate([p[None], known.earlier[1:]])
-        known = known._replace(earlier=earlier, count=known.count + jumps, record=record)
+        known = known._replace(earlier=earlier, taken=known.taken + jumps, record=record)
     return known._replace(held=known.held * ~jumps, leg=known.leg + 1)
 
 
@@ -244,12 +246,12 @@ def _slice(
     course: Course, leg: Leg, before: Array, known: March, budget: Array
 ) -> tuple[March, SliceReport]:
     def going(known: March) -> Array:
-        return (known.done < jnp.inf) & (known.count < course.most)
+        return (known.done < jnp.inf) & (known.taken < course.most)
 
-    last = known.count + budget
+    last = known.taken + budget
     attempt = functools.partial(_attempt, course, leg)
-    known = lax.while_loop(lambda known: going(known) & (known.count < last), attempt, known)
-    return known, SliceReport(going(known), known.count - before)
+    known = lax.while_loop(lambda known: going(known) & (known.taken < last), attempt, known)
+    return known, SliceReport(going(known), known.taken - before)
 
 
 def time_in(leg: Leg, position: Array) -> Array:
@@ -292,7 +294,7 @@ def _attempt(course: Course, leg: Leg, known: March) -> March:
         gaps=gaps,
         held=(known.held + 1) * (h > 0),
         done=jnp.where(parts == 1, jnp.inf, known.done + h),
-        count=known.count + 1,
+        taken=known.taken + 1,
         errors=jax.tree.map(jnp.add, known.errors, added),
         invalid=known.invalid | (invalid & (p > 0) & (h > 0)),
         record=None,

@@ -33,7 +33,7 @@ def along_legs(method: Any, known: Any, legs: Leg, batch: int = 1) -> tuple[Any,
     size = count + -count % batch
     end, following = padded(legs.end, size), padded(legs.following, size)
     start, epoch = np.append(legs.start, end[count:]), np.append(legs.epoch, following[count:])
-    batches = Leg(*(x.reshape(-1, batch) for x in (start, end, epoch, following)))
+    batches = Leg(*(x.reshape(-1, batch) for x in (start, end, epoch, following)))  # pyright: ignore[reportArgumentType]
     known, shown = method.driver.scan(batch_step, known, batches)
     return known, jax.tree.map(lambda x: x.reshape(size, *x.shape[2:])[:count], shown)
 

@@ -168,8 +168,9 @@ def _two_each_way(factors: Factors, sides: list[Vector]) -> Float[Array, "4 stat
     """Two occupations and two of the transposed chain, in a loop so that only one is compiled."""
 
     def solve(item: tuple[Array, Vector]) -> Vector:
-        bands = (jnp.where(item[0] < 2, *pair) for pair in (factors[:2], factors.transposed[:2]))
-        return occupation(Factors(*bands, factors.pivots), item[1])
+        pairs = (factors[:2], factors.transposed[:2])
+        onward, back = (jnp.where(item[0] < 2, *pair) for pair in pairs)
+        return occupation(Factors(onward, back, factors.pivots), item[1])
 
     return in_one_kernel(lambda: lax.map(solve, (jnp.arange(4), jnp.stack(sides))))
 

@@ -90,7 +90,7 @@ class Uniformisation(NamedTuple):
 
     def along(self, legs: Leg) -> Propagated:
         """From before the events of t = 0 to the end of each leg."""
-        start = Propagated(self.chain.initial, np.zeros(()), np.array(False))
+        start = Propagated(self.chain.initial, np.zeros(()), np.array(False))  # pyright: ignore[reportArgumentType]
         if (capacity := self.stepping.capacity) is None:
             return along_legs(self, start, legs, self.stepping.batch)[1]
 
@@ -150,7 +150,8 @@ def _by_series(
         search = functools.partial(unseen_time, reacting, chain.variants(stepping.variants))
         unseen = lax.map(lambda span: search(*span), (quarters[:-1].ravel(), quarters[1:].ravel()))
         unresolved |= jnp.any(unseen < jnp.inf)
-    return ChainSolution(*_apart(chain, p), tail, *errors, invalid[-1], unresolved)
+    p, lost, leaked = _apart(chain, p)
+    return ChainSolution(p, lost, leaked, tail, errors[0], errors[1], invalid[-1], unresolved)
 
 
 def _by_implicit_steps(
@@ -172,9 +173,9 @@ def _by_implicit_steps(
     # A relative error counts against each probability plus the floor.
     passed = lax.stop_gradient(p) @ chain.passed + len(band.states) * tolerance.floor
     passing = errors.relative * passed + errors.forced
-    tail = jnp.where(found.count < most, 0.0, jnp.full_like(passing, jnp.inf))
-    flags = found.invalid, ~itinerary.complete
-    return ChainSolution(*_apart(chain, p), tail, errors.total, passing, *flags, found.count)
+    tail = jnp.where(found.taken < most, 0.0, jnp.full_like(passing, jnp.inf))
+    (p, lost, leaked), flags = _apart(chain, p), (found.invalid, ~itinerary.complete)
+    return ChainSolution(p, lost, leaked, tail, errors.total, passing, *flags, found.taken)
 
 
 @jit

@@ -43,8 +43,8 @@ class Graph(NamedTuple):
         """On the host, with more or less padding."""
         last = min(size, len(self.real)) - 1
         kept = np.minimum(np.arange(size), last)
-        links = (np.where(x[:, kept] < last, x[:, kept], size - 1) for x in self[1:3])
-        return Graph(self.counts[kept], *links, self.inner[kept], self.real[kept])
+        sources, targets = (np.where(x[:, kept] < last, x[:, kept], size - 1) for x in self[1:3])
+        return Graph(self.counts[kept], sources, targets, self.inner[kept], self.real[kept])
 
 
 def explore(
