@@ -137,7 +137,7 @@ class Kinetics(eqx.Module):
         structure, size = self.structure, len(self.structure.species)
         if size * len(structure.reactions) <= _DENSE_ENTRIES:
             return times(structure.stoichiometry, extents)
-        terms = structure.tables.change * extents[:, None]
+        terms = extents[:, None] * structure.tables.change
         return sum_by(structure.tables.changed.ravel(), terms.ravel(), size + 1)[:-1]
 
     def drift(self, state: State) -> Float[Array, " species"]:

@@ -92,7 +92,7 @@ class NoiseFlow(Flow):
                 source += coupling(slope)
                 if not conserves:
                     return self.join(slope, solve_spread(source))
-                spread = solve_spread(varies * congruence(forward, source))
+                spread = solve_spread(congruence(forward, source) * varies)
                 return self.join(slope, congruence(back, spread))
 
             return solve

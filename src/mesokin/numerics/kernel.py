@@ -53,7 +53,7 @@ def in_one_kernel(work: Callable[[], Result]) -> Result:
     if not on_cpu():
         return work()
     traced, shapes = jax.make_jaxpr(work, return_shape=True)()
-    constants = [x if np.size(x) else np.zeros(x.shape, x.dtype) for x in traced.consts]
+    constants: list[Any] = [x if np.size(x) else np.zeros(x.shape, x.dtype) for x in traced.consts]
     known = _Known(tuple(None if is_traced(x) else x for x in constants))
     possible = TAKES_ANYTHING or all(map(_is_safe, _equations(traced.jaxpr)))
     run = _kernel_p.bind if possible else _run

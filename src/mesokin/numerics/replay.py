@@ -48,12 +48,12 @@ class Scheme(NamedTuple):
 
 
 class Record(NamedTuple):
-    """The `count` steps of a solve.
+    """The steps of a solve, of which there are `length`.
 
     Step i runs from knot i to knot i + 1. The sign of that knot tells which of two kinds it is.
     """
 
-    count: Int[Array, ""]
+    length: Int[Array, ""]
     knots: Float[Array, " knots"]
     carries: Float[Array, "slots carried"]
 
@@ -65,8 +65,8 @@ class Record(NamedTuple):
 
     def after(self, end: Array, kind: Array, accepted: Array, carry: Carry) -> "Record":
         """With one more step, if it was accepted, and the carry that the next starts from."""
-        count, knot = self.count + accepted, jnp.where(kind, -end, end)
-        knots = with_entry(self.knots, self.count + 1, knot)
+        count, knot = self.length + accepted, jnp.where(kind, -end, end)
+        knots = with_entry(self.knots, self.length + 1, knot)
         return Record(count, knots, with_entry(self.carries, _slot(count), carry))
 
     def step(self, i: Int[Array, ""]) -> tuple[Array, Array, Array]:
@@ -152,7 +152,7 @@ def _forwards(form: _Form, given: _Operands, changed: Direction) -> tuple[list[A
         return carry, *write_outputs(interpolant, ts, t1, *state[1:])
 
     start = (carry, jnp.array(0), jnp.full_like(given.outputs, jnp.nan))
-    outputs = lax.fori_loop(0, given.record.count, step, start)[2]
+    outputs = lax.fori_loop(0, given.record.length, step, start)[2]
     return [outputs], _close(outputs, given.outputs, jnp.abs(given.outputs).max(initial=0.0))
 
 
@@ -174,7 +174,8 @@ def _backwards(form: _Form, given: _Operands, changed: Direction) -> tuple[list[
     point = [changed.get(i, x) for i, x in enumerate(given.point)]
     carry_leaf, times_leaf = len(point) - 2, len(point) - 1
     free = {i: point[i] for i in form.wanted or () if i < carry_leaf}
-    size = jnp.abs(given.outputs).max(initial=0.0)
+    size, weights = jnp.abs(given.outputs).max(initial=0.0), given.weights
+    assert weights is not None
 
     def through_outputs(sweep: _Sweep, interpolant: Any, t0: Array) -> tuple[_Sweep, Any]:
         def due(state: tuple[_Sweep, Any]) -> Array:
@@ -185,7 +186,7 @@ def _backwards(form: _Form, given: _Operands, changed: Direction) -> tuple[list[
             sweep, total = state
             j = sweep.outputs - 1
             output, back = jax.vjp(lambda f, t: f(t), interpolant, entry(ts, j))
-            by_interpolant, by_time = back(entry(given.weights, j))
+            by_interpolant, by_time = back(entry(weights, j))
             if times_leaf in (form.wanted or ()):
                 sweep = sweep._replace(by_times=with_entry(sweep.by_times, j, by_time))
             faithful = sweep.faithful & _close(output, entry(given.outputs, j), size)

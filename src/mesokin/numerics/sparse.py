@@ -34,7 +34,9 @@ def take(values: Shaped[Array, " size"], places: Sequence[int] | np.ndarray) -> 
     return lax.gather(values, places[..., None], _ALONG_FIRST_AXIS, (1,), mode="promise_in_bounds")
 
 
-def entry(values: Shaped[Array, "size ..."], place: Int[Array, ""]) -> Shaped[Array, "..."]:
+def entry(
+    values: Shaped[Array | np.ndarray, "size ..."], place: Int[Array, ""]
+) -> Shaped[Array, "..."]:
     """`values[place]`, for a place that is not negative."""
     return lax.dynamic_index_in_dim(values, place, keepdims=False, allow_negative_indices=False)
 
@@ -61,7 +63,7 @@ def times(matrix: Float[np.ndarray, "n m"], vector: Float[Array, " m"]) -> Float
     if matrix.size <= _DENSE_ENTRIES:
         return product(matrix, vector)
     columns, rows = np.nonzero(matrix.T)
-    return sum_by(rows, matrix[rows, columns] * take(vector, columns), len(matrix))
+    return sum_by(rows, take(vector, columns) * matrix[rows, columns], len(matrix))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +83,7 @@ class RowOperations:
 def _operate(factors: Array, x: Array, *, table: RowOperations, transposed: bool) -> Array:
     """The factors and `x` may have further axes, which `vmap` adds."""
     count = len(table.targets)
-    targets, sources = (np.uint32(places) for places in (table.targets, table.sources))
+    targets, sources = (places.astype(np.uint32) for places in (table.targets, table.sources))
     if transposed:
         targets, sources = sources, targets
 

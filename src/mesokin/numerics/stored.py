@@ -47,7 +47,7 @@ def _source_digest() -> str:
 _CODE = (_source_digest(), sys.version, *(x.__version__ for x in (jax, jaxlib, eqx, np)))
 
 
-def _automatic_layout() -> object:
+def _automatic_layout() -> Any:
     return Layout.AUTO
 
 
@@ -59,7 +59,7 @@ class _Nameless(Exception):
     """Something in a call that another process could not recognise."""
 
 
-def program(call: object, arguments: PyTreeDef, compile_: Callable[[], Compiled]) -> Compiled:
+def program(call: object, arguments: Any, compile_: Callable[[], Compiled]) -> Compiled:
     """The program for `call`, which holds all that it depends on: as stored, or else compiled."""
     shared: list[object] = []
     try:
@@ -146,7 +146,7 @@ def _dumped(compiled: Compiled, shared: list[object]) -> bytes | None:
     return pickle.dumps((code, form.getvalue()))
 
 
-def _form(pickled: bytes, shared: list[object]) -> PyTreeDef:
+def _form(pickled: bytes, shared: list[object]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, pid: int) -> object:
             return shared[pid]
@@ -154,7 +154,7 @@ def _form(pickled: bytes, shared: list[object]) -> PyTreeDef:
     return jax.tree.structure(Unpickler(io.BytesIO(pickled)).load())
 
 
-def _loaded(content: bytes, arguments: PyTreeDef, shared: list[object]) -> Compiled:
+def _loaded(content: bytes, arguments: Any, shared: list[object]) -> Compiled:
     code, form = pickle.loads(content)
     if b"lapack_" in code:
         _link_lapack()

@@ -167,7 +167,7 @@ def _tolerance(
         peak, rounding = jnp.where(dormant, 0.0, peak), rounding + leak * dormant
     if atol is not None:
         return peak, rtol * size + atol + rounding
-    size *= jnp.where(size < peak, 1.0, _leeway(span, step, largest / size))
+    size *= jnp.where(size < peak, 1.0, _leeway(span, step, jnp.divide(largest, size)))
     return peak, rtol * (size + DEPTH * peak + 1e-14 * largest) + rounding
 
 

@@ -100,9 +100,9 @@ def land(flow: Flow, step: Step, span: tuple[Array, Array], at: tuple[Array, Reg
         return Landing(step.end, jnp.zeros(len(step.end), bool), jnp.zeros_like(step.end))
     structure, (t0, t1), found = flow.kinetics.structure, span, lax.stop_gradient(step)
     start, end = found.start, found.end
-    guarded = _among(flow, _guarded(structure)) & (start >= 0)
+    guarded = (start >= 0) & _among(flow, _guarded(structure))
     # The others count too, since rounding below zero in a source would pull down what it feeds.
-    watched = guarded | (_among(flow, ~structure.signed) & (start >= 0))
+    watched = guarded | ((start >= 0) & _among(flow, ~structure.signed))
     last = jnp.zeros_like(guarded)
     if _exhaustible(structure):
         last = guarded & (jnp.abs(end) * (t1 - t0) < _INSTANT * t1 * (start - end))

@@ -76,7 +76,7 @@ def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     fixed = lax.stop_gradient(problem)
     found = in_one_kernel(lambda: _solve(fixed, given, max_steps, differentiated=True))
     outputs, status, record = found
-    record = record._replace(count=jnp.where(status == Status.OK, record.count, 0))
+    record = record._replace(length=jnp.where(status == Status.OK, record.length, 0))
 
     def replayed(problem: _Problem) -> Outputs:
         jumps, _, position, _ = _beginning(problem, differentiated=True)
