@@ -86,9 +86,8 @@ def observed(net: mk.Network) -> tuple[mk.Observation, mk.Data]:
 def likelihood_by(method: object) -> Callable:
     def build(net: mk.Network) -> Callable:
         likelihood = mk.likelihood(net, *observed(net), method=method)
-        return (
-            functools.partial(likelihood, key=key()) if isinstance(method, mk.RBPF) else likelihood
-        )
+        given = {"key": key()} if isinstance(method, mk.RBPF) else {}
+        return lambda net: likelihood(dict(net.parameters), **given)
 
     return build
 

@@ -51,6 +51,8 @@ _SLACK = 5.0
 _ROUGH = 0.02
 # Losing a probability ε lowers the log-likelihood of N cells by up to ε N. These bound ε and ε N.
 _MOST_LOST, _MOST_LOST_CELLS = 2e-4, 2.0
+# A loss of this share of the bound lowers the log-likelihood by 0.02 at most, and moves no estimate.
+_NEGLIGIBLE = 0.01
 # Old states are kept while their implicit steps fill no more of the room than this.
 _MOST_USED = 0.75
 # A batch takes a table of this many rows by all the states.
@@ -152,7 +154,7 @@ def _chosen(
     if old is not None:
         reach = old.graph.counts[old.graph.inner].max(axis=0)
         corner = reach if corner is None else np.maximum(reach, corner)
-    states = project(task, goal, corner)[0]
+    states, found = project(task, goal, corner)
     if not (task.ts is None or states.implicit or is_stepwise(reacting := task.reacting)):
         ts = np.asarray(task.ts)
         mesh = _mesh(reacting, ts, np.zeros(0) if old is None else old.mesh)
@@ -160,7 +162,7 @@ def _chosen(
         if not states.implicit:
             states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
             states = _trimmed(task, states, goal)
-    if old is not None and _suffice(old, task, goal, states):
+    if old is not None and _suffice(old, task, goal, states, float(found.solved.lost.sum())):
         return old
     # In coarse steps, so that other values seldom need another compilation.
     return dataclasses.replace(states, terms=states.terms and rounded_up(states.terms))
@@ -181,8 +183,8 @@ def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
         mesh = np.append(mesh, (stops[places - 1] + stops[places]) / 2)
 
 
-def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation) -> bool:
-    """Whether the old states lose little, are accurate, and have room as the new do."""
+def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation, lost: float) -> bool:
+    """Whether the old states are accurate, and have room and lose as little as the new do."""
     if old.stationary:
         roomy = holds_modes(task, old)
     else:
@@ -194,7 +196,8 @@ def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation) -> bool:
         return False
     if found is None or (old.implicit and found.solved.steps > _MOST_USED * old.implicit.most):  # pyright: ignore[reportOptionalOperand]
         return False
-    return int(found.status) == Status.OK and float(found.solved.lost.sum()) <= goal.tol / 5
+    allowed = max(2 * lost, _NEGLIGIBLE * goal.tol)
+    return int(found.status) == Status.OK and float(found.solved.lost.sum()) <= allowed
 
 
 def _trimmed(task: Task, states: Truncation, goal: Goal) -> Truncation:
