@@ -48,7 +48,8 @@ def test_later_processes_compile_nothing_and_mend_what_is_damaged(tmp_path):
         assert level == pytest.approx(3)
         assert traces
     assert finish(start(tmp_path)) == [pytest.approx(3), 0, 0]
-    assert finish(start(tmp_path, "renamed"))[:2] == [pytest.approx(3), 0]
+    for _ in range(2):
+        assert finish(start(tmp_path, "renamed"))[:2] == [pytest.approx(3), 0]
 
     for number, path in enumerate(sorted(tmp_path.glob("compiled-*/*"))):
         content = path.read_bytes()
@@ -94,7 +95,7 @@ def test_the_oldest_entries_go_and_the_users_files_stay(tmp_path, monkeypatch):
 
 def test_a_loaded_program_serves_as_a_compiled_one(tmp_path, monkeypatch, compilations):
     monkeypatch.setattr(cache, "folder", tmp_path)
-    net = parse("0 -> Stored, k; Stored -> 0, 2; k = 5")
+    net = parse("0 => Stored, 0.125 * k; Stored -> 0, 0.25; k = 5")
     first = mk.lna(net)
     compiled.release()
     compilations.clear()

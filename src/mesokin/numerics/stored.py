@@ -16,6 +16,7 @@ import os
 import pickle
 import pkgutil
 import sys
+import threading
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.core
+import jax.monitoring
 import jaxlib
 import numpy as np
 from jax.experimental import serialize_executable
@@ -55,6 +57,15 @@ def _automatic_layout() -> Any:
 copyreg.pickle(type(Layout.AUTO), lambda _: (_automatic_layout, ()))
 
 
+def _note(event: str, **_: object) -> None:
+    if event == "/jax/compilation_cache/cache_misses":
+        _compiler.has_run = True
+
+
+_compiler = threading.local()
+jax.monitoring.register_event_listener(_note)
+
+
 class _Nameless(Exception):
     """Something in a call that another process could not recognise."""
 
@@ -69,8 +80,10 @@ def program(call: object, arguments: Any, compile_: Callable[[], Compiled]) -> C
     name = f"{hashlib.sha256(repr(description).encode()).hexdigest()}.program"
     if content := cache.read(name):
         return _loaded(content, arguments, shared)
+    _compiler.has_run = False
     compiled = compile_()
-    if content := _dumped(compiled, shared):
+    # Machine code that came out of JAX's cache cannot be serialised again: its functions get lost.
+    if _compiler.has_run and (content := _dumped(compiled, shared)):
         cache.write(name, content)
     if next(_writes) % _WRITES_BETWEEN_TIDYING == 0:
         cache.tidy()
