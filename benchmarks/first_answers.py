@@ -32,7 +32,7 @@ TASKS = {
         lambda: (mk.models.two_stage(), jax.random.key(0)),
         lambda given: mk.simulate(given[0], TS, key=given[1], n=100),
     ),
-    "An EKF fit": (time_courses, lambda call: mk.fit(**call).net),
+    "An EKF fit": (time_courses, lambda call: mk.fit(**call).log_likelihood),
     "A count fit with an interval": (counts, lambda call: mk.fit(**call).interval["k"]),
 }
 

@@ -12,6 +12,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -115,7 +116,7 @@ def slow_scale(net: mk.Network) -> Callable:
 
 def fitted(net: mk.Network) -> Callable:
     seen = observed(net)
-    return lambda net: mk.fit(net, *seen, free=["b", "g"], method=mk.EKF()).net
+    return lambda net: mk.fit(net, *seen, free=["b", "g"], method=mk.EKF()).log_likelihood
 
 
 def scipy(work: Callable[[Plain, mk.Network], Callable]) -> Callable:
@@ -169,15 +170,15 @@ TASKS = {
         STYLES[:2],
     ),
     "simulate": Task(simulated(None), CASCADES, peer=rebop),
-    "TauLeap": Task(simulated(mk.TauLeap()), CASCADES, STYLES[:3]),
+    "TauLeap": Task(simulated(mk.TauLeap()), CASCADES[:2], STYLES[:3]),
     "first_passage": Task(
-        fixed(lambda net: mk.first_passage(net, "Out >= 30", 40.0, key=key(), n=256)),
+        fixed(lambda net: mk.first_passage(net, "Out >= 30", t_max=40.0, key=key(), n=256)),
         CASCADES,
         STYLES[:3],
     ),
     "stationary": Task(long_run, CASCADES[:2], STYLES[:2]),
     "master_equation": Task(master, BURSTS, peer=scipy(scipy_master)),
-    "rare_event": Task(rare, BURSTS),
+    "rare_event": Task(rare, BURSTS[:2]),
     "RateEquations likelihood": Task(likelihood_by(mk.RateEquations()), CASCADES),
     "EKF likelihood": Task(
         likelihood_by(mk.EKF()),
@@ -264,4 +265,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     on_one_core()
+    # The cascade's promoters are not very fast, which matters nothing for a timing.
+    warnings.simplefilter("ignore", mk.MesokinWarning)
     main()

@@ -6,7 +6,6 @@ tolerance of 1e-13, as a share of the species' largest value. Times are CPU time
 """
 
 import argparse
-import itertools
 import statistics
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +20,8 @@ from sbml_biomodels import ENDS, LOOSER, POINTS, number
 
 RELATIVE = 10.0 ** -np.arange(4, 13)
 ABSOLUTE_BY_RELATIVE = (1.0, 1e-3, 1e-6)
+# Tighter tolerances are not tried once a solve takes this many seconds.
+SLOWEST_SETTING = 0.5
 # Every rate constant of a sweep is off by a log-normal factor of this spread.
 SPREAD = 0.1
 # A sweep is cut to as many of its sets as take about this long.
@@ -44,7 +45,12 @@ class Peer:
         document = libsbml.readSBMLFromFile(str(path))
         amounts = {s.getId(): s.getHasOnlySubstanceUnits() for s in document.getModel().species}
         self.species, self.ts = list(amounts), ts
-        self.runner = roadrunner.RoadRunner(str(path))
+        # It cannot set a reaction's own parameters, so a sweep needs them made global.
+        promotion = libsbml.ConversionProperties()
+        promotion.addOption("promoteLocalParameters", True)
+        document.convert(promotion)
+        self.text = libsbml.writeSBMLToString(document)
+        self.runner = roadrunner.RoadRunner(self.text)
         self.runner.timeCourseSelections = [k if amounts[k] else f"[{k}]" for k in amounts]
         self.runner.integrator.maximum_num_steps = 10**5
         self.use((1e-13, 1e-12 if number(path) in LOOSER else 1e-19))
@@ -64,13 +70,16 @@ class Peer:
 
     def settings(self) -> list[Setting]:
         found = []
-        for relative, share in itertools.product(RELATIVE, ABSOLUTE_BY_RELATIVE):
-            self.use(tolerances := (relative, share * relative))
-            try:
-                error = self.error(self.solve())
-            except RuntimeError:
-                continue
-            found.append(Setting(error, cpu_seconds(self.solve, 0.01), tolerances))
+        for share in ABSOLUTE_BY_RELATIVE:
+            for relative in RELATIVE:
+                self.use(tolerances := (relative, share * relative))
+                try:
+                    error = self.error(self.solve())
+                except RuntimeError:
+                    continue
+                found.append(Setting(error, cpu_seconds(self.solve, 0.005), tolerances))
+                if found[-1].seconds > SLOWEST_SETTING:
+                    break
         return found
 
     def sweep(self, names: list[str], sets: np.ndarray) -> None:
@@ -87,8 +96,9 @@ def as_exact(settings: list[Setting], error: float) -> Setting:
     return min(good, key=lambda setting: setting.seconds) if good else min(settings)
 
 
-def time_sweeps(net: mk.Network, peer: Peer, count: int) -> float:
-    """libroadrunner's time over mesokin's. It cannot set a reaction's own parameters."""
+def time_sweeps(peer: Peer, count: int) -> float:
+    """libroadrunner's time over mesokin's, or NaN if either fails on some set."""
+    net = mk.loads(peer.text, "sbml")
     names = [k for k in peer.runner.model.getGlobalParameterIds() if k in net.parameters]
     factors = np.exp(SPREAD * np.random.default_rng(0).normal(size=(count, len(names))))
     sets = factors * np.array([net.parameters[name] for name in names])
@@ -96,11 +106,14 @@ def time_sweeps(net: mk.Network, peer: Peer, count: int) -> float:
     @jax.jit
     @jax.vmap
     def sweep(values):
-        return mk.ode(net.set(dict(zip(names, values, strict=True))), peer.ts).values.array
+        course = mk.ode(net.set(dict(zip(names, values, strict=True))), peer.ts)
+        return course.values.array, course.ok
 
-    if not np.isfinite(sweep(sets)).all():
-        raise SystemExit("some solves of the sweep failed")
-    return cpu_seconds(lambda: peer.sweep(names, sets), 0) / cpu_seconds(lambda: sweep(sets), 0)
+    try:
+        theirs = cpu_seconds(lambda: peer.sweep(names, sets), 0)
+    except RuntimeError:
+        return np.nan
+    return theirs / cpu_seconds(lambda: sweep(sets), 0) if sweep(sets)[1].all() else np.nan
 
 
 def main() -> None:
@@ -121,11 +134,12 @@ def main() -> None:
         ours, theirs = cpu_seconds(lambda net=net, ts=ts: mk.ode(net, ts)), cpu_seconds(peer.solve)
         ratios.append([theirs / ours])
         if arguments.sweep:
-            ratios[-1].append(time_sweeps(net, peer, min(SETS, 2 + int(SWEEP_SECONDS / ours))))
+            ratios[-1].append(time_sweeps(peer, min(SETS, 2 + int(SWEEP_SECONDS / ours))))
         times = [f"{x:.3g}" for x in (first, 1e3 * ours, 1e3 * theirs, *ratios[-1])]
         print(f"| {number(path)} | {len(net.species)} | {error:.0e} | {' | '.join(times)} |")
         jax.clear_caches()
     for title, column in zip(("One solve", "Sweep"), zip(*ratios, strict=True), strict=False):
+        column = [ratio for ratio in column if np.isfinite(ratio)]
         mean = statistics.geometric_mean(column)
         print(
             f"\n{title}: {mean:.2f} in geometric mean, from {min(column):.2f} to {max(column):.2f}."

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.numerics.compiled import jit
 from mesokin.numerics.replicas import replica, sampled_in
 from mesokin.numerics.tracing import is_traced
 from mesokin.process.arguments import as_count, as_key, require_network
@@ -126,7 +127,11 @@ def sensitivity(
     if as_count(replicas, "replicas") < 2:
         raise ModelError("a standard error needs at least 2 replicas")
     keys = None if key is None else jax.random.split(as_key(key), replicas)
-    samples = _samples(f, net, keys, replicas)
+    return _pooled(net, _samples(f, net, keys, replicas)).checked()
+
+
+@jit
+def _pooled(net: Network, samples: list[tuple[Array, ...]]) -> Sensitivity:
     values, *slopes = jax.tree.map(lambda *xs: jnp.stack(xs), *samples)
     value = values.mean(axis=0)
     parameters, initial = (x.mean(axis=0) / value[..., None] for x in slopes)
@@ -138,7 +143,7 @@ def sensitivity(
     undefined = jnp.all(~jnp.isfinite(value) | (value == 0))
     status = first_failure((undefined, Status.NO_LOGARITHM))
     named = (net.parameters.like(parameters), net.initial.like(initial))
-    return Sensitivity(value, *named, stderr, status, value_stderr).checked()
+    return Sensitivity(value, *named, stderr, status, value_stderr)
 
 
 def _stderr(samples: Array) -> Array:
@@ -153,7 +158,7 @@ def _samples(
     for number in range(replicas):
         args = () if keys is None else (keys[number],)
         with replica(number) as own:
-            value, pullback = jax.vjp(lambda net, args=args: _checked(f(net, *args)), net)
+            value, pullback = _linearised(lambda net, args=args: _checked(f(net, *args)), net)
             if not is_traced(value) and jnp.isnan(value).all():
                 f(net, *args)  # outside the derivative, a failure raises and names its cause
         samples.append((value, *_scaled_gradient(net, value, pullback)))
@@ -173,6 +178,12 @@ def _samples(
     return samples
 
 
+def _linearised(f: Callable[[Network], Array], net: Network) -> tuple[Array, Callable]:
+    value, pullback = jax.vjp(f, net)
+    # To name a bare pullback, JAX's transforms print all of it, which takes longer than its work.
+    return value, lambda weights: pullback(weights)
+
+
 def _checked(value: Any) -> Array:
     if isinstance(value, Result | Named):
         raise ModelError('f must return a number or an array, such as lna(net).fano["P"]')
@@ -182,7 +193,12 @@ def _checked(value: Any) -> Array:
 
 
 def _scaled_gradient(net: Network, value: Array, pullback: Callable) -> list[Array]:
-    (gradient,) = jax.vmap(pullback)(jnp.eye(value.size).reshape(value.size, *value.shape))
+    (gradient,) = jax.vmap(pullback)(np.eye(value.size).reshape(value.size, *value.shape))
+    return _scaled(net, gradient, value)
+
+
+@jit
+def _scaled(net: Network, gradient: Network, value: Array) -> list[Array]:
     pairs = ((net.parameters, gradient.parameters), (net.initial, gradient.initial))
     # Whatever the derivative at zero is, or if there is none, 1% of zero changes nothing.
     scaled = (jnp.where(x.array == 0, 0.0, x.array * d.array) for x, d in pairs)
