@@ -52,6 +52,7 @@ def test_the_adapted_order_is_unbiased_and_by_default_guided():
     assert default.std() < 0.7 * plain.std()
 
 
+@pytest.mark.slow
 def test_on_a_linear_model_the_guide_is_perfect():
     """Within one block of rows every path then has the same weight: the exact likelihood."""
     rng = np.random.default_rng(0)
@@ -233,6 +234,7 @@ def test_poisson_counts_of_a_species_with_a_skewed_start():
     cases.assert_unbiased(over_keys(run, 200), np.log(integrate.quad(density, 0, 50)[0]))
 
 
+@pytest.mark.slow
 def test_a_shared_covariance_gives_the_numbers_of_separate_ones():
     text = "0 => M, 9 / (1 + P^2); M -> M + P, 2; P -> 0, 1; M -> 0, 1 + {}"
     seen, data = mk.Observation(["M", "P"], sd=1.0), mk.Data([0.2, 0.4], {"M": [2, 3], "P": [0, 1]})

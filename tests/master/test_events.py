@@ -68,6 +68,7 @@ def test_three_chains_that_finish_together():
     assert found.probability == pytest.approx(exact, rel=2e-6, abs=0)
 
 
+@pytest.mark.slow
 def test_division_keeps_the_mean():
     net = parse("0 -> P, 0.1; species D; when t >= 10*(D+1): P = P/2, D = D+1")
     p, counts = np.eye(60)[0], np.arange(60)

@@ -55,6 +55,7 @@ def test_tables_and_moments_are_those_of_the_whole(course):
     np.testing.assert_allclose(course.probabilities @ course.molecules["B"], b)
 
 
+@pytest.mark.slow
 def test_large_parts_are_solved_but_their_joint_table_is_refused():
     found = mk.master_equation(NET.set(a=1e5, b=2e5, A=2e5, B=4e5), keep=["A", "B"])
     np.testing.assert_allclose([found["A"], found.variance["B"]], [2e5, 4e5], rtol=1e-9)

@@ -51,7 +51,7 @@ _SLACK = 5.0
 _ROUGH = 0.02
 # Losing a probability ε lowers the log-likelihood of N cells by up to ε N. These bound ε and ε N.
 _MOST_LOST, _MOST_LOST_CELLS = 2e-4, 2.0
-# A loss of this share of the bound lowers the log-likelihood by 0.02 at most, and moves no estimate.
+# A loss of this share of the bound lowers the log-likelihood by 0.02 at most.
 _NEGLIGIBLE = 0.01
 # Old states are kept while their implicit steps fill no more of the room than this.
 _MOST_USED = 0.75
