@@ -4,7 +4,7 @@ import pytest
 from helpers import parse
 
 import mesokin as mk
-from mesokin.deterministic import flow
+from mesokin.deterministic import flow, jacobian
 from mesokin.network.state import UNCHANGED
 
 
@@ -22,6 +22,8 @@ def binding_network(seed, size):
 def test_the_sparse_solve_is_the_dense_one(seed):
     kinetics = binding_network(seed, 30).kinetics()
     y = np.random.default_rng(seed).uniform(0, 1, len(kinetics.initial))
+    moving, totals = (True,) * len(y), flow.RateFlow(kinetics)._totals
+    assert jacobian._system(kinetics.structure, totals, moving, True).plan.eliminated > len(y) / 2
 
     @jax.jit
     def residual(kinetics, y):
