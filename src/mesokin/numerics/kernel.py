@@ -68,6 +68,25 @@ def each_member(function: Callable[..., Result], *batches: Any) -> Result:
     return jax.vmap(function)(*batches)
 
 
+def batch_in_turn(primitive: core.Primitive) -> None:
+    """Have `vmap` run the members of a primitive with several results one after another."""
+
+    def batched(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        batch = {
+            i: jax.numpy.moveaxis(operands[i], axis, 0)
+            for i, axis in enumerate(axes)
+            if axis is not None
+        }
+
+        def member(own: dict[int, Array]) -> list[Array]:
+            return primitive.bind(*(own.get(i, x) for i, x in enumerate(operands)), **params)
+
+        results = lax.map(member, batch)
+        return results, [0] * len(results)
+
+    batching.primitive_batchers[primitive] = batched
+
+
 class _Known:
     """The constants of a kernel, with None in the place of each operand."""
 
@@ -139,20 +158,6 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     return results, [zero if x.dtype == jax.float0 else x for x, zero in pairs]
 
 
-def _batched(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    batch = {
-        i: jax.numpy.moveaxis(x, axis, 0)
-        for i, (x, axis) in enumerate(zip(operands, axes, strict=True))
-        if axis is not None
-    }
-
-    def member(own: dict[int, Array]) -> list[Array]:
-        return _kernel_p.bind(*(own.get(i, x) for i, x in enumerate(operands)), **params)
-
-    results = each_member(member, batch)
-    return results, [0] * len(results)
-
-
 _kernel_p = core.Primitive("mesokin_kernel")
 _kernel_p.multiple_results = True
 # From jax 0.12 a primitive that holds a program must say that its own rule lowers all of that.
@@ -160,6 +165,6 @@ _kernel_p.is_high = lambda *_, **__: False  # pyright: ignore[reportAttributeAcc
 _kernel_p.def_impl(_run)
 _kernel_p.def_abstract_eval(lambda *_, jaxpr, known: [x.aval for x in jaxpr.outvars])
 ad.primitive_jvps[_kernel_p] = _jvp
-batching.primitive_batchers[_kernel_p] = _batched
+batch_in_turn(_kernel_p)
 mlir.register_lowering(_kernel_p, mlir.lower_fun(_run))
 mlir.register_lowering(_kernel_p, mlir.lower_fun(_tagged), platform="cpu")

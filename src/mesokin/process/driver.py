@@ -21,7 +21,7 @@ from jax import lax
 from jaxtyping import ArrayLike, Bool, Float, Int
 
 from mesokin.numerics.compiled import filter_jit
-from mesokin.numerics.tracing import concrete, in_any_member, is_traced
+from mesokin.numerics.tracing import in_any_member, is_staged, is_traced
 from mesokin.process.devices import available_threads
 from mesokin.process.status import Status, raise_if_concrete
 
@@ -283,7 +283,7 @@ Driver = Traced | Visible
 
 def is_plain(*trees: object) -> bool:
     """Whether these are ordinary values, outside every transform, which `Visible` can drive."""
-    return not is_traced(trees) and concrete(()) is not None
+    return not is_traced(trees) and not is_staged()
 
 
 def drive(work: Callable[..., T], *args: Any, task: str, total: float | None = None) -> T:

@@ -13,21 +13,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mesokin.errors import ModelError, TooLargeError
+from mesokin.errors import ModelError
 from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
 from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times, scatter_root
 from mesokin.master.description import describe
 from mesokin.master.equation import pose_parts, solve_or_project
 from mesokin.master.events.rules import rules_of
 from mesokin.master.independence import merged
-from mesokin.master.projection import project, solve_as_chosen
+from mesokin.master.projection import solve_as_chosen
 from mesokin.master.result import Distribution
+from mesokin.master.reuse import states_for_reuse
 from mesokin.master.solution import Projection, holds_modes
-from mesokin.master.solvers.breakpoints import choose_mesh, is_stepwise
 from mesokin.master.task import Goal, Task
 from mesokin.master.truncation import Packed, Truncation
 from mesokin.network.kinetics import Kinetics
-from mesokin.network.named import Named
 from mesokin.network.network import Network, kinetics_of
 from mesokin.network.state import UNCHANGED, Regime, State
 from mesokin.network.subsystem import accumulating, non_accumulating
@@ -42,7 +41,7 @@ from mesokin.observation.wiring import Wiring
 from mesokin.process.driver import is_plain
 from mesokin.process.population import Start
 from mesokin.process.rounding import warn_if_totals_round
-from mesokin.process.schedule import Leg, Schedule, room_for
+from mesokin.process.schedule import Schedule, room_for
 from mesokin.process.status import Status, blank_unless_ok, first_failure
 
 # Away from where the states were chosen, a solve fails at this multiple of the error bound.
@@ -51,10 +50,6 @@ _SLACK = 5.0
 _ROUGH = 0.02
 # Losing a probability ε lowers the log-likelihood of N cells by up to ε N. These bound ε and ε N.
 _MOST_LOST, _MOST_LOST_CELLS = 2e-4, 2.0
-# A loss of this share of the bound lowers the log-likelihood by 0.02 at most.
-_NEGLIGIBLE = 0.01
-# Old states are kept while their implicit steps fill no more of the room than this.
-_MOST_USED = 0.75
 # A batch takes a table of this many rows by all the states.
 _OUTCOMES_AT_ONCE, _FEWEST_OUTCOMES = 256, 64
 # For the Fisher information, the noise on each state is sampled this many times.
@@ -128,7 +123,8 @@ class FiniteStateProjection(ForwardModel):
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
         tasks = pose_parts(net, ts, start, None, self.keep)
         goal, old = Goal(float(self.bound) / len(tasks), repeated=True), self._states(tasks)
-        new = [_chosen(task, goal, self.corner, own) for task, own in zip(tasks, old, strict=True)]
+        pairs = zip(tasks, old, strict=True)
+        new = [states_for_reuse(task, goal, self.corner, own) for task, own in pairs]
         return self if new == old else dataclasses.replace(self, choice=tuple(map(Packed.of, new)))
 
     def review(self, net: Network, ts: Times, start: Start) -> None:
@@ -145,72 +141,6 @@ def _solve_part(task: Task, goal: Goal, states: Truncation | None) -> tuple[Trun
 
 def _error_of(found: Projection) -> Float[Array, ""]:
     return jnp.maximum(found.error.max(), 1 - found.solved.probabilities[-1].sum())
-
-
-def _chosen(
-    task: Task, goal: Goal, corner: np.ndarray | None, old: Truncation | None
-) -> Truncation:
-    """New states hold the old ones, so that they still suffice where those did."""
-    if old is not None:
-        reach = old.graph.counts[old.graph.inner].max(axis=0)
-        corner = reach if corner is None else np.maximum(reach, corner)
-    states, found = project(task, goal, corner)
-    if not (task.ts is None or states.implicit or is_stepwise(reacting := task.reacting)):
-        ts = np.asarray(task.ts)
-        mesh = _mesh(reacting, ts, np.zeros(0) if old is None else old.mesh)
-        states = project(dataclasses.replace(task, ts=np.union1d(ts, mesh)), goal, corner)[0]
-        if not states.implicit:
-            states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
-            states = _trimmed(task, states, goal)
-    if old is not None and _suffice(old, task, goal, states, float(found.solved.lost.sum())):
-        return old
-    # In coarse steps, so that other values seldom need another compilation.
-    return dataclasses.replace(states, terms=states.terms and rounded_up(states.terms))
-
-
-def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:
-    """Stops between which no quarter may hide a pulse, which is what a solve checks."""
-    # One molecule more of everything, so that no rate is zero for want of it.
-    values = kinetics.initial + 1 / kinetics.molecules_per_unit
-    cell = Named(kinetics.structure.species, values[None])
-    while True:
-        stops = np.unique([0.0, *ts, *mesh])
-        quarters = np.unique(np.linspace(stops[:-1], stops[1:], 5))
-        spans = Leg(quarters[:-1], quarters[1:], None, None)  # pyright: ignore[reportArgumentType]
-        places = np.unique(np.searchsorted(stops, choose_mesh(kinetics, cell, spans)))
-        if not len(places):
-            return mesh
-        mesh = np.append(mesh, (stops[places - 1] + stops[places]) / 2)
-
-
-def _suffice(old: Truncation, task: Task, goal: Goal, new: Truncation, lost: float) -> bool:
-    """Whether the old states are accurate, and have room and lose as little as the new do."""
-    if old.stationary:
-        roomy = holds_modes(task, old)
-    else:
-        has_terms = new.terms * new.substeps <= 2 * old.terms * old.substeps
-        roomy = old.implicit is not None or (has_terms and not new.implicit)
-    try:
-        found = solve_as_chosen(task, old, goal) if roomy else None
-    except TooLargeError:
-        return False
-    if found is None or (old.implicit and found.solved.steps > _MOST_USED * old.implicit.most):  # pyright: ignore[reportOptionalOperand]
-        return False
-    allowed = max(2 * lost, _NEGLIGIBLE * goal.tol)
-    return int(found.status) == Status.OK and float(found.solved.lost.sum()) <= allowed
-
-
-def _trimmed(task: Task, states: Truncation, goal: Goal) -> Truncation:
-    """With no more time steps and terms than the goal needs: a fit pays for them many times."""
-    # A third of the room for terms still lets the rates grow several times over.
-    states = dataclasses.replace(states, depth=12 - np.log(goal.tol), terms=states.terms // 3)
-    counts = (j * 2**i for i in itertools.count(1) for j in (2, 3))
-    for substeps in itertools.takewhile(lambda count: count < states.substeps, counts):
-        terms = states.terms * states.substeps // substeps
-        fewer = dataclasses.replace(states, substeps=substeps, terms=terms)
-        if solve_as_chosen(task, fewer, goal).error.max() < goal.tol / 2:
-            return fewer
-    return states
 
 
 class Tally(NamedTuple):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jaxtyping import Array, Float
 
 from mesokin.master.solvers import bdf
@@ -29,7 +29,7 @@ from mesokin.master.solvers.implicit import (
     time_in,
 )
 from mesokin.numerics.banded import occupation
-from mesokin.numerics.kernel import TAKES_ANYTHING, in_one_kernel
+from mesokin.numerics.kernel import TAKES_ANYTHING, batch_in_turn, in_one_kernel
 from mesokin.numerics.sparse import entry, with_entry
 from mesokin.numerics.tracing import in_any_member
 from mesokin.process.driver import Traced
@@ -74,17 +74,6 @@ def _march_jvp(
     return jax.tree.leaves(found), jax.tree.leaves(tangent, lambda x: isinstance(x, ad.Zero))
 
 
-def _batched(leaves: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Any, list[int]]:
-    """The members run in turn, since each takes steps of its own."""
-    batch = {i: jnp.moveaxis(leaves[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
-
-    def member(own: dict[int, Array]) -> list[Array]:
-        return _march_p.bind(*(own.get(i, x) for i, x in enumerate(leaves)), **params)
-
-    found = lax.map(member, batch)
-    return found, [0] * len(found)
-
-
 # A `custom_jvp` would not do: within a loop JAX may drop it, and a second derivative be wrong.
 _march_p = Primitive("mesokin_implicit_steps")
 _march_p.multiple_results = True
@@ -93,7 +82,7 @@ _march_p.def_abstract_eval(
     lambda *leaves, tree, **room: jax.tree.leaves(_shapes(jax.tree.unflatten(tree, leaves), **room))
 )
 ad.primitive_jvps[_march_p] = _march_jvp
-batching.primitive_batchers[_march_p] = _batched
+batch_in_turn(_march_p)  # Each member takes steps of its own.
 mlir.register_lowering(_march_p, mlir.lower_fun(_evaluate))
 
 
