@@ -41,6 +41,8 @@ from mesokin.longrun.stationary import stationary
 from mesokin.longrun.timing import stationary_timing
 from mesokin.master.equation import MasterEquation, master_equation
 from mesokin.master.result import Distribution
+from mesokin.network.delayed_step import DelayedStep
+from mesokin.network.division import Division
 from mesokin.network.event import Event
 from mesokin.network.input import Input
 from mesokin.network.network import Network
@@ -91,7 +93,9 @@ __all__ = [
     "WSSA",
     "Corrected",
     "Data",
+    "DelayedStep",
     "Distribution",
+    "Division",
     "Ensemble",
     "Estimates",
     "Euler",

@@ -166,7 +166,7 @@ def test_a_computed_stoichiometry_is_a_reaction_of_its_own():
         ("A' = 1; A -> 0, 1", "A has a rate rule"),
         ("A' = 1; A' = 2", "A has a rate rule"),
         ("A'' = 1", "write a rate rule as"),
-        ("A -> (2) B, 1", "needs the whole rate law"),
+        ("(2) A -> B, 1", "needs the whole rate law"),
         ("species A; when t > 1, wait = 2: A = 0", "line 1: cannot read 'wait = 2'"),
         ("species A; when t > 1, persistent = 0: A = 0", "true or false"),
         ("species A; when t > 1, delay = -1: A = 0", "delay .* is negative"),

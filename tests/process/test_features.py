@@ -130,12 +130,30 @@ ALONG_TIME = {
     Feature.RATE_RULES: Module(
         "L' = -l * L^3; L = -2", "L", lambda p: -((0.25 + 2 * p["l"] * T) ** -0.5)
     ),
+    Feature.COMPUTED_COUNTS: Module("0 => (t) O, 1", "O", lambda p: T**2 / 2),
     Feature.RESIZING: Module(
         "species M; M = 1; V := 1 + v * t; unit M: relative_volume = V",
         "M",
         lambda p: 1 / (1 + p["v"] * T),
     ),
     Feature.UNCOUNTED: Module("N -> 0, 1; N = 1; volume = ?", "N", lambda p: np.exp(-T)),
+}
+# These cannot share one network, so each method's own tests hold them to their closed forms.
+REAL_CELLS = {
+    Feature.BURSTS: Module("0 -> geometric(2) A, a; A -> 0, 1", "A"),
+    Feature.CHANGING_BURSTS: Module("0 -> geometric(1 / (1 + A)) A, a; A -> 0, 1", "A"),
+    Feature.GAMMA_DELAYS: Module("0 -> A, a, then A -> 0 after gamma(1, 0.5)", "A"),
+    Feature.OPEN_DELAYS: Module("0 -> A, a, then A -> 0 after 1", "A"),
+    Feature.FEEDBACK_DELAYS: Module("0 => A, a / (1 + A), then A -> 0 after 1", "A"),
+    Feature.DRAWN_DELAYS: Module("0 -> A, a, then A -> 0 after uniform(1, 2)", "A"),
+    Feature.CHANGING_DELAYS: Module("0 -> A, a, then A -> 0 after 1 + A", "A"),
+    Feature.FIXED_CYCLES: Module("0 -> A, a; divide after 1", "A"),
+    Feature.GAMMA_CYCLES: Module("0 -> A, a; divide after gamma(1, 0.5)", "A"),
+    Feature.DRAWN_CYCLES: Module("0 -> A, a; divide after uniform(1, 2)", "A"),
+    Feature.STATE_DIVISION: Module("0 -> A, a; divide when A >= 4", "A"),
+    Feature.AGEING: Module("0 -> A, a * age; divide after 1", "A"),
+    Feature.VARIATION: Module("0 -> A, r; A -> 0, 1; r ~ gamma(a, 0.5)", "A"),
+    Feature.DRAWS: Module("A -> 0, a; A = 9; when t >= 1: A = binomial(A, 0.5)", "A"),
 }
 STATIONARY = {
     Feature.STATE_SWITCHES: Module(
@@ -376,7 +394,7 @@ def closed_form(row, modules, p, names):
 @pytest.mark.parametrize("name", sampled_in_ci(ROWS, "simulate", "EKF", "stationary lna"))
 def test_what_a_method_takes_is_right_in_value_and_gradient_plain_and_transformed(name):
     row, sampled = ROWS[name], ROWS[name].sampled
-    modules = [modules_for(row.family)[x] for x in Feature if x in row.family.takes]
+    modules = [module for x, module in modules_for(row.family).items() if x in row.family.takes]
     net = network(modules, *[FAST] * row.fast, **row.values)
     # The score of a jump process says nothing of the time of a switch.
     by_firings = sampled and row.family is not features.GAUSSIAN_FILTERS
@@ -449,7 +467,8 @@ FURTHER = {
 ALSO = {
     Feature.EXACT_COUNTS: Feature.STATE_EVENTS,
     Feature.RANDOM_PARAMETERS: Feature.TIMED_EVENTS,
-    Feature.RATE_RULES: Feature.NET_RATES,
+    Feature.AGEING: Feature.FIXED_CYCLES,
+    Feature.DRAWS: Feature.TIMED_EVENTS,
 }
 
 
@@ -457,7 +476,7 @@ ALSO = {
 def test_what_a_method_does_not_take_is_refused_with_the_feature_and_the_methods_that_do(name):
     family, run = (ROWS | FURTHER)[name][:2]
     for feature in set(Feature) - family.takes:
-        module = ALONG_TIME[feature]
+        module = (ALONG_TIME | REAL_CELLS)[feature]
         with pytest.raises(mk.ModelError) as refusal:
             run(network([module], FAST), [module], KEY, None)
         message = str(refusal.value)
@@ -473,7 +492,7 @@ def test_what_a_method_does_not_take_is_refused_with_the_feature_and_the_methods
     [
         ("V' = 1 - V", "a rate rule changes V"),
         ("V := 1 + t; unit P: relative_volume = V", "the compartment V of P changes size"),
-        ("burst: 0 => (b) P, M; b = 2", "the stoichiometry of P in burst is computed"),
+        ("burst: 0 => (M) P, M", "the stoichiometry of P in burst is computed"),
         ("M => P, M - P, net", "is a net rate"),
         ("when t >= 1, delay = 1: M = 0", "has a delay"),
         ("when t >= 1, priority = M: M = 0", "has a computed priority"),

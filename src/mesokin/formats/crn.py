@@ -5,11 +5,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from mesokin.errors import ModelError, listing
+from mesokin.network.division import Division
+from mesokin.network.draws import is_draw
 from mesokin.network.event import OPTIONS, Event
 from mesokin.network.expression import Call, Expr
 from mesokin.network.input import Input
 from mesokin.network.network import Network
-from mesokin.network.reaction import Reaction, format_side, reversible_pairs
+from mesokin.network.reaction import Reaction, reversible_pairs
+from mesokin.network.sides import format_side
 from mesokin.network.structure import Unit
 from mesokin.network.text.syntax import format_expression, format_number, is_name
 from mesokin.numerics.tracing import is_traced
@@ -25,7 +28,7 @@ def write_text(net: Network) -> str:
     sections = (
         (f"species {' '.join(net.species[i : i + _NAMES_PER_LINE])}" for i in rows),
         itertools.starmap(_reaction, reversible_pairs(structure.reactions)),
-        (f"{k} := {format_expression(v)}" for k, v in structure.formulas.items()),
+        (f"{k} := {format_expression(v)}" for k, v in structure.stated_formulas.items()),
         (f"readout {k} := {format_expression(v)}" for k, v in structure.readouts.items()),
         (_event(event) for event in structure.events if event.assignments),
         _values(net, values),
@@ -57,15 +60,17 @@ def as_name(label: str) -> str:
 
 def _reaction(reaction: Reaction, back: Reaction | None) -> str:
     prefix = f"{as_name(reaction.name)}: " if reaction.name else ""
-    if reaction.role:
-        return f"{prefix}{reaction!r}"
-    arrow = "<->" if back else "->" if reaction.mass_action else "=>"
-    parts = [f"{format_side(reaction.reactants)} {arrow} {format_side(reaction.products)}"]
-    parts += [format_expression(r.rate) for r in (reaction, back) if r and not callable(r.rate)]
+    if back is None:
+        # Without the mark, a computed stoichiometry that is constant would come back as a burst.
+        return f"{prefix}{reaction!r}" + (", net" if reaction.role == "stoichiometry" else "")
+    parts = [f"{format_side(reaction.reactants)} <-> {format_side(reaction.products)}"]
+    parts += [format_expression(r.rate) for r in (reaction, back) if not callable(r.rate)]
     return prefix + ", ".join(parts) + (", net" if reaction.net_rate else "")
 
 
 def _event(event: Event) -> str:
+    if isinstance(event, Division):
+        return repr(event)
     options = {option: getattr(event, option) for option in OPTIONS}
     options["name"] = as_name(event.name) if event.name else None
     return repr(Event(event.condition, dict(event.assignments), **options))
@@ -81,7 +86,7 @@ def _values(net: Network, values: Mapping[str, Expr | Input]) -> Iterator[str]:
         elif name == "volume" and structure.uncounted:
             yield "volume = ?"
         elif name not in structure.index or value != 0:
-            yield f"{name} = {format_expression(value)}"
+            yield f"{name} {'~' if is_draw(value) else '='} {format_expression(value)}"
 
 
 def _units(units: Mapping[str, Unit]) -> Iterable[str]:

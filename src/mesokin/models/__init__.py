@@ -65,3 +65,18 @@ def jak_stat_switch(**values: Value) -> Network:
 def repressilator(**values: Value) -> Network:
     """Three genes that repress each other in a ring."""
     return get("repressilator", **values)
+
+
+def bursty_gene(**values: Value) -> Network:
+    """A protein made in bursts of geometric size."""
+    return get("bursty_gene", **values)
+
+
+def nascent_rna(**values: Value) -> Network:
+    """A two-state gene whose transcripts take a fixed time to finish."""
+    return get("nascent_rna", **values)
+
+
+def dividing_gene(**values: Value) -> Network:
+    """A gene that is replicated, in cells that divide."""
+    return get("dividing_gene", **values)

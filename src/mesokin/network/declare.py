@@ -1,24 +1,25 @@
 """From what a user declares to a checked structure and checked values."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from mesokin.errors import ModelError, NamedValueError, listing, nearest, unknown_name
+from mesokin.network.division import AGE, AGE_FORMULA, Division
+from mesokin.network.draws import draws_in, is_draw
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr, evaluate, names_in
 from mesokin.network.functions import Function, split_function
 from mesokin.network.input import Input
-from mesokin.network.named import Named
-from mesokin.network.reaction import Reaction, check_name
-from mesokin.network.scope import Scope
+from mesokin.network.reaction import Reaction
 from mesokin.network.structure import Structure, Unit, read_by
-from mesokin.network.text.syntax import as_expression, unused_name
+from mesokin.network.text.syntax import as_expression, check_name, format_expression, unused_name
 from mesokin.numerics.tracing import is_traced
 
 Value: TypeAlias = ArrayLike | Expr | Input
@@ -26,54 +27,19 @@ Value: TypeAlias = ArrayLike | Expr | Input
 NO_SPECIES = "the network has no species: write a reaction such as A -> B, k"
 
 
-def check_values(
-    structure: Structure,
-    parameters: Named,
-    initial: Named,
-    volume: Array | None,
-    inputs: Mapping[str, Input],
-) -> None:
-    """Refuse NaN, negative initial values and rate constants, and a volume that is not positive."""
-    if is_traced(parameters, initial, volume, inputs):
-        return
-    known: dict[str, np.float64] = {"t": np.float64(0.0)}
-    for named in (parameters, initial):
-        known |= zip(named, np.asarray(named.array, float), strict=True)
-    known |= {name: course.initial_value() for name, course in inputs.items()}
-    if volume is not None:
-        known["volume"] = np.float64(volume)
-    start = Scope([known], {**structure.derived, **structure.formulas}, xp=np)
-    with np.errstate(all="ignore"):
-        _check(structure, start)
-
-
-def _check(structure: Structure, start: Scope) -> None:
-    for name in structure.constants:
-        if math.isnan(start[name]):
-            raise NamedValueError(name, f"the value of {name} is not a number")
-    if not 0 < start["volume"] < math.inf:
-        raise NamedValueError("volume", f"the volume must be positive, not {start['volume']}")
-    for name, signed in zip(structure.species, structure.signed, strict=True):
-        if not 0 <= (abs(start[name]) if signed else start[name]) < math.inf:
-            message = f"the initial value of {name} must be finite and not negative"
-            raise NamedValueError(name, f"{message}, not {start[name]}")
-    signed = (j for j, reaction in enumerate(structure.reactions) if reaction.net_rate)
-    exempt = {*structure.varying, *signed}
-    fixed = {rate: j for j, rate in enumerate(structure.rates) if j not in exempt}
-    for rate, j in fixed.items():
-        if not isinstance(rate, Function) and not 0 <= (value := start.value(rate)) < math.inf:
-            reaction = structure.reactions[j]
-            message = f"the rate constant of `{reaction}` is negative or not finite ({value:g})"
-            raise NamedValueError(names_in(rate)[0], message)
-
-
 def as_value(name: str, value: Value) -> Any:
-    """A float, a traced scalar, an input, or an expression that reads at least one name."""
+    """A float, a traced scalar, an input, a draw, or an expression that reads a name."""
     if isinstance(value, Input):
         return value
     if isinstance(value, str | Call):
-        expr = as_expression(value)
-        if names_in(expr):
+        expr = as_expression(value, draws=True)
+        if len(draws_in(expr)) > is_draw(expr):
+            raise NamedValueError(
+                name,
+                f"{name} cannot be `{format_expression(expr)}`: give the draw a name of its own, "
+                f"as in z ~ {format_expression(draws_in(expr)[-1])}, and use that",
+            )
+        if names_in(expr) or is_draw(expr):
             return expr
         with np.errstate(all="ignore"):
             return float(evaluate(expr, {}, np))
@@ -106,8 +72,7 @@ def declare(
     reactions, events = list(reactions), tuple(events)
     if not all(isinstance(reaction, Reaction) for reaction in reactions):
         raise ModelError("Network takes Reaction objects: for text, use Network.parse")
-    on_sides = (name for r in reactions for name, _ in (*r.reactants, *r.products))
-    species = tuple(dict.fromkeys((*species, *on_sides)))
+    species = tuple(dict.fromkeys((*species, *(name for r in reactions for name in r.species))))
     formulas = {name: as_expression(expr) for name, expr in formulas.items()}
     readouts = {name: as_expression(expr) for name, expr in readouts.items()}
     units = {name: Unit(*map(as_expression, unit)) for name, unit in units.items()}
@@ -115,10 +80,15 @@ def declare(
         raise ModelError(f"{min(twice)} cannot be both a formula and a readout")
     _check_declarations(species, parameters, initial, formulas | readouts)
 
+    clock: dict[str, Expr] = {}
+    if division := _division(events, {*species, *parameters, *formulas, *readouts}):
+        events = tuple(_sharing(x, reactions, species) if x is division else x for x in events)
+        clock, formulas = division.clock, formulas | {AGE: AGE_FORMULA}
+
     given = {**parameters, **dict.fromkeys(species, 0.0), **initial, "volume": volume}
     values = {name: as_value(name, value) for name, value in given.items()}
-    known = dict.fromkeys((*values, *formulas, "t"))
-    derived = {name: value for name, value in values.items() if isinstance(value, str | Call)}
+    known = dict.fromkeys((*values, *formulas, *clock, "t"))
+    derived = {k: v for k, v in values.items() if isinstance(v, str | Call)} | clock
     _check_references(known, reactions, events, {**derived, **formulas, **readouts}, units)
 
     values |= _name_literal_rates(reactions, known | dict.fromkeys(readouts))
@@ -139,7 +109,11 @@ def declare(
         readouts=readouts,
         uncounted=uncounted,
     )
+    structure = _with_computed_stoichiometry(structure)
     _check_motion(structure)
+    _check_waiting(structure)
+    if "volume" in structure.varied:
+        raise NamedValueError("volume", "the volume cannot differ between cells: vary a rate")
     constants = set(structure.constants)  # this also refuses circular definitions
     for target in structure.assigned:
         if target not in constants:
@@ -169,8 +143,72 @@ def _check_declarations(
             raise ModelError(f"{name} is a formula, so it cannot also be a species or a parameter")
 
 
+def _division(events: Sequence[Event], names: set[str]) -> Division | None:
+    divisions = [event for event in events if isinstance(event, Division)]
+    if len(divisions) > 1:
+        raise ModelError("a network has one division: join its conditions with `or`")
+    if divisions and AGE in names:
+        raise NamedValueError(
+            AGE, "in cells that divide, age is the time since birth: rename yours"
+        )
+    return divisions[0] if divisions else None
+
+
+def _sharing(division: Any, reactions: Sequence[Reaction], species: Sequence[str]) -> Division:
+    ruled = [r.products[0][0] for r in reactions if r.role == "rate rule"]
+    counted = {name for reaction in reactions for name in reaction.species}.difference(ruled)
+    return division.sharing([name for name in species if name in counted], ruled)
+
+
+def _with_computed_stoichiometry(structure: Structure) -> Structure:
+    """A size in brackets is a burst if it is constant, and else one for the rate equations only."""
+
+    def is_computed(size: Expr) -> bool:
+        return not is_draw(size) and structure.changes(size)
+
+    reactions = []
+    for r in structure.reactions:
+        if not any(is_computed(size) for half in r.halves for _, size in half.bursts):
+            reactions.append(r)
+        elif r.mass_action or r.then or callable(r.rate) or any(map(is_draw, r.sizes)):
+            raise ModelError(
+                f"a size in brackets in `{r}` changes along a run: that needs the whole rate law "
+                "after =>, with no draw or delay"
+            )
+        else:
+            if r.reactants or r.products:
+                reactions.append(Reaction(r.reactants, r.products, law=r.rate, name=r.name))
+            for species, size in r.bursts:
+                reactions.append(
+                    Reaction.computed_stoichiometry(species, size, r.rate, name=r.name)
+                )
+    if reactions == list(structure.reactions):
+        return structure
+    return dataclasses.replace(structure, reactions=tuple(reactions))
+
+
+def _check_waiting(structure: Structure) -> None:
+    """It must be clear what becomes of a delayed step when its molecules are taken away."""
+    for step in structure.steps.values():
+        together = sum(count for _, count in step.reactants) > 1
+        for name, _ in step.reactants:
+            for event in structure.events:
+                stated = event.stated if isinstance(event, Division) else event.assignments
+                if name in dict(stated):
+                    raise ModelError(
+                        f"`{event}` assigns {name}, whose molecules wait in `{step}`: have a "
+                        "reaction make or remove them"
+                    )
+            removed = any(r.change.get(name, 0.0) < 0 for r in structure.reactions)
+            if together and (removed or structure.division):
+                raise ModelError(
+                    f"several molecules wait together in `{step}`, so no reaction or division may "
+                    f"take {name} away: have them wait as one complex"
+                )
+
+
 def _check_motion(structure: Structure) -> None:
-    changes = collections.Counter(k for r in structure.reactions for k in r.change)
+    changes = collections.Counter(k for r in structure.reactions for k in r.changed)
     for name in structure.ruled:
         if changes[name] > 1:
             raise ModelError(f"{name} has a rate rule, so no reaction or other rule may change it")
@@ -190,8 +228,9 @@ def _check_references(
     units: Mapping[str, Unit],
 ) -> None:
     users: list[tuple[object, Expr]] = [(r, r.rate) for r in reactions if not callable(r.rate)]
-    users += definitions.items()
+    users += [(r, size) for r in reactions for size in r.sizes]
     users += [(event, expr) for event in events for expr in event.expressions]
+    users += definitions.items()
     users += [(f"unit {name}", expr) for name, unit in units.items() for expr in unit]
     missing = {name: user for user, expr in users for name in read_by(expr) if name not in known}
     if missing:
@@ -206,16 +245,23 @@ def _check_references(
 
 def _name_literal_rates(reactions: list[Reaction], taken: Mapping[str, None]) -> dict[str, float]:
     """Replace each literal rate by a parameter, so that it has a sensitivity like any other."""
-    literals = {}
+    literals, number = {}, 1
     for j, reaction in enumerate(reactions):
+        name = unused_name(f"k{number}", taken)
+        number += _numbers_taken(reaction)
         if callable(reaction.rate) or names_in(reaction.rate):
             continue
-        name = unused_name(f"k{j + 1}", taken)
         literals[name] = as_value(name, reaction.rate)
         if not (reaction.net_rate or 0 <= literals[name] < math.inf):
             raise ModelError(f"the rate of `{reaction}` is negative or not finite")
         reactions[j] = reaction.with_rate(name)
     return literals
+
+
+def _numbers_taken(reaction: Reaction) -> int:
+    """Under a whole law each term in brackets counts as a reaction, constant or not."""
+    in_brackets = sum(not (reaction.mass_action or is_draw(size)) for _, size in reaction.bursts)
+    return max(1, in_brackets + bool(reaction.reactants or reaction.products))
 
 
 def _split_functions(reactions: list[Reaction], known: Mapping[str, None]) -> tuple[PyTree, ...]:

@@ -1,12 +1,11 @@
 """Events: assignments that take place when a condition turns true."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from mesokin.errors import ModelError
 from mesokin.network.expression import Expr, is_condition
-from mesokin.network.reaction import check_name
-from mesokin.network.text.syntax import as_expression, format_expression
+from mesokin.network.text.syntax import as_expression, check_name, format_expression
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -19,7 +18,8 @@ class Event:
 
     Args:
         condition: A comparison, or comparisons joined by `and`, `or` and `not`.
-        assignments: New values in model units. All are computed before any is assigned.
+        assignments: New values in model units, which may have draws such as `binomial(P, 0.5)`.
+            All are computed before any is assigned.
         delay: The time from the trigger to the firing, computed at the trigger.
         priority: Of the events that are due together, the highest fires first. Those with none
             come last, in the order written.
@@ -61,7 +61,8 @@ class Event:
             check_name(target)
         assign = object.__setattr__
         assign(self, "condition", condition)
-        assign(self, "assignments", tuple((k, as_expression(v)) for k, v in assignments.items()))
+        values = {k: as_expression(v, draws=True) for k, v in assignments.items()}
+        assign(self, "assignments", tuple(values.items()))
         assign(self, "delay", None if delay is None else as_expression(delay))
         assign(self, "priority", None if priority is None else as_expression(priority))
         assign(self, "persistent", persistent)
@@ -83,8 +84,11 @@ class Event:
             if (value := getattr(self, option)) is not default:
                 text = str(value).lower() if isinstance(value, bool) else format_expression(value)
                 head.append(f"{option} = {text}")
-        changes = (f"{target} = {format_expression(value)}" for target, value in self.assignments)
-        return f"when {', '.join(head)}: {', '.join(changes)}"
+        return f"when {', '.join(head)}: {format_assignments(self.assignments)}"
+
+
+def format_assignments(assignments: Iterable[tuple[str, Expr]]) -> str:
+    return ", ".join(f"{target} = {format_expression(value)}" for target, value in assignments)
 
 
 # What may follow the condition in the text form, with the defaults.

@@ -17,11 +17,14 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike
 
+from mesokin.numerics.distributions import DRAWS
+
 
 class Call(NamedTuple):
     """An operator or function applied to its arguments.
 
-    `op` is a key of `ARITY`. `piecewise` takes value, condition, value, condition, ..., otherwise.
+    `op` is a key of `ARITY` or, for a draw, of `DRAWS`. `piecewise` takes value, condition, value,
+    condition, ..., otherwise.
     """
 
     op: str
@@ -96,7 +99,10 @@ def is_condition(expr: Expr) -> bool:
 
 
 def evaluate(expr: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) -> Any:
-    """The value of `expr`, in JAX or, with `xp=numpy`, on the host. True is 1 and false is 0."""
+    """The value of `expr`, in JAX or, with `xp=numpy`, on the host.
+
+    True is 1, false is 0, and a draw is its mean.
+    """
     if isinstance(expr, str):
         return values[expr]
     if not isinstance(expr, Call):
@@ -210,6 +216,8 @@ def apply(op: str, args: list[Any], xp: ModuleType = jnp) -> Any:
         return _power(base, exponent)
     if op == "factorial":
         return _factorial(args[0], xp)
+    if op in DRAWS:
+        return DRAWS[op](*args).mean
     return getattr(xp, op)(args[0])
 
 

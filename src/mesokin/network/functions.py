@@ -1,17 +1,18 @@
 """Rate laws given as JAX functions or Equinox modules."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.network.reaction import RateFunction
+
+RateFunction: TypeAlias = Callable[[Mapping[str, Array]], ArrayLike]
 
 _STEPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "rem"}
 

@@ -10,10 +10,10 @@ from mesokin.network.structure import Structure
 
 @functools.lru_cache(maxsize=128)
 def read_species(structure: Structure) -> Bool[np.ndarray, "reactions species"]:
-    """The species that each reaction's rate depends on."""
+    """The species that each reaction's rate, bursts and delay depend on."""
     reads = np.zeros((len(structure.reactions), len(structure.species)), bool)
     for row, reaction, rate in zip(reads, structure.reactions, structure.rates, strict=True):
-        names = structure.reads([rate]) | {name for name, _ in reaction.reactants}
+        names = structure.reads([rate, *reaction.sizes]) | {name for name, _ in reaction.reactants}
         row[[structure.index[name] for name in names & structure.index.keys()]] = True
     return reads
 
@@ -23,8 +23,24 @@ def downstream(structure: Structure, names: tuple[str, ...]) -> Bool[np.ndarray,
     """Whether a change in each species can reach each of `names`, itself included."""
     from scipy.sparse import csgraph, csr_array
 
-    acts_on = csr_array(read_species(structure).T) @ csr_array(structure.stoichiometry.T != 0)
+    changes = structure.stoichiometry.T != 0
+    reads = read_species(structure).copy()
+    for j, reaction in enumerate(structure.reactions):
+        if reaction.sizes:
+            changes[j] = np.isin(structure.species, reaction.changed)
+    # Whatever removes a waiting molecule also changes what its step would have made.
+    for j, step in structure.steps.items():
+        reads[j] |= np.isin(structure.species, [name for name, _ in step.reactants])
+    acts_on = csr_array(reads.T) @ csr_array(changes)
     reaches = np.isfinite(csgraph.shortest_path(acts_on, unweighted=True))
-    reads = [structure.reads([name]) for name in names]
-    direct = np.array([[k in read for read in reads] for k in structure.species], float)
+    shown = [structure.reads([name]) for name in names]
+    direct = np.array([[k in read for read in shown] for k in structure.species], float)
     return reaches @ direct.reshape(len(reaches), len(names)) > 0
+
+
+def feeds_back(structure: Structure, reaction: int) -> bool:
+    """Whether what the delayed step of a reaction changes can reach the rate of that reaction."""
+    step, read = structure.steps[reaction], read_species(structure)[reaction]
+    changed = [structure.index[name] for name in (*step.change, *dict(step.bursts))]
+    names = tuple(name for name, is_read in zip(structure.species, read, strict=True) if is_read)
+    return bool(names and downstream(structure, names)[changed].any())

@@ -13,12 +13,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from mesokin.network.draws import source_of
 from mesokin.network.input import Input
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.stacking import stack_values
 from mesokin.network.state import UNCHANGED, State
 from mesokin.network.structure import Structure, Unit, first_size, undiluted
+from mesokin.network.validity import demands
+from mesokin.numerics.distributions import Source
 from mesokin.numerics.lattice import quotient
 from mesokin.numerics.sparse import sum_by, take, times
 
@@ -64,7 +67,10 @@ class Kinetics(eqx.Module):
             jnp.where(signed, abs(self.initial), self.initial) if signed.any() else self.initial
         )
         values = jnp.concatenate([constants, initial, self.molecules_per_unit])
-        return jnp.all(jnp.isfinite(values) & (values >= 0)) & jnp.all(self.molecules_per_unit > 0)
+        valid = jnp.all(jnp.isfinite(values) & (values >= 0)) & jnp.all(self.molecules_per_unit > 0)
+        for demand in demands(self.structure, self.scope(self.at_start)):
+            valid &= demand.holds
+        return valid
 
     @property
     def at_start(self) -> State:
@@ -141,8 +147,18 @@ class Kinetics(eqx.Module):
         return sum_by(structure.tables.changed.ravel(), terms.ravel(), size + 1)[:-1]
 
     def drift(self, state: State) -> Float[Array, " species"]:
-        """The right-hand side of the rate equations."""
-        return self.net_change(self.rates(state))
+        """The right-hand side of the rate equations, without the completion of delayed steps."""
+        change = self.net_change(rates := self.rates(state))
+        if not (bursts := self.structure.bursts):
+            return change
+        made = stack_values([burst.size for burst in bursts], self.scope(state))
+        made *= take(rates, [burst.reaction for burst in bursts])
+        return change + sum_by(np.array([burst.species for burst in bursts]), made, len(change))
+
+    def burst_sizes(self, state: State) -> list[Source]:
+        """The distribution of each of the structure's `bursts`, in molecules."""
+        scope = self.scope(state)
+        return [source_of(burst.size, scope) for burst in self.structure.bursts]
 
     def read(self, names: Sequence[str], state: State) -> Float[Array, " names"]:
         """The values of species and formulas, in model units."""

@@ -11,7 +11,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from mesokin.errors import ModelError, NamedValueError, unknown_name
-from mesokin.network.declare import NO_SPECIES, Value, as_value, check_values, declare
+from mesokin.network.declare import NO_SPECIES, Value, as_value, declare
+from mesokin.network.division import BIRTH, CYCLE
+from mesokin.network.draws import is_draw
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr
 from mesokin.network.functions import Function
@@ -24,8 +26,9 @@ from mesokin.network.state import UNCHANGED, State
 from mesokin.network.structure import Structure, Unit
 from mesokin.network.subsystem import conservation_laws
 from mesokin.network.text.reader import read_text, refuse_misspelt_volume, refuse_words_for_nothing
-from mesokin.network.text.syntax import format_expression, format_number
+from mesokin.network.text.syntax import format_expression, format_number, is_hidden
 from mesokin.network.text.typeset import typeset
+from mesokin.network.validity import check_values
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.sparse import take
 from mesokin.numerics.tracing import is_traced
@@ -38,12 +41,13 @@ class Network(eqx.Module):
 
     Args:
         reactions: The reactions.
-        parameters: A number, an expression or an `Input` for each parameter.
-        initial: Initial values, as numbers or expressions. Other species start at 0.
+        parameters: A number, an expression or an `Input` for each parameter. One that is a draw,
+            such as `"lognormal(mean, cv)"`, differs between cells.
+        initial: Initial values, as numbers, expressions or draws. Other species start at 0.
         volume: The number of molecules per unit.
         species: Species to declare first, or that are in no reaction.
         formulas: Running formulas, usable in rates and readable from results.
-        events: Events, in order of precedence.
+        events: Events, in order of precedence, and at most one `Division`.
         units: The names whose unit is not the network's one concentration.
         readouts: Formulas that nothing reads, which a result computes only when asked by name.
         uncounted: For importers: why the number of molecules per unit is not known. The noise
@@ -97,6 +101,7 @@ class Network(eqx.Module):
             (name, f"is {what}, with no entry or derivative of its own: its value is net[{name!r}]")
             for names, what in ((structure.derived, "derived"), (structure.inputs, "an input"))
             for name in names
+            if not is_hidden(name)
         )
         free = [name for name in structure.species if name in values]
         self.structure = structure
@@ -158,7 +163,7 @@ class Network(eqx.Module):
         """A new network with other parameters, initial values or volume.
 
         New numbers never recompile anything. A number given for a derived value replaces its
-        expression; an expression or an `Input` may also be given.
+        expression or draw; an expression, a draw or an `Input` may also be given.
         """
         changes = {
             name: as_value(name, value) for name, value in {**(values or {}), **more}.items()
@@ -189,19 +194,28 @@ class Network(eqx.Module):
         self, *, parameters: Mapping[str, Value] | None = None, events: Iterable[Event] = ()
     ) -> "Network":
         """A new network with further parameters, and further events after its own."""
-        structure, values = self.structure, {**self.declared_values(), **(parameters or {})}
-        volume = values.pop("volume")
+        values = {**self.declared_values(), **(parameters or {})}
+        uncounted = None if "volume" in (parameters or ()) else self.structure.uncounted
+        return self.rebuilt(values, events=(*self.structure.events, *events), uncounted=uncounted)
+
+    def rebuilt(self, values: Mapping[str, Value], **parts: Any) -> "Network":
+        """A new network with these `declared_values`, and with other arguments replaced."""
+        structure = self.structure
+        parts = {
+            "reactions": self.reactions,
+            "species": structure.species,
+            "formulas": structure.stated_formulas,
+            "events": structure.events,
+            "units": structure.units,
+            "readouts": structure.readouts,
+            "uncounted": structure.uncounted,
+        } | parts
+        species = set(parts["species"])
         return Network(
-            self.reactions,
-            {name: value for name, value in values.items() if name not in structure.index},
-            {name: values[name] for name in structure.species},
-            volume,
-            species=structure.species,
-            formulas=structure.formulas,
-            events=(*structure.events, *events),
-            units=structure.units,
-            readouts=structure.readouts,
-            uncounted=None if "volume" in (parameters or ()) else structure.uncounted,
+            parameters={k: v for k, v in values.items() if k not in species and k != "volume"},
+            initial={k: v for k, v in values.items() if k in species},
+            volume=values["volume"],
+            **parts,
         )
 
     def declared_values(self) -> dict[str, Value]:
@@ -212,7 +226,8 @@ class Network(eqx.Module):
             values |= zip(named, array, strict=True)
         if self._volume is not None:
             values["volume"] = self._volume
-        return {**values, **self.inputs, **self.structure.derived}
+        derived = {k: v for k, v in self.structure.derived.items() if k not in (BIRTH, CYCLE)}
+        return {**values, **self.inputs, **derived}
 
     @property
     def species(self) -> tuple[str, ...]:
@@ -238,7 +253,7 @@ class Network(eqx.Module):
 
     @property
     def stoichiometry(self) -> Float[np.ndarray, "species reactions"]:
-        """The net change in molecules of each species when each reaction fires."""
+        """The net change in molecules of each species when each reaction fires, bursts aside."""
         return self.structure.stoichiometry
 
     @property
@@ -246,12 +261,15 @@ class Network(eqx.Module):
         """A basis of the weighted sums of molecule counts that no reaction changes."""
         return [
             {name: int(weight) for name, weight in zip(self.species, law, strict=True) if weight}
-            for law in conservation_laws(self.stoichiometry)
+            for law in conservation_laws(self.structure.directions)
         ]
 
     def __getitem__(self, name: str) -> Array:
-        """The value at t = 0 of any parameter, species or formula, derived ones included."""
-        value = jnp.asarray(self._start()[name], float)
+        """The value at t = 0 of any parameter, species or formula, derived ones included.
+
+        Of a name that differs between cells it is the mean.
+        """
+        value = jnp.asarray(self.scope()[name], float)
         own_volume = name == "volume" and self._volume is not None
         if self._evaluable is None or name in self.parameters or name in self.initial or own_volume:
             return value
@@ -266,18 +284,19 @@ class Network(eqx.Module):
         return value
 
     def __contains__(self, name: str) -> bool:
-        return name in set(self._start())
+        return name in set(self.scope())
 
-    def _start(self) -> Scope:
+    def scope(self) -> Scope:
+        """Every name at t = 0."""
         fixed = {"t": 0.0} | ({} if self._volume is None else {"volume": self._volume})
         inputs = {name: course(0.0) for name, course in self.inputs.items()}
         structure = self.structure
         definitions = {**structure.derived, **structure.formulas, **structure.readouts}
         return Scope((self.parameters, self.initial, fixed, inputs), definitions, self.modules)
 
-    def kinetics(self) -> Kinetics:
-        """The form that the methods compute with."""
-        return build_kinetics(self.structure, self._start(), self.inputs)
+    def kinetics(self, own: Mapping[str, ArrayLike] | None = None) -> Kinetics:
+        """The form that the methods compute with, for a cell with any values of its `own`."""
+        return build_kinetics(self.structure, self.scope().with_known(own or {}), self.inputs)
 
     def rates(
         self, x: ArrayLike | Mapping[str, ArrayLike], t: ArrayLike = 0.0
@@ -312,9 +331,10 @@ class Network(eqx.Module):
         structure = self.structure
         lines = [f"{r.name}: {r}" if r.name else repr(r) for r in structure.reactions]
         lines += map(repr, structure.events)
-        lines += [f"{k} := {format_expression(v)}" for k, v in structure.formulas.items()]
+        lines += [f"{k} := {format_expression(v)}" for k, v in structure.stated_formulas.items()]
         if all(np.ndim(leaf) == 1 for leaf in (self.parameters.array, self.initial.array)):
-            lines += [f"{k} = {_format_value(v)}" for k, v in self.declared_values().items()]
+            values = self.declared_values().items()
+            lines += [f"{k} {'~' if is_draw(v) else '='} {_format_value(v)}" for k, v in values]
         if len(lines) > 80:
             lines = [*lines[:40], f"# ... {len(lines) - 80} more lines", *lines[-40:]]
         title = f"# {len(self.species)} species, {len(structure.reactions)} reactions"

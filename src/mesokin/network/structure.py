@@ -11,10 +11,14 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mesokin.errors import ModelError
+from mesokin.network.delayed_step import DelayedStep
+from mesokin.network.division import AGE, CYCLE, Division
+from mesokin.network.draws import draws_in, in_molecules, is_draw
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.functions import Function
 from mesokin.network.reaction import Reaction
+from mesokin.numerics.distributions import COUNTS
 
 
 class Tables(NamedTuple):
@@ -58,6 +62,14 @@ def _padded(
     return pairs[..., 0].astype(np.int32), pairs[..., 1]
 
 
+class Burst(NamedTuple):
+    """The places of a reaction and of a species, and how many a firing makes."""
+
+    reaction: int
+    species: int
+    size: Expr
+
+
 class Unit(NamedTuple):
     """What one unit of a species' value is, as expressions.
 
@@ -99,8 +111,9 @@ class Structure:
         reactions: The irreversible reactions.
         parameters: The parameters that have a value of their own.
         derived: Parameters, initial values and the volume that are expressions, evaluated at t = 0.
+            One that is a draw differs between cells.
         formulas: Expressions that are evaluated all along.
-        events: The events, in order of precedence.
+        events: The events, in order of precedence, with any division among them.
         inputs: The parameters that follow a time course.
         units: The unit of each name that does not have the default.
         readouts: Formulas that nothing reads, which a result computes only when asked by name.
@@ -180,17 +193,19 @@ class Structure:
     @functools.cached_property
     def signed(self) -> np.ndarray:
         """Which species may start below zero: those that a net rate changes."""
-        names = {name for r in self.reactions if r.net_rate for name in r.change}
+        names = {name for r in self.reactions if r.net_rate for name in r.changed}
         return np.array([name in names for name in self.species], bool)
 
     @functools.cached_property
     def whole(self) -> np.ndarray:
-        """Which species exact methods count in whole molecules: all that take part in a reaction.
+        """Which species exact methods count in whole molecules: those in a reaction or a draw.
 
         The others are fixed concentrations or counters, which rounding would only distort.
         """
-        sides = {name for r in self.reactions for name, _ in (*r.reactants, *r.products)}
-        return np.array([name in sides for name in self.species], bool)
+        counted = {name for reaction in self.reactions for name in reaction.species}
+        assignments = (pair for event in self.events for pair in event.assignments)
+        counted |= {k for k, value in assignments if any(x.op in COUNTS for x in draws_in(value))}
+        return np.array([k in counted and k not in self.ruled for k in self.species], bool)
 
     @functools.cached_property
     def tables(self) -> Tables:
@@ -198,11 +213,64 @@ class Structure:
 
     @functools.cached_property
     def stoichiometry(self) -> np.ndarray:
-        """The dense net stoichiometry, species by reactions."""
+        """The dense net stoichiometry, species by reactions, bursts and delayed steps aside."""
         matrix = np.zeros((len(self.species) + 1, len(self.reactions)))
         matrix[self.tables.changed, np.arange(len(self.reactions))[:, None]] = self.tables.change
         matrix.flags.writeable = False
         return matrix[:-1]
+
+    @functools.cached_property
+    def bursts(self) -> tuple[Burst, ...]:
+        """Those that firings make at once. A delayed step has its own."""
+        return tuple(
+            Burst(j, self.index[name], size)
+            for j, reaction in enumerate(self.reactions)
+            for name, size in reaction.bursts
+        )
+
+    @functools.cached_property
+    def steps(self) -> dict[int, DelayedStep]:
+        """The delayed steps, by the place of the reaction that starts each."""
+        return {j: r.then for j, r in enumerate(self.reactions) if r.then is not None}
+
+    @functools.cached_property
+    def waiting(self) -> tuple[str, ...]:
+        """The species whose molecules wait for a delayed step."""
+        return tuple({k: None for step in self.steps.values() for k, _ in step.reactants})
+
+    @functools.cached_property
+    def directions(self) -> np.ndarray:
+        """Columns that span every change by a reaction: the stoichiometry, bursts and steps."""
+        bursts = (b for r in self.reactions for half in r.halves for b in half.bursts)
+        changes = [{name: 1.0} for name, _ in bursts] + [x.change for x in self.steps.values()]
+        more = np.array([[change.get(k, 0.0) for change in changes] for k in self.species])
+        return np.hstack([self.stoichiometry, more]) if changes else self.stoichiometry
+
+    @functools.cached_property
+    def division(self) -> Division | None:
+        return next((event for event in self.events if isinstance(event, Division)), None)
+
+    @property
+    def stated_formulas(self) -> dict[str, Expr]:
+        """The formulas without the `age` that a division brings."""
+        return {k: v for k, v in self.formulas.items() if k != AGE or self.division is None}
+
+    @functools.cached_property
+    def varied(self) -> dict[str, Call]:
+        """The names that differ between cells, each after all that it reads, and their draws."""
+        values = ((k, self.derived.get(k)) for k in self.evaluation_order if k != CYCLE)
+        return {name: value for name, value in values if is_draw(value)}
+
+    def as_drawn(self, target: str, value: Expr) -> Expr:
+        """A value for `target`, in which counts are of molecules if that is a species."""
+        per_unit = self.molecules_per_unit(target)
+        return value if per_unit == 1 else in_molecules(value, per_unit)
+
+    def molecules_per_unit(self, name: str) -> Expr:
+        """Of a species that is counted. For any other name it is 1."""
+        if name not in self.index or name in self.ruled:
+            return 1.0
+        return call("*", "volume", self.unit_of(name).relative_volume)
 
     @functools.cached_property
     def evaluation_order(self) -> tuple[str, ...]:
@@ -273,10 +341,23 @@ class Structure:
         """Every name that `rates` read, directly or through formulas."""
         return _closure(rates, self.running)
 
+    def reads_at_age(self, rates: Iterable[Expr | Function]) -> set[str]:
+        """Likewise, for a cell of known age, which does not read the time by reading that."""
+        return _closure(rates, self._running_at_age)
+
+    @functools.cached_property
+    def _running_at_age(self) -> dict[str, Expr]:
+        return self.running | {AGE: 0.0} if self.division else self.running
+
     @functools.cached_property
     def rates(self) -> tuple[Expr | Function, ...]:
         """The rate constant or whole law of each reaction."""
         return tuple(map(rate_of, self.reactions))
+
+    @functools.cached_property
+    def sizes(self) -> tuple[Expr, ...]:
+        """The sizes of all bursts, and the lengths of all delayed steps."""
+        return tuple(size for reaction in self.reactions for size in reaction.sizes)
 
     @functools.cached_property
     def varying(self) -> tuple[int, ...]:
@@ -287,8 +368,8 @@ class Structure:
 
     @functools.cached_property
     def clocks(self) -> tuple[str, ...]:
-        """The inputs, and `t`, that some rate reads."""
-        read = self.reads(self.rates[j] for j in self.varying)
+        """The inputs, and `t`, that some rate, burst or delay reads."""
+        read = self.reads([*(self.rates[j] for j in self.varying), *self.sizes])
         return tuple(name for name in ("t", *self.inputs) if name in read)
 
 
@@ -336,4 +417,4 @@ def _is_sum(expr: Expr, substances: set[str], structure: Structure) -> bool:
 def _fields(reaction: Reaction) -> tuple:
     sides = reaction.reactants, reaction.products
     kind = reaction.mass_action, reaction.net_rate, reaction.role
-    return *sides, reaction.rate, reaction.name, *kind
+    return *sides, reaction.rate, reaction.name, *kind, reaction.bursts, reaction.then

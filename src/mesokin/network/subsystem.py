@@ -109,7 +109,7 @@ class Subsystem:
 def subsystem(structure: Structure, names: tuple[str, ...]) -> Subsystem:
     """The subsystem of the species `names`."""
     members = np.array(sorted(structure.index[name] for name in names), dtype=int)
-    laws = conservation_laws(structure.stoichiometry[members])
+    laws = conservation_laws(structure.directions[members])
     return Subsystem(members, laws, len(structure.species))
 
 
@@ -118,11 +118,14 @@ def accumulating(structure: Structure) -> tuple[str, ...]:
     """The species that nothing depends on and that no conservation law ties to the others.
 
     They count firings, so they have no stationary state, and the others' does not involve them.
+    In cells that divide there are none.
     """
-    read = structure.reads(structure.rates)
+    if structure.division:
+        return ()
+    read = structure.reads([*structure.rates, *structure.sizes]) | set(structure.waiting)
     read.update(name for reaction in structure.reactions for name, _ in reaction.reactants)
     order = sorted(structure.species, key=lambda name: name not in read)
-    chosen, weights = column_basis(structure.stoichiometry[[structure.index[k] for k in order]].T)
+    chosen, weights = column_basis(structure.directions[[structure.index[k] for k in order]].T)
     unread = np.array([order[i] not in read for i in chosen], dtype=bool)
     adrift = {name for name, w in zip(order, weights.T, strict=True) if w[unread].any()}
     return tuple(name for name in structure.species if name in adrift)

@@ -1,6 +1,7 @@
-"""Checks of the arguments that many methods share: the network, times, counts and keys."""
+"""Checks of the arguments that many methods share: the network, times, counts, keys, sampling."""
 
 import numbers
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,24 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.network.network import Network
+from mesokin.network.structure import Structure
 from mesokin.numerics.replicas import replica_key
 from mesokin.numerics.tracing import is_traced, require_float64
+
+Sampling: TypeAlias = Literal["lineage", "population"]
+
+
+def as_sampling(sampling: object, structure: Structure, *, at_rest: bool) -> Sampling:
+    """Which dividing cells are looked at. Without division the two are the same: a lineage."""
+    if sampling is None and at_rest and structure.division:
+        raise ModelError(
+            'these cells divide, so pass sampling="population" for a snapshot of a growing '
+            'culture, as in smFISH or cytometry, or sampling="lineage" for one daughter followed '
+            "at each division, as in a mother machine"
+        )
+    if sampling not in (None, "lineage", "population"):
+        raise ModelError(f'sampling is "lineage" or "population", not {sampling!r}')
+    return "population" if sampling == "population" and structure.division else "lineage"
 
 
 def require_network(net: object) -> None:

@@ -1,7 +1,7 @@
 """When events fire and what they do: one rule for every method."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import jax
@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from mesokin.network.division import Division
+from mesokin.network.draws import Drawer, draws_in, realised
 from mesokin.network.event import Event
 from mesokin.network.expression import Expr, holds
 from mesokin.network.input import Input
@@ -79,8 +81,12 @@ def look(model: Model, state: State) -> Triggers:
     return triggers._replace(held=now, pending=pending, queue=queue)
 
 
-def fire_first(model: Model, state: State) -> State:
-    """Carry out the first pending event, if there is one. Follow it with `look`."""
+def fire_first(model: Model, state: State, drawer: Drawer | None = None) -> State:
+    """Carry out the first pending event, if there is one. Follow it with `look`.
+
+    Args:
+        drawer: What each draw comes to, if not its mean. They are numbered through all the events.
+    """
     structure, scope = model.structure, model.scope(state)
     held, pending, queue, fired = triggers = state.regime.memory
     chosen = pending & (jnp.arange(len(pending)) == _first_in_line(structure, scope, triggers))
@@ -89,10 +95,16 @@ def fire_first(model: Model, state: State) -> State:
         queue, rows = _dequeue(queue, chosen[np.array(queued(structure))])
         earlier = dict(zip(queued(structure), rows, strict=True))
     amounts, parameters = state.amounts, state.regime.assigned
-    assigned = parameters.array
+    assigned, drawn = parameters.array, 0
     for i, event in enumerate(structure.events):
         for k, (target, expr) in enumerate(event.assignments):
-            new = earlier[i][k] if event.values_at_trigger and i in earlier else scope.value(expr)
+            if event.values_at_trigger and i in earlier:
+                new = earlier[i][k]
+            elif drawer is None:
+                new = scope.value(expr)
+            else:
+                new = realised(structure.as_drawn(target, expr), scope, drawer, drawn)
+            drawn += len(draws_in(expr))
             if target in structure.dilution:
                 new = new / scope.value(structure.dilution[target])
             if target in structure.index:
@@ -101,6 +113,9 @@ def fire_first(model: Model, state: State) -> State:
             else:
                 here = np.arange(len(assigned)) == parameters.position(target)
                 assigned = jnp.where(here & chosen[i], new, assigned)
+    if structure.division:
+        # A daughter that still meets the condition divides again.
+        held &= ~(chosen & np.array([isinstance(event, Division) for event in structure.events]))
     fired = None if fired is None else fired + chosen.any()
     triggers = Triggers(held, pending & ~chosen, queue, fired)
     state = state.holding(amounts).changed(parameters=parameters.like(assigned), triggers=triggers)
@@ -113,7 +128,12 @@ def fire_first(model: Model, state: State) -> State:
 
 
 def fire_all(
-    model: Model, state: State, *, differentiated: bool, seen_at: ArrayLike | None = None
+    model: Model,
+    state: State,
+    *,
+    differentiated: bool,
+    seen_at: ArrayLike | None = None,
+    drawers: Callable[[ArrayLike], Drawer] | None = None,
 ) -> State:
     """Carry out the events that are due, and those that they trigger. See also `unfinished`.
 
@@ -121,14 +141,16 @@ def fire_all(
         differentiated: Whether to take a fixed number of rounds, as reverse mode needs. That
             allows fewer firings.
         seen_at: The time at which to read conditions, if not the state's own.
+        drawers: The `drawer` of `fire_first`, for each round.
     """
     now = state.t if seen_at is None else seen_at
 
     def seen(state: State) -> State:
         return state.changed(triggers=look(model, state._replace(t=now)))
 
-    def round_(_: ArrayLike, changing: tuple[Array, Regime]) -> tuple[Array, Regime]:
-        return seen(fire_first(model, State(state.t, *changing)))[1:]
+    def round_(number: ArrayLike, changing: tuple[Array, Regime]) -> tuple[Array, Regime]:
+        drawer = None if drawers is None else drawers(number)
+        return seen(fire_first(model, State(state.t, *changing), drawer))[1:]
 
     def going(loop: tuple[Array, tuple[Array, Regime]]) -> Array:
         count, (_, regime) = loop
@@ -141,6 +163,11 @@ def fire_all(
         going, lambda loop: (loop[0] + 1, round_(*loop)), (jnp.array(0), first)
     )
     return State(state.t, *last)
+
+
+def count_draws(structure: Structure) -> int:
+    """How many draws the events have, which is how a `Drawer` numbers them."""
+    return sum(len(draws_in(value)) for event in structure.events for _, value in event.assignments)
 
 
 def unfinished(state: State) -> Bool[Array, ""]:

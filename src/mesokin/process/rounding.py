@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from mesokin.errors import MesokinWarning
 from mesokin.network.event import Event
 from mesokin.network.network import Network
-from mesokin.network.reaction import format_side
+from mesokin.network.sides import format_side
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import subsystem
 from mesokin.numerics import streams

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.errors import TooLargeError
+from mesokin.network.division import AGE, BIRTH
 from mesokin.network.expression import COMPARISONS, Call, Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import Regime, State
@@ -70,6 +71,9 @@ def next_jump(model: Model, state: State, laws: Sequence[Law], horizon: Array) -
             searched.append(law)
             continue
         at = jnp.asarray(scope.value(threshold), float)
+        if _clock_in(model.structure, law) == AGE:
+            times.append(_at_age(model, state, law, scope[BIRTH] + at))
+            continue
         after = jnp.maximum(jnp.nextafter(at, jnp.inf), at + _SOONEST * horizon)
         for x in _flipping_times(law, at, after):
             times.append(jnp.where(x > state.t, x, jnp.inf).min())
@@ -84,12 +88,35 @@ def next_jump(model: Model, state: State, laws: Sequence[Law], horizon: Array) -
     return jnp.minimum(first, interval.next_jump(outcomes, now, jnp.minimum(first, horizon)))
 
 
-def _threshold(structure: Structure, law: Law, inputs: Collection[str]) -> Expr | None:
-    """The `T` of a comparison such as `t >= T`, whose time needs no search."""
-    if not (isinstance(law, Call) and law.op in COMPARISONS and "t" in law.args):
+def _clock_in(structure: Structure, law: Law) -> str | None:
+    """`t` or `age`, if the law compares that with something."""
+    if not (isinstance(law, Call) and law.op in COMPARISONS):
         return None
-    other = law.args[law.args[0] == "t"]
+    ages = structure.division and AGE in law.args and law.op not in ("==", "!=")
+    return "t" if "t" in law.args else AGE if ages else None
+
+
+def _threshold(structure: Structure, law: Law, inputs: Collection[str]) -> Expr | None:
+    """The `T` of a comparison such as `t >= T` or `age >= T`, whose time needs no search."""
+    if (clock := _clock_in(structure, law)) is None:
+        return None
+    assert isinstance(law, Call)
+    other = law.args[law.args[0] == clock]
     return other if structure.reads([other]).isdisjoint({"t", *inputs}) else None
+
+
+def _at_age(model: Model, state: State, law: Law, near: Array) -> Float[Array, ""]:
+    """When a comparison of the age flips, which rounding can put a time or two after `near`."""
+    near = lax.stop_gradient(near)
+    later = jnp.maximum(jnp.nextafter(near, jnp.inf), near + _SOONEST)
+
+    def outcome(t: ArrayLike) -> Array:
+        return model.scope(state._replace(t=t)).value(law)
+
+    now, first = outcome(state.t), jnp.inf
+    for t in (jnp.nextafter(later, jnp.inf), later, near):
+        first = jnp.where((t > state.t) & (outcome(t) != now), t, first)
+    return jnp.min(first)
 
 
 def _flipping_times(comparison: Law, at: Array, after: Array) -> list[Array]:
@@ -247,6 +274,8 @@ def _fired(kinetics: Kinetics, state: State, clear: Array) -> State:
 
 def certain_room(structure: Structure) -> int | None:
     """Room for the jumps at any values, if each switch compares the time with a constant."""
+    if structure.division:
+        return None
     room, targets = 0, {name for event in structure.events for name, _ in event.assignments}
     for switch in timed_switches(structure):
         threshold = _threshold(structure, switch, structure.inputs)

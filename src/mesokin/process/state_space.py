@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.network.named import Named, as_names
-from mesokin.network.reaction import check_name
+from mesokin.network.text.syntax import check_name
 from mesokin.numerics.tracing import is_traced
 
 Law: TypeAlias = Callable[[Array, Array, Mapping[str, Array]], ArrayLike]

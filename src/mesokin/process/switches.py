@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Iterable, Iterator
 
+from mesokin.network.division import CYCLE
+from mesokin.network.draws import draws_in
 from mesokin.network.expression import COMPARISONS, LOGICAL, Call, Expr, call, is_condition, walk
 from mesokin.network.functions import Function
 from mesokin.network.structure import Structure
@@ -46,7 +48,9 @@ def cause_of(switch: Call) -> Expr:
 
 @functools.lru_cache(maxsize=128)
 def rate_switches(structure: Structure) -> tuple[Call, ...]:
-    return switches_in(structure, [structure.rates[j] for j in structure.varying])
+    return switches_in(
+        structure, [*(structure.rates[j] for j in structure.varying), *structure.sizes]
+    )
 
 
 @functools.lru_cache(maxsize=128)
@@ -65,18 +69,27 @@ def on_clock(structure: Structure, switches: Iterable[Call]) -> tuple[Call, ...]
 
 
 @functools.lru_cache(maxsize=128)
-def random_names(structure: Structure, varied: tuple[str, ...] = ()) -> frozenset[str]:
+def random_names(
+    structure: Structure, varied: tuple[str, ...] = (), at_age: bool = False
+) -> frozenset[str]:
     """The species and parameters whose value at a given time can differ between cells.
 
     These are what reactions change, what is `varied` from the start, and what events assign from
-    such names or at a time that depends on them. A counter of timed doses is none of these.
+    draws, from such names, or at a time that depends on them. A counter of timed doses is none of
+    these. The structure's own `varied` names count only if given, since a method may fix them.
+
+    Args:
+        at_age: Whether to compare only cells of one age.
     """
-    random = {*varied, *(name for reaction in structure.reactions for name in reaction.change)}
+    reads = structure.reads_at_age if at_age else structure.reads
+    random = {*varied, *(name for reaction in structure.reactions for name in reaction.changed)}
+    assignments = (pair for event in structure.events for pair in event.assignments)
+    random |= {k for k, value in assignments if draws_in(value) and not (at_age and k == CYCLE)}
     known = None
     while known != len(random):
         known = len(random)
         for event in structure.events:
             for target, value in event.assignments:
-                if not random.isdisjoint(structure.reads([event.condition, value])):
+                if not random.isdisjoint(reads([event.condition, value])):
                     random.add(target)
     return frozenset(random)

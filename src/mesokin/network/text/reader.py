@@ -9,19 +9,30 @@ import numpy as np
 
 from mesokin.errors import ModelError
 from mesokin.network.declare import as_value
+from mesokin.network.delayed_step import DelayedStep
+from mesokin.network.division import Division
+from mesokin.network.draws import is_draw
 from mesokin.network.event import OPTIONS, Event
-from mesokin.network.expression import Expr, call, names_in
+from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.input import Input
 from mesokin.network.limits import check_length
-from mesokin.network.reaction import Reaction, check_name
+from mesokin.network.reaction import Reaction
+from mesokin.network.sides import as_side, terms_of
 from mesokin.network.structure import Unit
-from mesokin.network.text.syntax import NAME, NUMBER, TYPOGRAPHY, parse_expression
+from mesokin.network.text.syntax import (
+    NAME,
+    NUMBER,
+    TYPOGRAPHY,
+    check_name,
+    parse_expression,
+    split_outside_brackets,
+)
 
 _ARROW = re.compile(r"(<=>|<->|->|=>)")
 _ASSIGNMENT = re.compile(r"([^=:<>!]*)(:?=)(?!=)(.*)")
 # Whole numbers on both sides, so neither `0.1,0.2` nor `k1,2`.
 _DECIMAL_COMMA = re.compile(r"(?<![\w.])(?<![\d.][eE][+-])[0-9]+,[0-9]+(?![\d.])")
-_COMPUTED = re.compile(rf"\s*(\(.*\))\s*\*?\s*({NAME})\s*")
+_THEN = re.compile(r"(.*?[-=]>.*?\S)(?:\s*,\s*|\s+)then\s(.*[-=]>.*)")
 # What other tools and papers write for an empty side. The second kind can also name a state.
 _NOTHING = ("null", "nil", "none", "nothing", "emptyset", "φ")
 _MAYBE_NOTHING = ("o", "empty", "source", "phi")
@@ -71,8 +82,9 @@ def refuse_words_for_nothing(found: Declarations, initial: Collection[str]) -> N
     """`null -> P, k` would be a reaction that never fires, for want of the species `null`."""
     meant = {*found.values, *found.listed, *found.read, *initial}
     meant |= {name for event in found.events for name, _ in event.assignments}
-    made = {name for reaction in found.reactions for name, _ in reaction.products}
-    for reaction in (r for r in found.reactions if len(r.reactants) == 1 and r.products):
+    halves = [half for reaction in found.reactions for half in reaction.halves]
+    made = {name for half in halves for name, _ in (*half.products, *half.bursts)}
+    for reaction in (r for r in found.reactions if len(r.reactants) == 1 and r.species[1:]):
         name = reaction.reactants[0][0]
         words = _NOTHING if name in made else _NOTHING + _MAYBE_NOTHING
         if name.casefold() in words and name not in meant:
@@ -95,18 +107,21 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
     if match := re.fullmatch(r"when\b(.*)", statement):
         found.events.append(event := _event(match[1]))
         used = list(event.expressions)
+    elif match := re.fullmatch(r"divide\s+(after|when)\b(.*)", statement):
+        found.events.append(division := _division(match[1], match[2]))
+        used = [*division.expressions, *division.clock.values()]
     elif _ARROW.search(statement) or re.match(rf"{NAME}\s*'", statement):
-        for reaction in _reactions(statement):
+        for reaction in _reactions(statement, found.reactions[-1] if found.reactions else None):
             found.reactions.append(reaction)
-            found.species |= {name: None for name, _ in (*reaction.reactants, *reaction.products)}
-            used += [] if callable(reaction.rate) else [reaction.rate]
+            found.species |= dict.fromkeys(reaction.species)
+            used += [] if callable(reaction.rate) else [reaction.rate, *reaction.sizes]
     elif match := re.fullmatch(r"species\s+([^=]*)", statement):
         for name in match[1].replace(",", " ").split():
             check_name(name)
             found.species[name] = None
             found.listed.add(name)
     elif match := re.fullmatch(r"unit\s+([^\s=:][^=:]*):(?!=)(.*)", statement):
-        options = _options(_split_outside_brackets(match[2], ","), Unit._fields)
+        options = _options(split_outside_brackets(match[2], ","), Unit._fields)
         unit = Unit(**{key: parse_expression(text) for key, text in options.items()})
         found.units |= dict.fromkeys(match[1].replace(",", " ").split(), unit)
         used = list(unit)
@@ -118,6 +133,11 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
         found.uncounted = "the volume is not known"
     elif match := re.fullmatch(rf"({NAME})\s*=\s*(step|linear)\s*\((.*)\)", statement):
         _define(match[1], _input(match[2], match[3]), found.values, line, found)
+    elif match := re.fullmatch(rf"({NAME})\s*~(?!=)(.*)", statement):
+        used = [parse_expression(match[2], draws=True)]
+        if not isinstance(value := as_value(match[1], used[0]), Call) or not is_draw(value):
+            raise ModelError(f"~ takes a draw, as in {match[1]} ~ lognormal(mean, cv)")
+        _define(match[1], value, found.values, line, found)
     elif match := _ASSIGNMENT.fullmatch(statement):
         kind = found.formulas if match[2] == ":=" else found.values
         used = [parse_expression(match[3])]
@@ -125,7 +145,7 @@ def _read_statement(statement: str, line: int, found: Declarations) -> None:
     else:
         raise ModelError(
             f"cannot read {statement[:60]!r}: expected a reaction (A -> B, k), a value (k = 1), "
-            "a formula (total := A + B), `species` or `when`"
+            "a formula (total := A + B), `species`, `when`, `divide after` or `divide when`"
         )
     for expr in used:
         for name in names_in(expr):
@@ -176,52 +196,74 @@ def _input(kind: Any, text: str) -> Input:
     return Input(ts, values, kind)
 
 
-def _reactions(statement: str) -> list[Reaction]:
+def _reactions(statement: str, previous: Reaction | None) -> list[Reaction]:
     if match := re.fullmatch(rf"({NAME})\s*'\s*=(?!>)(.*)", statement):
         return [Reaction.rate_rule(match[1], parse_expression(match[2]))]
     if not _ARROW.search(statement):
         raise ModelError("write a rate rule as `V' = g * V`")
-    name = None
+    name = step = None
     if match := re.fullmatch(rf"({NAME})\s*:(?!=)(.*)", statement):
         name, statement = match.groups()
+    if match := _THEN.fullmatch(statement):
+        statement, step = match[1], DelayedStep.parse(match[2])
     left, arrow, rest, *more = _ARROW.split(statement)
     if more:
         raise ModelError("a line holds one arrow: write each step of a chain on its own line")
     if arrow == "<=>":
         raise ModelError("write <-> for mass action both ways, or two => lines for whole laws")
-    right, *rates = _split_outside_brackets(rest, ",")
+    right, *rates = split_outside_brackets(rest, ",")
     if net := (arrow == "=>" and len(rates) == 2 and rates[1].strip() == "net"):
         rates.pop()
-    (left, used), (right, made) = _computed_terms(left), _computed_terms(right)
     # The sides come first, so that `A B -> C` is told about its sides whatever its rates are.
-    sides = Reaction(left, right, law=0.0, name=name, net_rate=net)
+    (reactants, used), (products, made) = as_side(left), as_side(right)
     if not (left.strip() and right.strip()):
         raise ModelError("a side of the reaction is blank: write 0 for nothing")
+    _check_rates(arrow, rates, rest)
+    if arrow == "<->" and (used or made or step):
+        raise ModelError("<-> takes no burst, brackets or delay: write each direction on its own")
+    if arrow != "=>":
+        if used:
+            raise ModelError("a reactant's number in brackets needs the whole rate law, after =>")
+        forward, *backward = map(_rate, rates)
+        back = name and f"{name}_backward"
+        reverse = [Reaction(products, reactants, rate, name=back) for rate in backward]
+        return [
+            Reaction(reactants, terms_of(products, made), forward, name=name, then=step),
+            *reverse,
+        ]
+    law = parse_expression(rates[0]) if net or used or made else _rate(rates[0])
+    alone = not (reactants or products or step or any(is_draw(size) for _, size in made))
+    # Two lines with one name and one law may be the parts of one firing.
+    continues = alone and previous is not None and _law_of(previous) == (name, law)
+    if not (used or (made and (net or continues or any(_is_negated(n) for _, n in made)))):
+        sides = reactants, terms_of(products, made)
+        return [Reaction(*sides, law=law, name=name, net_rate=net, then=step)]
+    if step or any(is_draw(size) for _, size in (*used, *made)):
+        raise ModelError("a burst or a delay cannot go with a net rate or a computed reactant")
+    counts = [*((species, call("neg", count)) for species, count in used), *made]
+    parts = [Reaction.computed_stoichiometry(k, n, law, name=name) for k, n in counts]
+    fixed = Reaction(reactants, products, law=law, name=name, net_rate=net)
+    return [fixed, *parts] if reactants or products else parts
+
+
+def _check_rates(arrow: str, rates: list[str], text: str) -> None:
     expected = 2 if arrow == "<->" else 1
     if len(rates) != expected:
-        hint = " (write decimals with a point)" if re.search(r"\d,\d", rest) else ""
+        hint = " (write decimals with a point)" if re.search(r"\d,\d", text) else ""
         wanted = "a forward and a backward rate" if expected == 2 else "one rate"
         raise ModelError(f"{arrow} takes {wanted} after a comma, not {len(rates)}{hint}")
-    counts = [*((species, call("neg", count)) for species, count in used), *made]
-    forward, *backward = map(parse_expression if net or counts else _rate, rates)
-    if arrow == "=>":
-        parts = [Reaction.computed_stoichiometry(k, n, forward, name=name) for k, n in counts]
-        fixed = sides.reactants or sides.products or not parts
-        return [sides.with_rate(forward), *parts] if fixed else parts
-    if counts:
-        raise ModelError("a stoichiometry in brackets needs the whole rate law, after =>")
-    back = name and f"{name}_backward"
-    reverse = [Reaction(sides.products, sides.reactants, rate, name=back) for rate in backward]
-    return [Reaction(sides.reactants, sides.products, forward, name=name), *reverse]
 
 
-def _computed_terms(side: str) -> tuple[str, list[tuple[str, Expr]]]:
-    """A side without its terms such as `(2 * n) A`, and the species and count of each of those."""
-    if "(" not in side:
-        return side, []
-    terms = [(term, _COMPUTED.fullmatch(term)) for term in _split_outside_brackets(side, "+")]
-    computed = [(match[2], parse_expression(match[1])) for _, match in terms if match]
-    return "+".join(term for term, match in terms if not match) or "0", computed
+def _law_of(reaction: Reaction) -> tuple[str | None, object]:
+    """Its name, and the whole law of the firing that it is part of."""
+    match reaction.role, reaction.rate:
+        case "stoichiometry", Call("*", (_, law)):
+            return reaction.name, law
+    return reaction.name, None if reaction.mass_action else reaction.rate
+
+
+def _is_negated(size: Expr) -> bool:
+    return size <= 0 if isinstance(size, float) else isinstance(size, Call) and size.op == "neg"
 
 
 def _rate(text: str) -> Expr:
@@ -231,17 +273,28 @@ def _rate(text: str) -> Expr:
     return rate
 
 
-def _event(text: str) -> Event:
-    head, colon, changes = text.partition(":")
-    condition, *options = _split_outside_brackets(head, ",")
-    matches = [
-        _ASSIGNMENT.fullmatch(change.strip()) for change in _split_outside_brackets(changes, ",")
-    ]
-    if not colon or not all(match and match[2] == "=" for match in matches):
-        raise ModelError("write an event as `when t >= 5: A = 0, k = 2 * k`")
-    assignments = {match[1].strip(): parse_expression(match[3]) for match in matches if match}
+def _assignments(text: str, example: str) -> dict[str, Expr]:
+    matches = [_ASSIGNMENT.fullmatch(part.strip()) for part in split_outside_brackets(text, ",")]
+    if not all(match and match[2] == "=" for match in matches):
+        raise ModelError(f"write {example}")
+    assignments = {m[1].strip(): parse_expression(m[3], draws=True) for m in matches if m}
     if len(assignments) < len(matches):
         raise ModelError("the event assigns the same name twice")
+    return assignments
+
+
+def _division(kind: str, text: str) -> Division:
+    cause, colon, changes = text.partition(":")
+    example = "a division as `divide after T: G = 1` or `divide when L >= 2`"
+    if len(split_outside_brackets(cause, ",")) > 1:
+        raise ModelError(f"write {example}")
+    return Division(**{kind: cause}, assignments=_assignments(changes, example) if colon else {})
+
+
+def _event(text: str) -> Event:
+    head, _, changes = text.partition(":")
+    condition, *options = split_outside_brackets(head, ",")
+    assignments = _assignments(changes, "an event as `when t >= 5: A = 0, k = 2 * k`")
     given: dict[str, Any] = _options(options, OPTIONS)
     for flag in given.keys() - {"delay", "priority", "name"}:
         if given[flag] not in ("true", "false"):
@@ -262,13 +315,3 @@ def _options(parts: list[str], known: Collection[str]) -> dict[str, str]:
             )
         options[key] = value
     return options
-
-
-def _split_outside_brackets(text: str, separator: str) -> list[str]:
-    parts, depth, start = [], 0, 0
-    for i, character in enumerate(text):
-        depth += (character == "(") - (character == ")")
-        if character == separator and depth == 0:
-            parts.append(text[start:i])
-            start = i + 1
-    return [*parts, text[start:]]

@@ -8,8 +8,9 @@ from collections.abc import Callable, Container, Mapping
 from typing import TypeAlias
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.network.expression import ARITY, COMPARISONS, Call, Expr, call
+from mesokin.network.expression import ARITY, COMPARISONS, Call, Expr, call, walk
 from mesokin.network.limits import MAX_TERMS, check_extent, too_deep
+from mesokin.numerics.distributions import DRAWS
 
 # A function of another language, written in terms of ours.
 Macro: TypeAlias = Callable[..., Expr]
@@ -22,7 +23,7 @@ RESERVED = frozenset({"t", "volume", "when", "species", *KEYWORDS})
 # What word processors and papers make of the plain characters.
 TYPOGRAPHY = str.maketrans(
     {"→": "->", "⟶": "->", "↔": "<->", "⇌": "<->", "⇄": "<->", "⇒": "=>", "≥": ">=", "≤": "<="}
-    | {"−": "-", "–": "-", "×": "*", "·": "*", "\ufeff": " ", "’": "'", "′": "'"}
+    | {"−": "-", "–": "-", "×": "*", "·": "*", "\ufeff": " ", "’": "'", "′": "'", "∼": "~"}
 )
 _INSTEAD = {"&": "and", "|": "or", "!": "not", "~": "not", "=": "==, >= or <="}
 _TOKEN = re.compile(
@@ -54,6 +55,21 @@ def is_name(text: str) -> bool:
     return re.fullmatch(NAME, text) is not None and text.isidentifier() and text not in RESERVED
 
 
+def is_hidden(name: str) -> bool:
+    """Whether it is a name of the library's own. No text can have one, since # starts a comment."""
+    return re.fullmatch(r"#[a-z][\w #]+", name) is not None
+
+
+def check_name(name: object) -> None:
+    """Refuse what cannot name a species, parameter or formula."""
+    if name in RESERVED:
+        raise ModelError(f"{name!r} is reserved: choose another name")
+    if not (isinstance(name, str) and (is_name(name) or is_hidden(name))):
+        raise ModelError(
+            f"{name!r} is not a name: use letters, digits and _, and start with a letter"
+        )
+
+
 def unused_name(name: str, taken: Container[str]) -> str:
     """`name`, with as many underscores after it as make it neither reserved nor `taken`."""
     while name in RESERVED or name in taken:
@@ -61,8 +77,26 @@ def unused_name(name: str, taken: Container[str]) -> str:
     return name
 
 
-def parse_expression(text: str, macros: Mapping[str, Macro] | None = None) -> Expr:
-    """Read an expression such as `vmax * S^2 / (K^2 + S^2)`. Nothing in it is ever executed."""
+def split_outside_brackets(text: str, separator: str) -> list[str]:
+    if "(" not in text:
+        return text.split(separator)
+    parts, depth, start = [], 0, 0
+    for i, character in enumerate(text):
+        depth += (character == "(") - (character == ")")
+        if character == separator and depth == 0:
+            parts.append(text[start:i])
+            start = i + 1
+    return [*parts, text[start:]]
+
+
+def parse_expression(
+    text: str, macros: Mapping[str, Macro] | None = None, *, draws: bool = False
+) -> Expr:
+    """Read an expression such as `vmax * S^2 / (K^2 + S^2)`. Nothing in it is ever executed.
+
+    Args:
+        draws: Whether it stands where a draw has a meaning.
+    """
     if is_name(text.strip()):
         return text.strip()
     # Python's grammar supplies the precedence rules. Names and numbers go through it as
@@ -91,7 +125,19 @@ def parse_expression(text: str, macros: Mapping[str, Macro] | None = None) -> Ex
     except (RecursionError, MemoryError):
         raise too_deep(where) from None
     check_extent(expr, where)
+    if not draws and not DRAWS.keys().isdisjoint(atoms.values()):
+        _refuse_draws(expr)
     return expr
+
+
+def _refuse_draws(expr: Expr) -> None:
+    for node in walk(expr):
+        if isinstance(node, Call) and node.op in DRAWS:
+            drawn = format_expression(node)
+            raise ModelError(
+                f"{drawn} is a draw, which can stand only in a burst, a delay, a cycle or an "
+                f"event's assignment: for a value that differs between cells, write `k ~ {drawn}`"
+            )
 
 
 def _summands(pieces: list[str]) -> list[str]:
@@ -156,8 +202,13 @@ def _convert(node: ast.expr, atoms: dict[str, Expr], macros: Mapping[str, Macro]
 
 
 def _function(name: str, args: list[Expr]) -> Call:
+    if name in DRAWS:
+        if len(args) != len(fields := DRAWS[name]._fields):
+            raise ModelError(f"write {name}({', '.join(fields)}), not {len(args)} argument(s)")
+        return Call(name, tuple(args))
     if name not in _FUNCTIONS:
-        raise ModelError(f"{unknown_name(name, _FUNCTIONS, 'function')} (write products with *)")
+        unknown = unknown_name(name, (*_FUNCTIONS, *DRAWS), "function")
+        raise ModelError(f"{unknown} (write products with *)")
     op = _ALIASES.get(name, name)
     least, most = ARITY[op]
     if op == "piecewise" and (len(args) < least or len(args) % 2 == 0):
@@ -208,10 +259,10 @@ def format_expression(expr: Expr, context: int = 0) -> str:
     return f"({text})" if level < context else text
 
 
-def as_expression(value: "Expr | int") -> Expr:
+def as_expression(value: "Expr | int", *, draws: bool = False) -> Expr:
     """An expression from text, a number or an expression."""
     if isinstance(value, str):
-        return parse_expression(value)
+        return value if is_hidden(value) else parse_expression(value, draws=draws)
     try:
         return value if isinstance(value, Call) else float(value)
     except TypeError:

@@ -5,10 +5,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from mesokin.network.declare import Value
+from mesokin.network.division import Division
+from mesokin.network.draws import by_means, is_draw
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr, call, walk
 from mesokin.network.input import Input
-from mesokin.network.reaction import Reaction, Side, reversible_pairs
+from mesokin.network.reaction import Reaction, reversible_pairs
+from mesokin.network.sides import Bursts, Side
 from mesokin.network.structure import Structure, Unit
 
 _MOST_SYMBOLS = 100
@@ -100,8 +103,10 @@ def _number(value: float) -> tuple[str, float]:
 
 def typeset(structure: Structure, given: Mapping[str, Value]) -> str:
     """Display mathematics for a notebook, with the values as they were `given`."""
-    changed = {name for reaction in structure.reactions for name in reaction.change}
-    formulas = (f"{latex(k)} &:= {latex(v)}" for k, v in structure.formulas.items())
+    changed = {name for reaction in structure.reactions for name in reaction.changed}
+    # What a delayed step changes has no equation in the present state alone.
+    changed -= {k for x in structure.steps.values() for k in (*x.change, *dict(x.bursts))}
+    formulas = (f"{latex(k)} &:= {latex(v)}" for k, v in structure.stated_formulas.items())
     blocks = (
         _abridged(_reactions(structure), _MOST_ROWS),
         _abridged((_equation(k, structure) for k in structure.species if k in changed), _MOST_ROWS),
@@ -124,7 +129,7 @@ def _reactions(structure: Structure) -> Iterator[str]:
     """A mass-action reaction bears its constant. A whole law gets a symbol for the equations."""
     j = 0
     for reaction, back in reversible_pairs(structure.reactions):
-        left, right = _side(reaction.reactants), _side(reaction.products)
+        left, right = _side(reaction.reactants), _side(reaction.products, reaction.bursts)
         if back:
             arrow = rf"\overset{{{_rate(reaction)}}}{{\rightleftharpoons}}"
             yield rf"{left} &\underset{{{_rate(back)}}}{{{arrow}}} {right}"
@@ -132,11 +137,16 @@ def _reactions(structure: Structure) -> Iterator[str]:
             yield rf"{left} &\xrightarrow{{{_rate(reaction)}}} {right}"
         elif reaction.role != "rate rule":
             yield rf"{left} &\Longrightarrow {right}, \quad {_flux(j)} = {_rate(reaction)}"
+        if step := reaction.then:
+            left, right = _side(step.reactants), _side(step.products, step.bursts)
+            after = rf"\text{{ after }} {latex(step.after)}"
+            yield rf"\text{{then }} {left} &\longrightarrow {right} {after}"
         j += 2 if back else 1
 
 
-def _side(side: Side) -> str:
-    terms = (latex(k) if count == 1 else rf"{latex(count)}\,{latex(k)}" for k, count in side)
+def _side(side: Side, bursts: Bursts = ()) -> str:
+    counts = (*side, *bursts)
+    terms = (latex(k) if n == 1 else rf"{latex(n, PRODUCT)}\,{latex(k)}" for k, n in counts)
     return " + ".join(_abridged(terms, _MOST_TERMS, r"\cdots")) or r"\emptyset"
 
 
@@ -154,28 +164,35 @@ def _equation(name: str, structure: Structure) -> str:
     terms = (
         _term(count, reaction, j)
         for j, reaction in enumerate(structure.reactions)
-        if (count := reaction.change.get(name))
+        for species, count in (*reaction.change.items(), *reaction.bursts)
+        if species == name
     )
     total = " ".join(_abridged(terms, _MOST_TERMS, r"+ \cdots")).removeprefix("+ ")
     return rf"\frac{{\mathrm{{d}}}}{{\mathrm{{d}}t}} {latex(level, PRODUCT + 1)} &= {total}"
 
 
-def _term(count: float, reaction: Reaction, j: int) -> str:
+def _term(count: Expr, reaction: Reaction, j: int) -> str:
     if reaction.role == "rate rule":
         return _rate(reaction)
-    factors = [] if abs(count) == 1 else [latex(abs(count))]
+    negative = isinstance(count, float) and count < 0
+    size = abs(count) if isinstance(count, float) else by_means(count)
+    factors = [] if size == 1 else [latex(size, PRODUCT)]
     if reaction.mass_action:
         powers = (latex(k if n == 1 else call("^", k, n)) for k, n in reaction.reactants)
         factors += [_rate(reaction, PRODUCT), *powers]
     else:
         factors.append(_flux(j))
-    return f"{'-' if count < 0 else '+'} " + r" \cdot ".join(factors)
+    return f"{'-' if negative else '+'} " + r" \cdot ".join(factors)
 
 
 def _event(event: Event) -> str:
-    changes = (rf"{latex(k)} \leftarrow {latex(v)}" for k, v in event.assignments)
+    stated = event.stated if isinstance(event, Division) else event.assignments
+    changes = (rf"{latex(k)} \leftarrow {latex(v)}" for k, v in stated)
     delay = "" if event.delay is None else rf"\text{{, after }} {latex(event.delay)}"
     done = r",\; ".join(_abridged(changes, _MOST_TERMS, r"\ldots"))
+    if isinstance(event, Division):
+        word, cause = ("when", event.condition) if event.after is None else ("after", event.after)
+        return rf"\text{{divide {word} }} &{latex(cause)}" + (done and rf" : \quad {done}")
     return rf"\text{{when }} &{latex(event.condition)}{delay} : \quad {done}"
 
 
@@ -186,7 +203,8 @@ def _values(structure: Structure, given: Mapping[str, Value]) -> list[str]:
         if name == "volume" and structure.uncounted:
             return rf"{latex(name)} = \text{{?}}"
         expr: Expr = value if isinstance(value, str | Call) else float(value)  # pyright: ignore[reportArgumentType]
-        return f"{latex(name)}{'(0)' if name in structure.index else ''} = {latex(expr)}"
+        sign = r"\sim" if is_draw(expr) else "="
+        return f"{latex(name)}{'(0)' if name in structure.index else ''} {sign} {latex(expr)}"
 
     values = (shown(k, v) for k, v in given.items() if k not in structure.index or v != 0)
     cells = _abridged(values, _MOST_VALUES, r"\ldots")

@@ -10,11 +10,13 @@ from xml.etree.ElementTree import Element
 
 from scipy.constants import Avogadro
 
+from mesokin.errors import ModelError
 from mesokin.formats.crn import as_name, write_text
 from mesokin.formats.sbml.export.annotation import annotate
 from mesokin.formats.sbml.export.elements import flag, list_of, node, number
 from mesokin.formats.sbml.export.mathml import mathml
 from mesokin.formats.sbml.export.symbols import ExportedNames, times
+from mesokin.network.draws import draws_in, is_draw
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.network import Network
@@ -39,7 +41,10 @@ def _reaction(reaction: Reaction, name: str, symbols: ExportedNames) -> Element:
     ids, rate = symbols.ids.of, reaction.rate
     assert not callable(rate)
     identifier = symbols.ids.new(name)
-    sides: list[list[tuple[str, Expr]]] = [[*reaction.reactants], [*reaction.products]]
+    sides: list[list[tuple[str, Expr]]] = [
+        [*reaction.reactants],
+        [*reaction.products, *reaction.bursts],
+    ]
     match reaction.role, rate:
         case "stoichiometry", Call("*", (count, law)):
             sides, rate = [[], [(reaction.products[0][0], count)]], law
@@ -124,7 +129,9 @@ def _priorities(structure: Structure) -> list[Expr | None]:
 
 def write_sbml(net: Network) -> str:
     """The SBML document of a network."""
-    text, symbols = write_text(net), ExportedNames(net)
+    text = write_text(net)
+    _refuse_what_sbml_lacks(net.structure)
+    symbols = ExportedNames(net)
     reactions = write_reactions(net.structure, symbols)
     unit = {} if net.structure.uncounted else _substance_unit(symbols.layout.molecules)
     definition = node("unitDefinition", *list_of("Units", [node("unit", **unit)]), id="substance")
@@ -153,6 +160,21 @@ def write_sbml(net: Network) -> str:
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'
 
 
+def _refuse_what_sbml_lacks(structure: Structure) -> None:
+    """Other tools would read a file that left these out as another model."""
+    random_bursts = (r for r in structure.reactions if any(is_draw(n) for _, n in r.bursts))
+    drawing = (x for x in structure.events if any(draws_in(value) for _, value in x.assignments))
+    for what, places in (
+        ("cell division", filter(None, [structure.division])),
+        ("delayed steps", structure.steps.values()),
+        ("bursts of random size", random_bursts),
+        ("values that differ between cells", structure.varied),
+        ("draws in an event's assignments", drawing),
+    ):
+        for place in places:
+            raise ModelError(f"SBML cannot hold {what} (`{place}`): save the network as .crn")
+
+
 def _substance_unit(molecules: float) -> dict[str, str]:
     """Moles with a prefix if that is what so many molecules are, and else a multiple of items."""
     scale = round(math.log10(molecules / Avogadro))
@@ -176,7 +198,7 @@ def _compartments(symbols: ExportedNames) -> Iterable[Element]:
 
 def _species(net: Network, symbols: ExportedNames) -> Iterator[Element]:
     reactions = [r for r in net.structure.reactions if r.role != "rate rule"]
-    reacting = {name for r in reactions for name, _ in (*r.reactants, *r.products)}
+    reacting = {name for r in reactions for name in r.species}
     for name, place in symbols.layout.places.items():
         yield _declared(
             "species",
