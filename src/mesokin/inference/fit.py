@@ -19,7 +19,7 @@ from mesokin.inference.result import Fit
 from mesokin.inference.transform import REACH
 from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
-from mesokin.process.arguments import as_count, as_key
+from mesokin.process.arguments import Sampling, as_count, as_key
 from mesokin.process.population import Start
 from mesokin.process.state_space import StateSpace
 
@@ -36,6 +36,7 @@ def fit(
     method: Any = None,
     key: PRNGKeyArray | None = None,
     start: Start = None,
+    sampling: Sampling | None = None,
     bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
     priors: Mapping[str, Any] | None = None,
     starts: int = 1,
@@ -63,6 +64,8 @@ def fit(
         key: A JAX random key, for a particle filter or several starts.
         start: Where cells are at t = 0, if not at the initial values: `"stationary"` for the
             model's own stationary distribution, a function from the network to a start, or a start.
+        sampling: Which dividing cells were measured: `"population"` or `"lineage"`. Cells at rest
+            need it, and otherwise it is a lineage.
         bounds: `(low, high)` for some names. What starts positive otherwise stays positive.
         priors: A range or a NumPyro distribution for some names, which joins the likelihood.
         starts: The number of starting points. All but the first are random.
@@ -75,7 +78,7 @@ def fit(
     starts, max_steps = as_count(starts, "starts"), as_count(max_steps, "max_steps")
     if not 0 < level < 1:
         raise ModelError(f"level must be between 0 and 1, such as 0.95, not {level}")
-    options = LikelihoodOptions(method, start, inputs, process_noise, substeps)
+    options = LikelihoodOptions(method, start, inputs, process_noise, substeps, sampling)
     likelihood, transform = set_up(net, observation, data, options, free, bounds, priors)
     # Even unused keys would have to be compiled.
     keys: Any = (

@@ -24,7 +24,7 @@ from mesokin.numerics.compiled import jit
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
 from mesokin.observation.tables.read import as_data
-from mesokin.process.arguments import as_count, as_key, as_times
+from mesokin.process.arguments import Sampling, as_count, as_key, as_times
 from mesokin.process.population import Start
 from mesokin.process.state_space import StateSpace
 from mesokin.process.status import Status
@@ -90,6 +90,7 @@ def fisher_information(
     n: int = 1,
     key: PRNGKeyArray | None = None,
     start: Start = None,
+    sampling: Sampling | None = None,
     inputs: Mapping[str, str] | None = None,
     process_noise: Any = None,
     substeps: Any = None,
@@ -107,7 +108,8 @@ def fisher_information(
 
     The other arguments are those of `fit`.
     """
-    options, n = LikelihoodOptions(method, start, inputs, process_noise, substeps), as_count(n)
+    options = LikelihoodOptions(method, start, inputs, process_noise, substeps, sampling)
+    n = as_count(n)
     likelihood, transform = set_up(net, observation, _planned(design, observation), options, free)
     key = jax.random.key(0) if key is None else as_key(key)
     matrix = n * np.asarray(_information(likelihood, transform, transform.start, key))

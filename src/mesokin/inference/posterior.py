@@ -26,7 +26,7 @@ from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.observation.observables import Observation
-from mesokin.process.arguments import as_count, as_key
+from mesokin.process.arguments import Sampling, as_count, as_key
 from mesokin.process.population import Start
 from mesokin.process.state_space import StateSpace
 from mesokin.process.status import Status
@@ -198,6 +198,7 @@ def posterior(
     key: PRNGKeyArray,
     method: Any = None,
     start: Start = None,
+    sampling: Sampling | None = None,
     draws: int | None = None,
     warmup: int | None = None,
     chains: int = 4,
@@ -223,7 +224,7 @@ def posterior(
     if not isinstance(priors, Mapping):
         raise ModelError('priors= takes a prior for each name to estimate, such as {"k": (0.5, 2)}')
     keys = keys_from(as_key(key))
-    options = LikelihoodOptions(method, start, inputs, process_noise, substeps)
+    options = LikelihoodOptions(method, start, inputs, process_noise, substeps, sampling)
     likelihood, transform = set_up(
         net, observation, data, options, list(priors), priors=priors, coordinates=Unconstrained
     )

@@ -11,12 +11,31 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mesokin.network.draws import source_of
+from mesokin.network.event import Event
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.structure import Structure
 from mesokin.numerics.distributions import Continuous, Fixed, Gamma
 from mesokin.process.arguments import Sampling
 from mesokin.process.quadrature import continuous_nodes
 
 _ORDER, _NEWTON_STEPS = 96, 12
+
+
+def recurring_events(structure: Structure) -> tuple[Event, ...]:
+    """The events of every cycle, if cells divide: those that neither t nor an input sets off."""
+    if structure.division is None:
+        return ()
+    clocks = {"t", *structure.inputs}
+    return tuple(
+        x for x in structure.events if clocks.isdisjoint(structure.reads_at_age([x.condition]))
+    )
+
+
+def follows_the_clock(structure: Structure) -> bool:
+    """Whether t, an input or an event changes the network, other than by the cell cycle."""
+    read = structure.reads_at_age([*structure.rates, *structure.sizes])
+    timed = not read.isdisjoint({"t", *structure.inputs})
+    return timed or len(recurring_events(structure)) < len(structure.events)
 
 
 class Cycle(NamedTuple):

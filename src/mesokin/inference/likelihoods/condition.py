@@ -31,7 +31,8 @@ from mesokin.observation.faults import require_usable_data
 from mesokin.observation.observables import Observation
 from mesokin.observation.tables.read import as_data
 from mesokin.observation.wiring import wire
-from mesokin.process.arguments import require_network
+from mesokin.process.arguments import Sampling, as_sampling, require_network
+from mesokin.process.cycles import follows_the_clock, recurring_events
 from mesokin.process.population import Start
 from mesokin.process.status import Status, first_failure
 from mesokin.results.result import Result
@@ -51,6 +52,7 @@ class LikelihoodOptions(NamedTuple):
     inputs: Mapping[str, str] | None = None
     process_noise: Any = None
     substeps: Any = None
+    sampling: Sampling | None = None
 
 
 class Condition(eqx.Module):
@@ -111,6 +113,9 @@ def prepare(
     model, observation = with_values(model, given), with_values(observation, given)
     start = options.start if experiment.start is None else experiment.start
     rule, stationary = read_start(start, experiment.before)
+    at_rest = stationary or (isinstance(data, Statistics) and data.ts is None)
+    sampling = _checked_sampling(experiment.sampling or options.sampling, model, method, at_rest)
+    method = method if isinstance(method, Filter) else method.sampled(sampling)
 
     if isinstance(method, Filter):
         key = jax.random.key(0) if method.random else None
@@ -132,19 +137,39 @@ def prepare(
         rows = _independent_rows(model, observation, data, options.inputs)
         model = model.set(rows.common_inputs(model, strict=True)) if method.snapshots else model
         structure = model.structure
-        changing = before or rows.wiring.inputs or structure.clocks or structure.events
+        changing = before or rows.wiring.inputs or follows_the_clock(structure)
         settled = stationary and not (changing or accumulating(structure))
         term = method.term(model, observation, rows, settled)
 
     held = (*given, *dict(term.wiring.inputs))
     if stationary:
         # What is zero until an event sets it can switch a reaction off, and must then stay zero.
-        assigned = model.structure.assigned if isinstance(model, Network) else ()
-        held += tuple(name for name in assigned if model[name] == 0)
-        rule = PreEquilibration.of(model, term, held, before)
+        held += tuple(name for name in _set_by_stimuli(model) if model[name] == 0)
+        rule = PreEquilibration.of(model, term, held, before, sampling)
     if term.wiring.baseline:
         rule.require_rest(with_first_inputs(model, term.data, term.wiring), term)
     return Condition(term, model, observation, rule, held)
+
+
+def _checked_sampling(
+    sampling: Sampling | None, model: Any, method: ForwardModel | Filter, at_rest: bool
+) -> Sampling | None:
+    """None unless the cells divide."""
+    if not isinstance(model, Network):
+        return None
+    follows_cells = isinstance(method, Filter)
+    sampling = as_sampling(sampling, model.structure, at_rest=at_rest and not follows_cells)
+    if follows_cells and sampling == "population":
+        raise ModelError("a filter follows one cell, which is a lineage: leave sampling= out")
+    return sampling if model.structure.division else None
+
+
+def _set_by_stimuli(model: Any) -> list[str]:
+    """The parameters that no event assigns while cells rest."""
+    if not isinstance(model, Network):
+        return []
+    cycling = {name for x in recurring_events(model.structure) for name, _ in x.assignments}
+    return [name for name in model.structure.assigned if name not in cycling]
 
 
 def _checked_method(options: LikelihoodOptions) -> ForwardModel | Filter:

@@ -11,6 +11,7 @@ from mesokin.network.network import Network
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
 from mesokin.observation.wiring import parameters_of
+from mesokin.process.arguments import Sampling
 from mesokin.process.population import Start
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Experiment:
         observation: What was measured, if it differs.
         start: Where cells start, if it differs.
         before: The conditions until t = 0, under which cells had become stationary.
+        sampling: Which dividing cells were measured, if it differs.
     """
 
     data: "Data | pd.DataFrame | Statistics"
@@ -40,6 +42,7 @@ class Experiment:
     observation: Observation | None = None
     start: Start = None
     before: Mapping[str, Any] | None = None
+    sampling: Sampling | None = None
 
 
 def settable(owner: Any) -> tuple[str, ...]:

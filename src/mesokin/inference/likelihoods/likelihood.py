@@ -25,7 +25,7 @@ from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
 from mesokin.observation.wiring import inputs_note
-from mesokin.process.arguments import as_key
+from mesokin.process.arguments import Sampling, as_key
 from mesokin.process.population import Start
 from mesokin.process.state_space import StateSpace
 from mesokin.process.status import Status, first_failure, raise_if_concrete
@@ -221,6 +221,7 @@ def likelihood(
     *,
     method: Any = None,
     start: Start = None,
+    sampling: Sampling | None = None,
     inputs: Mapping[str, str] | None = None,
     process_noise: Any = None,
     substeps: Any = None,
@@ -234,7 +235,7 @@ def likelihood(
 
     It takes the arguments of `fit`, and chooses sub-steps or states at the model's own values.
     """
-    options = LikelihoodOptions(method, start, inputs, process_noise, substeps)
+    options = LikelihoodOptions(method, start, inputs, process_noise, substeps, sampling)
     return pose(net, observation, data, options).chosen()
 
 

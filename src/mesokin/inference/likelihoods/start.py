@@ -17,6 +17,8 @@ from mesokin.network.input import Input
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
 from mesokin.observation.baseline import SHIFT, require_resting_rates, require_resting_start
+from mesokin.process.arguments import Sampling
+from mesokin.process.cycles import follows_the_clock, recurring_events
 from mesokin.process.events import JUST_BEFORE
 from mesokin.process.population import Population, Start
 from mesokin.process.starts import is_distribution
@@ -67,8 +69,15 @@ class PreEquilibration(StartRule):
     stepped: tuple[str, ...] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, net: Network, term: LikelihoodTerm, held: tuple[str, ...], before: Values) -> Self:
-        forward, inputs = term.at_equilibrium(net), dict(term.wiring.inputs)
+    def of(
+        cls,
+        net: Network,
+        term: LikelihoodTerm,
+        held: tuple[str, ...],
+        before: Values,
+        sampling: Sampling | None,
+    ) -> Self:
+        forward, inputs = term.at_equilibrium(net).sampled(sampling), dict(term.wiring.inputs)
         firsts = {k: _first_value(k, term.data[inputs[k]]) for k in inputs.keys() - before.keys()}
         earlier = net.set({**firsts, **before})
         if changed := [k for k in before if k in net.species and earlier[k] != net[k]]:
@@ -143,25 +152,28 @@ def _first_value(name: str, column: Any) -> float:
 
 
 def as_at_start(net: Network, held: Collection[str]) -> Network:
-    """The network with its inputs and its clock stopped just before t = 0, and with no events.
+    """The network with its inputs and its clock stopped just before t = 0.
 
+    Its only events are those of the cell cycle.
     A reaction that the `held` values switch off is left with no effect. What it alone would change
     is then conserved, where otherwise the steady state would be one of many, with no derivative.
     """
     structure = net.structure
     values: dict[str, Any] = net.declared_values()
     values |= {name: float(course(JUST_BEFORE)) for name, course in net.inputs.items()}
-    formulas = {name: _stopped(expr) for name, expr in structure.formulas.items()}
-    changed = {name for reaction in structure.reactions for name in reaction.change}
-    fixed = {*held, *net.inputs} - changed
-    known = {k: _stopped(v) for k, v in structure.derived.items() if k not in structure.index}
+    formulas = {name: _stopped(expr) for name, expr in structure.stated_formulas.items()}
+    changed = {name for reaction in structure.reactions for name in reaction.changed}
+    fixed = {*held, *net.inputs} - changed - {*structure.varied}
+    events = recurring_events(structure)
+    unknown = {*structure.index, *structure.varied, *(k for x in events for k, _ in x.assignments)}
+    known = {k: _stopped(v) for k, v in structure.derived.items() if k not in unknown}
     known |= formulas | {
         name: value if isinstance(value, str | Call) else float(value)
         for name, value in values.items()
         if name in fixed
     }
     reactions = tuple(_at_rest(reaction, known) for reaction in net.reactions)
-    if not (structure.clocks or structure.events or any(not r.change for r in reactions)):
+    if not (follows_the_clock(structure) or any(not r.changed for r in reactions)):
         return net
     volume = values.pop("volume")
     return Network(
@@ -171,6 +183,7 @@ def as_at_start(net: Network, held: Collection[str]) -> Network:
         volume,
         species=structure.species,
         formulas=formulas,
+        events=events,
         units=structure.units,
         uncounted=structure.uncounted,
     )
@@ -192,8 +205,7 @@ def _at_rest(reaction: Reaction, known: Mapping[str, Expr]) -> Reaction:
     if reaction.role or not any(_vanishes(x, known) for x in factors):
         return reaction
     # Its species stay reactants, or they would count as accumulating and be left out.
-    species = [name for name, _ in (*reaction.reactants, *reaction.products)]
-    return Reaction(species, species, law=0.0)
+    return Reaction(reaction.species, reaction.species, law=0.0)
 
 
 def _vanishes(expr: Expr, known: Mapping[str, Expr]) -> bool:

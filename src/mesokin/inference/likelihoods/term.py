@@ -1,6 +1,7 @@
 """What every kind of data gives a likelihood, and the forward models that solve the network."""
 
 import abc
+import copy
 import dataclasses
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, Self
@@ -13,6 +14,7 @@ from mesokin.network.network import Network
 from mesokin.observation.observables import Observation
 from mesokin.observation.padding import padded, padded_data
 from mesokin.observation.wiring import Wiring
+from mesokin.process.arguments import Sampling
 from mesokin.process.population import Start
 
 Times = Float[Array, " times"] | None
@@ -58,10 +60,13 @@ class ForwardModel(eqx.Module):
     """A way to solve a network at the times `ts` or, without them, for its stationary state.
 
     Attributes:
+        sampling: Which dividing cells it describes, as the user gave it.
         statistics: The kinds of `Statistics` that its solutions give.
         snapshots: Whether each row of a table is one cell, which has the network's own noise.
         chooses: Whether it has anything to choose or to review, which takes a concrete start.
     """
+
+    sampling: Sampling | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
 
     title: ClassVar[str]
     statistics: ClassVar[tuple[str, ...]]
@@ -74,6 +79,12 @@ class ForwardModel(eqx.Module):
     @abc.abstractmethod
     def term(self, net: Network, observation: Observation, rows: Any, settled: bool) -> Any:
         """The `RowTerm` that compares its solution with these `DataRows`."""
+
+    def sampled(self, sampling: Sampling | None) -> Self:
+        """The same for these cells. Subclasses have constructors of their own, so it is copied."""
+        new = copy.copy(self)
+        object.__setattr__(new, "sampling", sampling)
+        return new
 
     def watching(self, net: Network, names: Iterable[str]) -> Self:
         """One that need only be right for these names."""
