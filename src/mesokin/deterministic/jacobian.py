@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.deterministic.bursts import bursts_as_reactions, with_mean_bursts
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import State
 from mesokin.network.structure import Structure
@@ -56,6 +57,7 @@ def linear_solver(
         moving: The species with a differential equation. Other members of `totals` have an
             algebraic one, and the rest stand still.
     """
+    kinetics = with_mean_bursts(kinetics)
     system = _system(kinetics.structure, totals, tuple(moving), on_cpu())
     terms = -system.changes * take(_slopes(kinetics, state).ravel(), system.slopes)
 
@@ -72,6 +74,7 @@ def turnover(kinetics: Kinetics, state: State, doubt: Vector | float = 1.0) -> V
 
     `doubt` is how many roundings each level may be off by.
     """
+    kinetics = with_mean_bursts(kinetics)
     structure, slopes = kinetics.structure, _slopes(kinetics, state)
     reactions, species, colours = _pattern(structure)
     read = np.zeros(slopes.shape, int)
@@ -93,7 +96,7 @@ def _slopes(kinetics: Kinetics, state: State) -> Float[Array, "colours reactions
 
 def can_leak(structure: Structure, totals: Subsystem, moving: Bool[np.ndarray, " species"]) -> bool:
     """Whether a solve can put rounding error into a species that nothing makes."""
-    plan = _system(structure, totals, tuple(moving), on_cpu()).plan
+    plan = _system(bursts_as_reactions(structure), totals, tuple(moving), on_cpu()).plan
     return bool(len(plan.constraints)) or plan.eliminated < len(plan.order)
 
 

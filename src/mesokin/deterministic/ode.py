@@ -5,6 +5,7 @@ import dataclasses
 import jax
 from jaxtyping import Array, ArrayLike, Float
 
+from mesokin.deterministic.bursts import with_mean_bursts
 from mesokin.deterministic.flow import RateFlow
 from mesokin.deterministic.solver.integrate import RTOL, integrate
 from mesokin.errors import ModelError
@@ -64,7 +65,8 @@ def _solve(
 ) -> tuple[Solution, Timed]:
     kinetics, names = net.kinetics(), net.structure.outputs
     levels = start.mean(kinetics)
-    course = integrate(RateFlow(kinetics), levels, ts, rtol=rtol, atol=atol, max_steps=max_steps)
+    flow = RateFlow(with_mean_bursts(kinetics))
+    course = integrate(flow, levels, ts, rtol=rtol, atol=atol, max_steps=max_steps)
     states = State(ts, course.states, Regime(course.parameters))
     values = Named(names, jax.vmap(lambda state: kinetics.read(names, state))(states))
 

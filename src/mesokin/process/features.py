@@ -75,13 +75,15 @@ _NO_MOLECULES = _FRACTIONS | {
     Feature.RESIZING,
     Feature.UNCOUNTED,
 }
+_BY_MEANS = frozenset({Feature.BURSTS, Feature.CHANGING_BURSTS, Feature.VARIATION})
 
 RATE_EQUATIONS = Family(
     "the rate equations",
     ("ode",),
     (_EXACT - {Feature.EXACT_COUNTS})
     | _NO_MOLECULES
-    | {Feature.DELAYED_EVENTS, Feature.OPEN_ORDER},
+    | _BY_MEANS
+    | {Feature.DELAYED_EVENTS, Feature.OPEN_ORDER, Feature.DRAWS},
 )
 LINEAR_NOISE = Family("linear noise along time", ("lna(net, ts)",), _TIMED | _FRACTIONS)
 SIMULATION = Family("simulation", ("simulate",), _EXACT)
@@ -97,7 +99,7 @@ ADDED_NOISE_FILTERS = Family(
     ("run_filter(process_noise=...)",),
     _TIMED | _SWITCHES | _NO_MOLECULES,
 )
-STEADY_STATE = Family("a steady state", ("steady_state",), _SWITCHES | _NO_MOLECULES)
+STEADY_STATE = Family("a steady state", ("steady_state",), _SWITCHES | _NO_MOLECULES | _BY_MEANS)
 STATIONARY_LINEAR_NOISE = Family("stationary linear noise", ("lna(net)",), _SWITCHES | _FRACTIONS)
 STATIONARY_COUNTS = Family(
     "a stationary distribution", ("stationary", "master_equation(net)"), _SWITCHES

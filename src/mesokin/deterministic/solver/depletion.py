@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from mesokin.deterministic.bursts import bursts_as_reactions, changing_laws, with_mean_bursts
 from mesokin.deterministic.flow import Flow, Vector
 from mesokin.network.expression import Call
 from mesokin.network.functions import Function
@@ -34,7 +35,7 @@ _INSTANT = 1e-12
 def _guarded(structure: Structure) -> Bool[np.ndarray, " species"]:
     """The species that some law reads in a divisor, a root, a logarithm or a function."""
     parts = []
-    for node in nodes_of(structure, [structure.rates[j] for j in structure.varying]):
+    for node in nodes_of(structure, changing_laws(structure)):
         match node:
             case Call("^", (_, float(power))) if power >= 0 and power.is_integer():
                 pass
@@ -48,6 +49,7 @@ def _guarded(structure: Structure) -> Bool[np.ndarray, " species"]:
 @functools.lru_cache(maxsize=128)
 def _exhaustible(structure: Structure) -> bool:
     """Whether a guarded species can be used up in a finite time, which mass action never does."""
+    structure = bursts_as_reactions(structure)
     changes = structure.stoichiometry[:, list(structure.varying)][_guarded(structure)]
     net_rate = np.array([structure.reactions[j].net_rate for j in structure.varying], bool)
     return bool(np.any((changes < 0) | (net_rate & (changes > 0))))
@@ -139,7 +141,8 @@ class _Ends(NamedTuple):
 
 def _at_zero(flow: Flow, ends: _Ends, length: Array, at: tuple[Array, Regime]) -> Landing:
     """The landing of a step in which some species reach zero."""
-    kinetics, structure = flow.kinetics, flow.kinetics.structure
+    kinetics = with_mean_bursts(flow.kinetics)
+    structure = kinetics.structure
     (start, end, guarded, watched, last), fixed, (t, regime) = lax.stop_gradient(
         (ends, kinetics, at)
     )
@@ -170,7 +173,7 @@ def _use_up(flow: Flow, last: Array, stopping: Array, levels: Array) -> Array:
 
     The amounts are negligible, but their derivatives and their noise pass to the products.
     """
-    kinetics, last = flow.kinetics, flow.levels(last)
+    kinetics, last = with_mean_bursts(flow.kinetics), flow.levels(last)
     readers = _readers(kinetics.structure)
     use = -kinetics.net_change(stopping)
     last &= use > 0

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from mesokin.deterministic.bursts import changing_laws
 from mesokin.deterministic.flow import Flow, Vector
 from mesokin.deterministic.solver.depletion import as_laws_see
 from mesokin.deterministic.solver.frozen_switches import Switch, pull_switches
@@ -183,8 +184,7 @@ class Discontinuities(eqx.Module):
         if not can_pulse(structure, tuple(self.flow.kinetics.inputs)):
             return jnp.array(False)
 
-        laws = [structure.rates[j] for j in structure.varying]
-        laws = [law for law in laws if reads_clock(structure, law)]
+        laws = [law for law in changing_laws(structure) if reads_clock(structure, law)]
 
         def rates(t: Array) -> Array:
             return stack_values(laws, self._scope(t, y, branch.frozen))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+from mesokin.deterministic.bursts import changing_laws, with_bursts
 from mesokin.network.expression import COMPARISONS, Call, Expr, call, names_in
 from mesokin.network.structure import Structure, undiluted
 
@@ -52,7 +53,7 @@ def pull_switches(structure: Structure) -> tuple[Structure, tuple[Switch, ...]]:
         return name in on_species or name in on_clock
 
     conditions = [event.condition for event in structure.events]
-    used = structure.reads([*(structure.rates[j] for j in structure.varying), *conditions])
+    used = structure.reads([*changing_laws(structure), *conditions])
     formulas = dict(structure.formulas)
     for name, expr in structure.running.items():
         if name in used:
@@ -62,6 +63,9 @@ def pull_switches(structure: Structure) -> tuple[Structure, tuple[Switch, ...]]:
     for j in structure.varying:
         if not callable(rate := reactions[j].rate):
             reactions[j] = reactions[j].with_rate(call("*", pull(rate)))
+    for j, reaction in enumerate(reactions):
+        if reaction.bursts:
+            reactions[j] = with_bursts(reaction, tuple((k, pull(n)) for k, n in reaction.bursts))
     for condition in conditions:
         pull(condition)
     if not switches:

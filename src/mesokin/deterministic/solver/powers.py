@@ -87,7 +87,9 @@ def _rewritten(structure: Structure) -> tuple[Structure, dict[Root, str]]:
             reactions[j] = reaction.with_rate(rewrite(law))
         elif used := [name for name, _ in reaction.reactants if name in law.reads]:
             floors = tuple((name, floor_of(name, 0.5)) for name in used)
-            reactions[j] = reaction.with_rate(_Straight(law.index, law.static, law.reads, floors))
+            reactions[j] = reaction.with_rate(
+                _Straight(law.index, law.static, law.reads, law, floors)
+            )
     read = structure.reads(structure.rates[j] for j in structure.varying)
     formulas = {k: rewrite(expr) if k in read else expr for k, expr in structure.formulas.items()}
     return dataclasses.replace(structure, reactions=tuple(reactions), formulas=formulas), roots
@@ -95,7 +97,7 @@ def _rewritten(structure: Structure) -> tuple[Structure, dict[Root, str]]:
 
 def _roots_that_feed_back(structure: Structure, reaction: int) -> Iterator[Call]:
     """The powers in a law that may be roots, and whose base the reaction itself changes."""
-    changed = structure.reactions[reaction].change
+    changed = structure.reactions[reaction].changed
     for node in nodes_of(structure, [structure.rates[reaction]]):
         match node:
             case Call("^", (_, float(power))) if not 0 < power < 1:
@@ -108,11 +110,12 @@ def _roots_that_feed_back(structure: Structure, reaction: int) -> Iterator[Call]
 class _Straight(Function):
     """A rate function, which may hide a root of any reactant. `floors` names each one's floor."""
 
+    law: Function
     floors: tuple[tuple[str, str], ...]
 
     def __call__(self, values: Any) -> Array:
         def law(changed: dict[str, Array]) -> Array:
-            return Function.__call__(self, Scope((changed, values), {}, values.modules))
+            return self.law(Scope((changed, values), {}, values.modules))
 
         floors = {name: values[floor] for name, floor in self.floors}
         low = {name: values[name] < floor for name, floor in floors.items()}

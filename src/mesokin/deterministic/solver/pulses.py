@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from mesokin.deterministic.bursts import changing_laws
 from mesokin.network.expression import Call, Expr
 from mesokin.network.functions import Function
 from mesokin.network.structure import Structure
@@ -22,7 +23,7 @@ def can_pulse(smooth: Structure, inputs: tuple[str, ...]) -> bool:
     degrees = dict.fromkeys(("t", *inputs), 1.0)
     for name, expr in smooth.running.items():
         degrees[name] = _degree(expr, degrees)
-    return any(_degree(smooth.rates[j], degrees) > _SAFE_DEGREE for j in smooth.varying)
+    return any(_degree(law, degrees) > _SAFE_DEGREE for law in changing_laws(smooth))
 
 
 class _Shape(NamedTuple):
@@ -47,7 +48,7 @@ def bumps(smooth: Structure) -> tuple[Expr, ...]:
     for name, expr in smooth.running.items():
         if name not in shapes:
             shapes[name] = _shape(expr, shapes)
-    found = (bump for j in smooth.varying for bump in _shape(smooth.rates[j], shapes).bumps)
+    found = (bump for law in changing_laws(smooth) for bump in _shape(law, shapes).bumps)
     return tuple(dict.fromkeys(found))
 
 

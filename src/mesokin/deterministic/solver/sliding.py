@@ -70,7 +70,7 @@ def with_sliding(structure: Structure) -> tuple[Structure, tuple[SlidingSurface,
         laws = {j: law for j in smooth.varying if not isinstance(law := smooth.rates[j], Function)}
         laws = {j: law for j, law in laws.items() if names & smooth.reads([law])}
         # Only a law that changes what is compared can turn the flow back at once.
-        if all(compared.isdisjoint(reactions[j].change) for j in laws):
+        if all(compared.isdisjoint(reactions[j].changed) for j in laws):
             continue
         sliding, mix = surface.name("sliding"), surface.name("mix")
         formulas[mix] = surface.share

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from mesokin.deterministic.bursts import changing_laws
 from mesokin.deterministic.steady.relaxation import EXTINCT, Balance, Levels, polish
 from mesokin.deterministic.steady.state import (
     as_solution,
@@ -64,7 +65,7 @@ class Roots(NamedTuple):
 def is_linear(structure: Structure) -> bool:
     """Whether no reaction is above first order, which allows one isolated steady state at most."""
     orders = (sum(count for _, count in r.reactants) for r in structure.reactions)
-    return not structure.varying and all(order <= 1 for order in orders)
+    return not changing_laws(structure) and all(order <= 1 for order in orders)
 
 
 def differ(first: Array | np.ndarray, second: Array | np.ndarray) -> Bool[Array, "*batch species"]:

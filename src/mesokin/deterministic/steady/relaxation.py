@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.deterministic import jacobian
+from mesokin.deterministic.bursts import with_mean_bursts
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import State
 from mesokin.network.subsystem import Subsystem
@@ -44,6 +45,9 @@ class Balance(eqx.Module):
 
     kinetics: Kinetics
     state: State
+
+    def __init__(self, kinetics: Kinetics, state: State) -> None:
+        self.kinetics, self.state = with_mean_bursts(kinetics), state
 
     @property
     def start(self) -> Levels:
