@@ -38,6 +38,7 @@ nav:
   - Models:
       - models.md
       - events.md
+      - cells.md
       - files.md
       - antimony.md
       - export.md
