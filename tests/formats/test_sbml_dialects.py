@@ -48,22 +48,75 @@ def test_a_standard_function_that_is_called_by_name(decay, name, value):
     assert mk.loads(decay.text.replace("unknown", name), "sbml")["y"] == 7
 
 
+@pytest.fixture
+def with_delay(new_model):
+    """Transcription as bioscrape writes it: counts, in a compartment that its laws ignore."""
+    model = new_model(size=1e-6)
+    model.model.setSubstanceUnits("mole")
+    model.species(G=2.0, N=0.0, M=0.0)
+    model.parameters(k=3.0, lag=1.5)
+    model.reaction("G -> G + N", "k * G")
+
+    def load(delay, law="type=massaction k=k"):
+        parts = f"<PropensityType> {law}</PropensityType><DelayType> {delay}</DelayType>"
+        note = BIOSCRAPE.format(parts)
+        return mk.loads(
+            model.text.replace("<listOfReactants>", note + "<listOfReactants>", 1), "sbml"
+        )
+
+    load.model = model
+    return load
+
+
 @pytest.mark.parametrize(
-    "delay",
+    ("delay", "step"),
     [
-        "type=fixed reactants=[] products=[Rna] parameters={delay:lag}",
-        "type=gamma reactants= products=Rna k=2 theta=3",
+        ("type=fixed reactants=N products=M delay=lag", "N -> M after lag"),
+        ("type=fixed reactants=[] products=[M] parameters={delay:lag}", "0 -> M after lag"),
+        (
+            "type=gaussian reactants= products=M,M mean=lag std=0.1",
+            "0 -> 2 M after normal(lag, 0.1)",
+        ),
+        (
+            "type=gamma reactants=N products= k=4 theta=lag",
+            "N -> 0 after gamma(4 * lag, 1 / sqrt(4))",
+        ),
     ],
 )
-def test_a_delay_in_a_bioscrape_annotation_is_refused(decay, delay):
-    def annotated(annotation):
-        text = decay.text.replace("<listOfReactants>", annotation + "<listOfReactants>")
-        return mk.loads(text, "sbml")
+def test_a_delay_in_a_bioscrape_annotation_is_a_delayed_step(with_delay, delay, step):
+    net = with_delay(delay)
+    assert repr(net.reactions[0]) == f"G -> G + N, k, then {step}"
+    assert (net.volume, net["G"], net.propensities({"G": 2}).tolist()) == (1, 2, [6])
 
-    with pytest.raises(mk.ModelError, match=r"bioscrape's delayed reactions.*R1"):
-        annotated(BIOSCRAPE.format(f"<DelayType> {delay}</DelayType>"))
-    plain = BIOSCRAPE.format("<PropensityType> type=massaction k=k</PropensityType>")
-    assert len(annotated(plain).reactions) == 1
+
+@pytest.mark.parametrize(
+    ("kind", "propensity"),
+    [("hillnegative", 0.3), ("hillpositive", 2.7), ("proportionalhillnegative", 0.6)],
+)
+def test_a_hill_function_is_that_of_the_annotation(with_delay, kind, propensity):
+    net = with_delay("type=fixed products=M delay=lag", f"type={kind} k=k K=lag n=2 s1=M d=G")
+    assert net.propensities({"G": 2, "M": 4.5}).tolist() == pytest.approx([propensity])
+
+
+def test_a_bioscrape_annotation_without_a_delay_changes_nothing(with_delay):
+    assert with_delay("type=none").structure == with_delay.model.load().structure
+
+
+@pytest.mark.parametrize(
+    ("delay", "cause"),
+    [
+        ("type=weibull reactants= products=M k=1", "type 'weibull'.*R1"),
+        ("type=fixed reactants= products=M", "R1 needs one value for delay"),
+        ("type=fixed reactants= products=Q delay=lag", "refers to Q"),
+        ("type=fixed reactants= products=k delay=lag", "cannot change k"),
+        ("type=fixed reactants=G products=M delay=lag", "does not make it"),
+        ("type=fixed reactants=N products=M delay=lag", "another reaction removes.*R1"),
+    ],
+)
+def test_a_bioscrape_delay_that_we_would_read_otherwise_is_refused(with_delay, delay, cause):
+    with_delay.model.reaction("N ->", "k * N")
+    with pytest.raises(mk.ModelError, match=cause):
+        with_delay(delay)
 
 
 def test_a_bioscrape_rule_that_holds_only_at_the_start_is_refused(decay):

@@ -8,6 +8,7 @@ import libsbml
 from jaxtyping import ArrayLike
 
 from mesokin.errors import ModelError
+from mesokin.formats.sbml.bioscrape import count_as_bioscrape, refuse_other_meanings
 from mesokin.formats.sbml.contents import Contents, read_contents
 from mesokin.formats.sbml.directions import Directions, Splitter
 from mesokin.formats.sbml.document import Element, describe, parse_document, raise_first_error
@@ -77,6 +78,7 @@ def read_sbml(text: str, volume: ArrayLike | None = None) -> Network:
     flatten(document)
     model = document.getModel()
     refuse_unsupported(model)
+    count_as_bioscrape(model)
     found = read_contents(model)
 
     changing = {name for name, each in found.species.items() if each.reacts}
@@ -90,8 +92,10 @@ def read_sbml(text: str, volume: ArrayLike | None = None) -> Network:
     # SBML allows a constant that is not a number. A parameter may not be one, but a formula may.
     undefined = [k for k in parameters if k not in changing and math.isnan(quantities.at_start(k))]
     formulas = found.formulas | dict.fromkeys(undefined, math.nan)
+    reactions = list(_reactions(found, scale, quantities))
+    refuse_other_meanings(reactions)
     return Network(
-        _reactions(found, scale, quantities),
+        reactions,
         {name: value for name, value in parameters.items() if name not in formulas},
         {name: found.values[name] for name in states},
         scale.volume if volume is None else volume,
@@ -113,7 +117,9 @@ def _reactions(found: Contents, scale: Scale, quantities: Quantities) -> Iterato
     negative = {name for name in stated if quantities.at_start(name) < 0}
     for step in found.steps:
         step = step.converted(scale.multipliers)
-        if change := step.change:  # else it only involves boundary species, and has no effect
+        if step.then is not None:  # Its law is a propensity, in molecules.
+            yield from one_way_reactions(step, Directions(step.law), 1.0, factors, quantities)
+        elif change := step.change:  # else it only involves boundary species, and has no effect
             directions = Directions(step.law, net=True)
             if negative.isdisjoint(change):
                 directions = splitter.split(step.law, change, step.reversible)

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
 from mesokin.errors import ModelError
+from mesokin.formats.sbml.bioscrape import read_delay
 from mesokin.formats.sbml.directions import Directions
 from mesokin.formats.sbml.document import Element, describe
 from mesokin.formats.sbml.quantities import Quantities, Species, folded
 from mesokin.formats.sbml.symbols import Symbols, stoichiometry
 from mesokin.formats.sbml.units import divided
+from mesokin.network.delayed_step import DelayedStep
 from mesokin.network.expression import Call, Expr, call
 from mesokin.network.reaction import MAX_ORDER, Reaction
 
@@ -80,6 +82,7 @@ class WrittenReaction(NamedTuple):
     computed: dict[str, Expr]
     law: Expr
     reversible: bool
+    then: DelayedStep | None
 
     @property
     def change(self) -> dict[str, float]:
@@ -130,7 +133,8 @@ def read_step(
             if total := sum(max(sign * number, 0.0) for number in numbers):
                 side[name] = total
     name, law = symbols.names[reaction.getId()], symbols.law(reaction)
-    return WrittenReaction(name, reactants, products, computed, law, reaction.getReversible())
+    then = read_delay(reaction, symbols)
+    return WrittenReaction(name, reactants, products, computed, law, reaction.getReversible(), then)
 
 
 def _count(
@@ -166,8 +170,9 @@ def one_way_reactions(
         # What is negative from the start is no firing rate, whatever its form and its mark.
         net = directions.net or quantities.at_start(law if found is None else found[0]) < 0
         if net or found is None:
-            yield Reaction(left, right, law=divided(law, extent_per_level), name=name, net_rate=net)
+            law = divided(law, extent_per_level)
+            yield Reaction(left, right, law=law, name=name, net_rate=net, then=step.then)
         else:
             constant, catalysts = found
             sides = ([*side.items(), *catalysts] for side in (left, right))
-            yield Reaction(*sides, rate=divided(constant, extent_per_level), name=name)
+            yield Reaction(*sides, divided(constant, extent_per_level), name=name, then=step.then)

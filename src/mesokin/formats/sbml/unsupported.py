@@ -8,8 +8,7 @@ from mesokin.formats.sbml.document import Element, describe
 # libsbml treats the mathematics that Level 3 Version 2 added as a package.
 # Of distrib, an uncertainty only describes a value, and a random draw is refused where it stands.
 _PACKAGES = ("l3v2extendedmath", "comp", "distrib")
-# bioscrape keeps these parts of a model's meaning in annotations, which other tools ignore.
-_DELAYED = re.compile(r"<(?:\w+:)?DelayType\b[^>]*>(?!\s*(?:type=none\b|</))", re.I)
+# bioscrape keeps this part of a rule's meaning in an annotation, which other tools ignore.
 _NOT_ALWAYS = re.compile(r"BioscrapeRule\b.*rule_frequency=(?!repeat)", re.DOTALL)
 
 
@@ -36,11 +35,6 @@ def refuse_unsupported(model: Element) -> None:
         if _NOT_ALWAYS.search(rule.getAnnotationString()):
             raise unsupported("bioscrape's rules that hold only at some times", describe(rule))
     for reaction in model.getListOfReactions():
-        if _DELAYED.search(reaction.getAnnotationString()):
-            raise unsupported(
-                "bioscrape's delayed reactions",
-                f"{describe(reaction)}: write the delay as a chain of steps",
-            )
         if reaction.isSetFast() and reaction.getFast():
             raise unsupported("fast reactions", describe(reaction))
         if not (reaction.isSetKineticLaw() and reaction.getKineticLaw().isSetMath()):
