@@ -44,7 +44,7 @@ def as_side(side: SideLike) -> tuple[Side, Bursts]:
     for species, count in terms:
         check_name(species)
         if isinstance(count, str | Call):
-            bursts.append((str(species), _size(species, count)))
+            bursts.append((str(species), _size(str(species), count)))
         elif not 0 < count < math.inf:
             raise ModelError(f"the number of {species} in a reaction must be positive, not {count}")
         else:

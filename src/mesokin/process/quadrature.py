@@ -84,7 +84,7 @@ def continuous_nodes(source: Continuous, order: int) -> tuple[Array, Array]:
     """The values and weights of a Gauss rule for one distribution, such as that of a delay."""
     points, weights = _rule("uniform" if isinstance(source, Uniform) else "normal", order)
     values, factors = _placed(source, points)
-    return values, weights * factors / (weights @ factors)
+    return values, factors * weights / (factors @ weights)
 
 
 def _placed(source: Source, points: np.ndarray) -> tuple[Array, Array]:

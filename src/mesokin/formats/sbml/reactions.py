@@ -175,4 +175,5 @@ def one_way_reactions(
         else:
             constant, catalysts = found
             sides = ([*side.items(), *catalysts] for side in (left, right))
-            yield Reaction(*sides, divided(constant, extent_per_level), name=name, then=step.then)
+            rate = divided(constant, extent_per_level)
+            yield Reaction(*sides, rate=rate, name=name, then=step.then)
