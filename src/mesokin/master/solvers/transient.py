@@ -15,7 +15,7 @@ from mesokin.master.solvers.adjoint import differentiable_march
 from mesokin.master.solvers.breakpoints import Itinerary, is_stepwise, unseen_time
 from mesokin.master.solvers.implicit import BandedChain, Course, Implicit, march
 from mesokin.master.solvers.scanning import along_legs
-from mesokin.master.solvers.uniformisation import blocks_for, propagate
+from mesokin.master.solvers.uniformisation import Blocks, propagate
 from mesokin.numerics.compiled import jit
 from mesokin.process.driver import Driver, Visible
 from mesokin.process.method import travel
@@ -29,7 +29,7 @@ _ERRORS_PER_CHANGE = 3
 # A series that has left out more than this has run out of its capacity.
 _EXHAUSTED = 1e-3
 # A gradient that would keep more numbers than this sums each leg's series once more instead.
-_MOST_KEPT = 2e7
+_MOST_KEPT = 5e7
 
 _across, _generator, _banded = jit(Chain.across), jit(Chain.generator), jit(BandedChain.of)
 
@@ -98,7 +98,7 @@ class Uniformisation(NamedTuple):
             known = travel(self, known, leg)
             return known, known
 
-        vectors = blocks_for(capacity)[1] + 4 * len(self.chain.transitions.change)
+        vectors = Blocks.of(capacity).kept + 4 * len(self.chain.transitions.change)
         if vectors * len(start.p) * len(legs.end) > _MOST_KEPT:
             step = jax.checkpoint(step)
         return lax.scan(step, start, legs)[1]

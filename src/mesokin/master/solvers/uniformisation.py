@@ -3,6 +3,7 @@
 No term is negative, so a probability of 1e-200 has as many correct digits as one of 1/2.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -11,15 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import gammaln
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mesokin.master.generator import Generator, arrivals, carried, inflow
+from mesokin.master.generator import Generator, Relay, arrivals, inflow
 from mesokin.numerics.compiled import jit
-from mesokin.numerics.tracing import in_any_member, largest_of_members
+from mesokin.numerics.sparse import entry, with_entry
+from mesokin.numerics.sweeps import Direction, Form, Operands, Swept, with_derivatives
+from mesokin.numerics.tracing import largest_of_members
 from mesokin.process.driver import Driver, SliceReport
 
 # The series divides by its mean, which an interval of no length would make zero.
 _LEAST_MEAN = 1e-6
+# A series that fills its capacity keeps a power for every so many blocks. Most use far less of it.
+_LONGEST_STRIDE = 4
 
 
 def terms_needed(mean: Any, depth: Any, xp: Any = jnp) -> Any:
@@ -38,6 +43,10 @@ class PartialSum(NamedTuple):
     total: Float[Array, " states"]
     power: Float[Array, " states"]
 
+    @classmethod
+    def starting(cls, p: Float[Array, " states"]) -> "PartialSum":
+        return cls(jnp.zeros((), int), jnp.zeros_like(p), p)
+
 
 class Series(NamedTuple):
     """The mean of the Poisson weights, and the stochastic matrix as its diagonal and the rest."""
@@ -47,20 +56,23 @@ class Series(NamedTuple):
     moving: Generator
     arriving: Float[Array, "transitions states"]
 
+    @classmethod
+    def of(cls, generator: Generator, mean: Array) -> "Series":
+        staying = (mean - generator.rates.sum(axis=0)) / mean
+        moving = generator._replace(rates=generator.rates / mean)
+        return cls(mean, staying, moving, arrivals(moving.sources, moving.rates))
+
     def weight(self, n: Array) -> Array:
         return jnp.exp(n * jnp.log(self.mean) - self.mean - gammaln(n + 1.0))
 
     def times(self, p: Float[Array, " states"]) -> Float[Array, " states"]:
         """The matrix times `p`."""
-        return self._settled(self.staying * p + inflow(self.moving.sources, self.arriving, p))
-
-    def times_tangent(self, p: Float[Array, " states"]) -> Float[Array, " states"]:
-        """The same, in the form whose transpose is quick."""
-        _, rates, sources, targets, _ = self.moving
-        return self._settled(sum(map(carried, rates * p, sources, targets), self.staying * p))
-
-    def _settled(self, p: Array) -> Array:
+        p = self.fired(p)
         return p if self.moving.relay is None else self.moving.relay(p)
+
+    def fired(self, p: Float[Array, " states"]) -> Float[Array, " states"]:
+        """The same, before the events that a firing sets off."""
+        return self.staying * p + inflow(self.moving.sources, self.arriving, p)
 
     def add(self, count: Any, partial: PartialSum) -> PartialSum:
         """With `count` more terms."""
@@ -72,27 +84,131 @@ class Series(NamedTuple):
         return PartialSum(partial.terms + count, *lax.fori_loop(0, count, add_one, partial[1:]))
 
 
-_add_block = jax.custom_jvp(
-    lambda size, series, partial: series.add(size, partial), nondiff_argnums=(0,)
-)
+class _Record(NamedTuple):
+    """What a sum of so many `blocks` leaves for its derivatives.
+
+    Attributes:
+        felt: The blocks up to the last that changed any probability by more than rounding does.
+        powers: The one at the start of every `stride`th block.
+    """
+
+    mean: Float[Array, ""]
+    blocks: Int[Array, ""]
+    felt: Int[Array, ""]
+    stride: Int[Array, ""]
+    powers: Float[Array, "kept+1 states"]
 
 
-@_add_block.defjvp
-def _add_block_jvp(size: int, primals: tuple, tangents: tuple) -> tuple[PartialSum, PartialSum]:
-    """The change of the matrix acts on all the block's powers at once, for one gather in all."""
-    (series, partial), (change, tangent) = primals, tangents
-    weights = series.weight(partial.terms + jnp.arange(size))
+class _Adjoint(NamedTuple):
+    """The gradient by a power, and by the rates and a relay's chances through the later powers."""
 
-    def term(sums: tuple[Array, Array], weight: Array) -> tuple[tuple, Array]:
-        return (sums[0] + weight * sums[1], series.times(sums[1])), sums[1]
+    power: Float[Array, " states"]
+    rates: Float[Array, "transitions states"]
+    chances: Float[Array, "outcomes unsettled"] | None
 
-    def tangent_term(sums: tuple[Array, Array], item: tuple[Array, Array]) -> tuple[tuple, None]:
-        return (sums[0] + item[0] * sums[1], series.times_tangent(sums[1]) + item[1]), None
 
-    sums, powers = lax.scan(term, partial[1:], weights)
-    forcing = jax.jvp(lambda x: jax.vmap(x.times, 1, 1)(powers.T), (series,), (change,))[1].T
-    changes = lax.scan(tangent_term, tangent[1:], (weights, forcing))[0]
-    return PartialSum(partial.terms + size, *sums), PartialSum(tangent.terms, *changes)
+class Blocks(NamedTuple):
+    """The `Sweeps` of a series in at `most` so many blocks, each of `size` terms.
+
+    The way back finds a block's powers again from one that was `kept`, so the memory of a gradient
+    is about √terms vectors.
+    """
+
+    size: int
+    most: int
+    kept: int
+
+    @classmethod
+    def of(cls, capacity: int) -> "Blocks":
+        size = max(4, math.isqrt(capacity) // 2)
+        most = math.ceil(capacity / size)
+        return cls(size, most, math.ceil(most / _LONGEST_STRIDE))
+
+    def add(self, series: Series, start: PartialSum, count: Array) -> tuple[PartialSum, _Record]:
+        """The sum of `count` blocks."""
+        stride = lax.div(count + self.kept - 1, self.kept)
+
+        def add_block(i: Array, state: tuple[PartialSum, Array, Array]) -> tuple:
+            partial, felt, powers = state
+            # The last block to write to a place is the one that starts a stride.
+            powers = with_entry(powers, lax.div(i + stride - 1, stride), partial.power)
+            longer = series.add(self.size, partial)
+            return longer, jnp.where(jnp.any(longer.total != partial.total), i + 1, felt), powers
+
+        state = start, jnp.zeros_like(count), jnp.zeros((self.kept + 1, len(start.power)))
+        partial, felt, powers = lax.fori_loop(0, count, add_block, state)
+        return partial, _Record(series.mean, count, felt, stride, powers)
+
+    def forwards(self, form: Form, given: Operands, changed: Direction) -> Swept:
+        (generator, p), record = form.unpacked(given.point, changed), given.record
+        series = Series.of(generator, record.mean)
+        partial, _ = self.add(series, PartialSum.starting(p), record.blocks)
+        return [partial.total], jnp.array(True)
+
+    def backwards(self, form: Form, given: Operands, changed: Direction) -> Swept:
+        (generator, p), record = form.unpacked(given.point, changed), given.record
+        series, by_total, relay = Series.of(generator, record.mean), given.weights, generator.relay
+        assert by_total is not None
+        if changed:
+            record = self.add(series, PartialSum.starting(p), record.blocks)[1]
+        # The last blocks serve a bound on the tail, and often change no digit of the sum.
+        blocks = jnp.where(_has_zeros(generator, given.outputs), record.blocks, record.felt)
+
+        def back_over_block(done: Array, state: tuple[_Adjoint, Array]) -> tuple[_Adjoint, Array]:
+            block = blocks - 1 - done
+            powers = self._powers(series, record, block, state[1])
+            weights = series.weight(self.size * block + jnp.arange(self.size))
+
+            def back(later: _Adjoint, term: tuple[Array, Array]) -> tuple[_Adjoint, None]:
+                return _back_over_term(series, later, term[0], term[1] * by_total), None
+
+            return lax.scan(back, state[0], (powers, weights), reverse=True)[0], powers
+
+        last = jax.tree.map(jnp.zeros_like, _Adjoint(p, generator.rates, relay and relay.chances))
+        state = last, jnp.zeros((self.size, len(p)))
+        first, _ = lax.fori_loop(0, blocks, back_over_block, state)
+        relay = relay and dataclasses.replace(relay, chances=first.chances)
+        by_generator = generator._replace(rates=first.rates / series.mean, relay=relay)
+        gradient = jax.tree.leaves((by_generator, first.power))
+        return [gradient[i] for i in form.wanted or ()], jnp.array(True)
+
+    def _powers(self, series: Series, record: _Record, block: Array, room: Array) -> Array:
+        """Those of one block, written over the `room` that the last one took."""
+
+        def write(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            power, powers = state
+            return series.times(power), with_entry(powers, i, power)
+
+        def fill(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            return lax.fori_loop(0, self.size, write, state)
+
+        kept = entry(record.powers, lax.div(block, record.stride))
+        return lax.fori_loop(0, lax.rem(block, record.stride) + 1, fill, (kept, room))[1]
+
+
+def _has_zeros(generator: Generator, total: Float[Array, " states"]) -> Bool[Array, ""]:
+    """Whether a possible transition has no rate, or leads to a state with no probability.
+
+    A derivative can then be large where the value is not, so it needs even the unfelt blocks.
+    """
+    possible = generator.targets < len(total) - 1
+    return jnp.any(possible & ((generator.rates == 0) | (_at_targets(generator, total) == 0)))
+
+
+def _at_targets(generator: Generator, x: Array) -> Float[Array, "transitions states"]:
+    return x.at[generator.targets].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _back_over_term(series: Series, later: _Adjoint, power: Array, direct: Array) -> _Adjoint:
+    """From the gradient by the next power to that by this one, whose own term gives `direct`."""
+    (by_fired, by_rates, by_chances), (_, rates, _, targets, relay) = later, series.moving
+    if relay is not None:
+        by_relay, by_fired = jax.vjp(Relay.__call__, relay, series.fired(power))[1](by_fired)
+        by_chances += by_relay.chances
+    # Reading at the targets is the transpose of reading at the sources, and needs no scatter.
+    by_power = direct + series.staying * by_fired + inflow(targets, rates, by_fired)
+    gains = _at_targets(series.moving, by_fired) - by_fired
+    return _Adjoint(by_power, by_rates + power * gains, by_chances)
 
 
 def propagate(
@@ -107,31 +223,20 @@ def propagate(
         return _end(
             series, p, driver.run_to_end(functools.partial(_slice, series, needed), partial)
         )
-    size, blocks = blocks_for(capacity)
-
-    @jax.checkpoint
-    def add_block(partial: PartialSum, first: Array) -> tuple[PartialSum, None]:
-        add = functools.partial(_add_block, size, series)
-        return lax.cond(in_any_member(first < needed), add, lambda x: x, partial), None
-
-    return _end(series, p, lax.scan(add_block, partial, size * jnp.arange(blocks))[0])
-
-
-def blocks_for(capacity: int) -> tuple[int, int]:
-    """The terms in a block, and the blocks: the memory of a gradient is about √capacity vectors."""
-    size = max(4, math.isqrt(capacity) // 2)
-    return size, math.ceil(capacity / size)
+    blocks = Blocks.of(capacity)
+    count = jnp.sum(blocks.size * jnp.arange(blocks.most) < needed)
+    summed, record = blocks.add(*lax.stop_gradient((series, partial)), count)
+    total = with_derivatives(blocks, (generator, partial.power), record, summed.total)
+    return _end(series, p, summed._replace(total=total))
 
 
 @jit
 def _begin(generator: Generator, p: Array, depth: Array) -> tuple[Series, Array, PartialSum]:
-    leaving = generator.rates.sum(axis=0)
-    mean = lax.stop_gradient(jnp.maximum(leaving.max(), _LEAST_MEAN))
-    moving = generator._replace(rates=generator.rates / mean)
-    series = Series(mean, (mean - leaving) / mean, moving, arrivals(moving.sources, moving.rates))
+    mean = lax.stop_gradient(jnp.maximum(generator.rates.sum(axis=0).max(), _LEAST_MEAN))
+    series = Series.of(generator, mean)
     if generator.first is not None:
         p = lax.dynamic_slice_in_dim(p, generator.first, len(series.staying))
-    return series, terms_needed(mean, depth), PartialSum(jnp.zeros((), int), jnp.zeros_like(p), p)
+    return series, terms_needed(mean, depth), PartialSum.starting(p)
 
 
 @jit
