@@ -92,6 +92,10 @@ class Flow(eqx.Module):
     def moved(self, y: Vector, move: Callable[[Levels], Levels]) -> Vector:
         """The state after an event has mapped the levels by `move`."""
 
+    def fired(self, y: Vector, fire: Callable[..., Levels]) -> Vector:
+        """Likewise for events, whose map also takes a `Drawer` after the levels."""
+        return self.moved(y, fire)
+
     @abc.abstractmethod
     def magnitude(self, y: Vector) -> Vector:
         """What the error of each component is measured against."""

@@ -28,6 +28,10 @@ class Fixed(NamedTuple):
         return 0 * self.mean
 
     @property
+    def third_cumulant(self) -> Any:
+        return 0 * self.mean
+
+    @property
     def valid(self) -> Any:
         return abs(self.mean) < jnp.inf
 
@@ -48,6 +52,10 @@ class Geometric(NamedTuple):
         return self.mean * (1 + self.mean)
 
     @property
+    def third_cumulant(self) -> Any:
+        return self.variance * (1 + 2 * self.mean)
+
+    @property
     def valid(self) -> Any:
         return _is_size(self.mean)
 
@@ -63,6 +71,10 @@ class Poisson(NamedTuple):
 
     @property
     def variance(self) -> Any:
+        return self.mean
+
+    @property
+    def third_cumulant(self) -> Any:
         return self.mean
 
     @property
@@ -89,6 +101,10 @@ class Binomial(NamedTuple):
     @property
     def variance(self) -> Any:
         return self.n * self.p * (1 - self.p)
+
+    @property
+    def third_cumulant(self) -> Any:
+        return self.variance * (1 - 2 * self.p)
 
     @property
     def valid(self) -> Any:

@@ -5,6 +5,7 @@ a NumPyro distribution over all species, or a mapping from species to numbers or
 `vary` gives each cell a network of its own, as `net.set` would, so that derived values follow.
 """
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import nearest_count
+from mesokin.process.stages import shown_species
 from mesokin.process.starts import (
     Counts,
     Distributed,
@@ -40,6 +42,13 @@ from mesokin.process.starts import (
 Start: TypeAlias = Any
 # A species whose sd is within this share of its mean varies by rounding error alone.
 _CONSTANT = 1e-9
+
+
+class _Joint(eqx.Module):
+    """A distribution over some of the species."""
+
+    distribution: Any
+    names: tuple[str, ...] = eqx.field(static=True)
 
 
 class Population(eqx.Module):
@@ -90,12 +99,29 @@ class Population(eqx.Module):
         derived = {name: net[name] for name in checked if name in net.structure.derived}
         return net.set(derived) if derived else net, Population(self.start, checked)
 
+    def in_stages(self, staged: Structure) -> "Population":
+        """For a network `in_stages`. Molecules that are there at the start wait for nothing."""
+        species = shown_species(staged)
+        own = {name: next(iter(parts)) for name, parts in species.items()}
+        if tuple(species) == staged.species or (start := self.start) is None:
+            return self
+        if isinstance(start, Equilibrated):
+            start = dataclasses.replace(start, names=tuple(own.get(k, k) for k in start.names))
+        elif is_distribution(start):
+            _check_shape(start, (len(own),), f"one value for each of {tuple(own)}")
+            start = _Joint(start, tuple(own.values()))
+        elif isinstance(start, Mapping):
+            start = {own.get(name, name): value for name, value in start.items()}
+        return Population(start, self.vary)
+
     def parts(self, structure: Structure) -> list[Part]:
         """The start, as groups of species that are independent of each other."""
         start = self.start
         parts: list[Part] = []
         if isinstance(start, Equilibrated):
             parts = [start]
+        elif isinstance(start, _Joint):
+            parts = [Distributed(start.names, start.distribution, None)]
         elif is_distribution(start):
             _check_shape(
                 start, (len(structure.species),), f"one value for each of {structure.species}"
@@ -111,7 +137,7 @@ class Population(eqx.Module):
             ]
         for name in (name for part in parts for name in part.names):
             if name not in structure.index:
-                raise unknown_name(name, structure.species, "species")
+                raise unknown_name(name, shown_species(structure), "species")
         return parts
 
     def given(self, structure: Structure) -> tuple[str, ...]:

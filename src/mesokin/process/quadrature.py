@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,8 +58,13 @@ def alike(net: Network) -> Network:
 
 def nodes(net: Network, quadrature: Quadrature) -> Nodes:
     """A draw may read earlier ones, so each is placed at every node of those."""
+    kinds = tuple(draw.op for draw in net.structure.varied.values())
+    return nodes_at(net, *_grid(kinds, quadrature), quadrature)
+
+
+def nodes_at(net: Network, points: Any, weights: Any, quadrature: Quadrature) -> Nodes:
+    """For any rule. Each point has a count, a uniform's share or a normal score for each name."""
     structure, start = net.structure, net.scope()
-    points, weights = _grid(tuple(x.op for x in structure.varied.values()), quadrature)
     values: dict[str, Array] = {}
     normal, masses = jnp.asarray(weights), jnp.ones(len(weights))
     for (name, draw), at in zip(structure.varied.items(), points.T, strict=True):
@@ -138,11 +143,11 @@ def refined(
 ) -> tuple[Quadrature, Found]:
     """A choice that more nodes for any one name would not change, and its result. Concrete only."""
     names = list(net.structure.varied)
-    quadrature = _holding_the_counts(net, Quadrature((_FIRST_ORDER,) * len(names), floor))
+    quadrature = holding_the_counts(net, Quadrature((_FIRST_ORDER,) * len(names), floor))
     found, settled, axis = mix(quadrature), 0, 0
     while settled < len(names):
         if net.structure.varied[names[axis]].op not in COUNTS:
-            other = mix(finer := _within_limit(net, quadrature.finer(axis)))
+            other = mix(finer := within_limit(net, quadrature.finer(axis)))
             if not agree(found, other):
                 quadrature, found, settled = finer, other, 0
                 continue
@@ -150,7 +155,7 @@ def refined(
     return quadrature, found
 
 
-def _holding_the_counts(net: Network, quadrature: Quadrature) -> Quadrature:
+def holding_the_counts(net: Network, quadrature: Quadrature) -> Quadrature:
     """With enough of each count to leave out no more than the floor, or than rounding."""
     counted = [i for i, draw in enumerate(net.structure.varied.values()) if draw.op in COUNTS]
 
@@ -158,12 +163,12 @@ def _holding_the_counts(net: Network, quadrature: Quadrature) -> Quadrature:
         return float(nodes(net, quadrature).weights.sum())
 
     while counted and mass(quadrature) < 1 - max(quadrature.floor, 1e-11):
-        options = [_within_limit(net, quadrature.finer(axis)) for axis in counted]
+        options = [within_limit(net, quadrature.finer(axis)) for axis in counted]
         quadrature = max(options, key=lambda option: (mass(option), -max(option.orders)))
     return quadrature
 
 
-def _within_limit(net: Network, quadrature: Quadrature) -> Quadrature:
+def within_limit(net: Network, quadrature: Quadrature) -> Quadrature:
     if max(quadrature.orders) > _HIGHEST_ORDER:
         raise TooLargeError(
             f"the mixture over {listing(net.structure.varied)} does not converge, as when the "

@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.errors import TooLargeError
 from mesokin.network.division import AGE, BIRTH
+from mesokin.network.draws import Drawer
 from mesokin.network.expression import COMPARISONS, Call, Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import Regime, State
@@ -259,17 +260,24 @@ class Schedule(NamedTuple):
     def regime(self, epoch: Int[ArrayLike, ""]) -> Regime:
         return jax.tree.map(lambda x: x[epoch], self.regimes)
 
-    def across(self, kinetics: Kinetics, jump: Int[ArrayLike, ""], before: State) -> State:
+    def across(
+        self,
+        kinetics: Kinetics,
+        jump: Int[ArrayLike, ""],
+        before: State,
+        drawer: Drawer | None = None,
+    ) -> State:
         """A cell just after a jump, given its amounts and parameters just `before`."""
         triggers = self.regime(jump).triggers
-        return _fired(kinetics, before.changed(triggers=triggers), self.clear[jump])
+        return _fired(kinetics, before.changed(triggers=triggers), self.clear[jump], drawer)
 
 
-def _fired(kinetics: Kinetics, state: State, clear: Array) -> State:
+def _fired(kinetics: Kinetics, state: State, clear: Array, drawer: Drawer | None = None) -> State:
     if not kinetics.structure.events:
         return state
     seen_at = jnp.where(clear < jnp.inf, clear, state.t)
-    return events.fire_all(kinetics, state, differentiated=True, seen_at=seen_at)
+    drawers = None if drawer is None else lambda _: drawer
+    return events.fire_all(kinetics, state, differentiated=True, seen_at=seen_at, drawers=drawers)
 
 
 def certain_room(structure: Structure) -> int | None:

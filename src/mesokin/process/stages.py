@@ -4,9 +4,11 @@ A gamma delay of whole shape is exactly the time through so many equal first-ord
 that waits becomes the sum of hidden ones: its free molecules, and those in each stage.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,13 +16,15 @@ import numpy as np
 from mesokin.errors import ModelError
 from mesokin.network.declare import Value
 from mesokin.network.delayed_step import DelayedStep
+from mesokin.network.division import Division
 from mesokin.network.draws import is_draw
+from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr, call, evaluate, names_in
 from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
 from mesokin.network.sides import terms_of
-from mesokin.network.structure import Unit
-from mesokin.network.text.syntax import format_expression
+from mesokin.network.structure import Structure, Unit
+from mesokin.network.text.syntax import format_expression, is_hidden
 from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.tracing import concrete
 
@@ -29,6 +33,7 @@ _WHOLE = 1e-6
 MOST_STAGES = 400
 # It keeps a pool's share of no molecules from being 0 / 0.
 _NONE = 1e-100
+_FREE = "#free "
 
 Terms = list[tuple[str, Expr]]
 
@@ -39,7 +44,39 @@ def is_gamma(duration: Expr | None) -> bool:
 
 def free_pool(species: str) -> str:
     """The hidden species of the molecules that wait for no step."""
-    return f"#free {species}"
+    return f"{_FREE}{species}"
+
+
+def shown(text: str) -> str:
+    """A name or a message, with each free pool under the name of its species."""
+    return text.replace(_FREE, "")
+
+
+@functools.lru_cache(maxsize=128)
+def shown_species(structure: Structure) -> dict[str, dict[str, float]]:
+    """The species as they were before `in_stages`, each with the weights of those that it sums."""
+    parts: dict[str, dict[str, float]] = {}
+    for name in structure.species:
+        if not is_hidden(name):
+            parts[name] = {name: 1.0}
+        elif name.startswith(_FREE):
+            terms: Any = structure.formulas[shown(name)]
+            pairs = ((x, 1.0) if isinstance(x, str) else x.args[::-1] for x in terms.args)
+            parts[shown(name)] = dict(pairs)
+    return parts
+
+
+@functools.lru_cache(maxsize=128)
+def shown_outputs(structure: Structure) -> tuple[str, ...]:
+    """Likewise the species and the formulas."""
+    names = (*shown_species(structure), *structure.formulas)
+    return tuple(name for name in dict.fromkeys(names) if not is_hidden(name))
+
+
+def pools_of(structure: Structure, names: Iterable[str]) -> tuple[str, ...]:
+    """The `names`, with the hidden species that it sums in place of each that waits."""
+    parts = shown_species(structure)
+    return tuple(part for name in names for part in parts.get(name, [name]))
 
 
 def stage(reaction: int, number: int) -> str:
@@ -113,7 +150,20 @@ def in_stages(net: Network, counts: Mapping[int, int] | None = None) -> Network:
         units |= dict.fromkeys(parts, units[name]) if name in units else {}
     species = [free_pool(name) if name in pools else name for name in structure.species]
     species += [name for chain in chains.values() for name in chain]
-    return net.rebuilt(values, reactions=reactions, species=species, formulas=formulas, units=units)
+    events = [_sharing(event, map(free_pool, pools)) for event in structure.events]
+    return net.rebuilt(
+        values, reactions=reactions, species=species, formulas=formulas, units=units, events=events
+    )
+
+
+def _sharing(event: Event, pools: Iterable[str]) -> Event:
+    """A division must share the free molecules too, though they may be in no reaction."""
+    if not isinstance(event, Division):
+        return event
+    assignments = dict(event.stated) | {name: call("binomial", name, 0.5) for name in pools}
+    if event.after is None:
+        return Division(when=event.condition, assignments=assignments)
+    return Division(after=event.after, assignments=assignments)
 
 
 def _waits(step: DelayedStep, pools: Mapping[str, object]) -> bool:

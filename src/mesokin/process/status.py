@@ -44,6 +44,10 @@ class Status(enum.IntEnum):
     UNRELIABLE = enum.auto()
     NOT_CONVERGED = enum.auto()
     BELOW_ZERO = enum.auto()
+    TOO_FEW_NODES = enum.auto()
+    NO_CYCLE = enum.auto()
+    UNRESOLVED_AGES = enum.auto()
+    EVENT_AT_BIRTH = enum.auto()
 
     @property
     def cause(self) -> str:
@@ -175,6 +179,24 @@ _CAUSES_AND_REMEDIES = {
     Status.BELOW_ZERO: (
         "a species has too few molecules for the Langevin equation, which takes it below zero",
         "use TauLeap() or exact simulation",
+    ),
+    Status.TOO_FEW_NODES: (
+        "the quadrature over the values that differ between cells is too coarse for these values",
+        "pass quadrature= from a call outside the transform, at values that spread as far",
+    ),
+    Status.NO_CYCLE: (
+        "the cells reach no stable cycle: from one birth to the next their mean or their variance "
+        "keeps growing or swinging",
+        "look for a species that outgrows its dilution or that division does not share, or simulate",
+    ),
+    Status.UNRESOLVED_AGES: (
+        "the average over ages does not converge, as when cells oscillate within a cycle, the "
+        "longest cycles decide the variance, or a cycle can be negative",
+        "use stationary, or draw the cycle from a narrower gamma",
+    ),
+    Status.EVENT_AT_BIRTH: (
+        "the condition of an event holds at birth, so whether it fires depends on the cycle before",
+        "make its assignments part of the division, or give it a later age",
     ),
 }
 

@@ -22,6 +22,7 @@ from mesokin.deterministic.solver.depletion import as_laws_see
 from mesokin.deterministic.solver.frozen_switches import Switch, pull_switches
 from mesokin.deterministic.solver.pulses import bumps, can_pulse
 from mesokin.deterministic.solver.sliding import SlidingSurface, bands, choose_bands, with_sliding
+from mesokin.network.draws import Drawer
 from mesokin.network.expression import COMPARISONS, call
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
@@ -167,13 +168,15 @@ class Discontinuities(eqx.Module):
     def _enter(self, t: Array, y: Vector, regime: Regime) -> tuple[Vector, Branch, Int[Array, ""]]:
         kinetics, before = self.flow.kinetics, regime._replace(pieces=None)
 
-        def fired(levels: Array) -> State:
-            state = State(t, levels, before)
-            return events.fire_all(kinetics, state, differentiated=self.differentiated)
+        def fired(levels: Array, drawer: Drawer | None = None) -> State:
+            state, drawers = State(t, levels, before), None if drawer is None else lambda _: drawer
+            return events.fire_all(
+                kinetics, state, differentiated=self.differentiated, drawers=drawers
+            )
 
         after = State(t, self.flow.levels(y), before)
         if kinetics.structure.events:
-            y, after = self.flow.moved(y, lambda x: fired(x).amounts), fired(after.amounts)
+            y, after = self.flow.fired(y, lambda *x: fired(*x).amounts), fired(after.amounts)
         y, status = self.flow.settle(t, y, Regime(after.regime.parameters))
         status = first_failure((events.unfinished(after), Status.ENDLESS_EVENTS), status)
         return y, self._branch(t, y, after.regime), status

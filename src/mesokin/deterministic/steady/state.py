@@ -79,7 +79,7 @@ def without_stationary_value(structure: Structure) -> dict[str, str]:
     adrift = {*accumulating(structure), "t", *structure.inputs}
     absent = dict.fromkeys(accumulating(structure), f"only accumulates, {reason}")
     for name in structure.formulas:
-        if causes := sorted(adrift & structure.reads([name])):
+        if causes := sorted(adrift & structure.reads_at_age([name])):
             absent[name] = f"depends on {listing(causes)}, {reason}"
     return absent
 
