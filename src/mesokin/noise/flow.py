@@ -1,5 +1,6 @@
 """The mean and covariance equations of the linear noise approximation, as one flow."""
 
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -13,10 +14,12 @@ from mesokin.deterministic.jacobian import LinearSolver
 from mesokin.deterministic.steady.relaxation import Levels
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import Regime, State
+from mesokin.noise.draws import curved_draws, drawn_noise, mean_noise
 from mesokin.noise.reduction import Reduction
 from mesokin.numerics.linalg import congruence
 from mesokin.numerics.lyapunov import lyapunov_solver
 from mesokin.numerics.product import product
+from mesokin.process.events import count_draws
 
 Covariance = Float[Array, "slow slow"]
 
@@ -109,6 +112,22 @@ class NoiseFlow(Flow):
         slow = self.reduction.slow.members
         stretch = jax.jacfwd(move)(levels)[np.ix_(slow, slow)]
         return self.join(move(levels), congruence(stretch, covariance))
+
+    def fired(self, y: Vector, fire: Callable[..., Levels]) -> Vector:
+        structure, slow = self.kinetics.structure, self.reduction.slow.members
+        if not count_draws(structure):
+            return self.moved(y, fire)
+
+        def noise(levels: Levels) -> Array:
+            return drawn_noise(structure, functools.partial(fire, levels))[np.ix_(slow, slow)]
+
+        (levels, spread), volume = self.split(y), self.kinetics.volume
+        if curved_draws(structure):
+            embed = np.eye(len(levels))[:, slow]
+            added = mean_noise(noise, levels, congruence(embed, spread) / volume)
+        else:
+            added = noise(levels)
+        return self.moved(y, fire) + self.join(jnp.zeros_like(levels), volume * added)
 
     def magnitude(self, y: Vector) -> Vector:
         levels, covariance = self.split(y)

@@ -2,25 +2,23 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
-from jax.tree_util import Partial
 from jaxtyping import ArrayLike
 
 from mesokin.deterministic.solver.integrate import RTOL
-from mesokin.deterministic.steady.state import require_stationary, steady_levels
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.network.named import as_names
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
-from mesokin.noise import solve
 from mesokin.noise.reduction import MethodName, reduction
 from mesokin.noise.result import Noise
-from mesokin.noise.slow_scale.choice import Solver, choose_fast, fault_of
+from mesokin.noise.slow_scale.choice import Solver, choose_fast, fault_of, unreduced_event
+from mesokin.noise.solver import Options, solver_of
 from mesokin.numerics.tracing import concrete
-from mesokin.process import features
-from mesokin.process.arguments import checked_times, require_network
-from mesokin.process.population import Population, Start
+from mesokin.process.arguments import Sampling
+from mesokin.process.population import Start
+from mesokin.process.quadrature import Quadrature
+from mesokin.process.stages import Stages
 
 Fast = Iterable[str] | str | None
 
@@ -30,6 +28,9 @@ def lna(
     ts: ArrayLike | None = None,
     *,
     start: Start = None,
+    sampling: Sampling | None = None,
+    stages: Stages = None,
+    quadrature: Quadrature | int | None = None,
     rtol: float = RTOL,
     max_steps: int | None = None,
 ) -> Noise:
@@ -42,11 +43,15 @@ def lna(
         net: The network.
         ts: Output times. Without them the noise is stationary.
         start: Where a time course starts, if not sharply at the initial values.
+        sampling: Which dividing cells: "lineage" or "population". At rest it must be given.
+        stages: `noise.stages` of an earlier call, where `jit` or `vmap` hides a gamma delay's CV.
+        quadrature: `noise.quadrature` of an earlier call, or the nodes for each value with a `~`.
         rtol: As in `ode`.
         max_steps: As in `ode`.
     """
-    solver = _solver(net, ts, start, rtol, max_steps)
-    return Noise.checked(solver(reduction(net.structure, "LNA", (), ts is None)))
+    options = Options(ts, start, sampling, stages, quadrature, rtol, max_steps)
+    structure, solver = solver_of(net, options)
+    return Noise.checked(solver(reduction(structure, "LNA", (), ts is None)))
 
 
 def sslna(
@@ -55,6 +60,9 @@ def sslna(
     *,
     fast: Fast = None,
     start: Start = None,
+    sampling: Sampling | None = None,
+    stages: Stages = None,
+    quadrature: Quadrature | int | None = None,
     rtol: float = RTOL,
     max_steps: int | None = None,
 ) -> Noise:
@@ -64,7 +72,8 @@ def sslna(
     needs concrete values. A split that you give is checked against the full LNA whenever the
     values are concrete, with a warning if it is poor.
     """
-    return _reduced("ssLNA", net, ts, fast, start, rtol, max_steps)
+    options = Options(ts, start, sampling, stages, quadrature, rtol, max_steps)
+    return _reduced("ssLNA", net, fast, options)
 
 
 def hlna(
@@ -73,6 +82,9 @@ def hlna(
     *,
     fast: Fast = None,
     start: Start = None,
+    sampling: Sampling | None = None,
+    stages: Stages = None,
+    quadrature: Quadrature | int | None = None,
     rtol: float = RTOL,
     max_steps: int | None = None,
 ) -> Noise:
@@ -81,7 +93,8 @@ def hlna(
     It shows what the usual shortcut predicts, and is wrong however large the volume. Takes the
     arguments of `sslna`.
     """
-    return _reduced("hLNA", net, ts, fast, start, rtol, max_steps)
+    options = Options(ts, start, sampling, stages, quadrature, rtol, max_steps)
+    return _reduced("hLNA", net, fast, options)
 
 
 def pahlajani(
@@ -90,6 +103,9 @@ def pahlajani(
     *,
     fast: Fast = None,
     start: Start = None,
+    sampling: Sampling | None = None,
+    stages: Stages = None,
+    quadrature: Quadrature | int | None = None,
     rtol: float = RTOL,
     max_steps: int | None = None,
 ) -> Noise:
@@ -98,13 +114,14 @@ def pahlajani(
     It holds only where that noise is negligible, as for bursts much smaller than one molecule.
     Takes the arguments of `sslna`.
     """
-    return _reduced("Pahlajani", net, ts, fast, start, rtol, max_steps)
+    options = Options(ts, start, sampling, stages, quadrature, rtol, max_steps)
+    return _reduced("Pahlajani", net, fast, options)
 
 
 def fast_species(net: Network, fast: Fast = None) -> tuple[str, ...]:
     """The fast species as given or, by default, as chosen at the steady state."""
     if fast is None:
-        return _chosen(net.structure, _solver(net, None, None, RTOL, None), stationary=True)
+        return _chosen(*solver_of(net, Options()), stationary=True)
     return as_names(fast)
 
 
@@ -118,15 +135,12 @@ def _chosen(structure: Structure, solver: Solver, stationary: bool) -> tuple[str
     return choose_fast(known(reduction(structure, "LNA", (), stationary)).checked(), known)
 
 
-def _reduced(
-    method: MethodName, net: Network, ts: ArrayLike | None, fast: Fast, *options: Any
-) -> Noise:
-    solver = _solver(net, ts, *options)
-    structure, stationary = net.structure, ts is None
+def _reduced(method: MethodName, net: Network, fast: Fast, options: Options) -> Noise:
+    (structure, solver), stationary = solver_of(net, options), options.ts is None
     names = _chosen(structure, solver, stationary) if fast is None else fast_species(net, fast)
     split = reduction(structure, method, names, stationary)
-    if not stationary:
-        _require_events_on_slow(structure, names)
+    if reason := unreduced_event(split):
+        raise ModelError(f"{reason}: use lna")
     noise = solver(split).checked()
     if method == "hLNA":
         split.warn_if_heuristic_is_ambiguous()
@@ -139,25 +153,3 @@ def _reduced(
             message = f"with {listing(names)} fast, {fault}: choose other fast species, or use lna"
             warnings.warn(message, MesokinWarning, stacklevel=3)
     return noise
-
-
-def _solver(
-    net: Network, ts: ArrayLike | None, start: Start, rtol: float, max_steps: int | None
-) -> Solver:
-    """Check the network, and return what computes its noise under any reduction, as a pytree."""
-    if ts is not None:
-        require_network(net)
-        cells = Population.of(start)
-        features.require(net.structure, features.LINEAR_NOISE, cells.varied(net.structure))
-        return Partial(solve.time_course, net, checked_times(ts), cells, rtol, max_steps)
-    if start is not None:
-        raise ModelError("start= applies to a time course: pass ts as well")
-    require_stationary(net, features.STATIONARY_LINEAR_NOISE)
-    return Partial(solve.stationary, net, *steady_levels(net))
-
-
-def _require_events_on_slow(structure: Structure, fast: tuple[str, ...]) -> None:
-    for event in structure.events:
-        for target, value in event.assignments:
-            if target not in fast and not structure.reads([value]).isdisjoint(fast):
-                raise ModelError(f"the event `{event}` copies a fast species' noise: use lna")

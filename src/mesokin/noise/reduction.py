@@ -7,7 +7,7 @@ responsible for. With no fast species they are all the full LNA.
 import dataclasses
 import functools
 import warnings
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,11 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import State
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import Subsystem, accumulating, non_accumulating, subsystem
+from mesokin.noise.jumps import jump_moments
 from mesokin.numerics.exact import column_basis
 from mesokin.numerics.linalg import inverse
 from mesokin.numerics.product import product
+from mesokin.process.stages import pools_of, shown, shown_species
 
 MethodName: TypeAlias = Literal["LNA", "ssLNA", "hLNA", "Pahlajani"]
 
@@ -31,8 +33,8 @@ class Linearisation(NamedTuple):
 
     Attributes:
         jacobian: Of the rate equations with the fast species at their quasi-steady state.
-        jumps: The effective stoichiometry.
-        diffusion: `jumps` diag(rates) `jumps`ᵀ.
+        jumps: The effective stoichiometry, with the mean of each burst.
+        diffusion: `jumps` diag(rates) `jumps`ᵀ, and what the variance of bursts adds.
         rates: The rate of each reaction.
         fast_jacobian: Of the independent fast species, the slow ones held fixed.
         storage: J_sf J_f⁻² J_fs, how much of each slow species the fast ones hold.
@@ -71,6 +73,32 @@ class Reduction:
     def slow_names(self) -> tuple[str, ...]:
         """The species that have a variance."""
         return tuple(name for name in self.species if name not in self.fast_names)
+
+    @functools.cached_property
+    def shown_fast(self) -> tuple[str, ...]:
+        """The fast species as the user names them, where delays have become stages."""
+        species = shown_species(self.structure).items()
+        return tuple(
+            name for name, parts in species if not parts.keys().isdisjoint(self.fast_names)
+        )
+
+    @functools.cached_property
+    def shown_slow(self) -> tuple[str, ...]:
+        """Likewise the slow ones."""
+        slow = set(self.slow_names)
+        return tuple(k for k, parts in shown_species(self.structure).items() if slow >= set(parts))
+
+    @functools.cached_property
+    def has_stages(self) -> bool:
+        return tuple(shown_species(self.structure)) != self.structure.species
+
+    def shown(self, covariance: Float[Array, "*times slow slow"]) -> Array:
+        """The covariance of the `shown_slow` species, each of which sums its stages."""
+        if not self.has_stages:
+            return covariance
+        parts = shown_species(self.structure)
+        sums = np.array([[parts[k].get(x, 0.0) for x in self.slow_names] for k in self.shown_slow])
+        return sums @ covariance @ sums.T
 
     @property
     def fast(self) -> Subsystem:
@@ -119,15 +147,25 @@ class Reduction:
                 stacklevel=2,
             )
 
+    def effect(self, transfer: Float[Array, "slow species"]) -> Float[Any, "slow species"]:
+        """The change in the slow species that one more molecule of each species is held to make."""
+        own = np.eye(self.slow.size)[self.slow.members]
+        return own + transfer if self.method == "ssLNA" else own
+
     def linearise(self, kinetics: Kinetics, state: State) -> Linearisation:
         """The fluctuations about a state whose fast species are at their quasi-steady state."""
-        slow, stoichiometry, levels = self.slow.members, self.structure.stoichiometry, state.amounts
+        slow, sizes, levels = self.slow.members, jump_moments(kinetics, state), state.amounts
+        stoichiometry = sizes.mean
         slopes, rates = jax.jacfwd(lambda x: (kinetics.rates(state.holding(x)),) * 2, has_aux=True)(
             levels
         )
         full = product(stoichiometry, slopes)
+        if any(self.structure.changes(burst.size) for burst in self.structure.bursts):
+            full = jax.jacfwd(lambda x: kinetics.drift(state.holding(x)))(levels)
         jacobian = full if len(slow) == len(full) else full[np.ix_(slow, slow)]
         jumps = self.heuristic_jumps if self.method == "hLNA" else stoichiometry[slow]
+        if self.method == "hLNA" and self.structure.bursts:
+            jumps = jumps + (stoichiometry - self.structure.stoichiometry)[slow]
         fast_jacobian, storage = jnp.zeros((0, 0)), jnp.zeros_like(jacobian)
         transfer = jnp.zeros((len(slow), len(full)))
         if self.fast_names:
@@ -140,6 +178,8 @@ class Reduction:
         if self.method == "ssLNA":
             jumps = jumps + product(transfer, stoichiometry)
         diffusion = product(jumps * rates, jumps.T)
+        if self.structure.bursts:
+            diffusion += sizes.scatter(rates, self.effect(transfer))
         return Linearisation(
             jacobian, jnp.asarray(jumps), diffusion, rates, fast_jacobian, storage, transfer
         )
@@ -150,11 +190,12 @@ def reduction(
     structure: Structure, method: MethodName, fast: tuple[str, ...], stationary: bool
 ) -> Reduction:
     """The checked reduction with these fast species."""
+    given, fast = fast, pools_of(structure, fast)
     for name in fast:
         if name not in structure.index:
-            raise unknown_name(name, structure.species, "species")
+            raise unknown_name(name, shown_species(structure), "species")
         if name in accumulating(structure):
-            raise ModelError(f"{name} only accumulates, so it cannot be a fast species")
+            raise ModelError(f"{shown(name)} only accumulates, so it cannot be a fast species")
     split = Reduction(
         structure, method, tuple(k for k in structure.species if k in fast), stationary
     )
@@ -162,7 +203,13 @@ def reduction(
         raise ModelError("every species is fast: leave at least one slow species out of fast=")
     if method != "LNA" and not split.fast.rank:
         raise ModelError(
-            f"fast={list(fast)} names no species that reacts: leave it out to have the fast "
+            f"fast={list(given)} names no species that reacts: leave it out to have the fast "
             "species chosen, or use lna"
         )
+    for r in structure.reactions if method == "hLNA" else ():
+        if r.bursts and not set(r.changed).isdisjoint(fast):
+            raise ModelError(
+                "a reaction that has a burst changes a fast species, for which there is no "
+                "heuristic reduction: use sslna"
+            )
     return split

@@ -21,17 +21,26 @@ from mesokin.deterministic.steady.multistability import (
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
-from mesokin.network.state import UNCHANGED, Regime
+from mesokin.network.state import UNCHANGED, Regime, State
+from mesokin.network.structure import Structure
+from mesokin.network.text.syntax import is_hidden
 from mesokin.noise import paths, spectrum
 from mesokin.noise.accuracy.corrected import Corrected
 from mesokin.noise.accuracy.error_estimate import Expansion, estimated_errors
 from mesokin.noise.accuracy.expansion import next_order
+from mesokin.noise.draws import curved_draws
+from mesokin.noise.pooled import Pooled
 from mesokin.noise.reduction import Linearisation, Reduction
 from mesokin.noise.slow_scale.timescales import Separation, separation
 from mesokin.noise.spectrum import Peak, Process
 from mesokin.numerics.compiled import jit
+from mesokin.numerics.gaussian import with_slope
+from mesokin.numerics.linalg import congruence
 from mesokin.numerics.tracing import concrete
 from mesokin.process.arguments import as_count, as_key, as_times
+from mesokin.process.quadrature import Quadrature
+from mesokin.process.stages import shown, stages_in
+from mesokin.process.starts import Equilibrated, rescaled
 from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results import plots, tables
 from mesokin.results.ensemble import Ensemble
@@ -68,7 +77,7 @@ class Noise(Result, Moments):
     _covariance: Float[Array, "*times slow slow"]
     _local: Linearisation
     _volume: Float[Array, ""]
-    _dynamics: Process | paths.Dynamics
+    _dynamics: Process | paths.Dynamics | Pooled
     _steady: tuple[Kinetics, Float[Array, " species"]] | None
     _reduction: Reduction = eqx.field(static=True)
 
@@ -86,7 +95,38 @@ class Noise(Result, Moments):
     def regime(self) -> Regime:
         """The parameters that events assign, at each time: what a `State` needs of them."""
         dynamics = self._dynamics
-        return UNCHANGED if isinstance(dynamics, Process) else Regime(dynamics.parameters)
+        if isinstance(dynamics, paths.Dynamics):
+            return Regime(dynamics.parameters)
+        if self.ts is not None and self._reduction.structure.assigned:
+            self._require_alike("one value of each parameter")
+        return UNCHANGED
+
+    @property
+    def quadrature(self) -> Quadrature | None:
+        """The nodes for the values with a `~`. Pass them as `quadrature=` under `jit` or `vmap`."""
+        return self._dynamics.quadrature if isinstance(self._dynamics, Pooled) else None
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        """Those of each gamma delay. Pass them as `stages=` under `jit` or `vmap`."""
+        return stages_in(self._reduction.structure)
+
+    def _require_alike(self, what: str) -> None:
+        if isinstance(self._dynamics, Pooled):
+            remedy = "give each `~` one value with net.set, or simulate"
+            raise ModelError(
+                f"{self._dynamics.cells} do not share {what}, since each has equations of its "
+                f"own: {'simulate them' if self._reduction.structure.division else remedy}"
+            )
+
+    def _equations(self, what: str) -> Linearisation:
+        self._require_alike(what)
+        if self._reduction.has_stages:
+            raise ModelError(
+                f"with a delay the species alone do not have {what}, since the steps under way "
+                "matter too: write its stages as reactions"
+            )
+        return self._local
 
     @property
     def method(self) -> str:
@@ -95,18 +135,18 @@ class Noise(Result, Moments):
     @property
     def species(self) -> tuple[str, ...]:
         """The rows and columns of the matrices: the slow species."""
-        return self._reduction.slow_names
+        return self._reduction.shown_slow
 
     @property
     def fast(self) -> tuple[str, ...]:
         """The fast species. Pass them back as `fast=` under `jit` or `vmap`."""
-        return self._reduction.fast_names
+        return self._reduction.shown_fast
 
     @property
     def accumulating(self) -> tuple[str, ...]:
         """The species that a stationary result leaves out because they only accumulate."""
         kept = set(self._reduction.species)
-        return tuple(name for name in self._reduction.structure.species if name not in kept)
+        return tuple(shown(name) for name in self._reduction.structure.species if name not in kept)
 
     @property
     def _per_level(self) -> Float[Array, "*times slow 1"]:
@@ -128,23 +168,26 @@ class Noise(Result, Moments):
     @property
     def jacobian(self) -> Float[Array, "*times slow slow"]:
         """J, with C' = J C + C Jᵀ + D / volume. Each conservation law makes it singular."""
-        return self._local.jacobian * self._per_level / self._per_level.mT
+        return self._equations("a Jacobian").jacobian * self._per_level / self._per_level.mT
 
     @property
     def diffusion(self) -> Float[Array, "*times slow slow"]:
-        """D = S F Sᵀ, with S the effective stoichiometry and F the rates."""
-        return self._local.diffusion * self._per_level * self._per_level.mT
+        """D = S F Sᵀ, with S the effective stoichiometry and F the rates; more with bursts."""
+        return (
+            self._equations("a diffusion matrix").diffusion * self._per_level * self._per_level.mT
+        )
 
     @property
     def effective_stoichiometry(self) -> Float[Array, "*times slow reactions"]:
         """The lasting change in molecules of each slow species when each reaction fires."""
-        return self._local.jumps
+        return self._equations("an effective stoichiometry").jumps
 
     @property
     def separation(self) -> Separation:
         """Both measures of timescale separation; along a time course, the worst of each.
 
-        They need eigenvalues, so they cannot be read under `jit` or `vmap`.
+        Where cells differ in their values or ages, they are those of a typical one. They need
+        eigenvalues, so they cannot be read under `jit` or `vmap`.
         """
         local = concrete(self._local)
         if local is None:
@@ -185,6 +228,7 @@ class Noise(Result, Moments):
         return rates * (self._volume if self.ts is None else self._volume[..., None])
 
     def _process(self, what: str) -> Process:
+        self._require_alike(what)
         if not isinstance(self._dynamics, Process):
             raise ModelError(f"only stationary noise has {what}: call the method without ts")
         return self._dynamics
@@ -242,6 +286,9 @@ class Noise(Result, Moments):
         sampled at its own times.
         """
         self._require_single()
+        self._require_alike("one Langevin equation")
+        for event in curved_draws(self._reduction.structure):
+            raise ModelError(f"the noise of `{event}` differs from path to path: use simulate")
         if (ts is None) == (self.ts is None):
             raise ModelError("stationary noise needs ts to sample at; a time course has its own")
         times = as_times(self.ts if ts is None else ts)  # pyright: ignore[reportArgumentType]
@@ -255,23 +302,46 @@ class Noise(Result, Moments):
     def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
         if self.ts is not None:
             return super().as_start()
+        if isinstance(self._dynamics, Pooled) or self._reduction.has_stages:
+            raise ModelError(
+                "these cells rest with ages, steps under way or values of their own, which this "
+                "start cannot carry over: start at the initial values, and let the cells settle "
+                "before the stimulus"
+            )
         species = self._reduction.species
         embed = jnp.array([[a == b for b in self.species] for a in species], float)
         return self._mean.select(species), embed @ self.covariance @ embed.T, self.units
 
+    def in_stages_of(self, structure: Structure) -> Equilibrated | None:
+        """As a start with its steps under way, if it has any and `structure` the same stages."""
+        reduction, process = self._reduction, self._dynamics
+        hidden = [list(filter(is_hidden, x.species)) for x in (structure, reduction.structure)]
+        if not (isinstance(process, Process) and hidden[0] and hidden[0] == hidden[1]):
+            return None
+        assert self._steady is not None
+        (kinetics, levels), names = self._steady, reduction.species
+        places = np.array([reduction.structure.index[name] for name in names])
+        link = (reduction.slow.coordinates_at(levels).link)[places]
+        scale = Units.of(kinetics, names).concentration.array / kinetics.relative_volumes[places]
+        moments = levels[places], link @ process.covariance @ link.T
+        return Equilibrated(names, rescaled(moments, scale), None)
+
     def _rescaled(self, factors: Named) -> Self:
-        readout = self._dynamics.readout
-        column = aligned(factors, self._variance.names, readout.ndim - 1)[..., None]
+        dynamics = self._dynamics
+        if not isinstance(dynamics, Pooled):
+            column = aligned(factors, self._variance.names, dynamics.readout.ndim - 1)[..., None]
+            dynamics = dynamics._replace(readout=dynamics.readout * column)
         return dataclasses.replace(
             self,
             units=self.units.after(factors),
             _mean=scaled(self._mean, factors),
             _variance=scaled(self._variance, factors, 2),
-            _dynamics=self._dynamics._replace(readout=readout * column),
+            _dynamics=dynamics,
         )
 
     def _title(self) -> str:
-        return f"{self.method}, {'stationary' if self.ts is None else 'along a time course'}"
+        cells = f", of {self._dynamics.cells}" if isinstance(self._dynamics, Pooled) else ""
+        return f"{self.method}, {'stationary' if self.ts is None else 'along a time course'}{cells}"
 
     def _table(self) -> "pd.DataFrame":
         mean = self._mean.select(self._variance.names)
@@ -288,6 +358,8 @@ class Noise(Result, Moments):
     def stable_states_note(self) -> list[str]:
         """A sentence that says if this steady state is one of several, or none."""
         if self.ts is not None or is_linear(self._reduction.structure):
+            return []
+        if isinstance(self._dynamics, Pooled):
             return []
         if len(self._reduction.species) > _MOST_SEARCHED:
             return ["This is the noise about one stable state: steady_states looks for others"]
@@ -327,16 +399,26 @@ def _corrected(noise: Noise, roots: Roots | None) -> Corrected:
     assert isinstance(noise._dynamics, Process)
     (kinetics, levels), mean, process = noise._steady, noise.mean, noise._dynamics
     coordinates = noise._reduction.slow.coordinates_at(levels)
-    *added, spread = next_order(kinetics, levels, coordinates, process, mean.names)
+    # The estimate follows every species, and so the stages of a delay too.
+    hidden = tuple(filter(is_hidden, noise._reduction.species))
+    *added, spread = next_order(kinetics, levels, coordinates, process, (*mean.names, *hidden))
     added = jnp.stack(added)
-    undefined = ~jnp.isfinite(mean.like(added).select(noise.species).array).all()
+    undefined = ~jnp.isfinite(mean.like(added[:, : len(mean)]).select(noise.species).array).all()
     status = first_failure(noise.status, (undefined, Status.NOT_FINITE))
     # The LNA's result may have been converted from the model's units.
     scale = Units.of(kinetics, mean.names).molecules.array / noise.units.molecules.array
     scale = jnp.stack([scale, scale**2])
     moments = mean.like(jnp.stack([mean.array, noise.variance.array]) / scale)
+    if hidden:
+        own, readout = with_slope(lambda x: kinetics.read(hidden, State.initial(x)), levels)
+        variance = jnp.diag(congruence(readout @ coordinates.link, process.covariance))
+        both = jnp.hstack([moments.array, jnp.stack([own, variance])])
+        moments = Named((*mean.names, *hidden), both)
     lna = Expansion(kinetics, levels, coordinates, process, spread, moments, added)
-    parts = *((moments.array + added) * scale), *estimated_errors(lna, roots)
+    better, errors = (
+        x[:, : len(mean)] for x in (moments.array + added, estimated_errors(lna, roots))
+    )
+    parts = *(better * scale), *errors
     return Corrected(noise.units, status, *blank_unless_ok(tuple(map(mean.like, parts)), status))
 
 

@@ -25,6 +25,7 @@ from mesokin.numerics.product import product
 from mesokin.process.arguments import as_number
 from mesokin.process.output_times import Timed, at_times, marked
 from mesokin.process.population import Population
+from mesokin.process.stages import shown, shown_outputs
 from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results.units import Units
 
@@ -39,7 +40,7 @@ def stationary(
     pick, link = slow.coordinates_at(levels)
     if len(slow.members) < slow.size:
         pick, link = pick[:, slow.members], link[slow.members]
-    mean, readout = _read(reduction, kinetics, State.initial(levels))
+    mean, readout = read(reduction, kinetics, State.initial(levels))
     source = congruence(pick, local.diffusion) / kinetics.volume
     drift = product(product(pick, local.jacobian), link)
     process = Process.stationary(drift, source, product(readout, link))
@@ -52,7 +53,7 @@ def stationary(
     variance = jnp.sum(product(process.readout, process.covariance) * process.readout, axis=1)
     covariance = congruence(link, process.covariance)
     parts = (mean, variance, covariance, local, process, (kinetics, levels))
-    return _noise(reduction, kinetics, None, status, parts)
+    return noise_of(reduction, kinetics, None, status, parts)
 
 
 def time_course(
@@ -87,7 +88,7 @@ def _time_course(
         levels, spread = flow.split(y)
         covariance = (spread + spread.T) / (2 * kinetics.volume)
         state = State(t, levels, Regime(parameters))
-        mean, readout = _read(reduction, kinetics, state)
+        mean, readout = read(reduction, kinetics, state)
         variance = jnp.sum(product(readout, covariance) * readout, axis=1)
         local = reduction.linearise(kinetics, state)
         # Rounding can leave the variance of a species that has died out just below zero.
@@ -95,58 +96,65 @@ def _time_course(
         return mean, variance, covariance, local, readout
 
     *parts, local, readout = jax.vmap(at)(course.states, ts, course.parameters)
-    status = first_failure(
-        course.status,
-        (
-            _has_negative_rate(
-                local, jnp.append(local.rates, kinetics.rates(State.initial(levels)))
-            ),
-            Status.NEGATIVE,
-        ),
-        (~jax.vmap(is_stable)(local.fast_jacobian).all(), Status.FAST_UNSTABLE),
-    )
+    rates = jnp.append(local.rates, kinetics.rates(State.initial(levels)))
+    status = first_failure(course.status, status_along(local, rates))
     dynamics = Dynamics(flow, course.states, course.parameters, readout)
-    noise = _noise(reduction, kinetics, ts, status, (*parts, local, dynamics, None))
+    noise = noise_of(reduction, kinetics, ts, status, (*parts, local, dynamics, None))
     timed = ts, noise._mean, noise._variance, noise._covariance, noise._local, noise._dynamics[1:]
     return marked(noise, timed)
+
+
+def status_along(local: Linearisation, typical: Array) -> Int[Array, ""]:
+    """Of a stack of linearisations, given some `typical` rates."""
+    return first_failure(
+        (_has_negative_rate(local, typical), Status.NEGATIVE),
+        (~jax.vmap(is_stable)(local.fast_jacobian).all(), Status.FAST_UNSTABLE),
+    )
 
 
 def _has_negative_rate(local: Linearisation, typical: Array) -> Array:
     return jnp.any(local.rates < -1e-9 * jnp.abs(typical).max(initial=0.0) - 1e-200)
 
 
-def _outputs(reduction: Reduction) -> tuple[dict[str, str], dict[str, str]]:
+def _absent(reduction: Reduction) -> tuple[dict[str, str], dict[str, str]]:
     """The names that have no mean and those that have no variance, each with the reason."""
     structure, fast = reduction.structure, set(reduction.fast_names)
     no_mean = without_stationary_value(structure) if reduction.stationary else {}
     reason = f"and the {reduction.method} gives the noise of slow species only: use lna"
-    no_variance = dict.fromkeys(reduction.fast_names, f"is a fast species, {reason}")
+    no_variance = dict.fromkeys(reduction.shown_fast, f"is a fast species, {reason}")
     for name in structure.formulas:
         if not fast.isdisjoint(structure.reads([name])):
-            no_variance[name] = f"depends on a fast species, {reason}"
+            no_variance.setdefault(name, f"depends on a fast species, {reason}")
+    no_mean = {shown(name): shown(why) for name, why in no_mean.items()}
     return no_mean, no_variance | no_mean
 
 
+def outputs(reduction: Reduction) -> tuple[list[str], ...]:
+    """The names that have a mean, and those that have a variance."""
+    names = shown_outputs(reduction.structure)
+    return tuple([name for name in names if name not in absent] for absent in _absent(reduction))
+
+
 def _named(reduction: Reduction, values: Array, absent: dict[str, str]) -> Named:
-    names = [name for name in reduction.structure.outputs if name not in absent]
+    names = [name for name in shown_outputs(reduction.structure) if name not in absent]
     return Named(names, values, tuple(absent.items()))
 
 
-def _read(
+def read(
     reduction: Reduction, kinetics: Kinetics, state: State
 ) -> tuple[Array, Float[Array, "names slow"]]:
     """The means, and how the names that have a variance respond to the slow species."""
     levels = state.amounts
-    with_mean, with_variance = (_named(reduction, levels, x).names for x in _outputs(reduction))
+    with_mean, with_variance = outputs(reduction)
     readout = jax.jacfwd(lambda x: kinetics.read(with_variance, state.holding(x)))(levels)
     return kinetics.read(with_mean, state), readout[:, reduction.slow.members]
 
 
-def _noise(
+def noise_of(
     reduction: Reduction, kinetics: Kinetics, ts: Array | None, status: Array, parts: tuple
 ) -> Noise:
     mean, variance, covariance, local, dynamics, steady = blank_unless_ok(parts, status)
-    no_mean, no_variance = _outputs(reduction)
+    no_mean, no_variance = _absent(reduction)
     mean = _named(reduction, mean, no_mean)
     return Noise(
         ts=ts,
@@ -154,7 +162,7 @@ def _noise(
         status=status,
         _mean=mean,
         _variance=_named(reduction, variance, no_variance),
-        _covariance=covariance,
+        _covariance=reduction.shown(covariance),
         _local=local,
         _volume=kinetics.volume,
         _dynamics=dynamics,

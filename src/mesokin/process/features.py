@@ -85,7 +85,15 @@ RATE_EQUATIONS = Family(
     | _BY_MEANS
     | {Feature.DELAYED_EVENTS, Feature.OPEN_ORDER, Feature.DRAWS},
 )
-LINEAR_NOISE = Family("linear noise along time", ("lna(net, ts)",), _TIMED | _FRACTIONS)
+_BY_MOMENTS = _BY_MEANS | {
+    Feature.GAMMA_DELAYS,
+    Feature.FIXED_CYCLES,
+    Feature.AGEING,
+    Feature.DRAWS,
+}
+LINEAR_NOISE = Family(
+    "linear noise along time", ("lna(net, ts)",), _TIMED | _FRACTIONS | _BY_MOMENTS
+)
 SIMULATION = Family("simulation", ("simulate",), _EXACT)
 LANGEVIN = Family("the Langevin equation", ("Langevin()",), _EXACT - {Feature.EXACT_COUNTS})
 MASTER_EQUATION = Family("the master equation", ("master_equation(net, ts)",), _EXACT)
@@ -100,7 +108,11 @@ ADDED_NOISE_FILTERS = Family(
     _TIMED | _SWITCHES | _NO_MOLECULES,
 )
 STEADY_STATE = Family("a steady state", ("steady_state",), _SWITCHES | _NO_MOLECULES | _BY_MEANS)
-STATIONARY_LINEAR_NOISE = Family("stationary linear noise", ("lna(net)",), _SWITCHES | _FRACTIONS)
+STATIONARY_LINEAR_NOISE = Family(
+    "stationary linear noise",
+    ("lna(net)",),
+    _SWITCHES | _FRACTIONS | _BY_MOMENTS | {Feature.GAMMA_CYCLES, Feature.DRAWN_CYCLES},
+)
 STATIONARY_COUNTS = Family(
     "a stationary distribution", ("stationary", "master_equation(net)"), _SWITCHES
 )

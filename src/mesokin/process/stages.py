@@ -4,6 +4,7 @@ A gamma delay of whole shape is exactly the time through so many equal first-ord
 that waits becomes the sum of hidden ones: its free molecules, and those in each stage.
 """
 
+import collections
 import functools
 import itertools
 import math
@@ -27,6 +28,7 @@ from mesokin.network.structure import Structure, Unit
 from mesokin.network.text.syntax import format_expression, is_hidden
 from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.tracing import concrete
+from mesokin.process.arguments import as_count
 
 # A shape this close to a whole number is meant to be one.
 _WHOLE = 1e-6
@@ -36,6 +38,8 @@ _NONE = 1e-100
 _FREE = "#free "
 
 Terms = list[tuple[str, Expr]]
+# What `stages=` takes: the number for each gamma delay in turn, or for all.
+Stages = tuple[int, ...] | int | None
 
 
 def is_gamma(duration: Expr | None) -> bool:
@@ -95,7 +99,7 @@ def count_stages(net: Network, duration: Expr) -> int:
     else:
         raise ModelError(
             f"the CV of {text} sets a number of stages, and jit and vmap hide it: write it in the "
-            "model as a number"
+            "model as a number, or pass stages= where the method takes it"
         )
     shape = min(value**-2 if value else math.inf, 1e18)
     if shape > MOST_STAGES * (1 + _WHOLE):
@@ -113,6 +117,23 @@ def stage_counts(net: Network) -> dict[int, int]:
     """For each reaction that has a gamma delay, its number of stages."""
     steps = net.structure.steps.items()
     return {j: count_stages(net, step.after) for j, step in steps if is_gamma(step.after)}
+
+
+def as_stage_counts(net: Network, given: Stages) -> dict[int, int]:
+    """The `stage_counts`, which are those `given` where a transform hides the values."""
+    if given is None or concrete(net) is not None:
+        return stage_counts(net)
+    places = [j for j, step in net.structure.steps.items() if is_gamma(step.after)]
+    counts = given if isinstance(given, tuple | list) else [given] * len(places)
+    if len(counts) != len(places):
+        raise ModelError(f"stages needs a number for each of the {len(places)} gamma delays")
+    return {j: as_count(count, "stages") for j, count in zip(places, counts, strict=True)}
+
+
+def stages_in(staged: Structure) -> tuple[int, ...]:
+    """The number for each gamma delay of a network `in_stages`."""
+    owners = (name.rpartition(" ")[2] for name in staged.species if name.startswith("#stage "))
+    return tuple(collections.Counter(owners).values())
 
 
 def in_stages(net: Network, counts: Mapping[int, int] | None = None) -> Network:
@@ -173,6 +194,8 @@ def _waits(step: DelayedStep, pools: Mapping[str, object]) -> bool:
 def _checked_shape(net: Network, step: DelayedStep, count: int) -> Value:
     assert isinstance(step.after, Call)
     if not names_in(step.after.args[1]):
+        if count != (own := count_stages(net, step.after)):
+            raise ModelError(f"the delay of `{step}` has {own} stages, not {count}")
         return float(count)
     cv = net.scope().value(step.after.args[1])
     matches = jnp.abs(count * cv**2 - 1) <= 2 * _WHOLE

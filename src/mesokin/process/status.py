@@ -187,7 +187,7 @@ _CAUSES_AND_REMEDIES = {
     Status.NO_CYCLE: (
         "the cells reach no stable cycle: from one birth to the next their mean or their variance "
         "keeps growing or swinging",
-        "look for a species that outgrows its dilution or that division does not share, or simulate",
+        "look for a species that outgrows its dilution, or that division does not share",
     ),
     Status.UNRESOLVED_AGES: (
         "the average over ages does not converge, as when cells oscillate within a cycle, the "

@@ -22,6 +22,7 @@ from mesokin.network.named import Named
 from mesokin.network.state import State
 from mesokin.network.subsystem import Coordinates
 from mesokin.noise.accuracy.expansion import Fluctuations
+from mesokin.noise.jumps import Jumps, jump_moments
 from mesokin.noise.spectrum import Process
 from mesokin.numerics.linalg import congruence, inverse
 from mesokin.numerics.lyapunov import lyapunov
@@ -65,7 +66,11 @@ class Expansion(NamedTuple):
 
     @property
     def jumps(self) -> Float[Array, "rank reactions"]:
-        return self.coordinates.pick @ self.kinetics.structure.stoichiometry
+        return self.coordinates.pick @ self.sizes.mean
+
+    @property
+    def sizes(self) -> Jumps:
+        return jump_moments(self.kinetics, State.initial(self.levels))
 
     @property
     def gains(self) -> Float[Array, "rank reactions"]:
@@ -100,6 +105,9 @@ def estimated_errors(lna: Expansion, roots: Roots | None) -> Float[Array, "2 nam
         estimate = of_species @ jnp.nan_to_num(lax.stop_gradient(errors[1]))
         elsewhere = jnp.any(roots.stable[:, None] & differ(roots.levels, lna.levels), axis=0)
         astray = of_species @ (lost | shifted) | _widens(lna, estimate) | elsewhere
+        # The probes follow the laws of rates, and not those of bursts.
+        unprobed = [burst.species for burst in structure.bursts if structure.changes(burst.size)]
+        astray |= np.isin(np.arange(len(structure.species)), unprobed)
         lost |= jnp.matmul(astray, downstream(structure, names))
     return jnp.where(lost, jnp.inf, errors)
 
@@ -123,7 +131,10 @@ def _left_out(lna: Expansion) -> Float[Array, "2 names"]:
         shift, slope, size = (
             x + gains @ y for x, y in zip((shift, slope, size), rates, strict=True)
         )
-        noise = lyapunov(lna.process.drift, (lna.jumps * rates.mean) @ lna.jumps.T / volume)
+        diffusion = (lna.jumps * rates.mean) @ lna.jumps.T
+        if structure.bursts:
+            diffusion += lna.sizes.scatter(rates.mean, lna.coordinates.pick)
+        noise = lyapunov(lna.process.drift, diffusion / volume)
         variance = jnp.sum((readout @ noise) * readout, axis=1)
     return jnp.stack([shift, variance + 2 * _root(lna.moments.array[1]) * slope + size**2])
 
@@ -217,6 +228,8 @@ def _widening(lna: Expansion, species: Array) -> Float[Array, ""]:
     row, variance = link[species], lna.covariance[species, species]
     line = lna.process.covariance @ row / jnp.sqrt(variance)
     shares = (row @ lna.gains) ** 2
+    if lna.kinetics.structure.bursts:
+        shares += (row @ inverse(jacobian) @ lna.coordinates.pick) ** 2 @ lna.sizes.variance
     jump = jnp.maximum(jnp.abs(lna.third[species]) / variance, 1 / lna.kinetics.volume)
     length = jnp.maximum(_PATH_LENGTH, 2 * jump / jnp.sqrt(variance))
     z = 0.2 * (length / 0.2) ** np.linspace(0, 1, _PATH_POINTS)

@@ -20,6 +20,7 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.stacking import stack_values
 from mesokin.network.state import State
 from mesokin.network.subsystem import Coordinates
+from mesokin.noise.accuracy.channels import by_channel, channel_jumps
 from mesokin.noise.spectrum import Process
 from mesokin.numerics.linalg import inverse
 from mesokin.numerics.lyapunov import lyapunov
@@ -109,17 +110,19 @@ def next_order(
 ) -> tuple[Float[Array, " names"], Float[Array, " names"], Fluctuations]:
     """What the next order adds to the mean and the variance of `names`, in model units, and y's."""
     pick, link = coordinates
-    jumps, volume = pick @ kinetics.structure.stoichiometry, kinetics.volume
+    jumps, volume = pick @ channel_jumps(kinetics.structure), kinetics.volume
     jacobian, covariance, origin = process.drift, process.covariance, jnp.zeros(len(pick))
 
     def rates(y: Array) -> Array:
-        return kinetics.rates(State.initial(levels + link @ y))
+        state = State.initial(levels + link @ y)
+        return by_channel(kinetics, state, kinetics.rates(state))
 
     def drift(y: Array) -> Array:
         return jumps @ rates(y)
 
     def shortfall(y: Array) -> Array:
-        return _shortfall(kinetics, levels + link @ y)
+        state = State.initial(levels + link @ y)
+        return by_channel(kinetics, state, _shortfall(kinetics, state.amounts))
 
     def read(y: Array) -> Array:
         return kinetics.read(names, State.initial(levels + link @ y))

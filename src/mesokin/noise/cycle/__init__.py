@@ -1,0 +1,1 @@
+"""The noise of dividing cells in the long run."""

@@ -1,0 +1,118 @@
+"""From the arguments of `lna` and its reductions to what computes their noise."""
+
+from typing import Any, NamedTuple
+
+from jax.tree_util import Partial
+from jaxtyping import ArrayLike
+
+from mesokin.deterministic.solver.integrate import RTOL
+from mesokin.deterministic.steady.state import require_stationary, steady_levels
+from mesokin.errors import ModelError, listing
+from mesokin.network.expression import names_in
+from mesokin.network.network import Network
+from mesokin.network.structure import Structure
+from mesokin.noise import solve
+from mesokin.noise.cells import as_quadrature
+from mesokin.noise.cycle import stationary as dividing
+from mesokin.noise.cycle.life import require_cycles
+from mesokin.noise.draws import require_affine_draws
+from mesokin.noise.mixture import as_cells, mixture
+from mesokin.noise.pooled import Pooled
+from mesokin.noise.reduction import Reduction
+from mesokin.noise.result import Noise
+from mesokin.noise.slow_scale.choice import Solver
+from mesokin.process import features
+from mesokin.process.arguments import (
+    Sampling,
+    as_number,
+    as_sampling,
+    checked_times,
+    require_network,
+)
+from mesokin.process.population import Population, Start
+from mesokin.process.quadrature import Quadrature, alike
+from mesokin.process.stages import Stages, as_stage_counts, in_stages
+
+
+class Options(NamedTuple):
+    """The arguments of `lna` after the network."""
+
+    ts: ArrayLike | None = None
+    start: Start = None
+    sampling: Sampling | None = None
+    stages: Stages = None
+    quadrature: Quadrature | int | None = None
+    rtol: float = RTOL
+    max_steps: int | None = None
+
+
+def solver_of(net: Network, options: Options) -> tuple[Structure, Solver]:
+    """Check the network, and return what computes its noise under any reduction, as a pytree.
+
+    The reductions are those of the structure that comes first: one cell's, with delays in stages.
+    """
+    ts, start, sampling, stages, quadrature, rtol, max_steps = options
+    if ts is None:
+        if start is not None:
+            raise ModelError("start= applies to a time course: pass ts as well")
+        require_stationary(net, features.STATIONARY_LINEAR_NOISE)
+    else:
+        require_network(net)
+        features.require(net.structure, features.LINEAR_NOISE)
+        ts = checked_times(ts)
+    sampling = _checked_sampling(sampling, net.structure, at_rest=ts is None)
+    if net.structure.steps:
+        net = in_stages(net, as_stage_counts(net, stages))
+    structure, cells = net.structure, as_cells(start, net)
+    require_affine_draws(structure)
+    if ts is not None:
+        varied = structure.species if isinstance(cells, Pooled) else cells.varied(structure)
+        features.require(structure, features.LINEAR_NOISE, varied)
+    elif structure.division:
+        require_cycles(structure)
+    elif not (structure.varied or structure.steps):
+        return structure, Partial(solve.stationary, net, *steady_levels(net))
+    settings = ts, sampling, as_number(rtol), max_steps
+    if not structure.varied:
+        return structure, Partial(_one_cell, *settings, net, cells)
+    one, given = Partial(_one_cell, *settings), as_quadrature(quadrature, structure)
+    return alike(net).structure, Partial(mixture, one, net, cells, as_number(rtol), given)
+
+
+def _one_cell(
+    ts: Any,
+    sampling: Sampling,
+    rtol: ArrayLike,
+    max_steps: int | None,
+    net: Network,
+    start: Population,
+    reduction: Reduction,
+) -> Noise:
+    if ts is not None:
+        return solve.time_course(net, ts, start, rtol, max_steps, reduction)
+    if net.structure.division:
+        return dividing.stationary(net, sampling, rtol, max_steps, reduction)
+    return solve.stationary(net, *steady_levels(net), reduction)
+
+
+def _checked_sampling(sampling: object, structure: Structure, *, at_rest: bool) -> Sampling:
+    sampling = as_sampling(sampling, structure, at_rest=at_rest)
+    if sampling == "population" and (selected := _deciding_the_cycle(structure)):
+        raise ModelError(
+            f"the cycle differs between cells with {listing(selected)}, so the quickest take over "
+            'a population, which linear noise cannot follow: use sampling="lineage", or simulate'
+        )
+    return sampling
+
+
+def _deciding_the_cycle(structure: Structure) -> list[str]:
+    """The names with a `~` that the length of the cycle reads, however indirectly."""
+    assert structure.division is not None
+    assert structure.division.after is not None
+    read, definitions = (
+        set(names_in(structure.division.after)),
+        {**structure.derived, **structure.formulas},
+    )
+    for name in reversed(structure.evaluation_order):
+        read.update(names_in(definitions[name]) if name in read else ())
+    return [name for name in structure.varied if name in read]
