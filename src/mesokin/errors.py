@@ -62,7 +62,8 @@ class MesokinWarning(UserWarning):
 
 def unknown_name(name: object, known: Iterable[str], kind: str = "name") -> UnknownNameError:
     """An error for `name` that suggests the nearest of the `known` names."""
-    known = list(known)
+    # Names that start with # are the library's own.
+    known = [x for x in known if not str(x).startswith("#")]
     if match := nearest(str(name), known):
         hint = f"did you mean {match!r}?"
     else:

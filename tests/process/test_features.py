@@ -453,7 +453,7 @@ FURTHER = {
         features.SIMULATION, lambda net, *_: mk.first_passage(net, "Z > 9", t_max=T, key=KEY, n=2)
     ),
     "tau-leaping": Row(
-        features.SIMULATION, lambda net, *_: mk.simulate(net, TS, key=KEY, method=mk.TauLeap())
+        features.TAU_LEAPING, lambda net, *_: mk.simulate(net, TS, key=KEY, method=mk.TauLeap())
     ),
     "Langevin": Row(
         features.LANGEVIN, lambda net, *_: mk.simulate(net, TS, key=KEY, method=mk.Langevin())

@@ -23,7 +23,7 @@ N = 4000
 
 def samples(values):
     """X and the signal of each cell at the last time, with the score in their derivatives."""
-    process = JumpProcess(DOSED.set(values).kinetics())
+    process = JumpProcess(DOSED.set(values))
     legs = Leg(np.append(0.0, ENDS[:-1]), ENDS, *np.zeros((2, len(ENDS)), int))
     first = process.begin(Population.of(None), N, KEY)
     last, _ = jax.lax.scan(lambda known, leg: (travel(process, known, leg), None), first, legs)

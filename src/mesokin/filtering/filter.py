@@ -113,7 +113,7 @@ class FilterPlan(NamedTuple):
     def system(self, problem: FilterProblem, steps: FixedSteps, individual: Individual) -> System:
         sde = problem.sde(individual.ts, individual.columns, self.method.fast_species)
         bounds = tuple(map(bounds_of, problem.priors))
-        carried = problem.assigned if self.method.exact else ()
+        carried = problem.carried if self.method.exact else ()
         return System(
             problem, sde, individual.schedule, steps, bounds, self.split, carried, self.rough
         )

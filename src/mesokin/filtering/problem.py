@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.network.text.syntax import is_hidden
 from mesokin.noise.reduction import reduction
 from mesokin.noise.sde import FunctionSde, NetworkSde, Sde, SlowScaleSde
 from mesokin.numerics import kernel
@@ -21,6 +22,7 @@ from mesokin.observation.wiring import Wiring, column_input
 from mesokin.process.population import Population
 from mesokin.process.priors import Prior
 from mesokin.process.state_space import StateSpace
+from mesokin.simulation.particles import own_constants
 
 # Spare rows and individuals are skipped, so all small data sets share one size.
 _FEWEST_TIMES, _FEWEST_IN_TURN = 64, 32
@@ -73,10 +75,16 @@ class FilterProblem(eqx.Module):
         return self.model.structure.assigned if isinstance(self.model, Network) else ()
 
     @property
+    def carried(self) -> tuple[str, ...]:
+        """Those, and then the others that can differ between simulated cells."""
+        own = own_constants(self.model.structure) if isinstance(self.model, Network) else ()
+        return tuple(dict.fromkeys((*self.assigned, *own)))
+
+    @property
     def outputs(self) -> tuple[str, ...]:
         """The names that results give, but for the observables."""
         own = self.model.structure.outputs if isinstance(self.model, Network) else self.states
-        return (*own, *self.assigned, *self.estimated)
+        return (*own, *(name for name in self.carried if not is_hidden(name)), *self.estimated)
 
     def padded(self, random: bool = False) -> Self:
         """For a Kalman filter or a `random` one, whose individuals always run in turn."""

@@ -34,6 +34,7 @@ from mesokin.process.population import Population, Start
 from mesokin.process.state_space import StateSpace, as_covariance
 from mesokin.process.status import Status
 from mesokin.process.switches import event_switches, random_names, rate_switches
+from mesokin.simulation.exact.room import with_enough_room
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -202,6 +203,12 @@ def solve(
     problem: FilterProblem, method: Filter, substeps: int | Substeps | Euler | None
 ) -> Filtered:
     """`run_filter` on a checked problem."""
+    return with_enough_room(lambda method: _solved(problem, method, substeps), method)
+
+
+def _solved(
+    problem: FilterProblem, method: Filter, substeps: int | Substeps | Euler | None
+) -> Filtered:
     result = result_of(method.plan(problem), problem, method, substeps)
     if is_plain(problem):
         _report(result if int(result.status) == Status.IMPOSSIBLE_DATA else result.checked())
@@ -228,4 +235,4 @@ def _report(result: Filtered) -> None:
             f"(ε1 = {measures.eps1:.2g}, ε2 = {measures.eps2:.2g}): leave fast= out"
         )
     if message:
-        warnings.warn(message, MesokinWarning, stacklevel=4)
+        warnings.warn(message, MesokinWarning, stacklevel=7)

@@ -16,6 +16,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt64
 Stream = UInt64[Array, "*lanes"]
 
 _GOLDEN = 0x9E3779B97F4A7C15
+# One of Steele and Vigna's spectrally good multipliers.
+_MULTIPLIER = 0xD1342543DE82EF95
 _ONE = np.uint64(0x3FF << 52)
 _ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.uint64)
 
@@ -54,6 +56,12 @@ def branch(stream: Stream, count: int) -> UInt64[Array, "count *lanes"]:
     return _scramble(stream[None] + words.reshape(-1, *[1] * stream.ndim))
 
 
+def fork(stream: Stream, label: ArrayLike) -> Stream:
+    """A stream of its own for each whole `label`, which uses up none of this one's numbers."""
+    offset = (jnp.asarray(label).astype(jnp.uint64) + np.uint64(1)) * np.uint64(_MULTIPLIER)
+    return _scramble(stream + offset)
+
+
 def upcoming(stream: UInt64[Array, " 1"], words: int, count: int) -> UInt64[Array, " count"]:
     """A lone stream after each of its next `count` skips of `words` numbers."""
     return stream + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(words * _GOLDEN % 2**64)
@@ -73,9 +81,9 @@ def uniform_pair(random: Stream) -> tuple[Float[Array, "*lanes"], Float[Array, "
     """Two uniform numbers from 64 random bits, each with 52 bits of its own resolution.
 
     The pairs fill the unit square as a lattice with a spacing of about 2^-32, which is as even as
-    2^64 points can. The multiplier is one of Steele and Vigna's spectrally good ones.
+    2^64 points can.
     """
-    return _to_unit(random), _to_unit(random * np.uint64(0xD1342543DE82EF95))
+    return _to_unit(random), _to_unit(random * np.uint64(_MULTIPLIER))
 
 
 def _to_unit(random: Stream) -> Float[Array, "*lanes"]:

@@ -58,7 +58,7 @@ class Cycle(NamedTuple):
         assert isinstance(length, Fixed | Continuous)
         if sampling == "lineage":
             return cls(length, jnp.zeros(()), 1.0)
-        return cls(length, _growth_rate(length), 2.0)
+        return cls(length, growth_rate_of(length), 2.0)
 
     def past_weight(self, length: Any) -> Array:
         """The density of a sampled cell's past cycles, over that of `length`."""
@@ -71,7 +71,7 @@ class Cycle(NamedTuple):
         return jnp.exp(-self.growth_rate * age) * survival
 
 
-def _growth_rate(length: Fixed | Continuous) -> Array:
+def growth_rate_of(length: Fixed | Continuous) -> Array:
     """The λ at which 2 E[exp(-λτ)] = 1."""
     rate = jnp.log(2.0) / length.mean
     if isinstance(length, Fixed):

@@ -180,6 +180,11 @@ def lost_a_firing(triggers: Triggers) -> Bool[Array, ""]:
     return jnp.array(False) if triggers.queue is None else triggers.queue.failed
 
 
+def conditions(model: Model, state: State) -> Bool[Array, " events"]:
+    """Whether each holds."""
+    return _conditions(model.structure, model.scope(state))
+
+
 def _conditions(structure: Structure, scope: Scope) -> Bool[Array, " events"]:
     return jnp.array([holds(event.condition, scope) for event in structure.events], bool)
 

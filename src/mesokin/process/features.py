@@ -76,6 +76,16 @@ _NO_MOLECULES = _FRACTIONS | {
     Feature.UNCOUNTED,
 }
 _BY_MEANS = frozenset({Feature.BURSTS, Feature.CHANGING_BURSTS, Feature.VARIATION})
+# What every simulation takes, since it only touches the start of a run or its events.
+_SAMPLED = _EXACT | {
+    *(Feature.FIXED_CYCLES, Feature.GAMMA_CYCLES, Feature.DRAWN_CYCLES, Feature.STATE_DIVISION),
+    *(Feature.AGEING, Feature.VARIATION, Feature.DRAWS, Feature.DELAYED_EVENTS),
+}
+_SINGLE_FIRINGS = _SAMPLED | {
+    *(Feature.BURSTS, Feature.CHANGING_BURSTS, Feature.RATE_RULES, Feature.RESIZING),
+    *(Feature.GAMMA_DELAYS, Feature.OPEN_DELAYS, Feature.FEEDBACK_DELAYS),
+    *(Feature.DRAWN_DELAYS, Feature.CHANGING_DELAYS),
+}
 
 RATE_EQUATIONS = Family(
     "the rate equations",
@@ -94,11 +104,12 @@ _BY_MOMENTS = _BY_MEANS | {
 LINEAR_NOISE = Family(
     "linear noise along time", ("lna(net, ts)",), _TIMED | _FRACTIONS | _BY_MOMENTS
 )
-SIMULATION = Family("simulation", ("simulate",), _EXACT)
-LANGEVIN = Family("the Langevin equation", ("Langevin()",), _EXACT - {Feature.EXACT_COUNTS})
+SIMULATION = Family("simulation", ("simulate",), _SINGLE_FIRINGS)
+TAU_LEAPING = Family("tau-leaping", ("TauLeap()",), _SAMPLED)
+LANGEVIN = Family("the Langevin equation", ("Langevin()",), _SAMPLED - {Feature.EXACT_COUNTS})
 MASTER_EQUATION = Family("the master equation", ("master_equation(net, ts)",), _EXACT)
 RARE_EVENTS = Family("rare-event estimation", ("rare_event",), _EXACT)
-JUMP_FILTER = Family("the jump filter", ("JumpFilter()",), _EXACT)
+JUMP_FILTER = Family("the jump filter", ("JumpFilter()",), _SINGLE_FIRINGS)
 GAUSSIAN_FILTERS = Family(
     "the Gaussian filters", ("EKF()", "UKF()", "RBPF()"), _TIMED | _SWITCHES | _FRACTIONS
 )
@@ -125,6 +136,7 @@ FAMILIES = (
     MASTER_EQUATION,
     RARE_EVENTS,
     JUMP_FILTER,
+    TAU_LEAPING,
     LANGEVIN,
     GAUSSIAN_FILTERS,
     ADDED_NOISE_FILTERS,

@@ -2,25 +2,34 @@
 
 `start` replaces the amounts of some species at t = 0, and nothing else. It is a stationary result,
 a NumPyro distribution over all species, or a mapping from species to numbers or distributions.
-`vary` gives each cell a network of its own, as `net.set` would, so that derived values follow.
+`vary` gives each cell a network of its own, as `net.set` would, so that derived values follow. So
+does each `~` of the network, by a draw.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing, unknown_name
+from mesokin.network.division import CYCLE
+from mesokin.network.draws import is_draw, source_of
+from mesokin.network.expression import Expr, names_in
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
+from mesokin.numerics import streams, variates
+from mesokin.numerics.distributions import Continuous, Count, Source
 from mesokin.numerics.lattice import nearest_count
+from mesokin.numerics.streams import Stream
+from mesokin.process.cycles import growth_rate_of
 from mesokin.process.stages import shown_species
 from mesokin.process.starts import (
     Counts,
@@ -184,9 +193,9 @@ class Population(eqx.Module):
         return values, log_density
 
     def cell(
-        self, net: Network, number: Int[Array, ""], key: PRNGKeyArray
+        self, net: Network, number: Int[Array, ""], key: PRNGKeyArray, tilted: bool = False
     ) -> tuple[Kinetics, Draw]:
-        """The numbers of one cell's own network, and its initial values."""
+        """The numbers of one cell's own network, and its initial values. See `draw_own`."""
         values, log_density = {}, jnp.zeros(())
         for i, (name, source) in enumerate(self.vary.items()):
             if is_distribution(source):
@@ -194,7 +203,11 @@ class Population(eqx.Module):
                 log_density += term
             else:
                 values[name] = jnp.take(source, number, mode="clip")
-        kinetics = (net.set(values) if values else net).kinetics()
+        net, own = net.set(values) if values else net, {}
+        if own_draws(net.structure):
+            own, term = draw_own(net, key, tilted)
+            log_density += term
+        kinetics = net.kinetics(own)
         initial, term = self.draw(kinetics, jax.random.fold_in(key, 0))
         return kinetics, (initial, log_density + term)
 
@@ -239,6 +252,66 @@ class Population(eqx.Module):
             return suspects
         mean, covariance = self.moments(kinetics)
         return suspects & (jnp.diag(covariance) > (_CONSTANT * mean) ** 2)
+
+
+def own_draws(structure: Structure) -> dict[str, Expr]:
+    """What the network draws for each cell at the start: every `~`, and then its first cycle."""
+    cycle = structure.derived.get(CYCLE)
+    return {**structure.varied, CYCLE: cycle} if is_draw(cycle) else {**structure.varied}
+
+
+def draw_own(
+    net: Network, key: PRNGKeyArray, tilted: bool = False
+) -> tuple[dict[str, Array], Float[Array, ""]]:
+    """One cell's `own_draws`, and a zero that has the derivative of their log-likelihood.
+
+    Args:
+        tilted: Whether the cycle is drawn as a past one of a growing population.
+    """
+    own, log_density, start = {}, jnp.zeros(()), net.scope()
+    for label, (name, draw) in enumerate(own_draws(net.structure).items()):
+        scope, stream = start.with_known(dict(own)), streams.fork(streams.root_of(key), label)
+        source, per_unit = source_of(draw, scope), 1.0
+        if isinstance(source, Count):
+            per_unit = scope.value(net.structure.molecules_per_unit(name))
+            source = type(source)(source[0] * per_unit, *source[1:])
+        if name == CYCLE:
+            assert isinstance(source, Continuous)
+            rate = growth_rate_of(lax.stop_gradient(source)) if tilted else None
+            value = sample_cycle(source, rate, stream)
+        else:
+            value = variates.sample(source, stream)
+        value, term = variates.with_derivative(source, value)
+        own[name], log_density = value / per_unit, log_density + term
+    return own, log_density
+
+
+def sample_cycle(
+    length: Source, growth_rate: Array | None, stream: Stream, wanted: ArrayLike = True
+) -> Array:
+    """A cycle of a lineage or, given a population's `growth_rate`, one of its past cycles.
+
+    Those are the half of a lineage's that pass a test of chance exp(-λτ). A negative one is NaN.
+    """
+    if growth_rate is None:
+        value = variates.sample(length, stream, wanted)
+    else:
+
+        def attempt(stream: Stream) -> tuple[Array, Array]:
+            value = variates.sample(length, streams.fork(stream, 0), wanted)
+            return value, ~(streams.exponential(stream) < growth_rate * value)
+
+        value = variates.by_rejection(attempt, stream, jnp.broadcast_to(wanted, stream.shape))
+    return jnp.where(value >= 0, value, jnp.nan)
+
+
+def reached_from(structure: Structure, varied: Iterable[str]) -> set[str]:
+    """These names and the network's own varied ones, with all that is derived from them."""
+    names, definitions = {*varied, *structure.varied}, {**structure.derived, **structure.formulas}
+    for name in structure.evaluation_order:
+        if not names.isdisjoint(names_in(definitions[name])):
+            names.add(name)
+    return names
 
 
 def _as_array(leaf: Any) -> Any:

@@ -48,6 +48,9 @@ class Status(enum.IntEnum):
     NO_CYCLE = enum.auto()
     UNRESOLVED_AGES = enum.auto()
     EVENT_AT_BIRTH = enum.auto()
+    BAD_DRAW = enum.auto()
+    QUEUE_FULL = enum.auto()
+    FEW_LINEAGES = enum.auto()
 
     @property
     def cause(self) -> str:
@@ -197,6 +200,20 @@ _CAUSES_AND_REMEDIES = {
     Status.EVENT_AT_BIRTH: (
         "the condition of an event holds at birth, so whether it fires depends on the cycle before",
         "make its assignments part of the division, or give it a later age",
+    ),
+    Status.BAD_DRAW: (
+        "a delay or a cycle came out negative, the size of a burst or the n of a binomial was no "
+        "whole number, or the arguments of a draw left their range",
+        "draw times from a gamma or a lognormal, and check what the draws read",
+    ),
+    Status.QUEUE_FULL: (
+        "more delayed steps were under way at once than their queue has room for",
+        "pass a larger queue=, as in method=Exact(queue=100_000) or JumpFilter(queue=10_000)",
+    ),
+    Status.FEW_LINEAGES: (
+        "the population rests on too few runs, since a few lineages have divided far more often "
+        "than the others",
+        "raise n, or shorten the time span",
     ),
 }
 

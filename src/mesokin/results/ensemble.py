@@ -18,7 +18,7 @@ from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.derivatives import refuse_derivative
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
-from mesokin.results.moments import Errors, Moments, bessel
+from mesokin.results.moments import Errors, Moments, bessel, weighted_errors
 from mesokin.results.readouts import Readouts
 from mesokin.results.result import Result
 from mesokin.results.units import Units, scaled_paths
@@ -42,13 +42,24 @@ class SampleSpectrum(NamedTuple):
     stderr: Named
 
 
+class Lineages(NamedTuple):
+    """The paths behind a population, and the share of its cells that each stands for."""
+
+    values: Named
+    weights: Float[Array, "runs times"]
+
+
 class Ensemble(Result, Moments):
     """Sample paths at the output times. `runs["A"]` has shape (runs, times).
+
+    For a population, each time has a snapshot of as many cells as there are runs, drawn from the
+    `lineages` by their weights. The rows are then no paths.
 
     Attributes:
         ts: The output times.
         firings: The reactions fired in each run.
         method: What made the paths.
+        population: Whether the runs are weighted to describe all descendants of dividing cells.
     """
 
     ts: Float[Array, " times"]
@@ -57,17 +68,43 @@ class Ensemble(Result, Moments):
     units: Units
     status: Int[Array, ""]
     _values: Named
-    # Zeros whose derivative is each run's score. None if the paths are smooth or concrete.
+    # Its derivative is each run's score. Outside a population it is zero, or None if the paths are
+    # smooth or concrete.
     _log_weight: Float[Array, "runs times"] | None
     method: str = eqx.field(static=True)
+    population: bool = eqx.field(static=True, default=False)
 
     @property
     def values(self) -> Named:
         """The species and formulas in model units, shaped (runs, times, names)."""
+        if not self.population:
+            return self._paths
+        values, weights = self.lineages
+        return values.like(_resampled(values.array, weights))
+
+    @property
+    def _paths(self) -> Named:
         if self._log_weight is None or not is_traced(self):
             return self._values
-        values, zeros = refuse_derivative((self._values, self._log_weight), _NO_PATH_DERIVATIVE)
-        return values.like(values.array + zeros[..., None])
+        values, logs = refuse_derivative((self._values, self._log_weight), _NO_PATH_DERIVATIVE)
+        return values.like(values.array + 0 * logs[..., None])
+
+    @property
+    def lineages(self) -> Lineages:
+        """The paths as they were run. Their weights add up to 1 at each time."""
+        logs = jnp.zeros(self._values.array.shape[:-1]) if not self.population else self._log_weight
+        return Lineages(self._paths, jax.nn.softmax(jnp.asarray(logs), axis=-2))
+
+    @property
+    def effective_runs(self) -> Float[Array, " times"]:
+        """`n`, or for a population as many runs of equal weight as would serve as well."""
+        if not self.population:
+            return jnp.full(self.ts.shape, float(self.n))
+        return effective_runs(self._log_weight)
+
+    @property
+    def _sample_size(self) -> Any:
+        return self.effective_runs[..., None] if self.population else self.n
 
     def __getitem__(self, name: str) -> Float[Array, "runs times"]:
         return self.values[name]
@@ -89,20 +126,33 @@ class Ensemble(Result, Moments):
     @property
     def variance(self) -> Named:
         """The unbiased sample variance at each time."""
-        return self._values.like(_central(self._values.array, self._log_weight, 2) * bessel(self.n))
+        spread = _central(self._values.array, self._log_weight, 2)
+        return self._values.like(spread * bessel(self._sample_size))
+
+    @property
+    def fano(self) -> Named:
+        """The variance of the molecule count over its mean: 1 for a Poisson distribution."""
+        return self.counts().fano if self._lacks("molecules") else super().fano
 
     @property
     def stderr(self) -> Errors:
         """The standard errors of `mean`, `variance`, `fano` and `cv`, under those names."""
-        m2, m3, m4 = (_central(self._values.array, self._log_weight, p) for p in (2, 3, 4))
-        return self._errors(*(x / (self.n - 1) for x in (m2, m4 - m2**2, m3)))
+        values, logs = self._values.array, self._log_weight
+        if self.population:
+            spread, heavy = _central(values, logs, 2), _heavy_moments(values, logs)
+            errors = self._errors(*weighted_errors(spread, heavy, self._sample_size))
+        else:
+            m2, m3, m4 = (_central(values, logs, p) for p in (2, 3, 4))
+            errors = self._errors(*(x / (self.n - 1) for x in (m2, m4 - m2**2, m3)))
+        if self._lacks("molecules") and self._records_sizes:
+            return errors._replace(fano=self.counts().stderr.fano)
+        return errors
 
     def cov(self, first: str, second: str) -> Float[Array, " times"]:
         """The unbiased sample covariance of two names."""
         offsets = [self._values[k] - self.mean[k][..., None, :] for k in (first, second)]
-        return _mean((offsets[0] * offsets[1])[..., None], self._log_weight)[..., 0] * bessel(
-            self.n
-        )
+        products = _mean((offsets[0] * offsets[1])[..., None], self._log_weight)
+        return (products * bessel(self._sample_size))[..., 0]
 
     def probability(self, condition: str) -> Float[Array, " times"]:
         """The fraction of runs in which a condition such as `"A + 2 * B >= 40"` holds.
@@ -122,6 +172,11 @@ class Ensemble(Result, Moments):
         self._require_single()
         if not callable(function):
             raise ModelError("expect takes a function of one run: for text, use probability")
+        if self.population and len(self.ts) > 1:
+            raise ModelError(
+                "a population has other cells at each time, so a function of whole runs has no "
+                "mean over it: simulate one output time, or use mean, cov or probability"
+            )
         outputs = jax.vmap(function)(self._values)
         weights = jnp.ones(self.n) if self._log_weight is None else jnp.exp(self._log_weight[:, -1])
         # NaN weights would not do: XLA turns a product with a truth value into a choice of zero.
@@ -155,39 +210,90 @@ class Ensemble(Result, Moments):
         readouts = self.readouts.before_converting(self._values)
         return dataclasses.replace(self, _values=values, readouts=readouts, units=units)
 
+    def _lacks(self, field: str) -> bool:
+        """Whether this unit differs from run to run and along them, as compartments change size."""
+        resized = self.readouts.structure.resized
+        return field in dict(self.units.unknown) and any(name in self._values for name in resized)
+
+    @property
+    def _records_sizes(self) -> bool:
+        structure = self.readouts.structure
+        sizes = structure.reads(x for name in self._values for x in structure.unit_of(name))
+        return all(name in self._values for name in sizes if name in structure.index)
+
+    def _in_units(self, field: str) -> Self:
+        if not (self._lacks(field) and self._records_sizes):
+            return super()._in_units(field)
+        readouts = self.readouts.before_converting(self._values)
+        own, factors = readouts.in_units(field)
+        units = self.units.lost("convert the runs first")
+        units = dataclasses.replace(
+            units,
+            unknown=tuple(pair for pair in units.unknown if pair[0] != field),
+            **{field: units.molecules.like(jnp.ones_like(units.molecules.array))},
+        )
+        values = scaled_paths(own, factors)
+        return dataclasses.replace(self, _values=values, readouts=readouts, units=units)
+
     def _title(self) -> str:
-        return f"{self.method}: {self.n:,} run{'s' * (self.n > 1)}"
+        title = f"{self.method}: {self.n:,} run{'s' * (self.n > 1)}"
+        return f"{title}, as a population" if self.population else title
 
     def _summary(self) -> "pd.DataFrame":
         if self.n == 1:
             return tables.by_time(self.ts, self.mean)
         return tables.statistics(self.ts, {"mean": self.mean, "variance": self.variance})
 
+    @property
+    def _row(self) -> str:
+        return "cell" if self.population else "run"
+
     def _table(self) -> "pd.DataFrame":
         import pandas as pd
 
-        rows = pd.MultiIndex.from_product(
-            [range(self.n), np.asarray(self.ts)], names=["run", "time"]
-        )
+        names = [self._row, "time"]
+        rows = pd.MultiIndex.from_product([range(self.n), np.asarray(self.ts)], names=names)
         values = np.asarray(self.values).reshape(len(rows), -1)
         return pd.DataFrame(values, index=rows, columns=pd.Index(self.values.names))
 
     def to_xarray(self) -> "xr.Dataset":
-        """The paths as a dataset over the dimensions `run` and `time`."""
+        """The paths as a dataset over `run`, or a population's `cell`, and `time`."""
         import xarray as xr
 
         self._require_single()
-        variables = {name: (("run", "time"), np.asarray(self[name])) for name in self.values}
-        return xr.Dataset(variables, coords={"run": np.arange(self.n), "time": np.asarray(self.ts)})
+        coords = {self._row: np.arange(self.n), "time": np.asarray(self.ts)}
+        variables = {name: (tuple(coords), np.asarray(x)) for name, x in self.values.items()}
+        return xr.Dataset(variables, coords=coords)
 
     def plot(
         self, names: plots.Names = None, *, ax: "Axes | None" = None, paths: int = 3, **style: Any
     ) -> "Axes":
         """Draw the mean, a band of one standard deviation, and the first few paths."""
         self._require_single()
-        names = plots.chosen(names, self.values.names)
-        singles = {name: self[name][:paths] for name in names}
+        names = plots.chosen(names, self._values.names)
+        singles = None if self.population else {name: self[name][:paths] for name in names}
         return plots.mean_and_sd(self.ts, self.mean.select(names), self.sd, ax, style, singles)
+
+
+@jit
+def effective_runs(log_weight: Float[Array, "runs times"]) -> Float[Array, " times"]:
+    return 1 / jnp.sum(jax.nn.softmax(log_weight, axis=-2) ** 2, axis=-2)
+
+
+@jit
+def _resampled(values: Float[Array, "runs times names"], weights: Array) -> Array:
+    """Systematic resampling at each time. The runs are in random order, so it needs no key."""
+    runs = weights.shape[-2]
+    comb = (np.arange(runs) + 0.5) / runs
+    search = jnp.vectorize(lambda ends: jnp.searchsorted(ends, comb), signature="(n)->(n)")
+    chosen = search(jnp.cumsum(weights, axis=-2).swapaxes(-1, -2)).swapaxes(-1, -2)
+    return jnp.take_along_axis(values, chosen[..., None], axis=-3, mode="clip")
+
+
+@jit
+def _heavy_moments(values: Array, log_weight: Array) -> list[Array]:
+    offsets = values - _mean(values, log_weight)[..., None, :, :]
+    return [_mean(offsets**power, 2 * log_weight) for power in (1, 2, 3, 4)]
 
 
 @jit

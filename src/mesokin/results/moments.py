@@ -1,6 +1,7 @@
 """The measures of noise that follow from a mean and a variance, and their standard errors."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -69,9 +70,21 @@ class Moments(Convertible, ByName):
         return Errors(*map(self.mean.like, (*spreads, *ratios)))
 
 
-def bessel(n: int) -> float:
+def bessel(n: Any) -> Any:
     """The factor that makes the variance of a sample of `n` unbiased."""
-    return n / (n - 1) if n > 1 else jnp.nan
+    return jnp.nan if isinstance(n, int) and n <= 1 else n / (n - 1)
+
+
+def weighted_errors(variance: Array, heavy: Sequence[Array], runs: Array) -> tuple[Array, ...]:
+    """The sampling (co)variances of a weighted mean and variance, for `Moments._errors`.
+
+    Args:
+        heavy: The first four moments about the weighted mean, under the squares of the weights.
+        runs: The effective number.
+    """
+    m1, m2, m3, m4 = heavy
+    terms = (m2, m4 - 2 * variance * m2 + variance**2, m3 - variance * m1)
+    return tuple(x / (runs - 1) for x in terms)
 
 
 def root(variance: Named) -> Named:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from mesokin.network.expression import call
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
@@ -55,3 +56,15 @@ class Readouts(eqx.Module):
         known = (self.parameters, self.clock, self.constants.like(constants))
         model = Scope((self.unconverted or values, *known), self.structure.running)
         return Scope((values, model), {})
+
+    def in_units(self, field: str) -> tuple[Named, Named]:
+        """The `unconverted` values, and for each of them the factor to one field of `Units`."""
+        values = self.unconverted
+        assert values is not None
+        scope, factors = self.scope(values), []
+        for name in values:
+            unit = self.structure.unit_of(name)
+            molecules = call("*", "volume", unit.relative_volume)
+            factor = scope.value(molecules if field == "molecules" else getattr(unit, field))
+            factors.append(jnp.broadcast_to(factor, values.array.shape[:-1]))
+        return values, values.like(jnp.stack(factors, axis=-1))

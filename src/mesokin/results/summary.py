@@ -17,7 +17,7 @@ from mesokin.network.expression import slack
 from mesokin.network.named import Named
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
-from mesokin.results.moments import Errors, Moments, bessel
+from mesokin.results.moments import Errors, Moments, bessel, weighted_errors
 from mesokin.results.result import Result
 from mesokin.results.units import Units, aligned
 
@@ -34,6 +34,8 @@ class PowerSums(NamedTuple):
         weight: The number of runs, carrying the derivative of their likelihood.
         central: The sums of the second, third and fourth powers about the mean.
         bins: The runs in each bin, with one more bin at each end for those outside the edges.
+        squared: For a population, the same sums under the squares of the weights.
+        log_unit: For a population, the logarithm of the weight that counts as 1.
     """
 
     weight: Float[Any, "times 1"]
@@ -41,6 +43,24 @@ class PowerSums(NamedTuple):
     central: tuple[Float[Array, "times names"], ...]
     bins: dict[str, Float[Array, "times bins"]]
     firings: Int[Array, ""]
+    squared: "PowerSums | None" = None
+    log_unit: Float[Array, "times 1"] | None = None
+
+    @property
+    def effective_runs(self) -> Float[Array, " times"]:
+        """As many runs of equal weight would give a mean as well."""
+        return (self.weight if self.squared is None else self.weight**2 / self.squared.weight)[
+            ..., 0
+        ]
+
+    def about(self, mean: Array) -> tuple[Array, ...]:
+        """The `central` sums, about another mean."""
+        d, (m2, m3, m4) = self.mean - mean, self.central
+        return (
+            m2 + self.weight * d**2,
+            m3 + 3 * d * m2 + self.weight * d**3,
+            m4 + 4 * d * m3 + 6 * d**2 * m2 + self.weight * d**4,
+        )
 
 
 def power_sums(
@@ -72,21 +92,46 @@ def power_sums(
     return PowerSums(weight, mean, central, bins, firings.sum())
 
 
+def population_sums(
+    values: Named,
+    log_weights: Float[Array, "runs times"],
+    firings: Int[Array, " runs"],
+    edges: Mapping[str, np.ndarray],
+) -> PowerSums:
+    """`power_sums` under weights that double with each generation, and so could overflow."""
+    log_unit = jnp.maximum(jax.lax.stop_gradient(log_weights).max(axis=0), 0.0)
+    weights = jnp.exp(log_weights - log_unit)
+    squared = power_sums(values, weights**2, firings, {})
+    sums = power_sums(values, weights, firings, edges)
+    return sums._replace(squared=squared, log_unit=log_unit[:, None])
+
+
+def _reweighted(sums: PowerSums, factor: Any) -> PowerSums:
+    weight, central, bins = jax.tree.map(
+        lambda x: x * factor, (sums.weight, sums.central, sums.bins)
+    )
+    squared = sums.squared and _reweighted(sums.squared, factor**2)
+    return PowerSums(weight, sums.mean, central, bins, sums.firings, squared)
+
+
+def _in_other_units(sums: PowerSums, factor: Array) -> PowerSums:
+    central = tuple(x * factor**p for p, x in enumerate(sums.central, start=2))
+    squared = sums.squared and _in_other_units(sums.squared, factor)
+    return sums._replace(mean=sums.mean * factor, central=central, squared=squared)
+
+
 def merge(a: PowerSums, b: PowerSums) -> PowerSums:
     """The sums over both sets of runs, in NumPy or JAX."""
+    if a.log_unit is not None and b.log_unit is not None:
+        xp = jnp if is_traced(a, b) else np
+        log_unit = xp.maximum(a.log_unit, b.log_unit)
+        parts = (_reweighted(x, xp.exp(x.log_unit - log_unit)) for x in (a, b))
+        return merge(*parts)._replace(log_unit=log_unit)
     weight = a.weight + b.weight
     mean = a.mean + (b.mean - a.mean) * b.weight / (weight + (weight == 0))
-
-    def recentred(part: PowerSums) -> tuple[Array, ...]:
-        d, (m2, m3, m4) = part.mean - mean, part.central
-        return (
-            m2 + part.weight * d**2,
-            m3 + 3 * d * m2 + part.weight * d**3,
-            m4 + 4 * d * m3 + 6 * d**2 * m2 + part.weight * d**4,
-        )
-
-    central, bins = jax.tree.map(operator.add, (recentred(a), a.bins), (recentred(b), b.bins))
-    return PowerSums(weight, mean, central, bins, a.firings + b.firings)
+    central, bins = jax.tree.map(operator.add, (a.about(mean), a.bins), (b.about(mean), b.bins))
+    squared = a.squared and b.squared and merge(a.squared, b.squared)
+    return PowerSums(weight, mean, central, bins, a.firings + b.firings, squared)
 
 
 class Histogram(NamedTuple):
@@ -122,13 +167,23 @@ class Summary(Result, Moments):
     @property
     def variance(self) -> Named:
         """The unbiased sample variance at each time."""
-        return self.mean.like(self._sums.central[0] / self._sums.weight * bessel(self.n))
+        runs = self.n if self._sums.squared is None else self.effective_runs[..., None]
+        return self.mean.like(self._sums.central[0] / self._sums.weight * bessel(runs))
 
     @property
     def stderr(self) -> Errors:
         """The standard errors of `mean`, `variance`, `fano` and `cv`, under those names."""
         m2, m3, m4 = (x / self._sums.weight for x in self._sums.central)
+        if (squared := self._sums.squared) is not None:
+            heavy = [x / squared.weight for x in squared.about(self._sums.mean)]
+            shift, runs = squared.mean - self._sums.mean, self.effective_runs[..., None]
+            return self._errors(*weighted_errors(m2, (shift, *heavy), runs))
         return self._errors(*(x / (self.n - 1) for x in (m2, m4 - m2**2, m3)))
+
+    @property
+    def effective_runs(self) -> Float[Array, " times"]:
+        """`n`, or for a population as many runs of equal weight as would serve as well."""
+        return self._sums.effective_runs
 
     @property
     def firings(self) -> Int[Array, ""]:
@@ -145,17 +200,16 @@ class Summary(Result, Moments):
         )
 
     def _rescaled(self, factors: Named) -> Self:
-        old, factor = self._sums, aligned(factors, factors.names, self._sums.mean.ndim)
-        central = tuple(x * factor**p for p, x in enumerate(old.central, start=2))
+        factor = aligned(factors, factors.names, self._sums.mean.ndim)
         return dataclasses.replace(
             self,
             units=self.units.after(factors),
-            _sums=old._replace(mean=old.mean * factor, central=central),
+            _sums=_in_other_units(self._sums, factor),
             _edges={name: cuts * factors[name][..., None] for name, cuts in self._edges.items()},
         )
 
     def _title(self) -> str:
-        return f"{self.method}: {self.n:,} runs"
+        return f"{self.method}: {self.n:,} runs{', as a population' * bool(self._sums.squared)}"
 
     def _table(self) -> "pd.DataFrame":
         return tables.statistics(self.ts, {"mean": self.mean, "variance": self.variance})

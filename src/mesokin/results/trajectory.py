@@ -21,7 +21,8 @@ class Trajectory(Result, Convertible, ByName):
 
     Attributes:
         ts: The time of each change.
-        reactions: The index in `net.reactions` of what fired; -1 for the start and for events.
+        reactions: The index in `net.reactions` of what fired; -1 for the start, for events and
+            for the completion of a delayed step.
     """
 
     ts: Float[Array, " changes"]

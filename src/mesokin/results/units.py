@@ -76,17 +76,20 @@ class Convertible:
     def _rescaled(self, factors: Named) -> Self:
         raise NotImplementedError
 
+    def _in_units(self, field: str) -> Self:
+        return self._rescaled(self.units.factors(field))
+
     def counts(self) -> Self:
         """The same result in molecules."""
-        return self._rescaled(self.units.factors("molecules"))
+        return self._in_units("molecules")
 
     def amounts(self) -> Self:
         """The same result as amounts: in an SBML file's substance units, otherwise molecules."""
-        return self._rescaled(self.units.factors("amount"))
+        return self._in_units("amount")
 
     def concentrations(self) -> Self:
         """The same result as concentrations."""
-        return self._rescaled(self.units.factors("concentration"))
+        return self._in_units("concentration")
 
 
 def scaled(values: Named, factors: Named, power: int = 1) -> Named:

@@ -15,16 +15,17 @@ from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.text.syntax import unused_name
 from mesokin.process import features
-from mesokin.process.arguments import as_count, require_network
+from mesokin.process.arguments import Sampling, as_count, as_sampling, require_network
 from mesokin.process.devices import available_threads
 from mesokin.process.driver import Visible, is_plain
 from mesokin.process.population import Start
 from mesokin.process.rounding import warn_if_totals_round
-from mesokin.process.status import blank_unless_ok
-from mesokin.results.ensemble import Ensemble
+from mesokin.process.status import blank_unless_ok, first_failure
+from mesokin.results.ensemble import Ensemble, effective_runs
 from mesokin.results.passage import Passage
 from mesokin.results.summary import PowerSums, Summary
 from mesokin.simulation.engine.simulator import Simulator
+from mesokin.simulation.ensemble import weights
 from mesokin.simulation.ensemble.chunking import (
     cut_for_host,
     cut_into_chunks,
@@ -32,9 +33,11 @@ from mesokin.simulation.ensemble.chunking import (
     suits_the_host,
 )
 from mesokin.simulation.ensemble.host import run_on_host
-from mesokin.simulation.ensemble.keep import Keep, checked_keep
-from mesokin.simulation.ensemble.problem import pose, require_finite_work
+from mesokin.simulation.ensemble.keep import Keep, Kept, checked_keep
+from mesokin.simulation.ensemble.parts import Outcome
+from mesokin.simulation.ensemble.problem import EnsembleProblem, pose, require_finite_work
 from mesokin.simulation.ensemble.run import run_on_devices, run_traced
+from mesokin.simulation.exact.room import with_enough_room
 from mesokin.simulation.exact.ssa import Exact
 
 
@@ -48,6 +51,7 @@ def simulate(
     start: Start = None,
     vary: Mapping[str, Any] | None = None,
     keep: Keep = None,
+    sampling: Sampling | None = None,
 ) -> Any:
     """Simulate `n` runs from t = 0, exactly unless another `method` is given.
 
@@ -64,11 +68,15 @@ def simulate(
         vary: Parameters and initial values that differ between runs: for each name, an array of
             `n` values or a NumPyro distribution.
         keep: The names to keep, by default all species and formulas; or `Streamed(...)`.
+        sampling: If cells divide, `"lineage"` follows one daughter, which is the default, and
+            `"population"` describes all descendants.
 
     Returns:
         An `Ensemble` or, with `keep=Streamed(...)`, a `Summary`.
     """
-    return _run_ensemble(net, ts, key, n, method, start, vary, keep)
+    require_network(net)
+    population = as_sampling(sampling, net.structure, at_rest=False) == "population"
+    return _run_ensemble(net, ts, key, n, method, start, vary, keep, population=population)
 
 
 def first_passage(
@@ -81,6 +89,7 @@ def first_passage(
     method: Simulator | None = None,
     start: Start = None,
     vary: Mapping[str, Any] | None = None,
+    sampling: Sampling | None = None,
 ) -> Passage:
     """The first time at which `condition` holds in each of `n` runs. A run ends there.
 
@@ -88,9 +97,10 @@ def first_passage(
     first_passage(net, "P >= 80", t_max=100.0, key=key, n=10_000).probability
     ```
 
-    The other arguments are those of `simulate`.
+    The other arguments are those of `simulate`. Dividing cells are followed as lineages.
     """
     require_network(net)
+    weights.require_lineage(sampling, net.structure, "a first passage")
     clock = unused_name("passage_time", {*net.declared_values(), *net.structure.formulas})
     arrival = Event(condition, {clock: "t"}, held_before_start=False)
     watched = net.extended(parameters={clock: -1.0}, events=[arrival])
@@ -110,39 +120,28 @@ def _run_ensemble(
     keep: Keep,
     *,
     halts: bool = False,
+    population: bool = False,
 ) -> Ensemble | Summary:
     """`simulate`, with the option that the network's last event ends a run."""
     n, method = as_count(n), Exact() if method is None else method
     if not isinstance(method, Simulator):
         raise ModelError(f"method must be Exact(), TauLeap() or Langevin(), not {method!r}")
     problem = pose(net, outputs, key, n, start, vary)
-    structure, times = problem.net.structure, len(problem.ts)
+    structure = problem.net.structure
     features.require(structure, method.family)
-    kept, layout = (
-        checked_keep(structure, keep, problem.start.vary),
-        method.layout(structure, halts),
-    )
+    kept = checked_keep(structure, keep, problem.start.vary)
     if kept.streamed is None:
         remedy = "ask for fewer times, keep= fewer species, or keep=Streamed() for moments only"
-        require_room(n, times, len(kept.names) + len(structure.assigned), remedy)
+        require_room(n, len(problem.ts), len(kept.names) + len(structure.assigned), remedy)
+    if population:
+        kept = kept._replace(population=True)
+        problem = problem._replace(net=weights.counting_generations(problem.net))
 
-    shape = (layout, method, kept, n, times)
-    if not is_plain(problem):
-        ts, part, status, units, readouts = run_traced(cut_into_chunks(*shape, 1), kept, problem)
-        part = blank_unless_ok(part, status)
-    else:
-        # The rate equations cannot tell how much work is left out by leaps, or by an early end.
-        predictable = method.fires_singly and not halts
-        check = functools.partial(require_finite_work, problem) if predictable else None
-        if suits_the_host():
-            threads = available_threads() if n > 1 else 1
-            run, chunking = run_on_host, cut_for_host(*shape, threads, problem.runs_differ)
-        else:
-            threads, run, chunking = 1, run_on_devices, cut_into_chunks(*shape, jax.device_count())
-        with Visible("simulating", n, if_long=check, threads=threads) as driver:
-            ts, part, status, units, readouts = run(driver, chunking, kept, problem)
-        if start is None and not problem.start.vary and not _starts_whole(net):
-            warn_if_totals_round(net)
+    outcome = with_enough_room(functools.partial(_outcome, problem, kept, n, halts), method)
+    as_declared = start is None and not (problem.start.vary or structure.varied)
+    if as_declared and is_plain(problem) and not _starts_whole(net):
+        warn_if_totals_round(net)
+    ts, part, status, units, readouts = _weighed(outcome, n) if population else outcome
 
     if isinstance(part, PowerSums):
         assert kept.streamed is not None
@@ -152,8 +151,47 @@ def _run_ensemble(
     if part.parameters:
         readouts = dataclasses.replace(readouts, parameters=part.parameters)
     return Ensemble(
-        ts, part.firings, readouts, units, status, values, part.log_weight, method.title
+        ts, part.firings, readouts, units, status, values, part.log_weight, method.title, population
     )
+
+
+def _outcome(
+    problem: EnsembleProblem, kept: Kept, n: int, halts: bool, method: Simulator
+) -> Outcome:
+    structure = problem.net.structure
+    layout = method.layout(structure, halts)
+    if kept.population and weights.can_tilt(structure):
+        layout = dataclasses.replace(layout, tilted=True)
+    shape = (layout, method, kept, n, len(problem.ts))
+    if not is_plain(problem):
+        outcome = run_traced(cut_into_chunks(*shape, 1), kept, problem)
+        return outcome._replace(kept=blank_unless_ok(outcome.kept, outcome.status))
+
+    # The rate equations cannot tell how much work is left out by leaps, or by an early end.
+    predictable = method.fires_singly and not halts
+    check = functools.partial(require_finite_work, problem) if predictable else None
+    threads = available_threads() if suits_the_host() and n > 1 else 1
+    if suits_the_host() and not kept.population:
+        run, chunking = run_on_host, cut_for_host(*shape, threads, problem.runs_differ)
+    else:
+        run, chunking = run_on_devices, cut_into_chunks(*shape, threads * jax.device_count())
+    with Visible("simulating", n, if_long=check, threads=threads) as driver:
+        return run(driver, chunking, kept, problem)
+
+
+def _weighed(outcome: Outcome, n: int) -> Outcome:
+    """That of a population, unless its weights have collapsed."""
+    part = outcome.kept
+    if isinstance(part, PowerSums):
+        effective = part.effective_runs
+    else:
+        assert part.log_weight is not None
+        heaviest = jax.lax.stop_gradient(part.log_weight).max(axis=0)
+        part = part._replace(log_weight=part.log_weight - heaviest)
+        effective = effective_runs(part.log_weight)
+    verdict = weights.verdict(jax.lax.stop_gradient(effective), n, outcome.ts)
+    status = first_failure(outcome.status, verdict)
+    return outcome._replace(kept=blank_unless_ok(part, status), status=status)
 
 
 def _starts_whole(net: Network) -> bool:

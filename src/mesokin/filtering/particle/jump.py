@@ -16,6 +16,7 @@ from mesokin.filtering.system import System
 from mesokin.noise.sde import NetworkSde
 from mesokin.numerics.gaussian import Gaussian
 from mesokin.process.method import travel
+from mesokin.simulation.exact.ssa import Exact
 from mesokin.simulation.particles import JumpProcess, Particles
 
 
@@ -24,8 +25,10 @@ class JumpFilter(ParticleFilter):
     """A bootstrap particle filter on the jump process itself, for low counts.
 
     It approximates nothing but the expectation. Takes `particles`, `alpha` and `resample_below` as
-    `RBPF` does.
+    `RBPF` does, and `queue` as `Exact` does. Dividing cells are followed as lineages.
     """
+
+    queue: int = dataclasses.field(default=Exact.queue, kw_only=True)
 
     title: ClassVar[str] = "Particle filter by exact simulation"
     exact: ClassVar[bool] = True
@@ -35,25 +38,27 @@ class JumpFilter(ParticleFilter):
 
     def begin(self, system: System, key: PRNGKeyArray, earlier: Any) -> Cloud:
         certain = Gaussian(jnp.zeros((self.particles, system.size)), jnp.zeros((system.size,) * 2))
-        process = _process(system)
-        return _cloud(process, process.begin(system.problem.start, self.particles, key), certain)
+        cells = self._process(system).begin(system.problem.start, self.particles, key)
+        return _cloud(system, cells, certain)
 
     def move(
         self, system: System, cloud: Cloud, row: DataRow, guide: Lookahead | None, key: PRNGKeyArray
     ) -> Cloud:
-        process, (amounts, regime) = _process(system), cloud.cells
-        status = jnp.asarray(cloud.status)
-        before = Particles(row.leg.start, amounts, regime, cloud.log_weights, key, status)
-        return _cloud(process, travel(process, before, row.leg), cloud.particles)
+        (amounts, regime, *history), status = cloud.cells, jnp.asarray(cloud.status)
+        before = Particles(row.leg.start, amounts, regime, cloud.log_weights, key, status, *history)
+        return _cloud(system, travel(self._process(system), before, row.leg), cloud.particles)
+
+    def _process(self, system: System) -> JumpProcess:
+        assert isinstance(system.sde, NetworkSde)
+        return JumpProcess(system.sde.net, Exact(queue=self.queue))
 
 
-def _process(system: System) -> JumpProcess:
-    assert isinstance(system.sde, NetworkSde)
-    return JumpProcess(system.sde.kinetics)
-
-
-def _cloud(process: JumpProcess, cells: Particles, points: Gaussian) -> Cloud:
+def _cloud(system: System, cells: Particles, points: Gaussian) -> Cloud:
     """With the cells in the first coordinates of the `points`. A smoother's copies stay."""
-    z: Array = jnp.hstack([cells.amounts / process.kinetics.volume, cells.regime.assigned.array])
+    assert isinstance(system.sde, NetworkSde)
+    assigned, own = cells.regime.assigned, cells.own or {}
+    carried = [own[name][:, None] for name in system.carried[len(assigned) :]]
+    z: Array = jnp.hstack([cells.amounts / system.sde.kinetics.volume, assigned.array, *carried])
     points = points._replace(mean=points.mean.at[:, : z.shape[1]].set(z))
-    return Cloud(points, cells.log_weight, (cells.amounts, cells.regime), cells.status)
+    resumed = (cells.amounts, cells.regime, cells.own, cells.queues)
+    return Cloud(points, cells.log_weight, resumed, cells.status)

@@ -16,6 +16,7 @@ from mesokin.numerics import streams
 from mesokin.numerics.interval import Interval
 from mesokin.numerics.poisson import poisson
 from mesokin.numerics.streams import Stream
+from mesokin.process import features
 from mesokin.simulation.approximate import stepsize
 from mesokin.simulation.approximate.channels import (
     Channels,
@@ -48,6 +49,7 @@ class TauLeap(stepsize.Approximate):
     """
 
     title: ClassVar[str] = "Tau-leaping"
+    family: ClassVar[features.Family] = features.TAU_LEAPING
 
     def step(self, channels: Channels, lanes: Lanes) -> Lanes:
         return _step(channels, self.epsilon, lanes)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from mesokin.numerics.kernel import TAKES_ANYTHING, in_one_kernel
 from mesokin.numerics.sparse import entry, with_entry
 from mesokin.numerics.tracing import in_any_member, largest_of_members
 from mesokin.process.status import Status, first_failure
+from mesokin.simulation.engine import rules, steps
 from mesokin.simulation.engine import score as scores
 from mesokin.simulation.engine.discontinuities import first_segment, next_segment
 from mesokin.simulation.engine.lanes import Lanes, Tree, assigned_in, select
@@ -53,6 +55,7 @@ class FinishedChunk(NamedTuple):
         log_weight: Zero. Under differentiation its derivative is the score.
         score: The score, and the derivative of the assigned parameters, if runs carried them.
         diagnostics, triggers: As in `Block`.
+        queues: The steps under way at the end of a resumed chunk, which has a lane for each run.
     """
 
     counts: Float[Array, "runs times recorded"]
@@ -63,6 +66,7 @@ class FinishedChunk(NamedTuple):
     status: Any
     diagnostics: Any = None
     triggers: Any = None
+    queues: Any = None
 
 
 class Block(NamedTuple):
@@ -95,17 +99,19 @@ def begin(plan: BlockPlan, chunk: Chunk) -> Block:
     """A block with the first run of each lane at its start."""
     run, slot = jnp.arange(plan.lanes, dtype=jnp.int32), jnp.zeros(plan.lanes, jnp.int32)
     model, lanes = _fresh_lanes(plan, chunk, run)
+    queues = chunk.resumed and chunk.resumed.queues
+    lanes = lanes._replace(queues=queues or steps.empty_queues(plan.layout, plan.lanes))
     rows = (plan.rows or plan.capacity * len(chunk.ts)) + 1
     records = jax.tree.map(lambda x: jnp.zeros((rows, len(x))), _record(plan, model, lanes))
     firings = jnp.zeros(plan.capacity + 1, int)
     diagnostics = jax.tree.map(
         lambda x: jnp.zeros((*x.shape[:-1], len(chunk.ts))), plan.method.diagnostics(lanes)
     )
-    steps = jnp.array(_FIRST_STEPS_UNSERVED)
+    first = jnp.array(_FIRST_STEPS_UNSERVED)
     triggers = None if chunk.resumed is None else chunk.resumed.triggers
     own, busy = model if model.varied else None, jnp.minimum(chunk.size, plan.lanes)
     block = Block(
-        lanes, own, run, slot, records, firings, busy, steps, chunk.status, diagnostics, triggers
+        lanes, own, run, slot, records, firings, busy, first, chunk.status, diagnostics, triggers
     )
     # A weakly typed entry would turn strong in `work`, which would then compile twice.
     return jax.tree.map(lambda x: lax.convert_element_type(x, x.dtype), block)
@@ -185,6 +191,7 @@ def finish(plan: BlockPlan, chunk: Chunk, block: Block) -> FinishedChunk:
         status,
         block.diagnostics,
         block.triggers,
+        None if chunk.resumed is None else block.lanes.queues,
     )
 
 
@@ -218,6 +225,8 @@ def _past_stops(
 ) -> Block:
     """With the discontinuity or else the output of each lane that has `arrived` behind it."""
     lanes, model, status = block.lanes, model_of(chunk, block), block.status
+    if lanes.fault is not None:
+        status = first_failure(status, lanes.fault.max())
     if plan.scored:
         none = jnp.full_like(lanes.reaction, plan.layout.none)
         score = select(arrived, scores.accrue(model, lanes, lanes.stop, none), lanes.score)
@@ -227,9 +236,7 @@ def _past_stops(
         due = arrived & (lanes.segment.halted | (lanes.stop >= lanes.segment.until))
         which = np.ones(1, bool) if plan.serial else due
         change = functools.partial(cross_discontinuities, plan, chunk.ts[-1], model, which)
-        lanes, verdict = lax.cond(
-            in_any_member(due.any()), change, lambda x: (x, jnp.int32(0)), lanes
-        )
+        lanes, verdict = _if_needed(in_any_member(due.any()), change, lanes)
         ready, status = arrived & ~due, first_failure(status, verdict)
 
     # Every lane writes to its next output; one that is not there yet will write again.
@@ -255,6 +262,16 @@ def _past_stops(
         status=status,
         diagnostics=diagnostics,
     )
+
+
+def _if_needed(
+    needed: Bool[Array, ""], change: Callable[[Lanes], tuple[Lanes, Array]], lanes: Lanes
+) -> tuple[Lanes, Int[Array, ""]]:
+    """A conditional copies all that passes through it, so queues go through a loop of one turn."""
+    if lanes.queues is None:
+        return lax.cond(needed, change, lambda x: (x, jnp.int32(0)), lanes)
+    start = (needed, lanes, jnp.int32(0))
+    return lax.while_loop(lambda x: x[0], lambda x: (np.False_, *change(x[1])), start)[1:]
 
 
 def _written(plan: BlockPlan, stores: Tree, rows: Any, values: Any) -> Tree:
@@ -291,9 +308,11 @@ def _record(plan: BlockPlan, model: JumpModel, lanes: Lanes) -> Records:
     def flat_score(score: scores.Score) -> Array:
         return jnp.append(scores.flat(score.gradient), score.assigned)
 
-    assigned = assigned_in(lanes.segment)
+    assigned, counts = assigned_in(lanes.segment), lanes.counts
+    if model.structure.ruled:
+        counts = model.per_lane(rules.counts_at, counts, lanes.stop, lanes.segment)
     return Records(
-        lanes.counts[plan.recorded_places] if plan.recorded else None,
+        counts[plan.recorded_places] if plan.recorded else None,
         assigned.array if len(assigned) else None,
         jax.vmap(flat_score, -1, -1)(lanes.score) if plan.scored else None,
     )
@@ -324,6 +343,7 @@ def _fresh_lanes(
         segment=segment,
         memory=memory,
         score=model.per_lane(scores.fresh_score, t) if plan.scored else None,
+        fault=jnp.zeros(plan.lanes, int) if plan.layout.structure.sizes else None,
     )
     return model, lanes._replace(memory=plan.method.fresh_memory(model, lanes))
 
@@ -333,6 +353,10 @@ def _refilled(plan: BlockPlan, chunk: Chunk, block: Block) -> Block:
     done = block.slot >= chunk.times
     run = block.run + plan.lanes * done.astype(jnp.int32)
     model, fresh = _fresh_lanes(plan, chunk, run, block.lanes.memory)
+    queues = block.lanes.queues
+    # The queues of resumed runs stay in their lanes, to be read at the end.
+    emptied = queues if chunk.resumed else steps.empty_queues(plan.layout, plan.lanes, queues)
+    fresh = fresh._replace(queues=emptied)
 
     def keep(by_run: Array, by_lane: Array) -> Array:
         return by_run.at[..., jnp.where(done, block.run, plan.capacity)].set(by_lane, mode="drop")
@@ -354,7 +378,7 @@ def cross_discontinuities(
     # Lanes that are not due still go through the motions, at a time that ends any search at once.
     now = jnp.where(due, lanes.stop, horizon)
     change = functools.partial(next_segment, horizon)
-    counts, segment, score, ends, status = model.per_lane(
+    counts, segment, score, ends, divided, status = model.per_lane(
         change, lanes.counts, now, lanes.segment, lanes.score, lanes.stream
     )
     # Waiting times have no memory, so the pending reaction is dropped and drawn afresh.
@@ -366,4 +390,10 @@ def cross_discontinuities(
         score=score,
     )
     changed = changed._replace(memory=plan.method.renewed_memory(model, changed, horizon))
-    return select(due, changed, lanes), jnp.max(status * due)
+    changed = select(due, changed, lanes)
+    if lanes.queues is not None and divided is not None:
+        assert lanes.segment is not None
+        stream = streams.fork(streams.bits(lanes.stream, 1), lanes.segment.rounds)
+        shared = (lanes.counts, changed.counts, due & divided, stream)
+        changed = changed._replace(queues=steps.after_division(plan.layout, lanes.queues, *shared))
+    return changed, jnp.max(status * due)

@@ -1,20 +1,20 @@
-"""Where a segment ends: at an event, a knot of an input, or the end of a window of rate bounds."""
+"""Where a segment ends: at an event, a knot of an input, or the end of a window or of a step."""
 
-import jax
+import functools
+from typing import NamedTuple
+
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Int
 
-from mesokin.errors import ModelError
 from mesokin.network.state import State
-from mesokin.network.structure import Structure
 from mesokin.numerics import streams
 from mesokin.numerics.interval import Interval, enclose
 from mesokin.numerics.streams import Stream
 from mesokin.process import events
-from mesokin.process.rounding import round_assigned
-from mesokin.process.schedule import next_jump, on_pieces
+from mesokin.process.schedule import known_jumps, next_jump, on_pieces
 from mesokin.process.status import Status, first_failure
+from mesokin.simulation.engine import rules
+from mesokin.simulation.engine.assignments import Fired, fire_first
 from mesokin.simulation.engine.lanes import Lanes, Segment, select, shortest_step, state_of
 from mesokin.simulation.engine.model import MOST_MOLECULES, Counts, JumpModel
 from mesokin.simulation.engine.score import Score
@@ -25,8 +25,11 @@ _WINDOW_COST, _WASTED_SHARE = 8, 0.5
 
 def first_segment(model: JumpModel, counts: Counts) -> Segment:
     """One lane's segment before t = 0. It is halted, so that the first service completes it."""
-    regime = on_pieces(model, events.before_start(model, counts)).regime
-    return Segment(jnp.zeros(()), jnp.array(True), regime, jnp.array(jnp.inf), jnp.array(0))
+    state, endless = on_pieces(model, events.before_start(model, counts)), jnp.array(jnp.inf)
+    if ruled := model.structure.ruled:
+        state = rules.standing(model, state, rules.in_counts(model, counts))
+    stride = endless if ruled else None
+    return Segment(jnp.zeros(()), jnp.array(True), state.regime, endless, jnp.array(0), stride)
 
 
 def halt(lanes: Lanes, which: Bool[Array, " lanes"]) -> Lanes:
@@ -41,17 +44,29 @@ def watch(model: JumpModel, lanes: Lanes, moved: Bool[Array, " lanes"]) -> Lanes
     if not model.layout.watches_state:
         return lanes
     assert lanes.segment is not None
-    structure = model.structure
-    if not structure.reads(model.layout.clocked_switches).isdisjoint(structure.species):
+    if model.layout.stepwise_in(model.layout.clocked_switches):
         # The time at which such a condition turns true moves with every firing.
         return halt(lanes, moved)
     regime = lanes.segment.regime
+    if model.layout.delays_events:
+        # A trigger moves the end of the segment, so the service is left to note it.
+        now = model.per_lane(events.conditions, State(lanes.t, lanes.counts, regime))
+        return halt(lanes, moved & (now != regime.memory.held).any(axis=0))
     seen = model.per_lane(events.look, State(lanes.t, lanes.counts, regime))
     triggers = select(moved, seen, regime.triggers)
     lanes = lanes._replace(
         segment=lanes.segment._replace(regime=regime._replace(triggers=triggers))
     )
     return halt(lanes, moved & triggers.pending.any(axis=0))
+
+
+def watch_rules(model: JumpModel, lanes: Lanes, before: Counts) -> Lanes:
+    """Halt the lanes in which a count has changed that a rate rule reads."""
+    if not (read := model.layout.stepwise_in(model.layout.rules)):
+        return lanes
+    return halt(
+        lanes, functools.reduce(jnp.logical_or, (lanes.counts[i] != before[i] for i in read))
+    )
 
 
 def propensity_bounds(
@@ -66,6 +81,17 @@ def propensity_bounds(
     return enclose(total, start, jnp.maximum(start, end)).bounds
 
 
+class Crossing(NamedTuple):
+    """One lane after a stop: also whether its run `ends` and whether it has just `divided`."""
+
+    counts: Counts
+    segment: Segment
+    score: Score | None
+    ends: Bool[Array, ""]
+    divided: Bool[Array, ""] | None
+    status: Int[Array, ""]
+
+
 def next_segment(
     horizon: Array,
     model: JumpModel,
@@ -74,75 +100,75 @@ def next_segment(
     segment: Segment,
     score: Score | None,
     stream: Stream,
-) -> tuple[Counts, Segment, Score | None, Bool[Array, ""], Int[Array, ""]]:
-    """One lane's counts, segment and score after a stop at `t`; whether its run ends; a status.
-
-    It does one piece of work, and leaves the lane halted if there is more.
-    """
-    structure, state = model.structure, on_pieces(model, State(t, counts, segment.regime))
-    ends, status = jnp.array(False), jnp.array(Status.OK, jnp.int32)
-    triggers = state.regime.memory
+) -> Crossing:
+    """One lane after a stop at `t`. It does one piece of work, and halts if there is more."""
+    structure, layout = model.structure, model.layout
+    state = on_pieces(model, State(t, counts, segment.regime))
+    if structure.ruled:
+        values = rules.on_courses(model, State(t, counts, segment.regime))
+        state = rules.standing(model, state, values).holding(
+            rules.counts_with(model, counts, values)
+        )
+    ends, divided, status = jnp.array(False), None, jnp.array(Status.OK, jnp.int32)
     if structure.events:
-        triggers = events.look(model, state)
-        ends = model.layout.halts & triggers.pending[-1] & ~triggers.pending[:-1].any()
-        # The Langevin equation can leave a species below zero, which is not the event's fault.
-        lowest = jnp.where(counts < 0, -jnp.inf, 0.0)
+        state = state.changed(triggers=events.look(model, state))
+        pending = state.regime.memory.pending
+        ends = layout.halts & pending[-1] & ~pending[:-1].any()
         # No step comes between the events of one instant, so their number tells their draws apart.
         stream = streams.bits(stream) + segment.rounds.astype(stream.dtype)
-        state, score = _fire_first(model, state.changed(triggers=triggers), score, stream)
-        counts, triggers = state.amounts, events.look(model, state)
-        endless = (segment.rounds > events.MOST_AT_ONCE) | events.lost_a_firing(triggers)
-        status = first_failure(
-            (~jnp.all((counts >= lowest) & (counts < MOST_MOLECULES)), Status.OVERFLOW),
-            (endless, Status.ENDLESS_EVENTS),
-        )
-    more, state = triggers.pending.any(), state.changed(triggers=triggers)
-    segment = segment._replace(regime=state.regime, rounds=jnp.where(more, segment.rounds + 1, 0))
-    # Thinning takes care of the switches in rates, and no queued firing here has a delay.
-    until = next_jump(model, state.changed(triggers=None), model.layout.clocked_switches, horizon)
-    if structure.clocks:
-        present = jnp.maximum(counts, 0.0)
-        # A filter's baseline has a negative horizon.
-        latest = jnp.minimum(until, horizon + jnp.abs(horizon))
-        fits, until, window = _try_window(model, present, t, segment, latest)
+        fired, status = _fired(model, state, score, stream)
+        state, score = fired.state, fired.score
+        endless = (segment.rounds > events.MOST_AT_ONCE) | events.lost_a_firing(state.regime.memory)
+        status = first_failure(status, (endless, Status.ENDLESS_EVENTS))
+        if structure.division:
+            divided = fired.event[structure.events.index(structure.division)]
+    more = state.regime.memory.pending.any()
+    segment = segment._replace(rounds=jnp.where(more, segment.rounds + 1, 0))
+
+    def following(state: State) -> Array:
+        # Thinning takes care of the switches in rates. Only a delay makes a queued firing wait.
+        state = state if layout.delays_events else state.changed(triggers=None)
+        return next_jump(model, state, layout.clocked_switches, horizon)
+
+    # A filter's baseline has a negative horizon.
+    beyond = horizon + jnp.abs(horizon)
+    if segment.stride is not None:
+        latest = functools.reduce(jnp.minimum, known_jumps(state.changed(triggers=None)), beyond)
+        state, accurate, stride = rules.stepped(model, state, segment.stride, latest, horizon)
+        segment, more = segment._replace(stride=stride), more | ~accurate
+        status = first_failure(status, (jnp.isnan(stride), Status.NOT_FINITE))
+    segment, until = segment._replace(regime=state.regime), following(state)
+    if layout.timed:
+        present = jnp.maximum(state.amounts, 0.0)
+        fits, until, window = _try_window(model, present, t, segment, jnp.minimum(until, beyond))
         segment, more = segment._replace(window=window), more | ~fits
     if score is not None:
         score = score._replace(since=jnp.where(ends, horizon, score.since))
     segment = segment._replace(until=jnp.where(ends, jnp.inf, until), halted=more & ~ends)
-    return counts, segment, score, ends, status
+    return Crossing(state.amounts, segment, score, ends, divided, status)
 
 
-def _fire_first(
-    model: JumpModel, state: State, score: Score | None, stream: Stream
-) -> tuple[State, Score | None]:
-    after, parameters = events.fire_first(model, state), state.regime.assigned
-    if score is not None and len(parameters):
-        _require_values_of_the_moment(model.structure)
-        vector, unflatten = ravel_pytree(model)
-
-        def assigned(vector: Array, earlier: Array) -> Array:
-            before = state.changed(parameters=parameters.like(earlier))
-            return events.fire_first(unflatten(vector), before).regime.assigned.array
-
-        direct, carried = jax.jacrev(assigned, (0, 1))(vector, parameters.array)
-        score = score._replace(assigned=direct + carried @ score.assigned)
-    if model.layout.continuous:
-        return after, score
-    untouched = jnp.isclose(after.amounts, state.amounts, rtol=1e-14, atol=0)
-    molecules = jnp.where(untouched, state.amounts, after.amounts)
-    fired = state.regime.memory.pending & ~after.regime.memory.pending
-    return after.holding(round_assigned(model.structure, molecules, fired, stream)), score
-
-
-def _require_values_of_the_moment(structure: Structure) -> None:
-    """The score follows an assigned parameter through its firing, and not from an earlier time."""
-    for event in (structure.events[i] for i in events.queued(structure)):
-        values = (value for target, value in event.assignments if target not in structure.index)
-        if event.values_at_trigger and structure.reads(values):
-            raise ModelError(
-                f"a simulation cannot be differentiated through `{event}`, which sets a parameter "
-                "from values that another event may have changed since its trigger"
-            )
+def _fired(
+    model: JumpModel, before: State, score: Score | None, stream: Stream
+) -> tuple[Fired, Int[Array, ""]]:
+    """The first pending event carried out, with the conditions looked at again; and a status."""
+    structure = model.structure
+    # The Langevin equation can leave a species below zero, which is not the event's fault.
+    lowest = jnp.where(before.amounts < 0, -jnp.inf, 0.0)
+    if structure.ruled:
+        # Without their courses the variables are read from the counts, which the event changes.
+        fired = fire_first(model, on_pieces(model, before), score, stream)
+        counts, places = fired.state.amounts, rules.places(structure)
+        kept = counts[places] == before.amounts[places]
+        values = jnp.where(kept, rules.on_courses(model, before), rules.in_counts(model, counts))
+        fired = fired._replace(state=rules.standing(model, fired.state, values))
+        lowest = jnp.where(structure.signed, -jnp.inf, lowest)
+    else:
+        fired = fire_first(model, before, score, stream)
+    after = fired.state.changed(triggers=events.look(model, fired.state))
+    in_range = jnp.all((after.amounts >= lowest) & (after.amounts < MOST_MOLECULES))
+    checks = [] if fired.valid is True else [(jnp.logical_not(fired.valid), Status.BAD_DRAW)]
+    return fired._replace(state=after), first_failure(*checks, (~in_range, Status.OVERFLOW))
 
 
 def _try_window(

@@ -11,11 +11,13 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
+from mesokin.network.draws import draws_in, is_draw
+from mesokin.network.expression import Call, Expr
 from mesokin.network.functions import Function
 from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.kernel import TAKES_ANYTHING
 from mesokin.process.driver import Traced
-from mesokin.process.switches import on_clock, rate_switches
+from mesokin.process.switches import rate_switches
 from mesokin.simulation.engine import block as blocks
 from mesokin.simulation.engine.block import FinishedChunk
 from mesokin.simulation.engine.layout import ReactionLayout
@@ -105,21 +107,38 @@ def _read_species(layout: ReactionLayout) -> np.ndarray:
 
 def _switching_times(model: JumpModel, function: Function) -> set[str | int]:
     """The names and the leaves of its own that a rate function compares with a clock."""
-    structure = model.structure
-    clocks = {name for name in function.reads if structure.reads([name]) & {*structure.clocks}}
+    clocks = set(filter(model.layout.drifts, function.reads))
     groups = function.compared(model.modules[function.index]) if clocks else []
     return set().union(*(group for group in groups if group & clocks))
 
 
+def _unscored(expr: Expr) -> Expr:
+    """What `expr` reads other than through the likelihood of its draws. Only its names matter."""
+    if not isinstance(expr, Call):
+        return expr
+    args = expr.args
+    if is_draw(expr) and expr.op != "uniform":
+        args = args[:1] if expr.op == "binomial" else ()
+    return Call("+", tuple(map(_unscored, args)))
+
+
 def undifferentiable(model: JumpModel, runs: int) -> np.ndarray:
     """Which of the model's numbers move a jump in time or in whole molecules, as a flat mask."""
-    structure = model.structure
-    assignments = [pair for event in structure.events for pair in event.assignments]
-    names = structure.reads([event.condition for event in structure.events])
+    structure, layout = model.structure, model.layout
+    assignments = [
+        (target, _unscored(structure.as_drawn(target, value)))
+        for event in structure.events
+        for target, value in event.assignments
+    ]
+    timing = [x for event in structure.events for x in (event.condition, event.delay or 0.0)]
+    names = structure.reads([*timing, *map(_unscored, structure.sizes)])
+    names |= structure.reads([*layout.rules, *structure.ruled])
     names |= structure.reads(
         [p for pair in assignments if pair[0] in structure.index for p in pair]
     )
-    names |= structure.reads(on_clock(structure, rate_switches(structure)))
+    names |= structure.reads(filter(layout.drifts, rate_switches(structure)))
+    draws = (x for event in structure.events for _, v in event.assignments for x in draws_in(v))
+    names |= structure.reads(_unscored(draw) for draw in draws if draw.op == "binomial")
     timed = {function: _switching_times(model, function) for function in structure.functions}
     names |= structure.reads([x for found in timed.values() for x in found if isinstance(x, str)])
     for _ in assignments:
@@ -133,7 +152,7 @@ def undifferentiable(model: JumpModel, runs: int) -> np.ndarray:
             group[name][...] = True
     for function, found in timed.items():
         for i, leaf in enumerate(jax.tree.leaves(marks.modules[function.index])):
-            leaf[...] = i in found
+            leaf[...] = i in found or function in layout.rules
     for name, course in marks.inputs.items():
         course.ts[...] = name in names or course.kind == "step"
         course.values[...] = name in names

@@ -14,6 +14,7 @@ from mesokin.network.named import Named
 from mesokin.network.state import UNCHANGED, Regime, State
 from mesokin.numerics.streams import Stream
 from mesokin.simulation.engine.model import Counts
+from mesokin.simulation.engine.queue import Queue
 
 Tree = TypeVar("Tree")
 
@@ -24,9 +25,11 @@ class Segment(NamedTuple):
     Attributes:
         until: When it ends, at the latest.
         halted: Whether it has ended, so that the lane must not take another step.
-        regime: The assigned parameters, the events' memory and the inputs' present pieces.
+        regime: The assigned parameters, the events' memory, and the present pieces of inputs and
+            of variables with a rate rule.
         window: The length of time to try next for bounding the rates that depend on time.
         rounds: The events fired at this instant.
+        stride: The length of the next step of the rate rules.
     """
 
     until: Float[Array, " lanes"]
@@ -34,6 +37,7 @@ class Segment(NamedTuple):
     regime: Regime
     window: Float[Array, " lanes"]
     rounds: Int[Array, " lanes"]
+    stride: Float[Array, " lanes"] | None = None
 
 
 class Lanes(NamedTuple):
@@ -43,13 +47,15 @@ class Lanes(NamedTuple):
         counts: The molecules of each species.
         t: When the next reaction fires. It is NaN once a propensity has been invalid.
         reaction: Which one. It is drawn one step and applied the next, or XLA would recompute
-            every propensity once for each species.
+            every propensity once for each species. It can be one of the layout's `completions`.
         stop: The time past which the lane must not go unserved; -∞ once its run is over.
         stream: The run's random numbers.
         firings: The reactions fired so far.
         segment: None if the network has nothing to stop for but outputs.
         memory: What the method keeps besides.
         score: The derivative of the path's log-likelihood, if one is wanted.
+        queues: The steps under way, for each delayed step of the network.
+        fault: The status of the run's bursts and steps, if the network has any.
     """
 
     counts: Counts
@@ -61,6 +67,8 @@ class Lanes(NamedTuple):
     segment: Segment | None
     memory: Any
     score: Any
+    queues: tuple[Queue, ...] | None = None
+    fault: Int[Array, " lanes"] | None = None
 
 
 def state_of(counts: Counts, t: Array, segment: Segment | None) -> State:

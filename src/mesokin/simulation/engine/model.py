@@ -18,9 +18,10 @@ from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.stacking import stack_values
 from mesokin.network.state import State
-from mesokin.network.structure import Structure
+from mesokin.network.structure import Structure, first_size, undiluted
 from mesokin.numerics.lattice import quotient
 from mesokin.numerics.sparse import take
+from mesokin.process.cycles import Cycle
 from mesokin.simulation.engine.layout import ReactionLayout
 
 Counts = Float[Array, "species *lanes"]
@@ -43,6 +44,7 @@ class Numbers(NamedTuple):
         form_constants: For each form of law in the table, the constants of its reactions.
         stacked_constants: The other parameters, if the unrolled rates are stacked.
         all_sizes: The molecules per unit of every species, if there are forms or a stack.
+        growth_rate: That of the population, if the layout is tilted.
     """
 
     scales: Float[Array, " unrolled"]
@@ -52,6 +54,7 @@ class Numbers(NamedTuple):
     form_constants: tuple[Float[Array, "constants members"], ...]
     stacked_constants: Named | None
     all_sizes: Float[Array, " species"] | None
+    growth_rate: Float[Array, ""] | None = None
 
 
 class JumpModel(eqx.Module):
@@ -70,6 +73,7 @@ class JumpModel(eqx.Module):
         scales /= math.prod(take(padded, column) for column in structure.tables.factors.T)
         singly, start = layout.read_singly, kinetics.scope(kinetics.at_start)
         constants = {k: kinetics.constants[k] for k in structure.constants if k in singly}
+        constants |= {first_size(k): kinetics.per_unit(k) for k in structure.dilution}
         others = [
             k for k in (*structure.constants, "volume") if k in layout.read and k not in singly
         ]
@@ -87,6 +91,9 @@ class JumpModel(eqx.Module):
             else None,
             all_sizes=sizes if layout.forms or layout.stacked else None,
         )
+        if layout.tilted:
+            cycle = Cycle.of(lax.stop_gradient(kinetics), "population")
+            numbers = numbers._replace(growth_rate=cycle.growth_rate)
         inputs = {name: course for name, course in kinetics.inputs.items() if name in layout.read}
         return cls(numbers, inputs, kinetics.modules, layout)
 
@@ -109,7 +116,8 @@ class JumpModel(eqx.Module):
     def scope(self, state: State) -> Scope:
         """Every name that a varying rate or an event reads, at a state in molecules."""
         species, clock = _Values(self, state.amounts), state.clock(self.inputs)
-        sources = (state.regime.parameters, species, clock, self.numbers.constants)
+        # A variable with a rate rule is read from its course among the clocks, if it has one.
+        sources = (state.regime.parameters, clock, species, self.numbers.constants)
         return Scope(sources, self.structure.running, self.modules)
 
     def unrolled(self, state: State) -> list[Array]:
@@ -118,12 +126,20 @@ class JumpModel(eqx.Module):
             return [self._stacked(state)]
         structure, tables, size = self.structure, self.structure.tables, len(self.structure.species)
         counts, scope, varying = state.amounts, self.scope(state), set(structure.varying)
+
+        def count(i: int) -> Array:
+            name = structure.species[i]
+            return scope[name] * self.per_unit(name) if name in structure.ruled else counts[i]
+
         propensities = []
         scales = jnp.unstack(self.numbers.scales) if self.layout.unrolled else ()
         for j, propensity in zip(self.layout.unrolled, scales, strict=True):
+            if structure.reactions[j].role == "rate rule":
+                propensities.append(jnp.zeros(()))
+                continue
             for i, offset in zip(tables.factors[j], tables.offsets[j], strict=True):
                 if i < size:
-                    factor = jnp.maximum(counts[i] - offset, 0.0) if offset else counts[i]
+                    factor = jnp.maximum(count(i) - offset, 0.0) if offset else count(i)
                     propensity = propensity * factor
             if j in varying:
                 # The rate may be undefined just where there is nothing to react, as in k / N.
@@ -196,17 +212,20 @@ def times(combinations: Array, rate: Array) -> Array:
 class _Values(Mapping[str, Array]):
     def __init__(self, model: JumpModel, counts: Counts) -> None:
         self._sizes, self._index, self._counts = model.numbers.sizes, model.structure.index, counts
+        diluted = model.structure.dilution
+        self._species = {undiluted(k) if k in diluted else k: k for k in self._sizes}
         # Expressions allow for rounding when they compare, but a rate function cannot.
         self._divide = quotient if model.structure.functions else jnp.divide
 
     def __getitem__(self, name: str) -> Array:
-        return self._divide(self._counts[self._index[name]], self._sizes[name])
+        species = self._species[name]
+        return self._divide(self._counts[self._index[species]], self._sizes[species])
 
     def __contains__(self, name: object) -> bool:
-        return name in self._sizes
+        return name in self._species
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._sizes)
+        return iter(self._species)
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._species)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, UInt64
 from mesokin.network.state import Triggers
 from mesokin.simulation.engine.layout import ReactionLayout
 from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.queue import Queue
 from mesokin.simulation.engine.simulator import Simulator
 
 
@@ -61,10 +62,11 @@ class BlockPlan:
 
 
 class Resumption(NamedTuple):
-    """The time at which runs go on, and their triggers then, with a last axis of runs."""
+    """The time at which runs go on, and their triggers and queues, with a last axis of runs."""
 
     t: Float[Array, ""]
     triggers: Triggers | None
+    queues: tuple[Queue, ...] | None = None
 
 
 class Chunk(NamedTuple):

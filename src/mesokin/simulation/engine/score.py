@@ -1,11 +1,12 @@
 """The score of a path: the derivative of its log-likelihood by the model's numbers.
 
-Each firing adds ∇ log a_j, and each holding time takes away ∫ ∇ a_0 dt. For any function f of the
-path, the derivative of E[f] is then the covariance of f with the score.
+Each firing adds ∇ log a_j, each holding time takes away ∫ ∇ a_0 dt, and each draw adds the gradient
+of its own log-likelihood. For any function f of the path, the derivative of E[f] is then the
+covariance of f with the score.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from mesokin.network.named import Named
-from mesokin.network.state import Regime, State
+from mesokin.network.state import State
 from mesokin.numerics import streams
-from mesokin.simulation.engine.lanes import Lanes, Segment, assigned_in
+from mesokin.simulation.engine.lanes import Lanes, Segment, assigned_in, state_of
 from mesokin.simulation.engine.model import Counts, JumpModel
 
 
@@ -70,12 +71,13 @@ def _accrue(
 
     def propensities(model: JumpModel, parameters: Named, t: Array) -> list[Array]:
         table = [model.tabled(counts)] if layout.sparse else []
-        return [*model.unrolled(State(t, counts, Regime(parameters))), *table]
+        state = _reading_inputs(model, state_of(counts, t, segment))
+        return [*model.unrolled(state.changed(parameters=parameters)), *table]
 
     def log_likelihood(model: JumpModel, parameters: Named) -> Array:
         # Where rates depend on time, their value at a random moment estimates their integral.
         held = propensities(model, parameters, score.since + fraction * span)
-        final = propensities(model, parameters, until) if layout.structure.clocks else held
+        final = propensities(model, parameters, until) if layout.timed else held
         unrolled, tabled = np.split(np.arange(layout.none), [len(layout.unrolled)])
         numbers = [unrolled, tabled] if layout.stacked else [*unrolled, tabled]
         chosen = sum(
@@ -89,6 +91,52 @@ def _accrue(
         held = propensities(model, parameters, score.since + fraction * span)
         return sum((jnp.sum(jnp.where(a == 0, a, 0.0)) for a in held), jnp.zeros(()))
 
+    # A number that would wake a reaction whose propensity is zero leads to paths that were never
+    # sampled, so the score says nothing about it.
+    score = _added(model, score, parameters, log_likelihood, dormant, span > 0)
+    return score._replace(since=jnp.maximum(score.since, until))
+
+
+def with_draws(
+    model: JumpModel,
+    score: Score,
+    state: State,
+    slopes: Any,
+    sources: Callable[[JumpModel, State], Any],
+) -> Score:
+    """One lane's score after draws from these `sources`, given their `variates.slopes`."""
+    state, parameters = _reading_inputs(model, state), state.regime.parameters
+    parameters = parameters if isinstance(parameters, Named) else assigned_in(None)
+    slopes = jax.tree.leaves(slopes)
+
+    def weighted(weights: list[Array]) -> Callable[[JumpModel, Named], Array]:
+        def total(model: JumpModel, parameters: Named) -> Array:
+            arguments = jax.tree.leaves(sources(model, state.changed(parameters=parameters)))
+            return sum(map(jnp.multiply, weights, arguments), jnp.zeros(()))
+
+        return total
+
+    known = weighted([jnp.where(jnp.isfinite(x), x, 0.0) for x in slopes])
+    unknown = weighted([jnp.where(jnp.isfinite(x), 0.0, 1.0) for x in slopes])
+    return _added(model, score, parameters, known, unknown, True)
+
+
+def _reading_inputs(model: JumpModel, state: State) -> State:
+    """Without the pieces of inputs, which would hide the model's own from a derivative."""
+    pieces = state.regime.pieces or {}
+    return state.changed(pieces={name: pieces[name] for name in pieces if name not in model.inputs})
+
+
+def _added(
+    model: JumpModel,
+    score: Score,
+    parameters: Named,
+    log_likelihood: Callable[[JumpModel, Named], Array],
+    unscored: Callable[[JumpModel, Named], Array],
+    matters: Any,
+) -> Score:
+    """With the derivative of a `log_likelihood`, and NaN for all that moves what is `unscored`."""
+
     def derivative(function: Callable[[JumpModel, Named], Array]) -> JumpModel:
         direct, by_assigned = jax.grad(function, (0, 1))(model, parameters)
         if not len(parameters):
@@ -96,12 +144,10 @@ def _accrue(
         indirect = ravel_pytree(model)[1](by_assigned.array @ score.assigned)
         return jax.tree.map(jnp.add, direct, indirect)
 
-    # A number that would wake a reaction whose propensity is zero leads to paths that were never
-    # sampled, so the score says nothing about it.
     gradient = jax.tree.map(
-        lambda total, term, waking: jnp.where((waking != 0) & (span > 0), jnp.nan, total + term),
+        lambda total, term, moved: jnp.where((moved != 0) & matters, jnp.nan, total + term),
         score.gradient,
         derivative(log_likelihood),
-        derivative(dormant),
+        derivative(unscored),
     )
-    return score._replace(gradient=gradient, since=jnp.maximum(score.since, until))
+    return score._replace(gradient=gradient)

@@ -77,6 +77,7 @@ def cut_into_chunks(
     recorded = recorded_species(structure, kept)
     record_bytes = 8 * (times * (len(recorded) + len(kept.names) + 1) + len(structure.species))
     lane_bytes = 16 * len(layout.tabled) + 32 * len(structure.species)
+    lane_bytes += 8 * layout.room * len(structure.steps)
     if platform() == "cpu":
         most = min(_CPU_CHUNK_BYTES // record_bytes, _CPU_TABLE_BYTES // lane_bytes)
         suited = (width for width, least_runs in widths.items() if share >= least_runs)
@@ -125,14 +126,16 @@ def cut_for_host(
 
 def _suits_one_kernel(layout: ReactionLayout, method: Simulator) -> bool:
     """An older XLA vectorises only the plainest steps within one."""
-    plain = not (layout.has_segments or layout.structure.functions) and layout.none <= _LONG_STEP
+    structure = layout.structure
+    plain = not (layout.has_segments or structure.functions or structure.sizes)
+    plain &= layout.none <= _LONG_STEP
     return TAKES_ANYTHING or (method.fires_singly and plain)
 
 
 def first_budget(plan: BlockPlan) -> int:
     """The steps of a first slice. It should be short, and yet do the whole of a small job."""
     layout = plan.layout
-    if not plan.method.fires_singly or layout.structure.functions:
+    if not plan.method.fires_singly or layout.structure.functions or layout.structure.ruled:
         return _FIRST_STEPS
     # Drawing the random numbers, or searching a table, costs as much as some propensities.
     propensities = len(layout.unrolled) + (32 if layout.sparse else 8)
@@ -147,7 +150,9 @@ def suits_the_host() -> bool:
 def resumable_plan(layout: ReactionLayout, method: Simulator, n: int) -> BlockPlan:
     """One block that takes `n` runs to one time, and records every species."""
     plan = cut_into_chunks(layout, method, Kept(layout.structure.species), n, 1, 1).plan
-    return dataclasses.replace(plan, depth=-(-n // plan.lanes))
+    # Queues are too large to move in and out of lanes, so each run then has a lane of its own.
+    lanes = n if layout.structure.steps else plan.lanes
+    return dataclasses.replace(plan, lanes=lanes, depth=-(-n // lanes))
 
 
 def require_room(n: int, times: int, names: int, remedy: str) -> None:

@@ -11,20 +11,22 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.errors import ModelError, unknown_name
-from mesokin.network.expression import names_in
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named, as_names
 from mesokin.network.stacking import stack_values
 from mesokin.network.state import Regime, State
-from mesokin.network.structure import Structure
+from mesokin.network.structure import Structure, undiluted
+from mesokin.network.text.syntax import is_hidden
 from mesokin.numerics.lattice import quotient
 from mesokin.numerics.sparse import take
+from mesokin.process.population import reached_from
 from mesokin.results.readouts import Readouts
-from mesokin.results.summary import PowerSums, power_sums
+from mesokin.results.summary import PowerSums, population_sums, power_sums
 from mesokin.results.units import Units
 from mesokin.simulation.engine.block import FinishedChunk
 from mesokin.simulation.engine.plan import BlockPlan
 from mesokin.simulation.ensemble.problem import EnsembleProblem, Runs
+from mesokin.simulation.ensemble.weights import log_weights
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -61,11 +63,17 @@ Keep = Iterable[str] | str | Streamed | None
 
 
 class Kept(NamedTuple):
-    """`keep=`, checked against a network; and the names that `vary=` makes differ between runs."""
+    """`keep=`, checked against a network.
+
+    Attributes:
+        varied: The parameters that differ between runs.
+        population: Whether each run is weighted by the cells that it stands for.
+    """
 
     names: tuple[str, ...]
     streamed: Streamed | None = None
     varied: frozenset[str] = frozenset()
+    population: bool = False
 
 
 class Paths(NamedTuple):
@@ -91,17 +99,13 @@ def _checked_keep(
     vary: tuple[str, ...],
 ) -> Kept:
     names = structure.outputs if names is None else names
-    known = dict.fromkeys((*structure.outputs, *structure.constants))
+    known = {k: None for k in (*structure.outputs, *structure.constants) if not is_hidden(k)}
     for name in (*names, *dict(streamed.histograms if streamed else ())):
         if name not in known:
             raise unknown_name(name, known)
     if not names:
         raise ModelError("keep names nothing: leave it out to keep every species")
-    varied, definitions = set(vary), {**structure.derived, **structure.formulas}
-    for name in structure.evaluation_order:
-        if not varied.isdisjoint(names_in(definitions[name])):
-            varied.add(name)
-    return Kept(names, streamed, frozenset(varied - {*structure.outputs}))
+    return Kept(names, streamed, frozenset(reached_from(structure, vary) - {*structure.outputs}))
 
 
 @functools.lru_cache(maxsize=128)
@@ -114,7 +118,8 @@ def recorded_species(structure: Structure, kept: Kept) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=128)
 def are_recorded(structure: Structure, kept: Kept) -> bool:
     """Whether the kept names are just the recorded species."""
-    return tuple(structure.species[i] for i in recorded_species(structure, kept)) == kept.names
+    recorded = tuple(structure.species[i] for i in recorded_species(structure, kept))
+    return recorded == kept.names and not structure.dilution
 
 
 def read(
@@ -127,7 +132,9 @@ def read(
 ) -> Float[Array, " names"]:
     """The kept values of one record, in model units."""
     structure, sizes = kinetics.structure, take(kinetics.molecules_per_unit, recorded)
-    species = Named([structure.species[i] for i in recorded], quotient(counts, sizes))
+    names = [structure.species[i] for i in recorded]
+    names = [undiluted(name) if name in structure.dilution else name for name in names]
+    species = Named(names, quotient(counts, sizes))
     regime = Regime(Named(structure.assigned, parameters))
     return stack_values(kept.names, kinetics.scope(State(t, species, regime)))
 
@@ -135,15 +142,23 @@ def read(
 def condense(plan: BlockPlan, kept: Kept, runs: Runs, finished: FinishedChunk) -> Paths | PowerSums:
     """The part of a finished chunk that is kept."""
     along_time = jax.vmap(functools.partial(read, plan.recorded, kept), (None, 0, 0, 0))
-    along_runs = jax.vmap(along_time, (0 if runs.chunk.model.varied else None, 0, 0, None))
+    own = 0 if runs.chunk.model.varied else None
+    along_runs = jax.vmap(along_time, (own, 0, 0, None))
     values = along_runs(runs.kinetics, finished.counts, finished.parameters, runs.chunk.ts)
     log_weight = finished.log_weight + jnp.reshape(runs.log_density, (-1, 1))
+    if kept.population:
+        weigh = jax.vmap(log_weights, (own, 0, None))
+        log_weight += weigh(runs.kinetics, finished.parameters, runs.chunk.ts)
     if kept.streamed is None:
         parameters = finished.parameters
         return paths_of(kept, runs.kinetics, values, parameters, log_weight, finished.firings)
     counted = jnp.arange(len(values)) < runs.chunk.size
-    weights = jnp.where(counted[:, None], jnp.exp(log_weight), 0.0)
     values = jnp.where(counted[:, None, None], values, 0.0)
+    if kept.population:
+        log_weight = jnp.where(counted[:, None], log_weight, -jnp.inf)
+        named = Named(kept.names, values)
+        return population_sums(named, log_weight, finished.firings * counted, _edges(kept))
+    weights = jnp.where(counted[:, None], jnp.exp(log_weight), 0.0)
     return sums_of(kept, values, weights, finished.firings * counted)
 
 
@@ -161,9 +176,12 @@ def paths_of(
 
 def sums_of(kept: Kept, values: Any, weights: Any, firings: Any) -> PowerSums:
     """The statistics of some runs, in NumPy or JAX."""
+    return power_sums(Named(kept.names, values), weights, firings, _edges(kept))
+
+
+def _edges(kept: Kept) -> dict[str, np.ndarray]:
     assert kept.streamed is not None
-    histograms = {name: np.array(edges) for name, edges in kept.streamed.histograms}
-    return power_sums(Named(kept.names, values), weights, firings, histograms)
+    return {name: np.array(edges) for name, edges in kept.streamed.histograms}
 
 
 def describe(
@@ -174,6 +192,9 @@ def describe(
     units = Units.of(kinetics, kept.names)
     sizes = structure.reads(["volume", *(x for k in kept.names for x in structure.unit_of(k))])
     if varied := sorted(sizes & kept.varied):
-        reason = f"vary= makes {varied[0]} differ between runs, so they share no unit"
+        reason = f"vary= or ~ makes {varied[0]} differ between runs, so they share no unit"
         units = units.lost(f"{reason}: keep a formula that converts, such as X * volume")
+    elif resized := [name for name in structure.resized if name in kept.names]:
+        reason = f"the compartment of {resized[0]} changes size, which a summary does not record"
+        units = units.lost(f"{reason}: keep the runs, or a formula that converts")
     return units, Readouts.of(kinetics, problem.ts, {})

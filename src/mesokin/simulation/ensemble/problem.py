@@ -13,17 +13,20 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from mesokin.deterministic.flow import RateFlow
 from mesokin.deterministic.solver.integrate import integrate
 from mesokin.errors import ModelError, SolveError
+from mesokin.network.division import CYCLE
+from mesokin.network.draws import is_draw
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
 from mesokin.network.state import Regime, State
 from mesokin.numerics import streams
 from mesokin.numerics.compiled import jit
-from mesokin.numerics.lattice import nearest_count
+from mesokin.numerics.lattice import nearest_count, snapped
 from mesokin.numerics.replicas import mark_sampled
 from mesokin.numerics.tracing import is_traced
 from mesokin.process import features
 from mesokin.process.arguments import as_key, checked_times, require_network, times_valid
-from mesokin.process.population import Population, Start
+from mesokin.process.driver import is_plain
+from mesokin.process.population import Population, Start, own_draws, reached_from
 from mesokin.process.status import Status, first_failure
 from mesokin.simulation.engine.layout import ReactionLayout
 from mesokin.simulation.engine.model import MOST_MOLECULES, JumpModel
@@ -46,8 +49,13 @@ class EnsembleProblem(NamedTuple):
     @property
     def runs_differ(self) -> bool:
         """Whether they do from the start."""
-        given = self.start.start is not None or self.start.vary
-        return bool(given and self.start.varied(self.net.structure))
+        given = self.start.start is not None
+        return self.models_differ or bool(given and self.start.varied(self.net.structure))
+
+    @property
+    def models_differ(self) -> bool:
+        """Whether each has a network of its own."""
+        return bool(self.start.vary or own_draws(self.net.structure))
 
 
 class Runs(NamedTuple):
@@ -76,7 +84,23 @@ def pose(
     if vary is not None:
         net, cells = cells.varying(net, vary, n)
     problem = EnsembleProblem(net, checked_times(ts), as_key(key), cells)
+    if net.structure.sizes and is_plain(net):
+        _require_whole_bursts(net, reached_from(net.structure, cells.vary))
     return mark_sampled(problem) if is_traced(problem) else problem
+
+
+def _require_whole_bursts(net: Network, varied: set[str]) -> None:
+    """Refuse at once the constant sizes that would fail a run at their first firing."""
+    structure, start = net.structure, net.scope()
+    for reaction in structure.reactions:
+        for name, size in (burst for half in reaction.halves for burst in half.bursts):
+            if is_draw(size) or not varied.isdisjoint(structure.reads([size])):
+                continue
+            if not (value := float(snapped(start.value(size)))).is_integer() or value < 0:
+                raise ModelError(
+                    f"{reaction.label} makes {value:g} molecules of {name}, and simulation needs a "
+                    "whole number that is not negative: draw it, as in poisson(mean), or use lna"
+                )
 
 
 def prepare(plan: BlockPlan, problem: EnsembleProblem, first: Array, size: Array) -> Runs:
@@ -100,7 +124,7 @@ def draw_runs(
 
     def one(number: Array, key: PRNGKeyArray) -> tuple:
         kinetics, (initial, log_density) = problem.start.cell(
-            problem.net, number - listed_from, key
+            problem.net, number - listed_from, key, plan.layout.tilted
         )
         counts, molecules, status = starting_counts(plan, kinetics, initial)
         return kinetics, JumpModel.of(kinetics, plan.layout), counts, molecules, log_density, status
@@ -110,7 +134,7 @@ def draw_runs(
         return kinetics, model.numbers, *rest
 
     if problem.runs_differ:
-        varied = bool(problem.start.vary)
+        varied = problem.models_differ
         numbers = first + jnp.minimum(jnp.arange(plan.capacity), jnp.maximum(size - 1, 0))
         axes = (0, -1) if varied else (None, None)
         starts = jax.vmap(with_own_key, out_axes=(*axes, -1, 0, 0, 0))(numbers)
@@ -137,6 +161,8 @@ def starting_counts(
         (~dataclasses.replace(kinetics, initial=initial).valid, Status.INVALID_VALUES),
         (jnp.any(whole & (molecules >= MOST_MOLECULES)), too_many),
     )
+    if CYCLE in kinetics.constants:
+        status = first_failure(status, (jnp.isnan(kinetics.constants[CYCLE]), Status.BAD_DRAW))
     return counts, molecules, status
 
 
@@ -159,11 +185,11 @@ def vanishes(layout: ReactionLayout, molecules: Float[Array, " species"]) -> Boo
     lost = _rounded_away(layout, lax.stop_gradient(molecules))
     left = (molecules > 0) & ~lost
     needs = [[structure.index[name] for name, _ in r.reactants] for r in structure.reactions]
-    width = max([1, *map(len, needs)])
-    reactants = np.array([[*row, *[size] * (width - len(row))] for row in needs], int).reshape(
-        -1, width
-    )
-    products = np.where(structure.tables.change > 0, structure.tables.changed, size)
+    makes = [
+        [structure.index[name] for name in r.changed if r.sizes or r.change[name] > 0]
+        for r in structure.reactions
+    ]
+    reactants, products = _table(needs, size), _table(makes, size)
 
     def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
         present = state[0]
@@ -174,11 +200,19 @@ def vanishes(layout: ReactionLayout, molecules: Float[Array, " species"]) -> Boo
     return jnp.any(lost & ~reachable[:-1]) | (lost.any() & ~jnp.any(left & layout.whole))
 
 
+def _table(rows: list[list[int]], padding: int) -> Int[np.ndarray, "rows width"]:
+    width = max([1, *map(len, rows)])
+    return np.array([[*x, *[padding] * (width - len(x))] for x in rows], int).reshape(-1, width)
+
+
 _vanishes = jit(vanishes, static_argnums=0)
 
 
 def require_finite_work(problem: EnsembleProblem) -> None:
     """Refuse runs whose firings, as the rate equations predict them, are astronomically many."""
+    structure = problem.net.structure
+    if structure.steps or structure.ruled or structure.division or structure.varied:
+        return  # The means are a poor guide to these, so the audit of the runs is left to judge.
     firings = float(_expected_firings(problem))
     if firings > ASTRONOMICAL:
         estimate = f" (about {firings:.0e} each)" if np.isfinite(firings) else ""

@@ -93,8 +93,9 @@ def _stages(plan: BlockPlan, kept: Kept, devices: int) -> tuple[Callable, Callab
     def finish(runs: Runs, block: Block) -> Part:
         finished = blocks.finish(plan, runs.chunk, block)
         part = condense(plan, kept, runs, finished)
-        # Outside a transform the weights are all the same.
-        part = part._replace(log_weight=None) if isinstance(part, Paths) else part
+        if isinstance(part, Paths) and not kept.population:
+            # Outside a transform the weights of lineages are all the same.
+            part = part._replace(log_weight=None)
         return Part(part, finished.diagnostics, finished.status)
 
     jit_in_place = functools.partial(jit_slice, donate_argnums=1)

@@ -192,6 +192,12 @@ def review(
             stale |= pick(counts, species) > pick(brackets.ceilings, species)
         if brackets.floors is not None and (steps < 0).any():
             stale |= pick(counts, species) < pick(brackets.floors, species)
+    structure = layout.structure
+    for name in {name: None for r in structure.reactions if r.sizes for name in r.changed}:
+        i = structure.index[name]
+        stale |= counts[i] > brackets.ceilings[i]
+        if brackets.floors is not None:
+            stale |= counts[i] < brackets.floors[i]
     return brackets._replace(credit=credit), active & stale
 
 

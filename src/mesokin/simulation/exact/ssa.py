@@ -21,15 +21,19 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
+from mesokin.numerics.padding import rounded_up
 from mesokin.numerics.sparse import entry
 from mesokin.numerics.streams import Stream
-from mesokin.simulation.engine.discontinuities import halt, propensity_bounds, watch
+from mesokin.process.arguments import as_count
+from mesokin.simulation.engine.discontinuities import halt, propensity_bounds, watch, watch_rules
 from mesokin.simulation.engine.lanes import Lanes, Segment, select, state_of
-from mesokin.simulation.engine.layout import ReactionLayout, layout_of
+from mesokin.simulation.engine.layout import DEFAULT_ROOM, ReactionLayout, layout_of
 from mesokin.simulation.engine.model import NEGLIGIBLE_FIRINGS, Counts, JumpModel
 from mesokin.simulation.engine.score import accrue
 from mesokin.simulation.engine.simulator import Simulator
+from mesokin.simulation.engine.steps import or_completion
 from mesokin.simulation.exact import rejection
+from mesokin.simulation.exact.aftermath import aftermath
 from mesokin.simulation.exact.search import Place, Sums, locate, running_sums
 
 # The random numbers of one step: for its time and reaction, and for the score.
@@ -59,15 +63,22 @@ class Exact(Simulator):
     Args:
         sparse: Whether to keep mass action, and laws that share a form, in a table of bounds,
             whose cost per firing hardly grows with their number. By default, large networks do.
+        queue: How many copies of a delayed step can be under way in one run. A plain call makes
+            more room if it needs to; under a transform the runs fail. No run depends on it.
     """
 
     sparse: bool | None = None
+    queue: int = dataclasses.field(default=DEFAULT_ROOM - 1, kw_only=True)
 
     title: ClassVar[str] = "Exact simulation"
     fires_singly: ClassVar[bool] = True
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "queue", as_count(self.queue, "queue"))
+
     def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
-        return layout_of(structure, self.sparse, halts, groups_laws=self.sparse is not False)
+        grouped, room = self.sparse is not False, rounded_up(self.queue + 1)
+        return layout_of(structure, self.sparse, halts, groups_laws=grouped, room=room)
 
     def run(
         self,
@@ -199,7 +210,9 @@ def jump(
     The other lanes stay as they are, except that their `reaction` is arbitrary.
     """
     layout = model.layout
-    fired = jnp.where(active, lanes.reaction, layout.none)
+    before, acted = lanes.counts, jnp.where(active, lanes.reaction, layout.none)
+    # The completion of a delayed step changes the counts, but is no firing.
+    fired = acted if lanes.queues is None else jnp.minimum(acted, layout.none)
     fires = fired != layout.none
     if lanes.score is not None:
         score = select(active, accrue(model, lanes, lanes.t, fired), lanes.score)
@@ -212,18 +225,23 @@ def jump(
         lanes = lanes._replace(counts=rejection.fire(layout, lanes.counts, candidate, fires))
     else:
         lanes = lanes._replace(counts=_fire(layout, lanes.counts, lanes.reaction))
+    if layout.structure.sizes:
+        lanes = aftermath(model, lanes, before, acted)
     if sums is not None:
         brackets, stale = rejection.review(
             layout, lanes.memory.brackets, sums, lanes.counts, candidate, fires, active
         )
         lanes = halt(lanes._replace(memory=lanes.memory._replace(brackets=brackets)), stale)
-    lanes = watch(model, lanes, fires)
+    lanes = watch(model, lanes, fires if lanes.queues is None else acted != layout.none)
+    lanes = watch_rules(model, lanes, before)
 
     if chance is None:
         lanes = lanes._replace(memory=lanes.memory._replace(bits=streams.bits(lanes.stream)))
         chance = _chance(layout, sums, lanes.memory.bits)
     added = None if bias is None else bias.added(model, lanes, horizon)
     t, reaction, drawn = _draw(model, sums, horizon, lanes, chance, added)
+    if lanes.queues is not None:
+        t, reaction = or_completion(layout, lanes.queues, lanes.t, t, reaction)
     if bias is not None and added is not None:
         weight = bias.weigh(model, lanes, added, t, reaction)
         lanes = lanes._replace(memory=lanes.memory._replace(weight=weight))
@@ -271,7 +289,7 @@ def _draw(
         one = functools.partial(_running_sum, horizon)
         return model.per_lane(one, lanes.counts, lanes.segment, t, added)
 
-    if structure.clocks:
+    if layout.timed:
         assert lanes.segment is not None
         window = (lanes.t, jnp.minimum(lanes.segment.until, horizon))
         bound = model.per_lane(propensity_bounds, lanes.counts, lanes.segment, *window).hi
@@ -282,7 +300,7 @@ def _draw(
     t, target = lanes.t + chance.wait / total, chance.choice * total
 
     # With rates that depend on time, the candidate's own time decides what fires.
-    cumulative, valid = running_sum(t if structure.clocks else lanes.t)
+    cumulative, valid = running_sum(t if layout.timed else lanes.t)
     ends = cumulative[1:] if layout.thinned else cumulative[1:-1]
     passed = [jnp.sum(ends <= target, axis=0)] if layout.stacked else [x <= target for x in ends]
     reaction = tried = sum(passed, jnp.zeros_like(lanes.reaction))
@@ -292,8 +310,8 @@ def _draw(
             outside = reaction < len(layout.unrolled)
             tried, fires = jnp.where(outside, reaction, tried), outside | fires & (target >= bound)
         reaction, valid = jnp.where(fires, tried, layout.none), valid & defined
-    if structure.varying:
-        if structure.clocks:
+    if structure.varying or structure.ruled:
+        if layout.timed:
             assert lanes.segment is not None
             now_valid = running_sum(lanes.t)[1]
             valid = now_valid & (valid | (t >= jnp.minimum(lanes.segment.until, horizon)))
@@ -319,7 +337,7 @@ def _running_sum(
         sums = lax.cummax(jnp.where(terms > 0, jnp.cumsum(terms), 0.0))
         return sums, jnp.all(all_of_them * jnp.abs(horizon) >= -NEGLIGIBLE_FIRINGS)
     for place, j in enumerate(model.layout.unrolled):
-        if j in varying:
+        if j in varying or model.structure.ruled:
             valid &= propensities[place] * jnp.abs(horizon) >= -NEGLIGIBLE_FIRINGS
             propensities[place] = jnp.maximum(propensities[place], 0.0)
     if added is not None:
