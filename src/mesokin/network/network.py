@@ -275,7 +275,7 @@ class Network(eqx.Module):
             return value
         if is_traced(self._evaluable):
             return jnp.where(self._evaluable == 0, jnp.nan, value)
-        if not np.all(self._evaluable):
+        if not np.asarray(self._evaluable).all():
             raise ModelError(
                 f"{name} is computed from other values, and this is a gradient or a network whose "
                 "leaves were mapped, as by jax.tree.map(jnp.log, net), where its expression has no "
