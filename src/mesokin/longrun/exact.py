@@ -7,7 +7,8 @@ import equinox as eqx
 from jaxtyping import Array, Float
 
 from mesokin.errors import SolveError
-from mesokin.master.equation import pose, solve_parts
+from mesokin.master.equation import solve_parts
+from mesokin.master.posing import pose
 from mesokin.master.result import Distribution
 from mesokin.master.task import Goal
 from mesokin.network.named import Named

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,14 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mesokin.master.generator import EACH_STATE, Chain, arrivals, inflow
+from mesokin.master.independence import varied_behind
 from mesokin.master.parts import Part, joint
+from mesokin.master.pools import pooling
 from mesokin.master.result import Distribution
 from mesokin.master.solution import Projection
 from mesokin.master.task import Task
 from mesokin.master.truncation import Truncation, Truncations
+from mesokin.network.division import AGE
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
@@ -26,10 +30,12 @@ from mesokin.network.subsystem import conservation_laws
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.padding import padded, trimmed
+from mesokin.process.stages import shown
 from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results.units import Units
 
 _LEFT_OUT = "was left out: it is not needed for keep, or it only accumulates and ts is not given"
+_BY_AGE = "reads the age, which the master equation has summed over: use simulate or stationary"
 _TOO_WIDE = "reads independent parts with too many joint states: combine their moments instead"
 # A formula that reads several parts is summed over so many joint states: at once, and in all.
 _MOST_JOINT, _MOST_SUMMED = 1e7, 1e9
@@ -60,44 +66,106 @@ def _at_own_times(task: Task, found: Projection) -> Distribution:
     return dataclasses.replace(result, ts=task.ts, parts=(part,), **fields)
 
 
+class Summary(NamedTuple):
+    """The moments of what can be read, and the probability of having passed with its rate."""
+
+    mean: Float[Array, "times names"]
+    variance: Float[Array, "times names"]
+    passed: Float[Array, " times"]
+    passing: Float[Array, " times"]
+
+
+class _View(NamedTuple):
+    """A chain's states in the names that the user wrote, and those that can be read from them."""
+
+    counts: Float[Array, "states species"]
+    assigned: Named
+    followed: list[str]
+    varying: tuple[str, ...]
+    names: list[str]
+
+    @classmethod
+    def of(cls, task: Task, chain: Chain) -> "_View":
+        structure, sums = task.shown.structure, pooling(task.kinetics.structure)
+        counts = chain.counts @ sums if task.stages else chain.counts
+        species, transitions = np.array(structure.species), task.transitions
+        followed = species[~transitions.known @ sums == 0].tolist()
+        counted = [k for k in species[transitions.counted @ sums > 0].tolist() if k in followed]
+        own = [k for k in chain.assigned if k in structure.index or k in structure.assigned]
+        names = _readable(structure, {*followed, *own})
+        if task.cells is None:
+            names = [k for k in names if k in counted or not _differs(structure, k, counted)]
+        else:
+            mixed = {*map(shown, task.cells.varied.structure.varied)}
+            names = [k for k in names if varied_behind(structure, [k]) <= mixed]
+        return cls(counts, chain.assigned.select(own), followed, (*counted, *own), names)
+
+
+def _differs(structure: Structure, name: str, counted: Collection[str]) -> bool:
+    """Whether it reads a value that differs between cells, other than through the `counted`."""
+    return bool(varied_behind(structure, structure.reads([name]) - {*counted, *structure.formulas}))
+
+
+def with_totals(task: Task, p: Float[Array, "times states"]) -> Float[Array, "times states"]:
+    """With no derivative by the conserved totals of a stationary solve."""
+    return p if task.ts is not None else p * _totals_factor(task)
+
+
+def summarise(task: Task, chain: Chain, p: Array, names: list[str] | None = None) -> Summary:
+    """For one cell's network. A stationary summary has no axis of times."""
+    view = _View.of(task, chain)
+    names = view.names if names is None else names
+
+    def at(row: tuple[Array, Array]) -> Summary:
+        moments = _moments(task.shown, names, view.counts, view.assigned, *row)
+        if task.until is None:
+            return Summary(*moments, jnp.zeros(()), jnp.zeros(()))
+        factor = threshold_factor(task.kinetics, task.until)
+        return Summary(*(x * factor for x in (*moments, *_passage(chain, *row))))
+
+    # A network with a stationary distribution does not read the time.
+    return at((jnp.zeros(()), p[0])) if task.ts is None else lax.map(at, (task.ts, p))
+
+
+def names_of(task: Task, chain: Chain) -> list[str]:
+    return _View.of(task, chain).names
+
+
 @jit
 def _described(task: Task, found: Projection) -> Distribution:
-    chain, kinetics, structure = found.chain, task.kinetics, task.kinetics.structure
-    species = np.array(structure.species)
-    followed = species[task.transitions.known].tolist()
-    names = _readable(structure, {*followed, *chain.assigned})
-    absent = tuple((name, _LEFT_OUT) for name in structure.outputs if name not in names)
-
-    def at(row: tuple[Array, Array]) -> tuple[Array, ...]:
-        moments = _moments(kinetics, names, chain.counts, chain.assigned, *row)
-        if task.until is None:
-            return *moments, jnp.zeros(()), jnp.zeros(())
-        factor = threshold_factor(kinetics, task.until)
-        return tuple(x * factor for x in (*moments, *_passage(chain, *row)))
-
-    p = blank_unless_ok(found.solved.probabilities, found.status, kinetics)
-    if task.ts is None:  # A network with a stationary distribution does not read the time.
-        p = p[0] * _totals_factor(task)
-    mean, variance, passed, passing = (
-        at((jnp.zeros(()), p)) if task.ts is None else lax.map(at, (task.ts, p))
+    chain, kinetics, structure = found.chain, task.shown, task.shown.structure
+    counts, assigned, followed, varying, names = _View.of(task, chain)
+    absent = tuple(
+        (name, _why_absent(structure, name)) for name in structure.outputs if name not in names
     )
-    molecules = Named(structure.species, chain.counts).select(followed)
-    varying = (*species[task.transitions.counted].tolist(), *chain.assigned)
-    part = Part(p, blank_unless_ok(chain.initial, found.status), molecules, chain.assigned, varying)
-    has_bound = (found.status == Status.OK) | (found.status == Status.TRUNCATED)
+    p = blank_unless_ok(found.solved.probabilities, found.status, task.kinetics)
+    if found.summary is None:
+        summary = summarise(task, chain, p := with_totals(task, p))
+    else:
+        summary = blank_unless_ok(found.summary, found.status, task.kinetics)
+    molecules = Named(structure.species, counts).select(followed)
+    initial = blank_unless_ok(chain.initial, found.status)
+    part = Part(p[0] if task.ts is None else p, initial, molecules, assigned, varying)
+    has_bound = jnp.isin(
+        found.status, np.array([Status.OK, Status.TRUNCATED, Status.TOO_FEW_NODES])
+    )
     return Distribution(
         ts=task.ts,
         parts=(part,),
         error_bound=jnp.where(has_bound, jnp.minimum(found.error.max(), 1.0), jnp.nan),
         units=Units.of(kinetics, names),
         status=found.status,
-        _mean=Named(names, mean, absent),
-        _variance=Named(names, variance, absent),
-        _passed=passed,
-        _passing=passing,
+        _mean=Named(names, summary.mean, absent),
+        _variance=Named(names, summary.variance, absent),
+        _passed=summary.passed,
+        _passing=summary.passing,
         _kinetics=kinetics,
         states=None,  # pyright: ignore[reportArgumentType]
     )
+
+
+def _why_absent(structure: Structure, name: str) -> str:
+    return _BY_AGE if structure.division and AGE in structure.reads([name]) else _LEFT_OUT
 
 
 @functools.partial(jit, static_argnums=1)
@@ -110,6 +178,8 @@ def _combined(results: list[Distribution], sizes: tuple[int, ...] | None) -> Dis
         structure, {k for part in parts for k in (*part.molecules, *part.assigned)}
     )
     moments = {k: (x.mean[k], x.variance[k]) for x in reversed(results) for k in x.mean}
+    varying = [name for part in parts for name in part.varying]
+    readable = [k for k in readable if k in moments or not _differs(structure, k, varying)]
     for name in (name for name in readable if name not in moments):
         read = [part for part in parts if part.holds_any(structure.reads([name]))]
         states = math.prod(part.size for part in read)
@@ -117,7 +187,9 @@ def _combined(results: list[Distribution], sizes: tuple[int, ...] | None) -> Dis
             moments[name] = _joint_moments(kinetics, name, read, first.ts)
     names = [name for name in readable if name in moments]
     lacking = (name for name in structure.outputs if name not in moments)
-    absent = tuple((name, _TOO_WIDE if name in readable else _LEFT_OUT) for name in lacking)
+    absent = tuple(
+        (name, _TOO_WIDE if name in readable else _why_absent(structure, name)) for name in lacking
+    )
 
     status = first_failure(*(result.status for result in results))
     failed = functools.partial(blank_unless_ok, status=status, source=kinetics)
@@ -189,7 +261,9 @@ def _passage(chain: Chain, t: Array, p: Float[Array, " states"]) -> tuple[Array,
 def _totals_factor(task: Task) -> Float[Array, ""]:
     """1, with NaN for its derivative by the conserved totals, which move in whole steps."""
     (counted,) = np.nonzero(task.transitions.counted)
-    conserved = counted[conservation_laws(task.transitions.change.T[counted]).any(axis=0)]
+    bursts = np.eye(len(task.transitions.counted))[[x.species for x in task.transitions.bursts]]
+    changes = np.vstack([task.transitions.change, bursts])
+    conserved = counted[conservation_laws(changes.T[counted]).any(axis=0)]
     return 1 + no_derivative_by(task.start.molecules(task.kinetics)[conserved])
 
 

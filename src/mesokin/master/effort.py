@@ -15,7 +15,8 @@ from mesokin.master.solvers import breakpoints, classes
 from mesokin.master.solvers.implicit import Implicit, Tolerance
 from mesokin.master.solvers.uniformisation import terms_needed
 from mesokin.master.space.band import Band, bandwidth_of
-from mesokin.master.space.graph import ALTERNATIVES
+from mesokin.master.space.graph import ALTERNATIVES, Graph
+from mesokin.master.space.unfolding import unfolded, unfolded_rates
 from mesokin.master.task import Goal, Task
 from mesokin.master.truncation import Truncation
 from mesokin.numerics.padding import rounded_up
@@ -65,12 +66,14 @@ def prepared(
     """
     surveyed, size = _surveyed_with_room(task, states), len(states.graph.real)
     if task.ts is None:
-        bandwidth = bandwidth_of(states.graph)
-        work, stored = size * float(bandwidth) ** 2, 4 * size * bandwidth
+        graph, active = _with_bursts_under_way(states, surveyed.active[:, :size])
+        bandwidth, rows = bandwidth_of(graph), len(graph.real)
+        work, stored = rows * float(bandwidth) ** 2, 4 * rows * bandwidth
         _require_affordable(states, work, stored, goal)
         # A derivative through the elimination stores about four numbers for each multiplication.
         multimodal = modes > 1 and 4 * work <= _MOST_STORED
-        graph, closed = classes.classify(states.graph, surveyed.active[:, :size], near, multimodal)
+        graph, closed = classes.classify(graph, active, near, multimodal)
+        graph = states.graph._replace(inner=graph.inner[:: states.transitions.copies])
         bounded, effort = bool(np.isfinite(closed.sides).any()), Effort(work)
         states = dataclasses.replace(
             states, graph=graph, closed=closed, bandwidth=bandwidth, bounded=bounded
@@ -84,11 +87,19 @@ def prepared(
     return states, _with_free_padding(states, surveyed, effort), effort
 
 
+def _with_bursts_under_way(states: Truncation, active: np.ndarray) -> tuple[Graph, np.ndarray]:
+    if (copies := states.transitions.copies) == 1:
+        return states.graph, active
+    bursts = [(states.graph.inner, states.graph.inner)] * (copies - 1)
+    return unfolded(states.graph, states.transitions, np), unfolded_rates(active, bursts, np)
+
+
 def solve_again(task: Task, states: Truncation, goal: Goal) -> Projection:
     """At other values, by the programs that chose the states. No limit on terms holds here."""
     surveyed = _surveyed_with_room(task, states)
     if states.stationary:
-        effort = Effort(len(states.graph.real) * float(states.bandwidth) ** 2)
+        rows = len(states.graph.real) * states.transitions.copies
+        effort = Effort(rows * float(states.bandwidth) ** 2)
     elif states.implicit:
         effort = _of_implicit_steps(states, surveyed, goal, states.implicit.band.width)
     else:
@@ -125,7 +136,7 @@ def _with_method(
     series, meshed = states, surveyed
     if smooth:
         variants = surveyed.chain.variants(states.variants)
-        mesh = breakpoints.choose_mesh(task.reacting, variants, surveyed.itinerary.legs)  # pyright: ignore[reportOptionalMemberAccess]
+        mesh = breakpoints.choose_mesh(task.reacting, variants, surveyed.itinerary.every_leg)  # pyright: ignore[reportOptionalMemberAccess]
         series = dataclasses.replace(states, mesh=mesh)
         meshed = jax.device_get(survey(task, series.resized(len(surveyed.chain.passed))))
         if found := _with_implicit_steps(states, meshed, goal, smooth):
@@ -136,14 +147,15 @@ def _with_method(
 
 
 def _of_series(states: Truncation, surveyed: Survey, parts: int) -> Effort:
-    per_state = len(states.transitions.change) + 1
+    transitions = states.transitions
+    per_state = len(states.graph.sources) + 1 + (transitions.copies - 1) * transitions.doublings
     if (plan := states.plan) is None:
         per_term = len(states.graph.inner) * per_state + _WORK_PER_TERM
     else:
         relayed = plan.sudden.depth * (plan.width + 4 * plan.sudden.places.shape[1])
         per_term = plan.width * per_state + relayed + _WORK_PER_TERM
     assert surveyed.itinerary is not None
-    legs, firings = surveyed.itinerary.legs, np.asarray(surveyed.firings)
+    legs, firings = surveyed.itinerary.every_leg, np.asarray(surveyed.firings)
     terms = parts * terms_needed(firings / parts, states.depth, np) * (legs.end > legs.start)
     return Effort(terms.sum() * per_term, terms.sum(), terms.max() * per_term)
 
@@ -152,9 +164,12 @@ def _with_implicit_steps(
     states: Truncation, surveyed: Survey, goal: Goal, smooth: bool
 ) -> tuple[Truncation, Effort] | None:
     """None if they are dearer than a series, or cannot take the network or meet the goal."""
-    # What a firing sets off can land anywhere, far outside a band.
+    # A burst, or what a firing sets off, can land anywhere, far outside a band.
     sudden = states.plan is not None and states.plan.sudden.depth > 0
-    if sudden or (goal.tol < _LEAST_IMPLICIT_TOL and not goal.relative):
+    assert surveyed.itinerary is not None
+    if sudden or states.transitions.bursts or surveyed.itinerary.branches:
+        return None
+    if goal.tol < _LEAST_IMPLICIT_TOL and not goal.relative:
         return None
     # The check of a series' steps takes half as much again.
     parts = 3 * max(states.substeps, _USUAL_SUBSTEPS) if smooth else 1
@@ -191,6 +206,7 @@ def _first_tolerance(goal: Goal) -> Tolerance:
 
 
 def _require_affordable(states: Truncation, work: float, stored: float, goal: Goal) -> None:
+    work *= goal.cells
     if work <= goal.most_work and stored <= _MOST_STORED:
         return
     fine = not states.stationary and goal.tol < _LEAST_IMPLICIT_TOL
@@ -205,7 +221,7 @@ def _require_affordable(states: Truncation, work: float, stored: float, goal: Go
 def solve_prepared(states: Truncation, surveyed: Survey, effort: Effort, goal: Goal) -> Projection:
     """The solution on the host, with no more padding than the states. Much work is done visibly."""
     roomy = states.resized(len(surveyed.chain.passed))
-    if states.stationary or effort.work <= _LONG_WORK:
+    if surveyed.itinerary is None or surveyed.itinerary.branches or effort.work <= _LONG_WORK:
         found = solve_surveyed(surveyed, roomy, goal)
     else:
         assert surveyed.firings is not None
@@ -213,6 +229,6 @@ def solve_prepared(states: Truncation, surveyed: Survey, effort: Effort, goal: G
         batch = max(min(batch, legs // 16), 1)
         with Visible("solving", effort.rounds if batch == 1 else legs, threads=1) as driver:
             found = solve_surveyed(surveyed, roomy, goal, driver, batch)
-    (chain, solved, error, status), size = jax.device_get(found), len(states.graph.real)
+    (chain, solved, error, status, _), size = jax.device_get(found), len(states.graph.real)
     solved = solved._replace(probabilities=solved.probabilities[:, :size], lost=solved.lost[:size])
     return Projection(chain.resized(size), solved, error, status)

@@ -11,24 +11,22 @@ from jaxtyping import ArrayLike, Float
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.master.condition import as_condition
 from mesokin.master.description import describe
-from mesokin.master.events.rules import rules_of
-from mesokin.master.independence import independent_groups
-from mesokin.master.projection import project
+from mesokin.master.mixture import project_cells, solve_cells
+from mesokin.master.pools import pooling
+from mesokin.master.posing import pose_parts
+from mesokin.master.projection import Cover
 from mesokin.master.result import Distribution
-from mesokin.master.solution import Projection, solve
+from mesokin.master.solution import Projection
 from mesokin.master.task import Goal, Task
 from mesokin.master.truncation import Truncation, Truncations
-from mesokin.network.expression import Expr
 from mesokin.network.named import as_names
-from mesokin.network.network import Network, kinetics_of
+from mesokin.network.network import Network
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import non_accumulating
 from mesokin.numerics.tracing import concrete, is_traced
-from mesokin.process import features
-from mesokin.process.arguments import as_count, as_times, require_network
-from mesokin.process.population import Population, Start
+from mesokin.process.arguments import Sampling, as_count, require_network
+from mesokin.process.population import Start
 from mesokin.process.rounding import warn_if_totals_round
-from mesokin.process.starts import Sharp
 
 # So many firings in a time course stand in for none, where a gradient needs their effect.
 _RARELY = 1e-4
@@ -51,6 +49,7 @@ def master_equation(
     ts: ArrayLike | None = None,
     *,
     start: Start = None,
+    sampling: Sampling | None = None,
     until: str | None = None,
     keep: str | Sequence[str] | None = None,
     tol: float = 1e-8,
@@ -68,6 +67,7 @@ def master_equation(
         net: The network. Its initial values are rounded to whole molecules.
         ts: The output times.
         start: Where to start, if not from the initial values.
+        sampling: Which dividing cells to describe: a `"lineage"` or, at rest, a `"population"`.
         until: A condition on species at which paths stop, for the first-passage distribution.
         keep: The species and formulas of interest. What cannot influence them is left out.
         tol: The largest error bound to accept. Where it is cheap, the truncation goes on to 1e-30.
@@ -79,7 +79,9 @@ def master_equation(
         raise ModelError(f"tol must be a number from 1e-280 to below 1, not {tol!r}")
     condition = None if until is None else as_condition(net.structure, until)
     watched = _watched(net.structure, keep, stationary=ts is None)
-    tasks = pose_parts(net, ts, start, condition, watched)
+    tasks = pose_parts(
+        net, ts, start, condition, watched, sampling, getattr(states, "stages", None)
+    )
     goal = Goal(float(tol) / len(tasks), most_states=as_count(max_states, "max_states"))
     result = solve_parts(tasks, goal, states)
     if start is None:
@@ -100,48 +102,6 @@ def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary:
     if structure.reads(names).isdisjoint(structure.species):
         raise ModelError("keep must name at least one species")
     return names
-
-
-def pose(
-    net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
-) -> Task:
-    """The checked arguments, for the `watched` species, formulas and assigned parameters."""
-    structure = _supported(net, ts)
-    if ts is None and until is not None:
-        raise ModelError("a first passage is a time course: pass ts with until")
-    watched = [*watched, *structure.reads([] if until is None else [until])]
-    transitions, rules = rules_of(structure, watched, until)
-    times = None if ts is None else as_times(ts)
-    return Task(kinetics_of(net), times, Population.of(start), transitions, until, rules)
-
-
-def _supported(net: Network, ts: ArrayLike | None) -> Structure:
-    family = features.STATIONARY_COUNTS if ts is None else features.MASTER_EQUATION
-    features.require(net.structure, family)
-    return net.structure
-
-
-def pose_parts(
-    net: Network, ts: ArrayLike | None, start: Start, until: Expr | None, watched: Sequence[str]
-) -> list[Task]:
-    """A task for each independent part. A stop ties all together, since it stops them all."""
-    if until is not None:
-        return [pose(net, ts, start, until, watched)]
-    structure = _supported(net, ts)
-    if isinstance(start, Distribution):
-        correlated = [part.varying for part in start.parts]
-    else:
-        start = Population.of(start)
-        correlated = [part.names for part in start.parts(structure) if not isinstance(part, Sharp)]
-    groups, read = independent_groups(structure, watched, correlated), structure.reads(watched)
-    varying = set().union(*groups)
-    constant = {k for k in structure.species if varying.isdisjoint(structure.reads([k]))}
-
-    def posed(group: set[str]) -> Task:
-        own = start.over(group) if isinstance(start, Distribution) else start
-        return pose(net, ts, own, None, sorted(read & (group | constant)))
-
-    return list(map(posed, groups)) if len(groups) > 1 else [pose(net, ts, start, None, watched)]
 
 
 def solve_parts(
@@ -173,7 +133,7 @@ def solve_or_project(
     """Solve on the `states` given or, if the values are known, on those that they need."""
     if states is not None:
         _require_match(task, states)
-        return states, solve(task, states, goal)
+        return states, solve_cells(task, states, goal)
     known = concrete(task)
     if known is None:
         raise ModelError(
@@ -181,9 +141,9 @@ def solve_or_project(
             f"solve once outside them and pass {option}"
         )
     if not is_traced(task):
-        return project(known, goal, toward)
-    states = project(known, goal, _awakened(known, goal, toward))[0]
-    return states, solve(task, states, goal)
+        return project_cells(known, goal, Cover(toward))
+    states = project_cells(known, goal, Cover(_awakened(known, goal, toward)))[0]
+    return states, solve_cells(task, states, goal)
 
 
 def _awakened(
@@ -192,12 +152,14 @@ def _awakened(
     """`toward`, or as far as the reactions whose rate constant is zero lead: gradients go there."""
     constants = np.asarray(task.kinetics.coefficients)
     end = 0.0 if task.ts is None else float(np.asarray(task.ts)[-1])
-    if not end or constants[task.transitions.reactions].all():
+    if not end or task.cells is not None or constants[task.transitions.reactions].all():
         return toward
     awake = np.where(constants == 0, _RARELY / end, constants)
     kinetics = dataclasses.replace(task.kinetics, coefficients=awake)
-    graph = project(dataclasses.replace(task, kinetics=kinetics), goal, toward)[0].graph
-    return graph.counts[graph.inner].max(axis=0, initial=0)
+    graph = project_cells(dataclasses.replace(task, kinetics=kinetics), goal, Cover(toward))[
+        0
+    ].graph
+    return (graph.counts[graph.inner] @ pooling(kinetics.structure)).max(axis=0, initial=0)
 
 
 def _require_kind(states: object) -> None:
@@ -210,8 +172,8 @@ def _require_match(task: Task, states: Truncation) -> None:
     differences = {
         "another network": states.structure != task.kinetics.structure,
         "another condition": states.until != task.until,
-        "a stationary solve" if states.stationary else "a time course": (
-            states.stationary != (task.ts is None)
+        "a stationary solve" if states.at_rest else "a time course": (
+            states.at_rest != (task.ts is None)
         ),
         "another keep": not np.array_equal(states.transitions.known, task.transitions.known)
         or (states.until == task.until and states.rules != task.rules),

@@ -1,5 +1,6 @@
 """The rates of the master equation on a set of states."""
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,11 +10,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mesokin.master.space.graph import Graph, padded_size
+from mesokin.master.masses import at_least, is_count, masses
+from mesokin.master.space.bursts import Recursion
+from mesokin.master.space.graph import MANY_MOVES, Graph, padded_size
 from mesokin.master.space.transitions import Transitions
+from mesokin.network.draws import source_of
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
+from mesokin.numerics.distributions import Source
+from mesokin.numerics.lattice import quotient
 from mesokin.process.switches import reads_clock
 
 # A negative propensity this small against the state's others is rounding error.
@@ -93,6 +99,7 @@ class Generator(NamedTuple):
     sources: Int[Array, "transitions states"]
     targets: Int[Array, "transitions states"]
     relay: Relay | None
+    recursions: tuple[Recursion, ...] = ()
 
 
 class Chain(eqx.Module):
@@ -121,10 +128,21 @@ class Chain(eqx.Module):
 
     @property
     def timed(self) -> Bool[np.ndarray, " transitions"]:
-        """The transitions whose rates read the time or an input."""
-        structure = self.kinetics.structure
-        laws = (structure.rates[j] for j in self.transitions.reactions)
-        return np.array([reads_clock(structure, law) for law in laws], bool)
+        """The moves whose rates read the time or an input."""
+        structure, transitions = self.kinetics.structure, self.transitions
+        timed = np.array(
+            [reads_clock(structure, structure.rates[j]) for j in transitions.reactions], bool
+        )
+        for burst in transitions.bursts:
+            timed[burst.reaction] |= reads_clock(structure, burst.size)
+        return self.by_move(timed, np)
+
+    def by_move(self, values: Any, xp: Any = jnp) -> Any:
+        """One value for each transition as one for each move, with 0 for the links."""
+        if not self.transitions.bursts:
+            return values
+        change, _, origins = self.transitions.moves
+        return xp.pad(values[origins], (0, len(change) - len(origins)))
 
     @property
     def lost(self) -> Bool[Array, " states"]:
@@ -161,7 +179,9 @@ class Chain(eqx.Module):
         """These rates, on the states of one epoch."""
         sources, targets = self.graph.sources, self.graph.targets
         if (timeline := self.timeline) is None:
-            return Generator(None, rates, sources, targets, None)
+            return Generator(
+                None, rates, sources, targets, None, self._recursions(self.graph.inner)
+            )
         width = timeline.width
         first = jnp.minimum(timeline.firsts[epoch], len(self.passed) - width)
         rates, sources, targets = (
@@ -175,7 +195,39 @@ class Chain(eqx.Module):
             for x in (sources, targets)
         )
         relay = timeline.sudden and timeline.sudden.at(epoch, first, width)
-        return Generator(first, rates, sources, targets, relay)
+        window = functools.partial(
+            lax.dynamic_slice_in_dim, start_index=first, slice_size=width, axis=1
+        )
+        recursions = (
+            jax.tree.map(window, self._recursions(self.during(epoch)))
+            if self.transitions.bursts
+            else ()
+        )
+        return Generator(first, rates, sources, targets, relay, recursions)
+
+    def continuing(self) -> list[Float[Array, " states"]]:
+        """For each burst that is a recursion, the chance that it goes on from each state."""
+        pairs = zip(self._bursts(0.0), self.transitions.ranges, strict=True)
+        means = (jnp.where(self.graph.inner & x.valid, x.mean, 0.0) for x, n in pairs if not n)
+        return [mean / (1 + mean) for mean in means]
+
+    def _recursions(self, among: Bool[Array, " states"]) -> tuple[Recursion, ...]:
+        transitions, found = self.transitions, []
+        for move, links in transitions.recursions if transitions.bursts else ():
+            first = links[0] - len(transitions.moves.origins)
+            going = jnp.stack(self.continuing()[first : first + len(links)]) * among
+            arriving = arrivals(self.graph.sources[np.array(links)], going)
+            found.append(Recursion(arriving, 1 - going, move, links, transitions.doublings))
+        return tuple(found)
+
+    def _bursts(self, t: ArrayLike) -> list[Source]:
+        """The distribution of each burst, in all states at once."""
+        kinetics = self.kinetics
+        values = Named(
+            kinetics.structure.species, quotient(self.counts, kinetics.molecules_per_unit)
+        )
+        scope = kinetics.scope(State(t, values, Regime(self.assigned)))
+        return [source_of(burst.size, scope) for burst in self.transitions.bursts]
 
     def reordered(self, states: Int[Any, " rows"], rows: Int[Any, " states"]) -> "Chain":
         """With these `states` in its rows, and without its events."""
@@ -204,14 +256,51 @@ class Chain(eqx.Module):
         return timeline.opening.at(new)(p)
 
     def rates(self, t: ArrayLike, among: Any = slice(None)) -> Rates:
-        """The propensities of some transitions at time `t`, with 0 in place of an invalid one."""
+        """Those of the moves at time `t`. Without bursts they can be those `among` them alone."""
+        transitions = self.transitions
+        if not transitions.bursts:
+            return self._propensities(t, among, among)
+        (values, invalid), sources, rows = self._with_bursts(t), self._bursts(t), []
+        for j, rate in enumerate(values):
+            by_size = rate[None]
+            for i in transitions.bursts_of(j):
+                usable = is_count(sources[i])
+                invalid |= (rate > 0) & ~usable
+                if size := transitions.ranges[i]:
+                    # Where the transition cannot fire, its burst may well be undefined.
+                    source = jax.tree.map(
+                        lambda x, usable=usable: jnp.where(usable, x, 0.0), sources[i]
+                    )
+                    chances = masses(source, np.arange(size)[:, None])
+                    by_size = (by_size[:, None] * chances).reshape(-1, len(rate))
+            rows.append(by_size)
+        return Rates(jnp.pad(jnp.concatenate(rows), ((0, transitions.copies - 1), (0, 0))), invalid)
+
+    def dropped(self, t: ArrayLike) -> Float[Array, " states"]:
+        """A bound on the rate of the bursts that are larger than their range."""
+        values, total = self._with_bursts(t).values, jnp.zeros(len(self.counts))
+        transitions = self.transitions
+        for burst, source, size in zip(
+            transitions.bursts, self._bursts(t), transitions.ranges, strict=True
+        ):
+            total += (
+                values[burst.reaction] * jnp.nan_to_num(at_least(source, size)) if size else 0.0
+            )
+        return lax.stop_gradient(total)
+
+    def _with_bursts(self, t: ArrayLike) -> Rates:
+        firsts = np.unique(self.transitions.moves.origins, return_index=True)[1]
+        return self._propensities(t, slice(None), firsts)
+
+    def _propensities(self, t: ArrayLike, among: Any, moves: Any) -> Rates:
+        """Of some transitions, given a move of each. An invalid one is 0."""
         graph = self.graph
         states = State(t, self.counts, Regime(self.assigned))
         kinetics = self.transitions.some_of(self.kinetics, among)
         if not kinetics.structure.reactions:
             return Rates(jnp.zeros((0, len(self.counts))), jnp.zeros(len(self.counts), bool))
         every = jax.vmap(kinetics.propensities, [EACH_STATE], 1)(states)
-        possible = (graph.targets[among] < len(graph.real) - 1) & graph.inner & ~self.passed
+        possible = (graph.targets[moves] < len(graph.real) - 1) & graph.inner & ~self.passed
         values = jnp.where(possible, every, 0.0)
         usable = (values >= 0) & (values < jnp.inf)
         kept = jnp.where(usable, values, 0.0)
@@ -225,8 +314,8 @@ class ChainSolution(NamedTuple):
     Attributes:
         lost: The error that each state of the rim stands for, at the last time.
         leaked: Its sum, at each time.
-        tail: A bound on the mass that the series or steps had no room for, or that a stationary
-            solve cannot see.
+        tail: A bound on the mass that the series, steps or bursts had no room for, or that a
+            stationary solve cannot see.
         stepping: The estimated error of the time steps, summed over the states.
         passing: The same for the probability of having passed.
         invalid: Whether probability reached a state with an invalid propensity.
@@ -256,8 +345,15 @@ def inflow(
     sources: Int[Array, "transitions states"],
     arriving: Float[Array, "transitions states"],
     p: Float[Array, " states"],
+    among: list[int] | None = None,
 ) -> Float[Array, " states"]:
-    """What flows into each state, given the `arrivals` of the rates."""
+    """What flows into each state, given the `arrivals` of the rates, by some moves or by all."""
+    if among is not None and len(among) <= MANY_MOVES:
+        return sum((arriving[i] * _at(p, sources[i]) for i in among), jnp.zeros_like(p))
+    if among is not None:
+        arriving *= np.isin(np.arange(len(arriving)), among)[:, None]
+    if len(sources) > MANY_MOVES:
+        return jnp.sum(arriving * _at(p, sources.ravel()).reshape(sources.shape), axis=0)
     terms = (rate * _at(p, source) for rate, source in zip(arriving, sources, strict=True))
     return sum(terms, jnp.zeros_like(p))
 

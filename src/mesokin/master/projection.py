@@ -1,24 +1,30 @@
 """Finite state projection: solve on a set of states, and widen it until the error is small."""
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from mesokin.errors import TooLargeError
-from mesokin.master.condition import satisfied
 from mesokin.master.effort import prepared, solve_again, solve_prepared
-from mesokin.master.events.search import search
 from mesokin.master.events.timeline import event_links
+from mesokin.master.region import Region
 from mesokin.master.solution import Projection, Survey, survey
-from mesokin.master.solvers import breakpoints, classes
+from mesokin.master.solvers import breakpoints
 from mesokin.master.solvers.implicit import Tolerance
-from mesokin.master.space.band import narrowed
-from mesokin.master.space.bounds import CountBounds, mean_path
-from mesokin.master.space.graph import ALTERNATIVES, adjacency, explore, padded_size, reachable
-from mesokin.master.task import Goal, Task, starting
+from mesokin.master.space.bounds import CountBounds
+from mesokin.master.space.bursts import with_wider_ranges
+from mesokin.master.space.graph import (
+    ALTERNATIVES,
+    Counts,
+    adjacency,
+    padded_size,
+    reachable,
+)
+from mesokin.master.space.transitions import Transitions
+from mesokin.master.task import Goal, Task
 from mesokin.master.truncation import Truncation
 from mesokin.numerics.padding import padded, rounded_up
 from mesokin.process.schedule import room_for
@@ -41,63 +47,55 @@ _UNDERFLOW = 1e-290
 _FEWEST_TIMES = 128
 
 
-def project(
-    task: Task, goal: Goal, toward: Float[np.ndarray, " species"] | None = None
-) -> tuple[Truncation, Projection]:
-    """Choose states for concrete values, and solve. The first bounds reach as far as `toward`.
+class Cover(NamedTuple):
+    """What new states must hold, besides all that their task needs.
+
+    Attributes:
+        toward: The counts, of the species that the user wrote, to which the first bounds reach.
+        states: Earlier states, so that the new ones suffice wherever those did.
+        seeds: Further states to start from.
+    """
+
+    toward: Float[np.ndarray, " species"] | None = None
+    states: Truncation | None = None
+    seeds: Counts | None = None
+
+
+def project(task: Task, goal: Goal, cover: Cover) -> tuple[Truncation, Projection]:
+    """Choose states for concrete values, and solve.
 
     The solution is on the host, and repeats the last time to make their number a round one.
     """
     task = _with_round_times(task)
-    transitions, counted, rules = task.transitions, task.transitions.counted, task.rules
-    untimed = dataclasses.replace(task, ts=None)
-    host, (mean, fixed, status) = task.kinetics, jax.device_get(starting(untimed))
-    raise_if_concrete(status, ())
-    end = None if task.ts is None else float(np.asarray(task.ts)[-1])
-    seeds = task.start.support(host, transitions.known, goal.most_states)
+    region = Region.of(task, goal.most_states, *cover)
+    bounds, transitions = region.first_bounds(), region.first_transitions()
 
-    def stopped(counts: np.ndarray) -> Any:
-        if task.until is None:
-            return np.False_
-        with np.errstate(all="ignore"):
-            return satisfied(task.until, host, np.where(counted, counts, fixed), np)
+    def within(
+        bounds: CountBounds, transitions: Transitions, like: Truncation | None
+    ) -> Truncation:
+        states = _with_switches(task, region.states(bounds, transitions))
+        return states if like is None else _with_steps_of(like, states)
 
-    def within(bounds: CountBounds) -> Truncation:
-        plan, most = None, goal.most_states
-        if rules is None:
-            graph = explore(transitions, seeds, lambda x: bounds.contains(x) & ~stopped(x), most)
-            graph = narrowed(transitions, graph) if end is None else graph
-        else:
-            graph, plan = search(rules, transitions, host, fixed, seeds, bounds, end or 0.0, most)
-        states = Truncation(
-            host.structure, transitions, graph, task.until, end is None, rules, plan
-        )
-        return _with_switches(task, states)
-
-    path, modes = mean_path(task.kinetics, transitions, mean, end, stopped), seeds[:0]
-    if end is None:
-        counts, steady = jax.device_get(classes.fixed_points(host, transitions, fixed))
-        modes = counts[steady]
-    bounds = CountBounds.around(np.vstack([path, modes, fixed * counted]))
-    for corner in (seeds.min(axis=0), seeds.max(axis=0), *([] if toward is None else [toward])):
-        bounds = bounds.including(corner * counted)
-    bounds = bounds if rules is None else bounds.with_axes(len(rules.registers))
-
-    plain, enough = within(bounds), None
+    plain, enough = within(bounds, transitions, cover.states), None
     while True:
         try:
-            states, surveyed, effort = prepared(task, plain, goal, path[-1], len(modes))
+            states, surveyed, effort = prepared(
+                task, plain, goal, region.path[-1], len(region.modes)
+            )
             found = solve_prepared(states, surveyed, effort, goal)
             if (status := int(found.status)) != Status.TRUNCATED:
                 raise_if_concrete(found.status, ())
-            states = _with_room_for_steps(states, found, goal)
+            states = _with_room_of(cover.states, _with_room_for_steps(states, found, goal))
             enough = (states, found) if status == Status.OK else None
             if goal.relative and _never_passes(states, surveyed, found):
                 return states, found._replace(error=0 * found.error, status=np.int32(Status.OK))  # pyright: ignore[reportArgumentType]
-            if (wider := _widened(bounds, states, found, goal, effort.work)) is not bounds:
-                bounds, plain = wider, _with_steps_of(states, within(wider))
+            if (wider := _widened(region, bounds, states, found, goal, effort.work)) is not bounds:
+                bounds, plain = wider, within(wider, transitions, states)
             elif (finer := _refined(states, found, goal)) is not states:
                 plain = _with_steps_of(finer, plain)
+            elif any(transitions.ranges) and found.solved.tail[-1] > _allowed(found, goal):
+                transitions = with_wider_ranges(transitions, [2 * n for n in transitions.ranges])
+                plain = within(bounds, transitions, states)
             else:
                 _require_success(found, goal)
                 return states, found
@@ -114,7 +112,7 @@ def solve_as_chosen(task: Task, states: Truncation, goal: Goal) -> Projection:
 
 def _with_round_times(task: Task) -> Task:
     task = jax.device_get(task)
-    if task.ts is None:
+    if task.ts is None or task.layers is not None:  # With delays each time has work of its own.
         return task
     size = min(rounded_up(len(task.ts), _FEWEST_TIMES), padded_size(len(task.ts)))
     return dataclasses.replace(task, ts=padded(task.ts, size))  # pyright: ignore[reportArgumentType]
@@ -140,6 +138,13 @@ def _with_steps_of(other: Truncation, states: Truncation) -> Truncation:
     )
 
 
+def _with_room_of(other: Truncation | None, states: Truncation) -> Truncation:
+    if other is None:
+        return states
+    terms, switches = max(states.terms, other.terms), max(states.switches, other.switches)
+    return dataclasses.replace(states, terms=terms, switches=switches)
+
+
 def _with_room_for_steps(states: Truncation, found: Projection, goal: Goal) -> Truncation:
     """With room for the implicit steps of other values, which a derivative has to record."""
     if states.implicit is None:
@@ -161,7 +166,7 @@ def _passed(found: Projection) -> float:
 def _never_passes(states: Truncation, surveyed: Survey, found: Projection) -> bool:
     """Whether no firings lead from the start to the condition, or out of the truncation."""
     graph, chain = states.graph, found.chain
-    if _passed(found) > 0:
+    if _passed(found) > 0 or states.transitions.bursts:
         return False
     links, ordinary = adjacency(graph, surveyed.active[:, : len(graph.real)]), graph.inner
     if chain.timeline is not None:
@@ -175,23 +180,27 @@ def _allowed(found: Projection, goal: Goal) -> float:
 
 
 def _widened(
-    bounds: CountBounds, states: Truncation, found: Projection, goal: Goal, work: float
+    region: Region,
+    bounds: CountBounds,
+    states: Truncation,
+    found: Projection,
+    goal: Goal,
+    work: float,
 ) -> CountBounds:
     """Wider bounds if too much probability crossed these, and otherwise the same."""
     solved, graph, allowed = found.solved, states.graph, _allowed(found, goal)
-    if states.stationary and solved.tail[-1] > 0 and graph.inner.any():
+    if states.stationary and solved.tail[-1] == np.inf and graph.inner.any():
         raise TooLargeError(
             "the network stays in one mode for so long that the chance of leaving it underflows, "
             "so no cell ever reaches the stationary distribution: pass ts for a time course"
         )
     cheap = _CHEAP_IMPLICIT_WORK if states.implicit and not goal.repeated else _CHEAP_WORK
-    if work <= cheap and not goal.relative:
+    if work * goal.cells <= cheap and not goal.relative:
         allowed = min(allowed, _DEEP_BOUND)
     lost = np.asarray(solved.lost)
     if not lost.sum() > allowed:
         return bounds
-    extent = graph.counts if states.plan is None else np.c_[graph.counts, states.plan.ages]
-    wider = bounds.grown(extent[lost > 0], lost[lost > 0], allowed)
+    wider = bounds.grown(region.extent_of(states)[lost > 0], lost[lost > 0], allowed)
     if wider is bounds and states.stationary:  # the loss is to a dead end inside the bounds
         return bounds._replace(margins=2 * bounds.margins)
     return wider
@@ -206,7 +215,7 @@ def _refined(states: Truncation, found: Projection, goal: Goal) -> Truncation:
         return states if tolerance is implicit.tolerance else finer
     # Each of up to exp(20) series adds its own tail. A relative goal may yet rise, so go by stages.
     depth = min(20 - np.log(allowed), 4 * states.depth)
-    if solved.tail[-1] > allowed and depth > states.depth:
+    if solved.tail[-1] > allowed and not states.stationary and depth > states.depth:
         return dataclasses.replace(states, depth=depth)
     excess = (solved.passing[-1] if goal.relative else solved.stepping.max()) / allowed
     if not excess > 1:

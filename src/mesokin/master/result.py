@@ -12,7 +12,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.errors import ModelError, listing
 from mesokin.master.condition import parse_condition
+from mesokin.master.independence import varied_behind
 from mesokin.master.parts import LARGEST_TABLE, Part, joint
+from mesokin.master.pools import pooling
 from mesokin.master.truncation import Truncation, Truncations
 from mesokin.network.expression import holds, names_in
 from mesokin.network.kinetics import Kinetics
@@ -118,7 +120,13 @@ class Distribution(Result, Moments):
             offsets = (values - mean[..., None, :]) * places.sum(axis=0)
             return jnp.einsum("...n,...ni,...nj->...ij", part.probabilities, offsets, offsets)
 
-        return sum(map(within, self.parts[1:]), within(self.parts[0]))
+        total = sum(map(within, self.parts[1:]), within(self.parts[0]))
+        # The states do not say what a species in no reaction is, if that differs between cells.
+        structure = self._kinetics.structure
+        unknown = np.array(
+            [k not in self._counted and bool(varied_behind(structure, [k])) for k in self.species]
+        )
+        return jnp.where(unknown | unknown[:, None], jnp.nan, total) if unknown.any() else total
 
     def cov(self, first: str, second: str) -> Float[Array, "*times"]:
         """The covariance of two species."""
@@ -141,7 +149,10 @@ class Distribution(Result, Moments):
         pairs = [x for x in zip(self.parts, chosen, strict=True) if x[0].holds_any(names)]
         # A part has no molecules of the others' species, so its table has a length of 1 for them.
         columns = [structure.index[name] for name in names]
-        counts = [np.asarray(x.graph.counts, int)[: part.size, columns] for part, x in pairs]
+        counts = [
+            (x.graph.counts[: part.size] @ pooling(x.structure)[:, columns]).astype(int)
+            for part, x in pairs
+        ]
         shapes, batch = [x.max(axis=0) + 1 for x in counts], self.parts[0].probabilities.shape[:-1]
         if math.prod([*batch, *(shape := tuple(np.max(shapes, axis=0).tolist()))]) > LARGEST_TABLE:
             raise ModelError(
@@ -180,6 +191,7 @@ class Distribution(Result, Moments):
         structure = self._kinetics.structure
         expr = parse_condition(structure, condition)
         read = structure.reads([expr])
+        self.require_in_states(read, "a condition")
         within = self.over(read)
         # Asking for a name that was left out raises with the reason.
         for name in read:
@@ -191,6 +203,25 @@ class Distribution(Result, Moments):
         scope = self._kinetics.scope(within.states_at(0.0 if self.ts is None else self.ts[:, None]))
         values = {name: self._converted(name, scope[name]) for name in names_in(expr)}
         return jnp.sum(within.probabilities * holds(expr, values).astype(float), axis=-1)
+
+    def require_in_states(self, read: Collection[str], reader: str) -> None:
+        """Refuse the names whose spread between cells the states have summed over."""
+        structure = self._kinetics.structure
+        for name in sorted({*read}.difference(structure.formulas, self._counted_names)):
+            values = (x for event in structure.events for k, x in event.assignments if k == name)
+            if varied := varied_behind(
+                structure,
+                structure.reads([name, *values]) - self._counted_names - {*structure.formulas},
+            ):
+                raise ModelError(
+                    f"{reader} cannot read {name} here, since the master equation has summed over "
+                    f"the values of {listing(sorted(varied))} in different cells: use simulate"
+                )
+
+    @property
+    def _counted_names(self) -> set[str]:
+        structure = self._kinetics.structure
+        return {name for name, i in structure.index.items() if structure.whole[i]}
 
     def _converted(self, name: str, values: Array) -> Array:
         """From the model's own units to those of this result."""
@@ -217,6 +248,17 @@ class Distribution(Result, Moments):
     def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
         if self.ts is not None:
             return super().as_start()
+        structure = self._kinetics.structure
+        histories = {
+            "the steps that are under way": structure.steps,
+            "the age of each cell": structure.division,
+            "each cell's own values": structure.varied,
+        }
+        for history in (what for what, present in histories.items() if present):
+            raise ModelError(
+                f"this stationary result cannot be a start, since it does not hold {history}: "
+                "start earlier instead, and let the network settle before any stimulus"
+            )
         return self._mean.select(self.species), self.covariance, self.units
 
     def as_sample(self) -> Sample:

@@ -6,7 +6,9 @@ import itertools
 import numpy as np
 
 from mesokin.errors import TooLargeError
-from mesokin.master.projection import project, solve_as_chosen
+from mesokin.master.mixture import project_cells, solve_cells
+from mesokin.master.pools import pooling
+from mesokin.master.projection import Cover, project, solve_as_chosen
 from mesokin.master.solution import holds_modes
 from mesokin.master.solvers.breakpoints import choose_mesh, is_stepwise
 from mesokin.master.task import Goal, Task
@@ -17,8 +19,8 @@ from mesokin.numerics.padding import rounded_up
 from mesokin.process.schedule import Leg
 from mesokin.process.status import Status
 
-# A loss of this share of the bound lowers the log-likelihood by 0.02 at most.
-_NEGLIGIBLE = 0.01
+# A loss of these shares of the bound lowers the log-likelihood by 0.02 and 0.06 at most.
+_NEGLIGIBLE, _SLIGHT = 0.01, 0.03
 # Old states are kept while their implicit steps fill no more of the room than this.
 _MOST_USED = 0.75
 
@@ -27,14 +29,16 @@ def states_for_reuse(
     task: Task, goal: Goal, corner: np.ndarray | None, old: Truncation | None
 ) -> Truncation:
     """New states hold the old ones, so that they still suffice where those did."""
+    if task.composite:
+        return _for_several_solves(task, goal, corner, old)
     if old is not None:
-        reach = old.graph.counts[old.graph.inner].max(axis=0)
+        reach = (old.graph.counts[old.graph.inner] @ pooling(old.structure)).max(axis=0)
         corner = reach if corner is None else np.maximum(reach, corner)
-    states, found = project(task, goal, corner)
+    states, found = project(task, goal, Cover(corner))
     if not (task.ts is None or states.implicit or is_stepwise(reacting := task.reacting)):
         ts = np.asarray(task.ts)
         mesh = _mesh(reacting, ts, np.zeros(0) if old is None else old.mesh)
-        states = project(dataclasses.replace(task, ts=np.union1d(ts, mesh)), goal, corner)[0]
+        states = project(dataclasses.replace(task, ts=np.union1d(ts, mesh)), goal, Cover(corner))[0]
         if not states.implicit:
             states = dataclasses.replace(states, mesh=np.append(states.mesh, mesh))
             states = _trimmed(task, states, goal)
@@ -42,6 +46,14 @@ def states_for_reuse(
         return old
     # In coarse steps, so that other values seldom need another compilation.
     return dataclasses.replace(states, terms=states.terms and rounded_up(states.terms))
+
+
+def _for_several_solves(
+    task: Task, goal: Goal, corner: np.ndarray | None, old: Truncation | None
+) -> Truncation:
+    if old is not None and solve_cells(task, old, goal).error.max() <= _SLIGHT * goal.tol:
+        return old
+    return project_cells(task, goal._replace(tol=_NEGLIGIBLE * goal.tol), Cover(corner, old))[0]
 
 
 def _mesh(kinetics: Kinetics, ts: np.ndarray, mesh: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The solution on a given set of states, and whether they sufficed."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from mesokin.master.events.plan import EventPlan
 from mesokin.master.events.timeline import chain_with_events
 from mesokin.master.generator import Chain, ChainSolution
 from mesokin.master.solvers import classes
-from mesokin.master.solvers.breakpoints import Itinerary, itinerary_of
+from mesokin.master.solvers.breakpoints import Itinerary, delayed_itinerary, itinerary_of
 from mesokin.master.solvers.stationary import solve_stationary
 from mesokin.master.solvers.transient import Stepping, solve_transient
 from mesokin.master.space.graph import Graph
@@ -33,12 +34,17 @@ _SLIGHT_WORK, _UNOPTIMISED = 3e5, {"xla_backend_optimization_level": 0}
 
 
 class Projection(NamedTuple):
-    """A solution with its error bound at each time."""
+    """A solution with its error bound at each time.
+
+    Attributes:
+        summary: The moments of a mixture, whose cells each read formulas by values of their own.
+    """
 
     chain: Chain
     solved: ChainSolution
     error: Float[Array, " times"]
     status: Int[Array, ""]
+    summary: Any = None
 
 
 class Survey(NamedTuple):
@@ -56,7 +62,13 @@ class Survey(NamedTuple):
 
 
 def survey(task: Task, states: Truncation) -> Survey:
-    return _survey(task, states.graph, states.plan, states.mesh, states.switches)
+    return _survey(_sized(task, states), states.graph, states.plan, states.mesh, states.switches)
+
+
+def _sized(task: Task, states: Truncation) -> Task:
+    """With the ranges that the states chose for bursts, and nothing that only a result reads."""
+    transitions = states.transitions if task.transitions.bursts else task.transitions
+    return dataclasses.replace(task, transitions=transitions, written=None)
 
 
 @functools.partial(jit, static_argnums=4)
@@ -80,11 +92,14 @@ def _posed(
         return chain, None
     if task.rules is not None and plan is not None:
         chain = chain_with_events(chain, task.rules, plan, task.ts[-1])
+    if task.layers is not None:
+        rest = (task.ts, chain.changes, mesh, switches)
+        return chain, delayed_itinerary(chain.reacting, task.layers, *rest)
     return chain, itinerary_of(chain.reacting, task.ts, chain.changes, mesh, switches)
 
 
 def _mean_firings(chain: Chain, itinerary: Itinerary) -> Float[Array, " legs"]:
-    legs = itinerary.legs
+    legs = itinerary.every_leg
     spans = legs.end - legs.start
 
     def fastest(t: Any, epoch: Any) -> Array:
@@ -101,7 +116,7 @@ def solve(task: Task, states: Truncation, goal: Goal) -> Projection:
     """The solution in a form that can be transformed. Its status says if the states sufficed."""
     given = (states.graph, states.plan, states.mesh, states.switches)
     method = _method(states, differentiable=True)
-    return _solve(task, given, method, _limits(goal), goal.relative, states.bounded)
+    return _solve(_sized(task, states), given, method, _limits(goal), goal.relative, states.bounded)
 
 
 @filter_jit
@@ -121,7 +136,8 @@ def solve_surveyed(
 ) -> Projection:
     """`solve`, for valid and concrete values. A `driver` takes a `batch` of legs at a time."""
     chain, itinerary, method = surveyed.chain, surveyed.itinerary, _method(states, False)
-    if states.stationary and len(chain.passed) * states.bandwidth**2 <= _SLIGHT_WORK:
+    rows = len(chain.passed) * states.transitions.copies
+    if states.stationary and rows * states.bandwidth**2 <= _SLIGHT_WORK:
         return Projection(chain, *_solve_slight(chain, *method, _limits(goal)))
     if driver is None:
         found = _solve_and_judge(chain, itinerary, method, _limits(goal), goal.relative)

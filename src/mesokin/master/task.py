@@ -1,24 +1,41 @@
 """A master equation as it is posed, and how well it is to be solved."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mesokin.master.delays.layers import Layers
 from mesokin.master.events.rules import Rules
 from mesokin.master.space.transitions import Transitions
 from mesokin.network.expression import Expr
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.process.arguments import times_valid
 from mesokin.process.population import Population
+from mesokin.process.stages import shown
 from mesokin.process.status import Status, first_failure
 
 
+class Cells(NamedTuple):
+    """The network of cells that differ: as solved, as written, and with the `~` that matter."""
+
+    solved: Network
+    written: Network
+    varied: Network
+
+
 class Task(eqx.Module):
-    """A master equation as the user posed it. Without `ts` it is stationary."""
+    """A master equation as the user posed it. Without `ts` it is stationary.
+
+    Attributes:
+        written: The user's own network, if another is solved in its place.
+        stages: The number of stages of each gamma delay, by the place of its reaction.
+    """
 
     kinetics: Kinetics
     ts: Float[Array, " times"] | None
@@ -26,6 +43,29 @@ class Task(eqx.Module):
     transitions: Transitions = eqx.field(static=True)
     until: Expr | None = eqx.field(static=True)
     rules: Rules | None = eqx.field(static=True, default=None)
+    written: Kinetics | None = None
+    cells: Cells | None = None
+    layers: Layers | None = eqx.field(static=True, default=None)
+    stages: tuple[tuple[int, int], ...] = eqx.field(static=True, default=())
+
+    @property
+    def shown(self) -> Kinetics:
+        """The network whose names a result has."""
+        return self.kinetics if self.written is None else self.written
+
+    @property
+    def composite(self) -> bool:
+        """Whether it takes several solves."""
+        return self.cells is not None or (self.layers is not None and self.ts is None)
+
+    def of_cell(self, own: Mapping[str, Any]) -> "Task":
+        """That of one cell, with values of its `own`."""
+        assert self.cells is not None
+        written = self.written and self.cells.written.kinetics(
+            {shown(k): x for k, x in own.items()}
+        )
+        kinetics = self.cells.solved.kinetics(own)
+        return dataclasses.replace(self, kinetics=kinetics, written=written, cells=None)
 
     @property
     def reacting(self) -> Kinetics:
@@ -41,6 +81,7 @@ class Goal(NamedTuple):
         most_work: The most multiplications in one solve.
         resolved: Whether a solution that is `unresolved` fails.
         repeated: Whether it is to be solved many times at other values, as a likelihood is.
+        cells: For how many cells that differ it is to be solved.
     """
 
     tol: float
@@ -49,6 +90,7 @@ class Goal(NamedTuple):
     most_work: float = 5e10
     resolved: bool = True
     repeated: bool = False
+    cells: int = 1
 
 
 @jit

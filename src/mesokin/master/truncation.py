@@ -16,6 +16,7 @@ from mesokin.master.space.transitions import Transitions
 from mesokin.network.expression import Expr
 from mesokin.network.structure import Structure
 from mesokin.numerics.padding import padded
+from mesokin.process.quadrature import Quadrature
 
 # A NumPy number, as all are whose change is to compile nothing.
 _DEPTH = np.float64(80)
@@ -41,6 +42,10 @@ class Truncation:
         substeps: The steps between neighbouring times.
         implicit: The choices of implicit steps, if these take the place of series.
         variants: A state for each way in which the rates that read the time depend on it.
+        stages: The number of stages of each gamma delay, by the place of its reaction.
+        before: At rest with fixed delays, the states of the network without them.
+        quadrature: The nodes over the values that differ between cells.
+        at_rest: Whether they are for the long run, however that is solved.
     """
 
     structure: Structure
@@ -62,9 +67,16 @@ class Truncation:
     variants: Int[np.ndarray, " variants"] = dataclasses.field(
         default_factory=lambda: np.zeros(1, int)
     )
+    stages: tuple[tuple[int, int], ...] = ()
+    before: "Truncation | None" = None
+    quadrature: Quadrature | None = None
+    at_rest: bool = False
 
     def __len__(self) -> int:
         return int(self.graph.inner.sum())
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         return f"<{len(self):,} states>"
@@ -73,7 +85,8 @@ class Truncation:
         """With arrays padded to this size, which one compiled program can share with others."""
         closed, implicit = self.closed, self.implicit
         if closed is not None:
-            classes, anchors = padded(closed.classes, size), padded(closed.anchors, size)
+            rows = size * self.transitions.copies
+            classes, anchors = padded(closed.classes, rows), padded(closed.anchors, rows)
             closed = dataclasses.replace(closed, classes=classes, anchors=anchors)
         if implicit and implicit.band:
             implicit = implicit._replace(band=implicit.band.resized(size))
@@ -89,6 +102,10 @@ class Truncations:
     parts: tuple[Truncation, ...]
     until: None = None
 
+    @property
+    def stages(self) -> tuple[tuple[int, int], ...]:
+        return self.parts[0].stages
+
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
@@ -101,12 +118,15 @@ class Packed(eqx.Module):
 
     arrays: tuple
     rest: tuple = eqx.field(static=True)
+    before: "Packed | None" = None
 
     @classmethod
     def of(cls, states: Truncation) -> "Packed":
-        fields = tuple(getattr(states, field.name) for field in dataclasses.fields(states))
-        return cls(*eqx.partition(fields, eqx.is_array))
+        own = dataclasses.replace(states, before=None)
+        fields = tuple(getattr(own, field.name) for field in dataclasses.fields(own))
+        return cls(*eqx.partition(fields, eqx.is_array), states.before and cls.of(states.before))
 
     @property
     def states(self) -> Truncation:
-        return Truncation(*eqx.combine(self.arrays, self.rest))
+        own = Truncation(*eqx.combine(self.arrays, self.rest))
+        return dataclasses.replace(own, before=self.before and self.before.states)

@@ -107,7 +107,8 @@ LINEAR_NOISE = Family(
 SIMULATION = Family("simulation", ("simulate",), _SINGLE_FIRINGS)
 TAU_LEAPING = Family("tau-leaping", ("TauLeap()",), _SAMPLED)
 LANGEVIN = Family("the Langevin equation", ("Langevin()",), _SAMPLED - {Feature.EXACT_COUNTS})
-MASTER_EQUATION = Family("the master equation", ("master_equation(net, ts)",), _EXACT)
+_ON_STATES = _BY_MEANS | {Feature.GAMMA_DELAYS, Feature.OPEN_DELAYS}
+MASTER_EQUATION = Family("the master equation", ("master_equation(net, ts)",), _EXACT | _ON_STATES)
 RARE_EVENTS = Family("rare-event estimation", ("rare_event",), _EXACT)
 JUMP_FILTER = Family("the jump filter", ("JumpFilter()",), _SINGLE_FIRINGS)
 GAUSSIAN_FILTERS = Family(
@@ -124,8 +125,9 @@ STATIONARY_LINEAR_NOISE = Family(
     ("lna(net)",),
     _SWITCHES | _FRACTIONS | _BY_MOMENTS | {Feature.GAMMA_CYCLES, Feature.DRAWN_CYCLES},
 )
-STATIONARY_COUNTS = Family(
-    "a stationary distribution", ("stationary", "master_equation(net)"), _SWITCHES
+STATIONARY_COUNTS = Family("a stationary distribution", ("stationary",), _SWITCHES)
+STATIONARY_MASTER_EQUATION = Family(
+    "the stationary master equation", ("master_equation(net)",), _SWITCHES | _ON_STATES
 )
 # It gives a network and no answer, so it is offered to no one as a way out.
 REDUCED_NETWORK = Family("the heuristic reduction", ("heuristic_network",), _EXACT | _FRACTIONS)
@@ -143,6 +145,7 @@ FAMILIES = (
     STEADY_STATE,
     STATIONARY_LINEAR_NOISE,
     STATIONARY_COUNTS,
+    STATIONARY_MASTER_EQUATION,
 )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, TooLargeError
-from mesokin.master import equation
+from mesokin.master import posing
 from mesokin.master.condition import as_condition, satisfied
 from mesokin.master.equation import MasterEquation
 from mesokin.master.space.transitions import transitions_of
@@ -90,10 +90,10 @@ def rare_event(
     if holds or no_time or not possible:
         return by_inspection(holds, net.kinetics(), start, event)
     if isinstance(method, MasterEquation):
-        return solve_exactly(equation.pose(net, ts, start, event, ()), FULL, method, nearest)
+        return solve_exactly(posing.pose(net, ts, start, event, ()), FULL, method, nearest)
     if method is None:
         try:
-            task = equation.pose(net, ts, start, event, ())
+            task = posing.pose(net, ts, start, event, ())
             return solve_exactly(task, CHEAP, MasterEquation(), nearest)
         except TooLargeError:
             pass

@@ -17,9 +17,10 @@ from mesokin.errors import ModelError
 from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
 from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times, scatter_root
 from mesokin.master.description import describe
-from mesokin.master.equation import pose_parts, solve_or_project
+from mesokin.master.equation import solve_or_project
 from mesokin.master.events.rules import rules_of
 from mesokin.master.independence import merged
+from mesokin.master.posing import Stages, pose_parts
 from mesokin.master.projection import solve_as_chosen
 from mesokin.master.result import Distribution
 from mesokin.master.reuse import states_for_reuse
@@ -67,6 +68,7 @@ class FiniteStateProjection(ForwardModel):
     bound: Float[Any, ""] = dataclasses.field(default_factory=lambda: np.float64(1e-7))
     corner: Float[np.ndarray, " species"] | None = None
     choice: tuple[Packed, ...] | None = None
+    stages: Stages | None = eqx.field(static=True, default=None)
 
     title: ClassVar[str] = "master equation"
     statistics: ClassVar[tuple[str, ...]] = ("mean", "variance", "fano", "cv")
@@ -96,14 +98,16 @@ class FiniteStateProjection(ForwardModel):
         if accumulating(net.structure) or not self.keep:
             return type(self)(non_accumulating(net.structure))
         # A stimulus can make species matter that have no effect on the kept ones until then.
-        followed = rules_of(net.structure, self.keep, None)[0].known
-        keep = tuple(itertools.compress(net.species, followed))
+        keep = self.keep
+        if not net.structure.steps:  # With those, the result can be no start.
+            followed = rules_of(net.structure, keep, None)[0].known
+            keep = tuple(itertools.compress(net.species, followed))
         # Its error adds to that of the time course.
         return dataclasses.replace(self, keep=keep, bound=self.bound / 10)
 
     def solve(self, net: Network, ts: Times, start: Start) -> Distribution:
         """Its status fails well before its values turn NaN, as a search can use them."""
-        tasks, goal = pose_parts(net, ts, start, None, self.keep), Goal(_ROUGH, resolved=False)
+        tasks, goal = self._tasks(net, ts, start), Goal(_ROUGH, resolved=False)
         pairs = zip(tasks, self._states(tasks), strict=True)
         states, found = zip(*(_solve_part(task, goal, own) for task, own in pairs), strict=True)
         error = sum(map(_error_of, found))
@@ -117,15 +121,20 @@ class FiniteStateProjection(ForwardModel):
         )
         return dataclasses.replace(result, status=status).checked()
 
+    def _tasks(self, net: Network, ts: Times, start: Start) -> list[Task]:
+        return pose_parts(net, ts, start, None, self.keep, self.sampling, self.stages)
+
     def _states(self, tasks: list[Task]) -> list[Truncation | None]:
         return [None] * len(tasks) if self.choice is None else [x.states for x in self.choice]
 
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
-        tasks = pose_parts(net, ts, start, None, self.keep)
+        tasks = self._tasks(net, ts, start)
         goal, old = Goal(float(self.bound) / len(tasks), repeated=True), self._states(tasks)
         pairs = zip(tasks, old, strict=True)
         new = [states_for_reuse(task, goal, self.corner, own) for task, own in pairs]
-        return self if new == old else dataclasses.replace(self, choice=tuple(map(Packed.of, new)))
+        if new == old:
+            return self
+        return dataclasses.replace(self, choice=tuple(map(Packed.of, new)), stages=tasks[0].stages)
 
     def review(self, net: Network, ts: Times, start: Start) -> None:
         if start is None:
@@ -133,7 +142,7 @@ class FiniteStateProjection(ForwardModel):
 
 
 def _solve_part(task: Task, goal: Goal, states: Truncation | None) -> tuple[Truncation, Projection]:
-    plain = states is not None and is_plain(task, states.graph)
+    plain = states is not None and not task.composite and is_plain(task, states.graph)
     if states is not None and plain and states.stationary and holds_modes(task, states):
         return states, solve_as_chosen(task, states, goal)
     return solve_or_project(task, goal, states, "a chosen likelihood")
@@ -207,6 +216,7 @@ class MasterEquationTerm(RowTerm):
         """The groups of observables that are independent of each other, and the status."""
         found: Distribution = self.solve(setting)
         kinetics, channels = setting.model.kinetics(), setting.observation.channels
+        found.require_in_states(names_read(setting.model, setting.observation), "an observable")
 
         def seen(group: set[Any]) -> Seen:
             within = found.over(group)

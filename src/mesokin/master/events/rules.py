@@ -98,7 +98,7 @@ class Rules:
 
         They fire only as an epoch starts, though that may be at a time that differs between cells.
         """
-        sudden = {name for reaction in self.structure.reactions for name in reaction.change}
+        sudden = {name for reaction in self.structure.reactions for name in reaction.changed}
         reads = [self.structure.reads([event.condition]) for event in self.events]
         for _ in self.events:
             for event, read in zip(self.events, reads, strict=True):
@@ -126,7 +126,7 @@ def rules_of(
         needed = wider
     written = [e for e in structure.events if any(name in needed for name, _ in e.assignments)]
     transitions = transitions_of(structure, needed)
-    rates = [structure.rates[j] for j in transitions.reactions]
+    rates = _laws(structure, transitions)
     clocked = on_clock(structure, switches_in(structure, rates))
     state = {*structure.species, *structure.assigned}
     jumps = tuple(switch for switch in clocked if structure.reads([switch]) & state)
@@ -147,11 +147,16 @@ def rules_of(
     return transitions, rules
 
 
+def _laws(structure: Structure, transitions: Transitions) -> list[Any]:
+    sizes = (burst.size for burst in transitions.bursts)
+    return [*(structure.rates[j] for j in transitions.reactions), *sizes]
+
+
 def _widened(structure: Structure, needed: set[str]) -> set[str]:
     """With all that the reactions and events which change the `needed` names read."""
     transitions = transitions_of(structure, needed)
     parts: list[Any] = [name for name, i in structure.index.items() if transitions.known[i]]
-    parts += [structure.rates[j] for j in transitions.reactions]
+    parts += _laws(structure, transitions)
     for event in structure.events:
         if values := [value for name, value in event.assignments if name in needed]:
             parts += [event.condition, *values]

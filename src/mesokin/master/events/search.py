@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,7 @@ from mesokin.master.events.plan import Cascades, Entries, EventPlan, Witnesses
 from mesokin.master.events.rounding import Group, groups_of, is_whole, outcomes
 from mesokin.master.events.rules import Augmented, Kind, Rules, Valuation, clock_at
 from mesokin.master.space import graph as graphs
-from mesokin.master.space.bounds import CountBounds
-from mesokin.master.space.transitions import Transitions
+from mesokin.master.space.transitions import Moves
 from mesokin.network.kinetics import Kinetics
 from mesokin.numerics.compiled import filter_jit
 from mesokin.numerics.lattice import find_rows, keys_of
@@ -23,6 +23,8 @@ from mesokin.process.events import JUST_BEFORE, MOST_AT_ONCE, exposed
 from mesokin.process.status import Status
 
 Table = Float[np.ndarray, "states columns"]
+# Whether the counts, followed by the ages of the registers, are within the bounds.
+Contains = Callable[[np.ndarray], np.ndarray]
 
 # Every epoch has states of its own, and costs each solve a leg.
 _MOST_EPOCHS = 4096
@@ -168,16 +170,14 @@ class EventSearch:
             graphs.require_within(len(rows), self.most)
             rows = self.step(steps[-1])
 
-    def epoch(
-        self, transitions: Transitions, entering: Table, bounds: CountBounds, first: int
-    ) -> Epoch:
+    def epoch(self, moves: Moves, entering: Table, contains: Contains, first: int) -> Epoch:
         """All that the `entering` states lead to in this epoch, numbered from the `first`."""
         sudden: list[list[Table]] = []
 
         def inside(table: Table) -> np.ndarray:
             rows = self.rules.split(table)
             extent = np.concatenate([rows.counts, self.ages[rows.registers.astype(int)]], axis=-1)
-            return self.settled(table) & (rows.passed[..., 0] == 0) & bounds.contains(extent)
+            return self.settled(table) & (rows.passed[..., 0] == 0) & contains(extent)
 
         def beyond(rows: Table) -> Table:
             ends, steps = self.settle(rows) if len(rows) else (rows, [])
@@ -194,7 +194,7 @@ class EventSearch:
             return Cascades(places, chosen, fired.registers.astype(int), depth)
 
         seeds, opening = self.settle(entering)
-        found = graphs.reach(transitions, seeds, inside, self.most, beyond)
+        found = graphs.reach(moves, seeds, inside, self.most, beyond)
         lasting = _distinct(found, *itertools.chain(*sudden))
         passing = _distinct(entering[:0], *opening)
         sinks = self.rules.split(lasting[[0, 0]])._replace(kind=np.c_[[Kind.LOST, Kind.BROKEN]])
@@ -212,27 +212,30 @@ class EventSearch:
 
 def search(
     rules: Rules,
-    transitions: Transitions,
+    moves: Moves,
     kinetics: Kinetics,
     fixed: Float[np.ndarray, " species"],
     seeds: graphs.Counts,
-    bounds: CountBounds,
+    contains: Contains,
     end: float,
     most: int,
 ) -> tuple[graphs.Graph, EventPlan]:
-    """The states up to the time `end` whose counts, and registers' ages, are within the bounds."""
+    """The states up to the time `end` whose counts, and registers' ages, are within the bounds.
+
+    Args:
+        fixed: As in a `Valuation`.
+    """
     flags, zero = np.zeros(len(rules.events)), np.zeros(1)
     registers = np.arange(len(rules.registers))
     entering = Augmented(seeds, registers, flags, flags, zero, zero + Kind.STARTING, zero).joined()
     # Reactions leave all but the counts as they are.
     more = ((0, 0), (0, entering.shape[1] - seeds.shape[1]))
-    change, needs = np.pad(transitions.change, more), np.pad(transitions.needs, more)
-    transitions = dataclasses.replace(transitions, change=change, needs=needs)
+    moves = moves._replace(change=np.pad(moves.change, more), needs=np.pad(moves.needs, more))
     epochs, firsts = [], [0]
     with np.errstate(all="ignore"):
-        state = EventSearch(rules, kinetics, fixed * ~transitions.counted, most)
+        state = EventSearch(rules, kinetics, fixed, most)
         while len(entering):
-            epochs.append(epoch := state.epoch(transitions, entering, bounds, firsts[-1]))
+            epochs.append(epoch := state.epoch(moves, entering, contains, firsts[-1]))
             firsts.append(firsts[-1] + len(epoch.rows))
             graphs.require_within(firsts[-1], most)
             start, clear = state.next_epoch(epoch.witnesses, end)
@@ -246,7 +249,7 @@ def search(
             state.open(start, clear)
             entering = _an_epoch_later(rules, epoch.rows[epoch.inner])
     rows, inner, opening, sudden, entries, witnesses, widths = zip(*epochs, strict=True)
-    graph = graphs.connect(transitions, np.concatenate(rows), np.concatenate(inner))
+    graph = graphs.connect(moves, np.concatenate(rows), np.concatenate(inner))
     size, values, states = len(graph.inner), _room(len(state.ages) + 1), rules.split(graph.counts)
     onward, planned = find_rows(_an_epoch_later(rules, graph.counts), graph.counts, np)
     most_witnesses = _room(max(len(part.rows) for part in witnesses))

@@ -10,7 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.errors import TooLargeError
+from mesokin.master.delays.layers import Layers, Windows
 from mesokin.master.space.graph import ALTERNATIVES
+from mesokin.network.draws import by_means
 from mesokin.network.expression import Call
 from mesokin.network.functions import Function
 from mesokin.network.kinetics import Kinetics
@@ -40,6 +42,19 @@ def is_stepwise(kinetics: Kinetics) -> bool:
     return all(name in inputs and inputs[name].kind == "step" for name in kinetics.structure.clocks)
 
 
+class Branches(NamedTuple):
+    """For each output time, the legs of the last delay before it, and the one that ends there.
+
+    Attributes:
+        trunk: The windows on the way to all of them.
+    """
+
+    legs: Leg
+    outputs: Int[Array, " times"]
+    windows: Windows
+    trunk: Windows
+
+
 class Itinerary(NamedTuple):
     """The legs of a time course.
 
@@ -47,12 +62,29 @@ class Itinerary(NamedTuple):
         outputs: The legs that end at the output times, or None if all do.
         jumps: The others, at whose end the equations may jump.
         complete: Whether the rates' switches had enough room.
+        branches: With fixed delays, what follows from each of the `outputs`.
     """
 
     legs: Leg
     outputs: Int[Array, " times"] | None
     jumps: Bool[Array, " legs"]
     complete: Bool[Array, ""]
+    branches: Branches | None = None
+
+    @property
+    def every_leg(self) -> Leg:
+        """With those of the branches, as the clock sees them. It works on the host too."""
+        if self.branches is None:
+            return self.legs
+        xp = np if isinstance(self.legs.end, np.ndarray) else jnp
+        return by_the_clock(jax.tree.map(xp.append, self.legs, self.branches.legs), xp)
+
+    def scaled(self, factor: Array) -> "Itinerary":
+        def scaled(legs: Leg) -> Leg:
+            return legs._replace(start=legs.start * factor, end=legs.end * factor)
+
+        branches = self.branches and self.branches._replace(legs=scaled(self.branches.legs))
+        return self._replace(legs=scaled(self.legs), branches=branches)
 
     def at_outputs(self, by_leg: Any) -> Any:
         return by_leg if self.outputs is None else jax.tree.map(lambda x: x[self.outputs], by_leg)
@@ -61,10 +93,9 @@ class Itinerary(NamedTuple):
 def itinerary_of(kinetics: Kinetics, ts: Array, epochs: Array, mesh: Array, room: int) -> Itinerary:
     """The `kinetics` has no events: they come in as the times at which the `epochs` change."""
     # With events, a first leg of no length ends in those of t = 0.
-    stops, complete = [jnp.zeros_like(epochs[:1]), knots_of(kinetics), mesh], jnp.array(True)
-    if room:
-        schedule = Schedule.of(kinetics, kinetics.initial_levels, ts[-1], room)
-        stops, complete = [*stops, schedule.times[1:]], schedule.complete
+    stops = [jnp.zeros_like(epochs[:1])]
+    more, complete = _stops(kinetics, ts, mesh, room)
+    stops += more
     if sum(map(len, stops)):
         # Listed first, a stop comes before an output at the same time, which its derivative needs.
         cut, ends = legs(jnp.concatenate([*stops, ts]), epochs, jnp.zeros(0))
@@ -75,6 +106,39 @@ def itinerary_of(kinetics: Kinetics, ts: Array, epochs: Array, mesh: Array, room
         cut, jumps = Leg(jnp.append(0.0, ts[:-1]), ts, none, none), none.astype(bool)
     unknown = no_derivative_by(_compared_with_clock(kinetics))
     return Itinerary(cut._replace(end=cut.end + unknown), outputs, jumps, complete)
+
+
+def _stops(kinetics: Kinetics, ts: Array, mesh: Array, room: int) -> tuple[list[Array], Array]:
+    """Where the rates may jump or pulse, and whether their switches had enough room."""
+    stops, complete = [knots_of(kinetics), mesh], jnp.array(True)
+    if room:
+        schedule = Schedule.of(kinetics, kinetics.initial_levels, ts[-1], room)
+        stops, complete = [*stops, schedule.times[1:]], schedule.complete
+    return stops, complete
+
+
+def delayed_itinerary(
+    kinetics: Kinetics, layers: Layers, ts: Array, epochs: Array, mesh: Array, room: int
+) -> Itinerary:
+    """From the start of the layer that is furthest ahead to where it stops, and on from there."""
+    (stops, complete), leads = _stops(kinetics, ts, mesh, room), layers.lengths(kinetics)
+    ts = ts + no_derivative_by(_compared_with_clock(kinetics))
+    lead, stops = leads[jnp.argmax(leads)], jnp.concatenate([-leads, *stops])
+
+    def branch(t: Array) -> tuple[Leg, Array, Windows]:
+        cut, ends = legs(t[None], epochs, jnp.append(stops, t - leads), t - lead)
+        return cut, ends[0], layers.windows(leads, t)
+
+    trunk, outputs = legs(ts - lead, epochs, stops, -lead)
+    branches = Branches(*jax.vmap(branch)(ts), layers.windows(leads, jnp.inf))
+    return Itinerary(trunk, outputs, jnp.ones(len(trunk.end), bool), complete, branches)
+
+
+def by_the_clock(leg: Leg, xp: Any = jnp) -> Leg:
+    """Moved to start at 0 if it is earlier, where only rates that ignore the clock are in force."""
+    early = xp.minimum(leg.start, 0.0)
+    early = early if xp is np else lax.stop_gradient(early)
+    return leg._replace(start=leg.start - early, end=leg.end - early)
 
 
 def _compared_with_clock(kinetics: Kinetics) -> list:
@@ -104,7 +168,9 @@ def _may_pulse(kinetics: Kinetics) -> list[Law]:
         bends = any(isinstance(node, Call) and node.op not in _POLYNOMIAL for node in nodes)
         return "t" in read or (bool(read & ramps) and (bends or isinstance(rate, Function)))
 
-    return list(filter(may_pulse, dict.fromkeys(structure.rates)))
+    return list(
+        filter(may_pulse, dict.fromkeys((*structure.rates, *map(by_means, structure.sizes))))
+    )
 
 
 def read_by_pulses(kinetics: Kinetics) -> set[str]:

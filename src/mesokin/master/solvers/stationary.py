@@ -20,6 +20,7 @@ from mesokin.master.generator import Chain, ChainSolution, arrivals, inflow
 from mesokin.master.solvers.classes import ClosedClasses
 from mesokin.master.space.band import diagonals
 from mesokin.master.space.graph import Graph
+from mesokin.master.space.unfolding import unfolded, unfolded_rates
 from mesokin.numerics.banded import Factors, eliminate, occupation
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import without_derivative
@@ -62,9 +63,8 @@ def solve_stationary(
     chain: Chain, closed: ClosedClasses, bandwidth: int, differentiable: bool
 ) -> ChainSolution:
     """The solution. Its `tail` is infinite if probability is trapped away from the anchors."""
-    # A network with a stationary distribution does not read the time.
-    graph, (every, invalid) = chain.graph, chain.rates(0.0)
-    rates, start = every * graph.inner[graph.targets], chain.initial
+    graph, every, invalid, start, lasting = _with_bursts_under_way(chain)
+    rates = every * graph.inner[graph.targets]
     frozen, arriving = lax.stop_gradient(rates), arrivals(graph.sources, rates)
     found = _excursions(graph, frozen, lax.stop_gradient(start), closed, bandwidth)
     anchors, factors, times, approach, back, ending = found
@@ -87,6 +87,7 @@ def solve_stationary(
     if differentiable:
         times = stay(inflow(graph.sources, arriving, anchors * 1.0))
     times += anchors
+    times = times if lasting is None else times * lasting
     if closed.several:
         approach = stay(start) if differentiable else approach
         arrived = (start + inflow(graph.sources, arriving, approach)) * anchors
@@ -100,19 +101,28 @@ def solve_stationary(
         p, leak = times / times.sum(), 0.0
 
     settled, approach, start, every = lax.stop_gradient((p, approach, start, every))
+    if lasting is not None:  # The time within bursts counts for the error, and for nothing else.
+        within = found.times + anchors
+        settled = (
+            within * _sum_by_class(closed, settled) / _sum_by_class(closed, within).clip(1e-300)
+        )
     recurrent = (closed.classes >= 0) & (_sum_by_class(closed, settled) != 0)
     visited = recurrent | (settled > 0) | (approach > 0) | (start > 0)
     back = jnp.where(visited, back, 0.0)
     trapped = jnp.any(visited & ~((ending > 1 - 1e-6) & (back < _LONGEST))) | (leak > 0)
     # A blocked transition on the way from the start might have led to another class.
     exposure = jnp.nan_to_num(settled * back.max() + approach).clip(max=_LONGEST)
-    lost = (inflow(graph.sources, arrivals(graph.sources, every), exposure) + start) * chain.lost
+    lost = inflow(graph.sources, arrivals(graph.sources, every), exposure) + start
+    copies = chain.transitions.copies
+    lost = _folded(lost, copies) * chain.lost
     if differentiable and not closed.multimodal:
         firings = (settled @ back + approach.sum() * closed.several) * frozen.sum(axis=0).max()
         p = jnp.where(firings < _MOST_FIRINGS, p, without_derivative(p))
     none, tail = jnp.zeros(1), jnp.where(trapped, jnp.inf, jnp.zeros(1))
+    if any(chain.transitions.ranges):
+        tail += exposure[::copies] @ chain.dropped(0.0)
     return ChainSolution(
-        p[None],
+        _folded(p, copies)[None],
         lost,
         lost.sum()[None],
         tail,
@@ -121,6 +131,27 @@ def solve_stationary(
         jnp.any(invalid & visited),
         jnp.array(False),
     )
+
+
+def _with_bursts_under_way(chain: Chain) -> tuple[Graph, Matrix, Mask, Vector, Mask | None]:
+    """The `unfolded` graph, its rates, the invalid states, the start, and where time passes."""
+    # A network with a stationary distribution does not read the time.
+    (rates, invalid), copies = chain.rates(0.0), chain.transitions.copies
+    if copies == 1:
+        return chain.graph, rates, invalid, chain.initial, None
+    # Any speed would do. At this one a whole burst is as brief as the briefest state.
+    fastest, bursts = rates.sum(axis=0).max() + 1e-100, []
+    for going in chain.continuing():
+        speed = lax.stop_gradient(fastest / (1 - going))
+        bursts.append((speed * going, speed * (1 - going) * chain.graph.inner))
+    lasting = jnp.arange(len(invalid) * copies) % copies == 0
+    invalid, start = (jnp.repeat(x, copies) for x in (invalid, chain.initial))
+    graph = unfolded(chain.graph, chain.transitions, jnp)
+    return graph, unfolded_rates(rates, bursts, jnp), invalid & lasting, start * lasting, lasting
+
+
+def _folded(values: Array, copies: int) -> Vector:
+    return values if copies == 1 else values.reshape(-1, copies).sum(axis=1)
 
 
 def _sum_by_class(closed: ClosedClasses, values: Array) -> Array:

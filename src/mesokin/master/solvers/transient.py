@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.master.delays.layers import Windows
 from mesokin.master.generator import Chain, ChainSolution, Rates
 from mesokin.master.solvers.adjoint import differentiable_march
-from mesokin.master.solvers.breakpoints import Itinerary, is_stepwise, unseen_time
+from mesokin.master.solvers.breakpoints import Itinerary, by_the_clock, is_stepwise, unseen_time
 from mesokin.master.solvers.implicit import BandedChain, Course, Implicit, march
 from mesokin.master.solvers.scanning import along_legs
 from mesokin.master.solvers.uniformisation import Blocks, propagate
@@ -63,10 +64,13 @@ class Uniformisation(NamedTuple):
     driver: Driver
     chain: Chain
     stepping: Stepping
+    windows: Windows | None = None
 
     def advance(self, known: Propagated, leg: Leg) -> Propagated:
-        driver, chain, stepping = self
+        driver, chain, stepping, windows = self
         rates_in = functools.partial(_held_rates, chain, leg, stepping.substeps)
+        if windows is not None:
+            rates_in = functools.partial(_held_in_windows, chain, windows, leg, stepping.substeps)
 
         def hold(known: Propagated, rates: Rates) -> Propagated:
             generator = _generator(chain, rates.values, leg.epoch)
@@ -88,9 +92,23 @@ class Uniformisation(NamedTuple):
     def shows(self, known: Propagated) -> Propagated:
         return known
 
-    def along(self, legs: Leg) -> Propagated:
-        """From before the events of t = 0 to the end of each leg."""
+    def at_outputs(self, itinerary: Itinerary) -> Propagated:
+        """From before the events of t = 0 to each output time."""
         start = Propagated(self.chain.initial, np.zeros(()), np.array(False))  # pyright: ignore[reportArgumentType]
+        if (branches := itinerary.branches) is None:
+            return itinerary.at_outputs(self.along(itinerary.legs, start))
+        trunk = self._replace(windows=branches.trunk).along(itinerary.legs, start)
+
+        def branch(own: tuple[Propagated, Leg, Array, Windows]) -> Propagated:
+            start, legs, output, windows = own
+            found = self._replace(windows=windows).along(legs, start)
+            return jax.tree.map(lambda x: x[output], found)
+
+        found = lax.map(jax.checkpoint(branch), (itinerary.at_outputs(trunk), *branches[:3]))
+        return found._replace(invalid=jnp.cumsum(found.invalid) > 0)
+
+    def along(self, legs: Leg, start: Propagated) -> Propagated:
+        """To the end of each leg."""
         if (capacity := self.stepping.capacity) is None:
             return along_legs(self, start, legs, self.stepping.batch)[1]
 
@@ -98,7 +116,7 @@ class Uniformisation(NamedTuple):
             known = travel(self, known, leg)
             return known, known
 
-        vectors = Blocks.of(capacity).kept + 4 * len(self.chain.transitions.change)
+        vectors = Blocks.of(capacity).kept + 4 * len(self.chain.graph.sources)
         if vectors * len(start.p) * len(legs.end) > _MOST_KEPT:
             step = jax.checkpoint(step)
         return lax.scan(step, start, legs)[1]
@@ -121,6 +139,19 @@ def _held_rates(chain: Chain, leg: Leg, substeps: Any, part: Any) -> Rates:
     return Rates(h * jnp.where(mixed < 0, 0.0, mixed), rates.invalid[0] & (h > 0))
 
 
+def _held_in_windows(chain: Chain, windows: Windows, leg: Leg, substeps: Any, part: Any) -> Rates:
+    values, invalid = _held_rates(chain, by_the_clock(leg), substeps, part)
+    return Rates(values * chain.by_move(windows.at((leg.start + leg.end) / 2))[:, None], invalid)
+
+
+def most_dropped(chain: Chain, legs: Leg) -> Float[Array, ""]:
+    """The highest rate of the bursts that are too large for their range."""
+    if not chain.timed.any():
+        return chain.dropped(0.0).max()
+    samples = jnp.linspace(legs.start, legs.end, 5).ravel()
+    return lax.map(lambda t: chain.dropped(t).max(), lax.stop_gradient(samples)).max()
+
+
 def solve_transient(
     driver: Driver, chain: Chain, itinerary: Itinerary, stepping: Stepping
 ) -> ChainSolution:
@@ -133,16 +164,15 @@ def _by_series(
     driver: Driver, chain: Chain, itinerary: Itinerary, stepping: Stepping
 ) -> ChainSolution:
     """Time steps are checked against half as many."""
-    legs, reacting = itinerary.legs, chain.reacting
-    p, tail, invalid = itinerary.at_outputs(Uniformisation(driver, chain, stepping).along(legs))
+    legs, reacting = itinerary.every_leg, chain.reacting
+    p, tail, invalid = Uniformisation(driver, chain, stepping).at_outputs(itinerary)
     errors, unresolved = (0 * tail, 0 * tail), ~itinerary.complete
     if not is_stepwise(reacting):
         halved = stepping._replace(substeps=stepping.substeps // 2, capacity=None)
         # The work of a series without a capacity is bounded only if the one with it sufficed.
         bounded = tail[-1] < _EXHAUSTED
-        checked = legs._replace(start=legs.start * bounded, end=legs.end * bounded)
-        frozen, checked = lax.stop_gradient((chain, checked))
-        coarse = itinerary.at_outputs(Uniformisation(driver, frozen, halved).along(checked).p)
+        frozen, checked = lax.stop_gradient((chain, itinerary.scaled(bounded)))
+        coarse = Uniformisation(driver, frozen, halved).at_outputs(checked).p
         error = lax.stop_gradient(p - coarse) / _ERRORS_PER_CHANGE
         errors = jnp.abs(error).sum(axis=1), jnp.abs(jnp.sum(error * chain.passed, axis=1))
         # The nodes of the steps sample a quarter of a leg at least as finely as `unseen_time` does.
@@ -150,8 +180,18 @@ def _by_series(
         search = functools.partial(unseen_time, reacting, chain.variants(stepping.variants))
         unseen = lax.map(lambda span: search(*span), (quarters[:-1].ravel(), quarters[1:].ravel()))
         unresolved |= jnp.any(unseen < jnp.inf)
+    if any(chain.transitions.ranges):
+        tail += _dropped_in_all(chain, itinerary)
     p, lost, leaked = _apart(chain, p)
     return ChainSolution(p, lost, leaked, tail, errors[0], errors[1], invalid[-1], unresolved)
+
+
+@jit
+def _dropped_in_all(chain: Chain, itinerary: Itinerary) -> Float[Array, ""]:
+    """A bound on the chance that any burst of the whole course is too large for its range."""
+    last = itinerary.legs if itinerary.branches is None else itinerary.branches.legs
+    duration = lax.stop_gradient(last.end.max() - itinerary.legs.start[0])
+    return duration * most_dropped(chain, itinerary.every_leg)
 
 
 def _by_implicit_steps(

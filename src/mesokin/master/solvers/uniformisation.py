@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.master.generator import Generator, Relay, arrivals, inflow
+from mesokin.master.space.bursts import Ladders, Recursion, ladders_of, landed
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.sparse import entry, with_entry
 from mesokin.numerics.sweeps import Direction, Form, Operands, Swept, with_derivatives
@@ -55,12 +57,14 @@ class Series(NamedTuple):
     staying: Float[Array, " states"]
     moving: Generator
     arriving: Float[Array, "transitions states"]
+    ladders: tuple[Ladders, ...] = ()
 
     @classmethod
     def of(cls, generator: Generator, mean: Array) -> "Series":
         staying = (mean - generator.rates.sum(axis=0)) / mean
         moving = generator._replace(rates=generator.rates / mean)
-        return cls(mean, staying, moving, arrivals(moving.sources, moving.rates))
+        ladders = tuple(ladders_of(x, moving.sources, moving.targets) for x in moving.recursions)
+        return cls(mean, staying, moving, arrivals(moving.sources, moving.rates), ladders)
 
     def weight(self, n: Array) -> Array:
         return jnp.exp(n * jnp.log(self.mean) - self.mean - gammaln(n + 1.0))
@@ -72,7 +76,22 @@ class Series(NamedTuple):
 
     def fired(self, p: Float[Array, " states"]) -> Float[Array, " states"]:
         """The same, before the events that a firing sets off."""
-        return self.staying * p + inflow(self.moving.sources, self.arriving, p)
+        if not self.ladders:
+            return self.staying * p + inflow(self.moving.sources, self.arriving, p)
+        total = self.staying * p + inflow(self.moving.sources, self.arriving, p, self.plain)
+        for recursion, ladders in zip(self.moving.recursions, self.ladders, strict=True):
+            total += landed(recursion, ladders, self.beginning(recursion, p))
+        return total
+
+    @property
+    def plain(self) -> list[int]:
+        """The moves that are neither recursions nor their links."""
+        others = {i for x in self.moving.recursions for i in (x.move, *x.links)}
+        return [i for i in range(len(self.arriving)) if i not in others]
+
+    def beginning(self, recursion: Recursion, p: Array) -> Float[Array, " states"]:
+        """The flow into the states at which its bursts begin."""
+        return inflow(self.moving.sources, self.arriving, p, [recursion.move])
 
     def add(self, count: Any, partial: PartialSum) -> PartialSum:
         """With `count` more terms."""
@@ -100,11 +119,12 @@ class _Record(NamedTuple):
 
 
 class _Adjoint(NamedTuple):
-    """The gradient by a power, and by the rates and a relay's chances through the later powers."""
+    """The gradient by a power, and by the rates and all chances through the later powers."""
 
     power: Float[Array, " states"]
     rates: Float[Array, "transitions states"]
     chances: Float[Array, "outcomes unsettled"] | None
+    recursions: tuple[Recursion, ...]
 
 
 class Blocks(NamedTuple):
@@ -164,11 +184,14 @@ class Blocks(NamedTuple):
 
             return lax.scan(back, state[0], (powers, weights), reverse=True)[0], powers
 
-        last = jax.tree.map(jnp.zeros_like, _Adjoint(p, generator.rates, relay and relay.chances))
+        like = _Adjoint(p, generator.rates, relay and relay.chances, generator.recursions)
+        last = jax.tree.map(jnp.zeros_like, like)
         state = last, jnp.zeros((self.size, len(p)))
         first, _ = lax.fori_loop(0, blocks, back_over_block, state)
         relay = relay and dataclasses.replace(relay, chances=first.chances)
-        by_generator = generator._replace(rates=first.rates / series.mean, relay=relay)
+        by_generator = generator._replace(
+            rates=first.rates / series.mean, relay=relay, recursions=first.recursions
+        )
         gradient = jax.tree.leaves((by_generator, first.power))
         return [gradient[i] for i in form.wanted or ()], jnp.array(True)
 
@@ -201,14 +224,39 @@ def _at_targets(generator: Generator, x: Array) -> Float[Array, "transitions sta
 
 def _back_over_term(series: Series, later: _Adjoint, power: Array, direct: Array) -> _Adjoint:
     """From the gradient by the next power to that by this one, whose own term gives `direct`."""
-    (by_fired, by_rates, by_chances), (_, rates, _, targets, relay) = later, series.moving
+    (by_fired, by_rates, by_chances, _), (_, rates, _, targets, relay, _) = later, series.moving
     if relay is not None:
         by_relay, by_fired = jax.vjp(Relay.__call__, relay, series.fired(power))[1](by_fired)
         by_chances += by_relay.chances
+    if series.ladders:
+        return _back_over_bursts(
+            series, later._replace(power=by_fired, chances=by_chances), power, direct
+        )
     # Reading at the targets is the transpose of reading at the sources, and needs no scatter.
     by_power = direct + series.staying * by_fired + inflow(targets, rates, by_fired)
     gains = _at_targets(series.moving, by_fired) - by_fired
-    return _Adjoint(by_power, by_rates + power * gains, by_chances)
+    return _Adjoint(by_power, by_rates + power * gains, by_chances, ())
+
+
+def _back_over_bursts(series: Series, later: _Adjoint, power: Array, direct: Array) -> _Adjoint:
+    """The same where some moves go on by recursions, from the gradient by what has `fired`."""
+    moving, by_recursions = series.moving, []
+    ahead = _at_targets(moving, later.power)
+    for recursion, ladders in zip(moving.recursions, series.ladders, strict=True):
+        flow = series.beginning(recursion, power)
+        pull = jax.vjp(lambda x, flow, ladders=ladders: landed(x, ladders, flow), recursion, flow)[
+            1
+        ]
+        by_recursion, by_flow = pull(later.power)
+        by_recursions.append(by_recursion)
+        own = np.arange(len(ahead))[:, None] == recursion.move
+        ahead = jnp.where(own, _at_targets(moving, by_flow), ahead)
+    return _Adjoint(
+        direct + series.staying * later.power + jnp.sum(moving.rates * ahead, axis=0),
+        later.rates + power * (ahead - later.power),
+        later.chances,
+        jax.tree.map(jnp.add, later.recursions, tuple(by_recursions)),
+    )
 
 
 def propagate(

@@ -9,8 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.master.generator import arrivals
-from mesokin.master.space.graph import Graph, adjacency, connect
-from mesokin.master.space.transitions import Transitions
+from mesokin.master.space.graph import MANY_MOVES, Graph, adjacency, connect
+from mesokin.master.space.transitions import Moves
+
+# A count that a burst moves this far may do better to change fastest, however wide its range.
+_LONG_HOP = 4
 
 
 class Band(eqx.Module):
@@ -42,10 +45,10 @@ class Band(eqx.Module):
         return Band(states, rows, self.width)
 
 
-def narrowed(transitions: Transitions, graph: Graph) -> Graph:
+def narrowed(moves: Moves, graph: Graph) -> Graph:
     """The same graph with its inner states in an order that keeps neighbours close."""
     order = np.append(_narrowest(graph, graph.inner)[0], np.flatnonzero(graph.real & ~graph.inner))
-    return connect(transitions, graph.counts[order], graph.inner[order])
+    return connect(moves, graph.counts[order], graph.inner[order])
 
 
 def _narrowest(graph: Graph, among: Bool[np.ndarray, " states"]) -> tuple[np.ndarray, int]:
@@ -60,6 +63,8 @@ def _narrowest(graph: Graph, among: Bool[np.ndarray, " states"]) -> tuple[np.nda
     # The count with the widest range changes most slowly.
     by_counts = np.lexsort(counts.T[np.argsort(np.ptp(counts, axis=0), stable=True)])
     orders = [by_counts, csgraph.reverse_cuthill_mckee(links)]
+    if (hops := np.abs(counts[here] - counts[there]).max(axis=0, initial=1)).max() > _LONG_HOP:
+        orders.append(np.lexsort(counts.T[np.argsort(np.ptp(counts, axis=0) / hops, stable=True)]))
     widths = [np.abs(rows[here] - rows[there]).max(initial=1) for rows in map(np.argsort, orders)]
     return states[orders[np.argmin(widths)]], int(min(widths))
 
@@ -86,6 +91,9 @@ def diagonals(
 def _by_hop(
     hops: Int[Array, "transitions states"], rates: Float[Array, "transitions states"], width: int
 ) -> Float[Array, "states width"]:
+    if len(hops) > MANY_MOVES:
+        places = np.arange(hops.shape[1]), jnp.where(hops > 0, hops - 1, width)
+        return jnp.zeros((rates.shape[1], width)).at[places].add(rates, mode="drop")
     hits = hops[..., None] == np.arange(1, width + 1, dtype=np.int32)
     terms = (jnp.where(hit, rate[:, None], 0.0) for hit, rate in zip(hits, rates, strict=True))
     return sum(terms, jnp.zeros((rates.shape[1], width)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from mesokin.master.space.bursts import sources_at
 from mesokin.master.space.graph import Counts
 from mesokin.master.space.transitions import Transitions
 from mesokin.network.kinetics import Kinetics
@@ -33,12 +34,10 @@ class CountBounds(NamedTuple):
         ends = np.stack([counts.min(axis=0), counts.max(axis=0)])
         return cls(ends[0], ends[1], 6 * np.sqrt(ends) + 8)
 
-    def with_axes(self, count: int) -> "CountBounds":
-        """With further axes, on which all starts at 0."""
-        more = CountBounds.around(np.zeros((1, count)))
-        return CountBounds(
-            *(np.concatenate(pair, axis=-1) for pair in zip(self, more, strict=True))
-        )
+    def for_bursts(self, means: Vector, tails: Vector) -> "CountBounds":
+        """Wider for counts that are fed by bursts, whose tails fall by e over so many molecules."""
+        ends = np.stack([self.low, self.high])
+        return self._replace(margins=6 * np.sqrt(ends * (1 + means)) + 8 + 3 * means + 17 * tails)
 
     def including(self, counts: Vector) -> "CountBounds":
         """The bounds with margins that reach at least this far."""
@@ -86,7 +85,12 @@ def mean_path(
         return np.nan_to_num(values[transitions.reactions], posinf=0.0).clip(0)
 
     def drift(t: float, counts: np.ndarray) -> np.ndarray:
-        return rates(t, counts) @ transitions.change
+        firing = rates(t, counts)
+        change = firing @ transitions.change
+        sources = sources_at(kinetics, transitions, np.maximum(counts, 0.0))
+        for burst, source in zip(transitions.bursts, sources, strict=True):
+            change[burst.species] += firing[burst.reaction] * np.nan_to_num(source.mean)
+        return change
 
     if end is None:
         end = float(_ASTRONOMICAL / max(rates(0.0, start).sum(), 1e-12))

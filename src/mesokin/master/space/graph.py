@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mesokin.errors import TooLargeError
-from mesokin.master.space.transitions import Transitions
+from mesokin.master.space.transitions import Moves
 from mesokin.numerics.lattice import keys_of
 
 Counts = Float[np.ndarray, "states species"]
@@ -19,6 +19,10 @@ ALTERNATIVES = (
 )
 # How many candidates a round of the search proposes at least, so that thin sets take few rounds.
 _CANDIDATES = 4096
+# Each takes some forty bytes in a solve.
+_MOST_MOVES = 1e8
+# More moves than this, as the sizes of a burst make, are summed as one array and not one by one.
+MANY_MOVES = 48
 
 
 class Graph(NamedTuple):
@@ -48,17 +52,17 @@ class Graph(NamedTuple):
 
 
 def explore(
-    transitions: Transitions, seeds: Counts, inside: Callable[[Counts], np.ndarray], most: int
+    moves: Moves, seeds: Counts, inside: Callable[[Counts], np.ndarray], most: int
 ) -> Graph:
-    """The graph of what transitions `reach`, with the inner states first."""
-    counts = reach(transitions, seeds, inside, most)
+    """The graph of what moves `reach`, with the inner states first."""
+    counts = reach(moves, seeds, inside, most)
     inner = inside(counts)
     order = np.argsort(~inner, kind="stable")
-    return connect(transitions, counts[order], inner[order])
+    return connect(moves, counts[order], inner[order])
 
 
 def reach(
-    transitions: Transitions,
+    moves: Moves,
     seeds: Counts,
     inside: Callable[[Counts], np.ndarray],
     most: int,
@@ -75,9 +79,10 @@ def reach(
         fresh = np.fromiter((key not in seen for key in keys.tolist()), bool, len(keys))
         seen.update(keys[fresh].tolist())
         require_within(len(seen), most)
+        require_few_moves(len(seen), moves)
         found.append(new := candidates[first[fresh]])
         inner = inside(new)
-        candidates = np.concatenate([_rays(transitions, new[inner], inside), beyond(new[~inner])])
+        candidates = np.concatenate([_rays(moves, new[inner], inside), beyond(new[~inner])])
     return np.concatenate(found)
 
 
@@ -88,13 +93,19 @@ def require_within(count: int, most: int) -> None:
         )
 
 
-def _rays(
-    transitions: Transitions, frontier: Counts, inside: Callable[[Counts], np.ndarray]
-) -> Counts:
+def require_few_moves(count: int, moves: Moves) -> None:
+    if count * len(moves.change) > _MOST_MOVES:
+        raise TooLargeError(
+            f"the master equation needs {len(moves.change):,} moves from each of over {count:,} "
+            f"states: {ALTERNATIVES}"
+        )
+
+
+def _rays(moves: Moves, frontier: Counts, inside: Callable[[Counts], np.ndarray]) -> Counts:
     """The states that repeating one transition reaches from the frontier."""
-    length = max(1, _CANDIDATES // max(1, len(frontier) * len(transitions.change)))
+    length = max(1, _CANDIDATES // max(1, len(frontier) * len(moves.change)))
     reached = [frontier[:0]]
-    for change, needs in zip(transitions.change, transitions.needs, strict=True):
+    for change, needs in zip(moves.change, moves.needs, strict=True):
         ready = frontier[np.all(frontier >= needs, axis=1)]
         if length == 1:
             reached.append(ready + change)
@@ -105,12 +116,13 @@ def _rays(
     return np.concatenate(reached)
 
 
-def connect(transitions: Transitions, counts: Counts, inner: Bool[np.ndarray, " states"]) -> Graph:
+def connect(moves: Moves, counts: Counts, inner: Bool[np.ndarray, " states"]) -> Graph:
     """The graph of these states, in their order: the `inner` ones and their rim."""
     size, keys = padded_size(len(counts) + 1), keys_of(counts)
+    require_few_moves(len(counts), moves)
     order = np.argsort(keys)
-    sources, targets = np.full((2, len(transitions.change), size), size - 1, np.int32)
-    for j, (change, needs) in enumerate(zip(transitions.change, transitions.needs, strict=True)):
+    sources, targets = np.full((2, len(moves.change), size), size - 1, np.int32)
+    for j, (change, needs) in enumerate(zip(moves.change, moves.needs, strict=True)):
         (here,) = np.nonzero(inner & np.all(counts >= needs, axis=1))
         there = order[np.searchsorted(keys[order], keys[here] + keys_of(change[None]))]
         sources[j, there], targets[j, here] = here, there
