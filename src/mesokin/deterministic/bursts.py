@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from mesokin.network.draws import by_means
-from mesokin.network.expression import Expr, call
+from mesokin.network.expression import Expr, call, names_in
 from mesokin.network.functions import Function
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.reaction import Reaction
 from mesokin.network.stacking import stack_values
 from mesokin.network.structure import Structure, rate_of
+
+Law = Expr | Function
 
 
 def with_mean_bursts(kinetics: Kinetics) -> Kinetics:
@@ -58,29 +60,30 @@ def with_bursts(reaction: Reaction, bursts: tuple[tuple[str, Expr], ...]) -> Rea
 
 def alongside(reaction: Reaction, species: str, count: str) -> Reaction:
     """A reaction that makes `count` of a species for each firing of another."""
-    rate = rate_of(reaction)
-    if isinstance(rate, Function):
-        rate = _Scaled(rate.index, rate.static, (*rate.reads, count), rate, count)
-    else:
-        rate = call("*", count, rate)
+    rate = scaled(rate_of(reaction), count)
     if not reaction.mass_action:
         return Reaction((), [species], law=rate)
     return Reaction(reaction.reactants, [*reaction.reactants, species], rate)
 
 
+def scaled(law: Law, factor: Expr) -> Law:
+    """An expression or a rate function, times an expression."""
+    if isinstance(law, Function):
+        return _Scaled(law.index, law.static, (*law.reads, *names_in(factor)), law, factor)
+    return call("*", factor, law)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Scaled(Function):
-    """A rate function times a named value."""
-
     law: Function
-    factor: str
+    factor: Expr
 
     def __call__(self, values: Any) -> Array:
-        return self.law(values) * values[self.factor]
+        return self.law(values) * values.value(self.factor)
 
 
 @functools.lru_cache(maxsize=128)
-def changing_laws(structure: Structure) -> tuple[Expr | Function, ...]:
+def changing_laws(structure: Structure) -> tuple[Law, ...]:
     """The rates and the mean sizes of bursts that can change along a run."""
     sizes = (by_means(burst.size) for burst in structure.bursts if structure.changes(burst.size))
     return (*(structure.rates[j] for j in structure.varying), *sizes)

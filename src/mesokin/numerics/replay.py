@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.numerics.log import Log, Sum, logged
 from mesokin.numerics.sparse import entry, with_entry
 from mesokin.numerics.sweeps import Direction, Form, Operands, Swept, with_derivatives
 
@@ -28,13 +29,18 @@ class Scheme(NamedTuple):
     """How steps are taken.
 
     Attributes:
-        step: From the fixed values, a carry, and a step's two ends and kind, to the next carry and
-            an interpolant. That is a pytree which gives the output at a time.
+        step: From the fixed values, a carry, a step's two ends and kind, and the totals of its
+            sums, to the next carry and an interpolant: a pytree which gives the output at a time.
         alike: Whether two carries have made the same discrete choices.
+        sums: From the fixed values, a carry, any log and a step's two ends, what it reads there.
     """
 
-    step: Callable[[Any, Carry, Array, Array, Array], tuple[Carry, Any]]
+    step: Callable[[Any, Carry, Array, Array, Array, list], tuple[Carry, Any]]
     alike: Callable[[Carry, Carry], Bool[Array, ""]]
+    sums: Callable[[Any, Carry, Log, Array, Array], list[Sum]]
+
+    def reads(self, fixed: Any, carry: Carry, log: Log | None, t0: Array, t1: Array) -> list[Sum]:
+        return [] if log is None else self.sums(*lax.stop_gradient((fixed, carry, log)), t0, t1)
 
     def forwards(self, form: Form, given: Operands, changed: Direction) -> Swept:
         return _forwards(self, form, given, changed)
@@ -47,11 +53,13 @@ class Record(NamedTuple):
     """The steps of a solve, of which there are `length`.
 
     Step i runs from knot i to knot i + 1. The sign of that knot tells which of two kinds it is.
+    If steps read their past, row i of the `log` is the end of the carry before step i.
     """
 
     length: Int[Array, ""]
     knots: Float[Array, " knots"]
     carries: Float[Array, "slots carried"]
+    log: Log | None = None
 
     @classmethod
     def starting(cls, t: Array, carry: Carry, most_steps: int) -> "Record":
@@ -106,13 +114,15 @@ def _forwards(scheme: Scheme, form: Form, given: Operands, changed: Direction) -
     """The outputs from taking all steps again, and whether they are those of the solve."""
     fixed, carry, ts = form.unpacked(given.point, changed)
 
-    def step(i: Array, state: tuple[Carry, Array, Outputs]) -> tuple[Carry, Array, Outputs]:
-        t0, t1, kind = given.record.step(i)
-        carry, interpolant = scheme.step(fixed, state[0], t0, t1, kind)
-        return carry, *write_outputs(interpolant, ts, t1, *state[1:])
+    def step(i: Array, state: tuple) -> tuple:
+        (carry, log, *written), (t0, t1, kind) = state, given.record.step(i)
+        log = None if log is None else logged(log, i, carry)
+        totals = [terms.total(fixed, log) for terms in scheme.reads(fixed, carry, log, t0, t1)]
+        carry, interpolant = scheme.step(fixed, carry, t0, t1, kind, totals)
+        return carry, log, *write_outputs(interpolant, ts, t1, *written)
 
-    start = (carry, jnp.array(0), jnp.full_like(given.outputs, jnp.nan))
-    outputs = lax.fori_loop(0, given.record.length, step, start)[2]
+    start = (carry, given.record.log, jnp.array(0), jnp.full_like(given.outputs, jnp.nan))
+    outputs = lax.fori_loop(0, given.record.length, step, start)[-1]
     return [outputs], _close(outputs, given.outputs, jnp.abs(given.outputs).max(initial=0.0))
 
 
@@ -130,7 +140,7 @@ class _Sweep(NamedTuple):
 
 def _backwards(scheme: Scheme, form: Form, given: Operands, changed: Direction) -> Swept:
     """The gradient of the weighted outputs, and whether the steps were those of the solve."""
-    (_, first, ts), (count, *_, carries) = form.unpacked(given.point, changed), given.record
+    (_, first, ts), (count, _, carries, log) = form.unpacked(given.point, changed), given.record
     point = [changed.get(i, x) for i, x in enumerate(given.point)]
     carry_leaf, times_leaf = len(point) - 2, len(point) - 1
     free = {i: point[i] for i in form.wanted or () if i < carry_leaf}
@@ -155,36 +165,56 @@ def _backwards(scheme: Scheme, form: Form, given: Operands, changed: Direction) 
 
         return lax.while_loop(due, read, (sweep, jax.tree.map(jnp.zeros_like, interpolant)))
 
+    def fixed_of(free: Direction) -> Any:
+        return form.unpacked(point, free)[0]
+
     # One body serves both for filling in a stretch and for going back, so the step compiles once.
-    def move(state: tuple[_Sweep, Array]) -> tuple[_Sweep, Array]:
-        sweep, carries = state
+    def move(state: tuple) -> tuple:
+        sweep, carries, log, by_log = state
         i = jnp.minimum(sweep.reached, sweep.steps - 1)
         (t0, t1, kind), filling = given.record.step(i), i < sweep.steps - 1
+        before = entry(carries, _slot(i))
+        log = logged(log, i, before) if changed and log is not None else log
+        sums = scheme.reads(fixed_of(free), before, log, t0, t1)
+        totals = [terms.total(fixed_of(free), log) for terms in sums]
 
-        def step(free: Direction, carry: Carry) -> tuple[Carry, Any]:
-            return scheme.step(form.unpacked(point, free)[0], carry, t0, t1, kind)
+        def step(free: Direction, carry: Carry, totals: list) -> tuple[Carry, Any]:
+            return scheme.step(fixed_of(free), carry, t0, t1, kind, totals)
 
-        (carry, interpolant), back = jax.vjp(step, free, entry(carries, _slot(i)))
+        (carry, interpolant), back = jax.vjp(step, free, before, totals)
+        by_next = sweep.by_carry
+        if log is not None:
+            by_next += jnp.pad(entry(by_log, i + 1), (len(carry) - log.shape[1], 0))
 
-        def step_back() -> _Sweep:
+        def step_back() -> tuple[_Sweep, list]:
             earlier, by_interpolant = through_outputs(sweep, interpolant, t0)
-            by_fixed, by_carry = back((sweep.by_carry, by_interpolant))
-            return earlier._replace(
+            by_fixed, by_carry, by_totals = back((by_next, by_interpolant))
+            earlier = earlier._replace(
                 steps=i,
                 reached=jnp.where(lax.rem(i, _STRETCH) == 0, i - _STRETCH, i),
                 faithful=earlier.faithful & scheme.alike(carry, entry(carries, _slot(i + 1))),
                 by_carry=by_carry,
                 by_fixed=jax.tree.map(jnp.add, sweep.by_fixed, by_fixed),
             )
+            return earlier, by_totals
 
-        sweep = lax.cond(filling, lambda: sweep._replace(reached=i + 1), step_back)
-        return sweep, with_entry(carries, _slot(i + 1), carry)
+        def fill() -> tuple[_Sweep, list]:
+            return sweep._replace(reached=i + 1), jax.tree.map(jnp.zeros_like, totals)
+
+        sweep, by_totals = lax.cond(filling, fill, step_back)
+        gradients = sweep.by_fixed, by_log
+        for terms, by_total in zip(sums, by_totals, strict=True):
+            terms = terms._replace(count=jnp.where(filling, 0, terms.count))
+            gradients = terms.pulled_back(fixed_of, free, log, by_total, gradients)
+        carries = with_entry(carries, _slot(i + 1), carry)
+        return sweep._replace(by_fixed=gradients[0]), carries, log, gradients[1]
 
     # The recorded carries have no derivative, so a higher one has to find them all again.
     reached = jnp.array(0) if changed else count
     carries = with_entry(carries, jnp.array(_STRETCH), first) if changed else carries
     zeros = jax.tree.map(jnp.zeros_like, (first, free, ts))
     start = _Sweep(count, jnp.array(len(ts)), reached, jnp.array(True), *zeros)
-    end, _ = lax.while_loop(lambda state: state[0].steps > 0, move, (start, carries))
+    logs = log, jax.tree.map(jnp.zeros_like, log)
+    end, *_ = lax.while_loop(lambda state: state[0].steps > 0, move, (start, carries, *logs))
     gradient = {**end.by_fixed, carry_leaf: end.by_carry, times_leaf: end.by_times}
     return [gradient[i] for i in form.wanted or ()], end.faithful & (end.outputs == 0)

@@ -86,6 +86,9 @@ _SINGLE_FIRINGS = _SAMPLED | {
     *(Feature.GAMMA_DELAYS, Feature.OPEN_DELAYS, Feature.FEEDBACK_DELAYS),
     *(Feature.DRAWN_DELAYS, Feature.CHANGING_DELAYS),
 }
+_CONSTANT_DELAYS = frozenset(
+    {Feature.GAMMA_DELAYS, Feature.OPEN_DELAYS, Feature.FEEDBACK_DELAYS, Feature.DRAWN_DELAYS}
+)
 
 RATE_EQUATIONS = Family(
     "the rate equations",
@@ -93,7 +96,9 @@ RATE_EQUATIONS = Family(
     (_EXACT - {Feature.EXACT_COUNTS})
     | _NO_MOLECULES
     | _BY_MEANS
-    | {Feature.DELAYED_EVENTS, Feature.OPEN_ORDER, Feature.DRAWS},
+    | _CONSTANT_DELAYS
+    | {Feature.FIXED_CYCLES, Feature.GAMMA_CYCLES, Feature.DRAWN_CYCLES, Feature.STATE_DIVISION}
+    | {Feature.DELAYED_EVENTS, Feature.OPEN_ORDER, Feature.DRAWS, Feature.AGEING},
 )
 _BY_MOMENTS = _BY_MEANS | {
     Feature.GAMMA_DELAYS,

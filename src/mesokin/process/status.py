@@ -51,6 +51,8 @@ class Status(enum.IntEnum):
     BAD_DRAW = enum.auto()
     QUEUE_FULL = enum.auto()
     FEW_LINEAGES = enum.auto()
+    BAD_DELAY = enum.auto()
+    UNRESOLVED_SPECTRUM = enum.auto()
 
     @property
     def cause(self) -> str:
@@ -196,6 +198,16 @@ _CAUSES_AND_REMEDIES = {
         "the average over ages does not converge, as when cells oscillate within a cycle, the "
         "longest cycles decide the variance, or a cycle can be negative",
         "use stationary, or draw the cycle from a narrower gamma",
+    ),
+    Status.BAD_DELAY: (
+        "a normal delay has more than a chance in a million of being negative, or a drawn delay is "
+        "too widely spread to average over",
+        "draw it from a gamma, with a CV of 3 at most",
+    ),
+    Status.UNRESOLVED_SPECTRUM: (
+        "the integral over the spectrum does not converge, as at the very onset of oscillations or "
+        "with a delay that is thousands of times slower than its feedback",
+        "use stationary",
     ),
     Status.EVENT_AT_BIRTH: (
         "the condition of an event holds at birth, so whether it fires depends on the cycle before",

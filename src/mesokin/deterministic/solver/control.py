@@ -4,7 +4,8 @@ Stiffness is not estimated. Now and then the other kind of step is tried, at the
 would cost the same for its time, and it takes over if it is good enough.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ from mesokin.deterministic.solver.stepper import (
 from mesokin.network.state import Regime
 from mesokin.numerics.rosenbrock import Step, error_ratio, step_factor
 from mesokin.process.status import Status, first_failure
+
+Stepped = TypeVar("Stepped", bound=tuple)
 
 # Crossings count as one instant while they are within this fraction of the time.
 _INSTANT = 1e-7
@@ -102,30 +105,57 @@ def attempt(
     next_output: Array,
 ) -> Attempt:
     """Try the step that `pace` proposes."""
-    span = t0, t1 = pace.t, pace.end
-    position, branch = position.with_negligible(tolerances.rtol), position.branch
-    interpolates = jumps.follow_state | (next_output < t1)
+    span, position = (pace.t, pace.end), position.with_negligible(tolerances.rtol)
+    interpolates = jumps.follow_state | (next_output < pace.end)
 
     def step_from(y: Vector) -> tuple[Step, Landing]:
         with_defect = can_run_out(jumps.smooth) or interpolates
         return advance(jumps, span, pace.explicit, position._replace(y=y), with_defect)
 
+    taken, memory, ratio = probed(step_from, jumps, tolerances, pace, position.y, memory)
+    return judged(jumps, tolerances, pace, position, memory, taken, ratio, interpolates)
+
+
+def probed(
+    step_from: Callable[[Vector], Stepped],
+    jumps: Discontinuities,
+    tolerances: Tolerances,
+    pace: Pace,
+    y: Vector,
+    memory: Memory,
+) -> tuple[Stepped, Memory, Array | float]:
+    """A `Step`, a `Landing` and whatever follows them; and any probe after it, with its error."""
     if (probe := memory.probe) is None:
-        (step, landing), ratio = step_from(position.y), 0.0
-    else:
-        allowed = 30 * tolerances.rtol
-        # An explicit step must be stable even in the modes that have died out of the probe.
-        probe += jnp.where(pace.explicit, allowed, 0.0) * _generic(jumps.flow)
-        (step, landing), (tangent, landed) = jax.jvp(step_from, (position.y,), (probe,))
-        length = jnp.abs(tangent.end).max(initial=1.0)
-        probe, ratio = landed.end / length, error_ratio(tangent.error, allowed * length)
+        return step_from(y), memory, 0.0
+    allowed = 30 * tolerances.rtol
+    # An explicit step must be stable even in the modes that have died out of the probe.
+    probe += jnp.where(pace.explicit, allowed, 0.0) * _generic(jumps.flow)
+    taken, (tangent, landed, *_) = jax.jvp(step_from, (y,), (probe,))
+    length = jnp.abs(tangent.end).max(initial=1.0)
+    memory = memory._replace(probe=landed.end / length)
+    return taken, memory, error_ratio(tangent.error, allowed * length)
+
+
+def judged(
+    jumps: Discontinuities,
+    tolerances: Tolerances,
+    pace: Pace,
+    position: Position,
+    memory: Memory,
+    taken: tuple[Step, Landing],
+    ratio: Array | float,
+    interpolates: Bool[Array, ""],
+) -> Attempt:
+    """The outcome of a step. `ratio` is that of any other error to its tolerance."""
+    span = t0, t1 = pace.t, pace.end
+    (step, landing), branch = taken, position.branch
     peak, tolerance = _tolerance(jumps, tolerances, span, position, step, memory.peak)
     defect = jnp.where(interpolates, jnp.abs(step.defect) / 3, 0.0)
     error = jnp.maximum(jnp.maximum(jnp.abs(step.error), landing.error), defect)
     blind = jumps.too_coarse(t0, t1, position.y, branch) | jumps.skips_bump(t0, step, branch)
     ratio = jnp.maximum(jnp.maximum(ratio, 100.0 * blind), error_ratio(error, tolerance))
 
-    memory = memory._replace(peak=peak, probe=probe)
+    memory = memory._replace(peak=peak)
     accepted, limit, endless = ratio <= 1, jumps.horizon, False
     if jumps.follow_state:
         flip = jumps.first_flip(t0, t1, step, branch, accepted)

@@ -28,6 +28,7 @@ from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.stacking import stack_values
 from mesokin.network.state import Regime, State
+from mesokin.network.text.syntax import is_hidden
 from mesokin.numerics.interval import Interval, enclose, first_change, hides_detail
 from mesokin.numerics.rosenbrock import SAMPLED_FRACTIONS, Step
 from mesokin.process import events as events
@@ -92,7 +93,12 @@ class Discontinuities(eqx.Module):
     @property
     def possible(self) -> bool:
         structure = self.flow.kinetics.structure
-        return bool(self.switches or structure.events or structure.clocks)
+        return bool(self.switches or structure.events or set(structure.clocks) - self._given)
+
+    @property
+    def _given(self) -> set[str]:
+        """The inputs that the solver sets for each step, within which they are smooth."""
+        return set(filter(is_hidden, self.flow.kinetics.inputs))
 
     @property
     def follow_state(self) -> bool:
@@ -188,6 +194,7 @@ class Discontinuities(eqx.Module):
             return jnp.array(False)
 
         laws = [law for law in changing_laws(structure) if reads_clock(structure, law)]
+        laws = [law for law in laws if self._given.isdisjoint(structure.reads([law]))]
 
         def rates(t: Array) -> Array:
             return stack_values(laws, self._scope(t, y, branch.frozen))
@@ -242,9 +249,13 @@ class Discontinuities(eqx.Module):
         unchanged = (y, branch, jnp.array(Status.OK, jnp.int32))
         if not self.possible:
             return unchanged
-        due = (t >= branch.until) | self.flipped_by_state(t, y, branch)
-        due |= _queue_is_due(branch, t)
+        due = self.is_due(t, y, branch)
         return lax.cond(wanted & due, lambda: self._cross(t, y, branch), lambda: unchanged)
+
+    def is_due(self, t: Array, y: Vector, branch: Branch) -> Bool[Array, ""]:
+        """Whether a step that ends here ends on a discontinuity."""
+        due = (t >= branch.until) | self.flipped_by_state(t, y, branch)
+        return due | _queue_is_due(branch, t)
 
     def flipped_by_state(self, t: Array, y: Vector, branch: Branch) -> Bool[Array, ""]:
         """Whether this state lies outside the branch."""
@@ -280,6 +291,12 @@ class Discontinuities(eqx.Module):
         """
         if not self.differentiated:
             return self._enter(t, y, branch.regime)
+        delay = self.shift(t, y, branch)
+        y, branch, status = self._enter(t + delay, self._glide(t, y, delay, branch), branch.regime)
+        return self._glide(t + delay, y, -delay, branch), branch, status
+
+    def shift(self, t: Array, y: Vector, branch: Branch) -> Float[Array, ""]:
+        """0, with the derivatives of the time from `t` to the discontinuity that is due."""
         gap = self._gap(t, y, branch)
         direction = (jnp.ones(()), self._motion(t, y, branch))
         level, rate = lax.stop_gradient(jax.jvp(gap, (t, y), direction))
@@ -287,8 +304,7 @@ class Discontinuities(eqx.Module):
         for _ in range(2):
             miss = gap(t + delay, self._glide(t, y, delay, branch)) - level
             delay = delay - (miss - lax.stop_gradient(miss)) / jnp.where(rate == 0, 1.0, rate)
-        y, branch, status = self._enter(t + delay, self._glide(t, y, delay, branch), branch.regime)
-        return self._glide(t + delay, y, -delay, branch), branch, status
+        return delay
 
     def _motion(self, t: Array, y: Vector, branch: Branch) -> Vector:
         t, regime = self.within(branch, t)

@@ -10,12 +10,16 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from mesokin.deterministic.delays import control as delay_control
+from mesokin.deterministic.delays import stepper as delay_stepper
+from mesokin.deterministic.delays.flow import DelayFlow
 from mesokin.deterministic.flow import Flow, Vector
 from mesokin.deterministic.solver.control import Memory, Pace, Tolerances, attempt
 from mesokin.deterministic.solver.discontinuities import Discontinuities, Resumption
 from mesokin.deterministic.solver.stepper import Interpolant, Position, advance, finish
 from mesokin.network.named import Named
 from mesokin.numerics.kernel import in_one_kernel
+from mesokin.numerics.log import Log, Sum, logged
 from mesokin.numerics.replay import Carry, Outputs, Record, Scheme, differentiable, write_outputs
 from mesokin.numerics.sparse import entry
 from mesokin.process.arguments import times_valid
@@ -23,6 +27,8 @@ from mesokin.process.status import Status, first_failure
 
 RTOL = 1e-8
 _MAX_STEPS = 200_000
+# With delays each step has a row in the history, whose room is cleared before every solve.
+_MAX_STEPS_WITH_DELAYS = 50_000
 
 
 class Course(NamedTuple):
@@ -60,7 +66,8 @@ def integrate(
     invalid = first_failure((~valid, Status.INVALID_VALUES))
     allowed = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x, float)), (rtol, atol))
     problem = _Problem(flow, start, ts, resume, *allowed)
-    outputs, status = _integrate(problem, invalid, max_steps or _MAX_STEPS)
+    default = _MAX_STEPS_WITH_DELAYS if isinstance(flow, DelayFlow) else _MAX_STEPS
+    outputs, status = _integrate(problem, invalid, max_steps or default)
     parameters = Named(flow.kinetics.structure.assigned, outputs[:, len(start) :])
     return Course(outputs[:, : len(start)], parameters, status)
 
@@ -97,7 +104,8 @@ def _beginning(
     horizon = jnp.maximum(lax.stop_gradient(ts[-1]), t * (1 + 1e-14) + 1e-30)
     jumps = Discontinuities(flow, horizon, differentiated)
     y, branch, status = jumps.begin(start, resume)
-    return jumps, t, Position(y, branch, jnp.zeros_like(y)), status
+    past = delay_stepper.Past.none(flow) if isinstance(flow, DelayFlow) else None
+    return jumps, t, Position(y, branch, jnp.zeros_like(y), past), status
 
 
 class _Progress(NamedTuple):
@@ -108,6 +116,7 @@ class _Progress(NamedTuple):
     written: Int[Array, ""]
     outputs: Outputs
     record: Record | None
+    history: Log | None
 
 
 def _solve(
@@ -122,8 +131,14 @@ def _solve(
         return unfinished & (progress.status == Status.OK)
 
     def step(progress: _Progress) -> _Progress:
-        pace, position, memory, _, written, outputs, record = progress
-        tried = attempt(jumps, tolerances, pace, position, memory, entry(ts, written))
+        pace, position, memory, _, written, outputs, record, history = progress
+        if history is None:
+            tried = attempt(jumps, tolerances, pace, position, memory, entry(ts, written))
+        else:
+            # Were it written after it is read, the compiler would copy all of it at each step.
+            history = logged(history, position.past.row.count, _row_of(position))
+            pace = delay_control.shortened(jumps, pace, position, history)
+            tried = delay_control.attempt(jumps, tolerances, pace, position, memory, history)
         position, memory = jax.tree.map(
             lambda new, old: jnp.where(tried.accepted, new, old),
             (tried.position, tried.memory),
@@ -134,7 +149,8 @@ def _solve(
         if record is not None:
             carry = ravel_pytree(position)[0]
             record = record.after(pace.end, pace.explicit, tried.accepted, carry)
-        return _Progress(tried.pace, position, memory, tried.status, written, outputs, record)
+        kept = written, outputs, record, history
+        return _Progress(tried.pace, position, memory, tried.status, *kept)
 
     width = len(position.y) + len(position.branch.parameters)
     start = _Progress(
@@ -145,6 +161,7 @@ def _solve(
         written=jnp.array(0),
         outputs=jnp.full((len(ts), width), jnp.nan),
         record=Record.starting(t, ravel_pytree(position)[0], max_steps) if differentiated else None,
+        history=position.past and jnp.zeros((max_steps + 1, len(_row_of(position)))),
     )
     end = lax.while_loop(going, step, start)
     status = first_failure(
@@ -152,22 +169,33 @@ def _solve(
         (end.written < len(ts), Status.TOO_MANY_STEPS),
         (~jnp.isfinite(end.outputs[:, : len(position.y)]).all(), Status.NOT_FINITE),
     )
-    return end.outputs, status, end.record
+    return end.outputs, status, end.record and end.record._replace(log=end.history)
+
+
+def _row_of(position: Position) -> Float[Array, " width"]:
+    return ravel_pytree(position.past.row)[0]
 
 
 def _scheme(unpack: Callable[[Carry], Position]) -> Scheme:
     def step(
-        fixed: tuple, carry: Carry, t0: Array, t1: Array, explicit: Array
+        fixed: tuple, carry: Carry, t0: Array, t1: Array, explicit: Array, totals: list
     ) -> tuple[Carry, Interpolant]:
         (jumps, rtol), position = fixed, unpack(carry)
         position = position._replace(branch=position.branch.settled()).with_negligible(rtol)
-        taken = advance(jumps, (t0, t1), explicit, position, with_defect=False)
-        position, interpolant, _ = finish(jumps, (t0, t1), position, taken, jnp.array(True))
+        if position.past is None:
+            taken = advance(jumps, (t0, t1), explicit, position, with_defect=False)
+            position, interpolant, _ = finish(jumps, (t0, t1), position, taken, jnp.array(True))
+        else:
+            moved = delay_stepper.replayed(jumps, (t0, t1), explicit, position, totals)
+            position, interpolant = moved
         return ravel_pytree(position)[0], interpolant
+
+    def sums(fixed: tuple, carry: Carry, history: Log, t0: Array, t1: Array) -> list[Sum]:
+        return delay_stepper.sums(fixed[0], unpack(carry), history, (t0, t1))
 
     # Rounding could flip a switch a step later in the replay; that must not pass unnoticed.
     def alike(first: Carry, second: Carry) -> Array:
         switches = (unpack(carry).branch.switches.array for carry in (first, second))
         return jnp.array_equal(*switches, equal_nan=True)
 
-    return Scheme(step, alike)
+    return Scheme(step, alike, sums)

@@ -1,7 +1,7 @@
 """One step of a flow, as the solve takes it and as its derivatives take it again."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,13 @@ class Position(NamedTuple):
 
     Attributes:
         negligible: The level of each species that is as good as zero.
+        past: What it knows of its history, if there are delayed steps.
     """
 
     y: Vector
     branch: Branch
     negligible: Vector
+    past: Any = None
 
     def with_negligible(self, rtol: Array) -> "Position":
         """Once the solve has passed `y`."""
@@ -53,7 +55,7 @@ def advance(
     with_defect: Bool[Array, ""] | bool,
 ) -> tuple[Step, Landing]:
     """One step under the equations of one branch."""
-    (t0, t1), (y, branch, negligible) = span, position
+    (t0, t1), (y, branch, negligible, _) = span, position
     t, regime = jumps.within(branch, t0)
     flow = straightened(jumps.smooth, t, y, negligible, regime)
 
@@ -117,4 +119,4 @@ def finish(
     y, branch, status = jumps.finish_step(span[1], landing.end, before, wanted)
     after = (y, branch.parameters.array)
     interpolant = Interpolant(*span, step, 1.0 * landing.held, before.parameters.array, after)
-    return Position(y, branch, position.negligible), interpolant, status
+    return position._replace(y=y, branch=branch), interpolant, status

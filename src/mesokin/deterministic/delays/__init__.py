@@ -1,0 +1,1 @@
+"""Delayed steps in the rate equations, which make them delay differential equations."""
