@@ -14,7 +14,7 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 SAMPLINGS = ("lineage", "population")
 
 
-def replicated(sampling, k=20.0, g=2.0, T=1.0, replication=0.4):  # noqa: N803
+def replicated(sampling, k=20.0, g=2.0, T=1.0, replication=0.4):
     """The mean and Fano factor of `dividing_gene`, which is Poisson at each age."""
 
     def made(age):

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 from mesokin.filtering.filter import FilterPlan, Record
 from mesokin.filtering.individuals import DataRow, Individual, individuals_of, unblocked
 from mesokin.filtering.loops import Packed, scan_needed, scan_visibly
+from mesokin.filtering.mixture import mixed_pass
 from mesokin.filtering.problem import FilterProblem, runs_in_turn
 from mesokin.noise.stepping import FixedSteps, steps_needed
 from mesokin.numerics.compiled import filter_jit
@@ -71,6 +72,10 @@ def _forward_pass(
     return individuals, *_follow_all(driver, plan, problem, steps, individuals)
 
 
+def _plain_pass(plan: FilterPlan, problem: FilterProblem, steps: FixedSteps) -> ForwardPass:
+    return _opened(*_forward_pass(Traced(), plan, problem, steps))
+
+
 def _individuals(plan: FilterPlan, problem: FilterProblem, steps: FixedSteps) -> Individual:
     size, longest = len(problem.states) + len(problem.estimated), None
     if plan.method.random or _keeps_too_much(size + size**2, problem, steps):
@@ -85,6 +90,9 @@ def _follow_all(
     steps: FixedSteps,
     individuals: Individual,
 ) -> tuple[Record | Packed, Int[Array, " individuals"]]:
+    if problem.mixes(plan.method.exact):
+        return mixed_pass(_plain_pass, plan, problem, steps, individuals)
+
     def follow(earlier: Any, individual: Individual) -> tuple[Any, tuple[Record | Packed, Array]]:
         belief, status = _begin(plan, problem, steps, individual, earlier)
         belief, records = _over_blocks(driver, plan, problem, steps, individual, belief)

@@ -29,6 +29,8 @@ from mesokin.process.schedule import (
 
 # Room for the jumps where they cannot be counted: two months of daily doses. Each costs a row.
 _USUAL_ROOM = 64
+# A cell with values of its own may have so many times the jumps of the mean one.
+_FOR_QUICK_CELLS = 3
 
 
 class DataRow(NamedTuple):
@@ -109,7 +111,8 @@ def room_of(problem: FilterProblem, given: int | None) -> int | None:
     if given is not None or (known := concrete(problem)) is None:
         return _USUAL_ROOM if given is None else given
     leaves, definition = jax.tree.flatten(jax.device_get(_each_to_schedule(known)))
-    return max(room_for(*jax.tree.unflatten(definition, own)) for own in zip(*leaves, strict=True))
+    room = max(room_for(*jax.tree.unflatten(definition, x)) for x in zip(*leaves, strict=True))
+    return room * _FOR_QUICK_CELLS if structure.varied else room
 
 
 @filter_jit

@@ -111,6 +111,19 @@ class EKF(KalmanFilter):
         return system.reading(x.mean, row)
 
 
+def is_own_pilot(plan: FilterPlan) -> bool:
+    """Whether the filter is an EKF."""
+    return plan.method == EKF(plan.method.fast_species)
+
+
+def pilot_of(plan: FilterPlan, problem: FilterProblem) -> FilterPlan:
+    """The EKF that stands in for this filter."""
+    if is_own_pilot(plan):
+        return plan
+    rough = any(channel.noise != "normal" for channel in problem.observation.channels)
+    return EKF().plan(problem)._replace(rough=rough)
+
+
 @dataclasses.dataclass(frozen=True)
 class UKF(KalmanFilter):
     """The unscented Kalman filter, which sees the curvature of rates and observables."""

@@ -10,8 +10,9 @@ from mesokin.filtering.filter import FilterPlan, Keep
 from mesokin.filtering.forward_pass import ForwardPass, both_passes, forward_pass, status_of
 from mesokin.filtering.gradients import doubting_thresholds, unless_failed
 from mesokin.filtering.individuals import at_times
+from mesokin.filtering.kalman import is_own_pilot
 from mesokin.filtering.problem import FilterProblem
-from mesokin.filtering.substeps import disagree, is_own_pilot, too_coarse
+from mesokin.filtering.substeps import disagree, too_coarse
 from mesokin.noise.stepping import FixedSteps
 from mesokin.process.status import Status
 

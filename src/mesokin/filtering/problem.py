@@ -1,6 +1,7 @@
 """A filtering problem as the user gave it."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Self
 
 import equinox as eqx
@@ -10,6 +11,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.text.syntax import is_hidden
+from mesokin.noise.mixture import as_cells, own_start, resting_cells
+from mesokin.noise.pooled import Pooled
 from mesokin.noise.reduction import reduction
 from mesokin.noise.sde import FunctionSde, NetworkSde, Sde, SlowScaleSde
 from mesokin.numerics import kernel
@@ -19,8 +22,16 @@ from mesokin.observation.data import Data
 from mesokin.observation.observables import Observation
 from mesokin.observation.padding import padded_courses, round_size
 from mesokin.observation.wiring import Wiring, column_input
-from mesokin.process.population import Population
+from mesokin.process.population import Population, Start
 from mesokin.process.priors import Prior
+from mesokin.process.stages import (
+    Stages,
+    as_stage_counts,
+    in_stages,
+    shown_outputs,
+    shown_species,
+    stages_in,
+)
 from mesokin.process.state_space import StateSpace
 from mesokin.simulation.particles import own_constants
 
@@ -52,6 +63,8 @@ class FilterProblem(eqx.Module):
 
     Attributes:
         times: How many the data had, if they have been padded.
+        rest: The resting cells of a start in which each has values of its own.
+        own: For one of the cells that differ, the names that it has values of its own for.
     """
 
     model: Network | StateSpace
@@ -64,6 +77,35 @@ class FilterProblem(eqx.Module):
     estimated: tuple[str, ...] = eqx.field(static=True)
     wiring: Wiring = eqx.field(static=True)
     times: Int[np.ndarray, ""] | None = None
+    rest: Pooled | None = None
+    own: tuple[str, ...] = eqx.field(static=True, default=())
+
+    def starting(self, start: Start, exact: bool, stages: Stages) -> Self:
+        """With its `start=`, and unless the filter is `exact` with its gamma delays in stages."""
+        if exact or not isinstance(model := self.model, Network):
+            return dataclasses.replace(self, start=Population.of(start))
+        if model.structure.steps:
+            model = in_stages(model, as_stage_counts(model, stages))
+        rest = resting_cells(start, model)
+        cells = as_cells(own_start(rest or start, None), model)
+        return dataclasses.replace(self, model=model, start=cells, rest=rest)
+
+    @property
+    def stages(self) -> tuple[int, ...] | None:
+        return (
+            (stages_in(self.model.structure) or None) if isinstance(self.model, Network) else None
+        )
+
+    def mixes(self, exact: bool) -> bool:
+        """Whether it takes a filter for each node of the values with a `~`."""
+        return not exact and isinstance(self.model, Network) and bool(self.model.structure.varied)
+
+    @property
+    def shown(self) -> dict[str, Collection[str]]:
+        """The states as the user names them, each with those that it is the sum of."""
+        if isinstance(self.model, Network):
+            return dict(shown_species(self.model.structure))
+        return {name: [name] for name in self.states}
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -78,12 +120,14 @@ class FilterProblem(eqx.Module):
     def carried(self) -> tuple[str, ...]:
         """Those, and then the others that can differ between simulated cells."""
         own = own_constants(self.model.structure) if isinstance(self.model, Network) else ()
-        return tuple(dict.fromkeys((*self.assigned, *own)))
+        return tuple(dict.fromkeys((*self.assigned, *own, *self.own)))
 
     @property
     def outputs(self) -> tuple[str, ...]:
         """The names that results give, but for the observables."""
-        own = self.model.structure.outputs if isinstance(self.model, Network) else self.states
+        own = (
+            shown_outputs(self.model.structure) if isinstance(self.model, Network) else self.states
+        )
         return (*own, *(name for name in self.carried if not is_hidden(name)), *self.estimated)
 
     def padded(self, random: bool = False) -> Self:

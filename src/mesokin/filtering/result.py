@@ -115,12 +115,14 @@ class Filtered(Result, ByName):
     @property
     def sampled(self) -> tuple[str, ...]:
         """The species and estimated parameters that particles sample."""
-        return self._plan.split.sampled
+        shown, sampled = self._problem.shown, set(self._plan.split.sampled)
+        species = (name for name, parts in shown.items() if not sampled.isdisjoint(parts))
+        return (*species, *(name for name in self._problem.estimated if name in sampled))
 
     @property
     def linear(self) -> tuple[str, ...]:
         """Those that a Gaussian describes."""
-        names = (*self._problem.states, *self._problem.estimated)
+        names = (*self._problem.shown, *self._problem.estimated)
         return tuple(name for name in names if name not in self.sampled)
 
     @property
@@ -252,7 +254,9 @@ def _smoothed(
         return plan.method.smooth(system, history, individual.rows)
 
     done = forward_pass(plan, problem, steps)
-    moments = lax.map(lambda own: each(*own), (done.individuals, done.records.history))
+    moments = done.records.history
+    if not problem.mixes(plan.method.exact):
+        moments = lax.map(lambda own: each(*own), (done.individuals, moments))
     moments = doubting_thresholds(problem.model, moments)
     return _merged(*_estimates(plan, problem, done, moments, status))
 

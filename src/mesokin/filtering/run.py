@@ -17,6 +17,7 @@ from mesokin.filtering.split import drives_mean
 from mesokin.network.expression import names_in
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
+from mesokin.noise.draws import require_affine_draws
 from mesokin.noise.reduction import reduction
 from mesokin.noise.slow_scale.timescales import TOLERANCE
 from mesokin.noise.stepping import Euler, Substeps
@@ -31,6 +32,7 @@ from mesokin.process import features
 from mesokin.process.arguments import as_key, require_network
 from mesokin.process.driver import is_plain
 from mesokin.process.population import Population, Start
+from mesokin.process.stages import Stages
 from mesokin.process.state_space import StateSpace, as_covariance
 from mesokin.process.status import Status
 from mesokin.process.switches import event_switches, random_names, rate_switches
@@ -72,9 +74,11 @@ def run_filter(
             default they are chosen, which needs concrete values.
     """
     table = as_data(data)
-    problem = pose(net, observation, table, method, key, start, process_noise, estimate, inputs)
+    options = key, start, process_noise, estimate, inputs, getattr(substeps, "stages", None)
+    problem = pose(net, observation, table, method, *options)
     if problem.wiring.baseline:
-        require_resting_start(with_first_inputs(net, table, problem.wiring), start, table)
+        model = with_first_inputs(problem.model, table, problem.wiring)
+        require_resting_start(model, problem.start, table)
     return solve(problem, method, substeps)
 
 
@@ -88,6 +92,7 @@ def pose(
     process_noise: Any,
     estimate: Mapping[str, Any] | None,
     inputs: Mapping[str, str] | None,
+    stages: Stages = None,
 ) -> FilterProblem:
     """The checked arguments of `run_filter`."""
     require_float64()
@@ -113,15 +118,25 @@ def pose(
         observation=observation,
         data=data,
         key=as_key(key) if method.random else None,
-        start=Population.of(start),
+        start=Population.of(None),
         process_noise=covariance,
         priors=tuple(priors.values()),
         estimated=tuple(priors),
         wiring=wire(model, observation, data, inputs),
     )
+    if isinstance(model, Network):
+        # First as it was written, so that no message names a stage.
+        features.require(model.structure, _family(method, process_noise))
+    problem = problem.starting(start, method.exact, stages)
     _require_suitable(problem, method, process_noise)
     require_usable_data(problem.observation, data, problem.wiring)
     return problem
+
+
+def _family(method: Filter, process_noise: Any) -> features.Family:
+    if method.exact:
+        return features.JUMP_FILTER
+    return features.GAUSSIAN_FILTERS if process_noise is None else features.ADDED_NOISE_FILTERS
 
 
 def _require_suitable(problem: FilterProblem, method: Filter, process_noise: Any) -> None:
@@ -134,12 +149,12 @@ def _require_suitable(problem: FilterProblem, method: Filter, process_noise: Any
     if isinstance(model, StateSpace):
         _require_whole_steps(problem, model.dt)
     else:
-        family = features.JUMP_FILTER if method.exact else features.GAUSSIAN_FILTERS
         varied = problem.start.varied(model.structure)
         if not langevin:
-            family = features.ADDED_NOISE_FILTERS
             varied += _noisy(process_noise, model.species)
-        features.require(model.structure, family, varied)
+        features.require(model.structure, _family(method, process_noise), varied)
+        if not method.exact:
+            require_affine_draws(model.structure)
         if fast:
             reduction(model.structure, "ssLNA", fast, False)
     for channel in problem.observation.channels:
@@ -170,7 +185,12 @@ def _require_estimable(problem: FilterProblem, method: Filter, name: str) -> Non
     model, observation = problem.model, problem.observation
     if method.exact:
         raise ModelError("JumpFilter takes no estimate=: use RBPF, or maximise its likelihood")
-    if name in problem.states:
+    if problem.mixes(method.exact):
+        raise ModelError(
+            "where cells differ, estimate= cannot share a value between them: use fit, or give "
+            "each `~` one value with net.set"
+        )
+    if name in problem.shown:
         raise ModelError(
             f"{name} is part of the state: make its initial value uncertain with start="
         )

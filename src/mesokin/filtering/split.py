@@ -10,10 +10,13 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from mesokin.errors import ModelError, listing, unknown_name
+from mesokin.network.draws import by_means
 from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.functions import Function
 from mesokin.network.network import Network
+from mesokin.network.text.syntax import is_name
 from mesokin.observation.observables import Observation
+from mesokin.process.stages import shown
 from mesokin.process.state_space import StateSpace
 
 # One name that is coupled with itself, or two different ones.
@@ -96,13 +99,14 @@ def _dynamics(model: Network | StateSpace, known: dict[str, _Terms]) -> _Terms:
     for reaction, rate in zip(structure.reactions, structure.rates, strict=True):
         reactants = reaction.reactants if reaction.mass_action else ()
         factors = [_terms(call("^", name, count), known) for name, count in reactants]
-        rates.append(_product([_terms(rate, known), *factors]))
+        rates.append(firing := _product([_terms(rate, known), *factors]))
+        rates += [_product([firing, _terms(by_means(size), known)]) for _, size in reaction.bursts]
     return _sum([*rates, *at_start])
 
 
 def _assigned_values(model: Network | StateSpace) -> list[Expr]:
     events = model.structure.events if isinstance(model, Network) else ()
-    return [value for event in events for _, value in event.assignments]
+    return [by_means(value) for event in events for _, value in event.assignments]
 
 
 def _cover(pairs: set[Pair], order: tuple[str, ...]) -> set[str]:
@@ -149,9 +153,12 @@ def find_split(
     else:
         chosen = set(sampled)
         for name in chosen - {*states, *estimated}:
-            raise unknown_name(name, (*states, *estimated), "name in sampled=,")
+            raise unknown_name(
+                name, filter(is_name, map(shown, (*states, *estimated))), "name in sampled=,"
+            )
         if missing := sorted(counted - chosen):
-            raise ModelError(f"{listing(missing)} is measured as counts, so it must be sampled")
+            names = listing(filter(is_name, map(shown, missing))) or "a species that waits"
+            raise ModelError(f"{names} is measured as counts, so it must be sampled")
     linear = [name for name in states if name not in chosen]
     for name in (name for name in estimated if name not in bounded):
         if name not in chosen and not any(frozenset([name, k]) in pairs for k in (*linear, name)):
@@ -176,4 +183,6 @@ def drives_mean(model: Network | StateSpace, observation: Observation, name: str
         return name in model.parameters
     structure = model.structure
     definitions = (*structure.derived.values(), *structure.formulas.values())
-    return name in structure.reads([*structure.rates, *definitions, *_assigned_values(model)])
+    return name in structure.reads(
+        [*structure.rates, *structure.sizes, *definitions, *_assigned_values(model)]
+    )

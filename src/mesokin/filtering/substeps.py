@@ -17,15 +17,18 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
 from mesokin.errors import ModelError, SolveError
+from mesokin.filtering.adaptive import ORDERS
 from mesokin.filtering.filter import FilterPlan, Keep
 from mesokin.filtering.forward_pass import ForwardPass, both_passes, forward_pass
 from mesokin.filtering.individuals import Individual, room_of
-from mesokin.filtering.kalman import EKF
+from mesokin.filtering.kalman import is_own_pilot, pilot_of
 from mesokin.filtering.problem import FilterProblem
+from mesokin.noise.cells import as_quadrature, sufficient, usual_quadrature
 from mesokin.noise.stepping import Euler, FixedSteps, Substeps, steps_needed
 from mesokin.numerics.compiled import filter_jit
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process.driver import is_plain
+from mesokin.process.quadrature import Quadrature
 from mesokin.process.schedule import Leg
 from mesokin.process.state_space import StateSpace
 from mesokin.process.status import Status, raise_if_concrete
@@ -123,7 +126,32 @@ def steps_for(
             raise _needs_concrete("times")
         gaps = np.diff(np.asarray(ts), axis=-1, prepend=0.0)
         steps = replace(steps, count=int(np.nanmax(steps_needed(gaps, steps.dt), initial=1)))
-    return replace(steps, jumps=room_of(problem, steps.jumps))
+    steps = replace(steps, jumps=room_of(problem, steps.jumps), stages=problem.stages)
+    if not problem.mixes(plan.method.exact):
+        return steps
+    net: Any = problem.model
+    if (quadrature := as_quadrature(steps.quadrature, net.structure)) is not None:
+        return replace(steps, quadrature=quadrature)
+    steps = replace(steps, quadrature=usual_quadrature(net, ORDERS))
+    if (known := concrete(problem)) is None:
+        return steps
+    return _with_enough_nodes(pilot_of(plan, known), known.padded(), steps)[0]
+
+
+def _with_enough_nodes(
+    pilot: FilterPlan, problem: FilterProblem, steps: Any
+) -> tuple[Any, ForwardPass]:
+    """The `steps`, with as many nodes as it takes if the cells differ, and the pass with them."""
+
+    @functools.cache
+    def run(quadrature: Quadrature) -> ForwardPass:
+        taken = replace(steps, quadrature=quadrature).fixed().flexible()
+        return jax.device_get(forward_pass(pilot, problem, taken))
+
+    if (quadrature := steps.quadrature) is not None:
+        net: Any = problem.model
+        quadrature = sufficient(net, quadrature, lambda x: run(x).records, growth=2)[0]
+    return replace(steps, quadrature=quadrature), run(quadrature)
 
 
 def _needs_concrete(what: str) -> ModelError:
@@ -131,19 +159,6 @@ def _needs_concrete(what: str) -> ModelError:
         f"choosing sub-steps needs concrete {what}: under jit or vmap pass substeps=, for example "
         "substeps=run_filter(...).substeps from a call outside the transform"
     )
-
-
-def is_own_pilot(plan: FilterPlan) -> bool:
-    """Whether the filter is an EKF."""
-    return plan.method == EKF(plan.method.fast_species)
-
-
-def _pilot(plan: FilterPlan, problem: FilterProblem) -> FilterPlan:
-    """The EKF that stands in for this filter."""
-    if is_own_pilot(plan):
-        return plan
-    rough = any(channel.noise != "normal" for channel in problem.observation.channels)
-    return EKF().plan(problem)._replace(rough=rough)
 
 
 def _error(coarse: ForwardPass, fine: ForwardPass) -> Any:
@@ -187,7 +202,7 @@ def too_coarse(
     """Whether `done` has an error that matters, as half as many sub-steps reveal, or twice one."""
     if plan.method.exact or steps.dt is not None:
         return np.False_
-    pilot, other = _pilot(plan, problem), steps.for_comparison()
+    pilot, other = pilot_of(plan, problem), steps.for_comparison()
     if not is_plain(problem, done):
         problem, done = lax.stop_gradient((problem, done))
         pilot = pilot._replace(keep=Keep.LIKELIHOOD)
@@ -253,13 +268,22 @@ def _doublings(jacobians: np.ndarray, count: int) -> int:
 
 def _search(plan: FilterPlan, problem: FilterProblem) -> tuple[Substeps, ForwardPass]:
     """The fewest sub-steps that suffice for a padded problem, and the pilot's pass with them."""
-    pilot, room = _pilot(plan, problem), room_of(problem, None)
+    pilot, room = pilot_of(plan, problem), room_of(problem, None)
     allowed = _PARTICLE_SLACK if plan.method.random else 1.0
 
+    net: Any = problem.model
+    quadrature = usual_quadrature(net, ORDERS) if problem.mixes(plan.method.exact) else None
+
     @functools.cache
+    def taken(count: int, doublings: int) -> tuple[Substeps, ForwardPass]:
+        nonlocal quadrature
+        steps = Substeps(count, doublings, room, stages=problem.stages, quadrature=quadrature)
+        steps, done = _with_enough_nodes(pilot, problem, steps)
+        quadrature = steps.quadrature
+        return steps, done
+
     def run(count: int, doublings: int) -> ForwardPass:
-        steps = Substeps(count, doublings, room).fixed().flexible()
-        return jax.device_get(forward_pass(pilot, problem, steps))
+        return taken(count, doublings)[1]
 
     def error(coarse: ForwardPass, fine: ForwardPass) -> float:
         return np.maximum(_error(coarse, fine), _state_error(coarse, fine)) / allowed
@@ -288,4 +312,4 @@ def _search(plan: FilterPlan, problem: FilterProblem) -> tuple[Substeps, Forward
     # The fastest rates may lie between the rows, where they were not seen.
     while doublings < _MOST_DOUBLINGS and not error(run(count, doublings), finest) <= 2:
         doublings += 3
-    return Substeps(count, doublings, room), run(count, doublings)
+    return taken(count, doublings)

@@ -26,7 +26,7 @@ from mesokin.process.status import Status
 
 Keys = Iterator[PRNGKeyArray]
 
-OUTGROWN = (Status.TOO_FEW_SUBSTEPS, Status.TRUNCATED)
+OUTGROWN = (Status.TOO_FEW_SUBSTEPS, Status.TRUNCATED, Status.TOO_FEW_NODES)
 # Forward mode compiles twice as fast, and for up to this many coordinates it runs as fast.
 _MOST_FORWARD = 6
 # The information needs forward mode, whose cost grows with the coordinates. Up to this many, the

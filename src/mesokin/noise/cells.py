@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.errors import ModelError, listing
 from mesokin.network.network import Network
@@ -20,7 +20,13 @@ from mesokin.network.structure import Structure
 from mesokin.numerics.distributions import COUNTS
 from mesokin.numerics.tracing import concrete
 from mesokin.process.arguments import as_count
-from mesokin.process.quadrature import Quadrature, holding_the_counts, nodes, within_limit
+from mesokin.process.quadrature import (
+    HIGHEST_ORDER,
+    Quadrature,
+    holding_the_counts,
+    nodes,
+    within_limit,
+)
 from mesokin.process.status import Status, first_failure
 
 Found = TypeVar("Found")
@@ -60,23 +66,34 @@ def usual_quadrature(net: Network, orders: tuple[int, ...] = _ORDERS) -> Quadrat
     return quadrature if known is None else holding_the_counts(known, quadrature)
 
 
+def lacks_counts(net: Any, quadrature: Quadrature) -> Bool[ArrayLike, ""]:
+    """Whether more than a negligible share of the cells have higher counts than the rule."""
+    if not any(is_count(net.structure)):
+        return False
+    return nodes(net, quadrature).weights.sum() < 1 - _UNCOUNTED
+
+
 def with_orders(net: Network, quadrature: Quadrature, change: Callable[[int], int]) -> Quadrature:
     """With other orders for the continuous names."""
     pairs = zip(quadrature.orders, is_count(net.structure), strict=True)
     orders = tuple(order if count else change(order) for order, count in pairs)
-    return within_limit(net, dataclasses.replace(quadrature, orders=orders))
+    return dataclasses.replace(quadrature, orders=orders)
 
 
 def sufficient(
-    net: Network, quadrature: Quadrature, solve: Callable[[Quadrature], Found], growth: int = 4
+    net: Network,
+    quadrature: Quadrature,
+    solve: Callable[[Quadrature], Found],
+    growth: int = 4,
+    highest: int = HIGHEST_ORDER,
 ) -> tuple[Quadrature, Found]:
     """The first from `quadrature` on whose result has enough nodes, for concrete values."""
-    while int((found := solve(quadrature)).status) == Status.TOO_FEW_NODES:  # pyright: ignore[reportAttributeAccessIssue]
+    while np.max((found := solve(quadrature)).status) == Status.TOO_FEW_NODES:  # pyright: ignore[reportAttributeAccessIssue]
         if (finer := holding_the_counts(net, quadrature)) == quadrature:
             finer = with_orders(net, quadrature, lambda order: growth * (order - 1) + 1)
         if finer == quadrature:
             break
-        quadrature = finer
+        quadrature = within_limit(net, finer, highest)
     return quadrature, found
 
 

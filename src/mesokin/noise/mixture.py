@@ -28,6 +28,7 @@ from mesokin.numerics.compiled import filter_jit
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process.population import Population, Start
 from mesokin.process.quadrature import Quadrature, alike
+from mesokin.process.stages import shown
 from mesokin.process.status import Status, blank_unless_ok, first_failure
 
 # Gives the noise of a network without `~`, from a start.
@@ -37,41 +38,44 @@ CellSolver = Callable[[Network, Population, Reduction], Noise]
 _TOLERANCES = 100
 
 
-def as_cells(start: Start, net: Network) -> Population | Pooled:
-    """`start=` for a network in stages. Of cells that differ, each starts at its own rest."""
-    pooled = start._dynamics if isinstance(start, Noise) and start.ts is None else None
-    if isinstance(pooled, Pooled) and pooled.net is not None and net.structure.varied:
-        if _kinds(pooled.net) != _kinds(net):
-            raise ModelError(
-                f"the cells of this start differ in {listing(pooled.net.structure.varied)}, so the "
-                "network must draw the same names in the same way"
-            )
-        return pooled
+def resting_cells(start: Start, net: Network) -> Pooled | None:
+    """The cells of a stationary `start` that differ as these do, and each have their own rest."""
+    pooled = start._dynamics if isinstance(start, Noise) else None
+    if not (isinstance(pooled, Pooled) and pooled.net is not None and net.structure.varied):
+        return None
+    if _kinds(pooled.net) != _kinds(net):
+        raise ModelError(
+            f"the cells of this start differ in {listing(name for name, _ in _kinds(pooled.net))}, "
+            "so the network must draw the same names in the same way"
+        )
+    return pooled
+
+
+def _kinds(net: Network) -> list[tuple[str, str]]:
+    return [(shown(name), draw.op) for name, draw in net.structure.varied.items()]
+
+
+def as_cells(start: Start, net: Network) -> Population:
+    """`start=` for a network in stages."""
     if isinstance(start, Noise) and (staged := start.in_stages_of(net.structure)) is not None:
         return Population(staged, {})
     return Population.of(start).in_stages(net.structure)
 
 
-def _kinds(net: Network) -> list[tuple[str, str]]:
-    return [(name, draw.op) for name, draw in net.structure.varied.items()]
-
-
-def own_start(start: Population | Pooled, net: Network, values: Values | None) -> Population:
-    """That of the cell with this network, which had these `values` while it came to rest."""
-    if isinstance(start, Population):
+def own_start(start: Start | Pooled, values: Values | None) -> Start:
+    """That of one cell, which had these `values` while it came to rest."""
+    if not isinstance(start, Pooled):
         return start
     assert start.net is not None
     assert start.reduction is not None
     earlier = alike(start.net).set(values)
-    cells = as_cells(stationary(earlier, *steady_levels(earlier), start.reduction), net)
-    assert isinstance(cells, Population)
-    return cells
+    return stationary(earlier, *steady_levels(earlier), start.reduction)
 
 
 def over_cells(
     solve: Callable[..., tuple[Any, Array]],
     net: Network,
-    start: Population | Pooled,
+    start: Start | Pooled,
     quadrature: Quadrature,
     *arguments: Any,
 ) -> Cells:
@@ -79,8 +83,7 @@ def over_cells(
 
     def one(shared: tuple, values: tuple[Values, Values | None]) -> tuple[Any, Array]:
         net, start, *arguments = shared
-        own = net.set(values[0])
-        return solve(own, own_start(start, own, values[1]), *arguments)
+        return solve(net.set(values[0]), own_start(start, values[1]), *arguments)
 
     values, weights = both_rules(net, quadrature)
     earlier = None
@@ -107,8 +110,8 @@ def mixture(
     return _mixed(*arguments, quadrature) if is_traced(arguments) else noise
 
 
-def _member(net: Network, start: Population, solve: CellSolver, reduction: Reduction) -> tuple:
-    noise = solve(net, start, reduction)
+def _member(net: Network, start: Start, solve: CellSolver, reduction: Reduction) -> tuple:
+    noise = solve(net, as_cells(start, net), reduction)
     cells = noise._dynamics if isinstance(noise._dynamics, Pooled) else Pooled("cells that differ")
     return dataclasses.replace(noise, _dynamics=cells, _steady=None), noise.status
 

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,12 +13,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mesokin.deterministic.steady.relaxation import relax_to_steady_state
+from mesokin.network.draws import Drawer
 from mesokin.network.input import Input
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
 from mesokin.network.state import State
+from mesokin.noise.jumps import jump_moments
 from mesokin.noise.reduction import Linearisation, Reduction
 from mesokin.noise.stepping import Vector
 from mesokin.numerics.gaussian import Gaussian
@@ -148,6 +150,8 @@ class NetworkSde(Sde):
         return self._physical(State.initial(amounts)).amounts
 
     def drift_within(self, state: State) -> Vector:
+        if self.net.structure.bursts:
+            return self.kinetics.drift(state)
         rates = self.kinetics.rates(state)
         if len(rates) > LARGEST_WRITTEN_OUT:
             return self.kinetics.net_change(rates)
@@ -157,27 +161,33 @@ class NetworkSde(Sde):
         # Gaussian noise reaches negative levels, where a rate law may have a pole or the wrong
         # sign. Its tangent at zero continues it, which leaves a first-order rate as it is.
         inside = self._physical(state).amounts
-        rates, excess = jax.jvp(
-            lambda x: self.kinetics.rates(state.holding(x)), (inside,), (state.amounts - inside,)
-        )
-        return self.kinetics.net_change(rates + excess)
+        bursts = self.net.structure.bursts
+        laws = self.kinetics.drift if bursts else self.kinetics.rates
+        at, excess = jax.jvp(lambda x: laws(state.holding(x)), (inside,), (state.amounts - inside,))
+        return at + excess if bursts else self.kinetics.net_change(at + excess)
 
     def diffusion(self, state: State) -> Covariance:
         if self.additive is not None:
             scale = self.kinetics.relative_volumes
             return self.additive * jnp.outer(scale, scale)
-        return self._langevin(self.net.stoichiometry, self.kinetics.rates(self._physical(state)))
+        state = self._physical(state)
+        jumps, rates = jump_moments(self.kinetics, state).mean, self.kinetics.rates(state)
+        return self._langevin(state, jumps, rates, lambda: np.eye(len(jumps)))
 
-    def _langevin(self, jumps: Array | np.ndarray, rates: Array) -> Array:
-        weighted = jnp.where(rates < 0, 0.0, rates) / self.kinetics.volume * jumps
-        return product(weighted, jumps.T.astype(float))
+    def _langevin(self, state: State, jumps: Any, rates: Array, effect: Callable[[], Any]) -> Array:
+        """For reactions with these mean `jumps`, and the `effect` of each molecule of a burst."""
+        rates = jnp.where(rates < 0, 0.0, rates) / self.kinetics.volume
+        noise = product(rates * jumps, jumps.T.astype(float))
+        if not self.net.structure.bursts:
+            return noise
+        return noise + jump_moments(self.kinetics, state).scatter(rates, effect())
 
     def scope(self, state: State) -> Mapping[str, Any]:
         return self.kinetics.scope(state)
 
-    def after(self, schedule: Schedule, jump: Array, before: State) -> State:
+    def after(self, schedule: Schedule, jump: Array, before: State, drawer: Drawer | None) -> State:
         """A cell just after the events of one of the schedule's jumps."""
-        return schedule.across(self.kinetics, jump, before)
+        return schedule.across(self.kinetics, jump, before, drawer)
 
 
 class SlowScaleSde(NetworkSde):
@@ -193,9 +203,9 @@ class SlowScaleSde(NetworkSde):
         levels, covariance = super().initial(start)
         return Gaussian(self._relaxed(State.initial(levels)), covariance)
 
-    def after(self, schedule: Schedule, jump: Array, before: State) -> State:
+    def after(self, schedule: Schedule, jump: Array, before: State, drawer: Drawer | None) -> State:
         # An event can leave the fast species too far from rest for `settle` to find the way.
-        state = super().after(schedule, jump, self.settle(before))
+        state = super().after(schedule, jump, self.settle(before), drawer)
         frozen, guess = lax.stop_gradient((self, state.changed(triggers=None)))
         return state.holding(state.amounts + (frozen._relaxed(guess) - guess.amounts))
 
@@ -241,9 +251,15 @@ class SlowScaleSde(NetworkSde):
         return self.drift(state)
 
     def diffusion(self, state: State) -> Covariance:
-        local = self.linearise(self.settle(state))
+        state = self._physical(self.settle(state))
+        local = self.reduction.linearise(self.kinetics, state)
         embed = np.eye(len(state.amounts))[:, self.reduction.slow.members]
-        return self._langevin(embed @ local.jumps, local.rates)
+        return self._langevin(
+            state,
+            embed @ local.jumps,
+            local.rates,
+            lambda: embed @ self.reduction.effect(local.transfer),
+        )
 
     def fast_noise(self, settled: State) -> Covariance:
         """The stationary covariance of the fast species while the slow ones stand still."""

@@ -16,7 +16,7 @@ from mesokin.noise.cells import as_quadrature
 from mesokin.noise.cycle import stationary as dividing
 from mesokin.noise.cycle.life import require_cycles
 from mesokin.noise.draws import require_affine_draws
-from mesokin.noise.mixture import as_cells, mixture
+from mesokin.noise.mixture import as_cells, mixture, resting_cells
 from mesokin.noise.pooled import Pooled
 from mesokin.noise.reduction import Reduction
 from mesokin.noise.result import Noise
@@ -63,7 +63,7 @@ def solver_of(net: Network, options: Options) -> tuple[Structure, Solver]:
     sampling = _checked_sampling(sampling, net.structure, at_rest=ts is None)
     if net.structure.steps:
         net = in_stages(net, as_stage_counts(net, stages))
-    structure, cells = net.structure, as_cells(start, net)
+    structure, cells = net.structure, resting_cells(start, net) or as_cells(start, net)
     require_affine_draws(structure)
     if ts is not None:
         varied = structure.species if isinstance(cells, Pooled) else cells.varied(structure)

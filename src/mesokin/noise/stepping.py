@@ -15,7 +15,9 @@ from mesokin.errors import ModelError
 from mesokin.numerics.gaussian import Affine, with_slope
 from mesokin.numerics.product import product, spread
 from mesokin.process.arguments import as_count
+from mesokin.process.quadrature import Quadrature
 from mesokin.process.schedule import Leg
+from mesokin.process.stages import Stages
 
 Carry = TypeVar("Carry")
 Vector = Float[Array, " size"]
@@ -33,11 +35,15 @@ class Substeps:
         count: The number between one time, or jump, and the next.
         doublings: A sub-step can be about 2^doublings times as long as the fastest timescale.
         jumps: Room for the times at which events fire or rates switch. By default it is chosen.
+        stages: Those of each gamma delay, where `jit` or `vmap` hides its CV.
+        quadrature: The nodes for the values with a `~`. By default they are chosen.
     """
 
     count: int
     doublings: int = 20
     jumps: int | None = None
+    stages: Stages = dataclasses.field(default=None, kw_only=True, repr=False)
+    quadrature: Quadrature | int | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "count", as_count(self.count, "substeps"))
@@ -46,10 +52,15 @@ class Substeps:
     def covering(self, other: "Substeps") -> "Substeps":
         """Enough for every problem that either is enough for."""
         jumps = max({self.jumps, other.jumps} - {None}, default=None)  # pyright: ignore[reportArgumentType]
-        return Substeps(max(self.count, other.count), max(self.doublings, other.doublings), jumps)
+        count, doublings = max(self.count, other.count), max(self.doublings, other.doublings)
+        quadrature = self.quadrature
+        if isinstance(quadrature, Quadrature) and isinstance(other.quadrature, Quadrature):
+            orders = tuple(map(max, quadrature.orders, other.quadrature.orders))
+            quadrature = dataclasses.replace(quadrature, orders=orders)
+        return Substeps(count, doublings, jumps, stages=self.stages, quadrature=quadrature)
 
     def fixed(self) -> "FixedSteps":
-        return FixedSteps(self.count, self.doublings, self.jumps)
+        return FixedSteps(self.count, self.doublings, self.jumps, quadrature=self.quadrature)
 
 
 @jax.tree_util.register_static
@@ -61,18 +72,22 @@ class Euler:
         dt: The longest step. Each gap is cut into the fewest equal steps that are no longer.
         count: The most steps that any gap needs. It is found from the times if they are concrete.
         jumps: As for `Substeps`.
+        stages: Likewise.
+        quadrature: Likewise.
     """
 
     dt: float
     count: int | None = None
     jumps: int | None = None
+    stages: Stages = dataclasses.field(default=None, kw_only=True, repr=False)
+    quadrature: Quadrature | int | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if not 0 < self.dt < np.inf:
             raise ModelError(f"the Euler step dt must be positive, not {self.dt}")
 
     def fixed(self) -> "FixedSteps":
-        return FixedSteps(self.count or 1, 0, self.jumps, self.dt)
+        return FixedSteps(self.count or 1, 0, self.jumps, self.dt, quadrature=self.quadrature)
 
 
 def steps_needed(gap: Array | np.ndarray, dt: float) -> Array | np.ndarray:
@@ -93,12 +108,13 @@ class FixedSteps(eqx.Module):
     room: int | None = eqx.field(static=True, default=None)
     dt: float | None = eqx.field(static=True, default=None)
     reversible: bool = eqx.field(static=True, default=True)
+    quadrature: Any = eqx.field(static=True, default=None)
 
     def flexible(self) -> "FixedSteps":
         """With arrays for the counts, so that all counts share one compilation."""
         counts = self.count, self.doublings
         count, doublings = (np.array(n) if isinstance(n, int) else n for n in counts)
-        return FixedSteps(count, doublings, self.room, self.dt, reversible=False)
+        return FixedSteps(count, doublings, self.room, self.dt, False, self.quadrature)
 
     def for_comparison(self) -> "FixedSteps":
         """Flexible steps that reveal the error of these: half as many, or two in place of one."""

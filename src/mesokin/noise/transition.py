@@ -14,11 +14,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from mesokin.network.draws import Drawer
 from mesokin.network.state import UNCHANGED, State
-from mesokin.noise.sde import Covariance, Sde, SlowScaleSde
+from mesokin.noise.draws import drawn_noise
+from mesokin.noise.sde import Covariance, NetworkSde, Sde, SlowScaleSde
 from mesokin.noise.stepping import Equations, FixedSteps, Vector, exponential_step
 from mesokin.numerics.gaussian import Affine, Gaussian, at_mean, propagate, with_slope
 from mesokin.numerics.tracing import in_any_member
+from mesokin.process.events import count_draws
 from mesokin.process.schedule import Leg, Schedule
 
 
@@ -105,15 +108,23 @@ class GaussianTransition(NamedTuple):
         """What the events at the end of a leg, if there are any, make of `z`."""
         jumps = leg.following > leg.epoch
 
-        def fired(z: Vector) -> Vector:
+        def fired(z: Vector, drawer: Drawer | None = None) -> Vector:
             sde, before = self.at(z, leg.end, leg.epoch)
-            return z.at[: self.states].set(sde.after(self.schedule, leg.epoch, before).amounts)
+            after = sde.after(self.schedule, leg.epoch, before, drawer)
+            return z.at[: self.states].set(after.amounts)
 
         def image(z: Vector) -> Vector:
             return jnp.where(jumps, lax.cond(in_any_member(jumps), fired, lambda z: z, z), z)
 
         mean, slope = with_slope(image, z if reference is None else reference)
-        return Affine(mean if reference is None else image(z), slope, jnp.zeros_like(slope))
+        noise = none = jnp.zeros_like(slope)
+        if isinstance(self.sde, NetworkSde) and count_draws(structure := self.sde.net.structure):
+            # Below zero, a count's variance would be negative.
+            at = z if reference is None else reference
+            inside = at.at[: self.states].set(NetworkSde.nearest(self.sde, at[: self.states]))
+            drawn = partial(drawn_noise, structure, partial(fired, inside))
+            noise = jnp.where(jumps, lax.cond(in_any_member(jumps), drawn, lambda: none), none)
+        return Affine(mean if reference is None else image(z), slope, noise)
 
     def _settled(self, leg: Leg, z: Vector) -> Affine:
         """With the fast species following the slow ones, and fluctuating on their own."""

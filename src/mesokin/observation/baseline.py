@@ -53,8 +53,11 @@ def require_resting_start(model: Any, start: Start, data: Data) -> None:
         return
     kinetics, stoichiometry = known[0].kinetics(), model.stoichiometry
     lasting = np.isin(model.species, cells.given(model.structure))
-    rates = _early_rates(known[0], known[1].mean(kinetics), data)
-    imbalance, turnover = np.abs(rates @ stoichiometry.T), np.abs(rates) @ np.abs(stoichiometry.T)
+    rates = _early_rates(known[0], levels := known[1].mean(kinetics), data)
+    drift = np.array(kinetics.drift(State(np.nanmin(data.ts), levels, UNCHANGED)))
+    bursts = drift - rates[0] @ stoichiometry.T
+    imbalance = np.abs(rates @ stoichiometry.T + bursts)
+    turnover = np.abs(rates) @ np.abs(stoichiometry.T) + np.abs(bursts)
     if not np.all((imbalance <= _IMBALANCE * turnover)[:, lasting]):
         raise _restless()
 

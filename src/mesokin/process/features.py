@@ -117,12 +117,14 @@ MASTER_EQUATION = Family("the master equation", ("master_equation(net, ts)",), _
 RARE_EVENTS = Family("rare-event estimation", ("rare_event",), _EXACT)
 JUMP_FILTER = Family("the jump filter", ("JumpFilter()",), _SINGLE_FIRINGS)
 GAUSSIAN_FILTERS = Family(
-    "the Gaussian filters", ("EKF()", "UKF()", "RBPF()"), _TIMED | _SWITCHES | _FRACTIONS
+    "the Gaussian filters",
+    ("EKF()", "UKF()", "RBPF()"),
+    _TIMED | _SWITCHES | _FRACTIONS | _BY_MOMENTS,
 )
 ADDED_NOISE_FILTERS = Family(
     "filters with process_noise=",
     ("run_filter(process_noise=...)",),
-    _TIMED | _SWITCHES | _NO_MOLECULES,
+    _TIMED | _SWITCHES | _NO_MOLECULES | (_BY_MOMENTS - {Feature.GAMMA_DELAYS}),
 )
 STEADY_STATE = Family("a steady state", ("steady_state",), _SWITCHES | _NO_MOLECULES | _BY_MEANS)
 STATIONARY_LINEAR_NOISE = Family(

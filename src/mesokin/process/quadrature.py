@@ -20,7 +20,7 @@ from mesokin.numerics.distributions import COUNTS, Continuous, Count, Source, Un
 
 Found = TypeVar("Found")
 MOST_NODES = 20_000
-_FIRST_ORDER, _HIGHEST_ORDER = 3, 3_000
+_FIRST_ORDER, HIGHEST_ORDER = 3, 3_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,8 +168,8 @@ def holding_the_counts(net: Network, quadrature: Quadrature) -> Quadrature:
     return quadrature
 
 
-def within_limit(net: Network, quadrature: Quadrature) -> Quadrature:
-    if max(quadrature.orders) > _HIGHEST_ORDER:
+def within_limit(net: Network, quadrature: Quadrature, highest: int = HIGHEST_ORDER) -> Quadrature:
+    if max(quadrature.orders) > highest:
         raise TooLargeError(
             f"the mixture over {listing(net.structure.varied)} does not converge, as when the "
             "answer jumps or has no finite variance: use simulate"

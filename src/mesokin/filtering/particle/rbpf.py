@@ -29,12 +29,14 @@ from mesokin.filtering.split import Split, find_split
 from mesokin.filtering.system import System
 from mesokin.network.expression import names_in
 from mesokin.network.named import as_names
+from mesokin.network.network import Network
 from mesokin.noise.sde import NetworkSde
 from mesokin.numerics import gaussian, streams
 from mesokin.numerics.gaussian import Gaussian
 from mesokin.numerics.linalg import psd_factor
 from mesokin.numerics.normals import normal
 from mesokin.numerics.sparse import entry
+from mesokin.process.events import count_draws
 from mesokin.process.starts import Distributed
 from mesokin.process.state_space import StateSpace
 
@@ -77,6 +79,7 @@ class RBPF(ParticleFilter):
 
     def plan(self, problem: FilterProblem) -> FilterPlan:
         names = (*problem.states, *problem.estimated) if self.sampled == "all" else self.sampled
+        names = names and [part for name in names for part in problem.shown.get(name, [name])]
         priors = zip(problem.estimated, problem.priors, strict=True)
         bounded = [name for name, prior in priors if is_bounded(prior)]
         split = find_split(problem.model, problem.observation, problem.estimated, names, bounded)
@@ -250,6 +253,7 @@ def _covariance_is_shared(system: System) -> bool:
     model = problem.model
     noise = model.constant_noise if isinstance(model, StateSpace) else problem.process_noise
     constant = system.steps.dt is not None and noise is not None and not problem.estimated
+    constant &= not (isinstance(model, Network) and count_draws(model.structure))
     return constant and split.separable and (split.linear_readings or not split.linear)
 
 

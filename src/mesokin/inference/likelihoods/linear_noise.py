@@ -1,45 +1,82 @@
-"""Snapshots of large numbers: each cell is a draw from the LNA's Gaussian."""
+"""The forward models of linear noise, for snapshots of large numbers and for statistics."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.errors import ModelError, listing
-from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
-from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times
-from mesokin.network.named import Named, as_names
+from mesokin.inference.likelihoods.gaussian_rows import LinearNoiseTerm
+from mesokin.inference.likelihoods.mixed_snapshots import MixedNoiseTerm
+from mesokin.inference.likelihoods.rows import DataRows
+from mesokin.inference.likelihoods.term import ForwardModel, Times
+from mesokin.network.named import as_names
 from mesokin.network.network import Network
-from mesokin.network.state import Regime, State
 from mesokin.noise.linear import hlna, lna, sslna
 from mesokin.noise.result import Noise
-from mesokin.numerics import gaussian
-from mesokin.numerics.gaussian import Affine, Gaussian
-from mesokin.numerics.linalg import psd_factor
-from mesokin.numerics.product import product
-from mesokin.observation.data import Data
-from mesokin.observation.measurement import log_term
 from mesokin.observation.observables import Observation
-from mesokin.process.population import Population, Start
+from mesokin.process.population import Start
+
+
+def _choice(default: Any = None) -> Any:
+    return eqx.field(static=True, default=default, kw_only=True, repr=False)
 
 
 class LNA(ForwardModel):
-    """The likelihood of snapshots or statistics under the linear noise approximation."""
+    """The likelihood of snapshots or statistics under the linear noise approximation.
+
+    Args:
+        mixture: Whether a snapshot of cells that differ is a mixture of their Gaussians. If not, it
+            is one Gaussian with the same moments.
+    """
+
+    mixture: bool = _choice(True)
+    _stages: Any = _choice()
+    _quadrature: Any = _choice()
+    _adapts: bool = _choice(False)
 
     title: ClassVar[str] = "LNA"
     statistics: ClassVar[tuple[str, ...]] = ("mean", "variance", "fano", "cv", "spectrum")
-    chooses: ClassVar[bool] = False
+
+    def __init__(self, *, mixture: bool = True) -> None:
+        self.mixture = mixture
+
+    @property
+    def chooses(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self._adapts
+
+    def _with(self, **fields: Any) -> Self:
+        new = copy.copy(self)
+        for name, value in fields.items():
+            object.__setattr__(new, name, value)
+        return new
+
+    def _options(self, start: Start) -> dict[str, Any]:
+        choices = {"stages": self._stages, "quadrature": self._quadrature}
+        return {"start": start, "sampling": self.sampling, **choices}
 
     def solve(self, net: Network, ts: Times, start: Start) -> Noise:
-        return lna(net, ts, start=start)
+        return lna(net, ts, **self._options(start))
+
+    def watching(self, net: Network, names: Iterable[str]) -> Self:
+        return self._with(_adapts=_has_choices(net))
 
     def term(self, net: Network, observation: Observation, rows: DataRows, settled: bool) -> Any:
-        return LinearNoiseTerm.of(self, rows, settled)
+        if net.structure.varied:
+            return MixedNoiseTerm.of(self.watching(net, ()), rows, settled, mixture=self.mixture)
+        return LinearNoiseTerm.of(self.watching(net, ()), rows, settled)
+
+    def chosen(self, net: Network, ts: Times, start: Start) -> Self:
+        if not _has_choices(net):
+            return self
+        noise = self._with(_quadrature=None).solve(net, ts, start)
+        options = filter(None, (self._quadrature, noise.quadrature))
+        quadrature = max(options, key=lambda x: sum(x.orders), default=None)
+        return self._with(_stages=noise.stages or None, _quadrature=quadrature)
+
+
+def _has_choices(net: Network) -> bool:
+    return bool(net.structure.steps or net.structure.varied)
 
 
 class SSLNA(LNA):
@@ -48,16 +85,20 @@ class SSLNA(LNA):
     fast: tuple[str, ...] | None = eqx.field(static=True)
 
     title: ClassVar[str] = "ssLNA"
-    chooses: ClassVar[bool] = True
 
-    def __init__(self, fast: Iterable[str] | str | None = None) -> None:
-        self.fast = None if fast is None else as_names(fast)
+    def __init__(self, fast: Iterable[str] | str | None = None, *, mixture: bool = True) -> None:
+        self.fast, self.mixture = None if fast is None else as_names(fast), mixture
+
+    @property
+    def chooses(self) -> bool:
+        return True
 
     def solve(self, net: Network, ts: Times, start: Start) -> Noise:
-        return sslna(net, ts, fast=self.fast, start=start)
+        return sslna(net, ts, fast=self.fast, **self._options(start))
 
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
-        return type(self)(sslna(net, ts, start=start).fast) if self.fast is None else self
+        fast = sslna(net, ts, **self._options(start)).fast if self.fast is None else self.fast
+        return super(SSLNA, self._with(fast=fast)).chosen(net, ts, start)
 
     def review(self, net: Network, ts: Times, start: Start) -> None:
         self.solve(net, ts, start)
@@ -69,82 +110,4 @@ class HLNA(SSLNA):
     title: ClassVar[str] = "hLNA"
 
     def solve(self, net: Network, ts: Times, start: Start) -> Noise:
-        return hlna(net, ts, fast=self.fast, start=start)
-
-
-class LinearNoiseTerm(RowTerm):
-    """Observables are linearised about the mean, and counting noise is taken as normal."""
-
-    @property
-    def approximate(self) -> bool:
-        return True
-
-    def _laws(self, setting: Setting) -> tuple[Gaussian, Table, Int[Array, ""]]:
-        """The distribution of each row on its normal scale, its signals, and the status."""
-        net, observation, start = setting
-        noise, kinetics, rows = self.solve(setting), net.kinetics(), self.rows
-        if fast := sorted(names_read(net, observation).intersection(noise.fast)):
-            raise ModelError(
-                f"the {self.title} gives no noise for the fast species {listing(fast)}, which an "
-                "observable can read: choose other fast species, or use LNA()"
-            )
-
-        def initial() -> Gaussian:
-            levels, covariance = Population.of(start).moments(kinetics)
-            slow = np.array([net.structure.index[name] for name in noise.species])
-            scale = kinetics.relative_volumes[slow]
-            covariance = covariance[np.ix_(slow, slow)] / jnp.outer(scale, scale)
-            return Gaussian(levels[slow] / scale, covariance)
-
-        def row(law: Gaussian, t: Array, regime: Regime, covariates: Array) -> tuple:
-            def expected(x: Array) -> tuple[Array, tuple[Array, ...]]:
-                scope = kinetics.scope(State(t, Named(noise.species, x), regime))
-                signal, spread = rows.signals(observation, scope, covariates)
-                spread = jnp.where(spread < 0, jnp.nan, spread)
-                mean, variance = observation.measurement.moments(signal, spread)
-                return mean, (mean, variance, signal)
-
-            slope, (mean, variance, signal) = jax.jacfwd(expected, has_aux=True)(law.mean)
-            covariance = product(product(slope, law.covariance), slope.T) + jnp.diag(variance)
-            return Gaussian(mean, covariance), signal
-
-        solved = Gaussian(noise.mean.select(noise.species).array, noise.covariance)
-        laws, regimes = self.by_row(solved, initial), self.regimes(kinetics, noise.regime)
-        return *jax.vmap(row)(laws, rows.times, regimes, rows.covariates), noise.status
-
-    def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
-        laws, signal, status = self._laws(setting)
-        measurement, present = setting.observation.measurement, ~jnp.isnan(self.rows.measured)
-        y = jnp.where(present, self.rows.measured, 1.0)
-        normal = jax.vmap(_log_density)(laws, measurement.scaled(y), present)
-        logged = present & measurement.has("lognormal")
-        stretch = jnp.where(logged, log_term("lognormal", jnp.where(logged, y, 1.0), signal, y), 0)
-        pointwise = normal[:, None] + stretch.sum(axis=1, keepdims=True)
-        return Outcome(pointwise.sum(), status, (pointwise,), (jax.vmap(_root)(laws, present),))
-
-    def moments(self, setting: Setting) -> tuple[Table, Table]:
-        mean, covariance = self._laws(setting)[0]
-        return mean, jax.vmap(jnp.diag)(covariance)
-
-    def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
-        (mean, covariance), measurement = self._laws(setting)[0], setting.observation.measurement
-        normals = jax.random.normal(key, mean.shape)
-        y = mean + jax.vmap(lambda c, z: product(psd_factor(c), z))(covariance, normals)
-        y = jnp.where(measurement.has("lognormal"), jnp.exp(y), y)
-        counts = measurement.has("poisson", "binomial")
-        return self.rows.filled(jnp.where(counts, jnp.maximum(jnp.round(y), 0.0), y))
-
-    def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
-        return jax.vmap(_root)(self._laws(setting)[0], self.rows.wanted).ravel()
-
-
-def _root(law: Gaussian, measured: Array) -> Float[Array, " entries"]:
-    covariance = law.covariance * jnp.outer(measured, measured)
-    whiten = gaussian.whitener(psd_factor(lax.stop_gradient(covariance)))
-    return jnp.append(whiten @ law.mean, whiten @ covariance @ whiten.T / 2**0.5)
-
-
-def _log_density(law: Gaussian, y: Array, present: Array) -> Float[Array, ""]:
-    nothing = Gaussian(jnp.zeros(0), jnp.zeros((0, 0)))
-    reading = Affine(law.mean, jnp.zeros((len(y), 0)), law.covariance)
-    return gaussian.observe(nothing, reading, y, present)[1]
+        return hlna(net, ts, fast=self.fast, **self._options(start))

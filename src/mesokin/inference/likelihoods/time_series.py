@@ -22,7 +22,14 @@ from mesokin.filtering.substeps import steps_for
 from mesokin.inference.likelihoods.linear_noise import LNA, SSLNA
 from mesokin.inference.likelihoods.master_equation import FiniteStateProjection
 from mesokin.inference.likelihoods.rows import DataRows
-from mesokin.inference.likelihoods.term import ForwardModel, LikelihoodTerm, Outcome, Setting
+from mesokin.inference.likelihoods.term import (
+    ForwardModel,
+    LikelihoodTerm,
+    Outcome,
+    Setting,
+    scatter_root,
+)
+from mesokin.network.division import AGE
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
@@ -31,6 +38,7 @@ from mesokin.noise.stepping import Euler, FixedSteps, Substeps
 from mesokin.observation.data import Data
 from mesokin.observation.padding import padded_courses, round_size
 from mesokin.process.population import Population
+from mesokin.process.stages import Stages
 
 # The Fisher information is the mean square of the scores of this many simulated individuals.
 _SIMULATED = 2000
@@ -44,6 +52,7 @@ class TimeSeriesTerm(LikelihoodTerm):
     Attributes:
         own_noise: Whether the model is a network with the noise of its reactions.
         states: How many the model has.
+        stages: Those of each gamma delay.
     """
 
     process_noise: Float[Array, "states states"] | None
@@ -52,6 +61,7 @@ class TimeSeriesTerm(LikelihoodTerm):
     given: Any = eqx.field(static=True)
     own_noise: bool = eqx.field(static=True)
     states: int = eqx.field(static=True)
+    stages: Stages = eqx.field(static=True, default=None)
 
     follows_cells: ClassVar[bool] = True
 
@@ -59,8 +69,8 @@ class TimeSeriesTerm(LikelihoodTerm):
     def of(cls, problem: FilterProblem, method: Filter, substeps: Any) -> Self:
         noise = problem.process_noise
         own_noise = isinstance(problem.model, Network) and noise is None
-        states = len(problem.states)
-        return cls(problem.data, problem.wiring, noise, method, None, substeps, own_noise, states)
+        sizes = len(problem.states), problem.stages
+        return cls(problem.data, problem.wiring, noise, method, None, substeps, own_noise, *sizes)
 
     @property
     def random(self) -> bool:
@@ -83,12 +93,15 @@ class TimeSeriesTerm(LikelihoodTerm):
             return FiniteStateProjection().at_equilibrium(net)
         return SSLNA(self.method.fast_species) if self.method.fast_species else LNA()
 
-    def _problem(self, setting: Setting, key: PRNGKeyArray | None, data: Data) -> FilterProblem:
+    def _problem(
+        self, setting: Setting, key: PRNGKeyArray | None, data: Data, exact: bool = False
+    ) -> FilterProblem:
         model, observation, start = setting
         noise = self.process_noise
-        return FilterProblem(
-            model, observation, data, key, Population.of(start), noise, (), (), self.wiring
+        problem = FilterProblem(
+            model, observation, data, key, Population.of(None), noise, (), (), self.wiring
         )
+        return problem.starting(start, exact or self.method.exact, self.stages)
 
     def run(self, setting: Setting, key: PRNGKeyArray, data: Data | None = None) -> Filtered:
         problem = self._problem(setting, key, self.data if data is None else data)
@@ -124,7 +137,12 @@ class TimeSeriesTerm(LikelihoodTerm):
             steps = steps.fixed() if steps else FixedSteps()
         found = filter_likelihood(self.method.plan(problem), problem, steps)
         pointwise = (jnp.atleast_2d(jnp.nan_to_num(found.terms)),) if self.approximate else ()
-        return Outcome(found.totals.sum(), found.status, pointwise, found.roots)
+        roots = found.roots
+        if roots and problem.mixes(self.method.exact):
+            # The innovations of one node know nothing of the spread of the cells.
+            terms = found.terms.reshape(1, -1)
+            roots = (scatter_root(jnp.nan_to_num(terms), 1.0 * ~jnp.isnan(terms)),)
+        return Outcome(found.totals.sum(), found.status, pointwise, roots)
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         return dict(self.run(setting, key).residuals)
@@ -133,19 +151,21 @@ class TimeSeriesTerm(LikelihoodTerm):
         """With no data to weigh it, the one particle of a filter is a simulated individual."""
         first, second = jax.random.split(key)
         method, steps = RBPF(1, sampled="all", adapted=False), self.substeps
-        if exact or self.method.exact:
+        varied = isinstance(setting.model, Network) and setting.model.structure.varied
+        if exact or self.method.exact or varied:
             method, steps = JumpFilter(1), None
         elif self.method.fast_species and isinstance(steps, Substeps):
             steps = dataclasses.replace(steps, doublings=steps.doublings + _DOUBLINGS_FOR_FAST)
         (model, observation, _), rows = setting, DataRows(self.data, self.wiring)
-        problem = self._problem(setting, first, rows.filled(jnp.nan))
+        problem = self._problem(setting, first, rows.filled(jnp.nan), method.exact)
         paths = solve(problem, method, steps).mean
         paths = paths.like(paths.array.reshape(self.data.ts.size, -1))
         inputs = dict(self.wiring.inputs)
 
         def row(t: Array, values: Named, driven: Named, covariates: Array) -> tuple[Array, Array]:
             if isinstance(model, Network):
-                regime = Regime({**values.select(model.structure.assigned), **driven})
+                own = [k for k in (*problem.carried, AGE) if k in values]
+                regime = Regime({**values.select(own), **driven})
                 scope = model.kinetics().scope(State(t, values.select(model.species), regime))
             else:
                 scope = Scope((values, {"t": t}, driven, model.parameters), {})
