@@ -83,7 +83,9 @@ def declare(
     clock: dict[str, Expr] = {}
     if division := _division(events, {*species, *parameters, *formulas, *readouts}):
         events = tuple(_sharing(x, reactions, species) if x is division else x for x in events)
-        clock, formulas = division.clock, formulas | {AGE: AGE_FORMULA}
+        # A time of birth among the parameters makes a simulated run begin then.
+        clock = {name: value for name, value in division.clock.items() if name not in parameters}
+        formulas |= {AGE: AGE_FORMULA}
 
     given = {**parameters, **dict.fromkeys(species, 0.0), **initial, "volume": volume}
     values = {name: as_value(name, value) for name, value in given.items()}

@@ -1,10 +1,12 @@
 """Which reactions can affect which species and formulas, however indirectly."""
 
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 from jaxtyping import Bool
 
+from mesokin.network.expression import Expr
 from mesokin.network.structure import Structure
 
 
@@ -19,15 +21,37 @@ def read_species(structure: Structure) -> Bool[np.ndarray, "reactions species"]:
 
 
 @functools.lru_cache(maxsize=128)
+def changed_species(structure: Structure) -> Bool[np.ndarray, "reactions species"]:
+    """The species that each reaction can change: at once, in a burst, or by its delayed step."""
+    changes = structure.stoichiometry.T != 0
+    for j, reaction in enumerate(structure.reactions):
+        if reaction.sizes:
+            changes[j] = np.isin(structure.species, reaction.changed)
+    return changes
+
+
+def upstream(structure: Structure, exprs: Iterable[Expr]) -> set[str]:
+    """Every name on which the course of `exprs` depends, by way of reactions and events."""
+    names, known = structure.reads(exprs), 0
+    while known != len(names):
+        known, causes = len(names), [structure.derived.get(name, 0.0) for name in names]
+        for reaction, rate in zip(structure.reactions, structure.rates, strict=True):
+            if not names.isdisjoint(reaction.changed):
+                reactants = (name for half in reaction.halves for name, _ in half.reactants)
+                causes += [rate, *reaction.sizes, *reactants]
+        for event in structure.events:
+            if values := [value for target, value in event.assignments if target in names]:
+                causes += [event.condition, event.delay or 0.0, *values]
+        names |= structure.reads(causes)
+    return names
+
+
+@functools.lru_cache(maxsize=128)
 def downstream(structure: Structure, names: tuple[str, ...]) -> Bool[np.ndarray, "species names"]:
     """Whether a change in each species can reach each of `names`, itself included."""
     from scipy.sparse import csgraph, csr_array
 
-    changes = structure.stoichiometry.T != 0
-    reads = read_species(structure).copy()
-    for j, reaction in enumerate(structure.reactions):
-        if reaction.sizes:
-            changes[j] = np.isin(structure.species, reaction.changed)
+    changes, reads = changed_species(structure), read_species(structure).copy()
     # Whatever removes a waiting molecule also changes what its step would have made.
     for j, step in structure.steps.items():
         reads[j] |= np.isin(structure.species, [name for name, _ in step.reactants])

@@ -29,6 +29,7 @@ from mesokin.numerics import streams, variates
 from mesokin.numerics.distributions import Continuous, Count, Source
 from mesokin.numerics.lattice import nearest_count
 from mesokin.numerics.streams import Stream
+from mesokin.numerics.widening import widened
 from mesokin.process.cycles import growth_rate_of
 from mesokin.process.stages import shown_species
 from mesokin.process.starts import (
@@ -193,7 +194,12 @@ class Population(eqx.Module):
         return values, log_density
 
     def cell(
-        self, net: Network, number: Int[Array, ""], key: PRNGKeyArray, tilted: bool = False
+        self,
+        net: Network,
+        number: Int[Array, ""],
+        key: PRNGKeyArray,
+        tilted: bool = False,
+        wide: bool = False,
     ) -> tuple[Kinetics, Draw]:
         """The numbers of one cell's own network, and its initial values. See `draw_own`."""
         values, log_density = {}, jnp.zeros(())
@@ -205,7 +211,7 @@ class Population(eqx.Module):
                 values[name] = jnp.take(source, number, mode="clip")
         net, own = net.set(values) if values else net, {}
         if own_draws(net.structure):
-            own, term = draw_own(net, key, tilted)
+            own, term = draw_own(net, key, tilted, wide)
             log_density += term
         kinetics = net.kinetics(own)
         initial, term = self.draw(kinetics, jax.random.fold_in(key, 0))
@@ -261,12 +267,13 @@ def own_draws(structure: Structure) -> dict[str, Expr]:
 
 
 def draw_own(
-    net: Network, key: PRNGKeyArray, tilted: bool = False
+    net: Network, key: PRNGKeyArray, tilted: bool = False, wide: bool = False
 ) -> tuple[dict[str, Array], Float[Array, ""]]:
     """One cell's `own_draws`, and a zero that has the derivative of their log-likelihood.
 
     Args:
         tilted: Whether the cycle is drawn as a past one of a growing population.
+        wide: Whether half of all cells draw from a tail. The zero is then the log of a weight.
     """
     own, log_density, start = {}, jnp.zeros(()), net.scope()
     for label, (name, draw) in enumerate(own_draws(net.structure).items()):
@@ -275,7 +282,11 @@ def draw_own(
         if isinstance(source, Count):
             per_unit = scope.value(net.structure.molecules_per_unit(name))
             source = type(source)(source[0] * per_unit, *source[1:])
-        if name == CYCLE:
+        if wide:
+            value, log_weight = widened(source, stream, True, 0.5 / len(own_draws(net.structure)))
+            value = as_cycle(value) if name == CYCLE else value
+            log_density += log_weight
+        elif name == CYCLE:
             assert isinstance(source, Continuous)
             rate = growth_rate_of(lax.stop_gradient(source)) if tilted else None
             value = sample_cycle(source, rate, stream)
@@ -302,7 +313,12 @@ def sample_cycle(
             return value, ~(streams.exponential(stream) < growth_rate * value)
 
         value = variates.by_rejection(attempt, stream, jnp.broadcast_to(wanted, stream.shape))
-    return jnp.where(value >= 0, value, jnp.nan)
+    return as_cycle(value)
+
+
+def as_cycle(length: Array) -> Array:
+    """NaN if it is negative."""
+    return jnp.where(length >= 0, length, jnp.nan)
 
 
 def reached_from(structure: Structure, varied: Iterable[str]) -> set[str]:

@@ -41,6 +41,7 @@ class Particles(NamedTuple):
         key: The source of the next leg's random numbers.
         own: The `own_constants` of each.
         queues: The delayed steps under way, with a first axis of particles.
+        firings: The reactions fired by each, if they are to be counted.
     """
 
     t: Float[Array, ""]
@@ -51,6 +52,7 @@ class Particles(NamedTuple):
     status: Int[Array, ""]
     own: dict[str, Float[Array, " particles"]] | None = None
     queues: Queues | None = None
+    firings: Int[Array, " particles"] | None = None
 
     @property
     def states(self) -> State:
@@ -125,6 +127,7 @@ class JumpProcess(eqx.Module):
             key=later,
             status=finished.status,
             queues=queues,
+            firings=None if known.firings is None else known.firings + finished.firings[:n],
         )
 
     def across(self, known: Particles, leg: Leg) -> Particles:

@@ -15,29 +15,40 @@ from mesokin.network.structure import Structure
 from mesokin.numerics import streams, variates
 from mesokin.numerics.distributions import Binomial, Source
 from mesokin.numerics.streams import Stream
+from mesokin.numerics.widening import widened
 from mesokin.process import events
-from mesokin.process.population import sample_cycle
+from mesokin.process.population import as_cycle, sample_cycle
 from mesokin.process.rounding import round_assigned
+from mesokin.simulation.engine.lanes import Widening
 from mesokin.simulation.engine.model import JumpModel
 from mesokin.simulation.engine.score import Score, with_draws
+from mesokin.simulation.engine.widening import share_of_events
 
 
 class Fired(NamedTuple):
-    """The state and score after a firing, which event it was, and whether its draws were valid."""
+    """The state and score after a firing, which event it was, and whether its draws were valid.
+
+    Attributes:
+        widening: With the weight of its draws.
+    """
 
     state: State
     score: Score | None
     event: Bool[Array, " events"]
     valid: Bool[Array, ""] | bool
+    widening: Widening | None
 
 
 class _Draw(NamedTuple):
     event: int
     source: Source
     value: Array
+    log_weight: Array | float
 
 
-def fire_first(model: JumpModel, state: State, score: Score | None, stream: Stream) -> Fired:
+def fire_first(
+    model: JumpModel, state: State, score: Score | None, stream: Stream, widening: Widening | None
+) -> Fired:
     """Carry out the first pending event, if there is one."""
     pending, draws = state.regime.memory.pending, list[_Draw]()
     owners = _owners(model.structure)
@@ -45,26 +56,34 @@ def fire_first(model: JumpModel, state: State, score: Score | None, stream: Stre
 
     def drawer(number: int, source: Source) -> Array:
         (event, target), own = owners[number], streams.fork(stream, number)
-        if target == CYCLE:
+        log_weight = 0.0
+        if widening is not None:
+            share = share_of_events(model, state, widening.span)
+            value, log_weight = widened(source, own, pending[event], share)
+            value = as_cycle(value) if target == CYCLE else value
+        elif target == CYCLE:
             value = sample_cycle(source, model.numbers.growth_rate, own, pending[event])
         else:
             source = _of_whole_molecules(source, own) if model.layout.continuous else source
             value = variates.sample(source, own, pending[event])
         # An event that does not fire is still computed, and must not spoil a derivative.
-        draws.append(_Draw(event, source, jnp.where(pending[event], value, source.mean)))
-        return draws[-1].value
+        value = jnp.where(pending[event], value, source.mean)
+        draws.append(_Draw(event, source, value, log_weight))
+        return value
 
     after = events.fire_first(model, state, drawer if owners else None)
     fired, valid = pending & ~after.regime.memory.pending, True
     for draw in draws:
         valid &= ~(fired[draw.event] & jnp.isnan(draw.value))
+        if widening is not None:
+            widening = widening.after(jnp.where(fired[draw.event], draw.log_weight, 0.0))
     if score is not None:
         score = _scored(model, state, score, draws, fired)
     if not model.layout.continuous:
         untouched = jnp.isclose(after.amounts, state.amounts, rtol=1e-14, atol=0)
         molecules = jnp.where(untouched, state.amounts, after.amounts)
         after = after.holding(round_assigned(model.structure, molecules, fired, stream))
-    return Fired(after, score, fired, valid)
+    return Fired(after, score, fired, valid, widening)
 
 
 def _owners(structure: Structure) -> list[tuple[int, str]]:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.network.division import BIRTH
 from mesokin.network.state import Triggers
 from mesokin.numerics import streams
 from mesokin.numerics.kernel import TAKES_ANYTHING, in_one_kernel
@@ -329,6 +330,8 @@ def _fresh_lanes(
         model = dataclasses.replace(model, numbers=jax.tree.map(of_run, model.numbers))
     counts = of_run(chunk.counts) if chunk.counts.ndim == 2 else chunk.counts[:, None] + zeros
     t = zeros if chunk.resumed is None else zeros + chunk.resumed.t
+    if BIRTH in model.structure.parameters:
+        t = jnp.maximum(t, model.numbers.constants[BIRTH])
     segment = model.per_lane(first_segment, counts) if plan.layout.has_segments else None
     if segment is not None and chunk.resumed is not None:
         triggers = jax.tree.map(of_run, chunk.resumed.triggers)

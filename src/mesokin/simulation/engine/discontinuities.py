@@ -15,7 +15,14 @@ from mesokin.process.schedule import known_jumps, next_jump, on_pieces
 from mesokin.process.status import Status, first_failure
 from mesokin.simulation.engine import rules
 from mesokin.simulation.engine.assignments import Fired, fire_first
-from mesokin.simulation.engine.lanes import Lanes, Segment, select, shortest_step, state_of
+from mesokin.simulation.engine.lanes import (
+    Lanes,
+    Segment,
+    Widening,
+    select,
+    shortest_step,
+    state_of,
+)
 from mesokin.simulation.engine.model import MOST_MOLECULES, Counts, JumpModel
 from mesokin.simulation.engine.score import Score
 
@@ -116,8 +123,8 @@ def next_segment(
         ends = layout.halts & pending[-1] & ~pending[:-1].any()
         # No step comes between the events of one instant, so their number tells their draws apart.
         stream = streams.bits(stream) + segment.rounds.astype(stream.dtype)
-        fired, status = _fired(model, state, score, stream)
-        state, score = fired.state, fired.score
+        fired, status = _fired(model, state, score, stream, segment.widening)
+        state, score, segment = fired.state, fired.score, segment._replace(widening=fired.widening)
         endless = (segment.rounds > events.MOST_AT_ONCE) | events.lost_a_firing(state.regime.memory)
         status = first_failure(status, (endless, Status.ENDLESS_EVENTS))
         if structure.division:
@@ -149,7 +156,7 @@ def next_segment(
 
 
 def _fired(
-    model: JumpModel, before: State, score: Score | None, stream: Stream
+    model: JumpModel, before: State, score: Score | None, stream: Stream, widening: Widening | None
 ) -> tuple[Fired, Int[Array, ""]]:
     """The first pending event carried out, with the conditions looked at again; and a status."""
     structure = model.structure
@@ -157,14 +164,14 @@ def _fired(
     lowest = jnp.where(before.amounts < 0, -jnp.inf, 0.0)
     if structure.ruled:
         # Without their courses the variables are read from the counts, which the event changes.
-        fired = fire_first(model, on_pieces(model, before), score, stream)
+        fired = fire_first(model, on_pieces(model, before), score, stream, widening)
         counts, places = fired.state.amounts, rules.places(structure)
         kept = counts[places] == before.amounts[places]
         values = jnp.where(kept, rules.on_courses(model, before), rules.in_counts(model, counts))
         fired = fired._replace(state=rules.standing(model, fired.state, values))
         lowest = jnp.where(structure.signed, -jnp.inf, lowest)
     else:
-        fired = fire_first(model, before, score, stream)
+        fired = fire_first(model, before, score, stream, widening)
     after = fired.state.changed(triggers=events.look(model, fired.state))
     in_range = jnp.all((after.amounts >= lowest) & (after.amounts < MOST_MOLECULES))
     checks = [] if fired.valid is True else [(jnp.logical_not(fired.valid), Status.BAD_DRAW)]

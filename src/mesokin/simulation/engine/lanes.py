@@ -19,6 +19,16 @@ from mesokin.simulation.engine.queue import Queue
 Tree = TypeVar("Tree")
 
 
+class Widening(NamedTuple):
+    """For draws from the tails: the length of the run, and the log of their weight so far."""
+
+    span: Float[Array, " lanes"]
+    log_weight: Float[Array, " lanes"]
+
+    def after(self, log_weight: Array | float) -> "Widening":
+        return self._replace(log_weight=self.log_weight + log_weight)
+
+
 class Segment(NamedTuple):
     """A stretch of a run from one discontinuity to the next, and all that holds still in it.
 
@@ -30,6 +40,7 @@ class Segment(NamedTuple):
         window: The length of time to try next for bounding the rates that depend on time.
         rounds: The events fired at this instant.
         stride: The length of the next step of the rate rules.
+        widening: None unless the layout is widened.
     """
 
     until: Float[Array, " lanes"]
@@ -38,6 +49,7 @@ class Segment(NamedTuple):
     window: Float[Array, " lanes"]
     rounds: Int[Array, " lanes"]
     stride: Float[Array, " lanes"] | None = None
+    widening: Widening | None = None
 
 
 class Lanes(NamedTuple):

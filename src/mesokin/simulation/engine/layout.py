@@ -34,6 +34,7 @@ class ReactionLayout:
             the others are evaluated together if they are many.
         room: The places in the queue of each delayed step, a power of two.
         tilted: Whether cycles are drawn as the past cycles of a growing population.
+        widened: Whether draws, other than delays, often come from their tails and are weighted.
     """
 
     structure: Structure
@@ -43,6 +44,7 @@ class ReactionLayout:
     groups_laws: bool = False
     room: int = DEFAULT_ROOM
     tilted: bool = False
+    widened: bool = False
 
     @functools.cached_property
     def forms(self) -> tuple[LawForm, ...]:

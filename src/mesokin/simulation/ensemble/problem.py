@@ -124,7 +124,7 @@ def draw_runs(
 
     def one(number: Array, key: PRNGKeyArray) -> tuple:
         kinetics, (initial, log_density) = problem.start.cell(
-            problem.net, number - listed_from, key, plan.layout.tilted
+            problem.net, number - listed_from, key, plan.layout.tilted, plan.layout.widened
         )
         counts, molecules, status = starting_counts(plan, kinetics, initial)
         return kinetics, JumpModel.of(kinetics, plan.layout), counts, molecules, log_density, status

@@ -1,5 +1,6 @@
 """What a firing does besides its fixed change: bursts, and the start or end of delayed steps."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,12 +18,14 @@ from mesokin.numerics.distributions import Source
 from mesokin.numerics.lattice import snapped
 from mesokin.numerics.sparse import with_entry
 from mesokin.numerics.streams import Stream
+from mesokin.numerics.widening import widened
 from mesokin.process.status import Status
 from mesokin.simulation.engine import steps
 from mesokin.simulation.engine.lanes import Lanes, select, state_of
 from mesokin.simulation.engine.model import Counts, JumpModel
 from mesokin.simulation.engine.queue import Mask, PerLane, is_full
 from mesokin.simulation.engine.score import with_draws
+from mesokin.simulation.engine.widening import share_of_bursts
 
 
 class _Firing(NamedTuple):
@@ -58,7 +61,7 @@ def aftermath(model: JumpModel, lanes: Lanes, before: Counts, fired: Int[Array, 
         if not reaction.sizes:
             continue
         fires = fired == layout.numbers[j]
-        lanes, sizes = _after_bursts(firing, lanes, reaction.bursts, fires)
+        lanes, sizes = _after_bursts(firing, lanes, j, reaction.bursts, fires)
         if reaction.then is not None:
             each, bursting = reaction.steps_started
             started = sum((sizes[i] for i in bursting), jnp.where(fires, each, 0.0))
@@ -68,12 +71,12 @@ def aftermath(model: JumpModel, lanes: Lanes, before: Counts, fired: Int[Array, 
 
 
 def _after_bursts(
-    firing: _Firing, lanes: Lanes, bursts: Bursts, fires: Mask
+    firing: _Firing, lanes: Lanes, reaction: int, bursts: Bursts, fires: Mask
 ) -> tuple[Lanes, list[PerLane]]:
     sizes = []
     for name, expr in bursts:
         source = firing.source(expr)
-        size = variates.sample(source, next(firing.streams), fires)
+        lanes, size = _drawn(firing, lanes, reaction, source, fires)
         size = size if is_draw(expr) else snapped(size)
         valid = (size >= 0) & (size == jnp.floor(size))
         lanes = _failed(lanes, fires & ~valid, Status.BAD_DRAW)
@@ -84,17 +87,33 @@ def _after_bursts(
     return lanes, sizes
 
 
+def _drawn(
+    firing: _Firing, lanes: Lanes, reaction: int, source: Source, fires: Mask
+) -> tuple[Lanes, PerLane]:
+    stream, segment = next(firing.streams), lanes.segment
+    if segment is None or segment.widening is None:
+        return lanes, variates.sample(source, stream, fires)
+    model, under_way = firing.model, jnp.zeros_like(lanes.t)
+    if lanes.queues is not None and reaction in model.structure.steps:
+        under_way += lanes.queues[list(model.structure.steps).index(reaction)].steps
+    share = functools.partial(share_of_bursts, reaction)
+    share = model.per_lane(share, firing.state, segment.widening.span, under_way)
+    size, log_weight = widened(source, stream, fires, share)
+    segment = segment._replace(widening=segment.widening.after(log_weight))
+    return lanes._replace(segment=segment), size
+
+
 def _after_step(
     firing: _Firing, lanes: Lanes, which: int, fired: Array, started: PerLane, singly: bool
 ) -> Lanes:
     """With the copies of one step that have just `started`, or without the one that was due."""
     assert lanes.queues is not None
-    step = list(firing.model.structure.steps.values())[which]
+    reaction, step = list(firing.model.structure.steps.items())[which]
     queue, leaves = lanes.queues[which], fired == firing.model.layout.completions[which]
     completed = leaves & (queue.first >= 0)
     for name, change in step.change.items():
         lanes = _with_more(firing, lanes, name, jnp.where(completed, change, 0.0))
-    lanes, _ = _after_bursts(firing, lanes, step.bursts, completed)
+    lanes, _ = _after_bursts(firing, lanes, reaction, step.bursts, completed)
 
     scored, delay = lanes.score is not None and is_draw(step.after), firing.source(step.after)
     queue, valid, slopes = steps.turned(
