@@ -14,6 +14,7 @@ from mesokin.master.task import Goal
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.subsystem import non_accumulating
+from mesokin.process.arguments import Sampling
 from mesokin.process.starts import Sample
 from mesokin.results.ensemble import SampleSpectrum
 from mesokin.results.moments import Errors
@@ -24,10 +25,14 @@ from mesokin.results.units import Units
 _MOST_STATES, _MOST_WORK = 200_000, 1e10
 
 
-def solve_if_cheap(net: Network, effort: float = 1.0) -> Distribution:
+def solve_if_cheap(
+    net: Network, effort: float = 1.0, sampling: Sampling | None = None
+) -> Distribution:
     """`master_equation(net)`, or a `TooLargeError` if that would take long."""
     goal = Goal(1e-8, most_states=int(effort * _MOST_STATES), most_work=effort * _MOST_WORK)
-    return solve_parts([pose(net, None, None, None, non_accumulating(net.structure))], goal)
+    return solve_parts(
+        [pose(net, None, None, None, non_accumulating(net.structure), sampling)], goal
+    )
 
 
 class ExactStationary(Stationary):
@@ -43,7 +48,9 @@ class ExactStationary(Stationary):
 
     @classmethod
     def instead_of(cls, sampled: Stationary, exact: Distribution, reason: str) -> Self:
-        fields = {field.name: getattr(sampled, field.name) for field in dataclasses.fields(sampled)}
+        fields = {
+            field.name: getattr(sampled, field.name) for field in dataclasses.fields(Stationary)
+        }
         return cls(**fields, exact=exact, reason=reason)
 
     @property

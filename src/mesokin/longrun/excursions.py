@@ -14,10 +14,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mesokin.deterministic.steady.multistability import States
-from mesokin.network.influence import read_species
+from mesokin.network.influence import changed_species, read_species
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.named import Named
 from mesokin.network.network import Network, kinetics_of
-from mesokin.network.state import State
+from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.lattice import nearest_count
 from mesokin.results.ensemble import Ensemble
@@ -69,8 +70,9 @@ def follow_excursions(
     exposure = np.full(counts.shape[:2], duration / counts.shape[1])
     firings = np.asarray(expected_firings(kinetics, counts, exposure)).sum(axis=0)
     unseen = _seldom_seen(net, counts)
-    waiting = (firings < SELDOM) | (net.stoichiometry[unseen] != 0).any(axis=0)
-    waiting &= net.stoichiometry[[net.structure.index[k] for k in sampled.species]].any(axis=0)
+    changes = changed_species(net.structure)
+    waiting = (firings < SELDOM) | changes[:, unseen].any(axis=1)
+    waiting &= changes[:, [net.structure.index[k] for k in sampled.species]].any(axis=1)
 
     # A state that no run reached may still be reached about once in as many runs.
     departures = [Departure(None, whole_counts(net, levels)[None], 1.0) for levels in states]
@@ -120,6 +122,18 @@ def expected_firings(
     )
 
 
+def firings_in(kinetics: Kinetics, runs: Ensemble) -> Float[Array, " reactions"]:
+    """The firings to expect between the first and last samples of all runs together."""
+    counts, ts = molecules(kinetics, runs), lax.stop_gradient(runs.ts)
+    exposure = jnp.full(counts.shape[:2], (ts[-1] - ts[0]) / len(ts))
+    if not (assigned := kinetics.structure.assigned):
+        return expected_firings(kinetics, counts, exposure).sum(axis=0)
+    parameters = jnp.stack([runs.readouts.parameters[name] for name in assigned], axis=-1)
+    states = State(ts + 0 * exposure, counts, Regime(Named(assigned, parameters)))
+    totals = lax.map(lambda run: jax.vmap(kinetics.propensities)(run).sum(axis=0), states)
+    return lax.stop_gradient(totals).sum(axis=0) * exposure[0, 0]
+
+
 @jit
 def _propensities(
     kinetics: Kinetics, counts: Float[Any, "states species"]
@@ -152,16 +166,29 @@ def _firings(
             for run in rng.choice(len(counts), 16, p=by_run[:, j] / arrivals):
                 chances = exposure[run] * np.asarray(_propensities(kinetics, counts[run]))[:, j]
                 states.append(rng.choice(counts[run], p=chances / chances.sum()))
-            departures.append(Departure(j, np.array(states) + change, arrivals))
+            departures.append(Departure(j, _after(kinetics, j, np.array(states)), arrivals))
         elif _may_switch_on(kinetics, j) and (counts[0, -1] + change >= 0).all():
-            departures.append(Departure(j, counts[0, -1:] + change, 0.0))
+            departures.append(Departure(j, _after(kinetics, j, counts[0, -1:]), 0.0))
     return departures
+
+
+def _after(
+    kinetics: Kinetics, reaction: int, counts: Float[np.ndarray, "states species"]
+) -> Float[np.ndarray, "states species"]:
+    """After one firing. A burst has its root mean square, since errors go with its square."""
+    structure = kinetics.structure
+    after = counts + structure.stoichiometry[:, reaction]
+    for i, burst in enumerate(structure.bursts):
+        for state, row in zip(counts, after, strict=True) if burst.reaction == reaction else ():
+            size = kinetics.burst_sizes(State.initial(state / kinetics.volume))[i]
+            row[burst.species] += np.ceil(np.sqrt(size.mean**2 + size.variance))
+    return after
 
 
 def _may_switch_on(kinetics: Kinetics, reaction: int) -> bool:
     """Whether a rate of zero may be a step in its law, which the runs did not get to."""
     structure = kinetics.structure
-    changing = read_species(structure)[reaction] & structure.stoichiometry.any(axis=1)
+    changing = read_species(structure)[reaction] & changed_species(structure).any(axis=0)
     return reaction in structure.varying and bool(changing.any())
 
 
@@ -169,7 +196,7 @@ def whole_counts(net: Network, levels: Float[np.ndarray, " species"]) -> np.ndar
     """Counts near `levels` that whole firings lead to, so that totals and parities are kept."""
     from scipy.optimize import Bounds, LinearConstraint, milp
 
-    kinetics, jumps = kinetics_of(net), net.stoichiometry
+    kinetics, jumps = kinetics_of(net), net.structure.directions
     start = np.asarray(kinetics.initial * kinetics.molecules_per_unit)
     start = np.where(net.structure.whole, nearest_count(start), start)
     gap, (size, reactions) = levels * float(kinetics.volume) - start, jumps.shape

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from mesokin.deterministic.steady.multistability import (
     States,
@@ -16,32 +16,36 @@ from mesokin.deterministic.steady.multistability import (
     is_linear,
     stable_levels,
 )
-from mesokin.deterministic.steady.state import without_stationary_value
-from mesokin.errors import MesokinWarning, ModelError, TooLargeError, UnreliableError, listing
+from mesokin.errors import (
+    MesokinWarning,
+    ModelError,
+    SolveError,
+    TooLargeError,
+    UnreliableError,
+    listing,
+)
 from mesokin.longrun.exact import ExactStationary, solve_if_cheap
-from mesokin.longrun.excursions import SELDOM, expected_firings, follow_excursions, molecules
-from mesokin.longrun.timing import stationary_timing
-from mesokin.network.influence import downstream
+from mesokin.longrun.excursions import SELDOM, firings_in, follow_excursions, molecules
+from mesokin.longrun.runs import EXCURSIONS_KEY, LongRuns, has_history, require_no_selection
+from mesokin.longrun.stand_in import rival_states, stand_in, start_near
+from mesokin.longrun.timing import require_rest, timing_of
+from mesokin.network.division import AGE
+from mesokin.network.influence import changed_species, downstream
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of
-from mesokin.network.subsystem import accumulating, non_accumulating
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import concrete
-from mesokin.process import features
-from mesokin.process.arguments import as_count, as_key, require_network
+from mesokin.process.arguments import Sampling, as_count, as_key, as_sampling
 from mesokin.process.status import Status, blank_unless_ok, first_failure
-from mesokin.results.stationary import Stationary, Timing
+from mesokin.results.stationary import PooledStationary, Stationary, Timing
 from mesokin.simulation.engine.simulator import Simulator
-from mesokin.simulation.simulate import simulate
 
-# Several to a relaxation time by default: more would add little, and cost memory.
-_SAMPLES = 256
 # Runs that have not settled are made this much longer, so often and up to so many firings.
 _LONGER, _MOST_EXTENSIONS, _MOST_FIRINGS = 5, 3, 2e9
 # Rare excursions matter once they cause this share of a statistic's sampling variance.
 _RARE_SHARE = 0.3
-# The runs take their keys from the numbers below this one.
-_EXCURSIONS_KEY = 2**32 - 1
+# Two estimates from the same random numbers disagree from so many errors of their difference on.
+_APART = 5.0
 
 
 def stationary(
@@ -51,6 +55,7 @@ def stationary(
     n: int = 256,
     timing: Timing | tuple[float, float] | None = None,
     method: Simulator | None = None,
+    sampling: Sampling | None = None,
 ) -> Stationary:
     """The stationary mean and noise, with standard errors, from `n` long independent runs.
 
@@ -65,15 +70,18 @@ def stationary(
             By default `stationary_timing(net)`, which needs concrete values and a steady state,
             or longer if the runs need it.
         method: As in `simulate`.
+        sampling: `"lineage"` or `"population"`, which cells that divide need.
 
     Raises:
         UnreliableError: If the runs disagree and the master equation is too large.
     """
-    require_network(net)
-    features.require(net.structure, features.STATIONARY_COUNTS)
-    if timing is None:
-        return settled(net, as_key(key), n, stationary_timing(net), method, _MOST_EXTENSIONS)
-    return settled(net, as_key(key), n, Timing(*timing), method, None)
+    require_rest(net)
+    sampling = as_sampling(sampling, net.structure, at_rest=True)
+    if sampling == "population":
+        require_no_selection(net.structure)
+    key, extensions = as_key(key), _MOST_EXTENSIONS if timing is None else None
+    timing = timing_of(net, method) if timing is None else Timing(*timing)
+    return settled(net, key, n, timing, method, extensions, sampling)
 
 
 def settled(
@@ -83,14 +91,21 @@ def settled(
     timing: Timing,
     method: Simulator | None,
     extensions: int | None,
+    sampling: Sampling = "lineage",
 ) -> Stationary:
     """`stationary`, which may lengthen the runs so many times. None if the user timed them."""
     if as_count(n) < 2:
         raise ModelError("standard errors need at least 2 runs")
-    sampled = _sample(net, key, n, timing, method)
+    asked = LongRuns(net, key, as_count(n), method, sampling)
+    sampled = asked.sample(timing)
     if (known := concrete((net, sampled, key))) is None:
-        return _checked_in_transform(net.kinetics(), sampled)
+        plain = stand_in(net, _cycle(sampled)) if has_history(net.structure) else None
+        return _checked_in_transform(net.kinetics(), plain and plain.kinetics(), sampled)
     values, seen, key = known
+    if has_history(net.structure):
+        return _with_history(
+            asked, asked._replace(net=values, key=key), sampled, timing, extensions
+        )
     states = np.zeros((0, len(net.species))) if is_linear(net.structure) else stable_levels(values)
     several = len(states) > 1
     if extensions is None and not several:
@@ -100,11 +115,11 @@ def settled(
             return sampled
     elif (unsettled := seen.drifting or _remembering(seen)) or _lingers(values, seen, states):
         doubt = _apart(values, states) if several else _unsettled(unsettled, timing)
-        return _resolved(net, sampled, doubt, key, method, extensions)
+        return _resolved(asked, sampled, doubt, extensions)
 
     elsewhere = states if several else states[~_surrounded(kinetics_of(values), seen, states)]
     found = follow_excursions(
-        values, seen, elsewhere, jax.random.fold_in(key, _EXCURSIONS_KEY), method
+        values, seen, elsewhere, jax.random.fold_in(key, EXCURSIONS_KEY), method
     )
     if found.stuck is not None:
         if found.stuck.reaction is None:
@@ -112,55 +127,76 @@ def settled(
         else:
             rare = net.structure.reactions[found.stuck.reaction].label
             doubt = f"the runs seldom fire {rare}, and those that do never come back"
-        return _resolved(net, sampled, doubt, key, method, extensions)
+        return _resolved(asked, sampled, doubt, extensions)
 
     sampled = dataclasses.replace(sampled, _floor=jnp.asarray(found.floor))
     scatter = np.array([np.asarray(seen.stderr.mean), np.asarray(seen.stderr.variance)]) ** 2
     if (rarely_seen := (found.floor > _RARE_SHARE * scatter).any(axis=0)).any():
         names = listing(np.array(seen.mean.names)[rarely_seen])
-        return _exact(net, sampled, f"rare states decide the noise of {names}") or sampled
+        return _exact(asked, sampled, f"rare states decide the noise of {names}") or sampled
     return sampled
 
 
-def _sample(
-    net: Network, key: PRNGKeyArray, n: int, timing: Timing, method: Simulator | None
+def _with_history(
+    asked: LongRuns, known: LongRuns, sampled: Stationary, timing: Timing, extensions: int | None
 ) -> Stationary:
-    structure, ts = net.structure, timing.burn_in + timing.duration * np.linspace(0, 1, _SAMPLES)
-    absent = without_stationary_value(structure)
-    names = [name for name in structure.outputs if name not in absent]
-    runs = simulate(net, ts, key=key, n=n, method=method, keep=names)
-    species = (non_accumulating(structure), accumulating(structure))
-    return Stationary(runs, tuple(absent.items()), *species, jnp.zeros((2, len(names))))
+    """The checks of cells that have more to them than their counts, and so cannot be restarted."""
+    seen = concrete(sampled)
+    assert seen is not None
+    cell, states = rival_states(known.net, float(_cycle(seen)))
+    several, unsettled = len(states) > 1, seen.drifting or _names(seen, _unforgotten(seen))
+    if extensions is None and not several:
+        if unsettled:
+            message = f"{_unsettled(unsettled, timing)}: pass a longer timing="
+            warnings.warn(message, MesokinWarning, stacklevel=4)
+    elif unsettled := unsettled or _remembering(seen):
+        doubt = _apart(cell, states) if several else _unsettled(unsettled, timing)
+        return _resolved(asked, sampled, doubt, extensions)
+    for levels in states if several else ():
+        if _disagree(seen, known.sample(seen.timing, start_near(known.net, cell, levels))).any():
+            return _resolved(asked, sampled, _apart(cell, states), extensions)
+
+    floor = _unknown_errors(kinetics_of(known.net), seen)
+    sampled = dataclasses.replace(sampled, _floor=floor)
+    if names := _names(seen, np.isinf(floor[0])):
+        return (
+            _exact(asked, sampled, f"rare states decide the noise of {listing(names)}") or sampled
+        )
+    return sampled
 
 
 def _resolved(
-    net: Network,
-    sampled: Stationary,
-    doubt: str,
-    key: PRNGKeyArray,
-    method: Simulator | None,
-    extensions: int | None,
+    asked: LongRuns, sampled: Stationary, doubt: str, extensions: int | None
 ) -> Stationary:
     """In place of runs that cannot be trusted: the exact answer, longer runs, or a refusal."""
-    if (solved := _exact(net, sampled, doubt)) is not None:
+    if (solved := _exact(asked, sampled, doubt)) is not None:
         return solved
     runs = concrete(sampled.runs)
     assert runs is not None
     if extensions and _LONGER * float(runs.firings.sum()) < _MOST_FIRINGS:
         first, last = float(runs.ts[0]), float(runs.ts[-1])
+        net, key, n, method, sampling = asked
         longer = Timing(last, _LONGER * (last - first))
-        return settled(net, key, runs.n, longer, method, extensions - 1)
+        return settled(net, key, n, longer, method, extensions - 1, sampling)
+    if has_history(asked.net.structure):
+        raise UnreliableError(
+            f"{doubt}, and the master equation cannot answer in a few seconds: pass a longer "
+            "timing=, or follow the cells from a start of your choice with simulate"
+        )
     raise UnreliableError(
         f"{doubt}, and the master equation is too large to solve unasked: try master_equation(net) "
         "or a longer timing=, or describe each state by itself with steady_states and simulate"
     )
 
 
-def _exact(net: Network, sampled: Stationary, reason: str) -> ExactStationary | None:
+def _exact(asked: LongRuns, sampled: Stationary, reason: str) -> ExactStationary | None:
+    # The master equation refuses some of these networks, and finds no rest in others.
+    expected = (ModelError, SolveError) if has_history(asked.net.structure) else TooLargeError
     try:
-        return ExactStationary.instead_of(sampled, solve_if_cheap(net), reason)
-    except TooLargeError:
+        solved = solve_if_cheap(asked.net, sampling=asked.sampling)
+    except expected:
         return None
+    return ExactStationary.instead_of(sampled, solved, reason)
 
 
 def _unsettled(names: tuple[str, ...], timing: Timing) -> str:
@@ -173,6 +209,32 @@ def _apart(net: Network, states: States) -> str:
     if len(states) > 1:
         return f"runs do not mix between the network's {len(states)} stable states, {where}"
     return f"runs from the initial values do not reach the stable state {where}"
+
+
+def _names(sampled: Stationary, which: Bool[ArrayLike, " names"]) -> tuple[str, ...]:
+    return tuple(np.array(sampled.mean.names)[np.asarray(which)].tolist())
+
+
+def _cycle(sampled: Stationary) -> Float[ArrayLike, ""]:
+    """About how long the cycles were, if there were any."""
+    return 2 * lax.stop_gradient(sampled[AGE]) if isinstance(sampled, PooledStationary) else 1.0
+
+
+@jit
+def _disagree(first: Stationary, second: Stationary) -> Bool[Array, " names"]:
+    """Whether the mean or variance differs both beyond doubt and by more than its error."""
+    first, second = lax.stop_gradient((first, second))
+    one, two = (jnp.stack([x.mean.array, x.variance.array]) for x in (first, second))
+    gap = jnp.abs(one - two)
+    own, other = (jnp.stack(x._influences()) for x in (first, second))
+    doubt, error = (jnp.sqrt(jnp.mean(x**2, 1) / (x.shape[1] - 1)) for x in (own - other, own))
+    return jnp.any((gap > _APART * doubt) & (gap > error + 1e-9 * jnp.abs(first.mean.array)), 0)
+
+
+def _unforgotten(sampled: Stationary) -> Bool[ArrayLike, " names"]:
+    """Whether growth from before the burn-in would still matter to the weights of a population."""
+    hasty = sampled.hasty if isinstance(sampled, PooledStationary) else None
+    return np.zeros(len(sampled.mean), bool) if hasty is None else _disagree(sampled, hasty)
 
 
 def _remembering(sampled: Stationary) -> tuple[str, ...]:
@@ -190,6 +252,10 @@ def _remembers(sampled: Stationary) -> Bool[Array, " species"]:
         (sampled.runs._values.select(sampled.species).array, sampled.runs.ts)
     )
     between, within = values.mean(axis=1).var(axis=0), values.var(axis=1).mean(axis=0)
+    if sampled.runs.readouts.structure.varied:
+        # Runs rightly have levels of their own, which the change between their halves is free of.
+        early, late = (half.mean(axis=1) for half in jnp.split(values, 2, axis=1))
+        between = (late - early).var(axis=0) / 4
     duration = ts[-1] - ts[0]
     longest = jnp.maximum(ts[0], duration / 4) / 1.5
     return between * duration > 2 * longest * within + duration * (1e-9 * values.max((0, 1))) ** 2
@@ -228,19 +294,35 @@ def _surrounded(kinetics: Kinetics, sampled: Stationary, states: States) -> np.n
 
 
 @jit
-def _checked_in_transform(kinetics: Kinetics, sampled: Stationary) -> Stationary:
-    """With hidden values no further runs can be chosen, so these must have seen it all."""
-    kinetics, structure = lax.stop_gradient(kinetics), kinetics.structure
-    counts, ts = molecules(kinetics, sampled.runs), lax.stop_gradient(sampled.runs.ts)
-    exposure = jnp.full(counts.shape[:2], (ts[-1] - ts[0]) / len(ts))
-    firings = expected_firings(kinetics, counts, exposure).sum(axis=0)
-    disturbed = (structure.stoichiometry != 0) @ ((firings > 0) & (firings < SELDOM / 5))
+def _unknown_errors(kinetics: Kinetics, sampled: Stationary) -> Float[Array, "2 names"]:
+    """The floor under the errors, made infinite for all that a seldom fired reaction affects."""
+    structure, firings = kinetics.structure, firings_in(kinetics, sampled.runs)
+    fires = np.array([reaction.role is None for reaction in structure.reactions], bool)
+    changes = changed_species(structure).T & fires
+    disturbed = changes @ ((firings > 0) & (firings < SELDOM / 5))
     unknown = jnp.matmul(disturbed, downstream(structure, sampled.mean.names))
-    sampled = dataclasses.replace(sampled, _floor=sampled._floor + jnp.where(unknown, jnp.inf, 0.0))
-    if is_linear(structure):
+    return sampled._floor + jnp.where(unknown, jnp.inf, 0.0)
+
+
+@jit
+def _checked_in_transform(
+    kinetics: Kinetics, plain: Kinetics | None, sampled: Stationary
+) -> Stationary:
+    """With hidden values no further runs can be chosen, so these must have seen it all.
+
+    Args:
+        plain: The network's stand-in, if it needs one.
+    """
+    kinetics, plain = lax.stop_gradient((kinetics, plain or kinetics))
+    sampled = dataclasses.replace(sampled, _floor=_unknown_errors(kinetics, sampled))
+    if isinstance(sampled, PooledStationary):
+        floor = sampled._floor + jnp.where(_unforgotten(sampled), jnp.inf, 0.0)
+        sampled = dataclasses.replace(sampled, _floor=floor)
+    if is_linear(plain.structure):
         return sampled
-    roots = find_roots(kinetics, thorough=False)
-    nearest = _nearest(counts, roots.levels * kinetics.volume, roots.stable)
+    counts, roots = molecules(kinetics, sampled.runs), find_roots(plain, thorough=False)
+    centres = roots.levels[:, : counts.shape[-1]] * kinetics.volume
+    nearest = _nearest(counts, centres, roots.stable)
     visitors = jax.vmap(lambda state: jnp.any(nearest == state, axis=1).mean())
     avoided = jnp.any(roots.stable & (visitors(jnp.arange(len(roots.stable))) < 0.25))
     stuck = (roots.stable.sum() > 1) & (avoided | _remembers(sampled).any())

@@ -132,7 +132,19 @@ STATIONARY_LINEAR_NOISE = Family(
     ("lna(net)",),
     _SWITCHES | _FRACTIONS | _BY_MOMENTS | {Feature.GAMMA_CYCLES, Feature.DRAWN_CYCLES},
 )
-STATIONARY_COUNTS = Family("a stationary distribution", ("stationary",), _SWITCHES)
+_WITHIN_CYCLES = frozenset(
+    {
+        *(Feature.STATE_EVENTS, Feature.EXACT_COUNTS, Feature.RANDOM_PARAMETERS),
+        *(Feature.DELAYED_EVENTS, Feature.RATE_RULES, Feature.DRAWS),
+    }
+)
+STATIONARY_COUNTS = Family(
+    "a stationary distribution",
+    ("stationary",),
+    _SINGLE_FIRINGS - _TIMED - _WITHIN_CYCLES - {Feature.RESIZING},
+)
+# Growth and replication come with division, so it is no way out for a network without.
+STATIONARY_DIVIDING = STATIONARY_COUNTS._replace(takes=STATIONARY_COUNTS.takes | _WITHIN_CYCLES)
 STATIONARY_MASTER_EQUATION = Family(
     "the stationary master equation", ("master_equation(net)",), _SWITCHES | _ON_STATES
 )
