@@ -26,7 +26,6 @@ from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
-from mesokin.network.subsystem import conservation_laws
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.padding import padded, trimmed
@@ -260,10 +259,7 @@ def _passage(chain: Chain, t: Array, p: Float[Array, " states"]) -> tuple[Array,
 
 def _totals_factor(task: Task) -> Float[Array, ""]:
     """1, with NaN for its derivative by the conserved totals, which move in whole steps."""
-    (counted,) = np.nonzero(task.transitions.counted)
-    bursts = np.eye(len(task.transitions.counted))[[x.species for x in task.transitions.bursts]]
-    changes = np.vstack([task.transitions.change, bursts])
-    conserved = counted[conservation_laws(changes.T[counted]).any(axis=0)]
+    (conserved,) = np.nonzero(task.transitions.conserved)
     return 1 + no_derivative_by(task.start.molecules(task.kinetics)[conserved])
 
 

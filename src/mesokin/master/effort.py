@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from mesokin.errors import TooLargeError
+from mesokin.master.division.generations import pieces_of_a_leg
 from mesokin.master.solution import Projection, Survey, solve_surveyed, survey
 from mesokin.master.solvers import breakpoints, classes
 from mesokin.master.solvers.implicit import Implicit, Tolerance
@@ -42,6 +43,10 @@ _LEAST_IMPLICIT_TOL = 1e-10
 _STEP_ERROR, _REPEATED_STEP_ERROR, _FLOOR = 1e-7, 1e-4, 1e-30
 # Rates can grow this many times over before a series outgrows the room kept under a transform.
 _HEADROOM = 16
+# A cycle works out weights for all the terms that it has room for, so it keeps less.
+_CYCLE_HEADROOM = 4
+# Sharing halves what is left of the start, or a little less, with each generation.
+_USUAL_GENERATIONS, _MOST_GENERATIONS = 40, 20_000
 # The numbers in 1.6 GB.
 _MOST_STORED = 2e8
 # While a solve stays below this work on so many states, fewer are padded to that number: widening
@@ -81,7 +86,8 @@ def prepared(
         graph = graph.resized(len(surveyed.chain.passed))
         surveyed = surveyed._replace(chain=dataclasses.replace(surveyed.chain, graph=graph))
     else:
-        states, surveyed, effort = _with_method(task, states, surveyed, goal)
+        choose = _with_method if task.cycling is None else _with_generations
+        states, surveyed, effort = choose(task, states, surveyed, goal)
         assert surveyed.firings is not None
         _require_affordable(states, effort.work, size * len(surveyed.firings), goal)
     return states, _with_free_padding(states, surveyed, effort), effort
@@ -135,15 +141,36 @@ def _with_method(
         return found[0], surveyed, found[1]
     series, meshed = states, surveyed
     if smooth:
-        variants = surveyed.chain.variants(states.variants)
-        mesh = breakpoints.choose_mesh(task.reacting, variants, surveyed.itinerary.every_leg)  # pyright: ignore[reportOptionalMemberAccess]
-        series = dataclasses.replace(states, mesh=mesh)
-        meshed = jax.device_get(survey(task, series.resized(len(surveyed.chain.passed))))
+        series, meshed = _with_mesh(task, states, surveyed)
         if found := _with_implicit_steps(states, meshed, goal, smooth):
             return found[0], surveyed, found[1]
     parts = _parts_of_a_leg(task, states)
     room = terms_needed(_HEADROOM * np.max(meshed.firings) / parts, states.depth, np)  # pyright: ignore[reportCallIssue, reportArgumentType]
     return dataclasses.replace(series, terms=int(room)), meshed, _of_series(states, meshed, parts)
+
+
+def _with_mesh(task: Task, states: Truncation, surveyed: Survey) -> tuple[Truncation, Survey]:
+    assert surveyed.itinerary is not None
+    variants = surveyed.chain.variants(states.variants)
+    mesh = breakpoints.choose_mesh(task.reacting, variants, surveyed.itinerary.every_leg)
+    states = dataclasses.replace(states, mesh=mesh)
+    return states, jax.device_get(survey(task, states.resized(len(surveyed.chain.passed))))
+
+
+def _with_generations(
+    task: Task, states: Truncation, surveyed: Survey, goal: Goal
+) -> tuple[Truncation, Survey, Effort]:
+    """With as many generations as the goal allows work for."""
+    if not (still := breakpoints.holds_between_switches(task.reacting)):
+        states, surveyed = _with_mesh(task, states, surveyed)
+    pieces = pieces_of_a_leg(still, states.substeps)
+    one = _of_series(states, surveyed, pieces)
+    terms = terms_needed(_CYCLE_HEADROOM * np.max(surveyed.firings) / pieces, states.depth, np)  # pyright: ignore[reportCallIssue, reportArgumentType]
+    most = int(
+        np.clip(goal.most_work / goal.cells / one.work, _USUAL_GENERATIONS, _MOST_GENERATIONS)
+    )
+    states = dataclasses.replace(states, terms=rounded_up(int(terms)), generations=most)
+    return states, surveyed, Effort(_USUAL_GENERATIONS * one.work)
 
 
 def _of_series(states: Truncation, surveyed: Survey, parts: int) -> Effort:
@@ -221,7 +248,8 @@ def _require_affordable(states: Truncation, work: float, stored: float, goal: Go
 def solve_prepared(states: Truncation, surveyed: Survey, effort: Effort, goal: Goal) -> Projection:
     """The solution on the host, with no more padding than the states. Much work is done visibly."""
     roomy = states.resized(len(surveyed.chain.passed))
-    if surveyed.itinerary is None or surveyed.itinerary.branches or effort.work <= _LONG_WORK:
+    itinerary = surveyed.itinerary
+    if itinerary is None or itinerary.branches or itinerary.cycle or effort.work <= _LONG_WORK:
         found = solve_surveyed(surveyed, roomy, goal)
     else:
         assert surveyed.firings is not None

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from mesokin.master.events.thinning import Thinning
 from mesokin.master.masses import at_least, is_count, masses
 from mesokin.master.space.bursts import Recursion
 from mesokin.master.space.graph import MANY_MOVES, Graph, padded_size
@@ -20,6 +21,7 @@ from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
 from mesokin.numerics.distributions import Source
 from mesokin.numerics.lattice import quotient
+from mesokin.numerics.tracing import in_any_member
 from mesokin.process.switches import reads_clock
 
 # A negative propensity this small against the state's others is rounding error.
@@ -89,6 +91,8 @@ class Timeline(eqx.Module):
     opening: Relay
     sudden: Relay | None
     width: int = eqx.field(static=True)
+    thinnings: tuple[Thinning, ...] = ()
+    births: Relay | None = None
 
 
 class Generator(NamedTuple):
@@ -251,9 +255,16 @@ class Chain(eqx.Module):
         """`p` once the clock has gone from the `old` epoch to the `new`, which may be the same."""
         if (timeline := self.timeline) is None:
             return p
-        moving = self.during(old) & (new > old)
+        before, moving = p, self.during(old) & (new > old)
         p = jnp.where(moving, 0.0, p).at[timeline.onward].add(jnp.where(moving, p, 0.0))
-        return timeline.opening.at(new)(p)
+        if not timeline.thinnings:
+            return timeline.opening.at(new)(p)
+        opens = (before * moving > 0).any() | (before * timeline.opening.member > 0).any()
+        p = timeline.opening.at(new)(p)
+        for thinning in timeline.thinnings:
+            due = opens & thinning.epochs[new]
+            p = jnp.where(due, lax.cond(in_any_member(due), thinning.applied, lambda p: p, p), p)
+        return p
 
     def rates(self, t: ArrayLike, among: Any = slice(None)) -> Rates:
         """Those of the moves at time `t`. Without bursts they can be those `among` them alone."""

@@ -16,11 +16,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.errors import SolveError, TooLargeError, listing
-from mesokin.master.delays.rest import project_cell, solve_cell
 from mesokin.master.description import Summary, names_of, summarise, with_totals
 from mesokin.master.generator import Chain, ChainSolution
 from mesokin.master.independence import varied_behind
 from mesokin.master.projection import Cover
+from mesokin.master.rest import project_cell, solve_cell
 from mesokin.master.solution import Projection
 from mesokin.master.space.graph import Counts
 from mesokin.master.task import Goal, Task, starting

@@ -97,7 +97,7 @@ def project(task: Task, goal: Goal, cover: Cover) -> tuple[Truncation, Projectio
                 transitions = with_wider_ranges(transitions, [2 * n for n in transitions.ranges])
                 plain = within(bounds, transitions, states)
             else:
-                _require_success(found, goal)
+                _require_success(states, found, goal)
                 return states, found
         except TooLargeError:
             if enough is None:
@@ -112,7 +112,8 @@ def solve_as_chosen(task: Task, states: Truncation, goal: Goal) -> Projection:
 
 def _with_round_times(task: Task) -> Task:
     task = jax.device_get(task)
-    if task.ts is None or task.layers is not None:  # With delays each time has work of its own.
+    # With delays each time has work of its own, and a cycle has but one.
+    if task.ts is None or task.layers or task.cycling:
         return task
     size = min(rounded_up(len(task.ts), _FEWEST_TIMES), padded_size(len(task.ts)))
     return dataclasses.replace(task, ts=padded(task.ts, size))  # pyright: ignore[reportArgumentType]
@@ -142,11 +143,14 @@ def _with_room_of(other: Truncation | None, states: Truncation) -> Truncation:
     if other is None:
         return states
     terms, switches = max(states.terms, other.terms), max(states.switches, other.switches)
-    return dataclasses.replace(states, terms=terms, switches=switches)
+    generations = max(states.generations, other.generations)
+    return dataclasses.replace(states, terms=terms, switches=switches, generations=generations)
 
 
 def _with_room_for_steps(states: Truncation, found: Projection, goal: Goal) -> Truncation:
     """With room for the implicit steps of other values, which a derivative has to record."""
+    if states.generations:
+        return _with_room_for_generations(states, found)
     if states.implicit is None:
         return states
     if found.solved.tail[-1] > 0:
@@ -156,6 +160,16 @@ def _with_room_for_steps(states: Truncation, found: Projection, goal: Goal) -> T
         )
     most = rounded_up(_SPARE_STEPS * int(found.solved.steps))  # pyright: ignore[reportArgumentType]
     return dataclasses.replace(states, implicit=states.implicit._replace(most=most))
+
+
+def _with_room_for_generations(states: Truncation, found: Projection) -> Truncation:
+    taken = int(found.solved.steps)  # pyright: ignore[reportArgumentType]
+    if taken >= states.generations and found.solved.tail[-1] == np.inf:
+        raise TooLargeError(
+            f"the cells do not come to rest within {taken:,} cycles, as when a state is inherited "
+            "for very long or swings from one cycle to the next: pass ts, or use stationary"
+        )
+    return dataclasses.replace(states, generations=rounded_up(_SPARE_STEPS * taken, 64))
 
 
 def _passed(found: Projection) -> float:
@@ -247,13 +261,14 @@ def _tightened(tolerance: Tolerance, found: Projection, goal: Goal) -> Tolerance
     return tighter
 
 
-def _require_success(found: Projection, goal: Goal) -> None:
+def _require_success(states: Truncation, found: Projection, goal: Goal) -> None:
     """Name the error that neither wider bounds nor finer steps can mend."""
     if goal.relative and _passed(found) < _UNDERFLOW:
         raise TooLargeError(f"the probability is below {_UNDERFLOW:g}: sample it with Steered()")
     if int(found.status) == Status.OK:
         return
     cause = "the start has negative values or a heavy tail"
+    cause = "a cycle can be negative, or for rounding error" if states.generations else cause
     cause = "the rates have very brief pulses" if found.solved.unresolved else cause
     raise TooLargeError(
         f"the error bound stays at {min(float(found.error.max()), 1):.1e}, for {cause}: "

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mesokin.master.condition import satisfied
+from mesokin.master.condition import satisfied, scope_at
 from mesokin.master.delays.layers import Layers
 from mesokin.master.events.rules import Kind
 from mesokin.master.events.search import search
@@ -21,6 +21,7 @@ from mesokin.master.space.graph import Counts, explore
 from mesokin.master.space.transitions import Transitions
 from mesokin.master.task import Task, starting
 from mesokin.master.truncation import Truncation
+from mesokin.network.draws import source_of
 from mesokin.network.influence import downstream
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.distributions import Geometric
@@ -72,8 +73,11 @@ class Region(NamedTuple):
             modes = counts[steady]
         corners = [seeds.min(axis=0), seeds.max(axis=0)]
         corners += [] if toward is None else [pooling(host.structure).clip(max=1) @ toward]
-        path = _rough_path(task, mean, end, functools.partial(_stopped, task, fixed))
+        path = _rough_path(
+            task, mean, _growing(task, end), functools.partial(_stopped, task, fixed)
+        )
         corners = np.array(corners) * transitions.counted
+        corners[0, [x.species for x in (task.rules.thinned if task.rules else ())]] = 0
         return cls(task, most, fixed, end, seeds, path, modes, corners, earlier)
 
     def extent(self, columns: Float[np.ndarray, "*states columns"]) -> np.ndarray:
@@ -155,7 +159,7 @@ class Region(NamedTuple):
             longest = np.ptp(graph.counts[:, [x.species for x in transitions.bursts]], axis=0).max()
             transitions = transitions.sized(transitions.ranges, _doublings(int(longest)))
         choices = (task.until, self.end is None, rules, plan)
-        at_rest = task.ts is None or (task.layers is not None and task.layers.resting)
+        at_rest = task.ts is None or bool(task.cycling or (task.layers and task.layers.resting))
         found = Truncation(task.kinetics.structure, transitions, graph, *choices)
         return dataclasses.replace(found, stages=task.stages, at_rest=at_rest)
 
@@ -177,6 +181,25 @@ def _seeds_of(states: Truncation) -> Counts:
     if states.plan is None or states.rules is None:
         return states.graph.counts[states.graph.inner]
     return states.graph.counts[states.rules.split(states.plan.rows).kind[:, 0] == Kind.STARTING]
+
+
+def _growing(task: Task, end: float | None) -> float | None:
+    """For how long to follow the rate equations, which leave out that cells divide."""
+    division = task.shown.structure.division
+    if (
+        end is None
+        or division is None
+        or division.after is None
+        or task.shown.structure.changes(division.after)
+    ):
+        # Cycles that only repeat a network without division must last until it settles.
+        end = None if task.cycling else end
+        return end
+    scope = scope_at(task.shown, task.shown.initial * task.shown.molecules_per_unit, np, {"t": 0.0})
+    length = source_of(division.after, scope)
+    # A stable species has two cycles' worth at division, and more after a long one.
+    longest = float(2 * length.mean + 6 * np.sqrt(length.variance))
+    return longest if task.cycling else min(end, longest)
 
 
 def _rough_path(task: Task, start: Vector, end: float | None, stopped: Any) -> Counts:

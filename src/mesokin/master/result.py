@@ -16,10 +16,12 @@ from mesokin.master.independence import varied_behind
 from mesokin.master.parts import LARGEST_TABLE, Part, joint
 from mesokin.master.pools import pooling
 from mesokin.master.truncation import Truncation, Truncations
+from mesokin.network.division import AGE, BIRTH
 from mesokin.network.expression import holds, names_in
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
+from mesokin.network.text.syntax import is_hidden
 from mesokin.numerics.lattice import quotient, snapped
 from mesokin.process.starts import Sample
 from mesokin.results import plots, tables
@@ -99,7 +101,8 @@ class Distribution(Result, Moments):
     def assigned(self) -> Named:
         """The value in each state of the parameters that events assign."""
         reason = "was left out: nothing that is kept depends on what events assign to it"
-        parameters, held = self._kinetics.structure.assigned, joint(self.parts).assigned
+        parameters = [k for k in self._kinetics.structure.assigned if not is_hidden(k)]
+        held = joint(self.parts).assigned
         absent = tuple((name, reason) for name in parameters if name not in held)
         names = [name for name in parameters if name in held]
         return Named(names, held.select(names).array, absent)
@@ -180,7 +183,13 @@ class Distribution(Result, Moments):
         sizes = Named(structure.species, self._kinetics.molecules_per_unit).select(self.species)
         species, size = molecules.like(quotient(molecules.array, sizes.array)), len(molecules.array)
         unknown = dict.fromkeys(structure.assigned, jnp.full(size, jnp.nan))
-        return State(t + jnp.zeros(size), species, Regime({**unknown, **self.assigned}))
+        return State(
+            t + jnp.zeros(size),
+            species,
+            Regime(
+                {**unknown, **{k: x for k, x in joint(self.parts).assigned.items() if k in unknown}}
+            ),
+        )
 
     def probability(self, condition: str) -> Float[Array, "*times"]:
         """The probability that a condition such as `"A + 2 * B >= 40"` holds.
@@ -197,7 +206,7 @@ class Distribution(Result, Moments):
         for name in read:
             if name in structure.index:
                 self._mean.position(name)
-            elif name in structure.assigned:
+            elif name in structure.assigned and not is_hidden(name):
                 within.assigned.position(name)
         # A network with a stationary distribution does not read the time.
         scope = self._kinetics.scope(within.states_at(0.0 if self.ts is None else self.ts[:, None]))
@@ -207,6 +216,11 @@ class Distribution(Result, Moments):
     def require_in_states(self, read: Collection[str], reader: str) -> None:
         """Refuse the names whose spread between cells the states have summed over."""
         structure = self._kinetics.structure
+        if structure.division and AGE in read and not any(BIRTH in x.assigned for x in self.parts):
+            raise ModelError(
+                f"{reader} cannot read the age here, since the master equation has summed over it: "
+                "use simulate"
+            )
         for name in sorted({*read}.difference(structure.formulas, self._counted_names)):
             values = (x for event in structure.events for k, x in event.assignments if k == name)
             if varied := varied_behind(

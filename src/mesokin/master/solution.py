@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.deterministic.steady.multistability import is_linear
 from mesokin.master.condition import satisfied
+from mesokin.master.division.cycle import span_of
+from mesokin.master.division.generations import Generations, solve_cycles
 from mesokin.master.events.plan import EventPlan
 from mesokin.master.events.timeline import chain_with_events
 from mesokin.master.generator import Chain, ChainSolution
@@ -22,6 +24,7 @@ from mesokin.master.solvers.transient import Stepping, solve_transient
 from mesokin.master.space.graph import Graph
 from mesokin.master.task import Goal, Task, starting
 from mesokin.master.truncation import Truncation
+from mesokin.network.draws import is_draw
 from mesokin.network.named import Named
 from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.process.driver import Driver, Traced
@@ -92,6 +95,11 @@ def _posed(
         return chain, None
     if task.rules is not None and plan is not None:
         chain = chain_with_events(chain, task.rules, plan, task.ts[-1])
+    if task.cycling is not None:
+        cycle = task.cycling.cycle(kinetics)
+        mesh = jnp.append(mesh, span_of(cycle).shortest) if is_draw(task.cycling.length) else mesh
+        itinerary = itinerary_of(chain.reacting, task.ts, chain.changes, mesh, switches)
+        return chain, itinerary._replace(cycle=jax.tree.map(jnp.asarray, cycle))
     if task.layers is not None:
         rest = (task.ts, chain.changes, mesh, switches)
         return chain, delayed_itinerary(chain.reacting, task.layers, *rest)
@@ -165,6 +173,9 @@ def _method(states: Truncation, differentiable: bool) -> Any:
     """What the solver reads of the states. Only what a derivative needs to know is static."""
     if states.stationary:
         return states.closed, states.bandwidth, differentiable
+    if most := states.generations:
+        most = most if differentiable else np.array(most)
+        return Generations(states.variants, states.depth, states.substeps, states.terms, most)
     if (implicit := states.implicit) is not None:
         most = implicit.most if differentiable else np.array(implicit.most)
         return Stepping(states.variants, implicit=implicit._replace(most=most))
@@ -182,6 +193,8 @@ def _solved(
 ) -> ChainSolution:
     if itinerary is None:
         return solve_stationary(chain, *method)
+    if itinerary.cycle is not None:
+        return solve_cycles(chain, itinerary, method)
     return solve_transient(driver, chain, itinerary, method)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mesokin.master.delays.layers import Layers
+from mesokin.master.division.cycle import Cycling
 from mesokin.master.events.rules import Rules
 from mesokin.master.space.transitions import Transitions
 from mesokin.network.expression import Expr
@@ -34,6 +35,7 @@ class Task(eqx.Module):
 
     Attributes:
         written: The user's own network, if another is solved in its place.
+        cycling: The cycle that is repeated until the cells are at rest.
         stages: The number of stages of each gamma delay, by the place of its reaction.
     """
 
@@ -46,6 +48,7 @@ class Task(eqx.Module):
     written: Kinetics | None = None
     cells: Cells | None = None
     layers: Layers | None = eqx.field(static=True, default=None)
+    cycling: Cycling | None = eqx.field(static=True, default=None)
     stages: tuple[tuple[int, int], ...] = eqx.field(static=True, default=())
 
     @property
@@ -55,8 +58,8 @@ class Task(eqx.Module):
 
     @property
     def composite(self) -> bool:
-        """Whether it takes several solves."""
-        return self.cells is not None or (self.layers is not None and self.ts is None)
+        """Whether it is more than one plain time course or stationary solve."""
+        return self.cells is not None or (self.ts is None and bool(self.layers or self.cycling))
 
     def of_cell(self, own: Mapping[str, Any]) -> "Task":
         """That of one cell, with values of its `own`."""

@@ -46,6 +46,7 @@ class Truncation:
         before: At rest with fixed delays, the states of the network without them.
         quadrature: The nodes over the values that differ between cells.
         at_rest: Whether they are for the long run, however that is solved.
+        generations: The most that dividing cells may take to come to rest.
     """
 
     structure: Structure
@@ -71,6 +72,7 @@ class Truncation:
     before: "Truncation | None" = None
     quadrature: Quadrature | None = None
     at_rest: bool = False
+    generations: int = 0
 
     def __len__(self) -> int:
         return int(self.graph.inner.sum())

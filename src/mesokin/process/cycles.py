@@ -56,6 +56,10 @@ class Cycle(NamedTuple):
         assert division.after is not None
         length = source_of(division.after, kinetics.scope(kinetics.at_start))
         assert isinstance(length, Fixed | Continuous)
+        return cls.lasting(length, sampling)
+
+    @classmethod
+    def lasting(cls, length: Fixed | Continuous, sampling: Sampling) -> "Cycle":
         if sampling == "lineage":
             return cls(length, jnp.zeros(()), 1.0)
         return cls(length, growth_rate_of(length), 2.0)

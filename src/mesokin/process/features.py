@@ -112,8 +112,12 @@ LINEAR_NOISE = Family(
 SIMULATION = Family("simulation", ("simulate",), _SINGLE_FIRINGS)
 TAU_LEAPING = Family("tau-leaping", ("TauLeap()",), _SAMPLED)
 LANGEVIN = Family("the Langevin equation", ("Langevin()",), _SAMPLED - {Feature.EXACT_COUNTS})
-_ON_STATES = _BY_MEANS | {Feature.GAMMA_DELAYS, Feature.OPEN_DELAYS}
-MASTER_EQUATION = Family("the master equation", ("master_equation(net, ts)",), _EXACT | _ON_STATES)
+_ON_STATES = _BY_MOMENTS | {Feature.OPEN_DELAYS, Feature.GAMMA_CYCLES}
+MASTER_EQUATION = Family(
+    "the master equation",
+    ("master_equation(net, ts)",),
+    _EXACT | _ON_STATES | {Feature.STATE_DIVISION},
+)
 RARE_EVENTS = Family("rare-event estimation", ("rare_event",), _EXACT)
 JUMP_FILTER = Family("the jump filter", ("JumpFilter()",), _SINGLE_FIRINGS)
 GAUSSIAN_FILTERS = Family(
@@ -146,7 +150,9 @@ STATIONARY_COUNTS = Family(
 # Growth and replication come with division, so it is no way out for a network without.
 STATIONARY_DIVIDING = STATIONARY_COUNTS._replace(takes=STATIONARY_COUNTS.takes | _WITHIN_CYCLES)
 STATIONARY_MASTER_EQUATION = Family(
-    "the stationary master equation", ("master_equation(net)",), _SWITCHES | _ON_STATES
+    "the stationary master equation",
+    ("master_equation(net)",),
+    _SWITCHES | _ON_STATES | {Feature.DRAWN_CYCLES},
 )
 # It gives a network and no answer, so it is offered to no one as a way out.
 REDUCED_NETWORK = Family("the heuristic reduction", ("heuristic_network",), _EXACT | _FRACTIONS)

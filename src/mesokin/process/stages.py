@@ -159,7 +159,7 @@ def in_stages(net: Network, counts: Mapping[int, int] | None = None) -> Network:
         reactions += _by_pools(reaction, pools, chains.get(j))
     for j, chain in chains.items():
         step, shape = structure.steps[j], f"#stages of {j}"
-        values[shape] = _checked_shape(net, step, len(chain))
+        values[shape] = checked_shape(net, step.after, len(chain))
         unit = structure.unit_of(step.reactants[0][0]) if step.reactants else Unit()
         reactions += _through(chain, step, shape, unit.relative_volume, pools)
 
@@ -191,13 +191,14 @@ def _waits(step: DelayedStep, pools: Mapping[str, object]) -> bool:
     return any(name in pools for name, _ in step.reactants)
 
 
-def _checked_shape(net: Network, step: DelayedStep, count: int) -> Value:
-    assert isinstance(step.after, Call)
-    if not names_in(step.after.args[1]):
-        if count != (own := count_stages(net, step.after)):
+def checked_shape(net: Network, duration: Expr, count: int) -> Value:
+    """The `count`, as a value that is NaN unless it is the shape of this gamma."""
+    assert isinstance(duration, Call)
+    if not names_in(duration.args[1]):
+        if count != (own := count_stages(net, duration)):
             raise ModelError(f"the delay of `{step}` has {own} stages, not {count}")
         return float(count)
-    cv = net.scope().value(step.after.args[1])
+    cv = net.scope().value(duration.args[1])
     matches = jnp.abs(count * cv**2 - 1) <= 2 * _WHOLE
     return jnp.where(matches, count, jnp.nan) * (1 + no_derivative_by(cv))
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.master.events.rules import Rules, Valuation
+from mesokin.master.events.thinning import Lines
 from mesokin.network.named import Named
 from mesokin.network.state import Regime, State
 from mesokin.process.schedule import next_flip
@@ -62,13 +63,15 @@ class Cascades(eqx.Module):
     Attributes:
         chosen: The event that fires in each.
         registers: The places in the table that the registers then have.
+        drawn: What that event draws, if any can. A state then has a row for each such outcome.
         depth: The most steps to a settled state.
     """
 
     places: Int[Any, "epochs states"]
     chosen: Bool[Any, "epochs states events"]
     registers: Int[Any, "epochs states registers"]
-    depth: int = eqx.field(static=True)
+    drawn: Float[Any, "epochs states draws"] | None = None
+    depth: int = eqx.field(static=True, kw_only=True)
 
 
 class Entries(NamedTuple):
@@ -97,6 +100,9 @@ class EventPlan(eqx.Module):
         uneven: The groups of counts that events do not leave whole.
         width: So many states from an epoch's first hold all but those that only open it.
         values: The length of the table.
+        lines: Those of each of `Rules.thinned`.
+        thinning: Which of these each epoch opens with.
+        births: At rest, the division of a cell in each inner state.
     """
 
     rows: Float[Any, "states columns"]
@@ -110,3 +116,6 @@ class EventPlan(eqx.Module):
     uneven: tuple = eqx.field(static=True)
     width: int = eqx.field(static=True)
     values: int = eqx.field(static=True)
+    lines: tuple[Lines, ...] = ()
+    thinning: Bool[Any, "epochs thinned"] | None = None
+    births: Cascades | None = None

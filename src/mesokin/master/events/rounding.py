@@ -14,6 +14,8 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from mesokin.master.events.rules import Rules
+from mesokin.network.draws import is_draw
+from mesokin.network.expression import Call, Expr
 from mesokin.process.rounding import shares
 
 # A total this close to a whole number, for its size, differs by rounding error alone.
@@ -48,9 +50,16 @@ def groups_of(rules: Rules) -> tuple[Group, ...]:
     numbers.update(np.array(structure.species)[~structure.whole].tolist())
     for i, event in enumerate(rules.events):
         for places in shares(structure, event):
-            values = [dict(event.assignments)[structure.species[k]] for k in places]
+            values = [_undrawn(dict(event.assignments)[structure.species[k]]) for k in places]
             groups.append(Group(i, tuple(places), not numbers.isdisjoint(structure.reads(values))))
     return tuple(groups)
+
+
+def _undrawn(expr: Expr) -> Expr:
+    """Without its draws, whose arguments move chances and not counts."""
+    if not isinstance(expr, Call):
+        return expr
+    return 0.0 if is_draw(expr) else Call(expr.op, tuple(map(_undrawn, expr.args)))
 
 
 def is_whole(molecules: Any, xp: ModuleType) -> Any:

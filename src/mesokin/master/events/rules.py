@@ -16,19 +16,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mesokin.errors import TooLargeError
+from mesokin.errors import ModelError, TooLargeError
 from mesokin.master.condition import scope_at
 from mesokin.master.space.transitions import Transitions, transitions_of
+from mesokin.network.division import Division
+from mesokin.network.draws import draws_in, is_draw, realised
 from mesokin.network.event import Event
-from mesokin.network.expression import Call, Expr, holds
+from mesokin.network.expression import Call, Expr, call, holds
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.scope import Scope
 from mesokin.network.structure import Structure
+from mesokin.network.text.syntax import format_expression
+from mesokin.numerics.distributions import COUNTS, Source
 from mesokin.process.rounding import shares
-from mesokin.process.switches import on_clock, reads_clock, switches_in
+from mesokin.process.switches import on_clock, random_names, reads_clock, switches_in
 
 Clock = Mapping[str, Any]
+
+# The names of the events that end and that start a cycle at rest, and the condition of the first.
+BIRTH_EVENT, RESET_EVENT, NEVER = "#birth", "#reset", call(">", 0.0, 1.0)
 
 
 class Kind(enum.IntEnum):
@@ -65,6 +72,14 @@ class Augmented(NamedTuple):
         return xp.concatenate(parts, axis=-1, dtype=float)
 
 
+class Thinned(NamedTuple):
+    """An event, a species of which it keeps each molecule, and the chance of that."""
+
+    event: int
+    species: int
+    kept: Expr
+
+
 @dataclasses.dataclass(frozen=True)
 class Rules:
     """The events that matter to some species, in firing order, with the assignments that matter.
@@ -73,6 +88,7 @@ class Rules:
         written: The same events in full, for messages.
         registers: The parameters, and the species in no reaction, that they assign.
         jumps: The switches in the rates whose time depends on the state.
+        thinned: The assignments that are left out of the events, to follow them: see `thinning`.
     """
 
     structure: Structure
@@ -81,6 +97,44 @@ class Rules:
     registers: tuple[str, ...]
     until: Expr | None
     jumps: tuple[Call, ...]
+    thinned: tuple[Thinned, ...] = ()
+
+    @functools.cached_property
+    def birth(self) -> int | None:
+        """The event that ends a cycle at rest."""
+        return next((i for i, x in enumerate(self.written) if x.name == BIRTH_EVENT), None)
+
+    @functools.cached_property
+    def reset(self) -> Bool[np.ndarray, " registers"]:
+        """The registers that are set as each cycle starts, whatever they were."""
+        names = [k for e in self.written if e.name == RESET_EVENT for k, _ in e.assignments]
+        return np.array([name in names for name in self.registers], bool)
+
+    @functools.cached_property
+    def draws(self) -> tuple[int, ...]:
+        """How many each event has."""
+        return tuple(sum(len(draws_in(x)) for _, x in e.assignments) for e in self.events)
+
+    def fired(self, rows: Augmented, chosen: Any) -> Augmented:
+        """The triggers after these events. A daughter that meets the condition divides again."""
+        dividing = np.array([isinstance(event, Division) for event in self.written], bool)
+        held = rows.held & ~(chosen & dividing) if dividing.any() else rows.held
+        return rows._replace(held=held, pending=rows.pending & ~chosen)
+
+    def dividing(self, rows: Augmented) -> Augmented:
+        """With the `birth` due."""
+        return rows._replace(pending=rows.pending + (np.arange(len(self.events)) == self.birth))
+
+    def starting(self, counts: Any, xp: ModuleType = np) -> Float[Any, "*states columns"]:
+        """The states with these counts, before the events of t = 0."""
+        flags, zero, registers = (
+            np.zeros(len(self.events)),
+            np.zeros(1),
+            np.arange(len(self.registers)),
+        )
+        return Augmented(counts, registers, flags, flags, zero, zero + Kind.STARTING, zero).joined(
+            xp
+        )
 
     @functools.cached_property
     def settings(self) -> tuple[tuple[int, int, Expr], ...]:
@@ -137,6 +191,7 @@ def rules_of(
     counted = {name for name, i in structure.index.items() if transitions.counted[i]}
     targets = (name for event in events for name, _ in event.assignments if name not in counted)
     rules = Rules(structure, events, tuple(written), tuple(dict.fromkeys(targets)), until, jumps)
+    _require_counted_draws(rules)
     for event, timed, shown in zip(events, rules.timed, written, strict=True):
         if not timed and any(reads_clock(structure, value) for _, value in event.assignments):
             raise TooLargeError(
@@ -144,7 +199,64 @@ def rules_of(
                 "firing, so the master equation has no end of states: use simulate, or keep= "
                 "the species that do not depend on it"
             )
-    return transitions, rules
+    return transitions, _with_thinning(rules)
+
+
+def with_birth(structure: Structure, rules: Rules | None) -> Rules:
+    """With an event that ends each cycle, even if it changes nothing that matters."""
+    rules = rules or Rules(structure, (), (), (), None, ())
+    if rules.birth is not None:
+        return rules
+    birth = Event(NEVER, {}, name=BIRTH_EVENT)
+    return dataclasses.replace(
+        rules, events=(*rules.events, birth), written=(*rules.written, birth)
+    )
+
+
+def _require_counted_draws(rules: Rules) -> None:
+    for target, value in (pair for event in rules.events for pair in event.assignments):
+        for draw in draws_in(value):
+            if draw.op not in COUNTS or target in rules.registers:
+                raise ModelError(
+                    f"an event draws {target} from `{format_expression(draw)}`, and the master "
+                    "equation takes only binomial, poisson and geometric draws of a species: use "
+                    "simulate"
+                )
+
+
+def _with_thinning(rules: Rules) -> Rules:
+    """A species is thinned after all the events of an instant, so none of these may read it."""
+    structure, random = rules.structure, random_names(rules.structure)
+
+    def thins(event: Event, target: str, value: Expr) -> bool:
+        own = is_draw(value) and value.op == "binomial" and value.args[0] == target
+        if not own or structure.changes(kept := value.args[1]) or draws_in(kept):  # pyright: ignore[reportAttributeAccessIssue]
+            return False
+        return rules.until is None and random.isdisjoint(structure.reads([event.condition]))
+
+    found = {
+        (i, target): value.args[1]  # pyright: ignore[reportAttributeAccessIssue]
+        for i, event in enumerate(rules.events)
+        for target, value in event.assignments
+        if thins(event, target, value)
+    }
+    # A birth comes at an instant of its own, and what it thins it has read before.
+    others = (
+        x for i, e in enumerate(rules.events) for x in e.assignments if (i, x[0]) not in found
+    )
+    conditions = (event.condition for event in rules.events)
+    read = structure.reads([*conditions, *rules.jumps, *itertools.chain(*others)])
+    found = {
+        key: kept for key, kept in found.items() if key[1] not in read or key[0] == rules.birth
+    }
+    if not found:
+        return rules
+    events = tuple(
+        _trimmed(event, {k for k, _ in event.assignments if (i, k) not in found})
+        for i, event in enumerate(rules.events)
+    )
+    thinned = tuple(Thinned(i, structure.index[k], kept) for (i, k), kept in found.items())
+    return dataclasses.replace(rules, events=events, thinned=thinned)
 
 
 def _laws(structure: Structure, transitions: Transitions) -> list[Any]:
@@ -246,13 +358,29 @@ class Valuation(NamedTuple):
     def first_due(self, rows: Augmented) -> Bool[Any, "*states events"]:
         return (rows.pending > 0) & (self.xp.cumsum(rows.pending, axis=-1) == 1)
 
-    def assigned(self, rows: Augmented, chosen: Any, clock: Clock) -> tuple[Any, Any]:
+    def sources(self, rows: Augmented, event: int, clock: Clock, drawn: Any) -> list[Source]:
+        """The distribution of each of an event's draws, given what the earlier ones came to."""
+        found: list[Source] = []
+        self._values(event, self.scope(rows, clock), drawn, found)
+        return found
+
+    def _values(self, event: int, scope: Scope, drawn: Any, sources: list[Source]) -> list[Any]:
+        def drawer(_: int, source: Source) -> Any:
+            sources.append(source)
+            return abs(drawn[..., len(sources) - 1])
+
+        structure, assignments = self.rules.structure, self.rules.events[event].assignments
+        return [realised(structure.as_drawn(*pair), scope, drawer) for pair in assignments]
+
+    def assigned(self, rows: Augmented, chosen: Any, clock: Clock, drawn: Any) -> tuple[Any, Any]:
         """The molecules, before rounding, and the registers' values after the `chosen` events."""
         rules, xp, scope = self.rules, self.xp, self.scope(rows, clock)
         molecules, values = rows.counts, self.registers(rows).array
         for i, event in enumerate(rules.events):
-            for target, expr in event.assignments:
-                new, fires = self.columns([scope.value(expr)], rows), chosen[..., i, None]
+            for (target, _), value in zip(
+                event.assignments, self._values(i, scope, drawn, []), strict=True
+            ):
+                new, fires = self.columns([value], rows), chosen[..., i, None]
                 if target in rules.registers:
                     values = xp.where(fires & (np.array(rules.registers) == target), new, values)
                 else:

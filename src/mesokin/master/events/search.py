@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from mesokin.errors import SolveError, TooLargeError
+from mesokin.errors import ModelError, SolveError, TooLargeError
+from mesokin.master.events.draws import every_draw
 from mesokin.master.events.plan import Cascades, Entries, EventPlan, Witnesses
 from mesokin.master.events.rounding import Group, groups_of, is_whole, outcomes
-from mesokin.master.events.rules import Augmented, Kind, Rules, Valuation, clock_at
+from mesokin.master.events.rules import RESET_EVENT, Augmented, Kind, Rules, Valuation, clock_at
+from mesokin.master.events.thinning import Lines
 from mesokin.master.space import graph as graphs
 from mesokin.master.space.transitions import Moves
 from mesokin.network.kinetics import Kinetics
@@ -44,6 +46,24 @@ class Epoch(NamedTuple):
     entries: Entries
     witnesses: Witnesses
     width: int
+    thinning: np.ndarray
+    births: Cascades | None
+    newborn: Table
+
+
+class Firing(NamedTuple):
+    """A row for each outcome of the first event that is due in some states.
+
+    Attributes:
+        places: The state of each row.
+        rows: What it becomes, but for its counts: those are the `molecules`, yet to be rounded.
+    """
+
+    places: np.ndarray
+    rows: Augmented
+    molecules: np.ndarray
+    chosen: np.ndarray
+    drawn: np.ndarray | None
 
 
 class EventSearch:
@@ -90,13 +110,20 @@ class EventSearch:
     def settled(self, rows: Table) -> np.ndarray:
         return self.valuation.settled(self.rules.split(rows), self.now)
 
-    def fire(self, table: Table) -> tuple[Augmented, np.ndarray, np.ndarray]:
-        """The states after their first due event, with counts yet to be rounded; the event."""
+    def due(self, table: Table) -> tuple[Augmented, np.ndarray]:
+        """The states with their triggers looked at, and the first event that is due in each."""
         valuation = self.valuation
         rows = valuation.look(valuation.begin(self.rules.split(table), self.before), self.now)
-        chosen = valuation.first_due(rows)
-        molecules, values = valuation.assigned(rows, chosen, self.start)
-        shadows = self.shadow.assigned(rows, chosen, self.shadow_start)[1]
+        return rows, valuation.first_due(rows)
+
+    def fire(self, table: Table) -> Firing:
+        valuation, (rows, chosen) = self.valuation, self.due(table)
+        places, drawn = np.arange(len(table)), None
+        if any(self.rules.draws):
+            places, drawn = every_draw(valuation, rows, chosen, self.start)
+            table, rows, chosen = jax.tree.map(lambda x: x[places], (table, rows, chosen))
+        molecules, values = valuation.assigned(rows, chosen, self.start, drawn)
+        shadows = self.shadow.assigned(rows, chosen, self.shadow_start, drawn)[1]
         registers = rows.registers.copy()
         for setting, (event, k, _) in enumerate(self.rules.settings):
             (here,) = np.nonzero(chosen[:, event])
@@ -106,9 +133,9 @@ class EventSearch:
                 self.place(setting, table[i], values[i, k], shadows[i, k]) for i in here[first]
             ]
             registers[here, k] = np.array(found, float)[which]
-        fired = rows._replace(registers=registers, pending=rows.pending & ~chosen)
+        fired = self.rules.fired(rows, chosen)._replace(registers=registers)
         self._require_no_memory(fired._replace(counts=molecules), rows)
-        return fired, molecules, chosen
+        return Firing(places, fired, molecules, chosen, drawn)
 
     def place(self, setting: int, row: np.ndarray, value: float, shadow: float) -> int:
         """Where a register's new value stands in the table, which gains it if it is new."""
@@ -145,13 +172,14 @@ class EventSearch:
 
     def step(self, table: Table) -> Table:
         """All states that these unsettled ones can become next."""
-        rows, molecules, chosen = self.fire(table)
+        _, rows, molecules, chosen, drawn = self.fire(table)
         for group in groups_of(self.rules):
             own = molecules[chosen[:, group.event]][:, group.species]
             if own.size and (group.movable or not is_whole(own, np).all()):
                 self.uneven.add(group)
         reached = outcomes(molecules, chosen, sorted(self.uneven), np)
         possible = ((reached.chances > 0) | reached.near) & reached.valid
+        possible &= drawn is None or (drawn >= 0).all(axis=1)
         after = rows._replace(counts=reached.counts).joined()[possible]
         return _distinct(self.valuation.look(self.rules.split(after), self.now).joined())
 
@@ -170,6 +198,33 @@ class EventSearch:
             graphs.require_within(len(rows), self.most)
             rows = self.step(steps[-1])
 
+    def thinning(self, entering: Table) -> np.ndarray:
+        """Which thinnings follow the cascade of one cell, and so that of all."""
+        rules, fired = self.rules, np.zeros(len(self.rules.events))
+        while rules.thinned and len(entering) and not self.settled(entering[:1])[0]:
+            fired += self.due(entering[:1])[1][0]
+            entering = self.step(entering[:1])
+        if fired[[x.event for x in rules.thinned]].max(initial=0) > 1:
+            raise TooLargeError("an event thins a species twice at one instant: use simulate")
+        return fired[[x.event for x in rules.thinned]] > 0
+
+    def births(self, rows: Table, inner: np.ndarray, first: int) -> tuple[Cascades, Table]:
+        """The division of each inner state, and the states in which the daughters start."""
+        rules, (mothers,) = self.rules, np.nonzero(inner)
+        dividing = rules.dividing(rules.split(rows[mothers])).joined()
+        places, fired, _, chosen, drawn = self.fire(dividing)
+        values = self.valuation.registers(fired)
+        kept = np.isclose(values.array, self.valuation.table[: len(values)], rtol=1e-9, atol=0)
+        for name in itertools.compress(values, ~(kept | rules.reset).all(axis=0)):
+            raise ModelError(
+                f"an event changes {name} during the cycle, and the master equation needs every "
+                f"cell to be born with the same value of it: write `{name} = ...` in the division"
+            )
+        found = Cascades(
+            first + mothers[places], chosen, fired.registers.astype(int), drawn, depth=1
+        )
+        return found, _distinct(rules.starting(rules.split(self.step(dividing)).counts))
+
     def epoch(self, moves: Moves, entering: Table, contains: Contains, first: int) -> Epoch:
         """All that the `entering` states lead to in this epoch, numbered from the `first`."""
         sudden: list[list[Table]] = []
@@ -186,12 +241,12 @@ class EventSearch:
 
         def cascades(chains: list[list[Table]]) -> Cascades:
             unsettled = _distinct(entering[:0], *itertools.chain(*chains))
-            fired, _, chosen = self.fire(unsettled)
+            own, fired, _, chosen, drawn = self.fire(unsettled)
             places, depth = (
                 first + find_rows(unsettled, rows, np)[0],
                 max(map(len, chains), default=0),
             )
-            return Cascades(places, chosen, fired.registers.astype(int), depth)
+            return Cascades(places[own], chosen, fired.registers.astype(int), drawn, depth=depth)
 
         seeds, opening = self.settle(entering)
         found = graphs.reach(moves, seeds, inside, self.most, beyond)
@@ -199,7 +254,10 @@ class EventSearch:
         passing = _distinct(entering[:0], *opening)
         sinks = self.rules.split(lasting[[0, 0]])._replace(kind=np.c_[[Kind.LOST, Kind.BROKEN]])
         rows = np.vstack([sinks.joined(), lasting, passing[~find_rows(passing, lasting, np)[1]]])
-        both = cascades([opening, *sudden]), cascades(sudden)
+        both, thinning = (cascades([opening, *sudden]), cascades(sudden)), self.thinning(entering)
+        births = (
+            (None, rows[:0]) if self.rules.birth is None else self.births(rows, inside(rows), first)
+        )
         places, settings, states = (
             np.array([entry[k] for entry in self.entries]) for k in range(3)
         )
@@ -207,7 +265,9 @@ class EventSearch:
             places.astype(int), settings.astype(int), states.reshape(-1, rows.shape[1])
         )
         witnesses = Witnesses.among(self.rules, rows)
-        return Epoch(rows, inside(rows), *both, entries, witnesses, width=len(lasting) + 2)
+        return Epoch(
+            rows, inside(rows), *both, entries, witnesses, len(lasting) + 2, thinning, *births
+        )
 
 
 def search(
@@ -225,38 +285,63 @@ def search(
     Args:
         fixed: As in a `Valuation`.
     """
-    flags, zero = np.zeros(len(rules.events)), np.zeros(1)
-    registers = np.arange(len(rules.registers))
-    entering = Augmented(seeds, registers, flags, flags, zero, zero + Kind.STARTING, zero).joined()
+    entering = rules.starting(seeds)
     # Reactions leave all but the counts as they are.
     more = ((0, 0), (0, entering.shape[1] - seeds.shape[1]))
     moves = moves._replace(change=np.pad(moves.change, more), needs=np.pad(moves.needs, more))
-    epochs, firsts = [], [0]
-    with np.errstate(all="ignore"):
-        state = EventSearch(rules, kinetics, fixed, most)
-        while len(entering):
-            epochs.append(epoch := state.epoch(moves, entering, contains, firsts[-1]))
-            firsts.append(firsts[-1] + len(epoch.rows))
-            graphs.require_within(firsts[-1], most)
-            start, clear = state.next_epoch(epoch.witnesses, end)
-            if start > end:
-                break
-            if len(epochs) == _MOST_EPOCHS:
-                raise TooLargeError(
-                    f"the clock changes the events' conditions more than {_MOST_EPOCHS:,} times: "
-                    f"{graphs.ALTERNATIVES}"
-                )
-            state.open(start, clear)
-            entering = _an_epoch_later(rules, epoch.rows[epoch.inner])
-    rows, inner, opening, sudden, entries, witnesses, widths = zip(*epochs, strict=True)
+    one = np.eye(entering.shape[1])[[x.species for x in rules.thinned]]
+    thinning = moves._replace(
+        change=np.vstack([moves.change, -one]), needs=np.vstack([moves.needs, one])
+    )
+    while True:
+        with np.errstate(all="ignore"):
+            state = EventSearch(rules, kinetics, fixed, most)
+            epochs = _epochs(state, thinning, entering, contains, end)
+        newborn = np.concatenate([epoch.newborn for epoch in epochs])
+        if find_rows(newborn, entering, np)[1].all():
+            return _planned(state, moves, epochs)
+        entering = _distinct(entering, newborn)
+
+
+def _epochs(
+    state: EventSearch, moves: Moves, entering: Table, contains: Contains, end: float
+) -> list[Epoch]:
+    epochs, count = [], 0
+    while len(entering):
+        epochs.append(epoch := state.epoch(moves, entering, contains, count))
+        graphs.require_within(count := count + len(epoch.rows), state.most)
+        start, clear = state.next_epoch(epoch.witnesses, end)
+        if start > end:
+            break
+        if len(epochs) == _MOST_EPOCHS:
+            raise TooLargeError(
+                f"the clock changes the events' conditions more than {_MOST_EPOCHS:,} times: "
+                f"{graphs.ALTERNATIVES}"
+            )
+        state.open(start, clear)
+        entering = _an_epoch_later(state.rules, epoch.rows[epoch.inner])
+    if state.rules.birth is not None:
+        timely = [event.name != RESET_EVENT for event in state.rules.written]
+        if epochs[0].opening.chosen[:, timely].any():
+            raise SolveError(Status.EVENT_AT_BIRTH.message)
+    return epochs
+
+
+def _planned(
+    state: EventSearch, moves: Moves, epochs: list[Epoch]
+) -> tuple[graphs.Graph, EventPlan]:
+    rows, inner, opening, sudden, entries, witnesses, widths, thinning, births, _ = zip(
+        *epochs, strict=True
+    )
+    rules, firsts = state.rules, np.cumsum([0, *map(len, rows[:-1])])
     graph = graphs.connect(moves, np.concatenate(rows), np.concatenate(inner))
     size, values, states = len(graph.inner), _room(len(state.ages) + 1), rules.split(graph.counts)
     onward, planned = find_rows(_an_epoch_later(rules, graph.counts), graph.counts, np)
     most_witnesses = _room(max(len(part.rows) for part in witnesses))
     plan = EventPlan(
         rows=graph.counts,
-        onward=np.where(planned, onward, np.array(firsts)[states.epoch[:, 0].astype(int)]),
-        firsts=np.array(firsts[:-1]),
+        onward=np.where(planned, onward, firsts[states.epoch[:, 0].astype(int)]),
+        firsts=firsts,
         opening=Cascades(*_stacked(opening, size), depth=max(part.depth for part in opening)),
         sudden=Cascades(*_stacked(sudden, size), depth=max(part.depth for part in sudden)),
         entries=Entries(*_stacked(entries, values - 1)),
@@ -265,6 +350,9 @@ def search(
         uneven=tuple(sorted(state.uneven)),
         width=min(size, graphs.padded_size(max(widths))),
         values=values,
+        lines=tuple(Lines.of(graph.counts, graph.inner, x.species) for x in rules.thinned),
+        thinning=np.array(thinning) if rules.thinned else None,
+        births=None if rules.birth is None else Cascades(*_stacked(births, size), depth=1),
     )
     return graph._replace(counts=states.counts), plan
 

@@ -14,9 +14,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from mesokin.master.events.draws import chances_of
 from mesokin.master.events.plan import Cascades, Entries, EventPlan, Witnesses
 from mesokin.master.events.rounding import is_whole, outcomes
 from mesokin.master.events.rules import Kind, Rules, Valuation, clock_at
+from mesokin.master.events.thinning import Thinning
 from mesokin.master.generator import Chain, Relay, Timeline
 from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.lattice import find_rows
@@ -41,8 +43,29 @@ def chain_with_events(plain: Chain, rules: Rules, plan: EventPlan, end: Float[Ar
     opening, unplanned = _relay(valuation, plan, plan.opening, *times)
     sudden = _relay(valuation, plan, plan.sudden, *times)[0] if plan.sudden.depth else None
     broken = kinds == Kind.BROKEN
+    births, scope = None, kinetics.scope(kinetics.at_start)
+    if plan.births is not None:
+        births, more = _relay(valuation, plan, plan.births, *times, dividing=True)
+        unplanned = [unplanned, more]
+    thinnings = tuple(
+        Thinning.of(
+            lines,
+            scope.value(x.kept),
+            plan.thinning[:, i] | (jnp.arange(len(plan.firsts)) == 0) & (x.event == rules.birth),
+        )  # pyright: ignore[reportOptionalSubscript]
+        for i, (x, lines) in enumerate(zip(rules.thinned, plan.lines, strict=True))
+    )
     timeline = Timeline(
-        starts, epochs, plan.onward, plan.firsts, broken, opening, sudden, plan.width
+        starts,
+        epochs,
+        plan.onward,
+        plan.firsts,
+        broken,
+        opening,
+        sudden,
+        plan.width,
+        thinnings,
+        births,
     )
     assigned, counts = valuation.registers(rows), plain.counts
     for name in filter(rules.structure.index.__contains__, assigned):
@@ -113,18 +136,31 @@ def _values_and_times(
 
 
 def _relay(
-    valuation: Valuation, plan: EventPlan, cascades: Cascades, starts: Array, clear: Array
+    valuation: Valuation,
+    plan: EventPlan,
+    cascades: Cascades,
+    starts: Array,
+    clear: Array,
+    dividing: bool = False,
 ) -> tuple[Relay, Array]:
     """One step from each unsettled state; and counts whose derivative needs states not planned."""
-    kinetics, size, shape = valuation.kinetics, len(plan.rows), cascades.places.shape
+    rules, kinetics, size, shape = (
+        valuation.rules,
+        valuation.kinetics,
+        len(plan.rows),
+        cascades.places.shape,
+    )
     places = cascades.places.ravel()
     real = places < size
-    rows = valuation.rules.split(plan.rows[jnp.where(real, places, places[0])])
+    rows = rules.split(plan.rows[jnp.where(real, places, places[0])])
+    rows = rules.dividing(rows) if dividing else rows
     epochs = rows.epoch[:, 0].astype(int)
     now = clock_at(kinetics, clear[epochs])
     rows = valuation.look(valuation.begin(rows, clock_at(kinetics, JUST_BEFORE)), now)
     chosen = valuation.first_due(rows)
-    molecules, values = valuation.assigned(rows, chosen, clock_at(kinetics, starts[epochs]))
+    drawn = None if cascades.drawn is None else cascades.drawn.reshape(len(places), -1)
+    then = clock_at(kinetics, starts[epochs])
+    molecules, values = valuation.assigned(rows, chosen, then, drawn)
     registers = cascades.registers.reshape(values.shape)
     scale = jnp.abs(values) + _FORMER_SHARE * jnp.abs(valuation.registers(rows).array)
     as_planned = (chosen == cascades.chosen.reshape(chosen.shape)).all(axis=1)
@@ -135,16 +171,24 @@ def _relay(
     as_planned &= (is_whole(molecules, jnp) | (chosen @ rounded)).all(axis=1)
 
     reached = outcomes(molecules, chosen, plan.uneven, jnp)
-    after = rows._replace(
-        counts=reached.counts, registers=registers, pending=rows.pending & ~chosen
-    )
-    targets, found = find_rows(valuation.look(after, now).joined(jnp), plan.rows)
     member = jnp.zeros(size, bool).at[places].set(True, mode="drop")
-    unsettled = jnp.zeros(size, bool).at[plan.opening.places].set(True, mode="drop")
-    found &= as_planned & (member | ~unsettled)[targets]
+    if dividing:
+        targets, found = find_rows(rules.starting(reached.counts, jnp), plan.rows)
+        restored = jnp.abs(values - valuation.table[: values.shape[1]]) <= _SAME_VALUE * scale
+        found &= as_planned & (restored | rules.reset).all(axis=1)
+    else:
+        after = rules.fired(rows, chosen)._replace(counts=reached.counts, registers=registers)
+        targets, found = find_rows(valuation.look(after, now).joined(jnp), plan.rows)
+        unsettled = jnp.zeros(size, bool).at[plan.opening.places].set(True, mode="drop")
+        found &= as_planned & (member | ~unsettled)[targets]
+    valid, unplanned = reached.valid, real & (reached.near & reached.valid & ~found).any(axis=0)
+    if drawn is not None:
+        chances, usable = chances_of(valuation, rows, chosen, then, drawn)
+        beyond = (drawn < 0).any(axis=1)
+        valid, found, unplanned = (valid | beyond) & usable, found & ~beyond, unplanned & ~beyond
+        reached = reached._replace(chances=reached.chances * chances)
     lost, broken = plan.firsts[epochs], plan.firsts[epochs] + 1
-    targets = jnp.where(reached.valid, jnp.where(found, targets, lost), broken)
-    unplanned = real & (reached.near & reached.valid & ~found).any(axis=0)
+    targets = jnp.where(valid, jnp.where(found, targets, lost), broken)
     chances = jnp.where(jnp.isfinite(reached.chances), reached.chances, 1 / len(targets))
     targets, chances = (jnp.moveaxis(x.reshape(-1, *shape), 0, 1) for x in (targets, chances))
     relay = Relay(cascades.places, targets, chances, plan.firsts, member, cascades.depth)

@@ -13,7 +13,7 @@ from mesokin.errors import TooLargeError
 from mesokin.master.delays.layers import Layers, Windows
 from mesokin.master.space.graph import ALTERNATIVES
 from mesokin.network.draws import by_means
-from mesokin.network.expression import Call
+from mesokin.network.expression import COMPARISONS, Call
 from mesokin.network.functions import Function
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
@@ -22,6 +22,7 @@ from mesokin.network.state import Regime, State
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.derivatives import no_derivative_by
 from mesokin.numerics.interval import hides_detail, next_jump
+from mesokin.process.cycles import Cycle
 from mesokin.process.schedule import Leg, Schedule, knots_of, legs
 from mesokin.process.switches import Law, nodes_of, reads_clock
 
@@ -40,6 +41,20 @@ def is_stepwise(kinetics: Kinetics) -> bool:
     """Whether the rates are constant between the knots of the inputs."""
     inputs = kinetics.inputs
     return all(name in inputs and inputs[name].kind == "step" for name in kinetics.structure.clocks)
+
+
+def holds_between_switches(kinetics: Kinetics) -> bool:
+    """Whether the rates read the clock only in comparisons and roundings."""
+    structure = kinetics.structure
+
+    def drifts(law: Law) -> bool:
+        if isinstance(law, Call):
+            return law.op not in (*COMPARISONS, "floor", "ceil") and any(map(drifts, law.args))
+        if isinstance(law, str) and law in structure.running:
+            return drifts(structure.running[law])
+        return reads_clock(structure, law)
+
+    return not any(map(drifts, (*structure.rates, *structure.sizes)))
 
 
 class Branches(NamedTuple):
@@ -63,6 +78,7 @@ class Itinerary(NamedTuple):
         jumps: The others, at whose end the equations may jump.
         complete: Whether the rates' switches had enough room.
         branches: With fixed delays, what follows from each of the `outputs`.
+        cycle: The one that the legs make up, for dividing cells at rest.
     """
 
     legs: Leg
@@ -70,6 +86,7 @@ class Itinerary(NamedTuple):
     jumps: Bool[Array, " legs"]
     complete: Bool[Array, ""]
     branches: Branches | None = None
+    cycle: Cycle | None = None
 
     @property
     def every_leg(self) -> Leg:

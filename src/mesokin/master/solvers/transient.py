@@ -26,7 +26,7 @@ from mesokin.process.schedule import Leg
 _GAUSS = (0.5 - math.sqrt(3) / 6, 0.5 + math.sqrt(3) / 6)
 _NEAR, _FAR = 0.25 + math.sqrt(3) / 6, 0.25 - math.sqrt(3) / 6
 # Halving the step divides the error by 16 or, in stiff modes, by 4: the change is 3 errors or more.
-_ERRORS_PER_CHANGE = 3
+ERRORS_PER_CHANGE = 3
 # A series that has left out more than this has run out of its capacity.
 _EXHAUSTED = 1e-3
 # A gradient that would keep more numbers than this sums each leg's series once more instead.
@@ -68,7 +68,7 @@ class Uniformisation(NamedTuple):
 
     def advance(self, known: Propagated, leg: Leg) -> Propagated:
         driver, chain, stepping, windows = self
-        rates_in = functools.partial(_held_rates, chain, leg, stepping.substeps)
+        rates_in = functools.partial(held_rates, chain, leg, stepping.substeps)
         if windows is not None:
             rates_in = functools.partial(_held_in_windows, chain, windows, leg, stepping.substeps)
 
@@ -123,7 +123,7 @@ class Uniformisation(NamedTuple):
 
 
 @jit
-def _held_rates(chain: Chain, leg: Leg, substeps: Any, part: Any) -> Rates:
+def held_rates(chain: Chain, leg: Leg, substeps: Any, part: Any) -> Rates:
     """The rates to hold for a unit of time. A stepwise leg has one part, others two a substep."""
     start, end = leg.start, leg.end
     if is_stepwise(chain.reacting):
@@ -140,7 +140,7 @@ def _held_rates(chain: Chain, leg: Leg, substeps: Any, part: Any) -> Rates:
 
 
 def _held_in_windows(chain: Chain, windows: Windows, leg: Leg, substeps: Any, part: Any) -> Rates:
-    values, invalid = _held_rates(chain, by_the_clock(leg), substeps, part)
+    values, invalid = held_rates(chain, by_the_clock(leg), substeps, part)
     return Rates(values * chain.by_move(windows.at((leg.start + leg.end) / 2))[:, None], invalid)
 
 
@@ -164,26 +164,29 @@ def _by_series(
     driver: Driver, chain: Chain, itinerary: Itinerary, stepping: Stepping
 ) -> ChainSolution:
     """Time steps are checked against half as many."""
-    legs, reacting = itinerary.every_leg, chain.reacting
     p, tail, invalid = Uniformisation(driver, chain, stepping).at_outputs(itinerary)
     errors, unresolved = (0 * tail, 0 * tail), ~itinerary.complete
-    if not is_stepwise(reacting):
+    if not is_stepwise(chain.reacting):
         halved = stepping._replace(substeps=stepping.substeps // 2, capacity=None)
         # The work of a series without a capacity is bounded only if the one with it sufficed.
         bounded = tail[-1] < _EXHAUSTED
         frozen, checked = lax.stop_gradient((chain, itinerary.scaled(bounded)))
         coarse = Uniformisation(driver, frozen, halved).at_outputs(checked).p
-        error = lax.stop_gradient(p - coarse) / _ERRORS_PER_CHANGE
+        error = lax.stop_gradient(p - coarse) / ERRORS_PER_CHANGE
         errors = jnp.abs(error).sum(axis=1), jnp.abs(jnp.sum(error * chain.passed, axis=1))
-        # The nodes of the steps sample a quarter of a leg at least as finely as `unseen_time` does.
-        quarters = jnp.linspace(legs.start, legs.end, 5)
-        search = functools.partial(unseen_time, reacting, chain.variants(stepping.variants))
-        unseen = lax.map(lambda span: search(*span), (quarters[:-1].ravel(), quarters[1:].ravel()))
-        unresolved |= jnp.any(unseen < jnp.inf)
+        unresolved |= hides_a_pulse(chain, itinerary.every_leg, stepping.variants)
     if any(chain.transitions.ranges):
         tail += _dropped_in_all(chain, itinerary)
     p, lost, leaked = _apart(chain, p)
     return ChainSolution(p, lost, leaked, tail, errors[0], errors[1], invalid[-1], unresolved)
+
+
+def hides_a_pulse(chain: Chain, legs: Leg, variants: Int[Any, " variants"]) -> Bool[Array, ""]:
+    """The nodes of the steps sample a quarter of a leg at least as finely as `unseen_time` does."""
+    quarters = jnp.linspace(legs.start, legs.end, 5)
+    search = functools.partial(unseen_time, chain.reacting, chain.variants(variants))
+    unseen = lax.map(lambda span: search(*span), (quarters[:-1].ravel(), quarters[1:].ravel()))
+    return jnp.any(unseen < jnp.inf)
 
 
 @jit

@@ -46,27 +46,35 @@ class PartialSum(NamedTuple):
     power: Float[Array, " states"]
 
     @classmethod
-    def starting(cls, p: Float[Array, " states"]) -> "PartialSum":
-        return cls(jnp.zeros((), int), jnp.zeros_like(p), p)
+    def starting(cls, p: Float[Array, " states"], weights: Array | None = None) -> "PartialSum":
+        total = jnp.zeros_like(p) if weights is None else jnp.zeros((len(weights), len(p)))
+        return cls(jnp.zeros((), int), total, p)
 
 
 class Series(NamedTuple):
-    """The mean of the Poisson weights, and the stochastic matrix as its diagonal and the rest."""
+    """The mean of the Poisson weights, and the stochastic matrix as its diagonal and the rest.
+
+    Attributes:
+        weights: Those of several sums, in place of the one with Poisson weights.
+    """
 
     mean: Float[Array, ""]
     staying: Float[Array, " states"]
     moving: Generator
     arriving: Float[Array, "transitions states"]
     ladders: tuple[Ladders, ...] = ()
+    weights: Float[Array, "sums terms"] | None = None
 
     @classmethod
-    def of(cls, generator: Generator, mean: Array) -> "Series":
+    def of(cls, generator: Generator, mean: Array, weights: Array | None = None) -> "Series":
         staying = (mean - generator.rates.sum(axis=0)) / mean
         moving = generator._replace(rates=generator.rates / mean)
         ladders = tuple(ladders_of(x, moving.sources, moving.targets) for x in moving.recursions)
-        return cls(mean, staying, moving, arrivals(moving.sources, moving.rates), ladders)
+        return cls(mean, staying, moving, arrivals(moving.sources, moving.rates), ladders, weights)
 
     def weight(self, n: Array) -> Array:
+        if self.weights is not None:
+            return self.weights.T[n][..., None]
         return jnp.exp(n * jnp.log(self.mean) - self.mean - gammaln(n + 1.0))
 
     def times(self, p: Float[Array, " states"]) -> Float[Array, " states"]:
@@ -160,39 +168,49 @@ class Blocks(NamedTuple):
         return partial, _Record(series.mean, count, felt, stride, powers)
 
     def forwards(self, form: Form, given: Operands, changed: Direction) -> Swept:
-        (generator, p), record = form.unpacked(given.point, changed), given.record
-        series = Series.of(generator, record.mean)
-        partial, _ = self.add(series, PartialSum.starting(p), record.blocks)
+        (generator, p, table), record = form.unpacked(given.point, changed), given.record
+        series = Series.of(generator, record.mean, table)
+        partial, _ = self.add(series, PartialSum.starting(p, table), record.blocks)
         return [partial.total], jnp.array(True)
 
     def backwards(self, form: Form, given: Operands, changed: Direction) -> Swept:
-        (generator, p), record = form.unpacked(given.point, changed), given.record
-        series, by_total, relay = Series.of(generator, record.mean), given.weights, generator.relay
+        (generator, p, table), record = form.unpacked(given.point, changed), given.record
+        series = Series.of(generator, record.mean, table)
+        by_total, relay = given.weights, generator.relay
         assert by_total is not None
         if changed:
-            record = self.add(series, PartialSum.starting(p), record.blocks)[1]
+            record = self.add(series, PartialSum.starting(p, table), record.blocks)[1]
         # The last blocks serve a bound on the tail, and often change no digit of the sum.
-        blocks = jnp.where(_has_zeros(generator, given.outputs), record.blocks, record.felt)
+        blocks = record.blocks
+        if table is None:
+            blocks = jnp.where(_has_zeros(generator, given.outputs), blocks, record.felt)
 
-        def back_over_block(done: Array, state: tuple[_Adjoint, Array]) -> tuple[_Adjoint, Array]:
+        def back_over_block(done: Array, state: tuple) -> tuple[_Adjoint, Array, Array | None]:
             block = blocks - 1 - done
             powers = self._powers(series, record, block, state[1])
             weights = series.weight(self.size * block + jnp.arange(self.size))
 
             def back(later: _Adjoint, term: tuple[Array, Array]) -> tuple[_Adjoint, None]:
-                return _back_over_term(series, later, term[0], term[1] * by_total), None
+                direct = (
+                    term[1] * by_total if table is None else jnp.sum(term[1] * by_total, axis=0)
+                )
+                return _back_over_term(series, later, term[0], direct), None
 
-            return lax.scan(back, state[0], (powers, weights), reverse=True)[0], powers
+            by_table = state[2]
+            if table is not None:
+                own = jnp.sum(by_total[:, None] * powers, axis=-1)
+                by_table = lax.dynamic_update_slice_in_dim(by_table, own, self.size * block, 1)
+            return lax.scan(back, state[0], (powers, weights), reverse=True)[0], powers, by_table
 
         like = _Adjoint(p, generator.rates, relay and relay.chances, generator.recursions)
         last = jax.tree.map(jnp.zeros_like, like)
-        state = last, jnp.zeros((self.size, len(p)))
-        first, _ = lax.fori_loop(0, blocks, back_over_block, state)
+        state = last, jnp.zeros((self.size, len(p))), jax.tree.map(jnp.zeros_like, table)
+        first, _, by_table = lax.fori_loop(0, blocks, back_over_block, state)
         relay = relay and dataclasses.replace(relay, chances=first.chances)
         by_generator = generator._replace(
             rates=first.rates / series.mean, relay=relay, recursions=first.recursions
         )
-        gradient = jax.tree.leaves((by_generator, first.power))
+        gradient = jax.tree.leaves((by_generator, first.power, by_table))
         return [gradient[i] for i in form.wanted or ()], jnp.array(True)
 
     def _powers(self, series: Series, record: _Record, block: Array, room: Array) -> Array:
@@ -271,16 +289,45 @@ def propagate(
         return _end(
             series, p, driver.run_to_end(functools.partial(_slice, series, needed), partial)
         )
+    return _end(series, p, _in_blocks(generator, series, partial, needed, capacity))
+
+
+def weighted_sums(
+    generator: Generator,
+    mean: Float[Array, ""],
+    p: Float[Array, " states"],
+    weights: Float[Array, "sums terms"],
+    totals: Float[Array, " sums"],
+    depth: ArrayLike,
+    capacity: int,
+) -> tuple[Float[Array, "sums states"], Float[Array, ""]]:
+    """`propagate`, with several rows of `weights` that add up to their `totals` over all terms."""
+    series, first = Series.of(generator, mean, weights), generator.first
+    assert first is not None
+    moving = lax.dynamic_slice_in_dim(p, first, len(series.staying))
+    start, needed = PartialSum.starting(moving, weights), terms_needed(mean, depth)
+    terms, total, _ = _in_blocks(generator, series, start, needed, capacity)
+    return lax.dynamic_update_slice_in_dim(totals[:, None] * p, total, first, 1), _tail(mean, terms)
+
+
+def _in_blocks(
+    generator: Generator, series: Series, start: PartialSum, needed: Array, capacity: int
+) -> PartialSum:
     blocks = Blocks.of(capacity)
     count = jnp.sum(blocks.size * jnp.arange(blocks.most) < needed)
-    summed, record = blocks.add(*lax.stop_gradient((series, partial)), count)
-    total = with_derivatives(blocks, (generator, partial.power), record, summed.total)
-    return _end(series, p, summed._replace(total=total))
+    summed, record = blocks.add(*lax.stop_gradient((series, start)), count)
+    point = generator, start.power, series.weights
+    return summed._replace(total=with_derivatives(blocks, point, record, summed.total))
+
+
+def mean_firings(generator: Generator) -> Float[Array, ""]:
+    """The mean of a series: the most firings to expect from any state in a unit of time."""
+    return lax.stop_gradient(jnp.maximum(generator.rates.sum(axis=0).max(), _LEAST_MEAN))
 
 
 @jit
 def _begin(generator: Generator, p: Array, depth: Array) -> tuple[Series, Array, PartialSum]:
-    mean = lax.stop_gradient(jnp.maximum(generator.rates.sum(axis=0).max(), _LEAST_MEAN))
+    mean = mean_firings(generator)
     series = Series.of(generator, mean)
     if generator.first is not None:
         p = lax.dynamic_slice_in_dim(p, generator.first, len(series.staying))
@@ -298,5 +345,9 @@ def _slice(series: Series, needed: Array, partial: PartialSum, budget: Array) ->
 def _end(series: Series, p: Array, partial: PartialSum) -> tuple[Array, Array]:
     (terms, total, _), first = partial, series.moving.first
     p = total if first is None else lax.dynamic_update_slice_in_dim(p, total, first, 0)
-    chernoff = jnp.exp(terms - series.mean - terms * jnp.log(terms / series.mean))
-    return p, jnp.where(terms > series.mean, chernoff, 1.0)
+    return p, _tail(series.mean, terms)
+
+
+def _tail(mean: Array, terms: Array) -> Float[Array, ""]:
+    chernoff = jnp.exp(terms - mean - terms * jnp.log(terms / mean))
+    return jnp.where(terms > mean, chernoff, 1.0)

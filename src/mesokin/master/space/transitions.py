@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 from mesokin.network.influence import read_species
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.structure import Burst, Structure
+from mesokin.network.subsystem import conservation_laws
 
 
 class Moves(NamedTuple):
@@ -87,6 +88,13 @@ class Transitions:
             (origins.index(j), tuple(len(origins) + i for i, k in enumerate(owners) if k == j))
             for j in dict.fromkeys(owners)
         )
+
+    @functools.cached_property
+    def conserved(self) -> Bool[np.ndarray, " species"]:
+        """The counted species that are part of a total which no firing changes."""
+        bursts = np.eye(len(self.counted))[[x.species for x in self.bursts]]
+        laws = conservation_laws(np.vstack([self.change, bursts]).T[self.counted])
+        return np.isin(np.arange(len(self.counted)), np.flatnonzero(self.counted)[laws.any(axis=0)])
 
     @property
     def copies(self) -> int:

@@ -1,12 +1,14 @@
-"""Any one cell's solution. With fixed delays, that at rest follows from the one without them."""
+"""One kind of cell at rest, as a time course: over its last delay, or over one cycle."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.master import projection, solution
+from mesokin.master.division.cycle import Cycling, span_of
 from mesokin.master.projection import Cover
 from mesokin.master.solution import Projection
 from mesokin.master.task import Goal, Task
@@ -22,7 +24,7 @@ from mesokin.process.status import first_failure
 def project_cell(task: Task, goal: Goal, cover: Cover) -> tuple[Truncation, Projection]:
     """`project`, in two stages if it takes them."""
     if task.layers is None or task.ts is not None:
-        return projection.project(task, goal, cover)
+        return projection.project(_over_a_cycle(task), goal, cover)
     undelayed, goal = _undelayed(task), goal._replace(tol=goal.tol / 2)
     if undelayed is None:
         return projection.project(_last_delay(task, task.start), goal, cover)
@@ -36,13 +38,25 @@ def project_cell(task: Task, goal: Goal, cover: Cover) -> tuple[Truncation, Proj
 def solve_cell(task: Task, states: Truncation, goal: Goal) -> Projection:
     """`solve`, likewise."""
     if task.layers is None or task.ts is not None:
-        return solution.solve(task, states, goal)
+        return solution.solve(_over_a_cycle(task), states, goal)
     undelayed, goal = _undelayed(task), goal._replace(tol=goal.tol / 2)
     if undelayed is None or states.before is None:
         return solution.solve(_last_delay(task, task.start), states, goal)
     rested = solution.solve(undelayed, states.before, goal)
     later = _last_delay(task, _as_start(task.kinetics, *_sample(rested)))
     return _after(rested, solution.solve(later, states, goal))
+
+
+def _over_a_cycle(task: Task) -> Task:
+    if task.cycling is None:
+        return task
+    return dataclasses.replace(task, ts=_longest(task.cycling, task.kinetics))
+
+
+@functools.partial(jit, static_argnums=0)
+def _longest(cycling: Cycling, kinetics: Kinetics) -> Float[Array, "1"]:
+    # Values that make no cycle are reported with the others, as the solve starts.
+    return jnp.nan_to_num(span_of(cycling.cycle(kinetics)).longest[None], nan=-1.0)
 
 
 def _undelayed(task: Task) -> Task | None:
