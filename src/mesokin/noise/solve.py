@@ -46,7 +46,7 @@ def stationary(
     process = Process.stationary(drift, source, product(readout, link))
     status = first_failure(
         status,
-        (_has_negative_rate(local, local.rates), Status.NEGATIVE),
+        (has_negative_rate(local, local.rates), Status.NEGATIVE),
         (~is_stable(local.fast_jacobian), Status.FAST_UNSTABLE),
         (~jnp.isfinite(process.covariance).all(), Status.UNSTABLE),
     )
@@ -107,12 +107,12 @@ def _time_course(
 def status_along(local: Linearisation, typical: Array) -> Int[Array, ""]:
     """Of a stack of linearisations, given some `typical` rates."""
     return first_failure(
-        (_has_negative_rate(local, typical), Status.NEGATIVE),
+        (has_negative_rate(local, typical), Status.NEGATIVE),
         (~jax.vmap(is_stable)(local.fast_jacobian).all(), Status.FAST_UNSTABLE),
     )
 
 
-def _has_negative_rate(local: Linearisation, typical: Array) -> Array:
+def has_negative_rate(local: Linearisation, typical: Array) -> Array:
     return jnp.any(local.rates < -1e-9 * jnp.abs(typical).max(initial=0.0) - 1e-200)
 
 

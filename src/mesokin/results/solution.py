@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mesokin.errors import listing, unknown_name
+from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.network.named import ByName, Named
 from mesokin.network.state import Regime
 from mesokin.results import plots, tables
@@ -66,6 +66,11 @@ class Solution(Result, Convertible, ByName):
     def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
         if self.ts is not None:
             return super().as_start()
+        if self.readouts.structure.steps:
+            raise ModelError(
+                "these cells rest with steps under way, which this start cannot carry over: start "
+                "at the initial values, and let the cells settle before the stimulus"
+            )
         return self.values.select(self.species), jnp.zeros((len(self.species),) * 2), self.units
 
     def _rescaled(self, factors: Named) -> Self:

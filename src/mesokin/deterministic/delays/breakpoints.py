@@ -96,7 +96,7 @@ def resolving_end(flow: DelayFlow, lags: Lags, passed: Passed, t: Array, stop: A
             # Towards zero the panels of a normal delay are cut to no width.
             width = jnp.where(widths > 1e-3 * kernel.cv * bounds[1:], widths, jnp.inf).min()
             longest = jnp.minimum(
-                longest, jnp.where(age < bounds[-1], jnp.minimum(2 * width, 3 * age), jnp.inf)
+                longest, jnp.where(age < bounds[-1], jnp.minimum(2 * width, age), jnp.inf)
             )
     return jnp.maximum(t + longest, _just_after(t, stop))
 

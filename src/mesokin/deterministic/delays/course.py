@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.deterministic.delays.flow import DelayFlow
+from mesokin.deterministic.delays.kernels import all_hold
 from mesokin.deterministic.solver.depletion import lifted
 from mesokin.deterministic.solver.integrate import Course, integrate
 from mesokin.network.kinetics import Kinetics
@@ -28,7 +29,7 @@ def with_steps_under_way(
 ) -> Course:
     """Likewise, with the states of a `DelayFlow`."""
     flow = DelayFlow.of(kinetics)
-    holds = jnp.stack([kernel.valid for kernel in flow.kernels]).all()
+    holds = all_hold(flow.kernels)
     status = first_failure((~kinetics.valid, Status.INVALID_VALUES), (~holds, Status.BAD_DELAY))
     start = jnp.pad(levels, (0, len(flow.mass) - len(levels)))
     course = integrate(flow, start, jnp.where(status == Status.OK, ts, jnp.nan), **options)

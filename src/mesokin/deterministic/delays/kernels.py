@@ -213,6 +213,10 @@ def kernels_of(kinetics: Kinetics) -> tuple[Kernel, ...]:
     return tuple(_kernel(source_of(x.after, scope)) for x in kinetics.structure.steps.values())
 
 
+def all_hold(kernels: tuple[Kernel, ...]) -> Bool[Array, ""]:
+    return jnp.stack([kernel.valid for kernel in kernels]).all()
+
+
 def _kernel(source: Source) -> Kernel:
     mean = _at_least(source.mean, _SHORTEST)
     match source:

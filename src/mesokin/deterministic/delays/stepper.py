@@ -199,6 +199,10 @@ def take(setting: Setting, explicit: Bool[Array, ""], y: Vector, probing: bool) 
         rest = setting.read(starts, hazards).alive[:, :nodes] - at_once
         return lax.stop_gradient(rest) if probing else rest
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one_pass(k: Array, guess: tuple[Taken, Nodal]) -> tuple[Taken, Nodal]:
+        return lax.cond(k < passes, again, lambda x: x, guess)
+
     def again(guess: tuple[Taken, Nodal]) -> tuple[Taken, Nodal]:
         jumps, position = setting.forced(share, guess[1], jnp.zeros(len(share)))
         step, landing = advance(jumps, moving, explicit, position._replace(y=y), True)
@@ -212,9 +216,7 @@ def take(setting: Setting, explicit: Bool[Array, ""], y: Vector, probing: bool) 
     starts = setting.measured(t0, y)[0][:, None] * np.ones(nodes)
     blank = Step(y, y, y, y, jnp.stack([y] * 3)), Landing(y, jnp.zeros(len(y), bool), y)
     guess = Taken(*blank, starts, expected, starts), rest_of(starts, expected)
-    return lax.fori_loop(
-        0, _PASSES, lambda k, x: lax.cond(k < passes, again, lambda x: x, x), guess
-    )[0]
+    return lax.fori_loop(0, _PASSES, one_pass, guess)[0]
 
 
 def concluded(setting: Setting, taken: Taken) -> tuple[Discontinuities, Position, Reading]:

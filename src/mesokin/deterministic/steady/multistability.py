@@ -16,11 +16,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mesokin.deterministic.bursts import changing_laws
-from mesokin.deterministic.steady.relaxation import EXTINCT, Balance, Levels, polish
+from mesokin.deterministic.delays import rest
+from mesokin.deterministic.steady.relaxation import EXTINCT, Balance, Levels, is_linear, polish
 from mesokin.deterministic.steady.state import (
     as_solution,
-    require_stationary,
+    require_steady,
     steady_levels,
     with_derivative,
 )
@@ -62,12 +62,6 @@ class Roots(NamedTuple):
     stable: Bool[Array, " starts"]
 
 
-def is_linear(structure: Structure) -> bool:
-    """Whether no reaction is above first order, which allows one isolated steady state at most."""
-    orders = (sum(count for _, count in r.reactants) for r in structure.reactions)
-    return not changing_laws(structure) and all(order <= 1 for order in orders)
-
-
 def differ(first: Array | np.ndarray, second: Array | np.ndarray) -> Bool[Array, "*batch species"]:
     """Which species tell two steady states apart."""
     return jnp.abs(first - second) > _SAME * (jnp.abs(first) + jnp.abs(second))
@@ -80,7 +74,19 @@ def find_roots(kinetics: Kinetics, *, thorough: bool) -> Roots:
     A search that is not `thorough` has few starts, for use in every member of a batch.
     """
     kinetics = lax.stop_gradient(kinetics)
-    moving = subsystem(kinetics.structure, non_accumulating(kinetics.structure))
+    if not kinetics.structure.steps:
+        moving = subsystem(kinetics.structure, non_accumulating(kinetics.structure))
+        return _roots(kinetics, moving, thorough)
+    levels, found, _ = _roots(*rest.resting(kinetics), thorough)
+    levels = levels[:, : len(kinetics.initial)]
+
+    def is_stable(root: tuple[Levels, Array]) -> Array:
+        return lax.cond(root[1], lambda: rest.is_stable(kinetics, root[0]), lambda: root[1])
+
+    return Roots(levels, found, lax.map(is_stable, (levels, found)))
+
+
+def _roots(kinetics: Kinetics, moving: Subsystem, thorough: bool) -> Roots:
     balance = Balance(kinetics, kinetics.at_start)
     if not moving.rank:
         return Roots(balance.start[None], jnp.array([True]), jnp.array([True]))
@@ -218,7 +224,7 @@ def steady_states(net: Network) -> SteadyStates:
     Each can be read like the result of `steady_state`, used as `start=` and differentiated. Their
     number depends on the values, so `jit` and `vmap` are refused.
     """
-    require_stationary(net)
+    require_steady(net)
     if (known := concrete(net)) is None:
         raise ModelError(
             "the number of steady states depends on the values, which jit and vmap hide: "
@@ -237,7 +243,7 @@ def steady_states(net: Network) -> SteadyStates:
 def steady_levels_of_all(net: Network) -> tuple[States, np.ndarray]:
     """The levels of every steady state found, and which are stable, for concrete values."""
     own, status = map(np.asarray, steady_levels(net))
-    if status == Status.INVALID_VALUES:
+    if status in (Status.INVALID_VALUES, Status.BAD_DELAY):
         raise_if_concrete(jnp.asarray(status), None)
     settles = status in (Status.OK, Status.NOT_ISOLATED)
     if settles and is_linear(net.structure):

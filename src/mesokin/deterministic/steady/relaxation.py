@@ -18,6 +18,7 @@ from mesokin.deterministic import jacobian
 from mesokin.deterministic.bursts import with_mean_bursts
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import State
+from mesokin.network.structure import Structure
 from mesokin.network.subsystem import Subsystem
 from mesokin.numerics.kernel import in_one_kernel
 from mesokin.numerics.linalg import inverse
@@ -38,6 +39,13 @@ _HALVING = 20.0
 EXTINCT = 1e-14
 # Growth that outlasts the fastest timescale by this factor, or reaches this level, never ends.
 _FOREVER = 1e40
+
+
+def is_linear(structure: Structure) -> bool:
+    """Whether no reaction is above first order, which allows one isolated steady state at most."""
+    orders = (sum(count for _, count in r.reactants) for r in structure.reactions)
+    constant = not (structure.varying or any(map(structure.changes, structure.sizes)))
+    return constant and all(order <= 1 for order in orders)
 
 
 class Balance(eqx.Module):

@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from mesokin.deterministic.delays import rest
 from mesokin.deterministic.steady.relaxation import held_steady, relax_to_steady_state
-from mesokin.errors import SolveError, listing
+from mesokin.errors import ModelError, SolveError, listing
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.state import State
@@ -29,8 +30,19 @@ def steady_state(net: Network) -> Solution:
     Raises:
         SolveError: If the network oscillates, grows without bound or rests on an unstable state.
     """
-    require_stationary(net)
+    require_steady(net)
     return as_solution(net, *steady_levels(net)).checked()
+
+
+def require_steady(net: Network) -> None:
+    """Refuse a network whose structure alone rules out a steady state of the rate equations."""
+    require_network(net)
+    if division := net.structure.division:
+        raise ModelError(
+            f"the cell divides (`{division}`), so it has no steady state: for the mean over the "
+            'cycle use lna(net, sampling="lineage") or "population", or follow it with ode(net, ts)'
+        )
+    require_stationary(net)
 
 
 def require_stationary(net: Network, family: features.Family = features.STEADY_STATE) -> None:
@@ -61,6 +73,8 @@ def with_derivative(
 ) -> Float[Array, " species"]:
     """Steady `levels` that were found with this status, as a function of the network."""
     kinetics = net.kinetics()
+    if net.structure.steps:
+        return rest.held(kinetics, jnp.asarray(levels), status)
     moving = subsystem(net.structure, non_accumulating(net.structure))
     return held_steady(kinetics, moving, kinetics.at_start, jnp.asarray(levels), status)
 
@@ -68,8 +82,12 @@ def with_derivative(
 @jit
 def _searched(net: Network) -> tuple[Float[Array, " species"], Int[Array, ""]]:
     kinetics = net.kinetics()
-    moving = subsystem(net.structure, non_accumulating(net.structure))
-    levels, status = relax_to_steady_state(kinetics, moving, kinetics.at_start)
+    if net.structure.steps:
+        levels, status = rest.relax(kinetics)
+        levels = rest.held(kinetics, levels, status)
+    else:
+        moving = subsystem(net.structure, non_accumulating(net.structure))
+        levels, status = relax_to_steady_state(kinetics, moving, kinetics.at_start)
     return levels, first_failure((~kinetics.valid, Status.INVALID_VALUES), status)
 
 

@@ -1,0 +1,1 @@
+"""The linear noise approximation at rest, with delays of any distribution."""
