@@ -113,7 +113,7 @@ DIVIDING = parse("""
 """)
 
 
-def divided(T, tau, ts=(0.8, 1.7, 3.3, 6.2)):  # noqa: N803
+def divided(T, tau, ts=(0.8, 1.7, 3.3, 6.2)):
     def made(first, last, t):
         births = np.clip(T * np.arange(t // T + 2), max(first, 0), max(last, 0))
         return 3 * np.diff(births) @ 2.0 ** (np.arange(t // T + 1) - t // T)

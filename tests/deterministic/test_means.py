@@ -46,7 +46,7 @@ REPLICATING = """
 """
 
 
-def newborn(cycles, T):  # noqa: N803
+def newborn(cycles, T):
     return 16 * T * (1 - 0.5**cycles)
 
 

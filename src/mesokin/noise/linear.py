@@ -50,7 +50,7 @@ def lna(
         max_steps: As in `ode`.
     """
     options = Options(ts, start, sampling, stages, quadrature, rtol, max_steps)
-    structure, solver = solver_of(net, options)
+    structure, solver = solver_of(net, options, reduced=False)
     return Noise.checked(solver(reduction(structure, "LNA", (), ts is None)))
 
 

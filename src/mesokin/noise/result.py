@@ -28,6 +28,8 @@ from mesokin.noise import paths, spectrum
 from mesokin.noise.accuracy.corrected import Corrected
 from mesokin.noise.accuracy.error_estimate import Expansion, estimated_errors
 from mesokin.noise.accuracy.expansion import next_order
+from mesokin.noise.delayed import spectrum as delayed
+from mesokin.noise.delayed.spectrum import DelayedProcess
 from mesokin.noise.draws import curved_draws
 from mesokin.noise.pooled import Pooled
 from mesokin.noise.reduction import Linearisation, Reduction
@@ -77,7 +79,7 @@ class Noise(Result, Moments):
     _covariance: Float[Array, "*times slow slow"]
     _local: Linearisation
     _volume: Float[Array, ""]
-    _dynamics: Process | paths.Dynamics | Pooled
+    _dynamics: Process | DelayedProcess | paths.Dynamics | Pooled
     _steady: tuple[Kinetics, Float[Array, " species"]] | None
     _reduction: Reduction = eqx.field(static=True)
 
@@ -119,9 +121,20 @@ class Noise(Result, Moments):
                 f"own: {'simulate them' if self._reduction.structure.division else remedy}"
             )
 
+    def _require_no_memory(self, what: str) -> None:
+        if isinstance(self._dynamics, DelayedProcess):
+            raise ModelError(
+                f"{what} cannot be had with these delays, since the past matters: draw each from "
+                "a gamma whose CV is 1 / sqrt(n), which makes it n stages, or simulate"
+            )
+
+    @property
+    def _has_delays(self) -> bool:
+        return self._reduction.has_stages or bool(self._reduction.structure.steps)
+
     def _equations(self, what: str) -> Linearisation:
         self._require_alike(what)
-        if self._reduction.has_stages:
+        if self._has_delays:
             raise ModelError(
                 f"with a delay the species alone do not have {what}, since the steps under way "
                 "matter too: write its stages as reactions"
@@ -189,6 +202,7 @@ class Noise(Result, Moments):
         Where cells differ in their values or ages, they are those of a typical one. They need
         eigenvalues, so they cannot be read under `jit` or `vmap`.
         """
+        self._require_no_memory("a separation of timescales")
         local = concrete(self._local)
         if local is None:
             raise ModelError("separation needs eigenvalues: read it outside jit and vmap")
@@ -214,7 +228,7 @@ class Noise(Result, Moments):
         return 1 + len(self._other_states()[2])
 
     def _other_states(self) -> tuple[Kinetics, np.ndarray, np.ndarray]:
-        self._process("other stable states")
+        self._stationary("other stable states")
         self._require_single()
         if (steady := concrete(self._steady)) is None:
             raise ModelError("stable_states needs a search: read it outside jit and vmap")
@@ -227,30 +241,39 @@ class Noise(Result, Moments):
         rates = self._local.rates.sum(axis=-1)
         return rates * (self._volume if self.ts is None else self._volume[..., None])
 
-    def _process(self, what: str) -> Process:
+    def _stationary(self, what: str) -> Process | DelayedProcess:
         self._require_alike(what)
-        if not isinstance(self._dynamics, Process):
+        if not isinstance(self._dynamics, Process | DelayedProcess):
             raise ModelError(f"only stationary noise has {what}: call the method without ts")
         return self._dynamics
+
+    def _process(self, what: str) -> Process:
+        self._require_no_memory(what)
+        process = self._stationary(what)
+        assert isinstance(process, Process)
+        return process
+
+    @property
+    def _power(self) -> Callable[[Any, Array], Array]:
+        return delayed.power if isinstance(self._dynamics, DelayedProcess) else spectrum.power
 
     def _over_members(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` of the process, mapped over the members if this result came out of `vmap`."""
         return functools.reduce(lambda f, _: jax.vmap(f), range(self.status.ndim), function)
 
-    def _curve(
-        self, function: Callable[[Process, Array], Array], what: str, at: ArrayLike
-    ) -> Named:
+    def _curve(self, function: Callable[[Any, Array], Array], what: str, at: ArrayLike) -> Named:
         points = jnp.asarray(at, float)
-        values = self._over_members(lambda p: _along(function, p, points))(self._process(what))
+        values = self._over_members(lambda p: _along(function, p, points))(self._stationary(what))
         return self._variance.like(values)
 
     def spectrum(self, omega: ArrayLike) -> Named:
         """The power spectrum at angular frequencies. Over all real ω it sums to the variance."""
-        return self._curve(spectrum.power, "a spectrum", omega)
+        return self._curve(self._power, "a spectrum", omega)
 
     def autocovariance(self, lags: ArrayLike) -> Named:
         """Each name's covariance with itself a lag earlier."""
-        return self._curve(spectrum.autocovariance, "an autocorrelation in one lag", lags)
+        kind = delayed if isinstance(self._dynamics, DelayedProcess) else spectrum
+        return self._curve(kind.autocovariance, "an autocorrelation in one lag", lags)
 
     def autocorrelation(self, lags: ArrayLike) -> Named:
         """The autocovariance divided by the variance."""
@@ -262,9 +285,9 @@ class Noise(Result, Moments):
 
     def peak(self, name: str) -> Peak:
         """The highest point of a spectrum: `frequency`, `power`, and `gain` over ω = 0."""
-        process, row = self._process("a spectrum"), self._variance.position(name)
+        process, row = self._stationary("a spectrum"), self._variance.position(name)
         process = process._replace(readout=process.readout[..., row : row + 1, :])
-        return self._over_members(_peak)(process)
+        return self._over_members(functools.partial(_peak, self._power))(process)
 
     def corrected(self) -> Corrected:
         """The stationary LNA to the next order in 1 / volume, with the LNA's estimated errors."""
@@ -287,6 +310,7 @@ class Noise(Result, Moments):
         """
         self._require_single()
         self._require_alike("one Langevin equation")
+        self._require_no_memory("Langevin paths")
         for event in curved_draws(self._reduction.structure):
             raise ModelError(f"the noise of `{event}` differs from path to path: use simulate")
         if (ts is None) == (self.ts is None):
@@ -302,7 +326,7 @@ class Noise(Result, Moments):
     def as_start(self) -> tuple[Named, Float[Array, "species species"], Units]:
         if self.ts is not None:
             return super().as_start()
-        if isinstance(self._dynamics, Pooled) or self._reduction.has_stages:
+        if isinstance(self._dynamics, Pooled) or self._has_delays:
             raise ModelError(
                 "these cells rest with ages, steps under way or values of their own, which this "
                 "start cannot carry over: start at the initial values, and let the cells settle "
@@ -381,7 +405,7 @@ class Noise(Result, Moments):
         return plots.mean_and_sd(self.ts, self._mean.select(names), self.sd, ax, style)
 
 
-_peak = jit(spectrum.peak)
+_peak = jit(spectrum.peak, static_argnums=0)
 
 
 def _roots(noise: Noise) -> Roots | None:
@@ -423,6 +447,6 @@ def _corrected(noise: Noise, roots: Roots | None) -> Corrected:
 
 
 @functools.partial(jit, static_argnums=0)
-def _along(function: Callable[[Process, Array], Array], process: Process, points: Array) -> Array:
+def _along(function: Callable[[Any, Array], Array], process: Any, points: Array) -> Array:
     values = jax.lax.map(lambda x: function(process, x), points.ravel(), batch_size=256)
     return values.reshape(*points.shape, len(process.readout))

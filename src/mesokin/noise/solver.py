@@ -1,5 +1,6 @@
 """From the arguments of `lna` and its reductions to what computes their noise."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 from jax.tree_util import Partial
@@ -8,6 +9,7 @@ from jaxtyping import ArrayLike
 from mesokin.deterministic.solver.integrate import RTOL
 from mesokin.deterministic.steady.state import require_stationary, steady_levels
 from mesokin.errors import ModelError, listing
+from mesokin.network.draws import is_draw
 from mesokin.network.expression import names_in
 from mesokin.network.network import Network
 from mesokin.network.structure import Structure
@@ -15,12 +17,14 @@ from mesokin.noise import solve
 from mesokin.noise.cells import as_quadrature
 from mesokin.noise.cycle import stationary as dividing
 from mesokin.noise.cycle.life import require_cycles
+from mesokin.noise.delayed import stationary as delayed
 from mesokin.noise.draws import require_affine_draws
 from mesokin.noise.mixture import as_cells, mixture, resting_cells
 from mesokin.noise.pooled import Pooled
 from mesokin.noise.reduction import Reduction
 from mesokin.noise.result import Noise
 from mesokin.noise.slow_scale.choice import Solver
+from mesokin.numerics.tracing import is_traced
 from mesokin.process import features
 from mesokin.process.arguments import (
     Sampling,
@@ -31,7 +35,7 @@ from mesokin.process.arguments import (
 )
 from mesokin.process.population import Population, Start
 from mesokin.process.quadrature import Quadrature, alike
-from mesokin.process.stages import Stages, as_stage_counts, in_stages
+from mesokin.process.stages import Stages, as_stage_counts, in_stages, is_gamma
 
 
 class Options(NamedTuple):
@@ -46,10 +50,13 @@ class Options(NamedTuple):
     max_steps: int | None = None
 
 
-def solver_of(net: Network, options: Options) -> tuple[Structure, Solver]:
+def solver_of(net: Network, options: Options, reduced: bool = True) -> tuple[Structure, Solver]:
     """Check the network, and return what computes its noise under any reduction, as a pytree.
 
     The reductions are those of the structure that comes first: one cell's, with delays in stages.
+
+    Args:
+        reduced: Whether any but the full LNA will be asked for. Only that can do without stages.
     """
     ts, start, sampling, stages, quadrature, rtol, max_steps = options
     if ts is None:
@@ -62,7 +69,7 @@ def solver_of(net: Network, options: Options) -> tuple[Structure, Solver]:
         ts = checked_times(ts)
     sampling = _checked_sampling(sampling, net.structure, at_rest=ts is None)
     if net.structure.steps:
-        net = in_stages(net, as_stage_counts(net, stages))
+        net = _staged(net, stages, ts is not None or reduced or bool(net.structure.division))
     structure, cells = net.structure, resting_cells(start, net) or as_cells(start, net)
     require_affine_draws(structure)
     if ts is not None:
@@ -79,6 +86,30 @@ def solver_of(net: Network, options: Options) -> tuple[Structure, Solver]:
     return alike(net).structure, Partial(mixture, one, net, cells, as_number(rtol), given)
 
 
+def _staged(net: Network, stages: Stages, necessary: bool) -> Network:
+    """With its delays in stages, unless they are left to the spectrum, which takes any delay."""
+    steps = net.structure.steps.values()
+    others = [step for step in steps if not is_gamma(step.after)]
+    if necessary and others:
+        raise ModelError(
+            f"in cells that divide, or with fast species, linear noise needs a gamma delay, and "
+            f"`{others[0]}` has none: draw it from a gamma, or use "
+            f"{'stationary' if net.structure.division else 'lna'}"
+        )
+    if necessary:
+        return in_stages(net, as_stage_counts(net, stages))
+    # Stages have no derivative by a CV.
+    if not others and (stages is not None or not _may_differentiate_a_cv(net)):
+        with contextlib.suppress(ModelError):
+            return in_stages(net, as_stage_counts(net, stages))
+    return net
+
+
+def _may_differentiate_a_cv(net: Network) -> bool:
+    delays = (step.after for step in net.structure.steps.values())
+    return is_traced(net) and any(names_in(x.args[1]) for x in delays if is_draw(x))
+
+
 def _one_cell(
     ts: Any,
     sampling: Sampling,
@@ -92,7 +123,8 @@ def _one_cell(
         return solve.time_course(net, ts, start, rtol, max_steps, reduction)
     if net.structure.division:
         return dividing.stationary(net, sampling, rtol, max_steps, reduction)
-    return solve.stationary(net, *steady_levels(net), reduction)
+    stationary = delayed.stationary if net.structure.steps else solve.stationary
+    return stationary(net, *steady_levels(net), reduction)
 
 
 def _checked_sampling(sampling: object, structure: Structure, *, at_rest: bool) -> Sampling:

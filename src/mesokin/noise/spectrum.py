@@ -1,6 +1,7 @@
 """Power spectra of a stationary linear Langevin process, and their peaks."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,11 @@ class Process(NamedTuple):
     def stationary(cls, drift: Array, source: Array, readout: Array) -> "Process":
         covariance = lyapunov(drift, source)
         return cls(drift, source, (covariance + covariance.T) / 2, readout)
+
+    @property
+    def band(self) -> tuple[Array, Array]:
+        """The frequencies between which the spectrum has its features: bounds on eigenvalues."""
+        return 1 / jnp.abs(inverse(self.drift)).sum(), jnp.abs(self.drift).sum()
 
 
 class Peak(NamedTuple):
@@ -60,11 +66,11 @@ def transition(process: Process, span: Float[Array, ""]) -> tuple[Array, Array]:
     return decay, psd_factor(process.covariance - decay @ process.covariance @ decay.T)
 
 
-def peak(process: Process) -> Peak:
-    """The peak of the first name's spectrum."""
+def peak(power: Callable[[Any, Array], Array], process: Any) -> Peak:
+    """The peak of the first name's `power`, for a process that has a `band`."""
     frozen = lax.stop_gradient(process)
 
-    def height(log_omega: Array, process: Process = frozen) -> Array:
+    def height(log_omega: Array, process: Any = frozen) -> Array:
         return power(process, jnp.exp(log_omega))[0]
 
     slope = jax.jacfwd(height)
@@ -77,9 +83,9 @@ def peak(process: Process) -> Peak:
 
         return lax.fori_loop(0, 45, halve, (low, high))[0]
 
-    # Norms bound the eigenvalues. A narrow resonance can look lower on the grid than a broad
-    # one, so the best few are climbed before they are compared.
-    slowest, fastest = 1 / jnp.abs(inverse(frozen.drift)).sum(), jnp.abs(frozen.drift).sum()
+    # A narrow resonance can look lower on the grid than a broad one, so the best few are climbed
+    # before they are compared.
+    slowest, fastest = frozen.band
     grid = jnp.linspace(jnp.log(slowest / 1000), jnp.log(2 * fastest), 1024)
     heights = lax.map(height, grid, batch_size=64)
     summits = (heights[1:-1] >= heights[:-2]) & (heights[1:-1] >= heights[2:])

@@ -39,7 +39,7 @@ class Panels(NamedTuple):
 
 @functools.cache
 def _rules() -> tuple[np.ndarray, ...]:
-    """The nodes; the map to Legendre coefficients; and two ways to integrate each node's polynomial.
+    """The nodes, the map to Legendre coefficients, and two ways to integrate a node's polynomial.
 
     Those are a finer Gauss rule with its nodes, and the derivatives at 1.
     """
@@ -62,7 +62,7 @@ def _weights(kappa: Float[Array, "*batch"]) -> Complex[Array, "*batch nodes"]:
 
 @functools.cache
 def _lattice(periods: int) -> tuple[np.ndarray, np.ndarray]:
-    """Angles for the factors that tell the low harmonics apart, and the harmonic of each residue."""
+    """Angles for the factors that tell low harmonics apart, and the harmonic of each residue."""
     radius = {1: 8, 2: 4, 3: 3, 4: 2, 5: 2, 6: 2}.get(periods, 1)
     moves = np.vstack([np.eye(periods, dtype=int), -np.eye(periods, dtype=int), [[0] * periods]])
     sums = itertools.combinations_with_replacement(moves, radius)
@@ -89,20 +89,19 @@ def _harmonics(f: Integrand, periods: Array, low: Array, high: Array) -> tuple[A
     return jnp.einsum("kn,kn...->kn...", jnp.exp(1j * lags[:, None] * offsets), amplitudes), lags
 
 
-def _on_panel(harmonics: tuple[Array, Array], low: Array, high: Array, times: Array) -> Array:
+def _on_panel(harmonics: tuple[Array, Array], low: Array, high: Array, t: Array) -> Array:
     (amplitudes, lags), half = harmonics, (high - low) / 2
-    phases = half * jnp.exp(1j * times * (low + half))
-    weights = phases[:, None, None] * _weights((times[:, None] - lags) * half)
+    weights = half * jnp.exp(1j * t * (low + half)) * _weights((t - lags) * half)
     return jnp.tensordot(weights, amplitudes, 2).real
 
 
 def integral(
-    f: Integrand, periods: Float[Array, " periods"], panels: Panels, times: Float[Array, " times"]
-) -> Float[Array, "times ..."]:
-    """The real part of the integral of f(ω) exp(iωt) over the panels, for each t."""
+    f: Integrand, periods: Float[Array, " periods"], panels: Panels, t: Float[Array, ""]
+) -> Float[Array, "..."]:
+    """The real part of the integral of f(ω) exp(iωt) over the panels."""
 
     def part(low: Array, high: Array) -> Array:
-        return _on_panel(_harmonics(f, periods, low, high), low, high, times)
+        return _on_panel(_harmonics(f, periods, low, high), low, high, t)
 
     zeros = jnp.zeros_like(jax.eval_shape(part, panels.low[0], panels.high[0]))
 
@@ -140,7 +139,7 @@ def resolved(
         lows = lows.at[other].set(jnp.where(halved, middle, low))
         highs = highs.at[other].set(high).at[worst].set(middle)
         harmonics = _harmonics(f, periods, low, middle)
-        diagonal = jnp.diag(_on_panel(harmonics, low, middle, jnp.zeros(1))[0])
+        diagonal = jnp.diag(_on_panel(harmonics, low, middle, jnp.zeros(())))
         diagonals = diagonals.at[worst].set(diagonal)
         scale = jnp.abs(diagonals.sum(axis=0))
         scale = jnp.sqrt(scale + 1e-16 * scale.max())

@@ -130,11 +130,17 @@ ADDED_NOISE_FILTERS = Family(
     ("run_filter(process_noise=...)",),
     _TIMED | _SWITCHES | _NO_MOLECULES | (_BY_MOMENTS - {Feature.GAMMA_DELAYS}),
 )
-STEADY_STATE = Family("a steady state", ("steady_state",), _SWITCHES | _NO_MOLECULES | _BY_MEANS)
+STEADY_STATE = Family(
+    "a steady state", ("steady_state",), _SWITCHES | _NO_MOLECULES | _BY_MEANS | _CONSTANT_DELAYS
+)
 STATIONARY_LINEAR_NOISE = Family(
     "stationary linear noise",
     ("lna(net)",),
-    _SWITCHES | _FRACTIONS | _BY_MOMENTS | {Feature.GAMMA_CYCLES, Feature.DRAWN_CYCLES},
+    _SWITCHES
+    | _FRACTIONS
+    | _BY_MOMENTS
+    | _CONSTANT_DELAYS
+    | {Feature.GAMMA_CYCLES, Feature.DRAWN_CYCLES},
 )
 _WITHIN_CYCLES = frozenset(
     {

@@ -49,10 +49,14 @@ def with_transit(structure: Structure) -> Structure:
     for j, name in zip(structure.steps, names, strict=True):
         reaction = structure.reactions[j]
         started, places = reaction.steps_started
-        sizes = [reaction.bursts[i][1] for i in places]
-        formulas[per_firing(j)] = call("+", started, *map(by_means, sizes))
-        made = terms_of(reaction.products, (*reaction.bursts, *((name, size) for size in sizes)))
-        made += [(name, started)] if started else []
+        waiting = [
+            (k, by_means(size)) for i, (k, size) in enumerate(reaction.bursts) if i in places
+        ]
+        others = tuple(burst for i, burst in enumerate(reaction.bursts) if i not in places)
+        formulas[per_firing(j)] = call("+", started, *(size for _, size in waiting))
+        # One reaction makes both, so that their difference shows as conserved.
+        reactions += [Reaction((), [k, name], law=whole_law(reaction, size)) for k, size in waiting]
+        made = terms_of(reaction.products, others) + [(name, started)] * bool(started)
         constant, law = (reaction.rate, None) if reaction.mass_action else (None, reaction.rate)
         reactions[j] = Reaction(reaction.reactants, made, constant, law=law, name=reaction.name)
         reactions += [Reaction([name], (), law=scaled(x, name)) for x in hazards(structure, j)]

@@ -27,7 +27,6 @@ from mesokin.deterministic.steady.state import (
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network, kinetics_of
-from mesokin.network.structure import Structure
 from mesokin.network.subsystem import Subsystem, non_accumulating, subsystem
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.linalg import inverse

@@ -117,7 +117,7 @@ def power(process: DelayedProcess, omega: Float[Array, ""]) -> Float[Array, " na
     return process.named_density(jnp.maximum(abs(omega), 1e-5 * process.band[0])) / (2 * np.pi)
 
 
-def autocovariances(process: DelayedProcess, lags: Float[Array, " lags"]) -> Array:
-    """Each name's covariance with itself each lag earlier."""
+def autocovariance(process: DelayedProcess, lag: Float[Array, ""]) -> Float[Array, " names"]:
+    """Each name's covariance with itself `lag` earlier."""
     periods = process.response.periods
-    return filon.integral(process.named_density, periods, process.panels, jnp.abs(lags)) / np.pi
+    return filon.integral(process.named_density, periods, process.panels, jnp.abs(lag)) / np.pi

@@ -42,10 +42,13 @@ def stationary(
         functools.partial(density, *fixed), fixed[0].periods, (slowest, _TAIL * fastest), _TOLERANCE
     )
     spectrum = functools.partial(density, response, sources)
-    covariance = filon.integral(spectrum, response.periods, panels, jnp.zeros(1))[0]
+    covariance = filon.integral(spectrum, response.periods, panels, jnp.zeros(()))
     covariance = (covariance + covariance.T) / (2 * np.pi * kinetics.volume)
 
-    link, local = response.coordinates.link[reduction.slow.members], reduction.linearise(kinetics, state)
+    link, local = (
+        response.coordinates.link[reduction.slow.members],
+        reduction.linearise(kinetics, state),
+    )
     mean, readout = read(reduction, kinetics, state)
     readout = readout @ link
     variance = jnp.sum((readout @ covariance) * readout, axis=1)
