@@ -53,6 +53,12 @@ def enclose(function: Callable[[Array], Array], start: Array, end: Array) -> Enc
     return Enclosure(result, jnp.any(jnp.array(steps, bool)))
 
 
+def enclose_all(function: Callable[..., Array], *arguments: Interval) -> Interval:
+    """Bounds on a function of several arguments, each within its own."""
+    traced = jax.make_jaxpr(function)(*(x.lo for x in arguments))
+    return _widen(_run(traced.jaxpr, traced.consts, arguments, [])[0])
+
+
 def next_jump(function: Callable[[Array], Array], t: Array, horizon: Array) -> Float[Array, ""]:
     """The first time after `t` at which `function` may have jumped; infinity if past `horizon`."""
 

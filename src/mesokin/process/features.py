@@ -110,7 +110,9 @@ LINEAR_NOISE = Family(
     "linear noise along time", ("lna(net, ts)",), _TIMED | _FRACTIONS | _BY_MOMENTS
 )
 SIMULATION = Family("simulation", ("simulate",), _SINGLE_FIRINGS)
-TAU_LEAPING = Family("tau-leaping", ("TauLeap()",), _SAMPLED)
+TAU_LEAPING = Family(
+    "tau-leaping", ("TauLeap()",), _SAMPLED | {Feature.BURSTS, Feature.CHANGING_BURSTS}
+)
 LANGEVIN = Family("the Langevin equation", ("Langevin()",), _SAMPLED - {Feature.EXACT_COUNTS})
 _ON_STATES = _BY_MOMENTS | {Feature.OPEN_DELAYS, Feature.GAMMA_CYCLES}
 MASTER_EQUATION = Family(

@@ -66,9 +66,9 @@ def next_jump(model: Model, state: State, laws: Sequence[Law], horizon: Array) -
     time. The result has no derivative, and past the `horizon` it may be infinite.
     """
     times, searched = [jnp.array(jnp.inf), *known_jumps(state)], []
-    scope, drifting = model.scope(state), {*model.inputs, *(state.regime.pieces or ())}
+    scope = model.scope(state)
     for law in laws:
-        if (threshold := _threshold(model.structure, law, drifting)) is None:
+        if (threshold := _threshold(model.structure, law, model.inputs)) is None:
             searched.append(law)
             continue
         at = jnp.asarray(scope.value(threshold), float)

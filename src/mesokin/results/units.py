@@ -16,6 +16,8 @@ from mesokin.network.scope import Scope
 from mesokin.network.stacking import stack_values
 from mesokin.numerics.lattice import snapped
 
+FIELDS = ("molecules", "amount", "concentration")
+
 
 class Units(eqx.Module):
     """What one unit of each value is in molecules, as an amount, and as a concentration.
@@ -56,10 +58,11 @@ class Units(eqx.Module):
         """The units once each value has been multiplied by its factor."""
         return jax.tree.map(lambda part: part / factors.array, self)
 
-    def lost(self, reason: str) -> Self:
-        """NaN for every unit, so that each conversion is refused for this reason."""
-        unknown = tuple((field, reason) for field in ("molecules", "amount", "concentration"))
-        return dataclasses.replace(jax.tree.map(lambda x: x * math.nan, self), unknown=unknown)
+    def lost(self, reason: str, fields: Sequence[str] = FIELDS) -> Self:
+        """NaN for these units, so that each conversion to them is refused for this reason."""
+        blank = {k: jax.tree.map(lambda x: x * math.nan, getattr(self, k)) for k in fields}
+        unknown = dict(self.unknown) | dict.fromkeys(fields, reason)
+        return dataclasses.replace(self, unknown=tuple(unknown.items()), **blank)
 
     def factors(self, field: str) -> Named:
         """One of the three, unless it is unknown."""

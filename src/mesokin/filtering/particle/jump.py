@@ -28,7 +28,8 @@ class JumpFilter(ParticleFilter):
     `RBPF` does, and `queue` as `Exact` does. Dividing cells are followed as lineages.
     """
 
-    queue: int = dataclasses.field(default=Exact.queue, kw_only=True)
+    # Resampling copies every queue, so they start shorter than those of an ensemble.
+    queue: int = dataclasses.field(default=1023, kw_only=True)
 
     title: ClassVar[str] = "Particle filter by exact simulation"
     exact: ClassVar[bool] = True

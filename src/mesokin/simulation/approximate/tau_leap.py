@@ -2,13 +2,14 @@
 
 Reactions that change only abundant species leap, by the weak trapezoidal rule of Anderson and
 Koyama. The others are critical: they fire singly, by thinning, and the first candidate ends the
-leap. With every reaction critical a step is an exact one.
+leap. With every reaction critical a step is an exact one. A burst is always critical.
 """
 
 import dataclasses
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
@@ -25,6 +26,7 @@ from mesokin.simulation.approximate.channels import (
     PerSpecies,
     padded,
 )
+from mesokin.simulation.engine.aftermath import aftermath
 from mesokin.simulation.engine.discontinuities import watch
 from mesokin.simulation.engine.lanes import Lanes, select, shortest_step
 from mesokin.simulation.engine.model import JumpModel
@@ -96,6 +98,10 @@ def _step(channels: Channels, epsilon: float, lanes: Lanes) -> Lanes:
         t=end,
         firings=lanes.firings + (firings + single.sum(axis=0)).astype(int),
     )
+    if channels.structure.bursts:
+        layout = channels.model.layout
+        fired = layout.none + (layout.numbers - layout.none) @ single.astype(int)
+        moved = aftermath(channels.model, moved, counts, fired)
     # A rate need not be valid at the stop itself, where the segment may be about to end.
     valid &= jnp.where(fits, still_valid | (end >= lanes.stop), window > shortest)
     lanes = select(active & fits, moved, lanes)
@@ -113,6 +119,8 @@ def _partition(
     """The reactions that may leap, and for how long. One firing of any other changes too much."""
     tables, room = channels.structure.tables, stepsize.leeway(channels, counts, t, epsilon)
     allowed, leaping = padded(room.allowed, jnp.inf), jnp.ones(propensities.shape, bool)
+    if bursts := channels.structure.bursts:
+        leaping &= ~np.isin(np.arange(len(leaping)), [x.reaction for x in bursts])[:, None]
     for column, change in zip(tables.changed.T, tables.change.T, strict=True):
         leaping &= abs(change)[:, None] <= allowed[column]
     propensities, room = propensities * leaping, room._replace(response=room.response * leaping)

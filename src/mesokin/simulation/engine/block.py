@@ -14,16 +14,16 @@ from jaxtyping import Array, Bool, Float, Int
 from mesokin.network.division import BIRTH
 from mesokin.network.state import Triggers
 from mesokin.numerics import streams
-from mesokin.numerics.kernel import TAKES_ANYTHING, in_one_kernel
-from mesokin.numerics.sparse import entry, with_entry
+from mesokin.numerics.kernel import in_one_kernel
 from mesokin.numerics.tracing import in_any_member, largest_of_members
 from mesokin.process.status import Status, first_failure
-from mesokin.simulation.engine import rules, steps
 from mesokin.simulation.engine import score as scores
+from mesokin.simulation.engine import steps
 from mesokin.simulation.engine.discontinuities import first_segment, next_segment
-from mesokin.simulation.engine.lanes import Lanes, Tree, assigned_in, select
+from mesokin.simulation.engine.lanes import Lanes, select
 from mesokin.simulation.engine.model import MOST_MOLECULES, JumpModel
 from mesokin.simulation.engine.plan import BlockPlan, Chunk
+from mesokin.simulation.engine.records import Records, record, written
 
 # Tuning starts from few steps between services, and stops where a service costs next to nothing.
 _FIRST_STEPS_UNSERVED, _MOST_STEPS_UNSERVED = 4.0, 4096
@@ -31,22 +31,6 @@ _FIRST_STEPS_UNSERVED, _MOST_STEPS_UNSERVED = 4.0, 4096
 _TUNING_GAIN = 0.25
 # The bits of a count of lanes, of which three fit in one number.
 _COUNT_BITS = 21
-
-
-class Records(NamedTuple):
-    """What the runs leave at each output time, or None where there is nothing to record.
-
-    A lane with no run may write to any row after theirs.
-    """
-
-    counts: Float[Array, "rows recorded"] | None
-    parameters: Float[Array, "rows assigned"] | None
-    score: Float[Array, "rows size"] | None
-
-    def by_run(self, runs: int, times: int) -> list[Float[Any, "runs times _"]]:
-        """Those of the first runs, in NumPy or JAX."""
-        nothing = np.zeros((runs, times, 0))
-        return [nothing if x is None else x[: runs * times].reshape(runs, times, -1) for x in self]
 
 
 class FinishedChunk(NamedTuple):
@@ -103,7 +87,7 @@ def begin(plan: BlockPlan, chunk: Chunk) -> Block:
     queues = chunk.resumed and chunk.resumed.queues
     lanes = lanes._replace(queues=queues or steps.empty_queues(plan.layout, plan.lanes))
     rows = (plan.rows or plan.capacity * len(chunk.ts)) + 1
-    records = jax.tree.map(lambda x: jnp.zeros((rows, len(x))), _record(plan, model, lanes))
+    records = jax.tree.map(lambda x: jnp.zeros((rows, len(x))), record(plan, model, lanes))
     firings = jnp.zeros(plan.capacity + 1, int)
     diagnostics = jax.tree.map(
         lambda x: jnp.zeros((*x.shape[:-1], len(chunk.ts))), plan.method.diagnostics(lanes)
@@ -241,8 +225,8 @@ def _past_stops(
         ready, status = arrived & ~due, first_failure(status, verdict)
 
     # Every lane writes to its next output; one that is not there yet will write again.
-    rows, found = block.run * chunk.times + block.slot, _record(plan, model, lanes)
-    records, firings = _written(
+    rows, found = block.run * chunk.times + block.slot, record(plan, model, lanes)
+    records, firings = written(
         plan,
         (block.records, block.firings),
         (jax.tree.map(lambda _: rows, found), block.run),
@@ -275,26 +259,6 @@ def _if_needed(
     return lax.while_loop(lambda x: x[0], lambda x: (np.False_, *change(x[1])), start)[1:]
 
 
-def _written(plan: BlockPlan, stores: Tree, rows: Any, values: Any) -> Tree:
-    """With each lane's values in its rows. Rows out of range leave all but the last as they are."""
-
-    def scattered(store: Array, rows: Array, values: Array) -> Array:
-        return store.at[rows].set(values.T, mode="drop", wrap_negative_indices=False)
-
-    def with_lane(lane: Any, stores: Tree) -> Tree:
-        def one(store: Array, rows: Array, values: Array) -> Array:
-            own = lax.dynamic_index_in_dim(values, lane, -1, False, allow_negative_indices=False)
-            return with_entry(store, entry(rows, lane).astype(np.uint32), own)
-
-        return jax.tree.map(one, stores, rows, values)
-
-    if plan.lanes == 1:
-        return with_lane(0, stores)
-    if plan.one_kernel and not TAKES_ANYTHING:
-        return lax.fori_loop(np.uint32(0), np.uint32(plan.lanes), with_lane, stores)
-    return jax.tree.map(scattered, stores, rows, values)
-
-
 def _tuned(plan: BlockPlan, steps: Array, arrived: Array) -> Array:
     """Nearer the steps that balance the cost of a service against lanes idling until the next one.
 
@@ -303,20 +267,6 @@ def _tuned(plan: BlockPlan, steps: Array, arrived: Array) -> Array:
     """
     surplus = jnp.minimum(arrived, 1.0) * steps - 2 * plan.method.service_cost(plan.layout)
     return lax.clamp(1.0, steps - _TUNING_GAIN * surplus, float(_MOST_STEPS_UNSERVED))
-
-
-def _record(plan: BlockPlan, model: JumpModel, lanes: Lanes) -> Records:
-    def flat_score(score: scores.Score) -> Array:
-        return jnp.append(scores.flat(score.gradient), score.assigned)
-
-    assigned, counts = assigned_in(lanes.segment), lanes.counts
-    if model.structure.ruled:
-        counts = model.per_lane(rules.counts_at, counts, lanes.stop, lanes.segment)
-    return Records(
-        counts[plan.recorded_places] if plan.recorded else None,
-        assigned.array if len(assigned) else None,
-        jax.vmap(flat_score, -1, -1)(lanes.score) if plan.scored else None,
-    )
 
 
 def _fresh_lanes(

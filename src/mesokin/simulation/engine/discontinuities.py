@@ -36,7 +36,9 @@ def first_segment(model: JumpModel, counts: Counts) -> Segment:
     if ruled := model.structure.ruled:
         state = rules.standing(model, state, rules.in_counts(model, counts))
     stride = endless if ruled else None
-    return Segment(jnp.zeros(()), jnp.array(True), state.regime, endless, jnp.array(0), stride)
+    segment = Segment(jnp.zeros(()), jnp.array(True), state.regime, endless, jnp.array(0), stride)
+    now = segment.until
+    return rules.with_ranges(model, segment, now, now) if model.layout.timed else segment
 
 
 def halt(lanes: Lanes, which: Bool[Array, " lanes"]) -> Lanes:
@@ -81,11 +83,13 @@ def propensity_bounds(
 ) -> Interval:
     """Bounds on one lane's total unrolled propensity over a window of time."""
 
-    def total(t: Array) -> Array:
-        propensities = model.unrolled(state_of(counts, t, segment))
-        return sum((jnp.maximum(a, 0.0).sum() for a in propensities), jnp.zeros(()))
+    def total(state: State) -> Array:
+        return sum((jnp.maximum(a, 0.0).sum() for a in model.unrolled(state)), jnp.zeros(()))
 
-    return enclose(total, start, jnp.maximum(start, end)).bounds
+    end = jnp.maximum(start, end)
+    if model.structure.ruled:
+        return rules.enclosed(model, total, state_of(counts, start, segment), segment, end)
+    return enclose(lambda t: total(state_of(counts, t, segment)), start, end).bounds
 
 
 class Crossing(NamedTuple):
@@ -135,7 +139,10 @@ def next_segment(
     def following(state: State) -> Array:
         # Thinning takes care of the switches in rates. Only a delay makes a queued firing wait.
         state = state if layout.delays_events else state.changed(triggers=None)
-        return next_jump(model, state, layout.clocked_switches, horizon)
+        ruled = [x for x in layout.clocked_switches if structure.reads([x]) & {*structure.ruled}]
+        others = [switch for switch in layout.clocked_switches if switch not in ruled]
+        until = next_jump(model, state, others, horizon)
+        return rules.first_flip(model, state, ruled, until) if ruled else until
 
     # A filter's baseline has a negative horizon.
     beyond = horizon + jnp.abs(horizon)
@@ -148,7 +155,8 @@ def next_segment(
     if layout.timed:
         present = jnp.maximum(state.amounts, 0.0)
         fits, until, window = _try_window(model, present, t, segment, jnp.minimum(until, beyond))
-        segment, more = segment._replace(window=window), more | ~fits
+        segment = rules.with_ranges(model, segment._replace(window=window), t, until)
+        more |= ~fits
     if score is not None:
         score = score._replace(since=jnp.where(ends, horizon, score.since))
     segment = segment._replace(until=jnp.where(ends, jnp.inf, until), halted=more & ~ends)
@@ -188,9 +196,10 @@ def _try_window(
     # One more of each species shows what the reactions that are idle now would waste later.
     livelier = counts + model.layout.whole
     waste, work = jnp.zeros(()), jnp.zeros(())
+    within, now = (rules.with_ranges(model, segment, t, x) for x in (end, t))
     for state in (counts, livelier):
-        lo, hi = propensity_bounds(model, state, segment, t, end)
-        defined = (state is counts) | ~jnp.isnan(propensity_bounds(model, state, segment, t, t).hi)
+        lo, hi = propensity_bounds(model, state, within, t, end)
+        defined = (state is counts) | ~jnp.isnan(propensity_bounds(model, state, now, t, t).hi)
         waste += jnp.where(defined, hi - lo, 0.0)
         work += jnp.where(defined, lo, 0.0)
     fits = (waste * width <= _WINDOW_COST + _WASTED_SHARE * work * width) | (width <= shortest)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.network.named import Named
 from mesokin.network.state import UNCHANGED, Regime, State
+from mesokin.numerics.interval import Interval
 from mesokin.numerics.streams import Stream
 from mesokin.simulation.engine.model import Counts
 from mesokin.simulation.engine.queue import Queue
@@ -41,6 +42,7 @@ class Segment(NamedTuple):
         rounds: The events fired at this instant.
         stride: The length of the next step of the rate rules.
         widening: None unless the layout is widened.
+        ranges: Between which values each variable with a rate rule stays, if rates read one.
     """
 
     until: Float[Array, " lanes"]
@@ -50,6 +52,7 @@ class Segment(NamedTuple):
     rounds: Int[Array, " lanes"]
     stride: Float[Array, " lanes"] | None = None
     widening: Widening | None = None
+    ranges: tuple[Interval, ...] | None = None
 
 
 class Lanes(NamedTuple):

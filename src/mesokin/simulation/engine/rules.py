@@ -2,17 +2,20 @@
 
 A segment lasts at most one Runge-Kutta step of the rules, at fixed counts. Within it each variable
 is that step's interpolant, which serves as a piece of an input does: rates that read it are bounded
-and thinned, and conditions that read it are located by the same search as those on the time.
+and thinned, and conditions that read it are located by bounds too, so that none is stepped over.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from mesokin.network.expression import Call
 from mesokin.network.state import State
 from mesokin.network.structure import Structure
+from mesokin.numerics.interval import Interval, enclose, enclose_all, first_change
 from mesokin.numerics.runge_kutta import explicit_step
 from mesokin.simulation.engine.lanes import Segment, shortest_step
 from mesokin.simulation.engine.model import Counts, JumpModel
@@ -21,19 +24,26 @@ Ruled = Float[Array, " ruled"]
 
 # A variable has no natural scale: the volume of a bacterium is 1e-15 litres.
 _RTOL, _ATOL = 1e-8, 1e-30
+# The share of a step to which the flip of a switch is located.
+_RESOLUTION = 1e-10
 # Rules that read the clock take at least so many steps, lest one pass over a smooth pulse.
 _FEWEST_STEPS = 128
 
 
 class Course(NamedTuple):
-    """A variable over one step: a polynomial in the fraction of the step, lowest power first."""
+    """A variable over one step: a polynomial in the fraction of the step, lowest power first.
+
+    Attributes:
+        pace: One over the length of the step.
+    """
 
     start: Array
     end: Array
+    pace: Array
     coefficients: tuple[Array, ...]
 
     def __call__(self, t: ArrayLike) -> Array:
-        fraction = jnp.minimum(jnp.maximum((t - self.start) / (self.end - self.start), 0.0), 1.0)
+        fraction = jnp.minimum(jnp.maximum((t - self.start) * self.pace, 0.0), 1.0)
         value = self.coefficients[-1]
         for coefficient in reversed(self.coefficients[:-1]):
             value = coefficient + fraction * value
@@ -77,7 +87,7 @@ def standing(model: JumpModel, state: State, values: Ruled) -> State:
 def _on(model: JumpModel, state: State, end: Array, coefficients: Array) -> State:
     start = jnp.asarray(state.t, float)
     courses = {
-        name: Course(start, end, tuple(own))
+        name: Course(start, end, 1 / (end - start), tuple(own))
         for name, own in zip(model.structure.ruled, coefficients.T, strict=True)
     }
     return state.changed(pieces={**(state.regime.pieces or {}), **courses})
@@ -114,3 +124,41 @@ def stepped(
     changes = jnp.where(accurate, jnp.stack([step.end - start + a, b - a, c - b, -c]), 0.0)
     state = _on(model, state, end, jnp.concatenate([start[None], changes]))
     return state, accurate, jnp.where(least & ~finite, jnp.nan, following)
+
+
+def with_ranges(model: JumpModel, segment: Segment, start: Array, end: Array) -> Segment:
+    """For a window of time. To bound the courses anew at each firing would be slow."""
+    if not model.structure.ruled:
+        return segment
+    courses = segment.regime.pieces or {}
+    ranges = (enclose(courses[name], start, end).bounds for name in model.structure.ruled)
+    return segment._replace(ranges=tuple(ranges))
+
+
+def enclosed(
+    model: JumpModel, function: Callable[[State], Array], state: State, segment: Segment, end: Array
+) -> Interval:
+    """Bounds on a function of the state until the `end`, within the segment's `ranges`."""
+    assert segment.ranges is not None
+
+    def at(t: Array, *values: Array) -> Array:
+        held = dict(zip(model.structure.ruled, values, strict=True))
+        return function(state._replace(t=t).changed(parameters={**state.regime.parameters, **held}))
+
+    return enclose_all(at, Interval(jnp.asarray(state.t), end), *segment.ranges)
+
+
+def first_flip(model: JumpModel, state: State, switches: Sequence[Call], until: Array) -> Array:
+    """Just after the first of the `switches` flips, if one does before `until`; otherwise that."""
+
+    def outcomes(t: Array) -> Array:
+        scope = model.scope(state._replace(t=t))
+        return jnp.array([scope.value(switch) for switch in switches], float)
+
+    def bounds(start: Array, end: Array) -> Interval:
+        return enclose(outcomes, start, end).bounds
+
+    now = jnp.asarray(state.t, float)
+    resolution = jnp.maximum(_RESOLUTION * (until - now), shortest_step(until))
+    flip = first_change(outcomes, bounds, outcomes(now), (now, until), resolution)
+    return jnp.minimum(flip, until)

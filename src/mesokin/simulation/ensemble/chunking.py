@@ -27,6 +27,8 @@ _KERNEL_WIDTHS, _SHORT_STEP_WIDTHS = {1: 1, 32: 5}, {1: 1, 64: 5}
 _SHORT_STEP, _LONG_STEP = 8, 32
 # The records of a chunk, of which each core holds one; and the tables that should stay in cache.
 _CPU_CHUNK_BYTES, _CPU_TABLE_BYTES = 2**27, 2**25
+# The queues of delayed steps in a block, of which only a small part is in use at a time.
+_CPU_QUEUE_BYTES = 2**28
 # So many runs in turn even out the lanes' work, and leave enough chunks to even out the cores'.
 _CPU_DEPTH = 16
 # A block of the host has at least this much room for records, so that most ensembles fit one shape.
@@ -77,15 +79,18 @@ def cut_into_chunks(
     recorded = recorded_species(structure, kept)
     record_bytes = 8 * (times * (len(recorded) + len(kept.names) + 1) + len(structure.species))
     lane_bytes = 16 * len(layout.tabled) + 32 * len(structure.species)
-    lane_bytes += 8 * layout.room * len(structure.steps)
+    queue_bytes = 8 * layout.room * len(structure.steps)
     if platform() == "cpu":
         most = min(_CPU_CHUNK_BYTES // record_bytes, _CPU_TABLE_BYTES // lane_bytes)
+        most = min(most, _CPU_QUEUE_BYTES // max(queue_bytes, 1))
         suited = (width for width, least_runs in widths.items() if share >= least_runs)
         lanes = max(width for width in suited if width <= max(most, 1))
         deepest = max(1, min(_CPU_DEPTH, _CPU_CHUNK_BYTES // (record_bytes * lanes)))
         fixed_steps = None
     else:
-        most = max(1, min(_GPU_LANES, _GPU_CHUNK_BYTES // (record_bytes + lane_bytes)))
+        most = max(
+            1, min(_GPU_LANES, _GPU_CHUNK_BYTES // (record_bytes + lane_bytes + queue_bytes))
+        )
         lanes, deepest, fixed_steps = min(most, 2 ** (share - 1).bit_length()), 1, _GPU_STEPS
     chunks, size = _even_chunks(n, workers, lanes * deepest)
     plan = BlockPlan(layout, method, lanes, -(-size // lanes), recorded, fixed_steps)

@@ -22,9 +22,10 @@ from mesokin.results.readouts import Readouts
 from mesokin.results.units import Units
 from mesokin.simulation.engine import block as blocks
 from mesokin.simulation.engine import progress
-from mesokin.simulation.engine.block import Block, Records
+from mesokin.simulation.engine.block import Block
 from mesokin.simulation.engine.model import MOST_MOLECULES
 from mesokin.simulation.engine.plan import BlockPlan, Chunk
+from mesokin.simulation.engine.records import Records
 from mesokin.simulation.ensemble import keep
 from mesokin.simulation.ensemble.chunking import Chunking, first_budget
 from mesokin.simulation.ensemble.keep import Kept

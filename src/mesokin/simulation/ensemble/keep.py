@@ -22,7 +22,7 @@ from mesokin.numerics.sparse import take
 from mesokin.process.population import reached_from
 from mesokin.results.readouts import Readouts
 from mesokin.results.summary import PowerSums, population_sums, power_sums
-from mesokin.results.units import Units
+from mesokin.results.units import FIELDS, Units
 from mesokin.simulation.engine.block import FinishedChunk
 from mesokin.simulation.engine.plan import BlockPlan
 from mesokin.simulation.ensemble.problem import EnsembleProblem, Runs
@@ -195,6 +195,8 @@ def describe(
         reason = f"vary= or ~ makes {varied[0]} differ between runs, so they share no unit"
         units = units.lost(f"{reason}: keep a formula that converts, such as X * volume")
     elif resized := [name for name in structure.resized if name in kept.names]:
-        reason = f"the compartment of {resized[0]} changes size, which a summary does not record"
-        units = units.lost(f"{reason}: keep the runs, or a formula that converts")
+        parts = zip(FIELDS, *(structure.units[name] for name in resized), strict=True)
+        fields = [field for field, *exprs in parts if any(map(structure.changes, exprs))]
+        reason = f"the compartment of {resized[0]} changes size, which this result does not record"
+        units = units.lost(f"{reason}: keep the runs and the size, or a formula", fields)
     return units, Readouts.of(kinetics, problem.ts, {})

@@ -211,8 +211,8 @@ _vanishes = jit(vanishes, static_argnums=0)
 def require_finite_work(problem: EnsembleProblem) -> None:
     """Refuse runs whose firings, as the rate equations predict them, are astronomically many."""
     structure = problem.net.structure
-    if structure.steps or structure.ruled or structure.division or structure.varied:
-        return  # The means are a poor guide to these, so the audit of the runs is left to judge.
+    if structure.steps or structure.ruled:
+        return  # The rates at the means do not count their firings, so the audit is left to judge.
     firings = float(_expected_firings(problem))
     if firings > ASTRONOMICAL:
         estimate = f" (about {firings:.0e} each)" if np.isfinite(firings) else ""

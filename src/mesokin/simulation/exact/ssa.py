@@ -24,16 +24,18 @@ from mesokin.numerics import streams
 from mesokin.numerics.padding import rounded_up
 from mesokin.numerics.sparse import entry
 from mesokin.numerics.streams import Stream
+from mesokin.process import events
 from mesokin.process.arguments import as_count
+from mesokin.process.status import Status
+from mesokin.simulation.engine.aftermath import aftermath
 from mesokin.simulation.engine.discontinuities import halt, propensity_bounds, watch, watch_rules
 from mesokin.simulation.engine.lanes import Lanes, Segment, select, state_of
-from mesokin.simulation.engine.layout import DEFAULT_ROOM, ReactionLayout, layout_of
+from mesokin.simulation.engine.layout import ReactionLayout, layout_of
 from mesokin.simulation.engine.model import NEGLIGIBLE_FIRINGS, Counts, JumpModel
 from mesokin.simulation.engine.score import accrue
 from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.engine.steps import or_completion
 from mesokin.simulation.exact import rejection
-from mesokin.simulation.exact.aftermath import aftermath
 from mesokin.simulation.exact.search import Place, Sums, locate, running_sums
 
 # The random numbers of one step: for its time and reaction, and for the score.
@@ -68,7 +70,7 @@ class Exact(Simulator):
     """
 
     sparse: bool | None = None
-    queue: int = dataclasses.field(default=DEFAULT_ROOM - 1, kw_only=True)
+    queue: int = dataclasses.field(default=4095, kw_only=True)
 
     title: ClassVar[str] = "Exact simulation"
     fires_singly: ClassVar[bool] = True
@@ -103,7 +105,7 @@ class Exact(Simulator):
     def fresh_memory(self, model: JumpModel, lanes: Lanes) -> Any:
         layout, bits = model.layout, lanes.stream if lanes.memory is None else lanes.memory.bits
         if not layout.sparse:
-            return _Memory(bits)
+            return _Memory(bits, thinning=(lanes.t, lanes.t) if layout.timed else None)
         sums = lanes.memory and lanes.memory.sums
         if sums is None and len(lanes.t) == 1:
             shapes = jax.eval_shape(running_sums, np.zeros((len(layout.tabled), 1)))
@@ -119,7 +121,9 @@ class Exact(Simulator):
         return memory._replace(brackets=brackets, sums=sums)
 
     def service_cost(self, layout: ReactionLayout) -> float:
-        return 3.0 + len(layout.tabled) / 30
+        structure = layout.structure
+        draws, rules = events.count_draws(structure), len(structure.ruled)
+        return 3.0 + len(layout.tabled) / 30 + 10 * draws + 30 * bool(rules)
 
 
 class _Memory(NamedTuple):
@@ -132,6 +136,8 @@ class _Memory(NamedTuple):
     # With a table, the reaction that is pending unless it has been rejected.
     candidate: Int[Array, " lanes"] | None = None
     weight: Any = None
+    # The rate of candidates and the time of the next. Like the bits, they are kept for speed.
+    thinning: tuple[Array, Array] | None = None
 
 
 class _Chance(NamedTuple):
@@ -239,7 +245,9 @@ def jump(
         lanes = lanes._replace(memory=lanes.memory._replace(bits=streams.bits(lanes.stream)))
         chance = _chance(layout, sums, lanes.memory.bits)
     added = None if bias is None else bias.added(model, lanes, horizon)
-    t, reaction, drawn = _draw(model, sums, horizon, lanes, chance, added)
+    t, reaction, drawn, thinning = _draw(model, sums, horizon, lanes, chance, added)
+    if lanes.memory.thinning is not None:
+        lanes = lanes._replace(memory=lanes.memory._replace(thinning=thinning))
     if lanes.queues is not None:
         t, reaction = or_completion(layout, lanes.queues, lanes.t, t, reaction)
     if bias is not None and added is not None:
@@ -252,6 +260,9 @@ def jump(
     t = jnp.where(active if lanes.segment is None else active & ~lanes.segment.halted, t, lanes.t)
     if sums is not None and layout.forms:
         t = jnp.where(active & rejection.is_invalid(lanes.memory.brackets, sums), jnp.nan, t)
+    if lanes.fault is not None:
+        # Its queue may no longer agree with its counts, so a run that has failed does no more.
+        t = jnp.where(lanes.fault != Status.OK, jnp.inf, t)
     return lanes._replace(t=t, reaction=reaction)
 
 
@@ -281,8 +292,8 @@ def _draw(
     lanes: Lanes,
     chance: _Chance,
     added: Array | None,
-) -> tuple[Float[Array, " lanes"], Int[Array, " lanes"], Int[Array, " lanes"]]:
-    """The time of each lane's next candidate, what then fires, and the reaction that is tried."""
+) -> tuple[Float[Array, " lanes"], Int[Array, " lanes"], Int[Array, " lanes"], tuple[Array, Array]]:
+    """The time of each lane's next candidate, what then fires, what is tried, and `thinning`."""
     layout, structure = model.layout, model.structure
 
     def running_sum(t: Array) -> tuple[Any, Array]:
@@ -299,6 +310,7 @@ def _draw(
     total = bound if sums is None else bound + sums.total
     t, target = lanes.t + chance.wait / total, chance.choice * total
 
+    thinning = (total, t)
     # With rates that depend on time, the candidate's own time decides what fires.
     cumulative, valid = running_sum(t if layout.timed else lanes.t)
     ends = cumulative[1:] if layout.thinned else cumulative[1:-1]
@@ -316,7 +328,7 @@ def _draw(
             now_valid = running_sum(lanes.t)[1]
             valid = now_valid & (valid | (t >= jnp.minimum(lanes.segment.until, horizon)))
         t = jnp.where(valid & (total < jnp.inf), t, jnp.nan)
-    return t, reaction, tried
+    return t, reaction, tried, thinning
 
 
 def _running_sum(
