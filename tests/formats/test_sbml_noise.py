@@ -58,5 +58,8 @@ def test_amounts_can_be_simulated_in_a_compartment_that_changes_size(model):
     model.event("time >= 1", cell="2 * cell")
     runs = mk.simulate(model.load(), [2.0], key=KEY, n=N)
     assert abs(runs.amounts().mean["A"] - 9) < 4 * np.sqrt(9 / N)
+    np.testing.assert_allclose(runs.concentrations()["A"], runs["A"] / 2)
+    summary = mk.simulate(model.load(), [2.0], key=KEY, n=N, keep=mk.Streamed())
+    np.testing.assert_allclose(summary.fano["A"], runs.fano["A"])
     with pytest.raises(mk.ModelError, match="compartment of A changes size"):
-        runs.concentrations()
+        summary.concentrations()

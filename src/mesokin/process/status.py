@@ -225,7 +225,7 @@ _CAUSES_AND_REMEDIES = {
     Status.FEW_LINEAGES: (
         "the population rests on too few runs, since a few lineages have divided far more often "
         "than the others",
-        "raise n, or shorten the time span",
+        "raise n, shorten the time span, or use stationary for the long run",
     ),
 }
 
