@@ -120,7 +120,9 @@ MASTER_EQUATION = Family(
     ("master_equation(net, ts)",),
     _EXACT | _ON_STATES | {Feature.STATE_DIVISION},
 )
-RARE_EVENTS = Family("rare-event estimation", ("rare_event",), _EXACT)
+RARE_EVENTS = Family("rare-event estimation", ("rare_event",), _SINGLE_FIRINGS)
+# Its forecast knows only the fixed, immediate change by each reaction.
+GUIDED_WSSA = Family("the guided weighted SSA", ("GuidedWSSA()",), _SAMPLED)
 JUMP_FILTER = Family("the jump filter", ("JumpFilter()",), _SINGLE_FIRINGS)
 GAUSSIAN_FILTERS = Family(
     "the Gaussian filters",
@@ -172,6 +174,7 @@ FAMILIES = (
     RARE_EVENTS,
     JUMP_FILTER,
     TAU_LEAPING,
+    GUIDED_WSSA,
     LANGEVIN,
     GAUSSIAN_FILTERS,
     ADDED_NOISE_FILTERS,

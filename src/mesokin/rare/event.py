@@ -8,28 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mesokin.errors import ModelError, TooLargeError
+from mesokin.errors import ModelError, SolveError, TooLargeError
 from mesokin.master import posing
 from mesokin.master.condition import as_condition, satisfied
 from mesokin.master.equation import MasterEquation
-from mesokin.master.space.transitions import transitions_of
 from mesokin.network.expression import Expr
 from mesokin.network.network import Network
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
-from mesokin.process.arguments import as_count, as_key, require_network
+from mesokin.process.arguments import Sampling, as_count, as_key, require_network
 from mesokin.process.population import Population, Start
 from mesokin.process.rounding import warn_if_totals_round
+from mesokin.process.status import Status
 from mesokin.rare.estimator.problem import starting_point
 from mesokin.rare.estimator.sampler import Precision, Sampler
 from mesokin.rare.exact import CHEAP, FULL, by_inspection, solve_exactly
-from mesokin.rare.feasibility import Feasibility, feasibility
+from mesokin.rare.feasibility import Feasibility, feasibility, moves_towards
 from mesokin.rare.result import RareEvent
 from mesokin.rare.sampled import sample
 from mesokin.rare.steered.choice import Steered
 from mesokin.rare.target import clauses_of
-from mesokin.rare.wssa import PlainSSA
+from mesokin.rare.wssa import GuidedWSSA
 from mesokin.simulation.ensemble.problem import pose
+from mesokin.simulation.ensemble.weights import require_lineage
 from mesokin.simulation.exact.ssa import Exact
 
 Method: TypeAlias = MasterEquation | Steered | Sampler | Exact
@@ -47,6 +48,7 @@ def rare_event(
     method: Method | None = None,
     start: Start = None,
     check: bool = True,
+    sampling: Sampling | None = None,
 ) -> RareEvent:
     """The probability that a condition on species holds at some time up to `t_max`.
 
@@ -71,6 +73,7 @@ def rare_event(
         start: Where to start, if not from the initial values.
         check: Whether splitting tests a biased estimate for routes that its paths missed. That
             takes about a second, outside the budget.
+        sampling: Cells that divide are followed as a `"lineage"`, which is the only choice.
     """
     require_network(net)
     features.require(net.structure, features.RARE_EVENTS)
@@ -79,10 +82,13 @@ def rare_event(
             "method must be Steered(), MasterEquation(), WSSA(...), SWSSA(...), GuidedWSSA() or "
             f"Exact(), not {method!r}"
         )
+    if isinstance(method, GuidedWSSA):
+        features.require(net.structure, features.GUIDED_WSSA)
+    require_lineage(sampling, net.structure, "a rare event")
     event, ts = as_condition(net.structure, condition), _as_span(t_max)
     stop, start = _as_stop(rtol, budget, n), Population.of(start)
     key = None if key is None else as_key(key)
-    if start.start is None:
+    if start.start is None and not net.structure.varied:
         warn_if_totals_round(net)
 
     holds, (possible, nearest) = _inspect(net, event, start)
@@ -90,30 +96,45 @@ def rare_event(
     if holds or no_time or not possible:
         return by_inspection(holds, net.kinetics(), start, event)
     if isinstance(method, MasterEquation):
-        return solve_exactly(posing.pose(net, ts, start, event, ()), FULL, method, nearest)
-    if method is None:
-        try:
-            task = posing.pose(net, ts, start, event, ())
-            return solve_exactly(task, CHEAP, MasterEquation(), nearest)
-        except TooLargeError:
-            pass
+        stages = getattr(method.states, "stages", None)
+        task = posing.pose(net, ts, start, event, (), stages=stages)
+        return solve_exactly(task, FULL, method, nearest)
+    if method is None and (solved := _solved_if_cheap(net, ts, start, event, nearest)) is not None:
+        return solved
     if key is None:
         raise ModelError("this probability has to be sampled: pass key=jax.random.key(0)")
-    sampler = PlainSSA() if isinstance(method, Exact) else Steered() if method is None else method
-    return sample(pose(net, ts, key, 1, start, None), event, sampler, stop, check)
+    return sample(pose(net, ts, key, 1, start, None), event, method or Steered(), stop, check)
+
+
+def _solved_if_cheap(
+    net: Network, ts: Array, start: Population, event: Expr, nearest: np.ndarray | None
+) -> RareEvent | None:
+    """By the master equation, unless it refuses the network or cannot meet its tolerance soon."""
+    try:
+        task = posing.pose(net, ts, start, event, ())
+    except ModelError:
+        return None
+    try:
+        return solve_exactly(task, CHEAP, MasterEquation(), nearest)
+    except TooLargeError:
+        return None
+    except SolveError as error:
+        if error.cause != Status.TOO_FEW_NODES.cause:
+            raise
+        return None
 
 
 def _inspect(net: Network, condition: Expr, start: Population) -> tuple[bool, Feasibility]:
     """Whether the condition surely holds at the start, and whether it ever can."""
     known, structure = concrete((net, start)), net.structure
-    if known is None or start.varied(structure):
+    if known is None or start.varied(structure) or structure.varied:
         return False, Feasibility(True, None)
     kinetics, counts = jax.tree.map(np.asarray, starting_point(*known))
     with np.errstate(all="ignore"):
         holds = bool(satisfied(condition, kinetics, counts, np))
-        if holds or structure.events:
+        if holds or structure.events or structure.ruled or structure.dilution:
             return holds, Feasibility(True, None)
-        moves = transitions_of(structure, structure.reads([condition]))
+        moves = moves_towards(structure, condition)
         return False, feasibility(kinetics, moves, clauses_of(structure, condition), counts)
 
 

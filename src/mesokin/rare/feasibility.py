@@ -6,9 +6,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mesokin.master.condition import scope_at
-from mesokin.master.space.transitions import Transitions
+from mesokin.master.space.transitions import Transitions, transitions_of
 from mesokin.network.expression import Call, Expr, names_in
 from mesokin.network.kinetics import Kinetics
+from mesokin.network.structure import Structure
 from mesokin.rare.target import Bound, Clause
 
 Vector = Float[np.ndarray, " species"]
@@ -24,6 +25,28 @@ class Feasibility(NamedTuple):
 
     possible: bool
     nearest: Vector | None
+
+
+def moves_towards(structure: Structure, condition: Expr) -> Transitions:
+    """All ways in which the counts can change on the way to a condition, and perhaps more.
+
+    One molecule of a burst and the completion of a step are moves of their own, which can be made
+    any number of times if their reaction can fire.
+    """
+    if not structure.sizes:
+        return transitions_of(structure, structure.reads([condition]))
+    rows = []
+    for j, reaction in enumerate(structure.reactions):
+        used = {name: -change for name, change in reaction.change.items() if change < 0}
+        needs = dict(reaction.reactants) if reaction.mass_action else used
+        for half in reaction.halves:
+            rows += [(j, x, needs) for x in (half.change, *({name: 1} for name, _ in half.bursts))]
+    reactions, *tables = zip(*rows, strict=True)
+    change, needs = (
+        [[x.get(k, 0.0) for k in structure.species] for x in table] for table in tables
+    )
+    known = np.ones(len(structure.species), bool)
+    return Transitions(known, structure.whole, *map(np.array, (reactions, change, needs)), ())
 
 
 def feasibility(

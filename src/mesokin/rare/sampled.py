@@ -1,5 +1,6 @@
 """The probability of an event by sampling: the estimate, its check, and splitting if they fail."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,9 +22,15 @@ from mesokin.rare.estimator.tally import WeightTally, t_quantile
 from mesokin.rare.result import Diagnostics, RareEvent
 from mesokin.rare.splitting.check import Claim, RouteCheck, check, cleared
 from mesokin.rare.splitting.ensemble import Splitting
-from mesokin.rare.steered.choice import Steered, choose_guide
+from mesokin.rare.steered.choice import Steered, can_be_guided, choose_guide
 from mesokin.rare.steered.guide import SteeringGuide
+from mesokin.rare.wssa import PlainSSA
 from mesokin.simulation.ensemble.problem import EnsembleProblem
+from mesokin.simulation.exact.room import with_enough_room
+from mesokin.simulation.exact.ssa import Exact
+
+# Splitting copies its queues at every stage, so room to spare costs time.
+_QUEUE_GROWTH = 4
 
 
 class _Attempt(NamedTuple):
@@ -36,13 +43,33 @@ class _Attempt(NamedTuple):
 
 
 def sample(
-    paths: EnsembleProblem, event: Expr, method: Steered | Sampler, stop: Precision, checked: bool
+    paths: EnsembleProblem,
+    event: Expr,
+    method: Steered | Sampler | Exact,
+    stop: Precision,
+    checked: bool,
 ) -> RareEvent:
     """Estimate the probability, first fitting a guide if the method needs one."""
-    problem = RareProblem.of(paths, event)
+    room = Exact(queue=method.queue) if isinstance(method, Steered | Exact) else Exact()
+    attempt = functools.partial(_sample, paths, event, method, stop, checked)
+    return with_enough_room(attempt, room, _QUEUE_GROWTH)
+
+
+def _sample(
+    paths: EnsembleProblem,
+    event: Expr,
+    method: Steered | Sampler | Exact,
+    stop: Precision,
+    checked: bool,
+    room: Exact,
+) -> RareEvent:
+    problem = RareProblem.of(paths, event, room.queue)
     if isinstance(method, Steered):
         attempt = _steer(problem, method.guide, stop, checked)
-        method = Steered(attempt.sampler)  # pyright: ignore[reportArgumentType]
+        method = Steered(attempt.sampler, queue=room.queue)  # pyright: ignore[reportArgumentType]
+    elif isinstance(method, Exact):
+        attempt = _attempt(PlainSSA(), problem, stop, checked)
+        method = PlainSSA() if room.queue == Exact().queue else room
     else:
         attempt = _attempt(method, problem, stop, checked)
     *numbers, status = _numbers(attempt, stop.rtol)
@@ -72,13 +99,17 @@ def _steer(
     problem: RareProblem, guide: SteeringGuide | Splitting | None, stop: Precision, checked: bool
 ) -> _Attempt:
     """The estimate with a guide or, if that fails and the values are known, by splitting."""
-    firings, attempt = 0.0, None
-    if guide is None:
+    firings, attempt, guided = 0.0, None, can_be_guided(problem.layout.structure)
+    kinds = SteeringGuide | Splitting if guided else Splitting
+    if guide is not None and not (isinstance(guide, kinds) and guide.suits(problem)):
+        raise ModelError("this is not a guide for this network and event: use Steered()")
+    if guide is None and not guided and concrete(problem) is None:
+        found = check(problem, Claim.rough(problem, jnp.float64(-np.inf)))
+        return _attempt(found.splitting, problem, stop, False)
+    if guide is None and guided:
         guide, pilots = choose_guide(problem, stop.budget)
         firings = pilots.firings
         stop = stop._replace(budget=stop.budget - pilots.work)
-    elif not (isinstance(guide, SteeringGuide | Splitting) and guide.suits(problem)):
-        raise ModelError("this is not a guide for this network and event: use Steered()")
     if guide is not None:
         attempt = _attempt(guide, problem, stop, checked, firings)
         if isinstance(guide, Splitting) or concrete(_status(attempt)) != Status.UNRELIABLE:

@@ -154,7 +154,7 @@ class Target(eqx.Module):
         xp: ModuleType = jnp,
     ) -> "Target":
         """One step is the least that a reaction changes a gap by, at or next to the start."""
-        change = kinetics.structure.stoichiometry.T
+        change = kinetics.structure.directions.T
         steps = np.concatenate([np.zeros((1, change.shape[1])), change])
         scope = scope_at(kinetics, start + steps + np.arange(2)[:, None, None], xp)
         bounds = list(itertools.chain(*clauses))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from mesokin.network.network import Network
@@ -113,7 +114,10 @@ def _log_change(problem: RareProblem, tangent: RareProblem, score: Array) -> Flo
     parts = [(x.net, x.start, x.ts) for x in (problem.paths, tangent.paths)]
     numbers = functools.partial(_numbers, problem.layout)
     (model, _), (change, unknown) = jax.jvp(numbers, parts[0], parts[1])
-    missing, direction = undifferentiable(model, 1) | ~jnp.isfinite(score), flat(change)
+    if problem.paths.models_differ:
+        missing, direction = ~jnp.isfinite(score), ravel_pytree(tangent.paths.net)[0]
+    else:
+        missing, direction = undifferentiable(model, 1) | ~jnp.isfinite(score), flat(change)
     known = jnp.where(missing, 0.0, score) @ jnp.where(missing, 0.0, direction)
     return known + spoil(jnp.where(missing, direction, 0.0)).sum() + spoil(unknown).sum()
 

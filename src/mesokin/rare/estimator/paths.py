@@ -1,5 +1,6 @@
 """A block of weighted paths, run on the jump step through stages of time up to the event."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,11 +8,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.numerics import streams
+from mesokin.process.events import count_draws
 from mesokin.process.status import Status, first_failure
+from mesokin.rare.estimator.founders import Founders
 from mesokin.rare.estimator.problem import RareProblem
 from mesokin.rare.estimator.tally import WeightTally, blend, grouped_logsumexp
 from mesokin.rare.estimator.weights import (
@@ -24,8 +28,8 @@ from mesokin.rare.estimator.weights import (
     reweighted,
 )
 from mesokin.simulation.engine import score as scores
-from mesokin.simulation.engine.block import begin, cross_discontinuities
-from mesokin.simulation.engine.lanes import Lanes, select
+from mesokin.simulation.engine.block import begin, cross_discontinuities, if_needed
+from mesokin.simulation.engine.lanes import Lanes, Widening, select
 from mesokin.simulation.engine.model import JumpModel
 from mesokin.simulation.engine.plan import BlockPlan
 from mesokin.simulation.ensemble.problem import prepare
@@ -91,13 +95,25 @@ class Defence(NamedTuple):
 
 
 class PathRunner(NamedTuple):
-    """All that stays the same while a block runs."""
+    """All that stays the same while a block runs.
+
+    Attributes:
+        model: That of all lanes or, if they differ, of each founder.
+    """
 
     problem: RareProblem
     factors: Callable[[Situation], Matrix]
     batch: Batch
     plan: BlockPlan
     model: JumpModel
+    founders: Founders | None
+
+    def model_of(self, lanes: Lanes) -> JumpModel:
+        """That of the paths which are now in the lanes."""
+        if (founder := lanes.memory.weight.founder) is None:
+            return self.model
+        numbers = jax.tree.map(lambda x: x[..., founder], self.model.numbers)
+        return dataclasses.replace(self.model, numbers=numbers)
 
     def through(
         self,
@@ -138,17 +154,23 @@ class PathRunner(NamedTuple):
     @property
     def _is_quiet(self) -> bool:
         """Whether nothing but a firing ever changes a lane."""
-        return not self.problem.own_events and not self.model.structure.clocks
+        structure = self.model.structure
+        return not (self.problem.own_events or structure.clocks or structure.ruled)
 
     def _has_met(self, lanes: Lanes) -> Bool[Array, " lanes"]:
-        distances = distances_of(self.problem.target, self.model, lanes)
+        if self.model.structure.ruled:
+            # The counts hold these variables only as they were when the segment began.
+            assert lanes.segment is not None
+            triggers = lanes.segment.regime.memory
+            return triggers.held[-1] | triggers.pending[-1]
+        distances = distances_of(self.problem.target, self.model_of(lanes), lanes)
         return functools.reduce(jnp.minimum, distances)[0] == 0
 
     def _scored_until_stop(self, lanes: Lanes, which: Array) -> Lanes:
         if lanes.score is None:
             return lanes
         none = jnp.full_like(lanes.reaction, self.plan.layout.none)
-        score = scores.accrue(self.model, lanes, lanes.stop, none)
+        score = scores.accrue(self.model_of(lanes), lanes, lanes.stop, none)
         return lanes._replace(score=select(which, score, lanes.score))
 
     def _advance(
@@ -156,7 +178,7 @@ class PathRunner(NamedTuple):
     ) -> tuple[Lanes, Int[Array, ""]]:
         """Take the living lanes through the span. Those that meet the event halt there."""
         start, end = span
-        alive = lanes.memory.weight.log > -jnp.inf
+        alive, model = lanes.memory.weight.log > -jnp.inf, self.model_of(lanes)
         # Each test of whether to go on costs a GPU a trip to the host.
         steps_between_tests = 4 if jax.default_backend() == "cpu" else 32
 
@@ -169,7 +191,7 @@ class PathRunner(NamedTuple):
             which = due(lanes)
             lanes = self._scored_until_stop(lanes, which)
             lanes, status = cross_discontinuities(
-                self.plan, self.problem.t_max, self.model, which, lanes
+                self.plan, self.problem.t_max, model, which, lanes
             )
             assert lanes.segment is not None
             going = which & ~lanes.segment.halted
@@ -177,11 +199,13 @@ class PathRunner(NamedTuple):
             return lanes._replace(stop=stop), status
 
         def steps(state: tuple[Lanes, Array]) -> tuple[Lanes, Array]:
-            lanes = Exact(sparse=False).run(self.model, state[0], end, steps_between_tests, bias)
+            lanes = Exact(sparse=False).run(model, state[0], end, steps_between_tests, bias)
             served = jnp.int32(Status.OK)
             if not self._is_quiet:
                 lanes = _noting_triggers(lanes)
-                lanes, served = lax.cond(due(lanes).any(), serve, lambda x: (x, served), lanes)
+                lanes, served = if_needed(due(lanes).any(), serve, lanes)
+            if lanes.fault is not None:
+                served = first_failure(lanes.fault.max(), served)
             return lanes, first_failure(
                 (lanes.memory.weight.negative.any(), Status.NEGATIVE_BIAS),
                 served,
@@ -207,6 +231,7 @@ class PathRunner(NamedTuple):
             segment=segment,
         )
         lanes, status = lax.while_loop(going, steps, (lanes, status))
+        lanes = _with_weight_of_draws(lanes)
         invalid = jnp.isnan(lanes.t) | jnp.isnan(lanes.memory.weight.log)
         status = first_failure(status, (invalid.any(), Status.BAD_PROPENSITY))
         return self._scored_until_stop(lanes, alive), status
@@ -230,7 +255,10 @@ class PathRunner(NamedTuple):
 
         gradient = hits.gradient
         if lanes.score is not None:
-            gradient = mean(gradient, jax.vmap(scores.flat, -1, -1)(lanes.score.gradient))
+            score = jax.vmap(scores.flat, -1, -1)(lanes.score.gradient)
+            if self.founders is not None:
+                score = self.founders.by_network(score, weight.founder)
+            gradient = mean(gradient, score)
         triggered = mean(hits.triggered, weight.triggered)
         hits = Hits(jnp.logaddexp(hits.logs, logs), gradient, triggered, hits.paths + hit.sum())
         ended = hit | ((lanes.t == jnp.inf) & self._is_quiet)
@@ -243,18 +271,43 @@ def launch(
     batch: Batch,
     width: int,
     scored: bool,
+    widened: bool = False,
 ) -> tuple[PathRunner, WeightedBlock]:
-    """A block of this many lanes at t = 0. The weights of each run add up to 1."""
-    plan = BlockPlan(problem.layout, Exact(sparse=False), width, 1, (), scored=scored)
-    chunk = prepare(plan, problem.paths, batch.number * width, jnp.array(width)).chunk
+    """A block of this many lanes at t = 0. The weights of each run add up to 1, on average.
+
+    Args:
+        widened: Whether any draws often come from their tails.
+    """
+    structure = problem.layout.structure
+    widened &= bool(structure.sizes or structure.varied or count_draws(structure))
+    layout = dataclasses.replace(problem.layout, widened=True) if widened else problem.layout
+    plan = BlockPlan(layout, Exact(sparse=False), width, 1, (), scored=scored)
+    runs = prepare(plan, problem.paths, batch.number * width, jnp.array(width))
+    chunk, founders = runs.chunk, None
     logs = jnp.where(jnp.arange(width) < batch.runs * batch.size, -jnp.log(batch.size), -jnp.inf)
     weight = Weight(logs, jnp.zeros(width, bool), jnp.zeros((problem.own_events, width), bool))
     lanes = begin(plan, chunk).lanes
+    if problem.paths.models_differ:
+        founders = Founders.of(plan, problem.paths, runs)
+        weight = weight._replace(log=logs + runs.log_density, founder=jnp.arange(width))
+    if widened and lanes.segment is not None:
+        widening = Widening(jnp.full(width, problem.t_max), jnp.zeros(width))
+        lanes = lanes._replace(segment=lanes.segment._replace(widening=widening))
     lanes = lanes._replace(memory=lanes.memory._replace(weight=weight))
-    gradient = jnp.zeros(len(scores.flat(chunk.model)) if scored else 0)
+    numbers = chunk.model if founders is None else problem.paths.net
+    gradient = jnp.zeros(len(ravel_pytree(numbers)[0]) if scored else 0)
     hits = Hits(jnp.full(width, -jnp.inf), gradient, jnp.zeros(problem.own_events), jnp.int64(0))
-    runner = PathRunner(problem, factors, batch, plan, chunk.model)
+    runner = PathRunner(problem, factors, batch, plan, chunk.model, founders)
     return runner, WeightedBlock(lanes, hits, chunk.status)
+
+
+def _with_weight_of_draws(lanes: Lanes) -> Lanes:
+    """With the weight of the widened draws moved to that of the path."""
+    if lanes.segment is None or (widening := lanes.segment.widening) is None:
+        return lanes
+    lanes = reweighted(lanes, log=lanes.memory.weight.log + widening.log_weight)
+    widening = widening._replace(log_weight=jnp.zeros_like(widening.log_weight))
+    return lanes._replace(segment=lanes.segment._replace(widening=widening))  # pyright: ignore[reportOptionalMemberAccess]
 
 
 def _noting_triggers(lanes: Lanes) -> Lanes:
@@ -272,7 +325,8 @@ def draw_uniforms(lanes: Lanes) -> tuple[Lanes, Vector]:
 def descendants(lanes: Lanes, parents: Int[Array, " lanes"], log_copies: Vector) -> Lanes:
     """Each lane as a copy of its parent, with its share of the weight and its own stream."""
     weight = lanes.memory.weight
-    inherited = (lanes.counts, lanes.segment, lanes.score, weight.log, weight.triggered)
-    counts, segment, score, logs, triggered = jax.tree.map(lambda x: x[..., parents], inherited)
-    lanes = lanes._replace(counts=counts, segment=segment, score=score)
-    return reweighted(lanes, log=logs - log_copies, triggered=triggered)
+    own = {name: getattr(lanes, name) for name in ("counts", "segment", "score", "queues")}
+    inherited = (own, weight.log, weight.triggered, weight.founder)
+    own, logs, triggered, founder = jax.tree.map(lambda x: x[..., parents], inherited)
+    lanes = lanes._replace(**own)
+    return reweighted(lanes, log=logs - log_copies, triggered=triggered, founder=founder)

@@ -13,13 +13,15 @@ from mesokin.errors import ModelError
 from mesokin.master.space.transitions import Transitions, transitions_of
 from mesokin.network.event import Event
 from mesokin.network.expression import COMPARISONS, Call, Expr
+from mesokin.network.influence import upstream
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.process.population import Population
 from mesokin.rare.target import Clause, Target, clauses_of, waypoints
-from mesokin.simulation.engine.layout import ReactionLayout, layout_of
+from mesokin.simulation.engine.layout import ReactionLayout
 from mesokin.simulation.ensemble.problem import EnsembleProblem
+from mesokin.simulation.exact.ssa import Exact
 
 # Every step weighs every reaction, and compiling that takes minutes for more.
 MOST_REACTIONS = 200
@@ -42,7 +44,8 @@ class RareProblem(eqx.Module):
     layout: ReactionLayout = eqx.field(static=True)
 
     @classmethod
-    def of(cls, paths: EnsembleProblem, event: Expr) -> "RareProblem":
+    def of(cls, paths: EnsembleProblem, event: Expr, queue: int) -> "RareProblem":
+        """With room for so many copies of each delayed step in the `queue` of a path."""
         structure = paths.net.structure
         if not 0 < len(structure.reactions) <= MOST_REACTIONS:
             raise ModelError(
@@ -55,7 +58,8 @@ class RareProblem(eqx.Module):
         net = paths.net.extended(parameters=thresholds, events=[ending])
         values = lax.stop_gradient((net, paths.start))
         target, stops = _targets(values, clauses_of(net.structure, event), waypoints(structure))
-        layout = layout_of(net.structure, sparse=False, halts=True)
+        method = Exact(sparse=False, queue=queue) if structure.steps else Exact(sparse=False)
+        layout = method.layout(net.structure, halts=True)
         return cls(paths._replace(net=net), target, stops, layout)
 
     @property
@@ -73,6 +77,12 @@ class RareProblem(eqx.Module):
         structure = self.layout.structure
         read = structure.reads(part for event in structure.events for part in event.expressions)
         return transitions_of(structure, read)
+
+    @property
+    def causes(self) -> set[str]:
+        """The names that can influence the rare event."""
+        structure = self.layout.structure
+        return upstream(structure, [structure.events[-1].condition])
 
     def aside(self, runs: SideRuns) -> "RareProblem":
         """With random numbers that no other kind of run shares."""

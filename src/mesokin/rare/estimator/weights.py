@@ -6,12 +6,13 @@ its lower bound over the wait is multiplied, so the integral is still a product 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.network.scope import Scope
 from mesokin.network.state import Regime, State
 from mesokin.network.structure import Structure
 from mesokin.numerics import streams
@@ -56,11 +57,13 @@ class Weight(NamedTuple):
     Attributes:
         negative: Whether a factor has been negative.
         triggered: Whether the condition of each of the network's own events has held.
+        founder: The lane that each descends from at t = 0, if lanes have models of their own.
     """
 
     log: Vector
     negative: Bool[Array, " lanes"]
     triggered: Bool[Array, "events lanes"]
+    founder: Int[Array, " lanes"] | None = None
 
 
 class Weighting(NamedTuple):
@@ -96,7 +99,7 @@ class Weighting(NamedTuple):
     ) -> Weight:
         assert lanes.segment is not None
         added = added * (1 / self._strength)
-        when = t if model.structure.clocks else lanes.t
+        when = t if model.layout.timed else lanes.t
         propensities = model.per_lane(_propensities, lanes.counts, lanes.segment, when)
         own_rate, own_added, total_added = 1.0, 0.0, 0.0
         for j in range(len(added)):
@@ -128,10 +131,15 @@ def distances_of(
     steps = np.zeros((len(lanes.counts), 1)) if change is None else np.pad(change, ((0, 0), (1, 0)))
     # Mapping over the lanes would put them first, and XLA vectorises only along the last axis.
     counts = [row + step[:, None] for row, step in zip(lanes.counts, steps, strict=True)]
+    scope = scope_of(model, lanes, counts)
+    return [jnp.broadcast_to(distance, counts[0].shape) for distance in target.distances(scope)]
+
+
+def scope_of(model: JumpModel, lanes: Lanes, counts: Any) -> Scope:
+    """All names but the time, for all lanes at once, if they had these counts."""
     parameters = assigned_in(lanes.segment)
     assigned = dict(zip(parameters, parameters.array, strict=True))
-    scope = model.scope(State(0.0, counts, Regime(assigned)))
-    return [jnp.broadcast_to(distance, counts[0].shape) for distance in target.distances(scope)]
+    return model.scope(State(0.0, counts, Regime(assigned)))
 
 
 def _propensities(model: JumpModel, counts: Counts, segment: Segment, t: Array) -> list[Array]:
@@ -142,7 +150,7 @@ def _floors(
     model: JumpModel, counts: Counts, segment: Segment, start: Array, end: Array
 ) -> list[Array]:
     """Lower bounds on one lane's propensities over a window of time."""
-    if not model.structure.clocks:
+    if not model.layout.timed:
         return _propensities(model, counts, segment, start)
 
     def at(t: Array) -> Array:

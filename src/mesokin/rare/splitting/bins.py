@@ -12,11 +12,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mesokin.network.state import Regime
+from mesokin.network.division import BIRTH, CYCLE
 from mesokin.rare.estimator.paths import PathRunner
 from mesokin.rare.estimator.problem import RareProblem
-from mesokin.rare.estimator.weights import Vector, distances_of
+from mesokin.rare.estimator.weights import Vector, distances_of, scope_of
 from mesokin.simulation.engine.lanes import Lanes
+from mesokin.simulation.engine.model import JumpModel
 
 Label = Int[Array, " lanes"]
 
@@ -29,6 +30,10 @@ _SCATTER = np.uint64(0x9E3779B97F4A7C15)
 _FINE, _COARSE = 4.0, 1.0
 # An assigned parameter is binned by all but this many bits of its float: four bins to a doubling.
 _DROPPED_BITS = 50
+# The coarse bins to a doubling of a variable with a rate rule, and how far such bins reach.
+_PER_DOUBLING, _FARTHEST = 4.0, 128.0
+# What is left of a drawn cycle has twice this many bins up to the mean length.
+_OF_A_CYCLE = 3.0
 # A bin gets few paths if it would bring under this share of the probability, even if all its weight
 # met the event in every stage.
 _NEGLIGIBLE = 0.03
@@ -46,15 +51,15 @@ class Binned(NamedTuple):
     @classmethod
     def of(cls, runner: PathRunner, lanes: Lanes) -> "Binned":
         assert lanes.segment is not None
-        problem = runner.problem
+        problem, model = runner.problem, runner.model_of(lanes)
         to_clauses, to_waypoints = (
-            [] if target is None else [x[0] for x in distances_of(target, runner.model, lanes)]
+            [] if target is None else [x[0] for x in distances_of(target, model, lanes)]
             for target in (problem.target, problem.waypoints)
         )
-        coordinates = [*lanes.counts[problem.moves.known], *to_waypoints]
+        coordinates = [*_coordinates(runner, lanes), *to_waypoints]
         logs = lanes.memory.weight.log
         weights = jnp.where(logs > -jnp.inf, jnp.exp(jnp.maximum(logs, _LEAST_LOG_WEIGHT)), 0.0)
-        slots = _slots(to_clauses, coordinates, lanes.segment.regime)
+        slots = _slots(to_clauses, coordinates, _regime(model, lanes))
         return cls(slots, weights, binning_shares(problem))
 
     def copies(
@@ -84,17 +89,65 @@ class Binned(NamedTuple):
 def binning_shares(problem: RareProblem) -> Float[np.ndarray, " binnings"]:
     """How much each binning counts: those by a clause most, and less where there are many."""
     waypoints = 0 if problem.waypoints is None else len(problem.waypoints.clauses)
-    coordinates = problem.moves.known.sum() + waypoints
+    coordinates = sum(map(len, _watched(problem))) + waypoints
     kinds = np.array([len(problem.target.clauses), coordinates, coordinates, 3])
     return np.repeat(np.array([2, 1, 1, 1]) / np.sqrt(kinds), kinds)
 
 
+def _watched(problem: RareProblem) -> tuple[list[int], list[int], list[str]]:
+    """What foretells the event: species, queues that no species counts, and own parameters."""
+    structure, causes = problem.layout.structure, problem.causes
+    known = np.isin(structure.species, [*causes])
+    if not structure.division:
+        # An event may wait for species that it assigns. Division assigns them all.
+        known |= problem.moves.known
+    queues = [
+        i
+        for i, (j, step) in enumerate(structure.steps.items())
+        if not (step.reactants or causes.isdisjoint(structure.reactions[j].changed))
+    ]
+    own = [name for name in structure.varied if name in causes and name not in structure.index]
+    return np.flatnonzero(known).tolist(), queues, own
+
+
+def _coordinates(runner: PathRunner, lanes: Lanes) -> list[Vector]:
+    """The `_watched` values, each on the scale of a count."""
+    structure, (species, queues, own) = runner.model.structure, _watched(runner.problem)
+    found = [
+        _like_count(_PER_DOUBLING * jnp.log2(jnp.abs(count)))
+        if structure.species[i] in structure.ruled
+        else count
+        for i, count in zip(species, lanes.counts[np.array(species, int)], strict=True)
+    ]
+    if lanes.queues is not None:
+        found += [lanes.queues[i].steps.astype(float) for i in queues]
+    if (founders := runner.founders) is not None:
+        found += [_like_count(founders.deviations[k][lanes.memory.weight.founder]) for k in own]
+    return found
+
+
+def _like_count(deviations: Vector) -> Vector:
+    """A count that lies so many of its standard deviations from some usual one."""
+    return (jnp.clip(deviations, -_FARTHEST, _FARTHEST) + _FARTHEST) ** 2 / 4
+
+
+def _regime(model: JumpModel, lanes: Lanes) -> Label:
+    """What events have done and, if a cycle has been drawn, how much of it is left."""
+    assert lanes.segment is not None
+    regime, division = lanes.segment.regime, model.structure.division
+    assigned = dict(zip(regime.assigned, regime.assigned.array, strict=True))
+    birth, cycle = assigned.pop(BIRTH, None), assigned.pop(CYCLE, None)
+    labels = [lax.bitcast_convert_type(x, jnp.int64) >> _DROPPED_BITS for x in assigned.values()]
+    if division is not None and cycle is not None:
+        mean = scope_of(model, lanes, lanes.counts).value(division.after)  # pyright: ignore[reportArgumentType]
+        labels.append(_bin((birth + cycle - lanes.stop) / mean, _OF_A_CYCLE))
+    return _joint(*regime.memory.held, *labels)
+
+
 def _slots(
-    distances: list[Vector], coordinates: list[Vector], events: Regime
+    distances: list[Vector], coordinates: list[Vector], regime: Label
 ) -> Int[Array, "binnings lanes"]:
-    """In the order of `binning_shares`. Lanes whose events differ never share a bin."""
-    parameters = lax.bitcast_convert_type(events.assigned.array, jnp.int64)
-    regime = _joint(*events.memory.held, *(parameters >> _DROPPED_BITS))
+    """In the order of `binning_shares`. Lanes whose regimes differ never share a bin."""
     nearest = _bin(functools.reduce(jnp.minimum, distances), _COARSE)
     coarse = [_bin(x, _COARSE) for x in coordinates]
     present = _joint(regime, *(x > 0 for x in coordinates))

@@ -97,7 +97,7 @@ def _run_replica(
 ) -> WeightTally:
     width, binnings = max(paths.block_width(), FEWEST_PATHS), len(sampler.emphasis)
     batch = batch._replace(runs=jnp.array(1), size=jnp.array(width))
-    runner, block = paths.launch(problem, sampler.factors, batch, width, scored)
+    runner, block = paths.launch(problem, sampler.factors, batch, width, scored, widened=True)
     zeros, places = jnp.zeros(width), jnp.arange(width)
     blank = Generation(jnp.zeros((binnings, width), jnp.int16), zeros, places, zeros)
 

@@ -221,7 +221,7 @@ def _past_stops(
         due = arrived & (lanes.segment.halted | (lanes.stop >= lanes.segment.until))
         which = np.ones(1, bool) if plan.serial else due
         change = functools.partial(cross_discontinuities, plan, chunk.ts[-1], model, which)
-        lanes, verdict = _if_needed(in_any_member(due.any()), change, lanes)
+        lanes, verdict = if_needed(in_any_member(due.any()), change, lanes)
         ready, status = arrived & ~due, first_failure(status, verdict)
 
     # Every lane writes to its next output; one that is not there yet will write again.
@@ -249,7 +249,7 @@ def _past_stops(
     )
 
 
-def _if_needed(
+def if_needed(
     needed: Bool[Array, ""], change: Callable[[Lanes], tuple[Lanes, Array]], lanes: Lanes
 ) -> tuple[Lanes, Int[Array, ""]]:
     """A conditional copies all that passes through it, so queues go through a loop of one turn."""

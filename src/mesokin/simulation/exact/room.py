@@ -13,7 +13,7 @@ Found = TypeVar("Found")
 _GROWTH, _MOST_PLACES = 16, 2**26
 
 
-def with_enough_room(attempt: Callable[[Any], Found], method: Any) -> Found:
+def with_enough_room(attempt: Callable[[Any], Found], method: Any, growth: int = _GROWTH) -> Found:
     """`attempt(method)`, begun again with a larger `queue` whenever it raises for a full one."""
     while True:
         try:
@@ -25,5 +25,5 @@ def with_enough_room(attempt: Callable[[Any], Found], method: Any) -> Found:
                 remedy = "lower volume= (the molecules per unit), or use lna"
                 message = f"over {method.queue:,} delayed steps are under way in one run: {remedy}"
                 raise SolveError(message, error.cause) from None
-            places = min(_GROWTH * (method.queue + 1), _MOST_PLACES)
+            places = min(growth * (method.queue + 1), _MOST_PLACES)
             method = dataclasses.replace(method, queue=places - 1)
