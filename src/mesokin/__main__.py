@@ -29,6 +29,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--fast", nargs="+", metavar="SPECIES", help="the fast species (default: chosen for you)")
     add("--volume", type=float, help="molecules per unit (default: the model's own)")
     add("--set", nargs="+", default=[], metavar="NAME=VALUE", help="other values than the model's")
+    add(
+        "--sampling",
+        choices=["population", "lineage"],
+        default="population",
+        help="which cells, if they divide (default: population)",
+    )
     add("--runs", type=int, help="runs to simulate, 0 for none (default: what takes seconds)")
     add("--seed", type=int, default=0, help="the random seed (default: 0)")
     add("--figure", type=Path, metavar="FILE", help="also save a figure, as .png, .pdf or .svg")
@@ -63,9 +69,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     fast = options.fast and ",".join(options.fast).replace(",", " ").split()
     try:
         net = _network(options.model, options.volume).set(values)
-        report = noise_report(net, key=jax.random.key(options.seed), fast=fast, n=options.runs)
+        report = noise_report(
+            net,
+            key=jax.random.key(options.seed),
+            fast=fast,
+            n=options.runs,
+            sampling=options.sampling,
+        )
         size = f"{len(net.species)} species, {len(net.reactions)} reactions"
-        _show(f"{options.model}: {size}, volume {float(net.volume):g}\n\n{report}")
+        cells = f", --sampling {options.sampling}" if net.structure.division else ""
+        _show(f"{options.model}: {size}, volume {float(net.volume):g}{cells}\n\n{report}")
         if options.figure:
             report.plot().savefig(options.figure, dpi=150)
     except (MesokinError, OSError) as error:

@@ -19,9 +19,11 @@ from mesokin.master.result import Distribution
 from mesokin.network.network import Network, kinetics_of
 from mesokin.noise.accuracy.corrected import LARGE_ERROR, Corrected, percent
 from mesokin.noise.linear import hlna, lna, sslna
+from mesokin.noise.pooled import DIVIDING
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
-from mesokin.process.arguments import as_key
+from mesokin.process import features
+from mesokin.process.arguments import Sampling, as_key, as_sampling
 from mesokin.process.status import Status
 from mesokin.results import plots
 from mesokin.results.solution import accumulation_note
@@ -188,7 +190,12 @@ def _cell(value: Any, error: Any) -> str:
 
 
 def noise_report(
-    net: Network, *, key: PRNGKeyArray, fast: Sequence[str] | None = None, n: int | None = None
+    net: Network,
+    *,
+    key: PRNGKeyArray,
+    fast: Sequence[str] | None = None,
+    n: int | None = None,
+    sampling: Sampling | None = None,
 ) -> NoiseReport:
     """Stationary noise by the LNA, ssLNA, hLNA, simulation and, if cheap, the master equation.
 
@@ -197,11 +204,15 @@ def noise_report(
         key: A JAX random key.
         fast: The fast species. By default they are chosen, if there are any.
         n: The runs to simulate, or 0 for none. By default, what takes seconds.
+        sampling: Which cells, if they divide: "lineage" or "population".
     """
     about, moved = _near_a_stable_state(net)
-    full = lna(about)
+    cells = as_sampling(sampling, net.structure, at_rest=True)
+    full = lna(about, sampling=sampling)
     results: dict[str, Noise | Stationary | Distribution] = {"LNA": full}
     notes = accumulation_note(full.accumulating)
+    if net.structure.division:
+        notes.append(f"These are {DIVIDING[cells]}, of all ages")
     if moved:
         notes.append(
             "The initial values lead to an unstable state, so the LNA is about a stable one"
@@ -221,14 +232,21 @@ def noise_report(
 
     if corrected := attempt("estimate of the LNA's error", full.corrected, MesokinError):
         notes.extend(corrected.doubts())
-    if reduced := attempt("ssLNA or hLNA", lambda: sslna(about, fast=fast)):
+    # Fast species that the user misnamed are an error, and a network that has none is not.
+    tolerated = SolveError if fast else MesokinError
+    if reduced := attempt(
+        "ssLNA or hLNA", lambda: sslna(about, fast=fast, sampling=sampling), tolerated
+    ):
         eps1, eps2 = reduced.separation
         notes.append(f"Fast: {listing(reduced.fast, 30)} (ε1 = {eps1:.2g}, ε2 = {eps2:.2g})")
-        results |= {
-            "ssLNA": reduced,
-            "hLNA": attempt("hLNA", lambda: hlna(about, fast=reduced.fast)),
-        }
-    simulated = n != 0 and attempt("simulation", lambda: _simulate(net, full, key, n), MesokinError)
+        results["ssLNA"] = reduced
+        if shortcut := attempt(
+            "hLNA", lambda: hlna(about, fast=reduced.fast, sampling=sampling), MesokinError
+        ):
+            results["hLNA"] = shortcut
+    simulated = n != 0 and attempt(
+        "simulation", lambda: _simulate(net, full, key, n, cells), MesokinError
+    )
     if isinstance(simulated, ExactStationary):
         notes.append(f"No simulation: {simulated.reason}")
         results["master equation"] = simulated.exact
@@ -236,32 +254,39 @@ def noise_report(
         if simulated:
             results["simulation"], firings = simulated, int(simulated.runs.firings.sum())
             notes.append(f"Simulated: {simulated.runs.n} runs, {firings:.2g} firings")
-        if exact := attempt("master equation", lambda: _solve(net), MesokinError):
+        if exact := attempt("master equation", lambda: _solve(net, cells), MesokinError):
             results["master equation"] = exact
 
     noisy = [name for name in full.species if full.fano[name] > 0]
     noisiest = sorted(noisy, key=lambda name: -float(full.fano[name]))[:_EXPLAINED_SPECIES]
-    sensitivities = {k: sensitivity(lambda net, k=k: lna(net).fano[k], about) for k in noisiest}
+    sensitivities = {
+        k: sensitivity(lambda net, k=k: lna(net, sampling=sampling).fano[k], about)
+        for k in noisiest
+    }
     return NoiseReport(results, corrected, sensitivities if len(net.parameters) else {}, notes)
 
 
 def _near_a_stable_state(net: Network) -> tuple[Network, bool]:
     """The network, started elsewhere if it flows to an unstable state, as a symmetric one may."""
-    require_stationary(net)
+    require_stationary(net, features.STATIONARY_LINEAR_NOISE)
+    if net.structure.division or net.structure.varied or net.structure.steps:
+        return net, False
     if steady_levels(net)[1] != Status.UNSTABLE or not len(states := stable_levels(net)):
         return net, False
     values = whole_counts(net, states[0]) / np.asarray(kinetics_of(net).molecules_per_unit)
     return with_fixed_parameters(net).set(dict(zip(net.species, values, strict=True))), True
 
 
-def _solve(net: Network) -> Distribution:
+def _solve(net: Network, sampling: Sampling) -> Distribution:
     try:
-        return solve_if_cheap(net, _EFFORT_IF_LINEAR if is_linear(net.structure) else 1.0)
+        return solve_if_cheap(net, _EFFORT_IF_LINEAR if is_linear(net.structure) else 1.0, sampling)
     except TooLargeError:
         raise TooLargeError("it has too many states to solve in seconds") from None
 
 
-def _simulate(net: Network, full: Noise, key: PRNGKeyArray, n: int | None) -> Stationary:
+def _simulate(
+    net: Network, full: Noise, key: PRNGKeyArray, n: int | None, sampling: Sampling
+) -> Stationary:
     burn_in, duration = stationary_timing(net)
     if n is None:
         # Spend a fixed effort: sample for longer where firings are cheap, and briefly where not.
@@ -275,4 +300,4 @@ def _simulate(net: Network, full: Noise, key: PRNGKeyArray, n: int | None) -> St
                 f"each run needs about {full.firing_rate * (burn_in + duration):.0e} firings; "
                 "lower volume= (--volume), or insist with a number of runs (--runs)"
             )
-    return settled(net, as_key(key), n, Timing(burn_in, duration), None, extensions=1)
+    return settled(net, as_key(key), n, Timing(burn_in, duration), None, 1, sampling)

@@ -29,8 +29,8 @@ def test_a_snapshot_of_dividing_cells_has_the_moments_of_its_sampling():
     assert_allclose(
         found(), stats.norm.logpdf(ys, 11.25610, (11.25610 * 1.69331) ** 0.5).sum(), 1e-6
     )
+    seen = mk.Observation({"y": "M / (1 + age)"})
     with pytest.raises(mk.ModelError, match="all ages"):
-        seen = mk.Observation({"y": "M / (1 + age)"})
         mk.likelihood(net, seen, snapshot(ys), sampling="population", **options)()
 
 

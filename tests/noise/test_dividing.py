@@ -178,3 +178,40 @@ def test_cells_without_a_stable_cycle_fail():
 def test_what_the_moments_at_birth_cannot_hold_is_refused(text, message):
     with pytest.raises(mk.ModelError, match=message):
         mk.lna(parse(f"0 -> P, k; {text}"), sampling="population")
+
+
+@slow
+@pytest.mark.parametrize("sampling", ["population", pytest.param("lineage", marks=exhaustive)])
+def test_gamma_cycles_along_time_end_at_rest_and_take_a_timed_event(sampling):
+    net = parse(
+        "G -> G + geometric(5) P, 10; G = 1; divide after gamma(1, 0.5): G = 1;"
+        "when t >= 40: P = binomial(P, 0.2)"
+    )
+    noise = mk.lna(net, [39.0, 40.0], sampling=sampling)
+    mean, variance = stable_protein(sampling, stats.gamma(4, scale=0.25))
+
+    assert_allclose(noise["P"], [mean, mean / 5], 1e-6)
+    assert_allclose(noise.variance["P"], [variance, variance / 25 + 0.16 * mean], 1e-6)
+    assert noise.stages == (4,)
+
+
+@slow
+@exhaustive
+def test_gamma_cycles_along_time_have_gradients_with_stages_passed_back():
+    net = parse(
+        "P -> 0, 1e4; 0 -> Q, 0; Q = 64; volume = 2; divide after gamma(T, cv); T = 1; cv = 1"
+    )
+
+    def variance(net):
+        return mk.lna(net, [1.5], stages=1).variance["Q"][0]
+
+    def exact(period):
+        # A Poisson number n of divisions keeps each molecule with the chance 2⁻ⁿ.
+        kept, square = jax.numpy.exp(-1.5 / period * np.array([0.5, 0.75]))
+        return 32 * (kept - square) + 64**2 * (square - kept**2)
+
+    value, slopes = jax.jit(jax.value_and_grad(variance))(net)
+    assert_allclose([value, slopes["T"]], jax.value_and_grad(exact)(1.0), 1e-6)
+    assert np.isnan(slopes["cv"])
+    with pytest.raises(mk.ModelError, match="nothing may read the age"):
+        mk.lna(parse("0 -> P, age; divide after gamma(1, 0.5)"), [1.0])

@@ -139,7 +139,7 @@ def _mixed(
     covariance = pooled_covariance(
         weights[0], members.mean.select(members.species).array, covariances
     )
-    cells = dataclasses.replace(typical._dynamics, quadrature=quadrature)
+    cells = dataclasses.replace(typical._dynamics, quadrature=quadrature, parameters=None)
     if reduction.stationary and not (net.structure.division or net.structure.steps):
         cells = dataclasses.replace(cells, net=net, reduction=reduction)
     mixed = {

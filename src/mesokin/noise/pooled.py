@@ -4,12 +4,17 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.noise.reduction import Reduction
 from mesokin.process.quadrature import Quadrature
 
 # A moment is judged against no less than this share of the largest that it reaches along time.
 _DEPTH = 1e-3
+DIVIDING = {
+    "lineage": "dividing cells along a lineage",
+    "population": "dividing cells in a population",
+}
 
 
 class Pooled(eqx.Module):
@@ -20,12 +25,16 @@ class Pooled(eqx.Module):
         quadrature: Its nodes, if they differ in values that have a `~`.
         net: The network with those values, if each cell's rest can serve as its start.
         reduction: That with which it is then found again.
+        stages: Those of their cycle, if it was followed by stages.
+        parameters: Those that events assign along time, if all cells share them.
     """
 
     cells: str = eqx.field(static=True)
     quadrature: Quadrature | None = eqx.field(static=True, default=None)
     net: Network | None = None
     reduction: Reduction | None = eqx.field(static=True, default=None)
+    stages: tuple[int, ...] = eqx.field(static=True, default=())
+    parameters: Named | None = None
 
 
 def pooled_covariance(

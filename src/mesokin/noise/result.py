@@ -97,9 +97,9 @@ class Noise(Result, Moments):
     def regime(self) -> Regime:
         """The parameters that events assign, at each time: what a `State` needs of them."""
         dynamics = self._dynamics
-        if isinstance(dynamics, paths.Dynamics):
+        if isinstance(dynamics, paths.Dynamics | Pooled) and dynamics.parameters is not None:
             return Regime(dynamics.parameters)
-        if self.ts is not None and self._reduction.structure.assigned:
+        if self.ts is not None and not all(map(is_hidden, self._reduction.structure.assigned)):
             self._require_alike("one value of each parameter")
         return UNCHANGED
 
@@ -110,8 +110,9 @@ class Noise(Result, Moments):
 
     @property
     def stages(self) -> tuple[int, ...]:
-        """Those of each gamma delay. Pass them as `stages=` under `jit` or `vmap`."""
-        return stages_in(self._reduction.structure)
+        """Those of each gamma delay, and then cycle. Pass them as `stages=` under `jit`."""
+        cycle = self._dynamics.stages if isinstance(self._dynamics, Pooled) else ()
+        return (*stages_in(self._reduction.structure), *cycle)
 
     def _require_alike(self, what: str) -> None:
         if isinstance(self._dynamics, Pooled):
@@ -291,6 +292,11 @@ class Noise(Result, Moments):
 
     def corrected(self) -> Corrected:
         """The stationary LNA to the next order in 1 / volume, with the LNA's estimated errors."""
+        if isinstance(self._dynamics, Pooled):
+            raise ModelError(
+                f"the next order is not known for {self._dynamics.cells}: compare the LNA with "
+                "stationary or master_equation"
+            )
         rank = self._process("next-order corrections").drift.shape[-1]
         if self.fast:
             raise ModelError("the corrections belong to the full LNA: use lna(net).corrected()")

@@ -9,6 +9,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.deterministic.solver.integrate import integrate
 from mesokin.deterministic.steady.state import without_stationary_value
+from mesokin.network.division import AGE
+from mesokin.network.draws import is_draw
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
@@ -120,6 +122,9 @@ def _absent(reduction: Reduction) -> tuple[dict[str, str], dict[str, str]]:
     """The names that have no mean and those that have no variance, each with the reason."""
     structure, fast = reduction.structure, set(reduction.fast_names)
     no_mean = without_stationary_value(structure) if reduction.stationary else {}
+    if not reduction.stationary and structure.division and is_draw(structure.division.after):
+        ageing = (name for name in structure.formulas if AGE in structure.reads([name]))
+        no_mean = dict.fromkeys(ageing, "follows the age, which stages do not tell: use simulate")
     reason = f"and the {reduction.method} gives the noise of slow species only: use lna"
     no_variance = dict.fromkeys(reduction.shown_fast, f"is a fast species, {reason}")
     for name in structure.formulas:

@@ -15,6 +15,7 @@ from mesokin.network.network import Network
 from mesokin.network.structure import Structure
 from mesokin.noise import solve
 from mesokin.noise.cells import as_quadrature
+from mesokin.noise.cycle import course
 from mesokin.noise.cycle import stationary as dividing
 from mesokin.noise.cycle.life import require_cycles
 from mesokin.noise.delayed import stationary as delayed
@@ -24,10 +25,11 @@ from mesokin.noise.pooled import Pooled
 from mesokin.noise.reduction import Reduction
 from mesokin.noise.result import Noise
 from mesokin.noise.slow_scale.choice import Solver
-from mesokin.numerics.tracing import is_traced
+from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
 from mesokin.process.arguments import (
     Sampling,
+    as_count,
     as_number,
     as_sampling,
     checked_times,
@@ -35,7 +37,7 @@ from mesokin.process.arguments import (
 )
 from mesokin.process.population import Population, Start
 from mesokin.process.quadrature import Quadrature, alike
-from mesokin.process.stages import Stages, as_stage_counts, in_stages, is_gamma
+from mesokin.process.stages import Stages, as_stage_counts, count_stages, in_stages, is_gamma
 
 
 class Options(NamedTuple):
@@ -68,6 +70,7 @@ def solver_of(net: Network, options: Options, reduced: bool = True) -> tuple[Str
         features.require(net.structure, features.LINEAR_NOISE)
         ts = checked_times(ts)
     sampling = _checked_sampling(sampling, net.structure, at_rest=ts is None)
+    cycle, stages = (0, stages) if ts is None else _stages_of_cycle(net, stages)
     if net.structure.steps:
         net = _staged(net, stages, ts is not None or reduced or bool(net.structure.division))
     structure, cells = net.structure, resting_cells(start, net) or as_cells(start, net)
@@ -75,11 +78,13 @@ def solver_of(net: Network, options: Options, reduced: bool = True) -> tuple[Str
     if ts is not None:
         varied = structure.species if isinstance(cells, Pooled) else cells.varied(structure)
         features.require(structure, features.LINEAR_NOISE, varied)
+        if cycle:
+            course.require_stages(structure, cycle)
     elif structure.division:
         require_cycles(structure)
     elif not (structure.varied or structure.steps):
         return structure, Partial(solve.stationary, net, *steady_levels(net))
-    settings = ts, sampling, as_number(rtol), max_steps
+    settings = ts, sampling, cycle, as_number(rtol), max_steps
     if not structure.varied:
         return structure, Partial(_one_cell, *settings, net, cells)
     one, given = Partial(_one_cell, *settings), as_quadrature(quadrature, structure)
@@ -113,18 +118,31 @@ def _may_differentiate_a_cv(net: Network) -> bool:
 def _one_cell(
     ts: Any,
     sampling: Sampling,
+    cycle: int,
     rtol: ArrayLike,
     max_steps: int | None,
     net: Network,
     start: Population,
     reduction: Reduction,
 ) -> Noise:
+    if cycle:
+        return course.time_course(net, ts, start, sampling, cycle, rtol, max_steps, reduction)
     if ts is not None:
         return solve.time_course(net, ts, start, rtol, max_steps, reduction)
     if net.structure.division:
         return dividing.stationary(net, sampling, rtol, max_steps, reduction)
     stationary = delayed.stationary if net.structure.steps else solve.stationary
     return stationary(net, *steady_levels(net), reduction)
+
+
+def _stages_of_cycle(net: Network, given: Stages) -> tuple[int, Stages]:
+    """Those of a gamma cycle or else 0, and what is `given` for the delays, which come first."""
+    after = net.structure.division and net.structure.division.after
+    if after is None or not is_gamma(after):
+        return 0, given
+    own, others = (given[-1], given[:-1]) if isinstance(given, tuple | list) else (given, given)
+    known = own is None or concrete(net) is not None
+    return count_stages(net, after) if known else as_count(own, "stages"), others
 
 
 def _checked_sampling(sampling: object, structure: Structure, *, at_rest: bool) -> Sampling:
@@ -141,10 +159,8 @@ def _deciding_the_cycle(structure: Structure) -> list[str]:
     """The names with a `~` that the length of the cycle reads, however indirectly."""
     assert structure.division is not None
     assert structure.division.after is not None
-    read, definitions = (
-        set(names_in(structure.division.after)),
-        {**structure.derived, **structure.formulas},
-    )
+    read = set(names_in(structure.division.after))
+    definitions = {**structure.derived, **structure.formulas}
     for name in reversed(structure.evaluation_order):
         read.update(names_in(definitions[name]) if name in read else ())
     return [name for name in structure.varied if name in read]

@@ -107,7 +107,9 @@ _BY_MOMENTS = _BY_MEANS | {
     Feature.DRAWS,
 }
 LINEAR_NOISE = Family(
-    "linear noise along time", ("lna(net, ts)",), _TIMED | _FRACTIONS | _BY_MOMENTS
+    "linear noise along time",
+    ("lna(net, ts)",),
+    _TIMED | _FRACTIONS | _BY_MOMENTS | {Feature.GAMMA_CYCLES},
 )
 SIMULATION = Family("simulation", ("simulate",), _SINGLE_FIRINGS)
 TAU_LEAPING = Family(

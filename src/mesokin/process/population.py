@@ -112,9 +112,9 @@ class Population(eqx.Module):
     def in_stages(self, staged: Structure) -> "Population":
         """For a network `in_stages`. Molecules that are there at the start wait for nothing."""
         species = shown_species(staged)
-        own = {name: next(iter(parts)) for name, parts in species.items()}
-        if tuple(species) == staged.species or (start := self.start) is None:
+        if (start := self.start) is None or tuple(species) == staged.species:
             return self
+        own = {name: next(iter(parts)) for name, parts in species.items()}
         if isinstance(start, Equilibrated):
             start = dataclasses.replace(start, names=tuple(own.get(k, k) for k in start.names))
         elif is_distribution(start):

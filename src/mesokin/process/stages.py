@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from mesokin.errors import ModelError
-from mesokin.network.declare import Value
 from mesokin.network.delayed_step import DelayedStep
 from mesokin.network.division import Division
 from mesokin.network.draws import is_draw
@@ -191,12 +190,12 @@ def _waits(step: DelayedStep, pools: Mapping[str, object]) -> bool:
     return any(name in pools for name, _ in step.reactants)
 
 
-def checked_shape(net: Network, duration: Expr, count: int) -> Value:
-    """The `count`, as a value that is NaN unless it is the shape of this gamma."""
+def checked_shape(net: Network, duration: Expr, count: int) -> Any:
+    """The `count` of a gamma's stages, or NaN if its CV asks for another."""
     assert isinstance(duration, Call)
     if not names_in(duration.args[1]):
         if count != (own := count_stages(net, duration)):
-            raise ModelError(f"the delay of `{step}` has {own} stages, not {count}")
+            raise ModelError(f"{format_expression(duration)} has {own} stages, not {count}")
         return float(count)
     cv = net.scope().value(duration.args[1])
     matches = jnp.abs(count * cv**2 - 1) <= 2 * _WHOLE

@@ -10,6 +10,7 @@ from mesokin.errors import ModelError, listing
 from mesokin.inference.likelihoods.rows import RowTerm, Table, names_read
 from mesokin.inference.likelihoods.term import Outcome, Setting
 from mesokin.network.division import AGE
+from mesokin.network.draws import is_draw
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.state import Regime, State
@@ -21,6 +22,7 @@ from mesokin.numerics.product import product
 from mesokin.observation.data import Data
 from mesokin.observation.measurement import log_term
 from mesokin.observation.observables import Observation
+from mesokin.process.cycles import recurring_events
 from mesokin.process.population import Population
 
 
@@ -40,7 +42,7 @@ class LinearNoiseTerm(RowTerm):
                 f"the {self.title} gives no noise for the fast species {listing(fast)}, which an "
                 "observable can read: choose other fast species, or use LNA()"
             )
-        if self.settled and net.structure.division:
+        if (division := net.structure.division) and (self.settled or is_draw(division.after)):
             _require_ageless(net, observation)
 
         def initial() -> Gaussian:
@@ -105,7 +107,8 @@ class LinearNoiseTerm(RowTerm):
 
 
 def _require_ageless(net: Network, observation: Observation) -> None:
-    if not names_read(net, observation).isdisjoint({AGE, *net.structure.assigned}):
+    cycling = (name for x in recurring_events(net.structure) for name, _ in x.assignments)
+    if not names_read(net, observation).isdisjoint({AGE, *cycling}.difference(net.species)):
         raise ModelError(
             "an observable can read the age or a parameter that changes with it, and a snapshot "
             "of dividing cells has all ages: write it as a formula, and fit its Statistics"

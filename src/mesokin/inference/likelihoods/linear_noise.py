@@ -67,7 +67,8 @@ class LNA(ForwardModel):
         return LinearNoiseTerm.of(self.watching(net, ()), rows, settled)
 
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
-        if not _has_choices(net):
+        structure = net.structure
+        if not (structure.steps or structure.varied or (structure.division and ts is not None)):
             return self
         noise = self._with(_quadrature=None).solve(net, ts, start)
         options = filter(None, (self._quadrature, noise.quadrature))
@@ -76,7 +77,7 @@ class LNA(ForwardModel):
 
 
 def _has_choices(net: Network) -> bool:
-    return bool(net.structure.steps or net.structure.varied)
+    return bool(net.structure.steps or net.structure.varied or net.structure.division)
 
 
 class SSLNA(LNA):

@@ -76,7 +76,7 @@ class Life(eqx.Module):
         reduction: Reduction,
     ) -> Self:
         whole = net.kinetics()
-        kinetics, cycle = _at_birth(net, whole), Cycle.of(whole, sampling)
+        kinetics, cycle = undivided(net), Cycle.of(whole, sampling)
         rule = ages_of(cycle, _jumps(kinetics, own_cuts(cycle)[-1]))
         flow = ResponseFlow(kinetics, reduction)
         return cls(flow, rule, whole.initial_levels, jnp.asarray(rtol, float), max_steps)
@@ -104,23 +104,28 @@ class Life(eqx.Module):
         return levels, slope @ response
 
     def divided(self, mother: State, drawer: Drawer | None = None) -> Levels:
-        """A daughter's levels. Each draw comes to its mean, or to what the `drawer` says."""
-        structure, kinetics = self.flow.reduction.structure, self.flow.kinetics
-        assert structure.division is not None
-        scope, levels, drawn = kinetics.scope(mother), list(mother.amounts), 0
-        for target, value in structure.division.assignments:
-            if target in structure.index:
-                own = structure.as_drawn(target, value)
-                new = realised(own, scope, drawer or (lambda _, source: source.mean), drawn)
-                levels[structure.index[target]] = new * kinetics.per_unit(target)
-            drawn += len(draws_in(value))
-        return jnp.stack(levels)
+        return divided(self.flow.reduction.structure, self.flow.kinetics, mother, drawer)
 
     def fires_at(self, birth: Levels) -> Bool[Array, ""]:
         """Whether the condition of some event holds at birth."""
         kinetics = self.flow.kinetics
         scope = kinetics.scope(State.initial(birth))
         return jnp.array([holds(x.condition, scope) for x in kinetics.structure.events], bool).any()
+
+
+def divided(
+    structure: Structure, kinetics: Kinetics, mother: State, drawer: Drawer | None = None
+) -> Levels:
+    """A daughter's levels. Each draw comes to its mean, or to what the `drawer` says."""
+    assert structure.division is not None
+    scope, levels, drawn = kinetics.scope(mother), list(mother.amounts), 0
+    for target, value in structure.division.assignments:
+        if target in structure.index:
+            own = structure.as_drawn(target, value)
+            new = realised(own, scope, drawer or (lambda _, source: source.mean), drawn)
+            levels[structure.index[target]] = new * kinetics.per_unit(target)
+        drawn += len(draws_in(value))
+    return jnp.stack(levels)
 
 
 def require_cycles(structure: Structure) -> None:
@@ -132,17 +137,22 @@ def require_cycles(structure: Structure) -> None:
             f"an event changes {name}, which then carries over from cycle to cycle: give it a "
             f"constant value at birth, as in `divide after T: {name} = 1`, or use stationary"
         )
-    for event in curved_draws(structure):
-        raise ModelError(
-            f"the noise of `{event}` grows faster than the amounts, which the linear noise of "
-            "dividing cells cannot take at rest: draw with binomial or poisson, or use stationary"
-        )
+    require_linear_noise(structure)
     for feature, place, _ in features_of(structure):
         if feature is Feature.STATE_SWITCHES:
             raise ModelError(
                 f"{place}, which linear noise cannot follow through a cell cycle: write a smooth "
                 "law, or use stationary"
             )
+
+
+def require_linear_noise(structure: Structure) -> None:
+    """Refuse draws whose noise, summed over cells, does not follow from their mean."""
+    for event in curved_draws(structure):
+        raise ModelError(
+            f"the noise of `{event}` grows faster than the amounts, which linear noise cannot take "
+            "for cells of all ages: draw with binomial or poisson, or simulate"
+        )
 
 
 def _restored(structure: Structure) -> Mapping[str, Any]:
@@ -152,7 +162,9 @@ def _restored(structure: Structure) -> Mapping[str, Any]:
     return {k: v for k, v in stated if k not in structure.index and not structure.changes(v)}
 
 
-def _at_birth(net: Network, whole: Kinetics) -> Kinetics:
+def undivided(net: Network) -> Kinetics:
+    """Of a cell that has the parameters of a newborn, and never divides."""
+    whole = net.kinetics()
     scope = whole.scope(whole.at_start)
     born = {name: scope.value(value) for name, value in _restored(net.structure).items()}
     start = net.scope().with_known(whole.constants).with_known(born)

@@ -17,7 +17,7 @@ from mesokin.noise import solve
 from mesokin.noise.cycle.birth import recurring, recurring_covariance
 from mesokin.noise.cycle.life import Life, Lifetime
 from mesokin.noise.draws import drawn_noise
-from mesokin.noise.pooled import Pooled, disagree, pooled_covariance
+from mesokin.noise.pooled import DIVIDING, Pooled, disagree, pooled_covariance
 from mesokin.noise.reduction import Reduction
 from mesokin.noise.result import Noise
 from mesokin.numerics.compiled import filter_jit
@@ -28,7 +28,6 @@ from mesokin.process.status import Status, first_failure
 
 # Of the rougher rule over the ages, which errs many times as much as the one that is used.
 _TOLERANCE = 1e-5
-_CELLS = {"lineage": "along a lineage", "population": "in a population"}
 
 
 @filter_jit
@@ -64,7 +63,7 @@ def stationary(
     )
     median = jnp.argmax(jnp.cumsum(weights) >= 0.5)
     typical = jax.tree.map(lambda x: x[median], local)._replace(rates=weights @ local.rates)
-    cells = Pooled(f"dividing cells {_CELLS[sampling]}")
+    cells = Pooled(DIVIDING[sampling])
     covariance = pooled_covariance(weights, levels, covariances)
     parts = weights @ means, moments[1][0], covariance, typical, cells, None
     return solve.noise_of(reduction, kinetics, None, status, parts)

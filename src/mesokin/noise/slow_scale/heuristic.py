@@ -253,6 +253,7 @@ def has_reduced_master_equation(net: Network, *, fast: Fast = None) -> bool:
     reduced equation of another form, with bursts of random size for one, may exist regardless.
     """
     require_network(net)
+    features.require(net.structure, features.REDUCED_NETWORK)
     split = reduction(net.structure, "ssLNA", fast_species(net, fast), True)
     jumps, statuses = _jumps_around_steady_state(split, net)
     if statuses[0] != Status.OK:
