@@ -13,11 +13,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.network.division import BIRTH, CYCLE
+from mesokin.network.expression import Expr
 from mesokin.rare.estimator.paths import PathRunner
 from mesokin.rare.estimator.problem import RareProblem
 from mesokin.rare.estimator.weights import Vector, distances_of, scope_of
 from mesokin.simulation.engine.lanes import Lanes
 from mesokin.simulation.engine.model import JumpModel
+from mesokin.simulation.engine.queue import due_by
 
 Label = Int[Array, " lanes"]
 
@@ -94,25 +96,26 @@ def binning_shares(problem: RareProblem) -> Float[np.ndarray, " binnings"]:
     return np.repeat(np.array([2, 1, 1, 1]) / np.sqrt(kinds), kinds)
 
 
-def _watched(problem: RareProblem) -> tuple[list[int], list[int], list[str]]:
-    """What foretells the event: species, queues that no species counts, and own parameters."""
+def _watched(problem: RareProblem) -> tuple[list[int], list[tuple[int, str, Expr]], list[str]]:
+    """What foretells the event: species; what each delayed step makes; and own parameters."""
     structure, causes = problem.layout.structure, problem.causes
     known = np.isin(structure.species, [*causes])
     if not structure.division:
         # An event may wait for species that it assigns. Division assigns them all.
         known |= problem.moves.known
-    queues = [
-        i
-        for i, (j, step) in enumerate(structure.steps.items())
-        if not (step.reactants or causes.isdisjoint(structure.reactions[j].changed))
+    made = [
+        (i, name, size)
+        for i, step in enumerate(structure.steps.values())
+        for name, size in (*step.products, *step.bursts)
+        if name in causes
     ]
     own = [name for name in structure.varied if name in causes and name not in structure.index]
-    return np.flatnonzero(known).tolist(), queues, own
+    return np.flatnonzero(known).tolist(), made, own
 
 
 def _coordinates(runner: PathRunner, lanes: Lanes) -> list[Vector]:
     """The `_watched` values, each on the scale of a count."""
-    structure, (species, queues, own) = runner.model.structure, _watched(runner.problem)
+    structure, (species, made, own) = runner.model.structure, _watched(runner.problem)
     found = [
         _like_count(_PER_DOUBLING * jnp.log2(jnp.abs(count)))
         if structure.species[i] in structure.ruled
@@ -120,7 +123,10 @@ def _coordinates(runner: PathRunner, lanes: Lanes) -> list[Vector]:
         for i, count in zip(species, lanes.counts[np.array(species, int)], strict=True)
     ]
     if lanes.queues is not None:
-        found += [lanes.queues[i].steps.astype(float) for i in queues]
+        # What is on its way, and will arrive in time, is as good as there.
+        due = [due_by(queue, runner.problem.t_max) for queue in lanes.queues]
+        scope = scope_of(runner.model_of(lanes), lanes, lanes.counts)
+        found += [lanes.counts[structure.index[k]] + due[i] * scope.value(n) for i, k, n in made]
     if (founders := runner.founders) is not None:
         found += [_like_count(founders.deviations[k][lanes.memory.weight.founder]) for k in own]
     return found

@@ -127,6 +127,14 @@ def is_full(queue: Queue) -> Mask:
     return queue.used >= len(queue.times)
 
 
+def due_by(queue: Queue, t: Float[Array, ""]) -> Places:
+    """How many of its steps will have ended by then, unless they are cancelled."""
+    places = np.arange(len(queue.times))[:, None]
+    if isinstance(queue, Ring):
+        places = (places - queue.head) & (len(queue.times) - 1)
+    return jnp.sum((places < queue.used) & (queue.times >= 0) & (queue.times <= t), axis=0)
+
+
 def _flat(times: Times, place: Places) -> Array:
     lanes = times.shape[1]
     return place.astype(np.uint32) * lanes + np.arange(lanes, dtype=np.uint32)
