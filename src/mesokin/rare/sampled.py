@@ -22,7 +22,7 @@ from mesokin.rare.estimator.tally import WeightTally, t_quantile
 from mesokin.rare.result import Diagnostics, RareEvent
 from mesokin.rare.splitting.check import Claim, RouteCheck, check, cleared
 from mesokin.rare.splitting.ensemble import Splitting
-from mesokin.rare.steered.choice import Steered, can_be_guided, choose_guide
+from mesokin.rare.steered.choice import Steered, choose_guide
 from mesokin.rare.steered.guide import SteeringGuide
 from mesokin.rare.wssa import PlainSSA
 from mesokin.simulation.ensemble.problem import EnsembleProblem
@@ -99,7 +99,7 @@ def _steer(
     problem: RareProblem, guide: SteeringGuide | Splitting | None, stop: Precision, checked: bool
 ) -> _Attempt:
     """The estimate with a guide or, if that fails and the values are known, by splitting."""
-    firings, attempt, guided = 0.0, None, can_be_guided(problem.layout.structure)
+    firings, attempt, guided = 0.0, None, problem.can_be_guided
     kinds = SteeringGuide | Splitting if guided else Splitting
     if guide is not None and not (isinstance(guide, kinds) and guide.suits(problem)):
         raise ModelError("this is not a guide for this network and event: use Steered()")

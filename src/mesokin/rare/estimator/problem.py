@@ -17,6 +17,7 @@ from mesokin.network.influence import upstream
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
+from mesokin.process.events import count_draws
 from mesokin.process.population import Population
 from mesokin.rare.target import Clause, Target, clauses_of, waypoints
 from mesokin.simulation.engine.layout import ReactionLayout
@@ -77,6 +78,13 @@ class RareProblem(eqx.Module):
         structure = self.layout.structure
         read = structure.reads(part for event in structure.events for part in event.expressions)
         return transitions_of(structure, read)
+
+    @property
+    def can_be_guided(self) -> bool:
+        """Whether the counts are all that a path's future depends on, and change by fixed steps."""
+        structure = self.layout.structure
+        drawn = structure.varied or structure.division or count_draws(structure)
+        return not (drawn or structure.sizes or structure.ruled or structure.dilution)
 
     @property
     def causes(self) -> set[str]:

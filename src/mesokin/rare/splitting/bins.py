@@ -36,6 +36,7 @@ _DROPPED_BITS = 50
 _PER_DOUBLING, _FARTHEST = 4.0, 128.0
 # What is left of a drawn cycle has twice this many bins up to the mean length.
 _OF_A_CYCLE = 3.0
+_PERIODS = 12
 # A bin gets few paths if it would bring under this share of the probability, even if all its weight
 # met the event in every stage.
 _NEGLIGIBLE = 0.03
@@ -61,7 +62,12 @@ class Binned(NamedTuple):
         coordinates = [*_coordinates(runner, lanes), *to_waypoints]
         logs = lanes.memory.weight.log
         weights = jnp.where(logs > -jnp.inf, jnp.exp(jnp.maximum(logs, _LEAST_LOG_WEIGHT)), 0.0)
-        slots = _slots(to_clauses, coordinates, _regime(model, lanes))
+        regime = _regime(model, lanes)
+        if (periods := periods_of(problem)) > 1:
+            # Lanes stop at the end of the stage or, if they have met the event, before it.
+            period = jnp.ceil(periods * lanes.stop.max() / problem.t_max - 1e-9)
+            regime = _joint(regime, period.astype(int))
+        slots = _slots(to_clauses, coordinates, regime)
         return cls(slots, weights, binning_shares(problem))
 
     def copies(
@@ -86,6 +92,14 @@ class Binned(NamedTuple):
             per_bin += emphasis.ravel().at[places].get(**in_range)
         wanted = jnp.sum(parts * per_bin, axis=0)
         return len(wanted) * wanted / (wanted.sum() + 1e-300)
+
+
+def periods_of(problem: RareProblem) -> int:
+    """The parts of the time span that have bins, and so an emphasis, of their own.
+
+    Where splitting is the only method, it also has to learn when a path must be how far.
+    """
+    return 1 if problem.can_be_guided else _PERIODS
 
 
 def binning_shares(problem: RareProblem) -> Float[np.ndarray, " binnings"]:

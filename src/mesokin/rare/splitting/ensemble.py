@@ -21,7 +21,7 @@ from mesokin.rare.estimator.problem import RareProblem
 from mesokin.rare.estimator.sampler import FEWEST_PATHS, Sampler
 from mesokin.rare.estimator.tally import WeightTally
 from mesokin.rare.estimator.weights import Matrix, Situation, Vector
-from mesokin.rare.splitting.bins import SLOTS, Binned, binning_shares
+from mesokin.rare.splitting.bins import SLOTS, Binned, binning_shares, periods_of
 from mesokin.rare.splitting.emphasis import Generation, occupancy
 from mesokin.simulation.engine.lanes import Lanes
 
@@ -132,7 +132,10 @@ def _stage(sampler: Splitting, runner: PathRunner, until: Array, replica: _Repli
     hits, t_max = jnp.exp(block.hits.logs), runner.problem.t_max
     probability = jnp.maximum(jnp.exp(sampler.log_scale), hits.sum())
     binned = Binned.of(runner, block.lanes)
-    copies = binned.copies(probability * (end - t) / t_max, sampler.emphasis)
+    emphasis = sampler.emphasis
+    if (periods := periods_of(runner.problem)) > 1:
+        emphasis = periods * emphasis
+    copies = binned.copies(probability * (end - t) / t_max, emphasis)
     lanes, parents = _resampled(block.lanes, copies)
 
     dropped = jnp.mean(jnp.maximum(1 - copies, 0.0))

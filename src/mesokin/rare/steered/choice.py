@@ -6,9 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
-from mesokin.network.structure import Structure
 from mesokin.numerics.tracing import concrete
-from mesokin.process.events import count_draws
 from mesokin.rare.estimator.problem import RareProblem, starting_point
 from mesokin.rare.splitting.ensemble import Splitting
 from mesokin.rare.steered.arrivals import tilted_guide
@@ -36,12 +34,6 @@ class Steered(eqx.Module):
     guide: SteeringGuide | Splitting | None = None
     # Queues are copied with their paths, so they start short.
     queue: int = eqx.field(static=True, default=127, kw_only=True)
-
-
-def can_be_guided(structure: Structure) -> bool:
-    """Whether the counts are all that a path's future depends on, and change by fixed steps."""
-    drawn = structure.varied or structure.division or count_draws(structure)
-    return not (drawn or structure.sizes or structure.ruled or structure.dilution)
 
 
 def choose_guide(
