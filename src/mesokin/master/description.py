@@ -92,17 +92,14 @@ class _View(NamedTuple):
         counted = [k for k in species[transitions.counted @ sums > 0].tolist() if k in followed]
         own = [k for k in chain.assigned if k in structure.index or k in structure.assigned]
         names = _readable(structure, {*followed, *own})
-        if task.cells is None:
-            names = [k for k in names if k in counted or not _differs(structure, k, counted)]
-        else:
-            mixed = {*map(shown, task.cells.varied.structure.varied)}
-            names = [k for k in names if varied_behind(structure, [k]) <= mixed]
+        mixed = set() if task.cells is None else {*map(shown, task.cells.varied.structure.varied)}
+        names = [name for name in names if _varied_in(structure, name, counted) <= mixed]
         return cls(counts, chain.assigned.select(own), followed, (*counted, *own), names)
 
 
-def _differs(structure: Structure, name: str, counted: Collection[str]) -> bool:
-    """Whether it reads a value that differs between cells, other than through the `counted`."""
-    return bool(varied_behind(structure, structure.reads([name]) - {*counted, *structure.formulas}))
+def _varied_in(structure: Structure, name: str, counted: Collection[str]) -> set[str]:
+    """The values that it reads and that differ between cells, other than through the `counted`."""
+    return varied_behind(structure, structure.reads([name]) - {*counted, *structure.formulas})
 
 
 def with_totals(task: Task, p: Float[Array, "times states"]) -> Float[Array, "times states"]:
@@ -178,7 +175,7 @@ def _combined(results: list[Distribution], sizes: tuple[int, ...] | None) -> Dis
     )
     moments = {k: (x.mean[k], x.variance[k]) for x in reversed(results) for k in x.mean}
     varying = [name for part in parts for name in part.varying]
-    readable = [k for k in readable if k in moments or not _differs(structure, k, varying)]
+    readable = [k for k in readable if k in moments or not _varied_in(structure, k, varying)]
     for name in (name for name in readable if name not in moments):
         read = [part for part in parts if part.holds_any(structure.reads([name]))]
         states = math.prod(part.size for part in read)

@@ -11,6 +11,7 @@ from jaxtyping import ArrayLike, Float
 from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.master.condition import as_condition
 from mesokin.master.description import describe
+from mesokin.master.independence import varied_behind
 from mesokin.master.mixture import project_cells, solve_cells
 from mesokin.master.pools import pooling
 from mesokin.master.posing import pose_parts
@@ -94,7 +95,10 @@ def _watched(structure: Structure, keep: str | Sequence[str] | None, stationary:
         names = non_accumulating(structure) if stationary else structure.outputs
         if not names:
             raise ModelError("every species only accumulates, so none is stationary: pass ts")
-        return names
+        # Each cell reads these by values of its own, so the solve has to know of them.
+        left_out = set(structure.species).difference(names)
+        own = (k for k in structure.formulas if stationary and varied_behind(structure, [k]))
+        return [*names, *(k for k in own if left_out.isdisjoint(structure.reads([k])))]
     names = as_names(keep)
     for name in names:
         if name not in structure.outputs:

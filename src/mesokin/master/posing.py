@@ -15,19 +15,29 @@ from mesokin.master.division.phases import in_phases
 from mesokin.master.events.rules import rules_of, with_birth
 from mesokin.master.independence import independent_groups, varied_behind
 from mesokin.master.result import Distribution
+from mesokin.master.rounded import WithRounded, rounded_draws
 from mesokin.master.space.transitions import Transitions
 from mesokin.master.task import Cells, Task
 from mesokin.network.division import AGE, BIRTH, CYCLE
 from mesokin.network.draws import by_means, is_draw
-from mesokin.network.expression import Expr, call, names_in
+from mesokin.network.expression import Call, Expr, call, names_in
 from mesokin.network.network import Network, kinetics_of
+from mesokin.network.reaction import Reaction
 from mesokin.network.structure import Structure
-from mesokin.network.text.syntax import format_expression
+from mesokin.network.text.syntax import format_expression, is_hidden
 from mesokin.numerics.tracing import concrete
 from mesokin.process import features
 from mesokin.process.arguments import Sampling, as_sampling, as_times
 from mesokin.process.population import Population, Start
-from mesokin.process.stages import count_stages, in_stages, is_gamma, pools_of, shown, stage
+from mesokin.process.stages import (
+    count_stages,
+    in_stages,
+    is_gamma,
+    pools_of,
+    shown,
+    shown_species,
+    stage,
+)
 from mesokin.process.starts import Sharp
 
 Stages = tuple[tuple[int, int], ...]
@@ -43,6 +53,7 @@ class Model(NamedTuple):
 
     Attributes:
         staged: With stages for its gamma delays, and its fixed ones still to be taken apart.
+        draws: The initial values that are `Rounded`, and no longer have a `~`.
     """
 
     written: Network
@@ -51,6 +62,7 @@ class Model(NamedTuple):
     stages: Stages
     variants: tuple[Variant, ...]
     cycling: Cycling | None
+    draws: dict[str, Call]
 
     @classmethod
     def of(
@@ -67,12 +79,15 @@ class Model(NamedTuple):
             gammas[_CYCLE] = division.after
         counts = _stage_counts(net, gammas, stages)
         staged = in_stages(net, {j: count for j, count in counts.items() if j != _CYCLE})
+        staged = _with_counted_pools(staged) if counts else staged
+        draws = rounded_draws(staged.structure)
+        staged = staged.set({name: staged[name] for name in draws}) if draws else staged
         (solved, variants), cycling = without_delays(staged), None
         if _CYCLE in counts:
             solved = in_phases(solved, counts[_CYCLE])
         elif division and division.after is not None and at_rest:
             solved, cycling = one_cycle(solved), Cycling(division.after, sampling)
-        return cls(net, solved, staged.structure, tuple(counts.items()), variants, cycling)
+        return cls(net, solved, staged.structure, tuple(counts.items()), variants, cycling, draws)
 
     def followed(self, watched: Sequence[str]) -> Sequence[str]:
         """Without the age, unless all cells have the same one. What else it is read with stays."""
@@ -85,7 +100,12 @@ class Model(NamedTuple):
 
     def population(self, start: Start) -> Population:
         population = Population.of(start)
-        return population.in_stages(self.solved.structure) if self.stages else population
+        population = population.in_stages(self.solved.structure) if self.stages else population
+        return (
+            WithRounded(population.start, {}, tuple(self.draws.items()))
+            if self.draws
+            else population
+        )
 
     def task(
         self, ts: ArrayLike | None, start: Population, until: Expr | None, watched: Sequence[str]
@@ -148,11 +168,26 @@ class Model(NamedTuple):
         laws += [delay for lead in (task.layers.leads if task.layers else ()) for delay in lead]
         laws += [x.kept for x in (task.rules.thinned if task.rules else ())]
         laws += [task.cycling.length] if task.cycling else []
+        laws += [
+            draw for name, draw in self.draws.items() if transitions.known[structure.index[name]]
+        ]
         if not (varied := varied_behind(structure, structure.reads(laws))):
             return task
         others = {name: net[name] for name in structure.varied if name not in varied}
         cells = Cells(net, self.written, net.set(others) if others else net)
         return dataclasses.replace(task, cells=cells)
+
+
+def _with_counted_pools(staged: Network) -> Network:
+    """The molecules that wait for nothing are counted too, though they may be in no reaction."""
+    structure = staged.structure
+    pools = [k for k, i in structure.index.items() if is_hidden(k) and not structure.whole[i]]
+    idle = [Reaction(pools, pools, law=0.0)]
+    return (
+        staged.rebuilt(staged.declared_values(), reactions=[*staged.reactions, *idle])
+        if pools
+        else staged
+    )
 
 
 def _keeps_time(structure: Structure) -> bool:
@@ -237,6 +272,8 @@ def pose_parts(
     else:
         parts = model.population(start).parts(structure)
         correlated = [part.names for part in parts if not isinstance(part, Sharp)]
+    correlated += [(name, *names_in(draw)) for name, draw in model.draws.items()]
+    correlated += [tuple(pools) for pools in shown_species(structure).values() if model.stages]
     # A delay that differs between cells ties together all that its reaction changes.
     for j, step in model.staged.steps.items() if structure.varied else ():
         if varied_behind(structure, delay := names_in(step.after)):

@@ -27,6 +27,9 @@ from mesokin.numerics.compiled import jit
 from mesokin.numerics.distributions import Geometric
 from mesokin.process.status import raise_if_concrete
 
+# Each widening compiles the events anew, which costs far more than so many states on one axis do.
+_AMPLE = 200
+
 _lengths = jit(Layers.lengths, static_argnums=0)
 
 
@@ -102,6 +105,11 @@ class Region(NamedTuple):
         bounds = CountBounds.around(self._new(bulk))
         if transitions.bursts:
             bounds = bounds.for_bursts(*self._new(self._burst_scales()))
+        rules, free = self.task.rules, transitions.counted & ~transitions.conserved
+        if rules and (rules.thinned or any(rules.draws) or self.task.cycling) and free.sum() <= 1:
+            bounds = bounds._replace(
+                margins=np.minimum(3 * bounds.margins, bounds.margins + _AMPLE)
+            )
         # A total of stages need reach no further than each of them.
         extents = [self._new(self.corners).clip(max=self.corners.max()), self._new(self.seeds)]
         if (earlier := self.earlier) is not None:

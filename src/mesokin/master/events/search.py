@@ -18,6 +18,7 @@ from mesokin.master.events.rules import RESET_EVENT, Augmented, Kind, Rules, Val
 from mesokin.master.events.thinning import Lines
 from mesokin.master.space import graph as graphs
 from mesokin.master.space.transitions import Moves
+from mesokin.network.division import Division
 from mesokin.network.kinetics import Kinetics
 from mesokin.numerics.compiled import filter_jit
 from mesokin.numerics.lattice import find_rows, keys_of
@@ -32,6 +33,8 @@ Contains = Callable[[np.ndarray], np.ndarray]
 _MOST_EPOCHS = 4096
 # How far off the shadow's numbers are, for their size: far more than the digits that are compared.
 _SHIFT = 1e-3
+# Divisions in a row are followed down to a chance of a half to this power. The rest is lost.
+_BITS = 50
 
 _next_epoch = filter_jit(Witnesses.next_epoch)
 
@@ -193,10 +196,25 @@ class EventSearch:
                 return np.concatenate(ends), steps
             steps.append(rows[~settled])
             cycling = len(steps) > 2 and np.array_equal(steps[-1], steps[-3])
+            if cycling and (again := self._dividing_again(steps[-1])):
+                return np.concatenate(ends), [*steps, *[steps[-1]] * max(again - len(steps), 0)]
             if cycling or len(steps) > MOST_AT_ONCE:
                 raise SolveError(Status.ENDLESS_EVENTS.message)
             graphs.require_within(len(rows), self.most)
             rows = self.step(steps[-1])
+
+    def _dividing_again(self, table: Table) -> int:
+        """How many divisions in a row to follow, where a daughter may keep enough to divide."""
+        rules, (rows, chosen) = self.rules, self.due(table)
+        for i in np.flatnonzero(chosen.any(axis=0)):
+            read = np.isin(
+                rules.structure.species, [*rules.structure.reads([rules.events[i].condition])]
+            )
+            molecules = rows.counts[chosen[:, i]] @ read
+            if isinstance(rules.written[i], Division) and rules.draws[i] and molecules.min() > 0:
+                # Once that few are left, each division keeps them all with a chance of 2^-molecules.
+                return int(np.log2(molecules.max() / molecules.min()) + _BITS / molecules.min()) + 2
+        return 0
 
     def thinning(self, entering: Table) -> np.ndarray:
         """Which thinnings follow the cascade of one cell, and so that of all."""
