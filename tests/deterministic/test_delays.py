@@ -221,3 +221,69 @@ def test_failures_are_not_passed_off_as_solutions():
 def test_a_delay_that_changes_is_refused():
     with pytest.raises(mk.ModelError, match="delays that change"):
         mk.ode(parse("0 -> N, 1, then N -> 0 after 1 + N"), [1.0])
+
+
+RECYCLED = parse("""
+    G -> N, k, then N -> G + P after tau;  N -> G, mu;  P -> 0, 1
+    A -> 0, k, then 0 -> A after tau;  0 -> B, 1, then B -> 0 after tau
+    G = 10;  A = 6;  B = 2;  k = 2;  tau = 1.5;  mu = 0.4
+""")
+
+
+def recycled(k, tau, mu):
+    wait = -np.expm1(-mu * tau) / mu
+    free = 10 / (1 + k * wait)
+    return np.array([free, 10 - free, k * free * np.exp(-mu * tau), 6 / (1 + k * tau), 2 + tau])
+
+
+@pytest.mark.slow
+def test_at_rest_the_totals_count_the_steps_under_way():
+    def solved(values):
+        return (mk.steady_state(RECYCLED.set(values)).values.select(list("GNPAB")).array,) * 2
+
+    both = jax.jit(jax.jacfwd(solved, has_aux=True))
+    for tau in (1.5, 1e4, 1e-7, 1e-11, 1e-14, 1e-17, 0.0):
+        slopes, found = both(values := {"k": 2.0, "tau": tau, "mu": 0.4})
+
+        np.testing.assert_allclose(found, recycled(**values), 1e-9, 1e-12)
+        assert_slopes(slopes, differences(recycled, values))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_delay_makes_a_steady_state_unstable_and_is_no_start():
+    net = parse(REPRESSION)
+    (before,), (after,) = (mk.steady_states(net.set(tau=tau)) for tau in (1.2091, 1.2093))
+
+    assert (before.stable, after.stable) == (True, False)
+    np.testing.assert_allclose([before["X"], after["X"], mk.steady_state(net)["X"]], 200)
+    with pytest.raises(mk.SolveError, match="oscillates"):
+        mk.steady_state(net.set(tau=1.2093))
+    with pytest.raises(mk.ModelError, match="steps under way"):
+        mk.ode(net, [1.0], start=before)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_basin_is_that_of_the_delay_equations():
+    net = parse("0 => 0, 5 + 100 * P^4 / (30^4 + P^4), then 0 -> P after 3; P -> 0, 1")
+    starts = [net.set(P=level) for level in (30, 60, 120, 250, 500)]
+    found = [mk.steady_state(start)["P"] for start in starts]
+
+    np.testing.assert_allclose(found, [mk.ode(start, [500.0])["P"][0] for start in starts], 1e-7)
+    assert min(found) < 10 < max(found)
+    assert [state.stable for state in mk.steady_states(net)] == [True, False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_rate_functions_and_an_event_on_the_state_meet_a_delay():
+    reactions = [
+        mk.Reaction("G", "G + N", lambda v: v["k"], then="N -> P after 1"),
+        mk.Reaction("N", "0", law=lambda v: 0.5 * v["N"]),
+    ]
+    net = mk.Network(reactions, {"k": 2.0}, {"G": 1}, events=[mk.Event("P >= 3", {"k": 0})])
+    solved = jax.jacfwd(lambda k: (mk.ode(net.set(k=k), [9.0])["P"][0],) * 2, has_aux=True)
+
+    # What is under way at the event still arrives.
+    np.testing.assert_allclose(solved(2.0), [np.exp(-0.5), 3 + 2 * np.exp(-0.5)], 1e-6)

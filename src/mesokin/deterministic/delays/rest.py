@@ -21,6 +21,8 @@ from mesokin.deterministic.delays.transit import (
     extended,
     hazards,
     in_transit,
+    per_firing,
+    whole_law,
     with_transit,
 )
 from mesokin.deterministic.steady.relaxation import (
@@ -44,33 +46,43 @@ _DELAYS_FOLLOWED, _RTOL, _MOST_STEPS = 30.0, 1e-5, 5000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Completions(Function):
-    """Of the steps `under_way` at rest. Its module is a rule for the delay."""
+    """Of the steps `under_way` at rest. Its module has a rule for the delay, and any pace."""
 
     under_way: str
+    starts: Law
     hazards: tuple[Law, ...]
 
     def __call__(self, values: Any) -> Array:
-        hazard = sum(map(values.value, self.hazards), jnp.zeros(()))
-        completed, wait = outcomes(values.modules[self.index], hazard)
-        return values[self.under_way] * completed / wait
+        rule, pace = values.modules[self.index]
+        completed, wait = outcomes(rule, sum(map(values.value, self.hazards), jnp.zeros(())))
+        if pace is None:
+            return values[self.under_way] * completed / wait
+        starts = values.value(self.starts)
+        return starts * completed + pace * (values[self.under_way] - starts * wait)
 
 
 @functools.lru_cache(maxsize=128)
 def _resting(structure: Structure) -> Structure:
     counted, reactions = with_transit(structure), []
     for index, j in enumerate(structure.steps, len(structure.functions)):
-        laws = hazards(structure, j)
-        reads = in_transit(j), *(name for law in laws for name in read_by(law))
-        law = _Completions(index, None, reads, in_transit(j), laws)
+        starts, removal = whole_law(structure.reactions[j], per_firing(j)), hazards(structure, j)
+        reads = in_transit(j), *(name for law in (starts, *removal) for name in read_by(law))
+        law = _Completions(index, None, reads, in_transit(j), starts, removal)
         reactions.append(completing(structure, j, law))
     return dataclasses.replace(counted, reactions=(*counted.reactions, *reactions))
 
 
-def resting(kinetics: Kinetics) -> tuple[Kinetics, Subsystem]:
-    """Ordinary equations with the same steady states, and those of their species that settle."""
+def resting(kinetics: Kinetics, pace: Array | None = None) -> tuple[Kinetics, Subsystem]:
+    """Ordinary equations with the same steady states, and those of their species that settle.
+
+    Args:
+        pace: The rate at which the steps under way settle, if not that of their delay. A tiny
+            delay would leave a Jacobian with no digits for anything else.
+    """
     structure, rules = kinetics.structure, []
     for j, kernel in zip(structure.steps, kernels_of(kinetics), strict=True):
-        rules.append(kernel.rule() if hazards(structure, j) else (kernel.mean, jnp.ones(())))
+        rule = kernel.rule() if hazards(structure, j) else (kernel.mean, jnp.ones(()))
+        rules.append((rule, pace))
     ordinary = extended(kinetics, _resting(structure))
     ordinary = dataclasses.replace(ordinary, modules=(*kinetics.modules, *rules))
     names = (*non_accumulating(structure), *map(in_transit, structure.steps))
@@ -83,6 +95,13 @@ def _with_steps(kinetics: Kinetics, levels: Levels) -> Levels:
     rules = (kernel.rule() for kernel in kernels_of(kinetics))
     waits = [outcomes(rule, hazard)[1] for rule, hazard in zip(rules, removal, strict=True)]
     return jnp.concatenate([levels, starts * jnp.stack(waits)])
+
+
+def _pace(kinetics: Kinetics, levels: Levels) -> Array:
+    """A rate of the network's own, which adds no stiffness to it."""
+    response = characteristic.Response.at(kinetics, levels)
+    fastest = response.fastest_rate
+    return jnp.where(fastest > 0, fastest, 1 / sum(kernel.mean for kernel in response.kernels))
 
 
 def relax(kinetics: Kinetics) -> tuple[Levels, Int[Array, ""]]:
@@ -106,15 +125,16 @@ def relax(kinetics: Kinetics) -> tuple[Levels, Int[Array, ""]]:
 
 def held(kinetics: Kinetics, levels: Levels, status: ArrayLike) -> Levels:
     """Steady `levels`, with the derivative that keeps them so."""
-    ordinary, moving = resting(kinetics)
-    every = _with_steps(*lax.stop_gradient((kinetics, levels)))
+    fixed = lax.stop_gradient((kinetics, levels))
+    (ordinary, moving), every = resting(kinetics, _pace(*fixed)), _with_steps(*fixed)
     return held_steady(ordinary, moving, ordinary.at_start, every, status)[: len(levels)]
 
 
 def slowest_rate(kinetics: Kinetics, levels: Levels) -> Array:
     """Less than the rate of any slow return to these steady levels. It has no derivative."""
     kinetics, levels = lax.stop_gradient((kinetics, levels))
-    (ordinary, moving), every = resting(kinetics), _with_steps(kinetics, levels)
+    (ordinary, moving) = resting(kinetics, _pace(kinetics, levels))
+    every = _with_steps(kinetics, levels)
     pick, link = moving.coordinates_at(every)
     slopes = Balance(ordinary, ordinary.at_start).slopes(every)
     means = sum(kernel.mean for kernel in kernels_of(kinetics))
