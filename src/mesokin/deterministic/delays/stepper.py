@@ -199,7 +199,6 @@ def take(setting: Setting, explicit: Bool[Array, ""], y: Vector, probing: bool) 
         rest = setting.read(starts, hazards).alive[:, :nodes] - at_once
         return lax.stop_gradient(rest) if probing else rest
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
     def one_pass(k: Array, guess: tuple[Taken, Nodal]) -> tuple[Taken, Nodal]:
         return lax.cond(k < passes, again, lambda x: x, guess)
 
