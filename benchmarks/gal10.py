@@ -1,4 +1,4 @@
-"""Fits to GAL10 mRNA in yeast (Fu and others, eLife 11:e82493, 2022): mature counts and nascent RNA.
+"""Fits to GAL10 mRNA in yeast (Fu and others, eLife 11:e82493, 2022), mature and nascent.
 
     MESOKIN_CACHE=off python benchmarks/gal10.py --figure docs/gal10.png
 
@@ -19,7 +19,7 @@ from outside_data import data_file
 from reporting import describe_machine, markdown_table, on_one_core
 
 COUNTS, INTENSITIES = "cellular_count", "normalized_intensity_brightest_txpnsite"
-# Time is in lifetimes of the mRNA. In G2 each of the two copies transcribes at `dosage` of the rate.
+# Time is in lifetimes of the mRNA. In G2 each copy transcribes at `dosage` times the rate.
 MATURE = """
 off <-> on, kon, koff;  on -> on + M, k * dosage^(copies - 1);  M -> 0, 1
 kon = 1; koff = 1; k = 15; dosage = 1; copies = 1; off = copies
@@ -46,8 +46,12 @@ def problems() -> dict[str, tuple[mk.Network, mk.Observation, Any, list[str]]]:
     g1, g2 = (snapshot("M", measured(COUNTS, phase)) for phase in ("G1", "G2"))
     both = [mk.Experiment(g1, {"copies": 1}), mk.Experiment(g2, {"copies": 2})]
     # The brightest spot of a cell with no nascent RNA is a mature molecule, not a blank.
+    # Transcripts vary in brightness, each by itself, so the relative noise falls as they add up.
     site = mk.Observation(
-        {"site": "N + background"}, noise="lognormal", sd=0.2, parameters={"background": 1.5}
+        {"site": "N + background"},
+        noise="lognormal",
+        sd="spread / sqrt(N + background)",
+        parameters={"background": 1.5, "spread": 0.7},
     )
     intensities = snapshot("site", measured(INTENSITIES, "G1"))
     return {
@@ -58,7 +62,7 @@ def problems() -> dict[str, tuple[mk.Network, mk.Observation, Any, list[str]]]:
             mk.Network.parse(NASCENT),
             site,
             intensities,
-            [*RATES, "background", "site_sd"],
+            [*RATES, "background", "spread"],
         ),
     }
 
@@ -86,7 +90,8 @@ def draw(fits: dict[str, Any], path: str) -> None:
     fit, intensity = fits["Nascent, G1"], np.linspace(0.3, 55, 300)
     p = np.asarray(mk.master_equation(fit.network).marginal("N"))
     medians = np.arange(len(p))[:, None] + float(fit.parameters["background"])
-    density = p @ stats.lognorm.pdf(intensity, float(fit.parameters["site_sd"]), scale=medians)
+    sds = float(fit.parameters["spread"]) / np.sqrt(medians)
+    density = p @ stats.lognorm.pdf(intensity, sds, scale=medians)
     axes[2].hist(measured(INTENSITIES, "G1"), np.arange(73), **grey)
     axes[2].plot(intensity, density, color="C3", label="fixed delay")
     axes[2].set(title="Nascent RNA in G1", xlabel="intensity, in mature molecules", xlim=(0, 55))

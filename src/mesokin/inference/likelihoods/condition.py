@@ -16,7 +16,7 @@ from mesokin.filtering.filter import Filter
 from mesokin.filtering.run import pose
 from mesokin.inference.likelihoods.experiment import Experiment, Values, settable, with_values
 from mesokin.inference.likelihoods.master_equation import FiniteStateProjection
-from mesokin.inference.likelihoods.rows import DataRows
+from mesokin.inference.likelihoods.rows import DataRows, names_read
 from mesokin.inference.likelihoods.start import PreEquilibration, StartRule, read_start
 from mesokin.inference.likelihoods.statistics import Statistics, StatisticsTerm
 from mesokin.inference.likelihoods.term import ForwardModel, LikelihoodTerm, Outcome, Setting
@@ -138,7 +138,7 @@ def prepare(
         model = model.set(rows.common_inputs(model, strict=True)) if method.snapshots else model
         structure = model.structure
         changing = before or rows.wiring.inputs or follows_the_clock(structure)
-        settled = stationary and not (changing or accumulating(structure))
+        settled = stationary and not (changing or _accumulates(model, observation))
         term = method.term(model, observation, rows, settled)
 
     held = (*given, *dict(term.wiring.inputs))
@@ -149,6 +149,17 @@ def prepare(
     if term.wiring.baseline:
         rule.require_rest(with_first_inputs(model, term.data, term.wiring), term)
     return Condition(term, model, observation, rule, held)
+
+
+def _accumulates(net: Network, observation: Observation) -> bool:
+    """Whether cells at rest need a time course.
+
+    Delays and own values rule one out, so there only what is measured counts.
+    """
+    structure = net.structure
+    if structure.steps or structure.varied:
+        return not names_read(net, observation).isdisjoint(accumulating(structure))
+    return bool(accumulating(structure))
 
 
 def _checked_sampling(

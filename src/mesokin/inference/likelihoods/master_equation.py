@@ -95,15 +95,16 @@ class FiniteStateProjection(ForwardModel):
         return MasterEquationTerm.of(forward, rows, settled, tally=tally, exact=exact)
 
     def at_equilibrium(self, net: Network) -> Self:
-        if accumulating(net.structure) or not self.keep:
-            return type(self)(non_accumulating(net.structure))
-        # A stimulus can make species matter that have no effect on the kept ones until then.
-        keep = self.keep
-        if not net.structure.steps:  # With those, the result can be no start.
-            followed = rules_of(net.structure, keep, None)[0].known
-            keep = tuple(itertools.compress(net.species, followed))
         # Its error adds to that of the time course.
-        return dataclasses.replace(self, keep=keep, bound=self.bound / 10)
+        structure, bound = net.structure, self.bound / 10
+        if self.keep and (structure.steps or structure.division or structure.varied):
+            return dataclasses.replace(self, bound=bound)  # Such a result can start no time course.
+        if accumulating(structure) or not self.keep:
+            return type(self)(non_accumulating(structure))
+        # A stimulus can make species matter that have no effect on the kept ones until then.
+        followed = rules_of(structure, self.keep, None)[0].known
+        keep = tuple(itertools.compress(net.species, followed))
+        return dataclasses.replace(self, keep=keep, bound=bound)
 
     def solve(self, net: Network, ts: Times, start: Start) -> Distribution:
         """Its status fails well before its values turn NaN, as a search can use them."""

@@ -212,7 +212,7 @@ class EventSearch:
             )
             molecules = rows.counts[chosen[:, i]] @ read
             if isinstance(rules.written[i], Division) and rules.draws[i] and molecules.min() > 0:
-                # Once that few are left, each division keeps them all with a chance of 2^-molecules.
+                # Once so few are left, a division keeps them all with a chance of 2^-molecules.
                 return int(np.log2(molecules.max() / molecules.min()) + _BITS / molecules.min()) + 2
         return 0
 
