@@ -49,6 +49,17 @@ def test_a_brief_excursion_of_a_rule_is_not_stepped_over():
 
 
 @pytest.mark.exhaustive
+def test_rules_and_delayed_events_follow_the_rate_equations_at_any_volume():
+    net = parse("""
+        X' = -Y; Y' = X; X = 1; volume = 6e23
+        when X < -0.5, delay = 0.7, values_at_trigger = true: Y = Y / 2, X = X - 0.1
+    """)
+    ts = np.linspace(1, 15, 15)
+    found = mk.simulate(net, ts, key=KEY).values.array[0]
+    np.testing.assert_allclose(found, mk.ode(net, ts).values.array, atol=1e-6)
+
+
+@pytest.mark.exhaustive
 def test_a_rule_that_blows_up_is_an_error():
     with pytest.raises(mk.SolveError, match="blow up"):
         mk.simulate(parse("X' = X^2; X = 1; 0 -> A, 1"), [2.0], key=KEY)

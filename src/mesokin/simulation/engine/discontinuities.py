@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from mesokin.network.state import State
@@ -181,7 +182,8 @@ def _fired(
     else:
         fired = fire_first(model, before, score, stream, widening)
     after = fired.state.changed(triggers=events.look(model, fired.state))
-    in_range = jnp.all((after.amounts >= lowest) & (after.amounts < MOST_MOLECULES))
+    highest = np.where(structure.whole, MOST_MOLECULES, np.inf)
+    in_range = jnp.all((after.amounts >= lowest) & (after.amounts < highest))
     checks = [] if fired.valid is True else [(jnp.logical_not(fired.valid), Status.BAD_DRAW)]
     return fired._replace(state=after), first_failure(*checks, (~in_range, Status.OVERFLOW))
 
