@@ -115,6 +115,7 @@ ALONG_TIME = {
         "G -> 0, g; G = 1; when t >= 0.25, delay = 0.25: g = 2 * g",
         "G",
         lambda p: np.exp(-3.5 * p["g"]),
+        counts=lambda p: [1 - np.exp(-3.5 * p["g"]), np.exp(-3.5 * p["g"])],
     ),
     Feature.OPEN_ORDER: Module(
         "H -> 0, h; H = 1; when t >= 1.5, priority = h: h = 2 * h",
@@ -395,6 +396,9 @@ def closed_form(row, modules, p, names):
 def test_what_a_method_takes_is_right_in_value_and_gradient_plain_and_transformed(name):
     row, sampled = ROWS[name], ROWS[name].sampled
     modules = [module for x, module in modules_for(row.family).items() if x in row.family.takes]
+    if row.exact in (mean_counts, bayes, chance_of_extinction):
+        # What has no counts is held to its closed form in the method's own tests.
+        modules = [module for module in modules if module.counts]
     net = network(modules, *[FAST] * row.fast, **row.values)
     # The score of a jump process says nothing of the time of a switch.
     by_firings = sampled and row.family is not features.GAUSSIAN_FILTERS
@@ -505,7 +509,8 @@ def test_every_method_s_refusal_names_the_place(lines, place):
     for row in (ROWS | FURTHER).values():
         # A stationary method refuses such events before it compares their priorities.
         stationary = Feature.TIMED_EVENTS not in row.family.takes
-        if Feature.RATE_RULES in row.family.takes or (stationary and "equal" in place):
+        taken = all(x.feature in row.family.takes for x in features.features_of(net.structure))
+        if taken or Feature.NET_RATES in row.family.takes or (stationary and "equal" in place):
             continue
         with pytest.raises(mk.ModelError, match=place):
             row.run(net, observed, KEY, None)
