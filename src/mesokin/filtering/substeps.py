@@ -150,7 +150,7 @@ def _with_enough_nodes(
 
     if (quadrature := steps.quadrature) is not None:
         net: Any = problem.model
-        quadrature = sufficient(net, quadrature, lambda x: run(x).records, growth=2)[0]
+        quadrature = sufficient(net, quadrature, lambda x: run(x).records)[0]
     return replace(steps, quadrature=quadrature), run(quadrature)
 
 

@@ -32,8 +32,12 @@ from mesokin.process.status import Status, first_failure
 Found = TypeVar("Found")
 Values = dict[str, Array]
 
-# For one, two, three, four and more continuous names; and for one and more counts, under `jit`.
-_ORDERS, _COUNTS = (25, 15, 11, 7, 5), (257, 33)
+# For one continuous name, two, and so on. Each rule is compiled anew, so few are tried.
+_ORDERS, _GROWTH, _ROUGHER = (33, 21, 15, 9, 7, 5, 3), (4, 2, 1.5), (2 / 3, 2 / 3, 0.8)
+# For one count and for more, where `jit` hides how high they go.
+_COUNTS = 257, 33
+# The rougher rule also stops this much sooner in the tails, to show whether they matter.
+_SHALLOWER = 100
 # So many of the cells may fail, as where a normal rate turns negative.
 NEGLIGIBLE = 1e-6
 # And so many may have higher counts than the rule.
@@ -57,10 +61,14 @@ def is_count(structure: Structure) -> list[bool]:
     return [draw.op in COUNTS for draw in structure.varied.values()]
 
 
+def _by_names(net: Network, choices: tuple) -> Any:
+    return choices[min(is_count(net.structure).count(False), len(choices)) - 1]
+
+
 def usual_quadrature(net: Network, orders: tuple[int, ...] = _ORDERS) -> Quadrature:
     """One that suits smooth results and moderate spreads."""
     counted, known = is_count(net.structure), concrete(net)
-    order = orders[min(counted.count(False), len(orders)) - 1]
+    order = _by_names(net, orders)
     most = _COUNTS[counted.count(True) > 1] if known is None else 3
     quadrature = Quadrature(tuple(most if count else order for count in counted))
     return quadrature if known is None else holding_the_counts(known, quadrature)
@@ -84,13 +92,13 @@ def sufficient(
     net: Network,
     quadrature: Quadrature,
     solve: Callable[[Quadrature], Found],
-    growth: int = 4,
     highest: int = HIGHEST_ORDER,
 ) -> tuple[Quadrature, Found]:
     """The first from `quadrature` on whose result has enough nodes, for concrete values."""
+    growth = _by_names(net, _GROWTH)
     while np.max((found := solve(quadrature)).status) == Status.TOO_FEW_NODES:  # pyright: ignore[reportAttributeAccessIssue]
         if (finer := holding_the_counts(net, quadrature)) == quadrature:
-            finer = with_orders(net, quadrature, lambda order: growth * (order - 1) + 1)
+            finer = with_orders(net, quadrature, lambda order: round(growth * (order - 1)) + 1)
         if finer == quadrature:
             break
         quadrature = within_limit(net, finer, highest)
@@ -99,10 +107,11 @@ def sufficient(
 
 def both_rules(net: Network, quadrature: Quadrature) -> tuple[Values, Float[Array, "2 cells"]]:
     """The nodes of the `quadrature` and then those of a rougher one, with a row of weights each."""
-    fine, rougher = nodes(net, quadrature), with_orders(net, quadrature, lambda n: 2 * n // 3)
+    fine, share = nodes(net, quadrature), _by_names(net, _ROUGHER)
+    rougher = with_orders(net, quadrature, lambda order: int(share * order))
     if rougher == quadrature:
         return fine.values, jnp.stack([fine.weights] * 2)
-    rough = nodes(net, rougher)
+    rough = nodes(net, dataclasses.replace(rougher, floor=_SHALLOWER * rougher.floor))
     values = jax.tree.map(jnp.append, fine.values, rough.values)
     after, before = len(rough.weights), len(fine.weights)
     weights = jnp.pad(fine.weights, (0, after)), jnp.pad(rough.weights, (before, 0))

@@ -35,7 +35,7 @@ from mesokin.process.status import Status, blank_unless_ok, first_failure
 CellSolver = Callable[[Network, Population, Reduction], Noise]
 
 # The two rules may differ by so many times the solver's tolerance.
-_TOLERANCES = 100
+_TOLERANCES = 500
 
 
 def resting_cells(start: Start, net: Network) -> Pooled | None:

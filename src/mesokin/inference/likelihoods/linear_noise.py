@@ -34,6 +34,9 @@ class LNA(ForwardModel):
     _stages: Any = _choice()
     _quadrature: Any = _choice()
     _adapts: bool = _choice(False)
+    # Whether its rest is all that the data see, or is the start of a time course.
+    _settled: bool = _choice(False)
+    _starts: bool = _choice(False)
 
     title: ClassVar[str] = "LNA"
     statistics: ClassVar[tuple[str, ...]] = ("mean", "variance", "fano", "cv", "spectrum")
@@ -62,13 +65,21 @@ class LNA(ForwardModel):
         return self._with(_adapts=_has_choices(net))
 
     def term(self, net: Network, observation: Observation, rows: DataRows, settled: bool) -> Any:
+        forward = self.watching(net, ())._with(_settled=settled)
         if net.structure.varied:
-            return MixedNoiseTerm.of(self.watching(net, ()), rows, settled, mixture=self.mixture)
-        return LinearNoiseTerm.of(self.watching(net, ()), rows, settled)
+            return MixedNoiseTerm.of(forward, rows, settled, mixture=self.mixture)
+        return LinearNoiseTerm.of(forward, rows, settled)
+
+    def at_equilibrium(self, net: Network) -> Self:
+        return self._with(_starts=not self._settled)
 
     def chosen(self, net: Network, ts: Times, start: Start) -> Self:
-        structure = net.structure
-        if not (structure.steps or structure.varied or (structure.division and ts is not None)):
+        structure, course = net.structure, ts is not None
+        # Otherwise the delay LNA serves, which also lets the CV of a delay be fitted.
+        staged = course or self._starts or structure.division or isinstance(self, SSLNA)
+        if not (
+            structure.varied or (structure.steps and staged) or (structure.division and course)
+        ):
             return self
         noise = self._with(_quadrature=None).solve(net, ts, start)
         options = filter(None, (self._quadrature, noise.quadrature))

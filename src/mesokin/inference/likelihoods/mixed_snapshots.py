@@ -27,7 +27,7 @@ from mesokin.process.status import Status, blank_unless_ok, first_failure
 # What the rougher rule may be off by: in the log-density of a typical row, or in its moments.
 _TOLERANCE, _OF_MOMENTS = 1e-3, 1e-6
 # A cell's own noise can be far less than the spread of cells, which takes nodes as close as that.
-_GROWTH, _HIGHEST_ORDER = 8, 200_000
+_ORDERS, _HIGHEST_ORDER = (769, 65, 21, 9, 5), 200_000
 
 
 class _Mixed(NamedTuple):
@@ -54,10 +54,10 @@ class MixedNoiseTerm(LinearNoiseTerm):
     def chosen(self, setting: Setting) -> Self:
         net, start = setting.model, None if self.settled else setting.start
         term = dataclasses.replace(self, forward=self.forward.chosen(net, self.ts, start))
-        first = self.quadrature or usual_quadrature(net)
+        first = self.quadrature or self._usual(net)
         try:
             quadrature, _ = sufficient(
-                net, first, lambda x: _mixed(term, setting, x), _GROWTH, _HIGHEST_ORDER
+                net, first, lambda x: _mixed(term, setting, x), _HIGHEST_ORDER
             )
         except TooLargeError:
             if not self.mixture:
@@ -74,7 +74,10 @@ class MixedNoiseTerm(LinearNoiseTerm):
             super().review(setting, key)
 
     def _found(self, setting: Setting) -> _Mixed:
-        return _mixed(self, setting, self.quadrature or usual_quadrature(setting.model))
+        return _mixed(self, setting, self.quadrature or self._usual(setting.model))
+
+    def _usual(self, net: Network) -> Quadrature:
+        return usual_quadrature(net, _ORDERS) if self.mixture else usual_quadrature(net)
 
     def laws(self, setting: Setting) -> tuple[Gaussian, Table, Int[Array, ""]]:
         found = self._found(setting)

@@ -91,7 +91,8 @@ class TimeSeriesTerm(LikelihoodTerm):
             )
         if self.method.exact:
             return FiniteStateProjection().at_equilibrium(net)
-        return SSLNA(self.method.fast_species) if self.method.fast_species else LNA()
+        fast = self.method.fast_species
+        return (SSLNA(fast) if fast else LNA()).at_equilibrium(net)
 
     def _problem(
         self, setting: Setting, key: PRNGKeyArray | None, data: Data, exact: bool = False
