@@ -50,6 +50,15 @@ def test_a_fixed_delay_of_any_length_follows_the_method_of_steps():
 
 
 @pytest.mark.slow
+def test_a_derivative_by_a_delay_has_the_term_of_the_first_jump():
+    slopes = jax.jit(jax.jacfwd(lambda x: mk.ode(GROWTH.set(x), [5.0])["X"][0]))
+    for tau in (0.7, 1e-4):
+        values = {"k": 1.3, "tau": tau}
+
+        assert_slopes(slopes(values), differences(lambda **x: grown(5, **x), values))
+
+
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_derivatives_by_a_delay_to_second_order():
     def last(values):
@@ -88,6 +97,7 @@ def pulse_solved(values):
     return jnp.stack([found["N"], found["P"], 1e7 * found["F"]])
 
 
+@pytest.mark.slow
 def test_pulses_come_back_less_what_was_removed_while_it_waited():
     values = {"k": 1.5, "off": 1.1, "tau": 2.3, "mu": 0.4}
 
@@ -195,6 +205,7 @@ def test_derivatives_by_the_mean_and_spread_of_a_delay(delay):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_stages_and_the_history_agree_on_feedback_through_a_gamma_delay():
     text = (
         "0 => N, 400 / (1 + (X / 200)^4), then N -> X after gamma(2, {}); X -> 0, 1; 2 N -> 0, 1e-4"

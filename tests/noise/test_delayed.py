@@ -78,6 +78,7 @@ def test_a_derivative_by_the_delay_in_a_batch():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_two_state_gene_however_fast_it_switches():
     net = parse(f"{TWO_STATES}; kon = 0.6; koff = 1.4")
     noise = mk.lna(net)

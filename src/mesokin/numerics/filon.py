@@ -84,7 +84,7 @@ def _harmonics(f: Integrand, periods: Array, low: Array, high: Array) -> tuple[A
     turns = jnp.exp(1j * angles * split)
     values = jax.vmap(lambda turn: jax.vmap(f, (0, None))((low + high) / 2 + offsets, turn))(turns)
     fourier = np.fft.fft(np.eye(len(angles))) / len(angles)
-    lags = harmonics @ (periods * split)
+    lags = jnp.matmul(harmonics, periods * split)
     amplitudes = jnp.tensordot(fourier, values, 1)
     return jnp.einsum("kn,kn...->kn...", jnp.exp(1j * lags[:, None] * offsets), amplitudes), lags
 
@@ -114,10 +114,10 @@ def integral(
 
 
 class _Refinement(NamedTuple):
-    """The first `count` panels, their diagonals and their errors. A new one's error is infinite."""
+    """The panels, how many are `used`, their diagonals and errors. A new error is infinite."""
 
     panels: Panels
-    count: Array
+    used: Array
     diagonals: Float[Array, "panels n"]
     errors: Float[Array, " panels"]
 
@@ -149,7 +149,7 @@ def resolved(
         return _Refinement(Panels(lows, highs), count + halved, diagonals, errors)
 
     def going(state: _Refinement) -> Array:
-        room = (state.count < _MOST_PANELS) | jnp.isinf(state.errors).any()
+        room = (state.used < _MOST_PANELS) | jnp.isinf(state.errors).any()
         return (state.errors.sum() > tolerance) & room & jnp.isfinite(state.diagonals).all()
 
     edges = jnp.append(0.0, jnp.geomspace(*band, _FIRST_PANELS))

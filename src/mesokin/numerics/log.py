@@ -19,12 +19,12 @@ Log = Float[Array, "rows width"]
 
 
 class Sum(NamedTuple):
-    """The sum of `term(fixed, k, row)` for each k below `count`, with the row at `place(k)`.
+    """The sum of `term(fixed, k, row)` for each k below `length`, with the row at `place(k)`.
 
     It has derivatives by the fixed values and the rows, and by nothing that `term` closes over.
     """
 
-    count: Int[Array, ""] | int
+    length: Int[Array, ""] | int
     place: Callable[[Array], Int[Array, ""]]
     term: Callable[[Any, Array, Float[Array, " width"]], Any]
 
@@ -33,7 +33,7 @@ class Sum(NamedTuple):
             return self.term(fixed, k, entry(log, self.place(k)))
 
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.array(0)))
-        return lax.fori_loop(0, self.count, lambda k, x: jax.tree.map(jnp.add, x, term(k)), zeros)
+        return lax.fori_loop(0, self.length, lambda k, x: jax.tree.map(jnp.add, x, term(k)), zeros)
 
     def pulled_back(
         self, fixed_of: Callable[[Any], Any], free: Any, log: Log, by_total: Any, so_far: tuple
@@ -49,7 +49,7 @@ class Sum(NamedTuple):
             by_log = with_entry(by_log, place, entry(by_log, place) + by_row)
             return jax.tree.map(jnp.add, by_free, more), by_log
 
-        return lax.fori_loop(0, self.count, add, so_far)
+        return lax.fori_loop(0, self.length, add, so_far)
 
 
 def rows_at(places: Int[Array, " places"]) -> Sum:

@@ -106,6 +106,10 @@ def write_outputs(
     return lax.while_loop(due, write, (written, outputs))
 
 
+def _with_row(log: Any, i: Int[Array, ""], carry: Carry) -> Any:
+    return None if log is None else logged(log, i, carry)
+
+
 def _close(found: Array, recorded: Array, size: Array) -> Bool[Array, ""]:
     return jnp.all(jnp.abs(found - recorded) <= _STRAYED * size)
 
@@ -116,7 +120,7 @@ def _forwards(scheme: Scheme, form: Form, given: Operands, changed: Direction) -
 
     def step(i: Array, state: tuple) -> tuple:
         (carry, log, *written), (t0, t1, kind) = state, given.record.step(i)
-        log = None if log is None else logged(log, i, carry)
+        log = _with_row(log, i, carry)
         totals = [terms.total(fixed, log) for terms in scheme.reads(fixed, carry, log, t0, t1)]
         carry, interpolant = scheme.step(fixed, carry, t0, t1, kind, totals)
         return carry, log, *write_outputs(interpolant, ts, t1, *written)
@@ -174,7 +178,7 @@ def _backwards(scheme: Scheme, form: Form, given: Operands, changed: Direction) 
         i = jnp.minimum(sweep.reached, sweep.steps - 1)
         (t0, t1, kind), filling = given.record.step(i), i < sweep.steps - 1
         before = entry(carries, _slot(i))
-        log = logged(log, i, before) if changed and log is not None else log
+        log = _with_row(log, i, before) if changed else log
         sums = scheme.reads(fixed_of(free), before, log, t0, t1)
         totals = [terms.total(fixed_of(free), log) for terms in sums]
 
@@ -204,7 +208,7 @@ def _backwards(scheme: Scheme, form: Form, given: Operands, changed: Direction) 
         sweep, by_totals = lax.cond(filling, fill, step_back)
         gradients = sweep.by_fixed, by_log
         for terms, by_total in zip(sums, by_totals, strict=True):
-            terms = terms._replace(count=jnp.where(filling, 0, terms.count))
+            terms = terms._replace(length=jnp.where(filling, 0, terms.length))
             gradients = terms.pulled_back(fixed_of, free, log, by_total, gradients)
         carries = with_entry(carries, _slot(i + 1), carry)
         return sweep._replace(by_fixed=gradients[0]), carries, log, gradients[1]

@@ -53,7 +53,7 @@ class Lags(NamedTuple):
 class Passed(NamedTuple):
     """For each lag, how many breakpoints have come back, the row after the last, and its time."""
 
-    count: Float[Array, " lags"]
+    breaks: Float[Array, " lags"]
     row: Float[Array, " lags"]
     time: Float[Array, " lags"]
 
@@ -64,11 +64,11 @@ class Passed(NamedTuple):
 
     def following(self, log: Log, count: Array) -> Int[Array, " lags"]:
         """The row that ends in the next breakpoint for each lag, or one past the last."""
-        return first_above(log, 1, count, self.count)
+        return first_above(log, 1, count, self.breaks)
 
 
 def _returns(lags: Lags, passed: Passed, rows: Row) -> Float[Array, " lags"]:
-    return jnp.where(rows.breaks > passed.count, rows.edges[:, 1] + lags.times, -LONG_AGO)
+    return jnp.where(rows.breaks > passed.breaks, rows.edges[:, 1] + lags.times, -LONG_AGO)
 
 
 def latest_end(lags: Lags, passed: Passed, rows: Row, t: Array, stop: Array) -> Float[Array, ""]:
@@ -120,5 +120,5 @@ class Arrival(NamedTuple):
         return cls(lag, order, jnp.sum(lag * (times - lax.stop_gradient(times))))
 
     def after(self, t: Array, passed: Passed, rows: Row) -> Passed:
-        new = passed.count + 1, rows.number + 1, t
+        new = passed.breaks + 1, rows.number + 1, t
         return Passed(*(jnp.where(self.lag, x, old) for x, old in zip(new, passed, strict=True)))

@@ -136,7 +136,7 @@ class _Sweep(NamedTuple):
     logarithms: Complex[Array, " 2"]
     gain: Array
     angle: Array
-    count: Array
+    tried: Array
 
 
 def is_stable(response: Response, slowest: Array) -> Bool[Array, ""]:
@@ -157,7 +157,7 @@ def is_stable(response: Response, slowest: Array) -> Bool[Array, ""]:
             @ inverse(undelayed)
             @ response.changes
         )
-        logarithms = jnp.stack([_log_det(undelayed), _log_det(np.eye(steps) - loop)])
+        logarithms = jnp.stack([_log_det(undelayed), _log_det(jnp.eye(steps) - loop)])
         return logarithms, jnp.linalg.matrix_power(jnp.abs(loop), 16).sum(axis=1).max() ** (1 / 16)
 
     def advance(sweep: _Sweep) -> _Sweep:
@@ -168,18 +168,18 @@ def is_stable(response: Response, slowest: Array) -> Bool[Array, ""]:
         followed = small[1] & (sweep.step * total < 1)
         accepted = small[0] & (followed | (jnp.maximum(gain, sweep.gain) < weak))
         step = jnp.minimum(1.5 * sweep.step, 0.3 * (omega + margin))
-        ahead = _Sweep(omega, step, logarithms, gain, sweep.angle + turn.sum(), sweep.count + 1)
-        again = sweep._replace(step=sweep.step / 3, count=sweep.count + 1)
+        ahead = _Sweep(omega, step, logarithms, gain, sweep.angle + turn.sum(), sweep.tried + 1)
+        again = sweep._replace(step=sweep.step / 3, tried=sweep.tried + 1)
         # The first pass only finds the factors at 0.
         ahead = ahead._replace(
-            step=jnp.where(sweep.count == 0, 0.3 * margin, step),
-            angle=jnp.where(sweep.count == 0, 0.0, ahead.angle),
+            step=jnp.where(sweep.tried == 0, 0.3 * margin, step),
+            angle=jnp.where(sweep.tried == 0, 0.0, ahead.angle),
         )
-        return jax.tree.map(lambda *x: jnp.where(accepted | (sweep.count == 0), *x), ahead, again)
+        return jax.tree.map(lambda *x: jnp.where(accepted | (sweep.tried == 0), *x), ahead, again)
 
     def going(sweep: _Sweep) -> Array:
-        stuck = (sweep.count > 0) & ~(sweep.step > 1e-14 * (sweep.omega + margin))
-        return (sweep.omega < end) & (sweep.count < _MOST_FREQUENCIES) & ~stuck
+        stuck = (sweep.tried > 0) & ~(sweep.step > 1e-14 * (sweep.omega + margin))
+        return (sweep.omega < end) & (sweep.tried < _MOST_FREQUENCIES) & ~stuck
 
     end, zero = 20 * (fastest + rank * slowest), jnp.zeros(())
     start = _Sweep(zero, zero, jnp.zeros(2, complex), zero, zero, jnp.array(0))

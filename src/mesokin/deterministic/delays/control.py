@@ -33,7 +33,7 @@ _SLACK = 10.0
 def shortened(jumps: Discontinuities, pace: Pace, position: Position, log: Log) -> Pace:
     """With a step that ends on the next breakpoint at the latest."""
     flow, (passed, *_, row) = flow_of(jumps), position.past
-    following = jnp.minimum(passed.following(log, row.count), row.count)
+    following = jnp.minimum(passed.following(log, row.place), row.place)
     rows, lags = jax.vmap(Row.unpacked)(log[following]), Lags.of(flow)
     stop = jnp.minimum(position.branch.until, jumps.horizon)
     end = jnp.minimum(pace.end, latest_end(lags, passed, rows, pace.t, stop))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ def fitted(values: Float[Array, "*batch nodes"]) -> Float[Array, "*batch nodes"]
     return combined(values - first, _TO_POWERS.T) + first * (np.arange(len(NODES)) == 0)
 
 
-def horner(coefficients: Float[Array, " powers"], x: Array) -> Array:
+def horner(coefficients: Float[Array, " powers"], x: Any) -> Array:
     return functools.reduce(lambda total, c: total * x + c, list(coefficients)[::-1], 0 * x)
 
 

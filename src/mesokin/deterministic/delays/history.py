@@ -47,17 +47,19 @@ class Row(NamedTuple):
 
     @classmethod
     def before_start(cls, steps: int) -> "Row":
-        scalars, none = map(jnp.asarray, (0.0, 1.0, 0.0, -1.0, 0.0)), jnp.zeros((steps, len(NODES)))
-        return cls(*scalars, jnp.array([LONG_AGO, 0.0]), jnp.zeros(steps), none, none)
+        zero, none = jnp.zeros(()), jnp.zeros((steps, len(NODES)))
+        edges = jnp.array([LONG_AGO, 0.0])
+        return cls(zero, zero + 1, zero, zero - 1, zero, edges, jnp.zeros(steps), none, none)
 
     @classmethod
     def unpacked(cls, entries: Float[Array, " width"]) -> "Row":
-        steps = (len(entries) - 7) // (1 + 2 * len(NODES))
-        polynomials = entries[7 + steps :].reshape(2, steps, len(NODES))
-        return cls(*entries[:5], entries[5:7], entries[7 : 7 + steps], *polynomials)
+        (end, breaks, number, start, order), edges, rest = entries[:5], entries[5:7], entries[7:]
+        steps = len(rest) // (1 + 2 * len(NODES))
+        starts, hazard = rest[steps:].reshape(2, steps, len(NODES))
+        return cls(end, breaks, number, start, order, edges, rest[:steps], starts, hazard)
 
     @property
-    def count(self) -> Int[Array, ""]:
+    def place(self) -> Int[Array, ""]:
         return self.number.astype(int)
 
     def started_by(self, step: int, x: Array) -> Array:

@@ -1,8 +1,9 @@
 """The distribution of a delay, in the forms that integrals over the past and spectra need."""
 
 import abc
+import dataclasses
 import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -88,10 +89,11 @@ class DrawnKernel(Kernel):
     edges: Float[Array, " panels+1"]
     total: Float[Array, ""]
 
-    def __init__(self, mean: Array, cv: Array) -> None:
-        self.mean, self.cv, self.total = mean, cv, jnp.ones(())
-        self.edges = lax.stop_gradient(self._edges())
-        self.total = self.rule()[1].sum()
+    @classmethod
+    def of(cls, mean: Array, cv: Array) -> Self:
+        kernel = cls(mean, _at_least(cv, _LEAST_CV), jnp.zeros(0), jnp.ones(()))
+        kernel = dataclasses.replace(kernel, edges=lax.stop_gradient(kernel._edges()))
+        return dataclasses.replace(kernel, total=kernel.rule()[1].sum())
 
     @abc.abstractmethod
     def _edges(self) -> Array: ...
@@ -221,13 +223,13 @@ def _kernel(source: Source) -> Kernel:
     mean = _at_least(source.mean, _SHORTEST)
     match source:
         case Gamma(_, cv):
-            return _Gamma(mean, _at_least(cv, _LEAST_CV))
+            return _Gamma.of(mean, cv)
         case LogNormal(_, cv):
-            return _LogNormal(mean, _at_least(cv, _LEAST_CV))
+            return _LogNormal.of(mean, cv)
         case Normal(_, sd):
-            return _Normal(mean, _at_least(sd / mean, _LEAST_CV))
+            return _Normal.of(mean, sd / mean)
         case Uniform(low, high):
-            return _Uniform(mean, _at_least((high - low) / (12**0.5 * mean), _LEAST_CV))
+            return _Uniform.of(mean, (high - low) / (12**0.5 * mean))
     return FixedKernel(mean)
 
 

@@ -71,7 +71,7 @@ def sums(jumps: Discontinuities, position: Position, log: Log, span: Span) -> li
     The terms are functions of a pair whose first member is the `jumps`.
     """
     flow, past = flow_of(jumps), position.past
-    count, hazards = past.row.count, combined(position.y, flow.hazard_rows.T)
+    count, hazards = past.row.place, combined(position.y, flow.hazard_rows.T)
     following = past.passed.following(log, count)
     found = [rows_at(jnp.minimum(following, count))]
     for i, (kernel, lag) in enumerate(zip(flow.kernels, Lags.of(flow).of_step, strict=True)):

@@ -136,7 +136,7 @@ def _solve(
             tried = attempt(jumps, tolerances, pace, position, memory, entry(ts, written))
         else:
             # Were it written after it is read, the compiler would copy all of it at each step.
-            history = logged(history, position.past.row.count, _row_of(position))
+            history = logged(history, position.past.row.place, _row_of(position))
             pace = delay_control.shortened(jumps, pace, position, history)
             tried = delay_control.attempt(jumps, tolerances, pace, position, memory, history)
         position, memory = jax.tree.map(

@@ -35,9 +35,9 @@ class Sources(NamedTuple):
 
     strengths: Float[Array, " sources"]
     jumps: Float[Array, "rank sources"]
-    started: Float[Array, "steps sources"]
-    removed: Float[Array, "steps sources"]
-    pooled: Float[Array, "steps steps"]
+    started: Float[Any, "steps sources"]
+    removed: Float[Any, "steps sources"]
+    pooled: Float[Any, "steps steps"]
 
     @classmethod
     def at(cls, kinetics: Kinetics, levels: Levels, response: Response) -> "Sources":
