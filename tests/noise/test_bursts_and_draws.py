@@ -26,6 +26,7 @@ def test_bursts_of_every_kind_have_their_moments():
 
 
 @slow
+@exhaustive
 def test_a_burst_has_a_gradient_along_time_and_its_noise_needs_no_correction():
     net = mk.models.bursty_gene()
     slope = jax.grad(lambda b: mk.lna(net.set(b=b), [0.7]).variance["P"][0])(5.0)
@@ -101,6 +102,7 @@ def test_a_species_that_waits_is_shown_by_name_and_its_stages_are_not():
 
 
 @slow
+@exhaustive
 def test_steps_under_way_carry_over_from_rest_and_other_molecules_wait_for_nothing():
     net = parse(DELAYED).set(volume=2)
     rest, given = mk.lna(net), mk.lna(net, [1.5], start={"N": 7.0})

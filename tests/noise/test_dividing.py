@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, optimize, stats
 
 import mesokin as mk
+from mesokin.__main__ import main
 from mesokin.process.status import Status
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -215,3 +216,12 @@ def test_gamma_cycles_along_time_have_gradients_with_stages_passed_back():
     assert np.isnan(slopes["cv"])
     with pytest.raises(mk.ModelError, match="nothing may read the age"):
         mk.lna(parse("0 -> P, age; divide after gamma(1, 0.5)"), [1.0])
+
+
+@slow
+@exhaustive
+def test_the_command_reports_on_a_population_and_says_so(capsys):
+    assert main(["dividing_gene", "--runs", "0"]) == 0
+    text = capsys.readouterr().out
+
+    assert all(part in text for part in ("--sampling population", "1.69331", "replication -0.20"))

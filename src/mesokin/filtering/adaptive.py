@@ -59,7 +59,7 @@ def rule_at(net: Network, quadrature: Quadrature, placement: Placement) -> Rule:
             f"mixing over {listing(net.structure.varied)} needs more than {MOST_NODES:,} filters "
             "for each individual: vary fewer names, or use JumpFilter"
         )
-    places = np.indices(orders).reshape(len(orders), -1).T
+    places = np.indices(orders.tolist()).reshape(len(orders), -1).T
     steps, halves = places[:, ~counted], orders[~counted] // 2
     reach = (_REACH + jnp.abs(centre)) / jnp.diag(factor)
     stride = jnp.arcsinh(reach / _CORE) / halves

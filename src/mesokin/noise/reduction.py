@@ -98,7 +98,7 @@ class Reduction:
             return covariance
         parts = shown_species(self.structure)
         sums = np.array([[parts[k].get(x, 0.0) for x in self.slow_names] for k in self.shown_slow])
-        return sums @ covariance @ sums.T
+        return jnp.matmul(sums, covariance) @ sums.T
 
     @property
     def fast(self) -> Subsystem:

@@ -102,6 +102,7 @@ def _time_course(
     status = first_failure(course.status, status_along(local, rates))
     dynamics = Dynamics(flow, course.states, course.parameters, readout)
     noise = noise_of(reduction, kinetics, ts, status, (*parts, local, dynamics, None))
+    assert isinstance(noise._dynamics, Dynamics)
     timed = ts, noise._mean, noise._variance, noise._covariance, noise._local, noise._dynamics[1:]
     return marked(noise, timed)
 

@@ -113,7 +113,7 @@ def prepare(
     model, observation = with_values(model, given), with_values(observation, given)
     start = options.start if experiment.start is None else experiment.start
     rule, stationary = read_start(start, experiment.before)
-    at_rest = stationary or (isinstance(data, Statistics) and data.ts is None)
+    at_rest = stationary or getattr(data, "ts", 0) is None  # as stationary statistics are
     sampling = _checked_sampling(experiment.sampling or options.sampling, model, method, at_rest)
     method = method if isinstance(method, Filter) else method.sampled(sampling)
 

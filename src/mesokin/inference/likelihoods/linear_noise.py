@@ -94,7 +94,7 @@ def _has_choices(net: Network) -> bool:
 class SSLNA(LNA):
     """As `LNA`, for the slow species alone. By default the `fast` ones are chosen at the start."""
 
-    fast: tuple[str, ...] | None = eqx.field(static=True)
+    fast: tuple[str, ...] | None = eqx.field(static=True, default=None)
 
     title: ClassVar[str] = "ssLNA"
 

@@ -46,4 +46,4 @@ def by_channel(
 def _weights(size: Any) -> Float[Array, " 4"]:
     mean, variance = size.mean, size.variance
     third = size.third_cumulant + 3 * mean * variance + mean**3
-    return _WEIGHTS_OF_MOMENTS @ jnp.array([1.0, mean, variance + mean**2, third])
+    return jnp.array([1.0, mean, variance + mean**2, third]) @ _WEIGHTS_OF_MOMENTS.T

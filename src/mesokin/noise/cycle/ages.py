@@ -80,7 +80,7 @@ def _in_panels(cuts: Array, logarithmic: bool) -> tuple[Array, Float[Array, "2 a
     # Rounding must not put the nodes of two panels out of order.
     ages = ages.ravel()
     ages += lax.stop_gradient(lax.cummax(lax.stop_gradient(jnp.minimum(ages, cuts[-1]))) - ages)
-    return ages, (_RULES[:, None] * slopes).reshape(2, -1)
+    return ages, (slopes * _RULES[:, None]).reshape(2, -1)
 
 
 def _widened(length: Continuous) -> Continuous:

@@ -75,7 +75,7 @@ def _covariance_at_birth(life: Life, lifetime: Lifetime) -> tuple[Float[Array, "
     slow = np.ix_(reduction.slow.members, reduction.slow.members)
 
     def divided(mother: State, gained: Array, response: Array) -> tuple[Array, Array, Array]:
-        levels, sharing = life.inherited(mother, np.eye(len(response)))
+        levels, sharing = life.inherited(mother, jnp.eye(len(response)))
         drawn = drawn_noise(reduction.structure, functools.partial(life.divided, mother))
         noise = congruence(sharing[slow], gained) + drawn[slow]
         return levels[reduction.slow.members], noise, sharing[slow] @ response[slow]
