@@ -47,6 +47,8 @@ _HEADROOM = 16
 _CYCLE_HEADROOM = 4
 # Sharing halves what is left of the start, or a little less, with each generation.
 _USUAL_GENERATIONS, _MOST_GENERATIONS = 40, 20_000
+# Without division a cycle is two delays long, after a few of which little is left of it.
+_USUAL_RELAXATIONS = 8
 # The numbers in 1.6 GB.
 _MOST_STORED = 2e8
 # While a solve stays below this work on so many states, fewer are padded to that number: widening
@@ -166,11 +168,10 @@ def _with_generations(
     pieces = pieces_of_a_leg(still, states.substeps)
     one = _of_series(states, surveyed, pieces)
     terms = terms_needed(_CYCLE_HEADROOM * np.max(surveyed.firings) / pieces, states.depth, np)  # pyright: ignore[reportCallIssue, reportArgumentType]
-    most = int(
-        np.clip(goal.most_work / goal.cells / one.work, _USUAL_GENERATIONS, _MOST_GENERATIONS)
-    )
+    usual = _USUAL_GENERATIONS if task.shown.structure.division else _USUAL_RELAXATIONS
+    most = int(np.clip(goal.most_work / goal.cells / one.work, usual, _MOST_GENERATIONS))
     states = dataclasses.replace(states, terms=rounded_up(int(terms)), generations=most)
-    return states, surveyed, Effort(_USUAL_GENERATIONS * one.work)
+    return states, surveyed, Effort(usual * one.work)
 
 
 def _of_series(states: Truncation, surveyed: Survey, parts: int) -> Effort:

@@ -151,7 +151,7 @@ class Model(NamedTuple):
         if not chains or np.sum(transitions.counted & ~transitions.conserved) <= _MOST_FREE:
             return None
         return Cycling(
-            call("*", 4.0, call("+", *(by_means(steps[j].after) for j in chains))), "lineage"
+            call("*", 2.0, call("+", *(by_means(steps[j].after) for j in chains))), "lineage"
         )
 
     def _with_cells(self, task: Task, watched: Sequence[str]) -> Task:
