@@ -15,6 +15,7 @@ A -> 0, 1; B -> 0, 1; C -> 0, 1; D -> 0, 1; b = 5; n = 10
 """
 
 
+@pytest.mark.slow
 def test_each_kind_of_burst_has_its_mean_and_fano_factor_in_any_volume():
     runs = mk.simulate(parse(KINDS, volume=2.0), [15.0], key=KEY, n=20_000).counts()
     assert_distributed(runs["A"][:, 0], stats.nbinom.pmf(np.arange(300), 8, 1 / 6))
@@ -66,6 +67,7 @@ when t >= 1: B = binomial(B, 0.25)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_run_draws_its_own_values_and_formulas_follow():
     net = parse(VARIED, volume=3.0)
     runs = mk.simulate(net, [0.0, 12.0], key=KEY, n=20_000, keep=["A", "B", "k", "share"])

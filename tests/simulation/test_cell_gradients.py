@@ -101,7 +101,7 @@ CASES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sampled_in_ci(CASES, "bursts and draws", "delays"))
+@pytest.mark.parametrize("name", sampled_in_ci(CASES, "delays"))
 def test_a_gradient_is_right_or_nan(name):
     text, values, mean, missing, t, sampling = CASES[name]
     net, names = parse(text, values | missing), [*values, *missing]

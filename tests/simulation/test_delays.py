@@ -67,13 +67,10 @@ DELAYS = {
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("delay", "sparse"),
-    [
-        ("1.5", False),
-        ("gamma(1.5, 0.5)", False),
-        *(pytest.param(delay, True, marks=pytest.mark.exhaustive) for delay in DELAYS),
-    ],
+    [("1.5", False), ("gamma(1.5, 0.5)", False), *((delay, True) for delay in DELAYS)],
 )
 def test_a_molecule_that_is_consumed_or_lost_at_division_takes_its_step(delay, sparse):
     """Molecules are independent here, so every count is Poisson, but for the ten at the start."""

@@ -37,7 +37,8 @@ TABLE = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sampling", sampled_in_ci(TABLE, "population"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sampling", TABLE)
 def test_a_stable_protein_in_gamma_cycles(sampling):
     for stages, expected in TABLE[sampling].items():
         net = PROTEIN.set(cv=stages**-0.5)

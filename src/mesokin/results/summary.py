@@ -125,8 +125,9 @@ def merge(a: PowerSums, b: PowerSums) -> PowerSums:
     if a.log_unit is not None and b.log_unit is not None:
         xp = jnp if is_traced(a, b) else np
         log_unit = xp.maximum(a.log_unit, b.log_unit)
-        parts = (_reweighted(x, xp.exp(x.log_unit - log_unit)) for x in (a, b))
-        return merge(*parts)._replace(log_unit=log_unit)
+        first = _reweighted(a, xp.exp(a.log_unit - log_unit))
+        second = _reweighted(b, xp.exp(b.log_unit - log_unit))
+        return merge(first, second)._replace(log_unit=log_unit)
     weight = a.weight + b.weight
     mean = a.mean + (b.mean - a.mean) * b.weight / (weight + (weight == 0))
     central, bins = jax.tree.map(operator.add, (a.about(mean), a.bins), (b.about(mean), b.bins))

@@ -100,7 +100,7 @@ def _step(channels: Channels, epsilon: float, lanes: Lanes) -> Lanes:
     )
     if channels.structure.bursts:
         layout = channels.model.layout
-        fired = layout.none + (layout.numbers - layout.none) @ single.astype(int)
+        fired = layout.none + jnp.matmul(layout.numbers - layout.none, single.astype(int))
         moved = aftermath(channels.model, moved, counts, fired)
     # A rate need not be valid at the stop itself, where the segment may be about to end.
     valid &= jnp.where(fits, still_valid | (end >= lanes.stop), window > shortest)

@@ -42,9 +42,7 @@ class _Firing(NamedTuple):
         def sources(model: JumpModel, state: State) -> Source:
             return source_of(expr, model.scope(state))
 
-        def one(model: JumpModel, *own: Any) -> Any:
-            return with_draws(model, *own, sources)
-
+        one = functools.partial(with_draws, sources=sources)
         score = self.model.per_lane(one, lanes.score, self.state, slopes)
         return lanes._replace(score=select(drawn, score, lanes.score))
 
@@ -134,7 +132,7 @@ def _after_consumption(firing: _Firing, lanes: Lanes, fired: Array) -> Lanes:
     def removed(species: int) -> PerLane | None:
         change = layout.structure.stoichiometry[species]
         terms = [-change[j] * (fired == layout.numbers[j]) for j in np.flatnonzero(change < 0)]
-        return sum(terms[1:], terms[0]) if terms else None
+        return functools.reduce(jnp.add, terms) if terms else None
 
     queues = steps.after_removal(layout, lanes.queues, before, removed, next(firing.streams))
     return lanes._replace(queues=queues)

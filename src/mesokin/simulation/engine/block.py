@@ -256,7 +256,7 @@ def if_needed(
     if lanes.queues is None:
         return lax.cond(needed, change, lambda x: (x, jnp.int32(0)), lanes)
     start = (needed, lanes, jnp.int32(0))
-    return lax.while_loop(lambda x: x[0], lambda x: (np.False_, *change(x[1])), start)[1:]
+    return lax.while_loop(lambda x: x[0], lambda x: (jnp.array(False), *change(x[1])), start)[1:]
 
 
 def _tuned(plan: BlockPlan, steps: Array, arrived: Array) -> Array:
