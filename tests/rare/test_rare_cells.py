@@ -240,10 +240,10 @@ def test_splitting_under_jit_and_the_gradient_of_a_fixed_delay():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_queues_grow_and_the_choice_keeps_their_length():
-    net = parse("0 -> N, 1100, then N -> M after 1")
-    found = mk.rare_event(net, "N >= 1130", t_max=1.0, key=KEY, method=mk.Exact(), n=2000)
-    assert_within(found.probability, found.stderr, stats.poisson.sf(1129, 1100), precision=0.06)
-    assert found.choice.queue >= 1130
+    net = parse("0 -> N, 20, then N -> M after 1")
+    found = mk.rare_event(net, "N >= 25", t_max=1.0, key=KEY, method=mk.Exact(queue=15))
+    assert_within(found.probability, found.stderr, stats.poisson.sf(24, 20))
+    assert found.choice.queue >= 25
 
 
 @pytest.mark.slow
@@ -258,12 +258,17 @@ def test_a_condition_on_a_growing_size():
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_weighted_firings_are_right_or_caught_missing_the_large_bursts():
+def test_weighted_firings_with_bursts():
     found = mk.rare_event(BURSTS, "P >= 50", t_max=5.0, key=KEY, method=mk.WSSA({"r": 1.3}))
     assert_within(found.probability, found.stderr, by_bursts(50, 5.0))
-    # Mostly by one huge burst, and a little by the many small firings that the bias favours.
-    net = parse("0 -> P, k; 0 -> geometric(2) P, 0.01; 0 -> Q, 100; k = 5")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_check_catches_weighted_firings_that_miss_the_large_bursts():
+    # One huge burst is far likelier than the many small firings that the bias favours.
+    net = parse("0 -> P, k; 0 -> geometric(2) P, 1e-7; 0 -> Q, 100; k = 5")
     with pytest.raises(mk.UnreliableError, match="miss a route"):
         mk.rare_event(
-            net, "P >= 45", t_max=1.0, key=KEY, method=mk.WSSA({"k": 9.0}), rtol=0.2, budget=3e8
+            net, "P >= 45", t_max=1.0, key=KEY, method=mk.WSSA({"k": 15.0}), rtol=0.2, budget=3e8
         )

@@ -23,7 +23,7 @@ from mesokin.network.division import BIRTH
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
-from mesokin.process.driver import Driver, drive, is_plain
+from mesokin.process.driver import Driver, drive
 from mesokin.process.schedule import Leg
 from mesokin.process.status import Status, blank_unless_ok, first_failure, raise_if_concrete
 from mesokin.results.ensemble import Ensemble
@@ -39,8 +39,8 @@ COLONIES = 32
 _BURN_IN_LEGS = 64
 # A colony is resampled once its weights are worth less than this share of its cells.
 _UNEVEN = 0.5
-# Queues are copied with their cells, so a plain call tries short ones first.
-_FIRST_QUEUE = 63
+# Queues are copied with their cells, so they start short.
+_FIRST_QUEUE, _QUEUE_GROWTH = 255, 4
 
 LogWeights = Float[Array, "cells times"]
 
@@ -91,8 +91,7 @@ def grow(
         runs, hasty = _weighed(kept, problem, lead, legs[1], colonies.cells, history)
         return runs.checked(), hasty
 
-    default = Exact(queue=_FIRST_QUEUE) if is_plain(problem) and net.structure.steps else Exact()
-    return with_enough_room(attempt, method or default)
+    return with_enough_room(attempt, method or Exact(queue=_FIRST_QUEUE), _QUEUE_GROWTH)
 
 
 def _memory(ago: Array, span: Array) -> Array:

@@ -103,9 +103,8 @@ def settled(
         return _checked_in_transform(net.kinetics(), plain and plain.kinetics(), sampled)
     values, seen, key = known
     if has_history(net.structure):
-        return _with_history(
-            asked, asked._replace(net=values, key=key), sampled, timing, extensions
-        )
+        known = asked._replace(net=values, key=key)
+        return _with_history(asked, known, sampled, timing, extensions)
     states = np.zeros((0, len(net.species))) if is_linear(net.structure) else stable_levels(values)
     several = len(states) > 1
     if extensions is None and not several:
@@ -159,9 +158,8 @@ def _with_history(
     floor = _unknown_errors(kinetics_of(known.net), seen)
     sampled = dataclasses.replace(sampled, _floor=floor)
     if names := _names(seen, np.isinf(floor[0])):
-        return (
-            _exact(asked, sampled, f"rare states decide the noise of {listing(names)}") or sampled
-        )
+        reason = f"rare states decide the noise of {listing(names)}"
+        return _exact(asked, sampled, reason) or sampled
     return sampled
 
 
