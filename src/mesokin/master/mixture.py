@@ -76,8 +76,8 @@ def _solve(task: Task, packed: Packed, goal: Goal) -> Projection:
     assert task.cells is not None
     assert quadrature is not None
     nodes = rules.nodes(task.cells.varied, quadrature)
-    frozen = lax.stop_gradient(task)
-    rough = rules.nodes(frozen.cells.varied, _coarser(task, quadrature))
+    frozen, varied = lax.stop_gradient((task, task.cells.varied))
+    rough = rules.nodes(varied, _coarser(task, quadrature))
     coarse = _mix(frozen, packed, rough, goal).solved.probabilities
     return _judged(_mix(task, packed, nodes, goal), nodes.weights, coarse, quadrature.floor, goal)
 
@@ -91,8 +91,8 @@ def _mix(task: Task, packed: Packed, nodes: Nodes, goal: Goal) -> Mixed:
         p = with_totals(cell, jnp.where(usable, jnp.nan_to_num(solved.probabilities), 0.0))
         sums = (p, *(jnp.fmin(x, 1.0) for x in solved[1:6]), chain.initial)
         error = jnp.where(usable, jnp.fmin(error, 1.0), 1.0)
-        own = (error, status, summarise(cell, chain, p, names_of(task, chain)))
-        return dataclasses.replace(chain, timeline=None), sums, solved.unresolved, own
+        each = (error, status, summarise(cell, chain, p, names_of(task, chain)))
+        return dataclasses.replace(chain, timeline=None), sums, solved.unresolved, each
 
     shapes = jax.eval_shape(solved, jax.tree.map(lambda x: x[0], nodes.values))
     nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
@@ -107,7 +107,7 @@ def _mix(task: Task, packed: Packed, nodes: Nodes, goal: Goal) -> Mixed:
     weights = nodes.weights
     flags = weights >= 0, jnp.arange(len(weights)) == jnp.argmax(weights)
     (chain, sums, unresolved), each = lax.scan(add, nothing[:3], (nodes.values, weights, *flags))
-    mixture = ChainSolution(*sums[:-1], jnp.array(False), unresolved)
+    mixture = ChainSolution._make([*sums[:-1], jnp.array(False), unresolved, None])
     return Mixed(dataclasses.replace(chain, initial=sums[-1]), mixture, *each)
 
 

@@ -74,7 +74,9 @@ class Model(NamedTuple):
         features.require(structure, family)
         sampling = as_sampling(sampling, structure, at_rest=at_rest)
         _require_sampled(structure, sampling, at_rest)
-        gammas = {j: step.after for j, step in structure.steps.items() if is_gamma(step.after)}
+        gammas: dict[int, Any] = {
+            j: step.after for j, step in structure.steps.items() if is_gamma(step.after)
+        }
         if division and not at_rest and is_gamma(division.after):
             gammas[_CYCLE] = division.after
         counts = _stage_counts(net, gammas, stages)

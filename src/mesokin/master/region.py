@@ -69,7 +69,8 @@ class Region(NamedTuple):
         raise_if_concrete(status, ())
         end = None if task.ts is None else float(np.asarray(task.ts)[-1])
         seeds = task.start.support(host, transitions.known, most)
-        others = [x for x in (more_seeds, earlier and _seeds_of(earlier)) if x is not None]
+        others = [] if more_seeds is None else [more_seeds]
+        others += [] if earlier is None else [_seeds_of(earlier)]
         seeds, modes = np.vstack([seeds, *others]), seeds[:0]
         if end is None:
             counts, steady = jax.device_get(classes.fixed_points(host, transitions, fixed))

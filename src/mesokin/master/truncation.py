@@ -126,7 +126,10 @@ class Packed(eqx.Module):
     def of(cls, states: Truncation) -> "Packed":
         own = dataclasses.replace(states, before=None)
         fields = tuple(getattr(own, field.name) for field in dataclasses.fields(own))
-        return cls(*eqx.partition(fields, eqx.is_array), states.before and cls.of(states.before))
+        return cls(
+            *eqx.partition(fields, eqx.is_array),
+            None if states.before is None else cls.of(states.before),
+        )
 
     @property
     def states(self) -> Truncation:

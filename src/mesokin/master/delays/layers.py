@@ -111,7 +111,9 @@ def layers_of(
 
 def _require_unread(delayed: Structure, places: list[int], rules: Rules | None) -> None:
     """The molecules that wait are counted only over the last delay, so nothing may read them."""
-    readers = {f"the event `{x}`": x.expressions for x in (rules.written if rules else ())}
+    readers: dict[str, Any] = {
+        f"the event `{x}`": x.expressions for x in (rules.written if rules else ())
+    }
     for j in {*places}.difference(decays(delayed)):
         reaction = delayed.reactions[j]
         readers[reaction.label] = (delayed.rates[j], *reaction.sizes, *dict(reaction.reactants))

@@ -108,9 +108,8 @@ class Life(NamedTuple):
             return (chain.across(p, leg.epoch, leg.following), *rest), None
 
         first = born, jnp.zeros((2, len(born))), jnp.zeros(()), jnp.array(False)
-        p, (ending, seen), *flags = lax.scan(along, first, (self.legs, self.weights, self.firings))[
-            0
-        ]
+        legs: Any = self.legs, self.weights, self.firings
+        p, (ending, seen), *flags = lax.scan(along, first, legs)[0]
         return Lived(
             p if isinstance(self.cycle.length, Fixed) else ending, seen / seen.sum(), *flags
         )
@@ -129,7 +128,7 @@ class Progress(NamedTuple):
         changes: By how much it changed the newborn cells, and by how much the one before it did.
     """
 
-    count: Int[Array, ""]
+    taken: Int[Array, ""]
     born: Vector
     seen: Vector
     lost: Vector
@@ -145,9 +144,9 @@ def solve_cycles(chain: Chain, itinerary: Itinerary, method: Generations) -> Cha
     last = _settled(life)
     life, known = lax.stop_gradient((life, last))
     assert life.weights is not None
-    ratio = jnp.clip(known.changes[0] / (known.changes[1] + 1e-300), 0.0, 1 - 1 / known.count)
+    ratio = jnp.clip(known.changes[0] / (known.changes[1] + 1e-300), 0.0, 1 - 1 / known.taken)
     # For about so many generations an error in one of them is remembered.
-    memory = jnp.maximum(1 / (1 - ratio), 1 + known.count / 10)
+    memory = jnp.maximum(1 / (1 - ratio), 1 + known.taken / 10)
 
     totals, errors = (x.sum(axis=(0, 1)) for x in life.weights[1:])
     stepping, unresolved = memory * errors[1] + errors[2] / totals[2], ~itinerary.complete
@@ -160,15 +159,16 @@ def solve_cycles(chain: Chain, itinerary: Itinerary, method: Generations) -> Cha
         ) / ERRORS_PER_CHANGE
         unresolved |= hides_a_pulse(life.chain, life.legs, method.variants)
 
-    tail = known.count * known.tail + memory * (known.changes[0] + _left_out(life.cycle, totals[1]))
+    tail = known.taken * known.tail + memory * (known.changes[0] + _left_out(life.cycle, totals[1]))
     if any(chain.transitions.ranges):
-        tail += known.count * life.legs.end[-1] * most_dropped(life.chain, life.legs)
+        tail += known.taken * life.legs.end[-1] * most_dropped(life.chain, life.legs)
     tail = jnp.where(known.changes[0] < _SETTLED, tail, jnp.inf)
-    lost = known.count * known.lost + known.seen * chain.lost
-    p, bounds = last.seen * ~chain.lost, (lost.sum(), tail, stepping, stepping)
-    return ChainSolution(
-        p[None], lost, *(x[None] for x in bounds), known.invalid, unresolved, known.count
+    lost = known.taken * known.lost + known.seen * chain.lost
+    p, leaked, tail, stepping = (
+        x[None] for x in (last.seen * ~chain.lost, lost.sum(), tail, stepping)
     )
+    flags = known.invalid, unresolved
+    return ChainSolution(p, lost, leaked, tail, stepping, stepping, *flags, known.taken)
 
 
 def _until_division(itinerary: Itinerary) -> Leg:
@@ -199,7 +199,7 @@ def _newborn(chain: Chain, dividing: Vector) -> tuple[Vector, Vector]:
 
 def _settled(life: Life) -> Progress:
     def going(state: Progress) -> Array:
-        return (state.count < _FEWEST) | (state.changes[0] >= _SETTLED)
+        return (state.taken < _FEWEST) | (state.changes[0] >= _SETTLED)
 
     def generation(state: Progress) -> Progress:
         dividing, seen, tail, invalid = life.lived(state.born)
@@ -207,13 +207,13 @@ def _settled(life: Life) -> Progress:
         change = lax.stop_gradient(jnp.abs(born - state.born).sum())
         # A series that has run out of terms would only waste the others.
         changes = jnp.stack([jnp.where(tail < 1e-3, change, 0.0), state.changes[0]])
-        return Progress(state.count + 1, born, seen, lost, changes, tail, state.invalid | invalid)
+        return Progress(state.taken + 1, born, seen, lost, changes, tail, state.invalid | invalid)
 
     initial, zero = life.chain.initial, jnp.zeros(())
     none = jnp.zeros_like(initial)
     first = Progress(jnp.zeros((), int), initial, none, none, jnp.ones(2), zero, zero > 0)
     if not isinstance(most := life.method.most, int):
-        return lax.while_loop(lambda x: going(x) & (x.count < most), generation, first)
+        return lax.while_loop(lambda x: going(x) & (x.taken < most), generation, first)
 
     @jax.checkpoint
     def unless_settled(state: Progress, _: None) -> tuple[Progress, None]:

@@ -4,6 +4,8 @@ A state in which such an event is due has a row for each combination of values. 
 draw is negative, and stands for that many or more, which are lost.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -21,7 +23,8 @@ def every_draw(
 ) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, "rows draws"]]:
     """On the host, the state of each row, and what its `chosen` event draws there."""
     counts = valuation.rules.draws
-    places, drawn = np.arange(len(chosen)), np.zeros((len(chosen), max(counts)))
+    places: Any = np.arange(len(chosen))
+    drawn = np.zeros((len(chosen), max(counts)))
     for number in range(max(counts)):
         sizes, own = np.zeros(len(places), int), Augmented(*(x[places] for x in rows))
         for event in (i for i, count in enumerate(counts) if count > number):

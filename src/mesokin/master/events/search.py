@@ -233,7 +233,7 @@ class EventSearch:
         places, fired, _, chosen, drawn = self.fire(dividing)
         values = self.valuation.registers(fired)
         kept = np.isclose(values.array, self.valuation.table[: len(values)], rtol=1e-9, atol=0)
-        for name in itertools.compress(values, ~(kept | rules.reset).all(axis=0)):
+        for name in np.array(values.names)[~(kept | rules.reset).all(axis=0)]:
             raise ModelError(
                 f"an event changes {name} during the cycle, and the master equation needs every "
                 f"cell to be born with the same value of it: write `{name} = ...` in the division"

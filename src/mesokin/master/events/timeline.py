@@ -38,23 +38,16 @@ def chain_with_events(plain: Chain, rules: Rules, plan: EventPlan, end: Float[Ar
     valuation, starts, clear = _values_and_times(valuation, plan, end)
     epochs, kinds = rows.epoch[:, 0].astype(int), rows.kind[:, 0]
     # An epoch that never comes holds no probability, and any finite time will do for it.
-    times = [jnp.where(t < jnp.inf, t, 0.0) for t in (starts, clear)]
+    times = jnp.where(starts < jnp.inf, starts, 0.0), jnp.where(clear < jnp.inf, clear, 0.0)
     settled = graph.real & valuation.settled(rows, clock_at(kinetics, times[1][epochs]))
     opening, unplanned = _relay(valuation, plan, plan.opening, *times)
     sudden = _relay(valuation, plan, plan.sudden, *times)[0] if plan.sudden.depth else None
     broken = kinds == Kind.BROKEN
-    births, scope = None, kinetics.scope(kinetics.at_start)
+    births = None
     if plan.births is not None:
         births, more = _relay(valuation, plan, plan.births, *times, dividing=True)
         unplanned = [unplanned, more]
-    thinnings = tuple(
-        Thinning.of(
-            lines,
-            scope.value(x.kept),
-            plan.thinning[:, i] | (jnp.arange(len(plan.firsts)) == 0) & (x.event == rules.birth),
-        )  # pyright: ignore[reportOptionalSubscript]
-        for i, (x, lines) in enumerate(zip(rules.thinned, plan.lines, strict=True))
-    )
+    thinnings = _thinnings(valuation, plan)
     timeline = Timeline(
         starts,
         epochs,
@@ -80,6 +73,18 @@ def chain_with_events(plain: Chain, rules: Rules, plan: EventPlan, end: Float[Ar
         passed=settled & (rows.passed[:, 0] > 0),
         assigned=assigned,
         timeline=timeline,
+    )
+
+
+def _thinnings(valuation: Valuation, plan: EventPlan) -> tuple[Thinning, ...]:
+    """What a birth thins is thinned as the first epoch opens."""
+    if plan.thinning is None:
+        return ()
+    rules, kinetics = valuation.rules, valuation.kinetics
+    scope, first = kinetics.scope(kinetics.at_start), jnp.arange(len(plan.firsts)) == 0
+    return tuple(
+        Thinning.of(lines, scope.value(x.kept), epochs | (first & (x.event == rules.birth)))
+        for x, lines, epochs in zip(rules.thinned, plan.lines, plan.thinning.T, strict=True)
     )
 
 

@@ -68,7 +68,7 @@ class Uniformisation(NamedTuple):
 
     def advance(self, known: Propagated, leg: Leg) -> Propagated:
         driver, chain, stepping, windows = self
-        rates_in = functools.partial(held_rates, chain, leg, stepping.substeps)
+        rates_in: Any = functools.partial(held_rates, chain, leg, stepping.substeps)
         if windows is not None:
             rates_in = functools.partial(_held_in_windows, chain, windows, leg, stepping.substeps)
 
