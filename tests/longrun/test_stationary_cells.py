@@ -282,6 +282,20 @@ def test_a_gene_that_is_seldom_on_has_no_error_bar():
 
 @pytest.mark.slow
 @exhaustive
+def test_the_master_equation_answers_for_dividing_cells_whose_gene_is_seldom_on():
+    net = parse(
+        "off <-> on, 1e-4, 1; on -> on + M, 20; M -> 0, 1; off = 1\n"
+        "divide after gamma(1, 0.5): on = 0, off = 1"
+    )
+    rest = mk.stationary(net, key=KEY, sampling="population")
+    assert "Solved exactly, since rare states" in repr(rest.counts())
+    assert rest["M"] == pytest.approx(mk.lna(net, sampling="population")["M"], rel=1e-4)
+    with pytest.raises(mk.ModelError, match="age is not given by the master equation"):
+        rest["age"]
+
+
+@pytest.mark.slow
+@exhaustive
 @pytest.mark.parametrize("counted", [False, True])
 def test_gradients_of_a_population_under_transforms(counted):
     net = COUNTED_CYCLES if counted else GAMMA_CYCLES

@@ -266,9 +266,9 @@ def test_weighted_firings_with_bursts():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_the_check_catches_weighted_firings_that_miss_the_large_bursts():
-    # One huge burst is far likelier than the many small firings that the bias favours.
-    net = parse("0 -> P, k; 0 -> geometric(2) P, 1e-7; 0 -> Q, 100; k = 5")
+    # One large burst is likelier than the many small firings that the bias favours.
+    net = parse("0 -> P, k; 0 -> geometric(5) P, 1e-7; 0 -> Q, 100; k = 5")
     with pytest.raises(mk.UnreliableError, match="miss a route"):
         mk.rare_event(
-            net, "P >= 45", t_max=1.0, key=KEY, method=mk.WSSA({"k": 15.0}), rtol=0.2, budget=3e8
+            net, "P >= 25", t_max=1.0, key=KEY, method=mk.WSSA({"k": 6.0}), rtol=0.2, budget=3e8
         )

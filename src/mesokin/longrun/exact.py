@@ -54,12 +54,26 @@ class ExactStationary(Stationary):
         return cls(**fields, exact=exact, reason=reason)
 
     @property
+    def _solved(self) -> tuple[str, ...]:
+        """The names of the runs, but for those that read an age which has been summed over."""
+        return tuple(name for name in self.runs.mean.names if name in self.exact.mean.names)
+
+    def _named(self, array: Array) -> Named:
+        reason = f"is not given by the master equation, which answered since {self.reason}"
+        lost = ((name, reason) for name in self.runs.mean.names if name not in self._solved)
+        return Named(self._solved, array, (*self._absent, *lost))
+
+    @property
+    def drifting(self) -> tuple[str, ...]:
+        return ()
+
+    @property
     def mean(self) -> Named:
-        return self._named(self.exact.mean.select(self.runs.mean.names).array)
+        return self._named(self.exact.mean.select(self._solved).array)
 
     @property
     def variance(self) -> Named:
-        return self._named(self.exact.variance.select(self.runs.mean.names).array)
+        return self._named(self.exact.variance.select(self._solved).array)
 
     @property
     def stderr(self) -> Errors:
