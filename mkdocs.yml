@@ -55,6 +55,7 @@ nav:
       - data.md
       - filtering.md
       - fitting.md
+      - judging-fits.md
       - posteriors.md
   - Benchmarks:
       - benchmarks.md

@@ -28,6 +28,7 @@ from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import run_filter
 from mesokin.formats.load import load, loads
 from mesokin.formats.save import dumps, save
+from mesokin.inference.compare import Comparison, compare
 from mesokin.inference.fit import fit
 from mesokin.inference.information import Information, fisher_information
 from mesokin.inference.likelihoods.experiment import Experiment
@@ -91,6 +92,7 @@ __all__ = [
     "SWSSA",
     "UKF",
     "WSSA",
+    "Comparison",
     "Corrected",
     "Data",
     "DelayedStep",
@@ -141,6 +143,7 @@ __all__ = [
     "Trajectory",
     "UnknownNameError",
     "UnreliableError",
+    "compare",
     "dumps",
     "first_passage",
     "fisher_information",

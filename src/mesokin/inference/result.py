@@ -17,6 +17,7 @@ from mesokin.inference.intervals.normal import Intervals, Side
 from mesokin.inference.likelihoods.experiment import with_values
 from mesokin.inference.likelihoods.likelihood import Likelihood
 from mesokin.inference.likelihoods.rows import DataRows
+from mesokin.inference.measured import sample_size
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.process.status import Status
@@ -132,9 +133,24 @@ class Fit(ByName):
         return found if self.likelihood.listed else found[0]
 
     @property
+    def size(self) -> int:
+        """How many numbers were estimated, with any weights."""
+        return len(self._best.x)
+
+    @property
+    def has_priors(self) -> bool:
+        """Whether the estimates are a posterior's mode."""
+        return bool(self._transform.unknowns.priors)
+
+    @property
     def aic(self) -> float:
-        """Akaike's criterion, to compare models of the same data under the same method."""
-        return 2 * len(self._best.x) - 2 * self.log_likelihood
+        """Akaike's criterion. `compare` ranks fits of the same data by it."""
+        return 2 * self.size - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion, for the number of statistics or of rows with a measurement."""
+        return self.size * math.log(sample_size(self.likelihood)) - 2 * self.log_likelihood
 
     @functools.cached_property
     def residuals(self) -> Any:
