@@ -31,7 +31,7 @@ plugins:
             docstring_section_style: list
             # Equinox makes a module's fields its arguments, which a static reader cannot see.
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
-            filters: ["!^_", "!^(as_start|draw_start|checked|kinetics|declared_values)$"]
+            filters: ["!^_", "!^(as_start|draw_start|checked|reviewed|kinetics|declared_values)$"]
 
 nav:
   - Which method to use: index.md

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -70,6 +71,41 @@ class ExhaustedError(Exception):
     """An objective has used up its budget."""
 
 
+class OutOfTimeError(Exception):
+    """A search has passed its deadline."""
+
+
+class Progress:
+    """The best that each start of a search has met, for when it is stopped.
+
+    Attributes:
+        begun: How far each start had come in an earlier search, by its number.
+        lowest: By that number, a point and the likelihood whose choices gave it.
+        steps: How often a start has improved on its lowest point.
+    """
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline, self.steps = deadline, 0
+        self.begun: dict[int, Vector] = {}
+        self.lowest: dict[int, tuple[Point, Likelihood]] = {}
+
+    def record(self, objective: "Objective", point: Point) -> None:
+        known = self.lowest.get(objective.start_number)
+        # A probe of the curvature may lie beyond a bound.
+        allowed = np.array_equal(objective.limits.clip(point.x), point.x)
+        if allowed and point.cost < (known[0].cost if known else np.inf):
+            self.lowest[objective.start_number] = point, objective.likelihood
+            self.steps += known is not None
+        if self.lowest and time.monotonic() > self.deadline:
+            raise OutOfTimeError
+
+    def best(self) -> tuple[Point, Likelihood]:
+        return min(self.lowest.values(), key=lambda found: found[0].cost)
+
+    def positions(self) -> dict[int, Vector]:
+        return self.begun | {number: point.x for number, (point, _) in self.lowest.items()}
+
+
 def keys_from(key: PRNGKeyArray) -> Keys:
     return (jax.random.fold_in(key, i) for i in itertools.count())
 
@@ -117,6 +153,7 @@ class Objective:
         informed: Whether its points have their information, which takes a likelihood with roots.
         lowest: The lowest point that it has met since it was `limited`.
         driver: What counts the evaluations, while it is `showing` them.
+        start_number: Which of several starts it serves.
     """
 
     def __init__(self, likelihood: Likelihood, transform: ParameterTransform) -> None:
@@ -124,6 +161,8 @@ class Objective:
         self.informed = not likelihood.random and len(transform.start) <= _MOST_INFORMED
         self.lowest: Point | None = None
         self.driver: Visible | None = None
+        self.start_number = 0
+        self._progress: Progress | None = None
         self._on_device = jax.device_put(transform)
         self._choices, self._lenient, self._budget = _MOST_CHOICES, True, math.inf
 
@@ -156,6 +195,8 @@ class Objective:
         self.informed &= bool(slopes.roots)
         information = _gram(slopes.roots, len(x)) if self.informed else np.zeros((0, 0))
         point = Point(x, value, gradient, float(outcome.log_likelihood), status, information)
+        if self._progress is not None:
+            self._progress.record(self, point)
         if self._budget < math.inf:
             self._spend(point)
         return point
@@ -233,6 +274,15 @@ class Objective:
                 yield self.driver
             finally:
                 self.driver = outer
+
+    @contextlib.contextmanager
+    def recording(self, progress: Progress) -> Iterator[None]:
+        """Report each point, and raise `OutOfTimeError` after the deadline. Copies do so too."""
+        self._progress = progress
+        try:
+            yield
+        finally:
+            self._progress = None
 
 
 def _gram(jacobians: tuple[np.ndarray, ...], size: int) -> Matrix:

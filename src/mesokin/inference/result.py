@@ -4,20 +4,23 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.inference import figures
+from mesokin.inference.estimation import Estimate, Search, deadline_in, estimate
 from mesokin.inference.intervals.combinations import combination_note, determined_products
-from mesokin.inference.intervals.normal import Intervals, Side
+from mesokin.inference.intervals.normal import NoIntervals, Side
 from mesokin.inference.likelihoods.experiment import with_values
 from mesokin.inference.likelihoods.likelihood import Likelihood
 from mesokin.inference.likelihoods.rows import DataRows
 from mesokin.inference.measured import sample_size
+from mesokin.inference.objective import Objective
+from mesokin.inference.problem import InferenceProblem
 from mesokin.network.named import ByName, Named
 from mesokin.network.network import Network
 from mesokin.process.status import Status
@@ -75,35 +78,55 @@ class Fit(ByName):
         interval: `(low, high)` by name. A side that the data leave open is at its bound.
         stderr: By name. It is infinite for an undetermined parameter.
         log_likelihood: At the estimates, without any prior.
-        likelihood: The function that was maximised.
         converged: Whether an optimum was reached. If not, the uncertainties are NaN.
         starts: The log-likelihood that each of several starts led to, best first.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        observation: Any,
-        likelihood: Likelihood,
-        intervals: Intervals,
-        level: float,
-        steps: int,
-        starts: list[float],
-        fault: str | None,
-        key: PRNGKeyArray | None,
-    ) -> None:
-        self._model, self._intervals, self._fault, self._key = model, intervals, fault, key
-        self._transform, self._best = intervals.objective.transform, intervals.best
-        self.likelihood, self.level, self.steps = likelihood, level, steps
-        self.log_likelihood, self.converged = self._best.log_likelihood, fault is None
+    def __init__(self, problem: InferenceProblem, search: Search, found: Estimate) -> None:
+        self.problem, self.search, self.estimate = problem, search, found
+        self._intervals, self._fault, self._key = found.intervals, found.fault, found.key
+        self._objective, self._best = found.intervals.objective, found.intervals.best
+        self._transform, self.level, self.steps = (
+            self._objective.transform,
+            search.level,
+            found.steps,
+        )
+        self.log_likelihood, self.converged = self._best.log_likelihood, found.fault is None
         # The best start's descent was only the beginning of the search.
-        self.starts = np.array([self.log_likelihood, *starts[1:]])
+        self.starts = np.array([self.log_likelihood, *found.ends[1:]])
         self.values = self._transform.values(self._best.x)
         estimates = jax.device_put(self._transform.scalars(self._best.x))
         self.parameters = Named(self._transform.names, estimates)
-        self.observation = with_values(observation, self.values)
+        self.observation = with_values(problem.observation, self.values)
         self.interval = _OnDemand(self.parameters, self._interval)
         self.stderr = _OnDemand(self.parameters, self._stderr)
+
+    def reviewed(self) -> Self:
+        """Itself, after a warning to the caller's caller if it did not converge."""
+        if self._fault:
+            warnings.warn(f"the fit did not converge: {self._fault}", MesokinWarning, stacklevel=3)
+        return self
+
+    def resume(self, *, max_seconds: float | None = None, max_steps: int | None = None) -> "Fit":
+        """A new fit that goes on from this one's best point, and with any unfinished starts.
+
+        Args:
+            max_seconds: A new time budget. By default there is none.
+            max_steps: The most further steps. By default, as many as before.
+        """
+        deadline, search = deadline_in(max_seconds), self.search
+        search = search if max_steps is None else search._replace(max_steps=max_steps).checked()
+        objective = Objective(self._objective.likelihood, self._transform)
+        found = estimate(objective, search, deadline, self.estimate)
+        return Fit(self.problem, search, found).reviewed()
+
+    @functools.cached_property
+    def likelihood(self) -> Likelihood:
+        """The function that was maximised."""
+        # On its way, a search makes do with too few states.
+        outgrown = isinstance(self._intervals, NoIntervals) and self._best.status != Status.OK
+        likelihood = self._objective.likelihood
+        return likelihood.chosen(self.values) if outgrown else likelihood
 
     @property
     def _by_name(self) -> Named:
@@ -120,7 +143,8 @@ class Fit(ByName):
     @functools.cached_property
     def network(self) -> Any:
         """The model at the estimates, with the inputs that one experiment's columns gave it."""
-        model, (first, *others) = with_values(self._model, self.values), self.likelihood.conditions
+        model = with_values(self.problem.model, self.values)
+        first, *others = self._objective.likelihood.conditions
         if others or not isinstance(model, Network):
             return model
         rows = DataRows(first.term.data, first.term.wiring)
@@ -150,7 +174,9 @@ class Fit(ByName):
     @property
     def bic(self) -> float:
         """Schwarz's criterion, for the number of statistics or of rows with a measurement."""
-        return self.size * math.log(sample_size(self.likelihood)) - 2 * self.log_likelihood
+        return (
+            self.size * math.log(sample_size(self._objective.likelihood)) - 2 * self.log_likelihood
+        )
 
     @functools.cached_property
     def residuals(self) -> Any:
@@ -316,7 +342,7 @@ class Fit(ByName):
 
     def __repr__(self) -> str:
         quality = f"log-likelihood {self.log_likelihood:.8g}, AIC {self.aic:.8g}"
-        lines = [f"Fit by the {self.likelihood.title}: {quality}"]
+        lines = [f"Fit by the {self._objective.likelihood.title}: {quality}"]
         names, show = range(len(self.parameters)), "{:.5g}".format
         if not self.converged:
             table = self.to_dataframe().to_string(float_format=show)

@@ -82,3 +82,11 @@ class Intervals:
 
     def curve(self, i: int) -> list[Point]:
         raise ModelError("a particle likelihood is too noisy for profiles: use posterior, or EKF()")
+
+
+class NoIntervals(Intervals):
+    """Those of a search that was stopped, which knows no curvature."""
+
+    def __init__(self, objective: Objective, best: Point) -> None:
+        self.objective, self.best, self.better = objective, best, None
+        self.hessian = self.errors = self.unbounded_covariance = np.full(best.x.shape * 2, np.nan)
