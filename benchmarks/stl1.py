@@ -2,6 +2,7 @@
 
     python benchmarks/stl1.py          # values and gradients
     python benchmarks/stl1.py --fit    # the fit of the four-state model
+    python benchmarks/stl1.py --check  # the fit of the two-state model, and its check
 
 The four-state model and its values are the example of github.com/MunskyGroup/SSIT. Times are CPU
 time on one core.
@@ -177,11 +178,16 @@ def compare(name: str, table: pd.DataFrame) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fit", action="store_true")
+    parser.add_argument("--check", action="store_true")
     arguments = parser.parse_args()
     on_one_core()
     table = pd.read_csv(data_file("stl1-smfish/filtered_data_2M_NaCl_Step.csv"))
     table = table.rename(columns={"RNA_STL1_total_TS3Full": "M"}).sort_values("time")
-    if arguments.fit:
+    if arguments.check:
+        given, options = posed(MODELS["two states"], table)
+        fit = mk.fit(*given, free=list(given[0].parameters), **options)
+        print(f"{fit}\n\n{fit.check()}")
+    elif arguments.fit:
         given, options = posed(MODELS["four states"], table)
         free = list(given[0].parameters)
         fit, seconds, _ = timed(lambda: mk.fit(*given, free=free, **options), 0)

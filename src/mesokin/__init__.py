@@ -28,6 +28,7 @@ from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import run_filter
 from mesokin.formats.load import load, loads
 from mesokin.formats.save import dumps, save
+from mesokin.inference.checks.check import Check
 from mesokin.inference.compare import Comparison, compare
 from mesokin.inference.fit import fit
 from mesokin.inference.information import Information, fisher_information
@@ -92,6 +93,7 @@ __all__ = [
     "SWSSA",
     "UKF",
     "WSSA",
+    "Check",
     "Comparison",
     "Corrected",
     "Data",

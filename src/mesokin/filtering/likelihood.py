@@ -22,12 +22,14 @@ class FilterLikelihood(NamedTuple):
 
     Attributes:
         roots: For a Kalman filter, arrays whose Jacobian J gives the Fisher information as JᵀJ.
+        deviates: Likewise its innovations in standard deviations, or zero where there are none.
     """
 
     totals: Float[Array, "*individuals"]
     terms: Float[Array, "*individuals times"]
     status: Int[Array, ""]
     roots: tuple[Array, ...]
+    deviates: Float[Array, "*individuals times observables"] | None
 
 
 def filter_likelihood(
@@ -53,11 +55,13 @@ def likelihood_of(
     # Where some data are impossible, the other individuals' likelihoods still hold.
     failed = jnp.where(status == Status.IMPOSSIBLE_DATA, totals == -jnp.inf, status != Status.OK)
     terms = jnp.where(jnp.reshape(failed, (-1, 1)), jnp.nan, terms)
+    innovations = done.records.innovations
     return FilterLikelihood(
         totals=unless_failed(totals, failed, (problem.model, problem.observation)),
         terms=at_times(problem, done.individuals, terms),
         status=status,
-        roots=() if done.records.innovations is None else _roots(*done.records.innovations),
+        roots=() if innovations is None else _roots(*innovations),
+        deviates=innovations and at_times(problem, done.individuals, innovations[0]),
     )
 
 

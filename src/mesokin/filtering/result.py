@@ -295,7 +295,7 @@ def _assemble(
     done: ForwardPass,
     coarse: Bool[ArrayLike, ""],
 ) -> Filtered:
-    totals, terms, status, _ = likelihood_of(problem, steps, done, coarse)
+    totals, terms, status, *_ = likelihood_of(problem, steps, done, coarse)
     records, shaped = done.records, functools.partial(at_times, problem, done.individuals)
     found = records.filtered, records.predicted, records.residuals
     filtered, predicted, residuals = doubting_thresholds(problem.model, found)

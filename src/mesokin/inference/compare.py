@@ -76,6 +76,7 @@ class Comparison:
             "At a posterior's mode, which is below the likelihood's": lambda fit: fit.has_priors,
             "With the Monte Carlo error of a particle filter": lambda fit: fit.likelihood.random,
         }
+        caveats["Rejected by the data, however they rank"] = _is_rejected
         for caveat, applies in caveats.items():
             if names := [name for name, fit in fits.items() if applies(fit)]:
                 notes.append(f"{caveat}: {listing(names)}.")
@@ -86,6 +87,10 @@ class Comparison:
     def __repr__(self) -> str:
         table = self.to_dataframe().to_string(float_format="{:.2f}".format)
         return "\n".join([f"Comparison of {len(self.fits)} fits", table, *self._notes()])
+
+
+def _is_rejected(fit: Fit) -> bool:
+    return fit.converged and fit.check().rejected
 
 
 def compare(fits: Mapping[Any, Fit] | Sequence[Fit]) -> Comparison:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from jaxtyping import PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
+from mesokin.inference.checks.check import Check, check_at
 from mesokin.inference.intervals.normal import Intervals, NoIntervals
 from mesokin.inference.intervals.profiles import Profiles
 from mesokin.inference.objective import (
@@ -57,6 +58,7 @@ class Estimate(NamedTuple):
         intervals: They hold the objective and the best point too.
         ends: The log-likelihood that each of several starts led to, best first.
         fault: Why the point is no optimum, if it is none.
+        check: Of the model, if the point is an optimum.
         begun: If several starts were cut short, how far each had come, by its number.
     """
 
@@ -65,6 +67,7 @@ class Estimate(NamedTuple):
     ends: list[float]
     fault: str | None
     key: PRNGKeyArray | None
+    check: Check | None = None
     begun: dict[int, Vector] | None = None
 
 
@@ -90,7 +93,7 @@ def estimate(
         with objective.showing("fitting"), objective.recording(progress):
             point, reached = best_start(objective, starts, search.max_steps, keys, progress.begun)
             ends = ends or reached
-            found, intervals, fault = _settle(objective, point, search, keys)
+            found, intervals, check, fault = _settle(objective, point, search, keys)
         key = next(keys)
         objective.likelihood.review(objective.transform.values(found.point.x), key)
     except (KeyboardInterrupt, OutOfTimeError) as stop:
@@ -106,30 +109,40 @@ def estimate(
         begun = progress.positions() if starts > 1 and not ends else None
         stopped = NoIntervals(objective, point)
         return Estimate(
-            stopped, steps + progress.steps, ends, f"{cause}: {_GO_ON}", next(keys), begun
+            stopped, steps + progress.steps, ends, f"{cause}: {_GO_ON}", next(keys), begun=begun
         )
-    return Estimate(intervals, steps + found.steps, ends, fault, key)
+    return Estimate(intervals, steps + found.steps, ends, fault, key, check)
 
 
-def intervals_at(objective: Objective, found: Minimum, level: float) -> Intervals:
-    return (Intervals if objective.likelihood.random else Profiles)(objective, found, level)
+def intervals_at(
+    objective: Objective, found: Minimum, level: float
+) -> tuple[Intervals, Check | None]:
+    """Intervals that allow for the check of the model, and that check if there is an optimum."""
+    check = check_at(objective, found.point.x) if found.converged else None
+    kind = Intervals if objective.likelihood.random else Profiles
+    return kind(objective, found, level, rejected=bool(check and check.rejected)), check
 
 
 def _settle(
     objective: Objective, point: Point, search: Search, keys: Keys
-) -> tuple[Minimum, Intervals, str | None]:
-    """The optimum, its intervals, and why it is no optimum, if it is none."""
+) -> tuple[Minimum, Intervals, Check | None, str | None]:
+    """The optimum, its intervals, its check, and why it is no optimum, if it is none."""
     restarts = 0
     while True:
         found = optimum(objective, point, search.max_steps, keys)
         fault = _fault(objective, found, search.max_steps)
-        intervals = intervals_at(objective, found, search.level)
+        intervals, check = intervals_at(objective, found, search.level)
         if not fault:
             intervals.check()
         if intervals.better is None:
-            return found, intervals, fault
+            return found, intervals, check, fault
         if restarts == _MOST_RESTARTS:
-            return found, intervals, "its profiles keep finding better optima: try several starts="
+            return (
+                found,
+                intervals,
+                check,
+                "its profiles keep finding better optima: try several starts=",
+            )
         point, restarts = objective.reach(intervals.better.x), restarts + 1
 
 

@@ -33,7 +33,7 @@ _MOST_TIMES, _MOST_BINS, _MOST_TRACES = 16, 50, 100
 _IN_HISTOGRAM, _IN_BAND = 50_000, 400
 
 
-def _grid(panels: Sequence[Panel]) -> "Figure":
+def grid(panels: Sequence[Panel]) -> "Figure":
     import matplotlib.pyplot as plt
 
     columns = len(panels) if len(panels) <= 3 else min(4, math.ceil(len(panels) ** 0.5))
@@ -52,7 +52,7 @@ def _grid(panels: Sequence[Panel]) -> "Figure":
 def _numbered(groups: Sequence[Sequence[Panel]]) -> "Figure":
     prefix = "experiment {}: " if len(groups) > 1 else ""
     panels = ((i, panel) for i, group in enumerate(groups, 1) for panel in group)
-    return _grid([(prefix.format(i) + title, draw) for i, (title, draw) in panels])
+    return grid([(prefix.format(i) + title, draw) for i, (title, draw) in panels])
 
 
 def fit(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> "Figure":
@@ -212,7 +212,7 @@ def profiles(
         ax.set(xscale="log" if wide else "linear", xlabel="value", ylabel="Δ log-likelihood")
         ax.set_ylim(-2 * drop, max(drop / 5, 1.2 * (log_likelihood.max() - best)))
 
-    return _grid([(name, lambda ax, name=name: draw(ax, name)) for name in found])
+    return grid([(name, lambda ax, name=name: draw(ax, name)) for name in found])
 
 
 def marginals(draws: Mapping[str, np.ndarray]) -> "Figure":
@@ -224,4 +224,4 @@ def marginals(draws: Mapping[str, np.ndarray]) -> "Figure":
             ax.hist(chain, edges.tolist(), density=True, histtype="step", label=f"chain {i}")
         ax.set(xlabel="value", ylabel="density")
 
-    return _grid([(name, lambda ax, x=x: draw(ax, x)) for name, x in draws.items()])
+    return grid([(name, lambda ax, x=x: draw(ax, x)) for name, x in draws.items()])

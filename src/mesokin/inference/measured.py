@@ -8,8 +8,8 @@ from jaxtyping import Bool, Float
 
 from mesokin.errors import listing
 from mesokin.inference.likelihoods.condition import Condition
+from mesokin.inference.likelihoods.gaussian_rows import LinearNoiseTerm
 from mesokin.inference.likelihoods.likelihood import Likelihood
-from mesokin.inference.likelihoods.linear_noise import LinearNoiseTerm
 from mesokin.inference.likelihoods.master_equation import MasterEquationTerm
 from mesokin.inference.likelihoods.rows import DataRows
 from mesokin.inference.likelihoods.statistics import Statistics

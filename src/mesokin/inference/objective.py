@@ -6,8 +6,10 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,10 +17,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mesokin.errors import MesokinError, ModelError, SolveError, listing
-from mesokin.inference.likelihoods.condition import LikelihoodOptions
-from mesokin.inference.likelihoods.experiment import WEIGHTS, with_values
+from mesokin.errors import MesokinError, MesokinWarning, ModelError, SolveError, listing
+from mesokin.inference.likelihoods.condition import Condition, LikelihoodOptions
+from mesokin.inference.likelihoods.experiment import WEIGHTS, Values, with_values
 from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood, as_experiments, pose
+from mesokin.inference.likelihoods.residuals import Residuals
 from mesokin.inference.likelihoods.term import Outcome
 from mesokin.inference.transform import Matrix, ParameterTransform, Vector, unknowns_of
 from mesokin.numerics.compiled import jit
@@ -111,9 +114,13 @@ def keys_from(key: PRNGKeyArray) -> Keys:
 
 
 def cost(
-    x: Array, likelihood: Likelihood, transform: ParameterTransform, key: PRNGKeyArray | None
+    x: Array,
+    likelihood: Likelihood,
+    transform: ParameterTransform,
+    key: PRNGKeyArray | None,
+    checking: Any = None,
 ) -> tuple[Float[Array, ""], Outcome]:
-    outcome = likelihood.evaluate(transform.values(x), key)
+    outcome = likelihood.evaluate(transform.values(x), key, checking)
     return -outcome.log_likelihood - transform.log_prior(x), outcome
 
 
@@ -132,16 +139,22 @@ class _Slopes(NamedTuple):
 
 @functools.partial(jit, static_argnums=0)
 def _derivatives(
-    forward: bool, x: Array, likelihood: Likelihood, transform: ParameterTransform, key: Any
+    forward: bool,
+    x: Array,
+    likelihood: Likelihood,
+    transform: ParameterTransform,
+    key: Any,
+    checking: Any,
 ) -> tuple[_Slopes, tuple[Array, Outcome]]:
     """The one program of a fit. Reverse mode gives the gradient alone."""
 
     def parts(x: Array) -> tuple[_Slopes, tuple[Array, Outcome]]:
-        value, (log_likelihood, status, pointwise, roots) = cost(x, likelihood, transform, key)
+        value, outcome = cost(x, likelihood, transform, key, checking)
+        pointwise, roots = outcome.pointwise, outcome.roots
         if roots and transform.unknowns.priors:
             roots = (*roots, transform.prior_root(x))
         wanted = _Slopes(value, pointwise, roots) if forward else _Slopes(value)
-        return wanted, (value, Outcome(log_likelihood, status))
+        return wanted, (value, outcome._replace(pointwise=(), roots=()))
 
     return (jax.jacfwd if forward else jax.jacrev)(parts, has_aux=True)(x)
 
@@ -176,10 +189,25 @@ class Objective:
         self._likelihood, self._for_reverse = likelihood, jax.device_put(padded)
         self._for_forward = jax.device_put(padded.flexible())
 
-    def _evaluated(self, forward: bool, x: Vector, key: PRNGKeyArray | None) -> Any:
+    def _run(self, forward: bool, x: Vector, key: PRNGKeyArray | None, checking: bool) -> Any:
         key = (jax.random.key(0) if key is None else key) if self.likelihood.random else None
         likelihood = self._for_forward if forward else self._for_reverse
-        return jax.device_get(_derivatives(forward, x, likelihood, self._on_device, key))
+        return _derivatives(forward, x, likelihood, self._on_device, key, np.bool_(checking))
+
+    def _evaluated(self, forward: bool, x: Vector, key: PRNGKeyArray | None) -> Any:
+        slopes, (value, outcome) = self._run(forward, x, key, checking=False)
+        return jax.device_get((slopes, (value, outcome._replace(residuals=None))))
+
+    def residuals(self, x: Vector) -> list[Residuals]:
+        """Of each experiment. A term whose `Outcome` has none, as with particles, takes a pass."""
+        found, values = {}, self.transform.values(x)
+        if not self.likelihood.random:
+            _, (_, outcome) = self._run(self.informed or goes_forward(x), x, None, checking=True)
+            for numbers, stacked in jax.device_get(outcome.residuals).items():
+                for i, number in enumerate(numbers):
+                    found[number] = jax.tree.map(operator.itemgetter(i), stacked)
+        conditions = enumerate(self.likelihood.conditions)
+        return [found.get(i) or _by_a_pass(condition, values) for i, condition in conditions]
 
     def __call__(self, x: Vector, key: PRNGKeyArray | None = None) -> Point:
         slopes, (value, outcome) = self._evaluated(self.informed or goes_forward(x), x, key)
@@ -221,9 +249,11 @@ class Objective:
         require_possible(point.status)
         return point
 
-    def scores(self, x: Vector) -> tuple[Float[np.ndarray, "cells times coordinates"], ...]:
-        """The pointwise gradients of an approximate log-likelihood. An exact one has none."""
-        if not self.likelihood.approximate:
+    def scores(
+        self, x: Vector, rejected: bool = False
+    ) -> tuple[Float[np.ndarray, "cells times coordinates"], ...]:
+        """The pointwise gradients of a log-likelihood that is approximate or `rejected`."""
+        if not (self.likelihood.approximate or rejected):
             return ()
         scores = map(np.nan_to_num, self._evaluated(True, x, None)[0].pointwise)
         # Without the cells and times that only pad the data.
@@ -283,6 +313,13 @@ class Objective:
             yield
         finally:
             self._progress = None
+
+
+def _by_a_pass(condition: Condition, values: Values) -> Residuals:
+    # The fit's own review gives the warnings.
+    with warnings.catch_warnings(action="ignore", category=MesokinWarning):
+        by_name = condition.term.residuals(condition.setting(values), jax.random.key(0))
+    return Residuals(np.asarray(condition.term.data.ts), np.stack([*by_name.values()], axis=-1))
 
 
 def _gram(jacobians: tuple[np.ndarray, ...], size: int) -> Matrix:

@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.inference import figures
+from mesokin.inference.checks.check import Check, check_at
 from mesokin.inference.estimation import Estimate, Search, deadline_in, estimate
 from mesokin.inference.intervals.combinations import combination_note, determined_products
 from mesokin.inference.intervals.normal import NoIntervals, Side
@@ -188,6 +189,15 @@ class Fit(ByName):
         """The sum of the squared residuals."""
         return float(sum(np.nansum(np.square(x)) for x in jax.tree.leaves(self.residuals)))
 
+    def check(self) -> Check:
+        """Test whether the data could have come from the fitted model.
+
+        A fit that converges has done so already, and its summary and intervals go by the verdict.
+        """
+        if self.converged and self.estimate.check:
+            return self.estimate.check
+        return check_at(Objective(self.likelihood, self._transform), self._best.x, converged=False)
+
     def _sides(self, i: int) -> tuple[Side, Side]:
         known = self._intervals.better
         sides = self._intervals.sides(i)
@@ -332,6 +342,17 @@ class Fit(ByName):
             notes.append(f'Read fit.interval["{name}"] or fit.to_dataframe() for the profiles.')
         return notes
 
+    def _verdict_notes(self) -> list[str]:
+        check, intervals = self.check(), f"{100 * self.level:g}% intervals"
+        if check.rejected:
+            return [
+                f"{check.verdict} See fit.check().",
+                f"Converged in {self.steps} steps. The {intervals} allow for the misfit (sandwich "
+                "errors), but not for the bias of a wrong model.",
+            ]
+        scatter = ", allowing for the scatter of the cells" if self.likelihood.approximate else ""
+        return [f"Converged in {self.steps} steps. {intervals}{scatter}.", check.verdict]
+
     def _better_note(self) -> list[str]:
         if (better := self._intervals.better) is None:
             return []
@@ -349,11 +370,7 @@ class Fit(ByName):
             return "\n".join([*lines, table, f"It did not converge: {self._fault}."])
         at_hand = [self._intervals.at_hand(i) for i in names]
         table = self._table(at_hand).assign(interval=list(map(_source, at_hand)))
-        scatter = ", allowing for the scatter of the cells" if self.likelihood.approximate else ""
-        lines += [
-            table.to_string(na_rep="?", float_format=show),
-            f"Converged in {self.steps} steps. {100 * self.level:g}% intervals{scatter}.",
-        ]
+        lines += [table.to_string(na_rep="?", float_format=show), *self._verdict_notes()]
         if len(self.starts) > 1:
             reached = np.sum(np.abs(self.starts - self.starts[0]) < _SAME_OPTIMUM)
             lines.append(f"{reached} of {len(self.starts)} starts reached this optimum.")

@@ -36,14 +36,17 @@ class Intervals:
     Attributes:
         sd: By the curvature alone, as is `covariance`.
         better: A lower point than the optimum, if a profile has met one.
-        errors: The covariance of the estimates, which is wider if the likelihood is approximate.
+        errors: The covariance of the estimates, which is wider if the likelihood is approximate
+            or the data have `rejected` the model.
         z: For each coordinate, how many of its `sd` an interval reaches below and above. If the
             estimate is biased, the interval holds that about the corrected estimate too.
     """
 
     flat = NOISY_FLAT / 4
 
-    def __init__(self, objective: Objective, minimum: Minimum, level: float) -> None:
+    def __init__(
+        self, objective: Objective, minimum: Minimum, level: float, rejected: bool
+    ) -> None:
         self.objective, self.best, self.hessian = objective, minimum.point, minimum.hessian
         self.limits = objective.limits
         self.better: Point | None = None
@@ -55,10 +58,10 @@ class Intervals:
         basis = np.hstack([basis, np.diag(np.linalg.norm(whole, axis=1))[:, ~moving]])
         self.covariance = basis @ basis.T
         self.sd = np.sqrt(np.diag(self.covariance))
-        scores = objective.scores(self.best.x)
+        scores = objective.scores(self.best.x, rejected)
         # A held coordinate's sd is that of the whole, which its own score alone would overstate.
-        inner = Sandwich.of([x * moving for x in scores], basis)
-        outer = Sandwich.of(scores, whole)
+        inner = Sandwich.of([x * moving for x in scores], basis, rejected)
+        outer = Sandwich.of(scores, whole, rejected)
         self.errors = inner.covariance
         reach = np.where(moving, inner.reach(level), outer.reach(level))
         # J is local, so it cannot vouch for a tighter end of a wide interval.

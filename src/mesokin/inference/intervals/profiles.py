@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 
 from mesokin.inference.intervals.normal import LOOSE, Intervals, Side
+from mesokin.inference.intervals.quantiles import normal_reach
 from mesokin.inference.objective import ExhaustedError, Objective, Point
 from mesokin.inference.optimisers.curvature import FLAT, remaining_gain, whitening
 from mesokin.inference.optimisers.minimum import Minimum, descend, minimise
@@ -42,8 +43,10 @@ class Profiles(Intervals):
 
     flat = FLAT / 100
 
-    def __init__(self, objective: Objective, minimum: Minimum, level: float) -> None:
-        super().__init__(objective, minimum, level)
+    def __init__(
+        self, objective: Objective, minimum: Minimum, level: float, rejected: bool
+    ) -> None:
+        super().__init__(objective, minimum, level, rejected)
         self._walked: dict[tuple[int, int], Side] = {}
         self._quadratic: set[int] = set()
         sd = self.sd
@@ -53,7 +56,8 @@ class Profiles(Intervals):
             sd = np.maximum(sd, np.linalg.norm(basis, axis=1))
         transform, x = objective.transform, self.best.x
         sd = sd[: len(transform.names)]
-        self._narrow = sd * transform.slopes(x) < _NARROW * np.abs(transform.scalars(x))
+        widening = self.z.max(axis=1)[: len(sd)] / normal_reach(level) if rejected else 1.0
+        self._narrow = widening * sd * transform.slopes(x) < _NARROW * np.abs(transform.scalars(x))
         loose = np.flatnonzero(sd > LOOSE).tolist()
         self.loose = [] if transform.unknowns.weights is not None else loose
 

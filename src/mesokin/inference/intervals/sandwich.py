@@ -6,6 +6,8 @@ J is the covariance of the score, which the cells' own scores measure.
 
 At a few molecules a Gaussian filter's score also has a mean that is not zero at the true values,
 and the estimates are off by H⁻¹ times that mean. More cells do not shrink this.
+
+The sandwich also gives the scatter of the estimates of a model that the data reject.
 """
 
 import dataclasses
@@ -35,6 +37,8 @@ from mesokin.numerics.compiled import jit
 # Fewer cells than this cannot measure a covariance, so their courses are cut into stretches. Those
 # are uncorrelated too, as each term of a filter is conditional on the earlier data.
 _FEWEST_CLUSTERS = 50
+# Under a rejected model the stretches of one cell are correlated, so this many cells stay whole.
+_FEWEST_WHOLE = 3
 # A smaller J / H is that of a flat direction, or of data without noise.
 _LEAST_RATIO = 0.05
 # The mean score of so many simulated data sets gives the bias to a quarter of a standard error.
@@ -50,30 +54,43 @@ class Sandwich(NamedTuple):
 
     Attributes:
         margin: The factor by which chance may part J from H if the noise is Gaussian after all.
+        rejected: Whether the data reject the model. The errors are then never below those by H.
     """
 
     basis: Matrix
     scores: Float[np.ndarray, "clusters directions"]
     margin: float
+    rejected: bool
 
     @classmethod
     def of(
-        cls, scores: Sequence[Float[np.ndarray, "cells times coordinates"]], basis: Matrix
+        cls,
+        scores: Sequence[Float[np.ndarray, "cells times coordinates"]],
+        basis: Matrix,
+        rejected: bool = False,
     ) -> Self:
         """From each experiment's scores. An exact likelihood has none, and keeps H⁻¹."""
         cells = sum(len(each) for each in scores)
+        terms, wanted = sum(each.any(axis=2).sum() for each in scores), _FEWEST_CLUSTERS
+        if rejected:
+            wanted = cells if cells >= _FEWEST_WHOLE else max(2 * terms**0.5, 2 * len(basis))
         sums = [
             stretch.sum(axis=1)
             for each in scores
-            for stretch in np.array_split(each, math.ceil(_FEWEST_CLUSTERS / cells), axis=1)
+            for stretch in np.array_split(each, math.ceil(wanted / cells), axis=1)
         ]
         clusters = np.vstack([np.zeros((0, len(basis))), *sums])
         clusters = clusters[clusters.any(axis=1)] @ basis
-        count, terms = max(len(clusters), 1), sum(each.any(axis=2).sum() for each in scores)
+        count = max(len(clusters), 1)
         # Two standard errors of J for a variance, whose terms have an excess kurtosis of 12.
         margin = 1 + 2 * math.sqrt(2 / count + 12 / max(terms, 1))
         # They add up to zero by themselves only where no prior or bound pulls.
-        return cls(basis, clusters - clusters.sum(axis=0) / count, margin)
+        clusters = clusters - clusters.sum(axis=0) / count
+        if rejected:
+            # The fit has taken up some of their scatter, which counts where they are few.
+            taken = 1 if cells >= _FEWEST_WHOLE and terms > cells else len(basis)
+            clusters = clusters * math.sqrt(count / max(count - taken, 1))
+        return cls(basis, clusters, margin, rejected)
 
     @property
     def understated(self) -> bool:
@@ -83,7 +100,7 @@ class Sandwich(NamedTuple):
     def _floor(self, ratios: Vector) -> Vector:
         """The least J / H to go by: 1, unless these measured values are below it beyond doubt."""
         measured = (len(self.scores) >= _FEWEST_CLUSTERS) & (ratios > _LEAST_RATIO)
-        return np.where(measured, np.minimum(ratios * self.margin, 1.0), 1.0)
+        return np.where(measured & (not self.rejected), np.minimum(ratios * self.margin, 1.0), 1.0)
 
     @property
     def stretch(self) -> Matrix:
@@ -116,7 +133,7 @@ def mean_score(objective: Objective, x: Vector) -> Vector:
     """Over exact simulations of the experiments at `x`, or zero if molecules are not few."""
     likelihood, values = objective.likelihood.unlabelled(), objective.transform.values(x)
     conditions = likelihood.conditions
-    if not conditions[0].term.follows_cells:
+    if not (conditions[0].term.follows_cells and likelihood.approximate):
         return 0 * x
     fewest, firings = np.transpose([_counts(c.term, c.setting(values)) for c in conditions])
     if not (fewest.min() < _FEW_MOLECULES and _DATA_SETS * firings.sum() < _MOST_FIRINGS):

@@ -16,6 +16,7 @@ from mesokin.filtering.filter import Filter
 from mesokin.filtering.run import pose
 from mesokin.inference.likelihoods.experiment import Experiment, Values, settable, with_values
 from mesokin.inference.likelihoods.master_equation import FiniteStateProjection
+from mesokin.inference.likelihoods.residuals import when
 from mesokin.inference.likelihoods.rows import DataRows, names_read
 from mesokin.inference.likelihoods.start import PreEquilibration, StartRule, read_start
 from mesokin.inference.likelihoods.statistics import Statistics, StatisticsTerm
@@ -87,7 +88,7 @@ class Condition(eqx.Module):
         if self.term.chooses:
             self.term.review(self.setting(values), key)
 
-    def evaluate(self, values: Values, key: PRNGKeyArray) -> Outcome:
+    def evaluate(self, values: Values, key: PRNGKeyArray, checking: Any = None) -> Outcome:
         setting = self.setting(values)
         outcome = self.term.evaluate(setting, key)
         status = first_failure(
@@ -96,7 +97,7 @@ class Condition(eqx.Module):
             (~(outcome.log_likelihood < jnp.inf), Status.NOT_FINITE),
             (outcome.log_likelihood == -jnp.inf, Status.IMPOSSIBLE_DATA),
         )
-        return outcome._replace(status=status)
+        return outcome._replace(status=status, residuals=when(checking, outcome.residuals))
 
 
 def prepare(

@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, listing
+from mesokin.inference.likelihoods.residuals import Residuals, standardised
 from mesokin.inference.likelihoods.rows import RowTerm, Table, names_read
 from mesokin.inference.likelihoods.term import Outcome, Setting
 from mesokin.network.division import AGE
@@ -72,11 +73,19 @@ class LinearNoiseTerm(RowTerm):
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         laws, signal, status = self.laws(setting)
-        return self.outcome(self.log_densities(setting, laws, signal), laws, status)
+        return self.outcome(setting, self.log_densities(setting, laws, signal), laws, status)
 
-    def outcome(self, logs: Float[Array, " rows"], laws: Gaussian, status: Array) -> Outcome:
+    def outcome(
+        self, setting: Setting, logs: Float[Array, " rows"], laws: Gaussian, status: Array
+    ) -> Outcome:
         roots = jax.vmap(_root)(laws, ~jnp.isnan(self.rows.measured))
-        return Outcome(logs.sum(), status, (logs[:, None],), (roots,))
+
+        def residuals() -> Residuals:
+            moments = laws.mean, jax.vmap(jnp.diag)(laws.covariance)
+            measurement = setting.observation.measurement
+            return standardised(self.data, measurement, self.rows.measured, *moments)
+
+        return Outcome(logs.sum(), status, (logs[:, None],), (roots,), residuals)
 
     def log_densities(self, setting: Setting, laws: Gaussian, signal: Table) -> Array:
         """Of each row."""

@@ -102,22 +102,30 @@ class Likelihood(eqx.Module):
         for condition in self.conditions:
             condition.review(values, key)
 
-    def evaluate(self, values: Values, key: PRNGKeyArray | None) -> Outcome:
-        """The status, and a log-likelihood that may be finite although that is not OK."""
+    def evaluate(self, values: Values, key: PRNGKeyArray | None, checking: Any = None) -> Outcome:
+        """The status, and a log-likelihood that may be finite although that is not OK.
+
+        Args:
+            checking: Whether to find the residuals too. They come stacked, by the numbers of their
+                conditions.
+        """
         key = jax.random.key(0) if key is None else key
-        alike: dict[Any, list[Condition]] = {}
-        for condition in self.conditions:
+        alike: dict[Any, list[int]] = {}
+        for number, condition in enumerate(self.conditions):
             leaves, structure = jax.tree.flatten(condition)
-            alike.setdefault((structure, *map(jnp.shape, leaves)), []).append(condition)
+            alike.setdefault((structure, *map(jnp.shape, leaves)), []).append(number)
         outcomes = [
-            _together(conditions, values, jax.random.fold_in(key, i))
-            for i, conditions in enumerate(alike.values())
+            _together(
+                [self.conditions[k] for k in numbers], values, jax.random.fold_in(key, i), checking
+            )
+            for i, numbers in enumerate(alike.values())
         ]
         status = first_failure(*(outcome.status for outcome in outcomes))
         total = jnp.stack([outcome.log_likelihood for outcome in outcomes]).sum()
         pointwise = tuple(x for outcome in outcomes for x in outcome.pointwise)
         roots = tuple(x for outcome in outcomes for x in outcome.roots)
-        return Outcome(total, status, pointwise, roots)
+        residuals = {tuple(k): x.residuals for k, x in zip(alike.values(), outcomes, strict=True)}
+        return Outcome(total, status, pointwise, roots, residuals)
 
     def unlabelled(self) -> Self:
         """Without the individuals' labels, which would call for a compilation of their own."""
@@ -184,16 +192,19 @@ def _with_term(condition: Condition, **fields: Any) -> Condition:
     return dataclasses.replace(condition, term=dataclasses.replace(condition.term, **fields))
 
 
-def _together(conditions: list[Condition], values: Values, key: PRNGKeyArray) -> Outcome:
+def _together(
+    conditions: list[Condition], values: Values, key: PRNGKeyArray, checking: Any
+) -> Outcome:
     """Conditions of one shape share a loop, and so the time that it takes to compile."""
     if len(conditions) == 1:
-        return conditions[0].evaluate(values, key)
+        only = conditions[0].evaluate(values, key, checking)
+        return only._replace(residuals=jax.tree.map(lambda x: x[None], only.residuals))
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *conditions)
     keys = jax.random.split(key, len(conditions))
-    each = lax.map(lambda x: x[0].evaluate(values, x[1]), (stacked, keys))
+    each = lax.map(lambda x: x[0].evaluate(values, x[1], checking), (stacked, keys))
     pointwise = tuple(x.reshape(-1, x.shape[-1]) for x in each.pointwise)
     status = each.status[jnp.argmax(each.status != Status.OK)]
-    return Outcome(each.log_likelihood.sum(), status, pointwise, each.roots)
+    return Outcome(each.log_likelihood.sum(), status, pointwise, each.roots, each.residuals)
 
 
 @jit

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError
+from mesokin.inference.likelihoods.residuals import ranked
 from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table, names_read
 from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times, scatter_root
 from mesokin.master.description import describe
@@ -210,7 +211,7 @@ class MasterEquationTerm(RowTerm):
         term, tally = super().padded(), self.tally
         more = 0 if self.ts is None else len(term.ts) - len(self.ts)  # pyright: ignore[reportArgumentType]
         cells = np.pad(np.asarray(tally.cells), ((0, more), (0, 0)))
-        outcomes = padded(tally.outcomes, len(term.places))
+        outcomes = self.padded_rows(tally.outcomes)
         return dataclasses.replace(term, tally=tally._replace(cells=cells, outcomes=outcomes))
 
     def _solved(self, setting: Setting) -> tuple[list[Seen], Array]:
@@ -265,7 +266,10 @@ class MasterEquationTerm(RowTerm):
 
         logs = lax.map(outcome, tally[:3], batch_size=_OUTCOMES_AT_ONCE).T
         total = jnp.sum(tally.cells * jnp.where(tally.cells > 0, logs, 0.0))
-        return Outcome(total, status, roots=(scatter_root(logs, tally.cells),))
+        unmeasured = jnp.isnan(self.rows.measured).all(axis=1, keepdims=True)
+        pointwise = jnp.where(unmeasured, 0.0, logs[self.places, tally.outcomes, None])
+        residuals = functools.partial(ranked, self, setting.observation.measurement, groups)
+        return Outcome(total, status, (pointwise,), (scatter_root(logs, tally.cells),), residuals)
 
     def moments(self, setting: Setting) -> tuple[Table, Table]:
         groups, _ = self._solved(setting)

@@ -87,7 +87,7 @@ class MixedNoiseTerm(LinearNoiseTerm):
         if not self.mixture:
             return super().evaluate(setting, key)
         found = self._found(setting)
-        return self.outcome(found.log_densities, found.laws, found.status)
+        return self.outcome(setting, found.log_densities, found.laws, found.status)
 
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
         found, (first, second) = self._found(setting), jax.random.split(key)

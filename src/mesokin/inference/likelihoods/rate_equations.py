@@ -13,6 +13,7 @@ from mesokin.deterministic.ode import ode
 from mesokin.deterministic.solver.integrate import RTOL
 from mesokin.deterministic.steady.state import steady_state
 from mesokin.errors import ModelError
+from mesokin.inference.likelihoods.residuals import Residuals, standardised
 from mesokin.inference.likelihoods.rows import DataRows, RowTerm, Table
 from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, Times
 from mesokin.network.named import Named
@@ -114,7 +115,12 @@ class RateEquationTerm(RowTerm):
         signal, spread, status = self.signals(setting)
         measurement, y = setting.observation.measurement, self.rows.measured
         root = measurement.root(signal, spread, ~jnp.isnan(y))
-        return Outcome(measurement.log_density(y, signal, spread).sum(), status, roots=(root,))
+        pointwise = measurement.log_density(y, signal, spread).reshape(-1, self.data.ts.shape[-1])
+
+        def residuals() -> Residuals:
+            return standardised(self.data, measurement, y, *measurement.moments(signal, spread))
+
+        return Outcome(pointwise.sum(), status, (pointwise,), (root,), residuals)
 
     def moments(self, setting: Setting) -> tuple[Table, Table]:
         return setting.observation.measurement.moments(*self.signals(setting)[:2])

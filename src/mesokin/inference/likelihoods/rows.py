@@ -134,8 +134,14 @@ class RowTerm(SolvedTerm):
 
     def padded(self) -> Self:
         data = padded_data(self.data, self.wiring)
-        places = padded(np.asarray(self.places).reshape(self.data.ts.shape), data.ts.shape)
-        return dataclasses.replace(super().padded(), data=data, places=places.ravel())
+        return dataclasses.replace(
+            super().padded(), data=data, places=self.padded_rows(self.places)
+        )
+
+    def padded_rows(self, values: Int[Array, " rows"]) -> np.ndarray:
+        """One for each row of the padded data."""
+        shape = padded_data(self.data, self.wiring).ts.shape
+        return padded(np.reshape(values, self.data.ts.shape), shape).ravel()
 
     def by_place(self, solved: Any, initial: Callable[[], Any]) -> Any:
         """What is `solved` for, with a first axis of places. Only a baseline asks for `initial`."""

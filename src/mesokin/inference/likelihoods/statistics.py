@@ -11,6 +11,7 @@ from jax.scipy import stats
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.errors import ModelError, unknown_name
+from mesokin.inference.likelihoods.residuals import Residuals
 from mesokin.inference.likelihoods.term import ForwardModel, Outcome, Setting, SolvedTerm, Times
 from mesokin.network.network import Network
 from mesokin.observation.wiring import Wiring
@@ -123,15 +124,23 @@ class StatisticsTerm(SolvedTerm):
         def log_density(y: Array, mean: Array, error: Array) -> Array:
             present = ~jnp.isnan(y)
             y, mean, sd = (jnp.where(present, x, 1.0) for x in (y, mean, error))
-            return jnp.sum(stats.norm.logpdf(y, mean, sd), where=present)
+            return jnp.where(present, stats.norm.logpdf(y, mean, sd), 0.0)
 
         predicted, status = self.predicted(setting)
         logs = jax.tree.map(log_density, self.data.values, predicted, self.data.errors)
-        total = jnp.stack(list(logs.values())).sum()
-        return Outcome(total, status, roots=(self._root(predicted),))
+        pointwise = jnp.hstack(list(logs.values()))[:, None]
+
+        def residuals() -> Residuals:
+            deviates = jnp.hstack(list(self._deviates(predicted).values()))
+            return Residuals(jnp.zeros(len(deviates)), deviates[:, None])
+
+        return Outcome(pointwise.sum(), status, (pointwise,), (self._root(predicted),), residuals)
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
-        predicted, data = self.predicted(setting)[0], self.data
+        return self._deviates(self.predicted(setting)[0])
+
+    def _deviates(self, predicted: dict[str, Array]) -> dict[str, Array]:
+        data = self.data
         return {label: (data[label] - predicted[label]) / data.errors[label] for label in predicted}
 
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Statistics:

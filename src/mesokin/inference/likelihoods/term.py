@@ -32,15 +32,17 @@ class Outcome(NamedTuple):
     """A log-likelihood, and what a fit reads of its structure.
 
     Attributes:
-        pointwise: The terms of the sum, if it is approximate.
+        pointwise: The terms of the sum.
         roots: Finite arrays whose Jacobian J estimates the information in these data as JᵀJ. It
             guides a search and enters no result, so it may be rough. Without any, L-BFGS searches.
+        residuals: From a term, a function that gives its `Residuals`. A condition calls it.
     """
 
     log_likelihood: Float[Array, ""]
     status: Int[Array, ""]
     pointwise: tuple[Float[Array, "cells times"], ...] = ()
     roots: tuple[Array, ...] = ()
+    residuals: Any = None
 
 
 def scatter_root(

@@ -1,6 +1,7 @@
 """Single-cell time courses: the likelihood of a filter."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -21,6 +22,7 @@ from mesokin.filtering.run import solve
 from mesokin.filtering.substeps import steps_for
 from mesokin.inference.likelihoods.linear_noise import LNA, SSLNA
 from mesokin.inference.likelihoods.master_equation import FiniteStateProjection
+from mesokin.inference.likelihoods.residuals import Residuals
 from mesokin.inference.likelihoods.rows import DataRows
 from mesokin.inference.likelihoods.term import (
     ForwardModel,
@@ -137,13 +139,18 @@ class TimeSeriesTerm(LikelihoodTerm):
         if not isinstance(steps, FixedSteps):
             steps = steps.fixed() if steps else FixedSteps()
         found = filter_likelihood(self.method.plan(problem), problem, steps)
-        pointwise = (jnp.atleast_2d(jnp.nan_to_num(found.terms)),) if self.approximate else ()
-        roots = found.roots
+        pointwise, roots, residuals = (
+            (jnp.atleast_2d(jnp.nan_to_num(found.terms)),),
+            found.roots,
+            None,
+        )
         if roots and problem.mixes(self.method.exact):
             # The innovations of one node know nothing of the spread of the cells.
             terms = found.terms.reshape(1, -1)
             roots = (scatter_root(jnp.nan_to_num(terms), 1.0 * ~jnp.isnan(terms)),)
-        return Outcome(found.totals.sum(), found.status, pointwise, roots)
+        elif roots:
+            residuals = functools.partial(Residuals, self.data.ts, found.deviates)
+        return Outcome(found.totals.sum(), found.status, pointwise, roots, residuals)
 
     def residuals(self, setting: Setting, key: PRNGKeyArray) -> dict[str, Array]:
         return dict(self.run(setting, key).residuals)

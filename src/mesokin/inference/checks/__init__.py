@@ -1,0 +1,1 @@
+"""Whether the data could have come from the fitted model."""
