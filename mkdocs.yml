@@ -57,6 +57,7 @@ nav:
       - fitting.md
       - judging-fits.md
       - posteriors.md
+      - saving-fits.md
   - Benchmarks:
       - benchmarks.md
       - error-benchmarks.md

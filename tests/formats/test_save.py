@@ -248,5 +248,5 @@ def test_saving_through_a_link_keeps_the_link_and_the_permissions(tmp_path):
 
 @pytest.mark.parametrize("name", ["result.json", "result.xml"])
 def test_only_a_network_can_be_saved(tmp_path, name):
-    with pytest.raises(mk.ModelError, match="only a network can be saved, not a Data"):
+    with pytest.raises(mk.ModelError, match="a fit or a posterior can be saved, not a Data"):
         mk.save(mk.Data([0], {"x": [1]}), tmp_path / name)

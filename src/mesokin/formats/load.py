@@ -1,13 +1,15 @@
-"""Reading a model from a file, by its suffix, or from a string."""
+"""Reading a model, a fit or a posterior from a file, by its suffix, or from a string."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 from jaxtyping import ArrayLike
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.formats.antimony import antimony_to_sbml
 from mesokin.formats.bionetgen import RULES_ONLY, read_net
+from mesokin.formats.results.document import read_result
 from mesokin.formats.sbml.export.annotation import read_annotated
 from mesokin.network.limits import MAX_CHARACTERS, check_length
 from mesokin.network.network import Network
@@ -19,11 +21,14 @@ SUFFIXES = {
     ".ant": "antimony",
     ".antimony": "antimony",
     ".net": "net",
+    ".json": "json",
 }
 
 
-def load(path: str | os.PathLike[str], *, volume: ArrayLike | None = None) -> Network:
+def load(path: str | os.PathLike[str], *, volume: ArrayLike | None = None) -> Any:
     """Read SBML (`.xml`, `.sbml`), Antimony (`.ant`), BioNetGen (`.net`) or the text form (`.crn`).
+
+    Those give a `Network`. A `.json` file from `save` gives its `Fit` or `Posterior`.
 
     ```python
     net = mesokin.load("model.xml", volume=1000)
@@ -42,7 +47,7 @@ def load(path: str | os.PathLike[str], *, volume: ArrayLike | None = None) -> Ne
             raise ModelError(RULES_ONLY)
         if (format := SUFFIXES.get(path.suffix.lower())) is None:
             raise ModelError(f"unknown kind of file: the name must end in {', '.join(SUFFIXES)}")
-        if (size := path.stat().st_size) > MAX_CHARACTERS:
+        if format != "json" and (size := path.stat().st_size) > MAX_CHARACTERS:
             raise ModelError(f"it has {size:,} bytes, and the limit is {MAX_CHARACTERS:,}")
         return loads(path.read_text(encoding="utf-8-sig"), format, volume=volume)
     except FileNotFoundError:
@@ -57,16 +62,22 @@ def load(path: str | os.PathLike[str], *, volume: ArrayLike | None = None) -> Ne
     raise ModelError(f"{path}: {cause}")
 
 
-def loads(text: str, format: str, *, volume: ArrayLike | None = None) -> Network:
-    """Read a model from a string. `format` is `"antimony"`, `"sbml"`, `"net"` or `"crn"`.
+def loads(text: str, format: str, *, volume: ArrayLike | None = None) -> Any:
+    """Read from a string. `format` is `"antimony"`, `"sbml"`, `"net"`, `"crn"` or `"json"`.
 
     ```python
     net = mesokin.loads("S -> P; k * S; k = 0.1; S = 10", "antimony")
     ```
     """
+    if format.lower() == "json":
+        if volume is not None:
+            raise ModelError(
+                "volume= is for a model: a saved fit keeps the one that it was made with"
+            )
+        return read_result(text)
     check_length(text)
     if format.lower() not in _READERS:
-        raise unknown_name(format, _READERS, "format")
+        raise unknown_name(format, (*_READERS, "json"), "format")
     try:
         return _READERS[format.lower()](text, volume)
     except RecursionError:

@@ -16,7 +16,8 @@ from mesokin.inference import figures
 from mesokin.inference.likelihoods.condition import LikelihoodOptions
 from mesokin.inference.likelihoods.experiment import WEIGHTS, settable
 from mesokin.inference.likelihoods.likelihood import Experiments, Likelihood
-from mesokin.inference.objective import Objective, keys_from, set_up
+from mesokin.inference.objective import keys_from
+from mesokin.inference.problem import InferenceProblem
 from mesokin.inference.samplers.chains import MOST_FAILED, Chains
 from mesokin.inference.samplers.metropolis import metropolis
 from mesokin.inference.samplers.modes import find_modes
@@ -54,13 +55,18 @@ class Posterior(ByName):
     """
 
     def __init__(
-        self, model: Any, likelihood: Likelihood, transform: ParameterTransform, chains: Chains
+        self,
+        problem: InferenceProblem,
+        likelihood: Likelihood,
+        transform: ParameterTransform,
+        chains: Chains,
+        values: Any,
     ) -> None:
         from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-        self._model, self.likelihood = model, likelihood
-        self._transform, self._chains = transform, chains
-        values, x = transform.scalars(chains.x), chains.x[..., : len(transform.names)]
+        self.problem, self.likelihood = problem, likelihood
+        self._transform, self.chains = transform, chains
+        x = chains.x[..., : len(transform.names)]
         self.draws = Named(transform.names, jax.device_get(values))
         self.mean, self.sd = (self.draws.like(f(values, axis=(0, 1))) for f in (np.mean, np.std))
         ends = np.quantile(values, [0.025, 0.975], axis=(0, 1)).T.tolist()
@@ -86,7 +92,7 @@ class Posterior(ByName):
             itertools.compress(self.r_hat, ~(np.asarray(self.r_hat) < _LARGEST_R_HAT))
         ):
             faults += [f"the chains disagree on {unmixed} (see r_hat): use {more} draws or warmup"]
-        if self._chains.failed.mean() > MOST_FAILED:
+        if self.chains.failed.mean() > MOST_FAILED:
             count = self.divergences
             faults += [f"part of the posterior may be missing, as {count} steps {failure}"]
         return faults
@@ -104,7 +110,7 @@ class Posterior(ByName):
         return self.converged
 
     def _some(self, key: PRNGKeyArray, n: int) -> np.ndarray:
-        x = self._chains.x.reshape(-1, self._chains.x.shape[-1])
+        x = self.chains.x.reshape(-1, self.chains.x.shape[-1])
         return x[np.asarray(jax.random.randint(key, (as_count(n),), 0, len(x)))]
 
     def predictive(self, *, key: PRNGKeyArray, n: int = 200) -> Any:
@@ -119,18 +125,21 @@ class Posterior(ByName):
 
     def simulate(self, ts: ArrayLike, *, key: PRNGKeyArray, n: int = 200, **options: Any) -> Any:
         """`mesokin.simulate`, with each run at a random draw."""
-        if not isinstance(self._model, Network) or self._transform.unknowns.weights is not None:
+        if (
+            not isinstance(self.problem.model, Network)
+            or self._transform.unknowns.weights is not None
+        ):
             raise ModelError("simulate needs a network whose weights are fixed: use predictive")
         first, second = jax.random.split(as_key(key))
         values = self.draws.like(self._transform.scalars(self._some(first, n)))
-        vary = {name: values[name] for name in values if name in settable(self._model)}
-        return simulate(self._model, ts, key=second, n=n, vary=vary, **options)
+        vary = {name: values[name] for name in values if name in settable(self.problem.model)}
+        return simulate(self.problem.model, ts, key=second, n=n, vary=vary, **options)
 
     def to_arviz(self) -> Any:
         """ArviZ's own form of the draws. It needs the extra `mesokin[arviz]`."""
         import arviz
 
-        chains, draws = self._chains, dict(self.draws)
+        chains, draws = self.chains, dict(self.draws)
         if self._transform.unknowns.weights is not None:
             draws[WEIGHTS] = chains.x[..., len(self.draws) :]  # pyright: ignore[reportArgumentType]
         statistics = {"lp": chains.log_density, "acceptance_rate": chains.acceptance}
@@ -163,7 +172,7 @@ class Posterior(ByName):
         return figures.marginals({name: np.asarray(self[name]) for name in names})
 
     def __repr__(self) -> str:
-        chains, draws = self._chains.failed.shape
+        chains, draws = self.chains.failed.shape
         title = self.likelihood.title
         return "\n".join([
             f"Posterior by {self.sampler} on the {title}: {chains} chains of {draws:,} draws",
@@ -225,13 +234,13 @@ def posterior(
         raise ModelError('priors= takes a prior for each name to estimate, such as {"k": (0.5, 2)}')
     keys = keys_from(as_key(key))
     options = LikelihoodOptions(method, start, inputs, process_noise, substeps, sampling)
-    likelihood, transform = set_up(
-        net, observation, data, options, list(priors), priors=priors, coordinates=Unconstrained
-    )
+    problem = InferenceProblem(net, observation, data, options, list(priors), None, priors).frozen()
+    objective = problem.objective(Unconstrained)
+    likelihood, transform = objective.likelihood, objective.transform
     usual_warmup, usual_draws = (750, 2500) if likelihood.random else (300, 500)
     warmup = as_count(usual_warmup if warmup is None else warmup, "warmup")
     draws = as_count(usual_draws if draws is None else draws, "draws")
-    chains, objective = as_count(chains, "chains"), Objective(likelihood, transform)
+    chains = as_count(chains, "chains")
     if draws < 4:
         raise ModelError("R-hat needs at least 4 draws")
     if likelihood.random:
@@ -243,7 +252,7 @@ def posterior(
         found = nuts(objective, modes, chains, warmup, draws, keys)
     likelihood = objective.likelihood
     likelihood.review(transform.values(found.x.mean(axis=(0, 1))), next(keys))
-    result = Posterior(net, likelihood, transform, found)
+    result = Posterior(problem, likelihood, transform, found, transform.scalars(found.x))
     for fault in result.faults:
         warnings.warn(fault, MesokinWarning, stacklevel=2)
     return result

@@ -39,6 +39,8 @@ class Profiles(Intervals):
 
     Attributes:
         loose: The coordinates whose profiles may well meet a better optimum.
+        walked: The sides that have been followed, by coordinate and sign.
+        quadratic: The coordinates for which the curvature's interval stands.
     """
 
     flat = FLAT / 100
@@ -47,8 +49,8 @@ class Profiles(Intervals):
         self, objective: Objective, minimum: Minimum, level: float, rejected: bool
     ) -> None:
         super().__init__(objective, minimum, level, rejected)
-        self._walked: dict[tuple[int, int], Side] = {}
-        self._quadratic: set[int] = set()
+        self.walked: dict[tuple[int, int], Side] = {}
+        self.quadratic: set[int] = set()
         sd = self.sd
         if objective.informed:
             # Differences lend a steep and curved ridge some curvature. The information does not.
@@ -69,18 +71,18 @@ class Profiles(Intervals):
         others = [i for i in range(len(self._narrow)) if i not in self.loose]
         # Unless they are narrow, their profiles may run lower from the ends of the loose ones.
         anchored = all(None not in self.at_hand(i) for i in self.loose)
-        self._quadratic = {
+        self.quadratic = {
             i for i in others if (anchored or self._narrow[i]) and self._is_quadratic(i)
         }
         if anchored and self.objective.transform.unknowns.weights is None:
-            self._try([i for i in others if i not in self._quadratic], _MOST_UNASKED // 2)
+            self._try([i for i in others if i not in self.quadratic], _MOST_UNASKED // 2)
 
     def _try(self, coordinates: list[int], evaluations: int) -> None:
         for i, sign in itertools.product(coordinates, _SIGNS):
             share = max(evaluations // (2 * len(coordinates)), _ACROSS_A_PLATEAU)
             objective = self.objective.limited(share)
             with contextlib.suppress(ExhaustedError):
-                self._walked[i, sign] = self._walk(objective, i, sign)
+                self.walked[i, sign] = self._walk(objective, i, sign)
             self._note(objective.lowest or self.best)
             if self.better is not None:
                 return
@@ -95,7 +97,7 @@ class Profiles(Intervals):
         if len(ends) < 2 or not self.limits.moving(self.best.x, self.best.gradient)[i]:
             return False
         # The profile of a loose coordinate can lead to another branch of this one.
-        visited = (point for side in self._walked.values() for point in side.points)
+        visited = (point for side in self.walked.values() for point in side.points)
         reach = _AGREEMENT * self.z[i].max() * self.sd[i]
         if any(abs(point.x[i] - self.best.x[i]) > reach for point in visited):
             return False
@@ -111,16 +113,16 @@ class Profiles(Intervals):
         return point.cost - lowest.cost < _MOST_FORESEEN and 1 / _AGREEMENT < ratio < _AGREEMENT
 
     def at_hand(self, i: int) -> tuple[Side | None, Side | None]:
-        below, above = (self._walked.get((i, sign)) for sign in _SIGNS)
-        return super().sides(i) if i in self._quadratic and not above else (below, above)
+        below, above = (self.walked.get((i, sign)) for sign in _SIGNS)
+        return super().sides(i) if i in self.quadratic and not above else (below, above)
 
     def sides(self, i: int) -> tuple[Side, Side]:
         for sign in _SIGNS:
-            if (i, sign) not in self._walked:
+            if (i, sign) not in self.walked:
                 with self.objective.showing("profiling"):
                     objective = self.objective.branch(_MOST_CHOICES)
-                    self._walked[i, sign] = self._walk(objective, i, sign)
-        return self._walked[i, -1], self._walked[i, 1]
+                    self.walked[i, sign] = self._walk(objective, i, sign)
+        return self.walked[i, -1], self.walked[i, 1]
 
     def _anchors(self) -> list[Vector]:
         """The ends of loose intervals. Other profiles may run lower from there than from here."""
