@@ -39,6 +39,8 @@ from mesokin.numerics.compiled import jit
 _FEWEST_CLUSTERS = 50
 # Under a rejected model the stretches of one cell are correlated, so this many cells stay whole.
 _FEWEST_WHOLE = 3
+# Fewer cells are cut into long stretches, but into so many that they can measure a variance.
+_FEWEST_LONG = 12
 # A smaller J / H is that of a flat direction, or of data without noise.
 _LEAST_RATIO = 0.05
 # The mean score of so many simulated data sets gives the bias to a quarter of a standard error.
@@ -73,7 +75,7 @@ class Sandwich(NamedTuple):
         cells = sum(len(each) for each in scores)
         terms, wanted = sum(each.any(axis=2).sum() for each in scores), _FEWEST_CLUSTERS
         if rejected:
-            wanted = cells if cells >= _FEWEST_WHOLE else max(2 * terms**0.5, 2 * len(basis))
+            wanted = cells if cells >= _FEWEST_WHOLE else max(2 * terms**0.5, _FEWEST_LONG)
         sums = [
             stretch.sum(axis=1)
             for each in scores
