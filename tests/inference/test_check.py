@@ -107,6 +107,13 @@ def test_snapshots_are_ranked_in_the_model_s_distribution(noise, law):
     assert {"spread", "tail"} <= rejecting(fit)
     error = stats.sem(y.ravel(), nan_policy="omit") / law(1).mean()
     assert fit.stderr["k"] == pytest.approx(error, rel=0.01)
+    if not noise:
+        *histograms, mean, variance = fit.plot().axes
+        ranges = {(ax.get_xlabel(), ax.get_xlim(), ax.get_ylim()) for ax in histograms}
+        assert (len(ranges), mean.get_ylabel()) == (1, "mean of M")
+        np.testing.assert_allclose(variance.lines[-1].get_ydata(), fit["k"], rtol=0.1)
+        assert variance.lines[0].get_ydata()[0] == pytest.approx(np.nanvar(y[:, :3], ddof=1))
+        plt.close("all")
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ from mesokin.process.arguments import as_times
 from mesokin.process.schedule import Leg
 from mesokin.process.status import blank_unless_ok
 from mesokin.results import plots
+from mesokin.results.batch import over_members
 from mesokin.results.result import Result
 
 if TYPE_CHECKING:
@@ -188,6 +189,7 @@ class Filtered(Result, ByName):
             notes.append("Separation of timescales: ε1 = {:.2g}, ε2 = {:.2g}.".format(*measures))
         return notes + ([] if self.substeps is None else [f"Steps: {self.substeps}."])
 
+    @over_members
     def plot(
         self,
         names: plots.Names = None,
@@ -200,7 +202,6 @@ class Filtered(Result, ByName):
 
         The data are drawn over each observable.
         """
-        self._require_single()
         problem, signals = self._problem, self._signals
         names = plots.chosen(names, signals.mean.names)
         ax = _merged(signals, self._states).plot(names, individual=individual, ax=ax, **style)

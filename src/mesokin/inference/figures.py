@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from mesokin.inference.checks.series import time_groups
 from mesokin.inference.likelihoods.condition import Condition
 from mesokin.inference.likelihoods.experiment import Values
 from mesokin.inference.likelihoods.likelihood import Likelihood
@@ -30,7 +31,9 @@ _DATA, _REFERENCE = "0.45", "black"
 # More panels, bins or traces than these could not be told apart.
 _MOST_TIMES, _MOST_BINS, _MOST_TRACES = 16, 50, 100
 # The simulated cells behind the model's histogram at each time, and behind a band about traces.
-_IN_HISTOGRAM, _IN_BAND = 50_000, 400
+_IN_HISTOGRAM, _IN_BAND = 50_000, 1600
+# The fewest cells behind a point of the mean or the variance, and the most points.
+_FEWEST_FOR_MOMENTS, _MOST_MOMENTS = 10, 64
 
 
 def grid(panels: Sequence[Panel]) -> "Figure":
@@ -83,10 +86,12 @@ def _curves(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator
         y, sd = y.ravel(), sds[:, j]
         errors = [y - y * np.exp(-sd), y * np.exp(sd) - y] if logged[j] else sd
 
-        def draw(ax: "Axes", y: Any = y, errors: Any = errors, curve: Any = curves[..., j]) -> None:
+        def draw(
+            ax: "Axes", name: str = name, y: Any = y, errors: Any = errors, j: int = j
+        ) -> None:
             ax.errorbar(ts.ravel(), y, errors, fmt=".", color=_DATA, lw=0.8, label="data ± sd")
-            ax.plot(times.T, curve.T, color=_colour(term))[0].set_label(term.title)
-            ax.set(xlabel="time", ylabel="measurement")
+            ax.plot(times.T, curves[..., j].T, color=_colour(term))[0].set_label(term.title)
+            ax.set(xlabel="time", ylabel=plots.literal(name))
 
         yield name, draw
 
@@ -103,14 +108,16 @@ def _traces(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator
         pools = (x[~np.isnan(x)] for x in (drawn[:, groups == i] for i in range(len(edges))))
         band = np.array([np.quantile(x if x.size else np.nan, [0.025, 0.5, 0.975]) for x in pools])
 
-        def draw(ax: "Axes", y: Any = y, band: Any = band.T) -> None:
+        def draw(ax: "Axes", name: str = name, y: Any = y, band: Any = band.T) -> None:
             traces = ts[:_MOST_TRACES].T, np.atleast_2d(y)[:_MOST_TRACES].T
             ax.plot(*traces, ".-", c=_DATA, lw=0.4, ms=1)[0].set_label("data")
             ax.plot(centres, band[1], color=_colour(term), label="model: median, 95% of cells")
             ax.fill_between(centres, band[0], band[2], color=_colour(term), alpha=0.2, lw=0)
-            ax.set(xlabel="time", ylabel="measurement")
+            ax.set(xlabel="time", ylabel=plots.literal(name))
 
         yield name, draw
+        if len(ts) >= _FEWEST_FOR_MOMENTS:
+            yield from _moments(term, name, ts, np.atleast_2d(y), drawn)
 
 
 @jit
@@ -121,31 +128,73 @@ def _copies(condition: Condition, values: Values, keys: PRNGKeyArray) -> Data:
 def _snapshots(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
     term, ts = condition.term, np.asarray(condition.term.data.ts)
     times = np.unique(ts[~np.isnan(ts)])
-    keys = jax.random.split(key, math.ceil(_IN_HISTOGRAM * len(times) / ts.size))
-    copies = _copies(condition, values, keys)
     shown = times[np.unique(np.linspace(0, len(times) - 1, _MOST_TIMES).round().astype(int))]
+    keys = jax.random.split(key, math.ceil(_IN_HISTOGRAM * len(shown) / ts.size))
+    copies = _copies(condition, values, keys)
     for name, y in _observed(condition):
-        for t in shown:
-            here = (ts == t) & ~np.isnan(y)
-            if here.any():
-                cells = y[here], np.asarray(copies[name])[:, here].ravel()
-                yield f"{name} at t = {t:g}", functools.partial(_histograms, term, *cells)
+        drawn, measured = np.asarray(copies[name]), ~np.isnan(y)
+        masks = {t: here for t in shown if (here := (ts == t) & measured).any()}
+        if not masks:
+            continue
+        edges = _edges(y[measured], drawn[:, measured], len(masks))
+        pairs = {
+            t: [_density(x[..., here], edges) for x in (y, drawn)] for t, here in masks.items()
+        }
+        # From below one cell in a bin, so that the tails show.
+        least = 0.3 / max(here.sum() for here in masks.values()) / (edges[1] - edges[0])
+        limits = least, 2 * np.max(list(pairs.values()))
+        for t, pair in pairs.items():
+            yield f"t = {t:g}", functools.partial(_histograms, term, name, edges, pair, limits)
+        yield from _moments(term, name, ts, y, drawn)
 
 
-def _histograms(term: LikelihoodTerm, measured: np.ndarray, simulated: np.ndarray, ax: Any) -> None:
-    low, high = measured.min(), measured.max()
-    bins = min(_MOST_BINS, math.ceil(1.5 * len(measured) ** 0.5))
-    if np.all(measured == measured.round()):
-        width = math.ceil((high - low + 1) / bins)
-        edges = np.arange(low - 0.5, high + width, width)
-    else:
-        edges = np.histogram_bin_edges(measured, bins)
-    for cells, style in (
-        (measured, {"fill": True, "color": "0.75", "label": "data"}),
-        (simulated, {"color": _colour(term), "label": term.title, "baseline": None}),
-    ):
-        ax.stairs(np.histogram(cells, edges)[0] / len(cells) / np.diff(edges), edges, **style)
-    ax.set(xlabel="measurement", ylabel="density")
+def _edges(measured: np.ndarray, simulated: np.ndarray, times: int) -> np.ndarray:
+    """Bins for all times, which hold the data and as far as the model expects a cell."""
+    reach = 1 / (len(measured) + 1)
+    ends = np.append(measured, np.nanquantile(simulated, [reach, 1 - reach], method="nearest"))
+    bins = min(_MOST_BINS, math.ceil(1.5 * (len(measured) / times) ** 0.5))
+    if not np.all(measured == measured.round()):
+        return np.histogram_bin_edges(ends, bins)
+    low, high = np.floor(ends.min()), ends.max()
+    width = math.ceil((high - low + 1) / bins)
+    return np.arange(low - 0.5, high + width, width)
+
+
+def _density(cells: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    return np.histogram(cells, edges)[0] / cells.size / np.diff(edges)
+
+
+def _histograms(
+    term: LikelihoodTerm, name: str, edges: np.ndarray, pair: Any, limits: Any, ax: "Axes"
+) -> None:
+    ax.stairs(pair[0], edges, fill=True, color="0.75", label="data")
+    ax.stairs(pair[1], edges, baseline=None, color=_colour(term), label=term.title)
+    ax.set(xlabel=plots.literal(name), xlim=edges[[0, -1]], ylabel="density")
+    ax.set(yscale="log", ylim=limits)
+
+
+def _moments(
+    term: LikelihoodTerm, name: str, ts: np.ndarray, y: np.ndarray, drawn: np.ndarray
+) -> Iterator[Panel]:
+    """The mean and variance of the cells against time, if enough were measured at like times."""
+    measured = ~np.isnan(y + ts)
+    ts, y, drawn = ts[measured], y[measured], drawn[:, measured]
+    groups = time_groups(ts, _FEWEST_FOR_MOMENTS, _MOST_MOMENTS)
+    if not groups.any():
+        return
+    masks = [groups == i for i in range(groups.max() + 1)]
+    times, cells = [ts[here].mean() for here in masks], [y[here] for here in masks]
+    squares = [(x - x.mean()) ** 2 * len(x) / (len(x) - 1) for x in cells]
+    for title, terms, of_model in (("mean", cells, np.mean), ("variance", squares, np.var)):
+        found = np.transpose([(x.mean(), x.std(ddof=1) / len(x) ** 0.5) for x in terms])
+        model = [of_model(drawn[:, here]) for here in masks]
+
+        def draw(ax: "Axes", title: str = title, found: Any = found, model: Any = model) -> None:
+            ax.errorbar(times, *found, fmt="o", color=_DATA, ms=3, lw=0.8)
+            ax.plot(times, model, color=_colour(term))
+            ax.set(xlabel="time", ylabel=f"{title} of {plots.literal(name)}")
+
+        yield f"{title} ± s.e.", draw
 
 
 def _statistics(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
@@ -209,7 +258,11 @@ def profiles(
         peak = values[np.argmax(log_likelihood)]
         ax.hlines(-drops[name], [values[0], peak], [peak, values[-1]], _REFERENCE, "--", lw=1)
         wide = name in logged and values[-1] > 10 * values[0]
-        ax.set(xscale="log" if wide else "linear", xlabel="value", ylabel="Δ log-likelihood")
+        ax.set(
+            xscale="log" if wide else "linear",
+            xlabel=plots.literal(name),
+            ylabel="Δ log-likelihood",
+        )
         ax.set_ylim(-2 * drop, max(drop / 5, 1.2 * (log_likelihood.max() - best)))
 
     return grid([(name, lambda ax, name=name: draw(ax, name)) for name in found])
@@ -218,10 +271,11 @@ def profiles(
 def marginals(draws: Mapping[str, np.ndarray]) -> "Figure":
     """A histogram for each chain."""
 
-    def draw(ax: "Axes", chains: np.ndarray) -> None:
+    def draw(ax: "Axes", name: str) -> None:
+        chains = draws[name]
         edges = np.histogram_bin_edges(chains, 30, tuple(np.quantile(chains, [0.001, 0.999])))
         for i, chain in enumerate(chains, 1):
             ax.hist(chain, edges.tolist(), density=True, histtype="step", label=f"chain {i}")
-        ax.set(xlabel="value", ylabel="density")
+        ax.set(xlabel=plots.literal(name), ylabel="density")
 
-    return grid([(name, lambda ax, x=x: draw(ax, x)) for name, x in draws.items()])
+    return grid([(name, lambda ax, name=name: draw(ax, name)) for name in draws])

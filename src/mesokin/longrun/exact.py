@@ -16,7 +16,7 @@ from mesokin.network.network import Network
 from mesokin.network.subsystem import non_accumulating
 from mesokin.process.arguments import Sampling
 from mesokin.process.starts import Sample
-from mesokin.results.ensemble import SampleSpectrum
+from mesokin.results.curves import SampleSpectrum
 from mesokin.results.moments import Errors
 from mesokin.results.stationary import Stationary
 from mesokin.results.units import Units

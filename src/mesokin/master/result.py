@@ -25,6 +25,7 @@ from mesokin.network.text.syntax import is_hidden
 from mesokin.numerics.lattice import quotient, snapped
 from mesokin.process.starts import Sample
 from mesokin.results import plots, tables
+from mesokin.results.batch import over_members
 from mesokin.results.moments import Moments
 from mesokin.results.result import Result
 from mesokin.results.units import Units, aligned, scaled
@@ -301,9 +302,9 @@ class Distribution(Result, Moments):
         notes = [f"{repr(self.states)[1:-1]}, error bound {float(self.error_bound):.1e}"]
         return notes + ([f"Left out: {listing(left_out)}"] if left_out else [])
 
+    @over_members
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the stationary marginals, the mean along time with ± one sd, or the passage."""
-        self._require_single()
         if self.ts is not None and self.states.until is not None and names is None:
             return plots.time_course(self.ts, {"passed": self._passed}, ax, "probability", style)
         if self.ts is not None:
@@ -315,6 +316,5 @@ class Distribution(Result, Moments):
             first, last = np.nonzero(p > 1e-4 * p.max())[0][[0, -1]]
             edges = (np.arange(first, last + 2) - 0.5) / float(self.units.molecules[name])
             ax.stairs(p[first : last + 1], edges, **plots.styled(name, len(names), style))
-        ax.set(xlabel="value", ylabel="probability")
-        ax.legend(frameon=False)
-        return ax
+        ax.set(xlabel=plots.axis_label("value", names), ylabel="probability")
+        return plots.with_legend(ax)

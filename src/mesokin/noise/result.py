@@ -45,6 +45,8 @@ from mesokin.process.stages import shown, stages_in
 from mesokin.process.starts import Equilibrated, rescaled
 from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results import plots, tables
+from mesokin.results.batch import over_members
+from mesokin.results.curves import POWER, Curves
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.moments import Moments
 from mesokin.results.readouts import Readouts
@@ -267,22 +269,24 @@ class Noise(Result, Moments):
         values = self._over_members(lambda p: _along(function, p, points))(self._stationary(what))
         return self._variance.like(values)
 
-    def spectrum(self, omega: ArrayLike) -> Named:
+    def spectrum(self, omega: ArrayLike) -> Curves:
         """The power spectrum at angular frequencies. Over all real ω it sums to the variance."""
-        return self._curve(self._power, "a spectrum", omega)
+        return Curves.of(self._curve(self._power, "a spectrum", omega), POWER, omega)
 
-    def autocovariance(self, lags: ArrayLike) -> Named:
+    def autocovariance(self, lags: ArrayLike) -> Curves:
         """Each name's covariance with itself a lag earlier."""
         kind = delayed if isinstance(self._dynamics, DelayedProcess) else spectrum
-        return self._curve(kind.autocovariance, "an autocorrelation in one lag", lags)
+        values = self._curve(kind.autocovariance, "an autocorrelation in one lag", lags)
+        return Curves.of(values, "autocovariance", lags)
 
-    def autocorrelation(self, lags: ArrayLike) -> Named:
+    def autocorrelation(self, lags: ArrayLike) -> Curves:
         """The autocovariance divided by the variance."""
         variance = self._variance
         inverse = jnp.where(
             variance.array > 0, 1 / jnp.where(variance.array > 0, variance.array, 1), jnp.nan
         )
-        return scaled(self.autocovariance(lags), variance.like(inverse))
+        values = scaled(self.autocovariance(lags), variance.like(inverse))
+        return Curves.of(values, "autocorrelation", lags)
 
     def peak(self, name: str) -> Peak:
         """The highest point of a spectrum: `frequency`, `power`, and `gain` over ω = 0."""
@@ -402,9 +406,9 @@ class Noise(Result, Moments):
             "For cells that switch between them, use stationary or master_equation"
         ]
 
+    @over_members
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars of the Fano factors, or the mean along time with a band of ± one sd."""
-        self._require_single()
         names = plots.chosen(names, self._variance.names)
         if self.ts is None:
             return plots.bars(self.fano.select(names), ax, f"Fano factor ({self.method})", style)

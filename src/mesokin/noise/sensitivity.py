@@ -17,6 +17,7 @@ from mesokin.numerics.tracing import is_traced
 from mesokin.process.arguments import as_count, as_key, require_network
 from mesokin.process.status import Status, first_failure
 from mesokin.results import plots, tables
+from mesokin.results.batch import over_members
 from mesokin.results.result import Result
 
 if TYPE_CHECKING:
@@ -96,9 +97,9 @@ class Sensitivity(Result):
         rows = {k: v.like(v.array.reshape(-1, len(v))) for k, v in columns.items()}
         return tables.statistics(np.arange(self.value.size), rows).rename_axis(index="entry")
 
+    @over_members
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars, by default of the largest sensitivities."""
-        self._require_single()
         if self.value.ndim:
             raise ModelError("bars show the sensitivities of one number: have f return one")
         names = plots.chosen(names, self.largest().names)

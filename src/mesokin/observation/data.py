@@ -118,7 +118,7 @@ class Data(eqx.Module):
                 lines = ax.plot(ts.T, values.T, f"C{i}.-", lw=0.5)
             for j, line in enumerate(lines):
                 line.set(**options | ({"label": None} if j else {}))
-        ax.set(xlabel="time", ylabel="measurement")
+        ax.set(xlabel="time", ylabel=plots.axis_label("value", names))
         ax.legend(frameon=False)
         return ax
 

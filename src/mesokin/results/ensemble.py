@@ -18,6 +18,8 @@ from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.derivatives import refuse_derivative
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
+from mesokin.results.batch import over_members
+from mesokin.results.curves import SampleSpectrum
 from mesokin.results.moments import Errors, Moments, bessel, weighted_errors
 from mesokin.results.readouts import Readouts
 from mesokin.results.result import Result
@@ -32,14 +34,6 @@ _NO_PATH_DERIVATIVE = (
     "single runs are whole numbers and have no derivative, so a statistic computed from them would "
     "get a wrong one: use runs.mean, runs.variance, runs.fano or runs.expect(fn)"
 )
-
-
-class SampleSpectrum(NamedTuple):
-    """A power spectrum estimated from runs, on the scale of `Noise.spectrum`."""
-
-    omega: Float[Array, " frequencies"]
-    power: Named
-    stderr: Named
 
 
 class Lineages(NamedTuple):
@@ -265,11 +259,11 @@ class Ensemble(Result, Moments):
         variables = {name: (tuple(coords), np.asarray(x)) for name, x in self.values.items()}
         return xr.Dataset(variables, coords=coords)
 
+    @over_members
     def plot(
         self, names: plots.Names = None, *, ax: "Axes | None" = None, paths: int = 3, **style: Any
     ) -> "Axes":
         """Draw the mean, a band of one standard deviation, and the first few paths."""
-        self._require_single()
         names = plots.chosen(names, self._values.names)
         singles = None if self.population else {name: self[name][:paths] for name in names}
         return plots.mean_and_sd(self.ts, self.mean.select(names), self.sd, ax, style, singles)

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from mesokin.errors import SolveError
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots
+from mesokin.results.batch import over_members
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.result import Result
 
@@ -89,6 +90,7 @@ class Passage(Result):
         values = [float(self.probability), float(self.stderr), *quartiles]
         return pd.DataFrame({"value": values}, index=pd.Index(rows))
 
+    @over_members
     def plot(self, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the fraction of runs that have passed against time."""
         ts = np.linspace(0, float(self.t_max), 401)

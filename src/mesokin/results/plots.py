@@ -1,7 +1,7 @@
 """The figures behind every result's `plot`, whose `style` is any options of matplotlib's."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import ArrayLike
@@ -33,6 +33,32 @@ METHOD_COLOURS = {
 """The colour of each method in figures that compare them, by the name that its result gives it."""
 
 _MOST_BY_DEFAULT = 10
+# The share of white in the first member of a batch.
+_PALEST = 0.65
+
+
+class Shade(NamedTuple):
+    """Which of a batch's members is being drawn. It travels in a `style`, as `"shade"`.
+
+    Attributes:
+        colours: Those that names have been given, which all members share.
+    """
+
+    number: int
+    members: int
+    colours: dict[str, str]
+
+    @property
+    def last(self) -> bool:
+        return self.number == self.members - 1
+
+    def colour(self, name: str, given: Any) -> tuple[float, ...]:
+        """The name's own colour or the `given` one, with more white in earlier members."""
+        from matplotlib.colors import to_rgb
+
+        full = np.array(to_rgb(given or self.colours.setdefault(name, f"C{len(self.colours)}")))
+        white = _PALEST * (self.members - 1 - self.number) / max(self.members - 1, 1)
+        return tuple((full + white * (1 - full)).tolist())
 
 
 def chosen(names: Names, available: Sequence[str]) -> list[str]:
@@ -49,6 +75,14 @@ def literal(name: str) -> str:
     return ("\N{ZERO WIDTH SPACE}" if name.startswith("_") else "") + name.replace("$", r"\$")
 
 
+def axis_label(quantity: str, names: Collection[str]) -> str:
+    """What an axis shows. That of one name says which."""
+    if len(names) != 1:
+        return quantity
+    name = literal(next(iter(names)))
+    return name if quantity == "value" else f"{name}: {quantity}"
+
+
 def axes(ax: "Axes | None") -> "Axes":
     """`ax`, or new axes."""
     import matplotlib.pyplot as plt
@@ -61,7 +95,11 @@ def styled(name: str, count: int, style: Mapping[str, Any]) -> dict[str, Any]:
     label = literal(name)
     if "label" in style:
         label = style["label"] if count == 1 else f"{label}, {style['label']}"
-    return {**style, "label": label}
+    options = {**style, "label": label}
+    if shade := options.pop("shade", None):
+        colour = shade.colour(name, style.get("color"))
+        options |= {"color": colour, "label": label if shade.last else f"_{label}"}
+    return options
 
 
 def time_course(
@@ -82,8 +120,14 @@ def time_course(
             ax.fill_between(times, *np.asarray(bands[name]), color=colour, alpha=0.2, lw=0)
         if paths is not None and np.size(paths[name]):
             ax.plot(times, np.asarray(paths[name]).T, color=colour, lw=0.5, alpha=0.6)
-    ax.set(xlabel="time", ylabel=ylabel)
-    ax.legend(frameon=False)
+    ax.set(xlabel="time", ylabel=axis_label(ylabel, centres))
+    return with_legend(ax)
+
+
+def with_legend(ax: "Axes") -> "Axes":
+    """Of a batch, only the last member has labels."""
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False)
     return ax
 
 
@@ -112,7 +156,15 @@ def bars(
     lengths = np.array([values[name] for name in values], float)
     xerr = None if errors is None else np.array([errors[name] for name in values], float)
     options = {"xerr": xerr, "color": np.where(lengths < 0, "C3", "C0"), **style}
-    ax.barh(list(map(literal, values)), lengths, **options)
+    if shade := options.pop("shade", None):
+        # The members share the room of one bar.
+        height = 0.8 / shade.members
+        places = np.arange(len(values)) - 0.4 + height * (shade.number + 0.5)
+        options["color"] = shade.colour("", style.get("color"))
+        ax.barh(places, lengths, **{"height": height, **options})
+        ax.set_yticks(range(len(values)), list(map(literal, values)))
+    else:
+        ax.barh(list(map(literal, values)), lengths, **options)
     ax.axvline(0, color="black", lw=0.8)
     ax.yaxis.set_inverted(True)
     ax.set_xlabel(xlabel)

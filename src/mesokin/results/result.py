@@ -13,11 +13,13 @@ from mesokin.network.named import Named
 from mesokin.numerics.tracing import is_traced
 from mesokin.process.starts import Sample
 from mesokin.process.status import Status, raise_if_concrete
-from mesokin.results import tables
+from mesokin.results import batch, tables
 from mesokin.results.units import Units
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_MEMBERS_PRINTED = 5
 
 
 class _HasStatus:
@@ -71,8 +73,9 @@ class Result(eqx.Module, _HasStatus):
             )
 
     def to_dataframe(self) -> "pd.DataFrame":
-        """The result as a pandas table."""
-        self._require_single()
+        """The result as a pandas table. That of a batch has an outer index of its members."""
+        if np.ndim(self.status):
+            return tables.keeping_text(batch.stacked(self, lambda member: member._table()))
         return tables.keeping_text(self._table())
 
     def __repr__(self) -> str:
@@ -80,10 +83,16 @@ class Result(eqx.Module, _HasStatus):
         if is_traced(self) or not eqx.is_array(self.status):
             return f"<{kind}, traced>"
         if np.ndim(self.status):
-            return f"<{kind}, batch of shape {self.status.shape}, {np.sum(~self.ok)} failed>"
+            title = f"{kind}, batch of shape {self.status.shape}, {np.sum(~self.ok)} failed"
+            if not np.any(self.ok):
+                return f"<{title}>"
+            table = batch.stacked(self, lambda member: member._summary(), _MEMBERS_PRINTED)
+            more = ["to_dataframe() has the rest."] * bool(np.sum(self.ok) > _MEMBERS_PRINTED)
+            return "\n".join([title, _printed(table), *more])
         if not self.ok:
             return f"<{kind}, failed: {Status(int(self.status)).message}>"
-        table = self._summary().to_string(
-            float_format="{:.6g}".format, max_rows=40, min_rows=12, max_cols=12
-        )
-        return "\n".join([self._title(), table, *self._notes()])
+        return "\n".join([self._title(), _printed(self._summary()), *self._notes()])
+
+
+def _printed(table: "pd.DataFrame") -> str:
+    return table.to_string(float_format="{:.6g}".format, max_rows=40, min_rows=12, max_cols=12)

@@ -11,6 +11,7 @@ from mesokin.errors import ModelError, listing, unknown_name
 from mesokin.network.named import ByName, Named
 from mesokin.network.state import Regime
 from mesokin.results import plots, tables
+from mesokin.results.batch import over_members
 from mesokin.results.readouts import Readouts
 from mesokin.results.result import Result
 from mesokin.results.units import Convertible, Units, scaled
@@ -93,9 +94,9 @@ class Solution(Result, Convertible, ByName):
     def _notes(self) -> list[str]:
         return accumulation_note(self.accumulating)
 
+    @over_members
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the time course, or bars of the steady state."""
-        self._require_single()
         values = {name: self[name] for name in plots.chosen(names, self.values.names)}
         if self.ts is None:
             return plots.bars(values, ax, "steady state", style)

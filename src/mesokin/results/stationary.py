@@ -13,7 +13,9 @@ from mesokin.errors import ModelError
 from mesokin.network.named import Named
 from mesokin.process.starts import Sample
 from mesokin.results import plots, tables
-from mesokin.results.ensemble import Ensemble, SampleSpectrum
+from mesokin.results.batch import over_members
+from mesokin.results.curves import SampleSpectrum
+from mesokin.results.ensemble import Ensemble
 from mesokin.results.moments import Errors, Moments
 from mesokin.results.result import Result
 from mesokin.results.solution import accumulation_note
@@ -160,9 +162,9 @@ class Stationary(Result, Moments):
     def _notes(self) -> list[str]:
         return accumulation_note(self.accumulating)
 
+    @over_members
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars of the Fano factors with their standard errors."""
-        self._require_single()
         fano = self.fano.select(plots.chosen(names, self.mean.names))
         return plots.bars(fano, ax, "Fano factor (simulation)", style, self.stderr.fano)
 

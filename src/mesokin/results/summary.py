@@ -17,6 +17,7 @@ from mesokin.network.expression import slack
 from mesokin.network.named import Named
 from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
+from mesokin.results.batch import over_members
 from mesokin.results.moments import Errors, Moments, bessel, weighted_errors
 from mesokin.results.result import Result
 from mesokin.results.units import Units, aligned
@@ -228,8 +229,8 @@ class Summary(Result, Moments):
             both, coords={"statistic": ["mean", "variance"], "time": np.asarray(self.ts)}
         )
 
+    @over_members
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the mean with a band of one standard deviation."""
-        self._require_single()
         mean = self.mean.select(plots.chosen(names, self.mean.names))
         return plots.mean_and_sd(self.ts, mean, self.sd, ax, style)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.network.named import ByName, Named
 from mesokin.results import plots, tables
+from mesokin.results.batch import over_members
 from mesokin.results.result import Result
 from mesokin.results.units import Convertible, Units, scaled_paths
 
@@ -49,6 +50,7 @@ class Trajectory(Result, Convertible, ByName):
         reactions = pd.Index(np.asarray(self.reactions), name="reaction")
         return tables.by_time(self.ts, self.values).set_index(reactions, append=True)
 
+    @over_members
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the run as steps."""
         ts = np.append(np.repeat(self.ts, 2)[1:], self.t_max)

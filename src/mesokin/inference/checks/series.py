@@ -74,9 +74,8 @@ def series_of(condition: Condition, residuals: Residuals) -> Iterator[Series]:
             ranks = np.clip(ranks[kept], _RESOLVED, 1 - _RESOLVED)
             z, squares = _normal_scores(ranks)
         if kept.any():
-            groups = _groups(
-                ts[kept], _MOST_SNAPSHOTS if kind == Kind.SNAPSHOTS else _MOST_STRETCHES
-            )
+            most = _MOST_SNAPSHOTS if kind == Kind.SNAPSHOTS else _MOST_STRETCHES
+            groups = time_groups(ts[kept], _FEWEST_IN_GROUP, most)
             yield Series(name, kind, normal, ts[kept], z, squares, kept.nonzero()[0], groups, ranks)
 
 
@@ -88,10 +87,10 @@ def _kind(term: Any) -> Kind:
     return Kind.SNAPSHOTS if term.forward.snapshots else Kind.AVERAGES
 
 
-def _groups(ts: Values, most: int) -> Int[np.ndarray, " values"]:
-    """Neighbouring times share a number until they are enough."""
+def time_groups(ts: Values, fewest: int, most: int) -> Int[np.ndarray, " values"]:
+    """Neighbouring times share one of at `most` numbers, until they hold the `fewest` values."""
     _, places, counts = np.unique(ts, return_inverse=True, return_counts=True)
-    least, numbers = max(_FEWEST_IN_GROUP, len(ts) // most), []
+    least, numbers = max(fewest, len(ts) // most), []
     number, held, left = 0, 0, len(ts)
     for count in counts.tolist():
         if min(held, left) >= least:

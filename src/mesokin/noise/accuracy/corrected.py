@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 from mesokin.errors import listing
 from mesokin.network.named import Named
 from mesokin.results import plots, tables
+from mesokin.results.batch import over_members
 from mesokin.results.moments import Moments
 from mesokin.results.result import Result
 from mesokin.results.units import Units, scaled
@@ -78,9 +79,9 @@ class Corrected(Result, Moments):
             notes.append(f"The LNA's estimated error is {above} {large}")
         return [f"{note}: use simulation or the master equation" for note in notes]
 
+    @over_members
     def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw bars of the estimated relative error of the LNA's variances."""
-        self._require_single()
         errors = self.variance_error.select(plots.chosen(names, self.mean.names))
         known = {k: x for k, x in errors.items() if x < np.inf}
         bars = known | {f"{k} (unknown)": 0.0 for k in errors if k not in known}
