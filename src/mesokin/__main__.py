@@ -13,6 +13,7 @@ from mesokin import models
 from mesokin.errors import MesokinError
 from mesokin.formats.load import load
 from mesokin.network.network import Network
+from mesokin.process.arguments import require_network
 from mesokin.report import noise_report
 
 
@@ -43,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _network(model: str, volume: float | None) -> Network:
     if Path(model).suffix or Path(model).is_file():
-        return load(model, volume=volume)
+        loaded = load(model, volume=volume)
+        require_network(loaded)
+        return loaded
     return models.get(model) if volume is None else models.get(model, volume=volume)
 
 

@@ -75,7 +75,7 @@ def deadline_in(seconds: Any) -> float:
     """The time on the monotonic clock at which `max_seconds` is used up."""
     if seconds is not None and not (isinstance(seconds, numbers.Real) and float(seconds) > 0):
         raise ModelError(f"max_seconds must be a positive number, not {seconds!r}")
-    return math.inf if seconds is None else time.monotonic() + seconds
+    return math.inf if seconds is None else time.monotonic() + float(seconds)
 
 
 def estimate(

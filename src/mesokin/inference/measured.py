@@ -33,7 +33,7 @@ class Measured(NamedTuple):
 def sample_size(likelihood: Likelihood) -> int:
     """The statistics, or the rows that hold a measurement: for snapshots, the cells."""
 
-    def size(condition: Condition) -> int:
+    def size(condition: Condition) -> int | np.integer:
         term = condition.term
         if isinstance(term.data, Statistics):
             return sum(np.count_nonzero(~np.isnan(x)) for x in term.data.values.values())

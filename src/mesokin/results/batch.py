@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mesokin.errors import ModelError
@@ -27,7 +28,7 @@ def _members(batch: Any) -> Iterator[tuple[tuple[int, ...], Any]]:
 
 def _at(place: tuple[int, ...], leaf: Any) -> Any:
     # On the host, indexing compiles nothing. Keys have no form there.
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return leaf[place]
     return jax.device_put(np.asarray(leaf)[place])
 

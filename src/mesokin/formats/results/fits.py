@@ -55,7 +55,8 @@ def _key_record(key: Any) -> dict[str, Any] | None:
 def _key(record: dict[str, Any] | None) -> Any:
     if record is None:
         return None
-    return jax.random.wrap_key_data(np.array(record["data"], np.uint32), impl=record["generator"])
+    bits = jax.device_put(np.array(record["data"], np.uint32))
+    return jax.random.wrap_key_data(bits, impl=record["generator"])
 
 
 def _intervals_record(profiles: Profiles) -> dict[str, Any]:

@@ -141,7 +141,7 @@ class RowTerm(SolvedTerm):
     def padded_rows(self, values: Int[Array, " rows"]) -> np.ndarray:
         """One for each row of the padded data."""
         shape = padded_data(self.data, self.wiring).ts.shape
-        return padded(np.reshape(values, self.data.ts.shape), shape).ravel()
+        return padded(np.asarray(values).reshape(self.data.ts.shape), shape).ravel()
 
     def by_place(self, solved: Any, initial: Callable[[], Any]) -> Any:
         """What is `solved` for, with a first axis of places. Only a baseline asks for `initial`."""
