@@ -1,5 +1,7 @@
 """The check of a fit: its residuals, its size and power, and the intervals of a rejected model."""
 
+import contextlib
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -154,5 +156,8 @@ def test_filters_tell_cells_that_differ(method):
     rng, seen = np.random.default_rng(0), mk.Observation("M", sd=2.0)
     for cv in (0.0, 0.5):
         runs = mk.simulate(GENE, TS, key=KEY, n=12, vary={"k": 8 * rng.lognormal(0, cv, 12)})
-        fit = mk.fit(GENE, seen, seen.sample(runs, key=KEY), free="k", method=method, key=KEY)
+        # The particles of a wrong model miss its outlying cells, and say so.
+        missing = pytest.warns(mk.MesokinWarning, match="collapsed")
+        with missing if cv and method.random else contextlib.nullcontext():
+            fit = mk.fit(GENE, seen, seen.sample(runs, key=KEY), free="k", method=method, key=KEY)
         assert ("cells" in rejecting(fit), fit.check().rejected) == (cv > 0, cv > 0)
