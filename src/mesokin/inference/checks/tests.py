@@ -195,5 +195,5 @@ def _pearson(ranks: Float[np.ndarray, "values 2"]) -> tuple[float, int]:
 def _share_below(ranks: Float[np.ndarray, "values 2"], levels: Values) -> Values:
     # Counts repeat, and a complex number sorts a pair fastest.
     pairs, cells = np.unique(ranks @ np.array([1, 1j]), return_counts=True)
-    width = np.maximum(pairs.imag - pairs.real, np.finfo(float).eps)
-    return np.clip((levels[:, None] - pairs.real) / width, 0, 1) @ cells / len(ranks)
+    width = np.maximum(np.imag(pairs) - np.real(pairs), np.finfo(float).eps)
+    return np.clip((levels[:, None] - np.real(pairs)) / width, 0, 1) @ cells / len(ranks)
