@@ -289,7 +289,7 @@ def test_the_master_equation_answers_for_dividing_cells_whose_gene_is_seldom_on(
     )
     rest = mk.stationary(net, key=KEY, sampling="population")
     assert "Solved exactly, since rare states" in repr(rest.counts())
-    assert rest["M"] == pytest.approx(mk.lna(net, sampling="population")["M"], rel=1e-4)
+    np.testing.assert_allclose(rest["M"], mk.lna(net, sampling="population")["M"], 1e-4)
     with pytest.raises(mk.ModelError, match="age is not given by the master equation"):
         rest["age"]
 

@@ -399,6 +399,9 @@ def test_what_a_method_takes_is_right_in_value_and_gradient_plain_and_transforme
     if row.exact in (mean_counts, bayes, chance_of_extinction):
         # What has no counts is held to its closed form in the method's own tests.
         modules = [module for module in modules if module.counts]
+    if name == "solved rare event":
+        solvable = [x for k, x in ALONG_TIME.items() if k in features.MASTER_EQUATION.takes]
+        modules = [module for module in modules if module in solvable]
     net = network(modules, *[FAST] * row.fast, **row.values)
     # The score of a jump process says nothing of the time of a switch.
     by_firings = sampled and row.family is not features.GAUSSIAN_FILTERS
@@ -462,6 +465,7 @@ FURTHER = {
     "Langevin": Row(
         features.LANGEVIN, lambda net, *_: mk.simulate(net, TS, key=KEY, method=mk.Langevin())
     ),
+    "guided wSSA": Row(features.GUIDED_WSSA, rare_by(mk.GuidedWSSA())),
     "rate-equation likelihood": Row(features.RATE_EQUATIONS, likelihood_by(mk.RateEquations())),
     "LNA likelihood": Row(features.LINEAR_NOISE, likelihood_by(mk.LNA())),
     "master-equation likelihood": Row(features.MASTER_EQUATION, likelihood_by(mk.MasterEquation())),

@@ -98,7 +98,8 @@ class ExactStationary(Stationary):
         return self.exact.as_sample()
 
     def _rescaled(self, factors: Named) -> Self:
-        return dataclasses.replace(super()._rescaled(factors), exact=self.exact._rescaled(factors))
+        exact = self.exact._rescaled(factors.select(self.exact.mean.names))
+        return dataclasses.replace(super()._rescaled(factors), exact=exact)
 
     def _title(self) -> str:
         return self.exact._title()

@@ -213,7 +213,7 @@ def _names(sampled: Stationary, which: Bool[ArrayLike, " names"]) -> tuple[str, 
     return tuple(np.array(sampled.mean.names)[np.asarray(which)].tolist())
 
 
-def _cycle(sampled: Stationary) -> Float[ArrayLike, ""]:
+def _cycle(sampled: Stationary) -> Float[Array, ""] | float:
     """About how long the cycles were, if there were any."""
     return 2 * lax.stop_gradient(sampled[AGE]) if isinstance(sampled, PooledStationary) else 1.0
 

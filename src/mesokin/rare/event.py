@@ -76,14 +76,13 @@ def rare_event(
         sampling: Cells that divide are followed as a `"lineage"`, which is the only choice.
     """
     require_network(net)
-    features.require(net.structure, features.RARE_EVENTS)
+    guided = isinstance(method, GuidedWSSA)
+    features.require(net.structure, features.GUIDED_WSSA if guided else features.RARE_EVENTS)
     if not (method is None or isinstance(method, MasterEquation | Steered | Sampler | Exact)):
         raise ModelError(
             "method must be Steered(), MasterEquation(), WSSA(...), SWSSA(...), GuidedWSSA() or "
             f"Exact(), not {method!r}"
         )
-    if isinstance(method, GuidedWSSA):
-        features.require(net.structure, features.GUIDED_WSSA)
     require_lineage(sampling, net.structure, "a rare event")
     event, ts = as_condition(net.structure, condition), _as_span(t_max)
     stop, start = _as_stop(rtol, budget, n), Population.of(start)
