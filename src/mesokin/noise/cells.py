@@ -166,7 +166,7 @@ def unless_failed(solve: Callable, shared: Any, own: Any) -> tuple[Any, Int[Arra
         moving = {i: x for i, x in enumerate(tangents[0]) if isinstance(x, jax.Array)}
 
         def along(changed: dict[int, Array]) -> tuple[Any, Array]:
-            return whole([changed.get(i, x) for i, x in enumerate(reals)], arrays)
+            return whole([changed.get(i, x) for i, x in enumerate(reals)], arrays)  # pyright: ignore[reportArgumentType]
 
         found, linear, status = jax.linearize(along, {i: reals[i] for i in moving}, has_aux=True)
         # A mask on each side, since reverse mode goes through them in the other order.

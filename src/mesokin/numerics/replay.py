@@ -209,6 +209,7 @@ def _backwards(scheme: Scheme, form: Form, given: Operands, changed: Direction) 
         gradients = sweep.by_fixed, by_log
         for terms, by_total in zip(sums, by_totals, strict=True):
             terms = terms._replace(length=jnp.where(filling, 0, terms.length))
+            assert log is not None
             gradients = terms.pulled_back(fixed_of, free, log, by_total, gradients)
         carries = with_entry(carries, _slot(i + 1), carry)
         return sweep._replace(by_fixed=gradients[0]), carries, log, gradients[1]
