@@ -209,6 +209,12 @@ def require(structure: Structure, family: Family, varied: tuple[str, ...] = ()) 
         suited = [other for other in takers if all(f.feature in other.takes for f in findings)]
         if Feature.CHANGING_RATES not in family.takes and feature in _TIMED:
             remedy = "pass ts for a time course"
+        elif (
+            family is STEADY_STATE
+            and structure.division
+            and feature in STATIONARY_LINEAR_NOISE.takes
+        ):
+            remedy = 'for the mean over the cycle call lna(net, sampling="lineage") or "population"'
         calls = ", ".join(call for other in suited or takers for call in other.calls)
         ways = ", or ".join(filter(None, (remedy, calls and f"use {calls}")))
         raise ModelError(f"{place}, and {family.title} cannot take {feature.value}: {ways}")

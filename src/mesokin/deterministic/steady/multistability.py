@@ -20,7 +20,7 @@ from mesokin.deterministic.delays import rest
 from mesokin.deterministic.steady.relaxation import EXTINCT, Balance, Levels, is_linear, polish
 from mesokin.deterministic.steady.state import (
     as_solution,
-    require_steady,
+    require_stationary,
     steady_levels,
     with_derivative,
 )
@@ -223,7 +223,7 @@ def steady_states(net: Network) -> SteadyStates:
     Each can be read like the result of `steady_state`, used as `start=` and differentiated. Their
     number depends on the values, so `jit` and `vmap` are refused.
     """
-    require_steady(net)
+    require_stationary(net)
     if (known := concrete(net)) is None:
         raise ModelError(
             "the number of steady states depends on the values, which jit and vmap hide: "

@@ -5,7 +5,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.deterministic.delays import rest
 from mesokin.deterministic.steady.relaxation import held_steady, relax_to_steady_state
-from mesokin.errors import ModelError, SolveError, listing
+from mesokin.errors import SolveError, listing
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.state import State
@@ -30,19 +30,8 @@ def steady_state(net: Network) -> Solution:
     Raises:
         SolveError: If the network oscillates, grows without bound or rests on an unstable state.
     """
-    require_steady(net)
-    return as_solution(net, *steady_levels(net)).checked()
-
-
-def require_steady(net: Network) -> None:
-    """Refuse a network whose structure alone rules out a steady state of the rate equations."""
-    require_network(net)
-    if division := net.structure.division:
-        raise ModelError(
-            f"the cell divides (`{division}`), so it has no steady state: for the mean over the "
-            'cycle use lna(net, sampling="lineage") or "population", or follow it with ode(net, ts)'
-        )
     require_stationary(net)
+    return as_solution(net, *steady_levels(net)).checked()
 
 
 def require_stationary(net: Network, family: features.Family = features.STEADY_STATE) -> None:
