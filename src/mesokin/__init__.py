@@ -31,6 +31,8 @@ from mesokin.formats.save import dumps, save
 from mesokin.inference.checks.check import Check
 from mesokin.inference.compare import Comparison, compare
 from mesokin.inference.fit import fit
+from mesokin.inference.genes.fit_each import fit_each
+from mesokin.inference.genes.result import GeneFits
 from mesokin.inference.information import Information, fisher_information
 from mesokin.inference.likelihoods.experiment import Experiment
 from mesokin.inference.likelihoods.likelihood import Likelihood, likelihood
@@ -108,6 +110,7 @@ __all__ = [
     "Experiment",
     "Filtered",
     "Fit",
+    "GeneFits",
     "GuidedWSSA",
     "Information",
     "Input",
@@ -150,6 +153,7 @@ __all__ = [
     "first_passage",
     "fisher_information",
     "fit",
+    "fit_each",
     "has_reduced_master_equation",
     "heuristic_network",
     "hlna",

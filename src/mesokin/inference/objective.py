@@ -43,7 +43,7 @@ _MOST_CHOICES = 12
 # Its square, summed over any number of rows, is still finite.
 _LARGEST_SLOPE = 1e100
 # Choosing silences warnings, whose filters all threads share.
-_CHOOSING = threading.Lock()
+CHOOSING = threading.Lock()
 
 
 class Point(NamedTuple):
@@ -264,7 +264,7 @@ class Objective:
         if not self._choices:
             return False
         try:
-            with _CHOOSING:
+            with CHOOSING:
                 chosen = self.likelihood.chosen(self.transform.values(x))
         except MesokinError:
             self._choices -= 1

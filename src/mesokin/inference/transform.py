@@ -34,7 +34,7 @@ REACH = 1e6
 # Further starts lie within this factor of the first, unless bounds or a prior say where.
 SCATTER = 10.0
 # A cost that falls by less than this for each unit of a coordinate has levelled off there.
-_STILL_FALLING = 0.05
+STILL_FALLING = 0.05
 
 
 class Unknowns(eqx.Module):
@@ -236,7 +236,7 @@ class ParameterTransform(eqx.Module):
 
     def held_back(self, x: Vector, gradient: Vector) -> tuple[str, ...]:
         """The names that the reach of the search, and no bound, keeps from a better likelihood."""
-        stopped = ~self.limits.moving(x, gradient) & (np.abs(gradient) > _STILL_FALLING)
+        stopped = ~self.limits.moving(x, gradient) & (np.abs(gradient) > STILL_FALLING)
         bounded = np.isclose(self.scalars(x)[:, None], self.unknowns.bounds, atol=0).any(axis=1)
         return tuple(itertools.compress(self.names, stopped[: len(self.names)] & ~bounded))
 

@@ -1,0 +1,1 @@
+"""One network fitted to each of many genes, whose searches advance side by side."""
