@@ -236,10 +236,9 @@ def _point(
         cost, gradient = cost - prior, gradient - slope
         information += jax.jacfwd(transform.prior_root)(x) ** 2
     measured = np.array([name == model.name for name in model.net.species])
-    edges = cells.sum() * solved.edges[0] + measured * (cells @ at_edge)
+    edges = cells.sum() * (states.edges @ solved.highest) + measured * (cells @ at_edge)
     errors = jnp.append(edges, jnp.abs(cells @ (logs - rough)))
     possible = jnp.all((logs > np.log(LEAST_CHANCE)) | (cells == 0))
-    cost = jnp.where(solved.valid, cost, jnp.inf)
     return cost, gradient, information, log_likelihood, errors, possible
 
 

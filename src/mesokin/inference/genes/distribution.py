@@ -8,6 +8,7 @@ infinitely many, in the logarithms, and the last order of that estimates the err
 Transitions out of the states are blocked, so too few states show as probability near their edge.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -20,13 +21,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.inference.likelihoods.experiment import with_values
 from mesokin.inference.transform import ParameterTransform
-from mesokin.master.generator import Chain
 from mesokin.master.space.band import diagonals, narrowed
 from mesokin.master.space.graph import Counts, Graph, explore
 from mesokin.master.space.transitions import Transitions, transitions_of
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
 from mesokin.network.network import Network
+from mesokin.network.state import Regime, State
 from mesokin.numerics.banded import Factors, eliminate_step, occupation
 from mesokin.numerics.kernel import in_one_kernel
 from mesokin.process.population import Population
@@ -119,14 +120,12 @@ class Solved(NamedTuple):
 
     Attributes:
         rough: The same to one order less in the time step.
-        edges: The probability near the bound on each species.
-        valid: Whether the rates made sense, and the schedule had room.
+        highest: The most probability that each state has had at the end of any leg.
     """
 
     logs: Float[Array, "times counts"]
     rough: Float[Array, "times counts"]
-    edges: Float[Array, "times species"]
-    valid: Bool[Array, ""]
+    highest: Float[Array, " states"]
 
 
 class _Legs(NamedTuple):
@@ -144,9 +143,9 @@ def solve(
     if model.course is None:
 
         def at_rest(x: Array) -> tuple[Array, Solved]:
-            p, valid = _first(model, states, x)
-            logs, edges = _seen(states, p)
-            return logs[None], Solved(logs[None], logs[None], edges[None], valid)
+            p = _first(model, states, x)
+            logs = _logs(states, p)[None]
+            return logs, Solved(logs, logs, p)
 
         return in_one_kernel(lambda: jax.jacfwd(at_rest, has_aux=True)(x))
 
@@ -156,7 +155,7 @@ def solve(
     def along_time(move: Array) -> tuple[Array, Solved]:
         moved = jax.tree.map(lambda at, slope: at + (slope * move).sum(axis=-1), cut, slopes)
         found = _extrapolated(model, states, x + move, moved, outputs, doublings)
-        return found.logs, found._replace(valid=found.valid & complete)
+        return found.logs, found._replace(logs=jnp.where(complete, found.logs, jnp.nan))
 
     return in_one_kernel(lambda: jax.jacfwd(along_time, has_aux=True)(jnp.zeros_like(x)))
 
@@ -180,73 +179,64 @@ def _legs(model: Model, x: Array) -> tuple[_Legs, tuple[_Legs, Array, Array]]:
 
 def _step(
     model: Model, states: States, kinetics: Kinetics, t: Any, assigned: Array, length: Any
-) -> tuple[Factors, Bool[Array, ""]]:
-    """The factors of an implicit step with the rates of the time `t`, and if those are valid."""
+) -> Factors:
+    """The factors of an implicit step with the rates of the time `t`."""
     graph, transitions = states.graph, model.transitions
     counts = graph.counts
     if not transitions.counted.all():
         counts = jnp.where(transitions.counted, counts, Population.of(None).counts(kinetics))
-    values = jnp.broadcast_to(assigned, (len(counts), len(assigned)))
-    named, passed = Named(kinetics.structure.assigned, values), jnp.zeros(len(counts), bool)
-    rates, invalid = Chain(kinetics, graph, counts, states.start, passed, named, transitions).rates(
-        t
-    )
-    onward, back = diagonals(graph.sources, graph.targets, length * rates, states.width)
-    return eliminate_step(onward, back), _total(invalid * 1.0) == 0
+    regime = Regime(Named(kinetics.structure.assigned, assigned))
+    reacting = transitions.some_of(kinetics, slice(None))
+    every = jax.vmap(lambda n: reacting.propensities(State(t, n, regime)), out_axes=1)(counts)
+    rates = jnp.where(graph.targets < len(counts) - 1, length * every, 0.0)
+    # A rate that makes no sense spoils the whole solution, which is then a failed point.
+    rates = jnp.where(rates >= 0, rates, jnp.nan)
+    return eliminate_step(*diagonals(graph.sources, graph.targets, rates, states.width))
 
 
-def _first(model: Model, states: States, x: Array) -> tuple[Float[Array, " states"], Array]:
-    """The distribution at t = 0, and whether the rates before it were valid."""
+def _first(model: Model, states: States, x: Array) -> Float[Array, " states"]:
+    """The distribution at t = 0."""
     if model.resting is None:
-        return states.start, jnp.array(True)
+        return states.start
     kinetics = _kinetics(model, model.resting, x)
-    factors, valid = _step(model, states, kinetics, 0.0, jnp.zeros(0), _FOREVER)
-    return occupation(factors, states.start, often=True), valid
+    factors = _step(model, states, kinetics, 0.0, jnp.zeros(0), _FOREVER)
+    return occupation(factors, states.start, often=True)
 
 
-def _seen(states: States, p: Float[Array, " states"]) -> tuple[Array, Float[Array, " species"]]:
+def _logs(states: States, p: Float[Array, " states"]) -> Float[Array, " counts"]:
     chances = sum(p.at[row].get(mode="promise_in_bounds") for row in states.members)
-    edges = [_total(lax.stop_gradient(p) * edge) for edge in states.edges]
-    return jnp.log(chances + FLOOR), jnp.stack(edges)
-
-
-def _total(values: Float[Array, " states"]) -> Float[Array, ""]:
-    """As a product, since a long sum would keep the loops around it out of one kernel."""
-    return values @ jnp.ones_like(values)
+    return jnp.log(chances + FLOOR)
 
 
 def _extrapolated(
     model: Model, states: States, x: Array, cut: _Legs, outputs: Array, doublings: Array
 ) -> Solved:
-    kinetics, (first, valid) = _kinetics(model, model.net, x), _first(model, states, x)
+    kinetics, first = _kinetics(model, model.net, x), _first(model, states, x)
 
-    def travel(count: Array, p: Array, leg: _Legs) -> tuple[Array, tuple]:
+    def travel(count: Array, known: tuple[Array, Array], leg: _Legs) -> tuple[tuple, Array]:
         count = jnp.where(leg.end - leg.start > _INSTANT * cut.end[-1], count, 1)
         length = (leg.end - leg.start) / count
 
-        def factored(i: Any) -> tuple[Factors, Array]:
+        def factored(i: Any) -> Factors:
             t = leg.start + (i + 0.5) * length
             return _step(model, states, kinetics, t, leg.assigned, length)
 
         fixed = factored(0) if model.stepwise else None
+        p = lax.fori_loop(
+            0, count, lambda i, p: occupation(fixed or factored(i), p, often=True), known[0]
+        )
+        return (p, jnp.maximum(known[1], lax.stop_gradient(p))), _logs(states, p)
 
-        def step(i: Array, known: tuple[Array, Array]) -> tuple[Array, Array]:
-            factors, valid = fixed or factored(i)
-            return occupation(factors, known[0], often=True), known[1] & valid
+    def course(count: Array) -> tuple[Array, Array]:
+        known = first, lax.stop_gradient(first)
+        (_, highest), logs = lax.scan(functools.partial(travel, count), known, cut)
+        return logs[outputs], highest
 
-        p, valid = lax.fori_loop(0, count, step, (p, jnp.array(True)))
-        return p, (*_seen(states, p), valid | (length == 0))
-
-    def course(count: Array) -> tuple:
-        logs, edges, valid = lax.scan(lambda *given: travel(count, *given), first, cut)[1]
-        # What has met the edge at any time may be missing later.
-        return logs[outputs], edges.max(axis=0), valid.all()
-
-    logs, edges, valids = lax.map(course, jnp.left_shift(_STEPS, doublings))
+    logs, highest = lax.map(course, jnp.left_shift(_STEPS, doublings))
     fine, rough = (
         jnp.minimum(_limit(_STEPS[i:], logs[i:]), logs[-1] + _MOST_EXTRAPOLATED) for i in (0, 1)
     )
-    return Solved(fine, rough, edges[-1:], valid & valids.all())
+    return Solved(fine, rough, highest[-1])
 
 
 def _limit(steps: np.ndarray, values: Array) -> Array:
