@@ -32,7 +32,7 @@ class Factors(NamedTuple):
         return Factors(self.back, self.onward, self.pivots)
 
 
-def eliminate(onward: Band, back: Band, exits: Vector) -> Factors:
+def eliminate(onward: Band, back: Band, exits: Vector, scan: Any = lax.scan) -> Factors:
     """Factor a chain with rates `onward[i, d]` from i to i + d + 1, `back[i, d]` in reverse, and
     `exits` to the outside. A state that nothing leaves gets an infinite pivot: it holds no time."""
 
@@ -49,14 +49,14 @@ def eliminate(onward: Band, back: Band, exits: Vector) -> Factors:
 
     width = onward.shape[1]
     empty = (jnp.zeros((width, width)), jnp.zeros(width))
-    return lax.scan(remove, empty, (onward, back, exits))[1]
+    return scan(remove, empty, (onward, back, exits))[1]
 
 
-def eliminate_step(onward: Band, back: Band) -> Factors:
+def eliminate_step(onward: Band, back: Band, scan: Any = lax.scan) -> Factors:
     """`eliminate` with every exit at 1, as in an implicit step, which is wanted often."""
     width, zero = onward.shape[1], jnp.zeros(())
     if width > _MOST_SQUARED:
-        return eliminate(onward, back, jnp.ones(len(onward)))
+        return eliminate(onward, back, jnp.ones(len(onward)), scan)
 
     def remove(state: tuple[dict, list], row: tuple[Array, Array]) -> tuple[tuple, Factors]:
         detours, escapes = state
@@ -71,10 +71,10 @@ def eliminate_step(onward: Band, back: Band) -> Factors:
         return (detours, escapes), Factors(jnp.stack(out), jnp.stack(into), pivot)
 
     empty = dict.fromkeys(itertools.permutations(range(width), 2), zero), [zero] * width
-    return lax.scan(remove, empty, (onward, back))[1]
+    return scan(remove, empty, (onward, back))[1]
 
 
-def occupation(factors: Factors, entering: Vector, often: bool = False) -> Vector:
+def occupation(factors: Factors, entering: Vector, often: bool = False, scan: Any = lax.scan) -> Vector:
     """The time spent in each state, before it exits, by the mass that enters.
 
     If it is wanted `often`, it takes longer to compile and less time to run.
@@ -99,8 +99,8 @@ def occupation(factors: Factors, entering: Vector, often: bool = False) -> Vecto
         return jnp.append(time, later[:-1]), time
 
     empty, stays = [zero] * width if narrow else jnp.zeros(width), 1 / factors.pivots
-    _, times = lax.scan(forward, empty, (factors.onward, stays, entering))
-    return lax.scan(backward, empty, (factors.back, stays, times), reverse=True)[1]
+    _, times = scan(forward, empty, (factors.onward, stays, entering))
+    return scan(backward, empty, (factors.back, stays, times), reverse=True)[1]
 
 
 def _shift(window: Float[Array, " width"]) -> Float[Array, " width"]:

@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 # product of matrices or a long sum is. So there it is made only of operations known to be safe.
 TAKES_ANYTHING = jax.__version_info__ >= (0, 12)
 _LONGEST_SUM = 4096
+BLOCK = 256
 _SAFE = frozenset(
     """abs acos add add_any and argmax argmin asin atan bitcast_convert_type broadcast_in_dim ceil
     clamp concatenate cond convert_element_type copy cos cosh custom_jvp_call div dynamic_slice
@@ -59,6 +60,23 @@ def in_one_kernel(work: Callable[[], Result]) -> Result:
     run = _kernel_p.bind if possible else _run
     results = run(*filter(is_traced, constants), jaxpr=traced.jaxpr, known=known)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def scan_in_blocks(step: Callable, carry: Any, items: Any, reverse: bool = False) -> Any:
+    """`lax.scan`, in blocks if the items are several whole `BLOCK`s.
+
+    From jax 0.12 a loop that fills several large arrays is no kernel, and ten times as slow.
+    """
+    blocks, rest = divmod(len(jax.tree.leaves(items)[0]), BLOCK)
+    if rest or blocks < 2 or not (TAKES_ANYTHING and on_cpu()):
+        return lax.scan(step, carry, items, reverse=reverse)
+    carry, filled = lax.scan(
+        lambda carry, block: lax.scan(step, carry, block, reverse=reverse),
+        carry,
+        jax.tree.map(lambda x: x.reshape(blocks, BLOCK, *x.shape[1:]), items),
+        reverse=reverse,
+    )
+    return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), filled)
 
 
 def each_member(function: Callable[..., Result], *batches: Any) -> Result:

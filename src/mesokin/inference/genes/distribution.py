@@ -29,7 +29,7 @@ from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.state import Regime, State
 from mesokin.numerics.banded import Factors, eliminate_step, occupation
-from mesokin.numerics.kernel import in_one_kernel
+from mesokin.numerics.kernel import BLOCK, in_one_kernel, scan_in_blocks
 from mesokin.process.population import Population
 from mesokin.process.schedule import Schedule, knots_of, legs
 
@@ -44,6 +44,8 @@ _STEPS = np.array([2, 3, 4, 6, 8])
 _INSTANT = 1e-12
 # Far out in a tail the courses say nothing of their limit, which may rise only this far above them.
 _MOST_EXTRAPOLATED = 5.0
+# More states than this are padded to whole blocks.
+_MOST_UNBLOCKED = 600
 # The states beyond this share of a bound are its edge.
 EDGE = 7 / 8
 
@@ -78,7 +80,7 @@ class Model(eqx.Module):
 
 
 class States(eqx.Module):
-    """The states within a bound on each species, in a band, and one more that is padding.
+    """The states within a bound on each species, in a band, and at least one more that is padding.
 
     Attributes:
         start: The probability of each before any step.
@@ -96,13 +98,16 @@ class States(eqx.Module):
     def within(cls, model: Model, seed: Counts, bounds: np.ndarray, most: int) -> "States":
         transitions = model.transitions
         whole = explore(transitions, seed, lambda x: np.all(x <= bounds, axis=-1), most)
-        graph = narrowed(transitions, whole).resized(int(whole.inner.sum()) + 1)
+        count = int(whole.inner.sum())
+        graph = narrowed(transitions, whole).resized(count + 1)
+        if count > _MOST_UNBLOCKED:
+            graph = graph.resized(BLOCK * (count // BLOCK + 1))
         cut = whole.counts[whole.real].max(axis=0) > bounds
         edges = cut & graph.inner[:, None] & (graph.counts > EDGE * bounds)
         start = graph.inner & np.all(graph.counts == seed, axis=1)
         hops = abs(graph.targets - np.arange(len(start)))[graph.inner[graph.targets]]
         place = model.net.structure.index[model.name]
-        members = _members(graph.counts[:-1, place].astype(int), int(bounds[place]))
+        members = _members(graph.counts[:count, place].astype(int), int(bounds[place]))
         return cls(graph, start * 1.0, members, edges.T, int(hops.max(initial=1)))
 
 
@@ -191,7 +196,12 @@ def _step(
     rates = jnp.where(graph.targets < len(counts) - 1, length * every, 0.0)
     # A rate that makes no sense spoils the whole solution, which is then a failed point.
     rates = jnp.where(rates >= 0, rates, jnp.nan)
-    return eliminate_step(*diagonals(graph.sources, graph.targets, rates, states.width))
+    onward, back = diagonals(graph.sources, graph.targets, rates, states.width)
+    return eliminate_step(onward, back, scan_in_blocks)
+
+
+def _after(factors: Factors, p: Float[Array, " states"]) -> Float[Array, " states"]:
+    return occupation(factors, p, often=True, scan=scan_in_blocks)
 
 
 def _first(model: Model, states: States, x: Array) -> Float[Array, " states"]:
@@ -200,7 +210,7 @@ def _first(model: Model, states: States, x: Array) -> Float[Array, " states"]:
         return states.start
     kinetics = _kinetics(model, model.resting, x)
     factors = _step(model, states, kinetics, 0.0, jnp.zeros(0), _FOREVER)
-    return occupation(factors, states.start, often=True)
+    return _after(factors, states.start)
 
 
 def _logs(states: States, p: Float[Array, " states"]) -> Float[Array, " counts"]:
@@ -223,7 +233,7 @@ def _extrapolated(
 
         fixed = factored(0) if model.stepwise else None
         p = lax.fori_loop(
-            0, count, lambda i, p: occupation(fixed or factored(i), p, often=True), known[0]
+            0, count, lambda i, p: _after(fixed or factored(i), p), known[0]
         )
         return (p, jnp.maximum(known[1], lax.stop_gradient(p))), _logs(states, p)
 
