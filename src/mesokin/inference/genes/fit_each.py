@@ -11,7 +11,7 @@ from mesokin.inference.genes.banded import BandedProblem
 from mesokin.inference.genes.general import GeneralProblem
 from mesokin.inference.genes.networks import is_banded
 from mesokin.inference.genes.result import GeneFits
-from mesokin.inference.genes.rows import columns_of, failed_row, row_of
+from mesokin.inference.genes.rows import columns_of, status_row, row_of
 from mesokin.inference.genes.search import Search, estimate
 from mesokin.inference.genes.table import Cells, read_counts
 from mesokin.inference.intervals.quantiles import normal_reach
@@ -92,7 +92,7 @@ def fit_each(
         values, faults = table.counts(genes)
         (usable,) = np.nonzero(faults == "")
         costs, faults[usable] = problem.costs(values[usable], driver)
-        rows = list(map(failed_row, faults))
+        rows = list(map(status_row, faults))
         if len(chosen := np.flatnonzero(faults[usable] == "")):
             found = estimate(costs, chosen, search)
             for i, place in enumerate(usable[chosen]):

@@ -16,6 +16,8 @@ from mesokin.process.features import Feature, features_of
 _CAPTURE = "#capture"
 # A burst is over this quickly. An elimination without subtraction loses no digit by it.
 _AT_ONCE = 1e20
+# What may make the measured species: so many single molecules, and so many bursts.
+_BIRTHS = ((1, 0), (0, 1))
 _BANDED = {
     Feature.CHANGING_RATES,
     Feature.STATE_SWITCHES,
@@ -74,9 +76,8 @@ def _are_independent(structure: Structure, name: str) -> bool:
             decays = single and changed == {name} and (change, bursts) == (-1, 0)
             if changed and not (decays and name not in structure.reads([rate])):
                 return False
-        elif name in changed:
-            if (change, bursts) not in ((1, 0), (0, 1)) or not isinstance(rate, Expr):
-                return False
+        elif name in changed and not ((change, bursts) in _BIRTHS and isinstance(rate, Expr)):
+            return False
     return True
 
 

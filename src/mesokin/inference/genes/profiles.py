@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mesokin.inference.genes.points import Costs, Flags, Genes, Numbers, Points, Vectors
-from mesokin.inference.genes.scoring import axes_of, descend, dot, outwards, times
+from mesokin.inference.genes.scoring import Mask, axes_of, descend, dot, outwards, settled_gradient, times
 from mesokin.inference.intervals.normal import LOOSE
 from mesokin.inference.transform import STILL_FALLING, ParameterTransform
 
@@ -74,9 +74,14 @@ class Profiles:
     def _distance(self, points: Points, directions: Vectors) -> Numbers:
         return dot(points.x - self.best.x[self._rows(points)], directions)
 
+    def _pinned(self, points: Points, directions: Vectors) -> tuple[Mask, Vectors]:
+        """The coordinates that a limit keeps from a much better cost, and which way they pull."""
+        pull = -settled_gradient(points, self.limits, directions)
+        return outwards(points.x, pull, self.limits) & (np.abs(pull) > STILL_FALLING), pull
+
     def _heading(self, points: Points, directions: Vectors) -> Vectors:
-        pinned = outwards(points.x, -points.gradient, self.limits) & (directions == 0)
-        return heading_of(points, directions, pinned & (abs(points.gradient) > STILL_FALLING))
+        frozen = self._pinned(points, directions)[0] & (directions == 0)
+        return heading_of(points, directions, frozen)
 
     def _held(self, points: Points, directions: Vectors, stride: Numbers) -> Points:
         """The lowest points about a `stride` further on than these."""
@@ -125,7 +130,7 @@ class Profiles:
             jumps = ~fits & ~failed & (distance - before < _TIGHT * distance)
             at_limit = fits & outwards(found.x, own, self.limits).all(axis=1, where=own != 0)
             left_open = at_limit | (failures[going] == _MOST_FAILURES)
-            left_open |= (height > z - _ARRIVED) & self._is_out_of_reach(found, own, slope)
+            left_open |= (height > z - _ARRIVED) & self._is_out_of_reach(found, own)
             closed = (arrived | jumps) & ~left_open
             reach[going[closed]] = (distance + np.where(arrived, step, 0.0))[closed]
             inside.put(going[fits | closed], found.at(fits | closed))
@@ -137,12 +142,10 @@ class Profiles:
             going = going[~(closed | left_open)]
         return Sides(directions, reach, inside)
 
-    def _is_out_of_reach(self, points: Points, directions: Vectors, slope: Numbers) -> Flags:
+    def _is_out_of_reach(self, points: Points, directions: Vectors) -> Flags:
         """Whether the profile rises for want of room in the search, rather than for a bound."""
-        pull = slope[:, None] * directions - points.gradient
-        artificial = ~np.where(pull > 0, self.bounded[1], self.bounded[0])
-        pinned = outwards(points.x, pull, self.limits) & (np.abs(pull) > STILL_FALLING)
-        return (pinned & artificial).any(axis=1)
+        pinned, pull = self._pinned(points, directions)
+        return (pinned & ~np.where(pull > 0, self.bounded[1], self.bounded[0])).any(axis=1)
 
     def _anchored(self, sides: Sides, anchors: Sides) -> Sides:
         """Walked further where a profile runs lower from the end of a loose interval.
@@ -167,7 +170,7 @@ class Profiles:
         return sides
 
 
-def heading_of(points: Points, directions: Vectors, frozen: np.ndarray) -> Vectors:
+def heading_of(points: Points, directions: Vectors, frozen: Mask) -> Vectors:
     """How the coordinates change along each profile, for each unit of its direction."""
     across = directions / dot(directions, directions)[:, None]
     values, axes = axes_of(points.information, frozen, directions)

@@ -21,7 +21,7 @@ def columns_of(names: tuple[str, ...]) -> list[str]:
     return [*names, *ends, *COMBINATION, "log_likelihood", "status"]
 
 
-def failed_row(fault: str) -> dict[str, Any]:
+def status_row(fault: str) -> dict[str, Any]:
     return {"combination": "", "status": fault}
 
 
@@ -31,18 +31,18 @@ def row_of(
     """What is not known is left out."""
     best, names = found.best, transform.names
     if best.cost[i] == np.inf:
-        return failed_row("failed: the master equation has no solution at any start")
+        return status_row("failed: the master equation has no solution at any start")
     if best.errors[i].sum() >= _LARGEST_ERROR:
-        return failed_row("too many states: the fit leads beyond them, so set bounds=")
+        return status_row("too many states: the fit leads beyond them, so set bounds=")
     if not best.possible[i]:
-        return failed_row("impossible counts: even the best fit gives a cell next to no chance")
+        return status_row("impossible counts: even the best fit gives a cell next to no chance")
     x, reach = best.x[i], found.reach[i]
     values = transform.scalars(x)
     row = {**dict(zip(names, values, strict=True)), "log_likelihood": best.log_likelihood[i]}
     if runaway := transform.held_back(x, best.gradient[i]):
-        return row | failed_row(f"not converged: {listing(runaway)} moved by a factor of {REACH:g}")
+        return row | status_row(f"not converged: {listing(runaway)} moved by a factor of {REACH:g}")
     if not found.converged[i]:
-        return row | failed_row("not converged: raise max_steps= or starts=")
+        return row | status_row("not converged: raise max_steps= or starts=")
     is_open = np.isinf(reach)
     ends = transform.scalars(x + (np.where(is_open, 0.0, reach) * [-1, 1]).T).T
     bounds = transform.unknowns.bounds
@@ -53,10 +53,7 @@ def row_of(
             found, i, dict(zip(names, values, strict=True)), structure, species
         )
     undetermined = listing(itertools.compress(names, is_open.any(axis=1)))
-    return row | {
-        "combination": "",
-        "status": (undetermined and f"undetermined: {undetermined}") or OK,
-    }
+    return row | status_row(f"undetermined: {undetermined}" if undetermined else OK)
 
 
 def _combination(

@@ -75,10 +75,24 @@ def descend(
     return points, arrived
 
 
-def outwards(x: Vectors, move: Vectors, limits: Limits) -> Mask:
+def outwards(x: Vectors, move: Vectors | float, limits: Limits) -> Mask:
     """The coordinates that are on a limit, and that the `move` would take beyond it."""
     below, above = x <= limits.lower + _TOUCHING, x >= limits.upper - _TOUCHING
     return (below & (move < 0)) | (above & (move > 0))
+
+
+def settled_gradient(points: Points, limits: Limits, held: Vectors) -> Vectors:
+    """That by the coordinates on a limit, once a Newton step has settled the others.
+
+    In a steep valley, the little that those have yet to move would swamp it.
+    """
+    frozen = outwards(points.x, 1.0, limits) | outwards(points.x, -1.0, limits)
+    values, axes = axes_of(points.information, frozen, held)
+    move = -times(axes, times(axes.mT, points.gradient) / values)
+    gradient, normal = points.gradient + times(points.information, move), held * ~frozen
+    holding = dot(gradient, normal) / np.maximum(dot(normal, normal), 1)
+    only_held = (held != 0) & ~normal.any(axis=1, keepdims=True)
+    return (gradient - holding[:, None] * held) * (frozen & ~only_held)
 
 
 def axes_of(curvature: Matrices, frozen: Mask, held: Vectors) -> tuple[Vectors, Matrices]:

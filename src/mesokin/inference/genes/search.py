@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from mesokin.inference.genes.points import Costs, Flags, Genes, Numbers, Points, Vectors, refine
 from mesokin.inference.genes.profiles import Profiles, Sides, heading_of
-from mesokin.inference.genes.scoring import descend
+from mesokin.inference.genes.scoring import descend, settled_gradient
 from mesokin.inference.transform import ParameterTransform
 
 # Genes differ far more than one gene's guesses do, so starts are picked from so many points for
@@ -38,6 +38,7 @@ class Estimates(NamedTuple):
     """A row for each gene. An interval reaches so far below and above, in the coordinates.
 
     Attributes:
+        best: Its gradient is the settled one, which shows what the limits hold back.
         powers: Those of two parameters whose intervals a ridge leaves open, if the data fix
             their ratio or product, and otherwise zero.
     """
@@ -75,6 +76,7 @@ def estimate(costs: Costs, genes: Genes, search: Search) -> Estimates:
         if not len(rows := rows[better]):
             break
         best.put(rows, profiles.lowest.at(better))
+    best.gradient[:] = settled_gradient(best, limits, np.zeros((count, size)))
     return found
 
 
