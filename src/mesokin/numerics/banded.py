@@ -74,7 +74,9 @@ def eliminate_step(onward: Band, back: Band, scan: Any = lax.scan) -> Factors:
     return scan(remove, empty, (onward, back))[1]
 
 
-def occupation(factors: Factors, entering: Vector, often: bool = False, scan: Any = lax.scan) -> Vector:
+def occupation(
+    factors: Factors, entering: Vector, often: bool = False, scan: Any = lax.scan
+) -> Vector:
     """The time spent in each state, before it exits, by the mass that enters.
 
     If it is wanted `often`, it takes longer to compile and less time to run.

@@ -11,6 +11,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, Int
 
+from mesokin.deterministic.steady.multistability import is_linear
 from mesokin.errors import TooLargeError
 from mesokin.inference.genes.distribution import (
     EDGE,
@@ -20,6 +21,7 @@ from mesokin.inference.genes.distribution import (
     Model,
     Solved,
     States,
+    has_mode_beyond,
     solve,
 )
 from mesokin.inference.genes.networks import as_captured, with_stepwise_bursts
@@ -50,7 +52,8 @@ _MOST_STATES, _MOST_WORK, _MOST_KEPT = 70_000, 3e7, 4e6
 _BATCH_STATES, _MOST_POINTS, _STEPS_PER_TIME = 2**18, 64, 25
 # An accelerator's batches are this many times as large.
 _ACCELERATED = 16
-_OUTCOMES_AT_ONCE = 256
+# The binomial chances of capture are worked out so many at a time.
+_CHANCES_AT_ONCE = 2**17
 
 
 class Outcomes(NamedTuple):
@@ -76,11 +79,13 @@ class BandedProblem:
         capture = cells.capture
         if (most := capture.max()) < 1 and (fewer := as_captured(net, name, most, stationary)):
             net, capture = fewer, capture / most
+        nonlinear = _if_nonlinear(as_at_start(net, ()), name) if stationary else None
         net, bursts = with_stepwise_bursts(net)
         ts, places = np.zeros(1), np.zeros(len(capture), int)
         if cells.times is not None and (not stationary or follows_the_clock(net.structure)):
             ts, places = np.unique(cells.times.clip(0), return_inverse=True)
-        self.model = _model(net, name, ts, stationary, transform)
+        resting, course = as_at_start(net, ()) if stationary else None, _course(net, name, ts)
+        self.model = jax.device_put(Model(net, resting, nonlinear, course, transform, name))
         self.thinned, self.times, self.capture = bool(capture.min() < 1), len(ts), capture
         # Cells of one kind differ only in their counts.
         self.kinds, self.kind = np.unique(np.c_[places, capture], axis=0, return_inverse=True)
@@ -117,19 +122,21 @@ class BandedProblem:
         return costs, ["too many states: the counts are too large" * x for x in lacking]
 
 
-def _model(
-    net: Network, name: str, ts: np.ndarray, stationary: bool, transform: ParameterTransform
-) -> Model:
-    resting = as_at_start(net, ()) if stationary else None
+def _if_nonlinear(net: Network, name: str) -> Network | None:
+    reacting = transitions_of(net.structure, [name]).part_of(jax.device_get(kinetics_of(net)))
+    return None if is_linear(reacting.structure) else net
+
+
+def _course(net: Network, name: str, ts: np.ndarray) -> Course | None:
     if not ts[-1]:
-        return jax.device_put(Model(net, resting, None, transform, name, 0, True))
+        return None
     kinetics, mesh = kinetics_of(net), np.zeros(0)
-    room = room_for(kinetics, kinetics.initial_levels, ts[-1])
     if not (stepwise := all(_is_stepwise(net, rate) for rate in net.structure.rates)):
         reacting = transitions_of(net.structure, [name]).part_of(kinetics)
+        # One molecule more of everything, so that no rate is zero for want of it.
         cell = Named(net.species, (kinetics.initial + 1 / kinetics.molecules_per_unit)[None])
         mesh = choose_mesh(reacting, cell, Leg(np.append(0.0, ts[:-1]), ts, None, None))  # pyright: ignore[reportArgumentType]
-    return jax.device_put(Model(net, resting, Course(ts, mesh), transform, name, room, stepwise))
+    return Course(ts, mesh, room_for(kinetics, kinetics.initial_levels, ts[-1]), stepwise)
 
 
 def _is_stepwise(net: Network, law: Expr | Any) -> bool:
@@ -237,6 +244,7 @@ def _point(
         information += jax.jacfwd(transform.prior_root)(x) ** 2
     measured = np.array([name == model.name for name in model.net.species])
     edges = cells.sum() * (states.edges @ solved.highest) + measured * (cells @ at_edge)
+    edges += cells.sum() * has_mode_beyond(model, states, x)
     errors = jnp.append(edges, jnp.abs(cells @ (logs - rough)))
     possible = jnp.all((logs > np.log(LEAST_CHANCE)) | (cells == 0))
     return cost, gradient, information, log_likelihood, errors, possible
@@ -260,6 +268,6 @@ def _captured(slopes: Array, solved: Solved, outcomes: Outcomes) -> tuple[Array,
             jnp.exp(ways + count * jnp.log(capture) + missing) @ table[place if len(p) > 1 else 0]
         )
 
-    sums = lax.map(outcome, outcomes[:3], batch_size=_OUTCOMES_AT_ONCE)
+    sums = lax.map(outcome, outcomes[:3], batch_size=rounded_up(_CHANCES_AT_ONCE // len(molecules)))
     chance, rough = sums[:, 0] + FLOOR, sums[:, 1] + FLOOR
     return jnp.log(chance), jnp.log(rough), sums[:, 2] / chance, sums[:, 3:] / chance[:, None]

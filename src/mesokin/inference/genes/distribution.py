@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.inference.likelihoods.experiment import with_values
 from mesokin.inference.transform import ParameterTransform
+from mesokin.master.solvers.classes import fixed_points
 from mesokin.master.space.band import diagonals, narrowed
 from mesokin.master.space.graph import Counts, Graph, explore
 from mesokin.master.space.transitions import Transitions, transitions_of
@@ -50,11 +51,18 @@ _MOST_UNBLOCKED = 600
 EDGE = 7 / 8
 
 
-class Course(NamedTuple):
-    """The distinct times of the cells, and further stops that show brief pulses."""
+class Course(eqx.Module):
+    """The distinct times of the cells, and further stops that show brief pulses.
 
-    ts: Float[np.ndarray, " times"]
-    mesh: Float[np.ndarray, " stops"]
+    Attributes:
+        room: For the jumps of the schedule.
+        stepwise: Whether the rates are constant between those jumps and the inputs' knots.
+    """
+
+    ts: Float[Any, " times"]
+    mesh: Float[Any, " stops"]
+    room: int = eqx.field(static=True)
+    stepwise: bool = eqx.field(static=True)
 
 
 class Model(eqx.Module):
@@ -62,17 +70,15 @@ class Model(eqx.Module):
 
     Attributes:
         resting: The network until t = 0, if cells start from its stationary distribution.
-        room: For the jumps of the schedule.
-        stepwise: Whether the rates are constant between those jumps and the inputs' knots.
+        nonlinear: The same with its bursts whole, if it may have a mode beyond a valley.
     """
 
     net: Network
     resting: Network | None
+    nonlinear: Network | None
     course: Course | None
     transform: ParameterTransform
     name: str = eqx.field(static=True)
-    room: int = eqx.field(static=True)
-    stepwise: bool = eqx.field(static=True)
 
     @property
     def transitions(self) -> Transitions:
@@ -85,12 +91,14 @@ class States(eqx.Module):
     Attributes:
         start: The probability of each before any step.
         members: The states with each count of the measured species.
-        edges: For each species, the states near a bound that cuts anything off.
+        bounds: On each species, or infinity if nothing lies beyond it.
+        edges: For each species, the states near its bound.
     """
 
     graph: Graph
     start: Float[Any, " states"]
     members: Int[Any, "most counts"]
+    bounds: Float[Any, " species"]
     edges: Bool[Any, "species states"]
     width: int = eqx.field(static=True)
 
@@ -102,13 +110,13 @@ class States(eqx.Module):
         graph = narrowed(transitions, whole).resized(count + 1)
         if count > _MOST_UNBLOCKED:
             graph = graph.resized(BLOCK * (count // BLOCK + 1))
-        cut = whole.counts[whole.real].max(axis=0) > bounds
-        edges = cut & graph.inner[:, None] & (graph.counts > EDGE * bounds)
+        cutting = np.where(whole.counts[whole.real].max(axis=0) > bounds, bounds, np.inf)
+        edges = graph.inner[:, None] & (graph.counts > EDGE * cutting)
         start = graph.inner & np.all(graph.counts == seed, axis=1)
         hops = abs(graph.targets - np.arange(len(start)))[graph.inner[graph.targets]]
         place = model.net.structure.index[model.name]
         members = _members(graph.counts[:count, place].astype(int), int(bounds[place]))
-        return cls(graph, start * 1.0, members, edges.T, int(hops.max(initial=1)))
+        return cls(graph, start * 1.0, members, cutting, edges.T, int(hops.max(initial=1)))
 
 
 def _members(counts: Int[np.ndarray, " inner"], bound: int) -> Int[np.ndarray, "most counts"]:
@@ -165,15 +173,26 @@ def solve(
     return in_one_kernel(lambda: jax.jacfwd(along_time, has_aux=True)(jnp.zeros_like(x)))
 
 
+def has_mode_beyond(model: Model, states: States, x: Array) -> Bool[Any, " species"]:
+    """Whether the rate equations rest beyond each bound, which no edge need show."""
+    if (net := model.nonlinear) is None:
+        return np.zeros(len(states.bounds), bool)
+    kinetics, transitions = _kinetics(model, net, x), transitions_of(net.structure, [model.name])
+    start = Population.of(None).counts(kinetics)
+    counts, found = fixed_points(kinetics, transitions, start, thorough=False)
+    highest = jnp.where(found[:, None], counts, 0.0).max(axis=0)
+    return jnp.pad(highest, (0, len(states.bounds) - len(highest))) > states.bounds
+
+
 def _kinetics(model: Model, net: Network, x: Array) -> Kinetics:
     return with_values(net, model.transform.values(x)).kinetics()
 
 
 def _legs(model: Model, x: Array) -> tuple[_Legs, tuple[_Legs, Array, Array]]:
-    assert model.course is not None
-    (ts, mesh), kinetics = model.course, _kinetics(model, model.net, x)
-    schedule = Schedule.of(kinetics, kinetics.initial_levels, ts[-1], model.room)  # pyright: ignore[reportArgumentType]
-    leg, outputs = legs(ts, schedule.times, jnp.append(knots_of(kinetics), mesh))  # pyright: ignore[reportArgumentType]
+    course, kinetics = model.course, _kinetics(model, model.net, x)
+    assert course is not None
+    schedule = Schedule.of(kinetics, kinetics.initial_levels, course.ts[-1], course.room)
+    leg, outputs = legs(course.ts, schedule.times, jnp.append(knots_of(kinetics), course.mesh))
     names, own = kinetics.structure.assigned, schedule.regimes.parameters
     assigned = jnp.zeros((len(leg.end), 0))
     if names:
@@ -231,10 +250,8 @@ def _extrapolated(
             t = leg.start + (i + 0.5) * length
             return _step(model, states, kinetics, t, leg.assigned, length)
 
-        fixed = factored(0) if model.stepwise else None
-        p = lax.fori_loop(
-            0, count, lambda i, p: _after(fixed or factored(i), p), known[0]
-        )
+        fixed = factored(0) if model.course and model.course.stepwise else None
+        p = lax.fori_loop(0, count, lambda i, p: _after(fixed or factored(i), p), known[0])
         return (p, jnp.maximum(known[1], lax.stop_gradient(p))), _logs(states, p)
 
     def course(count: Array) -> tuple[Array, Array]:

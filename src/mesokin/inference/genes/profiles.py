@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from mesokin.inference.genes.points import Costs, Flags, Genes, Numbers, Points, Vectors
-from mesokin.inference.genes.scoring import Mask, axes_of, descend, dot, outwards, settled_gradient, times
+from mesokin.inference.genes.scoring import (
+    Mask,
+    axes_of,
+    descend,
+    dot,
+    outwards,
+    settled_gradient,
+    times,
+)
 from mesokin.inference.intervals.normal import LOOSE
 from mesokin.inference.transform import STILL_FALLING, ParameterTransform
 

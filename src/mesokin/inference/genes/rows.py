@@ -7,7 +7,7 @@ import numpy as np
 
 from mesokin.errors import listing
 from mesokin.inference.genes.search import Estimates
-from mesokin.inference.transform import REACH, ParameterTransform
+from mesokin.inference.transform import REACH, STILL_FALLING, ParameterTransform
 from mesokin.network.structure import Structure
 
 OK = "ok"
@@ -39,7 +39,8 @@ def row_of(
     x, reach = best.x[i], found.reach[i]
     values = transform.scalars(x)
     row = {**dict(zip(names, values, strict=True)), "log_likelihood": best.log_likelihood[i]}
-    if runaway := transform.held_back(x, best.gradient[i]):
+    pulled = np.abs(best.gradient[i]).max() > STILL_FALLING
+    if pulled and (runaway := transform.held_back(x, best.gradient[i])):
         return row | status_row(f"not converged: {listing(runaway)} moved by a factor of {REACH:g}")
     if not found.converged[i]:
         return row | status_row("not converged: raise max_steps= or starts=")
