@@ -126,7 +126,7 @@ def run_scipy(genes):
 
 def run_dex(genes):
     table = pd.read_csv(data_file("dex-scrnaseq/Raw_DEX_UpRegulatedGenes_ForSSIT.csv"), index_col=0)
-    counts, net = table.drop(columns="time").iloc[:, :: -(-151 // genes)], mk.Network.parse(INDUCED)
+    counts, net = table.drop(columns="time").iloc[:, :genes], mk.Network.parse(INDUCED)
     options = {"start": "stationary", "capture": 0.05, "times": table.time}
     free = [*FREE, "decay", "fold"]
     fits, cpu, wall = timed(lambda: mk.fit_each(net, "M", counts, free=free, **options))

@@ -25,7 +25,15 @@ from mesokin.inference.genes.distribution import (
     solve,
 )
 from mesokin.inference.genes.networks import as_captured, with_stepwise_bursts
-from mesokin.inference.genes.points import Genes, Numbers, Points, Resolution, Vectors
+from mesokin.inference.genes.points import (
+    MOST_STATES,
+    TOO_LARGE,
+    Genes,
+    Numbers,
+    Points,
+    Resolution,
+    Vectors,
+)
 from mesokin.inference.genes.table import Cells, Counts
 from mesokin.inference.likelihoods.start import as_at_start
 from mesokin.inference.likelihoods.term import scatter_root
@@ -46,8 +54,8 @@ from mesokin.process.schedule import Leg, room_for, timed_switches
 _LEAST_BOUND = 32
 # A search may double a gene's first bounds, or its time steps, this often.
 _MOST_DOUBLINGS = 7
-# The most states, multiplications in an elimination, and probabilities kept along time.
-_MOST_STATES, _MOST_WORK, _MOST_KEPT = 70_000, 3e7, 4e6
+# The most multiplications in an elimination, and probabilities kept along time.
+_MOST_WORK, _MOST_KEPT = 3e7, 4e6
 # A batch has about so many states in all its time steps, and at most so many points, on a CPU.
 _BATCH_STATES, _MOST_POINTS, _STEPS_PER_TIME = 2**18, 64, 25
 # An accelerator's batches are this many times as large.
@@ -105,21 +113,21 @@ class BandedProblem:
 
     def _found(self, doublings: tuple[int, ...]) -> States | None:
         bounds = np.where(self.bursts, 1, _LEAST_BOUND * 2.0 ** np.array(doublings))
-        if bounds[self.measured] > min(_MOST_STATES, _MOST_KEPT / self.times):
+        if bounds[self.measured] > min(MOST_STATES, _MOST_KEPT / self.times):
             return None
         try:
-            states = States.within(self.model, self.seed, bounds, 2 * _MOST_STATES)
+            states = States.within(self.model, self.seed, bounds, 2 * MOST_STATES)
         except TooLargeError:
             return None
         size = len(states.start)
-        affordable = size <= _MOST_STATES and size * states.width**2 <= _MOST_WORK
+        affordable = size <= MOST_STATES and size * states.width**2 <= _MOST_WORK
         return jax.device_put(states) if affordable else None
 
     def costs(self, counts: Counts, driver: Visible) -> tuple["BandedCosts", list[str]]:
         """And why each gene has none, or an empty text."""
         costs = BandedCosts(self, counts, driver)
         lacking = (self.states(tuple(row[:-1])) is None for row in costs.coarsest.tolist())
-        return costs, ["too many states: the counts are too large" * x for x in lacking]
+        return costs, [TOO_LARGE if x else "" for x in lacking]
 
 
 def _if_nonlinear(net: Network, name: str) -> Network | None:
@@ -155,7 +163,7 @@ class BandedCosts:
 
     def __init__(self, problem: BandedProblem, counts: Counts, driver: Visible) -> None:
         self.problem, self.driver = problem, driver
-        counts, capture = np.minimum(counts, 2 * _MOST_STATES), problem.capture
+        counts, capture = np.minimum(counts, 2 * MOST_STATES), problem.capture
         self.outcomes = _tallied(counts, problem.kinds, problem.kind)
         # The counts of poorly captured cells say little of the largest number of molecules.
         molecules = np.nan_to_num(counts) / np.maximum(capture, np.median(capture))

@@ -11,7 +11,7 @@ from mesokin.inference.genes.banded import BandedProblem
 from mesokin.inference.genes.general import GeneralProblem
 from mesokin.inference.genes.networks import is_banded
 from mesokin.inference.genes.result import GeneFits
-from mesokin.inference.genes.rows import columns_of, status_row, row_of
+from mesokin.inference.genes.rows import columns_of, row_of, status_row
 from mesokin.inference.genes.search import Search, estimate
 from mesokin.inference.genes.table import Cells, read_counts
 from mesokin.inference.intervals.quantiles import normal_reach

@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 
 from mesokin.errors import SolveError, TooLargeError
-from mesokin.inference.genes.points import Genes, Numbers, Points, Resolution, Vectors
+from mesokin.inference.genes.points import (
+    MOST_STATES,
+    TOO_LARGE,
+    Genes,
+    Numbers,
+    Points,
+    Resolution,
+    Vectors,
+)
 from mesokin.inference.genes.table import Cells, Counts
 from mesokin.inference.likelihoods.condition import LikelihoodOptions
 from mesokin.inference.objective import CHOOSING, OUTGROWN, Objective, set_up
@@ -39,13 +47,15 @@ class GeneralProblem:
             try:
                 objectives[i] = self._objective(row)
             except TooLargeError:
-                faults[i] = "too many states: the counts are too large"
+                faults[i] = TOO_LARGE
             except SolveError as error:
                 faults[i] = f"failed: {error.cause}"
         return GeneralCosts(objectives, np.zeros((len(counts), 1), int), driver), faults
 
     def _objective(self, counts: np.ndarray) -> Objective:
         (times, capture), net, signal = self.cells, self.net, self.name
+        if np.nanmax(counts / capture) > MOST_STATES:
+            raise TooLargeError(TOO_LARGE)
         if signal in net.species:
             per_unit = kinetics_of(net).molecules_per_unit[net.structure.index[signal]]
             signal = call("*", float(per_unit), signal)

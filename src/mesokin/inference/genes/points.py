@@ -12,6 +12,10 @@ Vectors = Float[np.ndarray, "points coordinates"]
 Matrices = Float[np.ndarray, "points coordinates coordinates"]
 Resolution = Int[np.ndarray, "points choices"]
 
+# One gene gets no more states than this, so that none can hold up the others.
+MOST_STATES = 70_000
+TOO_LARGE = "too many states: the counts are too large"
+
 
 class Points(NamedTuple):
     """The cost is the negative of the log-likelihood and log-prior, and infinite for a failure.

@@ -54,7 +54,7 @@ class CountTable(NamedTuple):
 
 
 def read_counts(counts: Any, times: Any, capture: Any) -> CountTable:
-    """From a DataFrame, AnnData, or a dense or sparse array. None of them is copied whole."""
+    """From a DataFrame, AnnData, or a dense or sparse array. None is made dense as a whole."""
     import pandas as pd
 
     if isinstance(counts, pd.DataFrame):
