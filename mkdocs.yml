@@ -56,6 +56,7 @@ nav:
       - filtering.md
       - fitting.md
       - judging-fits.md
+      - many-genes.md
       - posteriors.md
       - saving-fits.md
   - Benchmarks:
