@@ -225,11 +225,11 @@ def _tallied(counts: Counts, kinds: np.ndarray, kind: Int[np.ndarray, " cells"])
 @functools.partial(jit, static_argnums=0)
 def _evaluate(thinned: bool, model: Model, states: States, wanted: Array, *given: Any) -> tuple:
     """The last fields of `Points`. What only pads the batch costs a CPU nothing."""
-    work = jax.jit(functools.partial(_point, thinned, model, states))  # noqa: TID251
+    size, choices = len(model.transform.names), len(states.bounds) + 1
+    nothing = (*map(np.zeros, ((), size, (size, size), (), choices)), np.False_)
 
     def member(wanted: Array, own: tuple) -> tuple:
-        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, *own))
-        return lax.cond(wanted, lambda: work(*own), lambda: nothing)
+        return lax.cond(wanted, lambda: _point(thinned, model, states, *own), lambda: nothing)
 
     return each_member(member, wanted, given)
 
@@ -272,9 +272,8 @@ def _captured(slopes: Array, solved: Solved, outcomes: Outcomes) -> tuple[Array,
         missed = lax.dynamic_slice_in_dim(shifted, len(molecules) - count, len(molecules))
         ways = log_factorials - log_factorials[count] - missed
         missing = jnp.maximum(molecules - count, 0) * jnp.log(jnp.maximum(1 - capture, FLOOR))
-        return (
-            jnp.exp(ways + count * jnp.log(capture) + missing) @ table[place if len(p) > 1 else 0]
-        )
+        chances = jnp.exp(ways + count * jnp.log(capture) + missing)
+        return chances @ table[place if len(p) > 1 else 0]
 
     sums = lax.map(outcome, outcomes[:3], batch_size=rounded_up(_CHANCES_AT_ONCE // len(molecules)))
     chance, rough = sums[:, 0] + FLOOR, sums[:, 1] + FLOOR

@@ -39,6 +39,8 @@ _FOREVER = 1e100
 LEAST_CHANCE = 1e-90
 # It keeps the logarithm of an impossible count finite.
 FLOOR = 1e-290
+# A rate that is negative by less than this is zero.
+_ROUNDING = 1e-10
 # The steps in each leg of the courses, before any doubling.
 _STEPS = np.array([2, 3, 4, 6, 8])
 # A leg shorter than this share of the whole, as `t > 0` makes one, takes a single step.
@@ -149,6 +151,17 @@ class _Legs(NamedTuple):
     assigned: Float[Array, "*legs names"]
 
 
+class _Step(NamedTuple):
+    """A rate that makes no sense spoils the solution if a cell can reach its `invalid` state."""
+
+    factors: Factors
+    invalid: Bool[Array, " states"]
+
+    def __call__(self, p: Float[Array, " states"]) -> Float[Array, " states"]:
+        p = occupation(self.factors, p, often=True, scan=scan_in_blocks)
+        return p + jnp.where(self.invalid & (p > 0), jnp.nan, 0.0)
+
+
 def solve(
     model: Model, states: States, x: Array, doublings: Int[Array, ""]
 ) -> tuple[Float[Array, "times counts coordinates"], Solved]:
@@ -203,8 +216,8 @@ def _legs(model: Model, x: Array) -> tuple[_Legs, tuple[_Legs, Array, Array]]:
 
 def _step(
     model: Model, states: States, kinetics: Kinetics, t: Any, assigned: Array, length: Any
-) -> Factors:
-    """The factors of an implicit step with the rates of the time `t`."""
+) -> _Step:
+    """An implicit step with the rates of the time `t`."""
     graph, transitions = states.graph, model.transitions
     counts = graph.counts
     if not transitions.counted.all():
@@ -212,15 +225,11 @@ def _step(
     regime = Regime(Named(kinetics.structure.assigned, assigned))
     reacting = transitions.some_of(kinetics, slice(None))
     every = jax.vmap(lambda n: reacting.propensities(State(t, n, regime)), out_axes=1)(counts)
-    rates = jnp.where(graph.targets < len(counts) - 1, length * every, 0.0)
-    # A rate that makes no sense spoils the whole solution, which is then a failed point.
-    rates = jnp.where(rates >= 0, rates, jnp.nan)
+    possible = graph.targets < len(counts) - 1
+    invalid = functools.reduce(jnp.logical_or, possible & ~(every > -_ROUNDING))
+    rates = jnp.where(possible & (every >= 0), length * every, 0.0)
     onward, back = diagonals(graph.sources, graph.targets, rates, states.width)
-    return eliminate_step(onward, back, scan_in_blocks)
-
-
-def _after(factors: Factors, p: Float[Array, " states"]) -> Float[Array, " states"]:
-    return occupation(factors, p, often=True, scan=scan_in_blocks)
+    return _Step(eliminate_step(onward, back, scan_in_blocks), invalid)
 
 
 def _first(model: Model, states: States, x: Array) -> Float[Array, " states"]:
@@ -228,8 +237,7 @@ def _first(model: Model, states: States, x: Array) -> Float[Array, " states"]:
     if model.resting is None:
         return states.start
     kinetics = _kinetics(model, model.resting, x)
-    factors = _step(model, states, kinetics, 0.0, jnp.zeros(0), _FOREVER)
-    return _after(factors, states.start)
+    return _step(model, states, kinetics, 0.0, jnp.zeros(0), _FOREVER)(states.start)
 
 
 def _logs(states: States, p: Float[Array, " states"]) -> Float[Array, " counts"]:
@@ -246,12 +254,12 @@ def _extrapolated(
         count = jnp.where(leg.end - leg.start > _INSTANT * cut.end[-1], count, 1)
         length = (leg.end - leg.start) / count
 
-        def factored(i: Any) -> Factors:
+        def step(i: Any) -> _Step:
             t = leg.start + (i + 0.5) * length
             return _step(model, states, kinetics, t, leg.assigned, length)
 
-        fixed = factored(0) if model.course and model.course.stepwise else None
-        p = lax.fori_loop(0, count, lambda i, p: _after(fixed or factored(i), p), known[0])
+        fixed = step(0) if model.course and model.course.stepwise else None
+        p = lax.fori_loop(0, count, lambda i, p: (fixed or step(i))(p), known[0])
         return (p, jnp.maximum(known[1], lax.stop_gradient(p))), _logs(states, p)
 
     def course(count: Array) -> tuple[Array, Array]:

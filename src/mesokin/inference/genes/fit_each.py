@@ -100,13 +100,11 @@ def fit_each(
         driver.count(len(rows))
         return rows
 
-    total = len(table.genes)
+    total, columns = len(table.genes), pd.Index(columns_of(transform.names))
     size = _lot_size(total, len(table.cells.capture)) if isinstance(problem, BandedProblem) else 1
     with Visible("fitting genes", total) as driver:
         lots = driver.each(fitted, [slice(i, i + size) for i in range(0, total, size)])
-        frames = [
-            pd.DataFrame(rows, columns=pd.Index(columns_of(transform.names))) for rows in lots
-        ]
+        frames = [pd.DataFrame(rows, columns=columns) for rows in lots]
     whole = pd.concat(frames).set_axis(table.genes)
     return GeneFits(net, whole, transform.names, level, table.labels)
 

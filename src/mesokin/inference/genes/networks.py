@@ -11,6 +11,7 @@ from mesokin.network.reaction import Reaction
 from mesokin.network.sides import terms_of
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import accumulating
+from mesokin.process.cycles import follows_the_clock
 from mesokin.process.features import Feature, features_of
 
 _CAPTURE = "#capture"
@@ -58,7 +59,8 @@ def as_captured(net: Network, name: str, capture: float, stationary: bool) -> Ne
     of its own, and its capture may as well be decided at its birth.
     """
     structure = net.structure
-    made_earlier = not stationary and (name in structure.derived or net[name] != 0)
+    forgets_start = stationary and not follows_the_clock(structure)
+    made_earlier = not forgets_start and (name in structure.derived or net[name] != 0)
     if made_earlier or not _are_independent(structure, name):
         return None
     reactions = [part for x in net.reactions for part in _by_capture(x, name)]

@@ -129,9 +129,8 @@ class Profiles:
             failures[going] += failed
             approaches[going] = (approaches[going] + 1) * fits
             near[going] = np.where(fits, distance, before)
-            far[going] = np.where(
-                fits, np.where(distance < far[going], far[going], np.inf), distance
-            )
+            ahead = np.where(distance < far[going], far[going], np.inf)
+            far[going] = np.where(fits, ahead, distance)
 
             short = np.abs(step) < np.minimum(_LAST_SHARE * distance, _LAST_STEP)
             arrived = (np.abs(height - z) < _ARRIVED) & short
@@ -144,9 +143,8 @@ class Profiles:
             inside.put(going[fits | closed], found.at(fits | closed))
 
             stride = np.clip(2 * (distance - before), _FIRST_STRIDE, _LONGEST_STRIDE)
-            target[going] = _next(
-                distance + step, near[going], far[going], stride, approaches[going]
-            )
+            bracket = near[going], far[going]
+            target[going] = _next(distance + step, *bracket, stride, approaches[going])
             going = going[~(closed | left_open)]
         return Sides(directions, reach, inside)
 
@@ -165,9 +163,8 @@ class Profiles:
         other = ((sides.directions[side] != 0) != (anchors.directions[anchor] != 0)).any(axis=1)
         side, starts = side[other], anchors.last.at(anchor[other])
         directions = sides.directions[side]
-        found = self._held(
-            starts, directions, sides.reach[side] - self._distance(starts, directions)
-        )
+        strides = sides.reach[side] - self._distance(starts, directions)
+        found = self._held(starts, directions, strides)
         lower = sides.last.copy()
         lower.cost[:] = ceiling = self.best.cost[self._rows(lower)] + self.z**2 / 2 - _OTHER_BRANCH
         lower.lower_to(side, found)

@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from mesokin.errors import listing
-from mesokin.inference.genes.search import Estimates
+from mesokin.inference.genes.search import ROUGH_ERROR, Estimates
 from mesokin.inference.transform import REACH, STILL_FALLING, ParameterTransform
 from mesokin.network.structure import Structure
 
 OK = "ok"
 COMBINATION = ("combination", "combination_value", "combination_low", "combination_high")
-# Beyond this error in the log-likelihood, too few states or steps may have moved the estimates.
-_LARGEST_ERROR = 0.1
 
 
 def columns_of(names: tuple[str, ...]) -> list[str]:
@@ -32,8 +30,10 @@ def row_of(
     best, names = found.best, transform.names
     if best.cost[i] == np.inf:
         return status_row("failed: the master equation has no solution at any start")
-    if best.errors[i].sum() >= _LARGEST_ERROR:
-        return status_row("too many states: the fit leads beyond them, so set bounds=")
+    if best.errors[i].sum() >= ROUGH_ERROR:
+        return status_row(
+            "too many states: the fit needs more of them or of time steps, so set bounds="
+        )
     if not best.possible[i]:
         return status_row("impossible counts: even the best fit gives a cell next to no chance")
     x, reach = best.x[i], found.reach[i]

@@ -18,8 +18,10 @@ _CANDIDATES, _SCATTER = 8, 100.0
 _LOST_CELL = 5.0
 # Of the cost: the gains that end the descents from the starts and the last one.
 _ROUGH_GAIN, _LEAST_GAIN = 1e-3, 1e-6
-# The errors of the cost there, and the fall that makes a point of a profile a better optimum.
-_ROUGH_ERROR, _ERROR, _BETTER = 0.1, 2e-3, 5e-3
+# The errors of the cost there. A fit that cannot get within the first has no estimates.
+ROUGH_ERROR, _ERROR = 0.1, 2e-3
+# The fall that makes a point of a profile a better optimum.
+_BETTER = 5e-3
 _MOST_RESTARTS = 4
 # Along a ridge, the powers of a combination's parameters are this near to whole.
 _WHOLE = 0.15
@@ -53,20 +55,16 @@ class Estimates(NamedTuple):
 def estimate(costs: Costs, genes: Genes, search: Search) -> Estimates:
     best, limits = _best_start(costs, genes, search), search.transform.limits
     count, size = best.x.shape
-    unknown = (
-        np.full((count, size, 2), np.nan),
-        np.zeros((count, size)),
-        np.full((count, 2), np.nan),
-    )
-    found, rows = Estimates(best, np.zeros(count, bool), *unknown), np.arange(count)
+    reach, combined = np.full((count, size, 2), np.nan), np.full((count, 2), np.nan)
+    found = Estimates(best, np.zeros(count, bool), reach, np.zeros((count, size)), combined)
+    rows = np.arange(count)
     for _ in range(1 + _MOST_RESTARTS):
         # The way there may have needed more states or steps than the optimum does.
         first = costs(genes[rows], best.x[rows], costs.coarsest[genes[rows]])
-        ends, arrived = descend(
-            costs, _fine(costs, first), limits, search.max_steps, _LEAST_GAIN, _ERROR
-        )
+        refine(costs, first, np.arange(len(rows)), np.full(len(rows), _ERROR))
+        ends, arrived = descend(costs, first, limits, search.max_steps, _LEAST_GAIN, _ERROR)
         best.put(rows, ends)
-        rows = rows[arrived & ends.possible & (ends.errors.sum(axis=1) < _ROUGH_ERROR)]
+        rows = rows[arrived & ends.possible & (ends.errors.sum(axis=1) < ROUGH_ERROR)]
         profiles = Profiles(costs, search.transform, best.at(rows), search.z)
         sides, anchors = profiles.of_parameters()
         found.reach[rows] = sides.reach.reshape(-1, size, 2)
@@ -80,24 +78,21 @@ def estimate(costs: Costs, genes: Genes, search: Search) -> Estimates:
     return found
 
 
-def _fine(costs: Costs, points: Points) -> Points:
-    refine(costs, points, np.arange(len(points.cost)), np.full(len(points.cost), _ERROR))
-    return points
-
-
 def _best_start(costs: Costs, genes: Genes, search: Search) -> Points:
     transform, starts = search.transform, search.starts
     candidates = _candidates(transform, max(_CANDIDATES * len(transform.names), starts))
     each = genes.repeat(len(candidates))
     tried = costs(each, np.tile(candidates, (len(genes), 1)), costs.coarsest[each])
-    ranks = (tried.cost + _LOST_CELL * tried.errors.sum(axis=1)).reshape(len(genes), -1)
-    chosen = (
-        np.argsort(ranks, axis=1)[:, :starts] + len(candidates) * np.arange(len(genes))[:, None]
-    )
-    limits, first = transform.limits, tried.at(chosen.ravel())
-    ends, _ = descend(costs, first, limits, search.max_steps, _ROUGH_GAIN, _ROUGH_ERROR)
-    ranks = (ends.cost + _LOST_CELL * ends.errors.sum(axis=1)).reshape(len(genes), -1)
-    return ends.at(ranks.argmin(axis=1) + starts * np.arange(len(genes)))
+    first = _lowest(tried, len(candidates), starts)
+    ends, _ = descend(costs, first, transform.limits, search.max_steps, _ROUGH_GAIN, ROUGH_ERROR)
+    return _lowest(ends, starts, 1)
+
+
+def _lowest(points: Points, each: int, kept: int) -> Points:
+    """Of the points that come so many for `each` gene."""
+    costs = (points.cost + _LOST_CELL * points.errors.sum(axis=1)).reshape(-1, each)
+    firsts = each * np.arange(len(costs))[:, None]
+    return points.at((firsts + np.argsort(costs, axis=1)[:, :kept]).ravel())
 
 
 def _candidates(transform: ParameterTransform, count: int) -> Vectors:

@@ -81,7 +81,7 @@ def read_counts(counts: Any, times: Any, capture: Any) -> CountTable:
 def _of_frame(frame: "pd.DataFrame", times: Any, capture: Any) -> CountTable:
     times = _column_of_times(frame, times)
     cells = _cells(frame, times, capture, labelled=True)
-    named = [x for x in (times, capture) if isinstance(x, str)]
+    named = [x for x in (_TIME, times, capture) if isinstance(x, str)]
     others = np.array([name not in named for name in frame.columns], bool)
     text = np.array([x.kind not in "biuf" for x in frame.dtypes], bool) & others
     for i in np.flatnonzero(text):
