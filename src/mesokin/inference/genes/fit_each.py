@@ -30,8 +30,9 @@ from mesokin.process.rounding import warn_if_totals_round
 
 # A thread takes at most so many genes and so many counts at a time, which bounds the memory.
 _MOST_GENES, _MOST_COUNTS = 512, 2**20
-# Several lots for each thread even out their work, but a lot of few genes is mostly Python's.
-_LOTS_PER_THREAD, _FEWEST_GENES = 4, 16
+# Several lots for each thread even out their work. But every lot takes some hundred steps in
+# Python, which for genes at rest is as long as solving a hundred of them.
+_LOTS_PER_THREAD, _FEWEST_AT_REST = 4, 256
 
 
 def fit_each(
@@ -101,7 +102,7 @@ def fit_each(
         return rows
 
     total, columns = len(table.genes), pd.Index(columns_of(transform.names))
-    size = _lot_size(total, len(table.cells.capture)) if isinstance(problem, BandedProblem) else 1
+    size = _lot_size(problem, total)
     with Visible("fitting genes", total) as driver:
         lots = driver.each(fitted, [slice(i, i + size) for i in range(0, total, size)])
         frames = [pd.DataFrame(rows, columns=columns) for rows in lots]
@@ -166,7 +167,11 @@ def _problem(
     return BandedProblem(net, species, cells, stationary, transform)
 
 
-def _lot_size(genes: int, cells: int) -> int:
-    threads = available_threads()
-    even = math.ceil(genes / (_LOTS_PER_THREAD * threads if threads > 1 else 1))
-    return max(min(max(even, _FEWEST_GENES), _MOST_GENES, _MOST_COUNTS // cells), 1)
+def _lot_size(problem: BandedProblem | GeneralProblem, genes: int) -> int:
+    if isinstance(problem, GeneralProblem):
+        return 1
+    share = math.ceil(genes / available_threads())
+    size = math.ceil(share / _LOTS_PER_THREAD)
+    if problem.model.course is None:
+        size = max(size, min(share, _FEWEST_AT_REST))
+    return max(min(size, _MOST_GENES, _MOST_COUNTS // len(problem.capture)), 1)

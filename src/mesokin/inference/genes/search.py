@@ -8,7 +8,8 @@ from jaxtyping import Float
 
 from mesokin.inference.genes.points import Costs, Flags, Genes, Numbers, Points, Vectors, refine
 from mesokin.inference.genes.profiles import Profiles, Sides, heading_of
-from mesokin.inference.genes.scoring import descend, settled_gradient
+from mesokin.inference.genes.scoring import descend, dot, settled_gradient, times
+from mesokin.inference.intervals.normal import LOOSE
 from mesokin.inference.transform import ParameterTransform
 
 # Genes differ far more than one gene's guesses do, so starts are picked from so many points for
@@ -112,10 +113,13 @@ def _combined(
     count, size = profiles.best.x.shape
     (opened,) = np.nonzero(sides.reach == np.inf)
     frozen = np.zeros((len(opened), size), bool)
-    heading = heading_of(sides.last.at(opened), sides.directions[opened], frozen)
+    last = sides.last.at(opened)
+    heading = heading_of(last, sides.directions[opened], frozen)
     whole, logged = np.round(heading), np.array(search.transform.logged)
     pairs = (np.abs(heading - whole) < _WHOLE).all(axis=1) & (np.abs(whole).sum(axis=1) == 2)
     pairs &= ~whole[:, ~logged].any(axis=1)
+    # A profile that a bound cuts off while it still rises is on no ridge.
+    pairs &= dot(times(last.information, heading), heading) < LOOSE**-2
     rows, ridges = opened[pairs] // (2 * size), whole[pairs]
     # The second of the two gets the power 1, and the first the one that cancels its move.
     second = (np.cumsum(ridges != 0, axis=1) == 2) & (ridges != 0)
