@@ -56,6 +56,9 @@ _LEAST_BOUND = 32
 _MOST_DOUBLINGS = 7
 # The most multiplications in an elimination, and probabilities kept along time.
 _MOST_WORK, _MOST_KEPT = 3e7, 4e6
+# Time steps are multiplied only while the states at all times, as many times over, are so few.
+# One solution then takes about a second.
+_MOST_STEPPED = 2**19
 # A batch has about so many states in all its time steps, and at most so many points, on a CPU.
 _BATCH_STATES, _MOST_POINTS, _STEPS_PER_TIME = 2**18, 64, 25
 # An accelerator's batches are this many times as large.
@@ -205,9 +208,11 @@ class BandedCosts:
         wanted = errors > allowed[:, None] / np.count_nonzero(errors, axis=1, keepdims=True)
         finer = resolution + (wanted & (resolution < self.coarsest[points.gene] + _MOST_DOUBLINGS))
         for row in np.unique(finer[:, :-1], axis=0):
-            if self.problem.states(tuple(row.tolist())) is None:
-                lacking = (finer[:, :-1] == row).all(axis=1)
-                finer[lacking] = resolution[lacking]
+            lacking = (finer[:, :-1] == row).all(axis=1)
+            if (states := self.problem.states(tuple(row.tolist()))) is not None:
+                work = len(states.start) * self.problem.times * 2 ** finer[:, -1]
+                lacking &= (finer[:, -1] > 0) & (work > _MOST_STEPPED)
+            finer[lacking] = resolution[lacking]
         return finer
 
 

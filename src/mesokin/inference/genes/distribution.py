@@ -106,10 +106,10 @@ class States(eqx.Module):
 
     @classmethod
     def within(cls, model: Model, seed: Counts, bounds: np.ndarray, most: int) -> "States":
-        transitions = model.transitions
-        whole = explore(transitions, seed, lambda x: np.all(x <= bounds, axis=-1), most)
+        moves = model.transitions.moves
+        whole = explore(moves, seed, lambda x: np.all(x <= bounds, axis=-1), most)
         count = int(whole.inner.sum())
-        graph = narrowed(transitions, whole).resized(count + 1)
+        graph = narrowed(moves, whole).resized(count + 1)
         if count > _MOST_UNBLOCKED:
             graph = graph.resized(BLOCK * (count // BLOCK + 1))
         cutting = np.where(whole.counts[whole.real].max(axis=0) > bounds, bounds, np.inf)

@@ -61,7 +61,8 @@ class GeneralProblem:
             signal = call("*", float(per_unit), signal)
         times = np.zeros(len(counts)) if times is None else times.clip(0)
         order = np.argsort(times, stable=True)
-        columns, noise = {_COUNT: counts[order]}, {}
+        columns = {_COUNT: counts[order]}
+        noise: dict[str, Any] = {}
         if capture.min() < 1:
             columns[_CAPTURE] = capture[order]
             noise = {"noise": "binomial", "probability": _CAPTURE}

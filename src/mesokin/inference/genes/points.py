@@ -47,7 +47,7 @@ class Points(NamedTuple):
     def checked(self) -> "Points":
         """With a failure in the place of each that is not finite."""
         sums = self.gradient.sum(axis=1), self.information.sum(axis=(1, 2)), self.errors.sum(axis=1)
-        if (failed := ~np.isfinite([self.cost, *sums]).all(axis=0)).any():
+        if len(failed := np.flatnonzero(~np.isfinite([self.cost, *sums]).all(axis=0))):
             self.put(failed, Points.unknown(*self.at(failed)[:3]))
         return self
 
@@ -73,7 +73,10 @@ class Points(NamedTuple):
 class Costs(Protocol):
     """The costs of some genes, which are numbered from 0."""
 
-    coarsest: Resolution
+    @property
+    def coarsest(self) -> Resolution:
+        """Where each gene starts."""
+        ...
 
     def __call__(self, gene: Genes, x: Vectors, resolution: Resolution) -> Points: ...
 

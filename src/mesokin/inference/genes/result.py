@@ -79,7 +79,8 @@ class GeneFits:
         """
         import matplotlib.pyplot as plt
 
-        table, names = self._table, plots.chosen(names, self.names)
+        table: Any = self._table
+        names = plots.chosen(names, self.names)
         for name in {*names} - {*self.names}:
             raise unknown_name(name, self.names, "parameter")
         panels = {k: table[[k, f"{k}_low", f"{k}_high"]] for k in names}
@@ -102,7 +103,7 @@ class GeneFits:
         shown = shown.assign(
             log_likelihood=table["log_likelihood"].map("{:.2f}".format), status=kinds
         )
-        counts = table["status"].value_counts()
+        counts: Any = table["status"].value_counts()
         lines = [
             f"Fits of {len(self):,} genes by the master equation",
             shown.to_string(float_format=show, max_rows=_ROWS_SHOWN),

@@ -60,9 +60,11 @@ def read_counts(counts: Any, times: Any, capture: Any) -> CountTable:
     if isinstance(counts, pd.DataFrame):
         return _of_frame(counts, times, capture)
     annotated = all(hasattr(counts, name) for name in ("X", "obs", "var_names"))
-    matrix = counts.X if annotated else counts
+    matrix: Any = counts.X if annotated else counts
     if hasattr(matrix, "to_memory"):  # AnnData's sparse matrix in a file
         matrix = matrix.to_memory()
+    if hasattr(matrix, "tocsc"):
+        matrix = matrix.tocsc()
     if isinstance(matrix, list | tuple):
         matrix = np.array(matrix, object)
     if len(shape := getattr(matrix, "shape", ())) != 2:
@@ -71,7 +73,6 @@ def read_counts(counts: Any, times: Any, capture: Any) -> CountTable:
             f"not {type(matrix).__name__}" + (f" of shape {shape}" if shape else "")
         )
     _require_filled(*shape)
-    matrix = matrix.tocsc() if hasattr(matrix, "tocsc") else matrix
     notes = counts.obs if annotated else pd.DataFrame(index=range(shape[0]))
     genes = pd.Index(counts.var_names if annotated else range(shape[1]), name="gene")
     cells = _cells(notes, _column_of_times(notes, times), capture, labelled=annotated)
@@ -98,7 +99,7 @@ def _require_filled(cells: int, genes: int) -> None:
         raise ModelError(f"the table has {cells} cells and {genes} genes, so nothing to fit")
 
 
-def _numbers(block: Any) -> tuple[Counts, Bool[np.ndarray, " genes"]]:
+def _numbers(block: Any) -> tuple[Counts, Bool[Any, " genes"]]:
     """With NaN for what is missing or is text, and which genes have any text."""
     import pandas as pd
 
