@@ -35,6 +35,14 @@ def ticking(monkeypatch):
     monkeypatch.setattr(estimation, "time", clock)
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_terminal():
+    """A process that was started in the background ignores Ctrl-C."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def interrupt_at(monkeypatch, number):
     """Press Ctrl-C in this evaluation. The list gains the points before it."""
     points, evaluate, count = [], objective.Objective.__call__, itertools.count(1)
