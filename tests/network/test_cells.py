@@ -8,7 +8,7 @@ import pytest
 from helpers import parse
 
 import mesokin as mk
-from mesokin.process.features import Feature, features_of
+from mesokin.process.findings import Feature, features_of
 
 VALUES = {"k": 2.0, "b": 5.0, "tau": 1.5, "T": 1.0, "cv": 0.5, "n": 3.0}
 

@@ -18,7 +18,7 @@ from scipy import stats
 
 import mesokin as mk
 from mesokin.process import features
-from mesokin.process.features import Feature
+from mesokin.process.findings import Feature
 
 BASE = "0 -> M, 5; M -> 0, 1; M => M + P, 2 * M; P => 0, P; "
 T = 2.0

@@ -12,7 +12,7 @@ from mesokin.network.sides import terms_of
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import accumulating
 from mesokin.process.cycles import follows_the_clock
-from mesokin.process.features import Feature, features_of
+from mesokin.process.findings import Feature, features_of
 
 _CAPTURE = "#capture"
 # A burst is over this quickly. An elimination without subtraction loses no digit by it.

@@ -30,7 +30,7 @@ from mesokin.noise.reduction import Reduction
 from mesokin.numerics.gaussian import with_slope
 from mesokin.process.arguments import Sampling
 from mesokin.process.cycles import Cycle
-from mesokin.process.features import Feature, features_of
+from mesokin.process.findings import Feature, features_of
 from mesokin.process.schedule import Schedule, certain_room, timed_switches
 
 # For the jumps in one cycle, where they cannot be counted. With more, the rule fails its check.
