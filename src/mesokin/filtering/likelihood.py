@@ -23,6 +23,7 @@ class FilterLikelihood(NamedTuple):
     Attributes:
         roots: For a Kalman filter, arrays whose Jacobian J gives the Fisher information as JᵀJ.
         deviates: Likewise its innovations in standard deviations, or zero where there are none.
+            Their derivatives are those of the predicted means alone.
     """
 
     totals: Float[Array, "*individuals"]
@@ -33,10 +34,12 @@ class FilterLikelihood(NamedTuple):
 
 
 def filter_likelihood(
-    plan: FilterPlan, problem: FilterProblem, steps: FixedSteps
+    plan: FilterPlan, problem: FilterProblem, steps: FixedSteps, checked: bool = True
 ) -> FilterLikelihood:
-    """Run the filter, and check that its `steps` suffice."""
+    """Run the filter and, if it is to be `checked`, see whether its `steps` suffice."""
     plan = plan._replace(keep=Keep.LIKELIHOOD)
+    if not checked:
+        return likelihood_of(problem, steps, forward_pass(plan, problem, steps), False)
     if is_own_pilot(plan) and steps.dt is None and not steps.reversible:
         done, other = both_passes(plan, problem, steps, steps.for_comparison())
         coarse = disagree(steps, *lax.stop_gradient((done, other)))
@@ -61,11 +64,15 @@ def likelihood_of(
         terms=at_times(problem, done.individuals, terms),
         status=status,
         roots=() if innovations is None else _roots(*innovations),
-        deviates=innovations and at_times(problem, done.individuals, innovations[0]),
+        deviates=innovations and at_times(problem, done.individuals, _of_mean(*innovations)),
     )
 
 
 def _roots(deviates: Array, log_sds: Array) -> tuple[Array]:
     """A normal value with mean m and sd s holds the information dm² / s² + 2 (d log s)²."""
-    of_mean = deviates * (1 + log_sds - lax.stop_gradient(log_sds))
-    return (jnp.stack([of_mean, 2**0.5 * log_sds]),)
+    return (jnp.stack([_of_mean(deviates, log_sds), 2**0.5 * log_sds]),)
+
+
+def _of_mean(deviates: Array, log_sds: Array) -> Array:
+    """The deviates, whose derivatives take the sds as fixed."""
+    return deviates * (1 + log_sds - lax.stop_gradient(log_sds))

@@ -26,6 +26,11 @@ def scan_needed(
     """`lax.scan`, with zeros as the results of `spare` items, unless the `steps` are reversible."""
     if steps.reversible:
         return lax.scan(step, carry, items)
+    return lax.scan(skipping(step, carry, items), carry, (items, spare))
+
+
+def skipping(step: Step[Carry], carry: Carry, items: Any) -> Step[Carry]:
+    """The step of a scan over items and whether each is spare, which then gives zeros."""
     # The form of the results is needed beforehand, and this traces the step only once.
     item = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), items)
     traced, form = jax.make_jaxpr(step, return_shape=True)(carry, item)
@@ -40,7 +45,7 @@ def scan_needed(
     def either(carry: Carry, both: tuple[Any, Array]) -> tuple[Carry, Any]:
         return lax.cond(in_any_member(~both[1]), taken, skipped, carry, both[0])
 
-    return lax.scan(either, carry, (items, spare))
+    return either
 
 
 def scan_visibly(

@@ -122,7 +122,7 @@ def _traces(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator
 
 @jit
 def _copies(condition: Condition, values: Values, keys: PRNGKeyArray) -> Data:
-    return jax.vmap(condition.term.sample, (None, 0))(condition.setting(values), keys)
+    return jax.vmap(condition.sample, (None, 0))(values, keys)
 
 
 def _snapshots(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:

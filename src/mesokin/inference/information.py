@@ -155,7 +155,7 @@ def _information(likelihood: Likelihood, transform: Any, x: Array, key: PRNGKeyA
     def root(x: Array) -> Array:
         values, keys = transform.values(x), jax.random.split(key, len(likelihood.conditions))
         pairs = zip(likelihood.conditions, keys, strict=True)
-        return jnp.concatenate([each.term.root(each.setting(values), key) for each, key in pairs])
+        return jnp.concatenate([each.root(values, key) for each, key in pairs])
 
     jacobian = jax.jacfwd(root)(x)
     return jacobian.T @ jacobian

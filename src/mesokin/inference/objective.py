@@ -318,7 +318,7 @@ class Objective:
 def _by_a_pass(condition: Condition, values: Values) -> Residuals:
     # The fit's own review gives the warnings.
     with warnings.catch_warnings(action="ignore", category=MesokinWarning):
-        by_name = condition.term.residuals(condition.setting(values), jax.random.key(0))
+        by_name = condition.residuals(values, jax.random.key(0))
     return Residuals(np.asarray(condition.term.data.ts), np.stack([*by_name.values()], axis=-1))
 
 

@@ -46,7 +46,8 @@ def moves_towards(structure: Structure, condition: Expr) -> Transitions:
         [[x.get(k, 0.0) for k in structure.species] for x in table] for table in tables
     )
     known = np.ones(len(structure.species), bool)
-    return Transitions(known, structure.whole, *map(np.array, (reactions, change, needs)))
+    tables = np.array(reactions), np.array(change), np.array(needs)
+    return Transitions(known, structure.whole, *tables)
 
 
 def feasibility(

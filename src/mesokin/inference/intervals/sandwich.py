@@ -137,7 +137,7 @@ def mean_score(objective: Objective, x: Vector) -> Vector:
     conditions = likelihood.conditions
     if not (conditions[0].term.follows_cells and likelihood.approximate):
         return 0 * x
-    fewest, firings = np.transpose([_counts(c.term, c.setting(values)) for c in conditions])
+    fewest, firings = np.transpose([_counts(*c.typical(values)) for c in conditions])
     if not (fewest.min() < _FEW_MOLECULES and _DATA_SETS * firings.sum() < _MOST_FIRINGS):
         return 0 * x
     other, scores, conditions = objective.branch(choices=0), [], likelihood.padded().conditions
@@ -176,6 +176,5 @@ def _molecules_and_rate(net: Network, values: Named, t: Array) -> tuple[Array, A
 
 @jit
 def _simulated(condition: Condition, values: Values, key: PRNGKeyArray) -> Condition:
-    term: Any = condition.term
-    data = term.sample(condition.setting(values), key, exact=True)
+    data = condition.sample(values, key, exact=True)
     return eqx.tree_at(lambda condition: condition.term.data, condition, data)

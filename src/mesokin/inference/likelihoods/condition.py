@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, ModelError, unknown_name
 from mesokin.filtering.filter import Filter
@@ -18,7 +18,7 @@ from mesokin.inference.likelihoods.experiment import Experiment, Values, settabl
 from mesokin.inference.likelihoods.master_equation import FiniteStateProjection
 from mesokin.inference.likelihoods.residuals import when
 from mesokin.inference.likelihoods.rows import DataRows, names_read
-from mesokin.inference.likelihoods.start import PreEquilibration, StartRule, read_start
+from mesokin.inference.likelihoods.start import Own, PreEquilibration, StartRule, read_start
 from mesokin.inference.likelihoods.statistics import Statistics, StatisticsTerm
 from mesokin.inference.likelihoods.term import ForwardModel, LikelihoodTerm, Outcome, Setting
 from mesokin.inference.likelihoods.time_series import TimeSeriesTerm
@@ -73,6 +73,30 @@ class Condition(eqx.Module):
     def setting(self, values: Values) -> Setting:
         model, start = self.rule.at(with_values(self.model, values, self.held), values)
         return Setting(model, with_values(self.observation, values, self.held), start)
+
+    def of_one_cell(self, values: Values, own: Own) -> "Condition":
+        """A plain condition with the `values` and a cell's `own`, which it also had at rest."""
+        model, observation = (
+            with_values(x, values, self.held) for x in (self.model, self.observation)
+        )
+        return Condition(self.term, own(model), observation, self.rule.of_one_cell(values, own), ())
+
+    def typical(self, values: Values) -> tuple[LikelihoodTerm, Setting]:
+        """A term and a setting that show the usual state of the cells."""
+        return self.term, self.setting(values)
+
+    def residuals(self, values: Values, key: PRNGKeyArray) -> dict[str, Array]:
+        return self.term.residuals(self.setting(values), key)
+
+    def sample(self, values: Values, key: PRNGKeyArray, **options: Any) -> Any:
+        return self.term.sample(self.setting(values), key, **options)
+
+    def root(self, values: Values, key: PRNGKeyArray) -> Array:
+        return self.term.root(self.setting(values), key)
+
+    def notes(self) -> list[str]:
+        """What a summary must say of how its data were read."""
+        return []
 
     def chosen(self, values: Values) -> Self:
         condition = dataclasses.replace(self, rule=self.rule.chosen(values))

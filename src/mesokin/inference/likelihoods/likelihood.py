@@ -156,7 +156,7 @@ class Likelihood(eqx.Module):
         notes = inputs_note(pair for x in self.conditions for pair in x.term.wiring.inputs)
         if any(isinstance(x.rule.start, Result) for x in self.conditions):
             notes += ['The start stayed as given: start="stationary" would follow the parameters.']
-        return notes
+        return notes + list(dict.fromkeys(note for x in self.conditions for note in x.notes()))
 
     def _checked(self, values: Values | None) -> dict[str, Any]:
         if not isinstance(values, Mapping | None):
@@ -217,12 +217,12 @@ def _evaluate(likelihood: Likelihood, values: Values, key: Any) -> tuple[Array, 
 
 @jit
 def _residuals(condition: Condition, values: Values, key: PRNGKeyArray) -> dict[str, Array]:
-    return condition.term.residuals(condition.setting(values), key)
+    return condition.residuals(values, key)
 
 
 @jit
 def _sample(condition: Condition, values: Values, key: PRNGKeyArray) -> Any:
-    return condition.term.sample(condition.setting(values), key)
+    return condition.sample(values, key)
 
 
 def likelihood(

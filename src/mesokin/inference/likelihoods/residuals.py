@@ -41,8 +41,8 @@ def when(wanted: Bool[Array, ""] | None, find: Callable[[], Residuals] | None) -
 
 
 def standardised(data: Any, measurement: Measurement, y: Array, *moments: Array) -> Residuals:
-    """Of the rows `y` of the data, from their means and variances."""
-    mean, variance = moments
+    """Of the rows `y` of the data. Their derivatives are those of the means alone."""
+    mean, variance = moments[0], lax.stop_gradient(moments[1])
     deviates = (measurement.scaled(y) - mean) / jnp.sqrt(jnp.where(variance > 0, variance, jnp.nan))
     deviates = jnp.where(jnp.isnan(y), jnp.nan, deviates)
     return Residuals(data.ts, deviates.reshape(*data.ts.shape, -1))

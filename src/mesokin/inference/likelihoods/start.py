@@ -24,6 +24,9 @@ from mesokin.process.population import Population, Start
 from mesokin.process.starts import is_distribution
 from mesokin.results.result import Result
 
+# What gives a network the values of one cell.
+Own = Callable[[Network], Network]
+
 
 class StartRule(eqx.Module):
     """A `start` that stays as it was given. Subclasses find theirs from the parameters."""
@@ -33,6 +36,10 @@ class StartRule(eqx.Module):
     def at(self, model: Any, values: Values) -> tuple[Any, Start]:
         """The `model` with what held before t = 0, and its start."""
         return model, self.start
+
+    def of_one_cell(self, values: Values, own: Own) -> Self:
+        """With the `values` already taken, and then a cell's `own`."""
+        return self
 
     def chosen(self, values: Values) -> Self:
         return self
@@ -97,6 +104,9 @@ class PreEquilibration(StartRule):
 
     def _network(self, values: Values) -> Network:
         return with_values(self.net, values, self.held)
+
+    def of_one_cell(self, values: Values, own: Own) -> Self:
+        return dataclasses.replace(self, net=own(self._network(values)))
 
     def _stepping(self, model: Network, earlier: Network) -> Network:
         ts = jnp.array([-1.0, 0.0])

@@ -55,6 +55,7 @@ class TimeSeriesTerm(LikelihoodTerm):
         own_noise: Whether the model is a network with the noise of its reactions.
         states: How many the model has.
         stages: Those of each gamma delay.
+        checked: Whether each evaluation tests its sub-steps.
     """
 
     process_noise: Float[Array, "states states"] | None
@@ -64,6 +65,7 @@ class TimeSeriesTerm(LikelihoodTerm):
     own_noise: bool = eqx.field(static=True)
     states: int = eqx.field(static=True)
     stages: Stages = eqx.field(static=True, default=None)
+    checked: bool = eqx.field(static=True, default=True)
 
     follows_cells: ClassVar[bool] = True
 
@@ -138,7 +140,7 @@ class TimeSeriesTerm(LikelihoodTerm):
         problem, steps = self._problem(setting, key, self.data), self.substeps
         if not isinstance(steps, FixedSteps):
             steps = steps.fixed() if steps else FixedSteps()
-        found = filter_likelihood(self.method.plan(problem), problem, steps)
+        found = filter_likelihood(self.method.plan(problem), problem, steps, self.checked)
         pointwise, roots, residuals = (
             (jnp.atleast_2d(jnp.nan_to_num(found.terms)),),
             found.roots,
