@@ -75,6 +75,17 @@ def test_sensitivities_by_name_in_order_and_as_bars():
     assert [bar.get_width() for bar in found.plot(["ks", "kdP"]).patches] == pytest.approx([1, -1])
 
 
+def test_sensitivity_to_the_volume():
+    net = mk.Network.parse("0 <-> X, 3, 1; volume = 4")
+    for method in (mk.lna, mk.master_equation):
+        found = mk.sensitivity(lambda net, method=method: method(net).variance["X"], net)
+        assert found["volume"] == pytest.approx(-1, abs=1e-5)
+        assert found.to_dataframe()["sensitivity"]["volume"] == found.volume
+        assert list(found) == list(net.parameters)
+    derived = mk.sensitivity(lambda net: mk.lna(net).variance["X"], net.set(volume="2 * k1"))
+    assert derived.volume is None
+
+
 def test_a_sensitivity_that_fails_names_the_cause():
     with pytest.raises(mk.SolveError, match="unbounded"):
         mk.sensitivity(lambda net: mk.lna(net).fano["P"], NET.set(kdP=0))

@@ -25,27 +25,54 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@jax.tree_util.register_pytree_node_class
+class _Errors(Named):
+    """Those of the parameters, which also give those of the `others` when asked by name."""
+
+    __slots__ = ("others",)
+
+    def __init__(self, parameters: Named, others: Named) -> None:
+        super().__init__(parameters.names, parameters.array, parameters.absent)
+        self.others = others
+
+    def __getitem__(self, name: str) -> Array:
+        return self.others[name] if name in self.others else super().__getitem__(name)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.like(self.array), self.others), None
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "_Errors":
+        return cls(*leaves)
+
+
 class Sensitivity(Result):
     """d ln f / d ln k: the percentage by which f changes when k changes by 1%.
 
-    It reads as a mapping over the parameters. NaN marks a derivative that does not exist.
+    It reads as a mapping over the parameters, and also gives a species or `"volume"` by name. NaN
+    marks a derivative that does not exist.
 
     Attributes:
         value: f itself.
         parameters: The sensitivity to each parameter.
         initial: The sensitivity to each initial value, and so to the conserved totals.
-        stderr: The standard errors of `parameters`, if f is estimated by simulation.
+        volume: That to the volume at fixed concentrations. None if the volume is derived.
+        stderr: The standard errors of `parameters`, if f is estimated by simulation. By name it
+            also gives those of a species and of the volume.
         value_stderr: That of `value`, likewise.
     """
 
     value: Array
     parameters: Named
     initial: Named
+    volume: Array | None
     stderr: Named | None
     status: Int[Array, ""]
     value_stderr: Array | None = None
 
     def __getitem__(self, name: str) -> Array:
+        if name == "volume" and self.volume is not None:
+            return self.volume
         return (self.initial if name in self.initial else self.parameters)[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -88,10 +115,12 @@ class Sensitivity(Result):
         return pd.DataFrame(cells, values.index)
 
     def _table(self) -> "pd.DataFrame":
-        ranked = self.largest()
-        columns = {"sensitivity": ranked}
-        if self.stderr is not None:
-            columns["stderr"] = self.stderr.select(ranked.names)
+        names = (*self.largest(), *(() if self.volume is None else ("volume",)))
+        sources = {"sensitivity": self} | ({} if self.stderr is None else {"stderr": self.stderr})
+        columns = {}
+        for title, source in sources.items():
+            entries = np.array([source[name] for name in names], float)
+            columns[title] = Named(names, np.moveaxis(entries, 0, -1))  # pyright: ignore[reportArgumentType]
         if not self.value.ndim:
             return tables.statistics(None, columns)
         rows = {k: v.like(v.array.reshape(-1, len(v))) for k, v in columns.items()}
@@ -110,7 +139,7 @@ class Sensitivity(Result):
 def sensitivity(
     f: Callable[..., Array], net: Network, *, key: PRNGKeyArray | None = None, replicas: int = 16
 ) -> Sensitivity:
-    """d ln f / d ln k for every parameter k.
+    """d ln f / d ln k for every parameter k, every initial value and the volume.
 
     ```python
     sensitivity(lambda net: lna(net).fano["P"], net)
@@ -135,16 +164,30 @@ def sensitivity(
 def _pooled(net: Network, samples: list[tuple[Array, ...]]) -> Sensitivity:
     values, *slopes = jax.tree.map(lambda *xs: jnp.stack(xs), *samples)
     value = values.mean(axis=0)
-    parameters, initial = (x.mean(axis=0) / value[..., None] for x in slopes)
+    parameters, others = (x.mean(axis=0) / value[..., None] for x in slopes)
+    others = _others(net).like(others)
     stderr = value_stderr = None
     if len(samples) > 1:
         # The result is a ratio of two means, so each replica counts by its residual.
-        residuals = (slopes[0] - parameters * values[..., None]) / value[..., None]
-        stderr, value_stderr = net.parameters.like(_stderr(residuals)), _stderr(values)
+        of_parameters, of_others = (
+            _stderr((x - mean * values[..., None]) / value[..., None])
+            for x, mean in zip(slopes, (parameters, others.array), strict=True)
+        )
+        stderr = _Errors(net.parameters.like(of_parameters), others.like(of_others))
+        value_stderr = _stderr(values)
     undefined = jnp.all(~jnp.isfinite(value) | (value == 0))
     status = first_failure((undefined, Status.NO_LOGARITHM))
-    named = (net.parameters.like(parameters), net.initial.like(initial))
+    initial = net.initial.like(others.array[..., : len(net.initial)])
+    named = (net.parameters.like(parameters), initial, others.get("volume"))
     return Sensitivity(value, *named, stderr, status, value_stderr)
+
+
+def _others(net: Network) -> Named:
+    """The initial values and then the volume, unless that is derived."""
+    if net._volume is None:
+        return net.initial
+    volume = net._volume[..., None]
+    return Named((*net.initial, "volume"), jnp.concatenate([net.initial.array, volume], axis=-1))
 
 
 def _stderr(samples: Array) -> Array:
@@ -154,7 +197,7 @@ def _stderr(samples: Array) -> Array:
 def _samples(
     f: Callable[..., Array], net: Network, keys: PRNGKeyArray | None, replicas: int
 ) -> list[tuple[Array, ...]]:
-    """f, and k df/dk by parameters and initial values: once or, if it varies, for each replica."""
+    """f, and k df/dk by parameters and by `_others`: once or, if it varies, for each replica."""
     samples = []
     for number in range(replicas):
         args = () if keys is None else (keys[number],)
@@ -200,7 +243,7 @@ def _scaled_gradient(net: Network, value: Array, pullback: Callable) -> list[Arr
 
 @jit
 def _scaled(net: Network, gradient: Network, value: Array) -> list[Array]:
-    pairs = ((net.parameters, gradient.parameters), (net.initial, gradient.initial))
+    pairs = ((net.parameters, gradient.parameters), (_others(net), _others(gradient)))
     # Whatever the derivative at zero is, or if there is none, 1% of zero changes nothing.
     scaled = (jnp.where(x.array == 0, 0.0, x.array * d.array) for x, d in pairs)
     return [x.reshape(*value.shape, x.shape[-1]) for x in scaled]
