@@ -73,6 +73,7 @@ from mesokin.results.ensemble import Ensemble
 from mesokin.results.passage import Passage
 from mesokin.results.plots import METHOD_COLOURS
 from mesokin.results.solution import Solution
+from mesokin.results.sources import Sources
 from mesokin.results.stationary import Stationary
 from mesokin.results.summary import Summary
 from mesokin.results.trajectory import Trajectory
@@ -133,6 +134,7 @@ __all__ = [
     "Sensitivity",
     "Solution",
     "SolveError",
+    "Sources",
     "StateSpace",
     "Stationary",
     "Statistics",

@@ -13,6 +13,7 @@ from mesokin.network.draws import Drawer, draws_in
 from mesokin.network.event import Event
 from mesokin.network.expression import Call, Expr
 from mesokin.network.structure import Structure
+from mesokin.noise.sources.weights import Weights, for_each_draw
 from mesokin.numerics.product import product
 from mesokin.process.events import count_draws
 from mesokin.process.switches import random_names
@@ -21,7 +22,9 @@ Levels = Float[Array, " size"]
 Covariance = Float[Array, "size size"]
 
 
-def drawn_noise(structure: Structure, fire: Callable[[Drawer], Levels]) -> Covariance:
+def drawn_noise(
+    structure: Structure, fire: Callable[[Drawer], Levels], weights: Weights | None = None
+) -> Covariance:
     """The covariance of what `fire` gives, which is affine in the draws.
 
     Moving a draw by 1 shows its effect, and moving it by its variance gives the other factor. That
@@ -32,16 +35,17 @@ def drawn_noise(structure: Structure, fire: Callable[[Drawer], Levels]) -> Covar
         return fire(lambda k, source: source.mean + shifts[0, k] + shifts[1, k] * source.variance)
 
     slopes = jax.jacfwd(moved)(jnp.zeros((2, count_draws(structure))))
-    return product(slopes[:, 0], slopes[:, 1].T)
+    effects = slopes[:, 0] if weights is None else slopes[:, 0] * for_each_draw(structure, weights)
+    return product(effects, slopes[:, 1].T)
 
 
-def mean_noise(noise: Callable[[Levels], Covariance], levels: Levels, spread: Covariance) -> Array:
-    """The mean of a quadratic `noise` over cells whose levels have this covariance."""
+def amplified(noise: Callable[[Levels], Covariance], levels: Levels, spread: Covariance) -> Array:
+    """What a quadratic `noise` gains on average, in cells whose levels have this covariance."""
 
     def bend(first: Levels, second: Levels) -> Covariance:
         return jax.jvp(lambda x: jax.jvp(noise, (x,), (first,))[1], (levels,), (second,))[1]
 
-    return noise(levels) + jax.vmap(bend)(jnp.eye(len(levels)), spread).sum(axis=0) / 2
+    return jax.vmap(bend)(jnp.eye(len(levels)), spread).sum(axis=0) / 2
 
 
 def require_affine_draws(structure: Structure) -> None:

@@ -14,8 +14,9 @@ from mesokin.deterministic.jacobian import LinearSolver
 from mesokin.deterministic.steady.relaxation import Levels
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import Regime, State
-from mesokin.noise.draws import curved_draws, drawn_noise, mean_noise
+from mesokin.noise.draws import amplified, curved_draws, drawn_noise
 from mesokin.noise.reduction import Reduction
+from mesokin.noise.sources.weights import Weights
 from mesokin.numerics.linalg import congruence
 from mesokin.numerics.lyapunov import lyapunov_solver
 from mesokin.numerics.product import product
@@ -29,6 +30,7 @@ class NoiseFlow(Flow):
 
     kinetics: Kinetics
     reduction: Reduction = eqx.field(static=True)
+    weights: Weights | None = None
 
     @property
     def mean(self) -> RateFlow:
@@ -53,7 +55,7 @@ class NoiseFlow(Flow):
         self, t: Array, levels: Levels, covariance: Covariance, regime: Regime
     ) -> tuple[Covariance, Covariance]:
         """Σ' and J."""
-        local = self.reduction.linearise(self.kinetics, State(t, levels, regime))
+        local = self.reduction.linearise(self.kinetics, State(t, levels, regime), self.weights)
         drift = product(local.jacobian, covariance) + product(covariance, local.jacobian.T)
         return drift + local.diffusion, local.jacobian
 
@@ -118,15 +120,15 @@ class NoiseFlow(Flow):
         if not count_draws(structure):
             return self.moved(y, fire)
 
-        def noise(levels: Levels) -> Array:
-            return drawn_noise(structure, functools.partial(fire, levels))[np.ix_(slow, slow)]
+        def noise(levels: Levels, weights: Weights | None = None) -> Array:
+            drawn = drawn_noise(structure, functools.partial(fire, levels), weights)
+            return drawn[np.ix_(slow, slow)]
 
         (levels, spread), volume = self.split(y), self.kinetics.volume
+        added = noise(levels, self.weights)
         if curved_draws(structure):
             embed = np.eye(len(levels))[:, slow]
-            added = mean_noise(noise, levels, congruence(embed, spread) / volume)
-        else:
-            added = noise(levels)
+            added += amplified(noise, levels, congruence(embed, spread) / volume)
         return self.moved(y, fire) + self.join(jnp.zeros_like(levels), volume * added)
 
     def magnitude(self, y: Vector) -> Vector:

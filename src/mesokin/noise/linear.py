@@ -3,17 +3,18 @@
 import warnings
 from collections.abc import Iterable
 
+from jax.tree_util import Partial
 from jaxtyping import ArrayLike
 
 from mesokin.deterministic.solver.integrate import RTOL
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.network.named import as_names
 from mesokin.network.network import Network
-from mesokin.network.structure import Structure
-from mesokin.noise.reduction import MethodName, reduction
+from mesokin.noise.reduction import MethodName, Reduction, reduction
 from mesokin.noise.result import Noise
-from mesokin.noise.slow_scale.choice import Solver, choose_fast, fault_of, unreduced_event
-from mesokin.noise.solver import Options, solver_of
+from mesokin.noise.slow_scale.choice import choose_fast, fault_of, unreduced_event
+from mesokin.noise.solver import Options, Problem, pose
+from mesokin.noise.sources.split import sources
 from mesokin.numerics.tracing import concrete
 from mesokin.process.arguments import Sampling
 from mesokin.process.population import Start
@@ -50,8 +51,8 @@ def lna(
         max_steps: As in `ode`.
     """
     options = Options(ts, start, sampling, stages, quadrature, rtol, max_steps)
-    structure, solver = solver_of(net, options, reduced=False)
-    return Noise.checked(solver(reduction(structure, "LNA", (), ts is None)))
+    problem = pose(net, options, reduced=False)
+    return _solved(problem, reduction(problem.structure, "LNA", (), ts is None))
 
 
 def sslna(
@@ -121,31 +122,40 @@ def pahlajani(
 def fast_species(net: Network, fast: Fast = None) -> tuple[str, ...]:
     """The fast species as given or, by default, as chosen at the steady state."""
     if fast is None:
-        return _chosen(*solver_of(net, Options()), stationary=True)
+        return _chosen(pose(net, Options()))
     return as_names(fast)
 
 
-def _chosen(structure: Structure, solver: Solver, stationary: bool) -> tuple[str, ...]:
-    known = concrete(solver)
+def _solved(problem: Problem, split: Reduction) -> Noise:
+    noise = Noise.checked(problem(split))
+    # No one else holds this result yet, and `dataclasses.replace` would add a quarter to the call.
+    object.__setattr__(noise, "_sources", Partial(sources, problem))
+    return noise
+
+
+def _chosen(problem: Problem) -> tuple[str, ...]:
+    known = concrete(problem)
     if known is None:
         raise ModelError(
             "choosing fast species needs concrete values: under jit or vmap pass fast=, "
             "for example fast=sslna(net).fast from a call outside the transform"
         )
-    return choose_fast(known(reduction(structure, "LNA", (), stationary)).checked(), known)
+    full = known(reduction(known.structure, "LNA", (), known.ts is None))
+    return choose_fast(full.checked(), known)
 
 
 def _reduced(method: MethodName, net: Network, fast: Fast, options: Options) -> Noise:
-    (structure, solver), stationary = solver_of(net, options), options.ts is None
-    names = _chosen(structure, solver, stationary) if fast is None else fast_species(net, fast)
+    problem, stationary = pose(net, options), options.ts is None
+    structure = problem.structure
+    names = _chosen(problem) if fast is None else fast_species(net, fast)
     split = reduction(structure, method, names, stationary)
     if reason := unreduced_event(split):
         raise ModelError(f"{reason}: use lna")
-    noise = solver(split).checked()
+    noise = _solved(problem, split)
     if method == "hLNA":
         split.warn_if_heuristic_is_ambiguous()
     # Under `grad` alone the values are known, and with them the steady state already found.
-    if fast is not None and (known := concrete((solver, noise))) and known[1].ok:
+    if fast is not None and (known := concrete((problem, noise))) and known[1].ok:
         solver, ours = known
         if method != "ssLNA":
             ours = solver(reduction(structure, "ssLNA", names, stationary))

@@ -20,6 +20,7 @@ from mesokin.network.state import State
 from mesokin.network.structure import Structure
 from mesokin.network.subsystem import Subsystem, accumulating, non_accumulating, subsystem
 from mesokin.noise.jumps import jump_moments
+from mesokin.noise.sources.weights import Weights
 from mesokin.numerics.exact import column_basis
 from mesokin.numerics.linalg import inverse
 from mesokin.numerics.product import product
@@ -152,7 +153,9 @@ class Reduction:
         own = np.eye(self.slow.size)[self.slow.members]
         return own + transfer if self.method == "ssLNA" else own
 
-    def linearise(self, kinetics: Kinetics, state: State) -> Linearisation:
+    def linearise(
+        self, kinetics: Kinetics, state: State, weights: Weights | None = None
+    ) -> Linearisation:
         """The fluctuations about a state whose fast species are at their quasi-steady state."""
         slow, sizes, levels = self.slow.members, jump_moments(kinetics, state), state.amounts
         stoichiometry = sizes.mean
@@ -177,9 +180,10 @@ class Reduction:
             storage = -product(product(transfer, relaxation), full[:, slow])
         if self.method == "ssLNA":
             jumps = jumps + product(transfer, stoichiometry)
-        diffusion = product(jumps * rates, jumps.T)
+        strengths = rates if weights is None else rates * weights.reactions
+        diffusion = product(jumps * strengths, jumps.T)
         if self.structure.bursts:
-            diffusion += sizes.scatter(rates, self.effect(transfer))
+            diffusion += sizes.scatter(strengths, self.effect(transfer))
         return Linearisation(
             jacobian, jnp.asarray(jumps), diffusion, rates, fast_jacobian, storage, transfer
         )

@@ -12,46 +12,39 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mesokin.deterministic.steady.multistability import (
-    Roots,
     describe_states,
-    find_roots,
     is_linear,
     other_stable_levels,
 )
 from mesokin.errors import ModelError, listing
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.named import Named
-from mesokin.network.state import UNCHANGED, Regime, State
+from mesokin.network.state import UNCHANGED, Regime
 from mesokin.network.structure import Structure
 from mesokin.network.text.syntax import is_hidden
-from mesokin.noise import paths, spectrum
+from mesokin.noise import paths
+from mesokin.noise.accuracy.correct import correct
 from mesokin.noise.accuracy.corrected import Corrected
-from mesokin.noise.accuracy.error_estimate import Expansion, estimated_errors
-from mesokin.noise.accuracy.expansion import next_order
-from mesokin.noise.delayed import spectrum as delayed
 from mesokin.noise.delayed.spectrum import DelayedProcess
 from mesokin.noise.draws import curved_draws
+from mesokin.noise.frequencies import Spectra
 from mesokin.noise.pooled import Pooled
 from mesokin.noise.reduction import Linearisation, Reduction
 from mesokin.noise.slow_scale.timescales import Separation, separation
-from mesokin.noise.spectrum import Peak, Process
-from mesokin.numerics.compiled import jit
-from mesokin.numerics.gaussian import with_slope
-from mesokin.numerics.linalg import congruence
+from mesokin.noise.spectrum import Process
 from mesokin.numerics.tracing import concrete
 from mesokin.process.arguments import as_count, as_key, as_times
 from mesokin.process.quadrature import Quadrature
 from mesokin.process.stages import shown, stages_in
 from mesokin.process.starts import Equilibrated, rescaled
-from mesokin.process.status import Status, blank_unless_ok, first_failure
 from mesokin.results import plots, tables
 from mesokin.results.batch import over_members
-from mesokin.results.curves import POWER, Curves
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.moments import Moments
 from mesokin.results.readouts import Readouts
 from mesokin.results.result import Result
 from mesokin.results.solution import accumulation_note
+from mesokin.results.sources import Sources
 from mesokin.results.units import Units, aligned, scaled
 
 if TYPE_CHECKING:
@@ -63,7 +56,7 @@ _MOST_CORRECTED = 150
 _MOST_SEARCHED = 50
 
 
-class Noise(Result, Moments):
+class Noise(Result, Moments, Spectra):
     """Gaussian fluctuations about the rate equations, stationary or along a time course.
 
     `mean`, `variance`, `sd`, `fano` and `cv` are indexed by name. The matrices follow the order of
@@ -84,6 +77,8 @@ class Noise(Result, Moments):
     _dynamics: Process | DelayedProcess | paths.Dynamics | Pooled
     _steady: tuple[Kinetics, Float[Array, " species"]] | None
     _reduction: Reduction = eqx.field(static=True)
+    # It holds the network and the options, since it solves again.
+    _sources: Callable[["Noise", str], Sources] | None = None
 
     @property
     def mean(self) -> Named:
@@ -256,43 +251,20 @@ class Noise(Result, Moments):
         assert isinstance(process, Process)
         return process
 
-    @property
-    def _power(self) -> Callable[[Any, Array], Array]:
-        return delayed.power if isinstance(self._dynamics, DelayedProcess) else spectrum.power
-
     def _over_members(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` of the process, mapped over the members if this result came out of `vmap`."""
         return functools.reduce(lambda f, _: jax.vmap(f), range(self.status.ndim), function)
 
-    def _curve(self, function: Callable[[Any, Array], Array], what: str, at: ArrayLike) -> Named:
-        points = jnp.asarray(at, float)
-        values = self._over_members(lambda p: _along(function, p, points))(self._stationary(what))
-        return self._variance.like(values)
+    def sources(self, name: str) -> Sources:
+        """The variance of a species or formula, split into parts that add up to it.
 
-    def spectrum(self, omega: ArrayLike) -> Curves:
-        """The power spectrum at angular frequencies. Over all real ω it sums to the variance."""
-        return Curves.of(self._curve(self._power, "a spectrum", omega), POWER, omega)
-
-    def autocovariance(self, lags: ArrayLike) -> Curves:
-        """Each name's covariance with itself a lag earlier."""
-        kind = delayed if isinstance(self._dynamics, DelayedProcess) else spectrum
-        values = self._curve(kind.autocovariance, "an autocorrelation in one lag", lags)
-        return Curves.of(values, "autocovariance", lags)
-
-    def autocorrelation(self, lags: ArrayLike) -> Curves:
-        """The autocovariance divided by the variance."""
-        variance = self._variance
-        inverse = jnp.where(
-            variance.array > 0, 1 / jnp.where(variance.array > 0, variance.array, 1), jnp.nan
-        )
-        values = scaled(self.autocovariance(lags), variance.like(inverse))
-        return Curves.of(values, "autocorrelation", lags)
-
-    def peak(self, name: str) -> Peak:
-        """The highest point of a spectrum: `frequency`, `power`, and `gain` over ω = 0."""
-        process, row = self._stationary("a spectrum"), self._variance.position(name)
-        process = process._replace(readout=process.readout[..., row : row + 1, :])
-        return self._over_members(functools.partial(_peak, self._power))(process)
+        There is one for each reaction, drawn delay, event that draws, and value with a `~`, and
+        one each for `"division"` and for the spread of the `"start"`.
+        """
+        if self._sources is None:
+            raise ModelError("only what lna and its reductions return has sources")
+        result = self._over_members(lambda noise: noise._sources(noise, name))(self)
+        return result if self.status.ndim else Sources.checked(result)
 
     def corrected(self) -> Corrected:
         """The stationary LNA to the next order in 1 / volume, with the LNA's estimated errors."""
@@ -309,7 +281,7 @@ class Noise(Result, Moments):
                 f"the corrections take at most {_MOST_CORRECTED} independent species, since their "
                 f"cost grows as the fourth power, and this network has {rank}"
             )
-        result = self._over_members(lambda noise: _corrected(noise, _roots(noise)))(self)
+        result = self._over_members(correct)(self)
         return result if self.status.ndim else result.checked()
 
     def sample(self, ts: ArrayLike | None = None, *, key: PRNGKeyArray, n: int = 1) -> Ensemble:
@@ -413,50 +385,3 @@ class Noise(Result, Moments):
         if self.ts is None:
             return plots.bars(self.fano.select(names), ax, f"Fano factor ({self.method})", style)
         return plots.mean_and_sd(self.ts, self._mean.select(names), self.sd, ax, style)
-
-
-_peak = jit(spectrum.peak, static_argnums=0)
-
-
-def _roots(noise: Noise) -> Roots | None:
-    assert noise._steady is not None
-    kinetics = noise._steady[0]
-    if is_linear(kinetics.structure):
-        return None
-    known = concrete(kinetics)
-    return find_roots(kinetics if known is None else known, thorough=known is not None)
-
-
-@jit
-def _corrected(noise: Noise, roots: Roots | None) -> Corrected:
-    assert noise._steady is not None
-    assert isinstance(noise._dynamics, Process)
-    (kinetics, levels), mean, process = noise._steady, noise.mean, noise._dynamics
-    coordinates = noise._reduction.slow.coordinates_at(levels)
-    # The estimate follows every species, and so the stages of a delay too.
-    hidden = tuple(filter(is_hidden, noise._reduction.species))
-    *added, spread = next_order(kinetics, levels, coordinates, process, (*mean.names, *hidden))
-    added = jnp.stack(added)
-    undefined = ~jnp.isfinite(mean.like(added[:, : len(mean)]).select(noise.species).array).all()
-    status = first_failure(noise.status, (undefined, Status.NOT_FINITE))
-    # The LNA's result may have been converted from the model's units.
-    scale = Units.of(kinetics, mean.names).molecules.array / noise.units.molecules.array
-    scale = jnp.stack([scale, scale**2])
-    moments = mean.like(jnp.stack([mean.array, noise.variance.array]) / scale)
-    if hidden:
-        own, readout = with_slope(lambda x: kinetics.read(hidden, State.initial(x)), levels)
-        variance = jnp.diag(congruence(readout @ coordinates.link, process.covariance))
-        both = jnp.hstack([moments.array, jnp.stack([own, variance])])
-        moments = Named((*mean.names, *hidden), both)
-    lna = Expansion(kinetics, levels, coordinates, process, spread, moments, added)
-    better, errors = (
-        x[:, : len(mean)] for x in (moments.array + added, estimated_errors(lna, roots))
-    )
-    parts = *(better * scale), *errors
-    return Corrected(noise.units, status, *blank_unless_ok(tuple(map(mean.like, parts)), status))
-
-
-@functools.partial(jit, static_argnums=0)
-def _along(function: Callable[[Any, Array], Array], process: Any, points: Array) -> Array:
-    values = jax.lax.map(lambda x: function(process, x), points.ravel(), batch_size=256)
-    return values.reshape(*points.shape, len(process.readout))

@@ -19,6 +19,7 @@ from mesokin.noise.flow import NoiseFlow
 from mesokin.noise.paths import Dynamics
 from mesokin.noise.reduction import Linearisation, Reduction
 from mesokin.noise.result import Noise
+from mesokin.noise.sources.weights import Weights
 from mesokin.noise.spectrum import Process
 from mesokin.numerics.compiled import filter_jit, jit
 from mesokin.numerics.linalg import congruence
@@ -34,11 +35,15 @@ from mesokin.results.units import Units
 
 @functools.partial(jit, static_argnames="reduction")
 def stationary(
-    net: Network, levels: Float[Array, " species"], status: Int[Array, ""], reduction: Reduction
+    net: Network,
+    levels: Float[Array, " species"],
+    status: Int[Array, ""],
+    reduction: Reduction,
+    weights: Weights | None = None,
 ) -> Noise:
     """The noise about the full network's steady `levels`, which were found with `status`."""
     kinetics, slow = net.kinetics(), reduction.slow
-    local = reduction.linearise(kinetics, State.initial(levels))
+    local = reduction.linearise(kinetics, State.initial(levels), weights)
     pick, link = slow.coordinates_at(levels)
     if len(slow.members) < slow.size:
         pick, link = pick[:, slow.members], link[slow.members]
@@ -65,10 +70,12 @@ def time_course(
     rtol: ArrayLike,
     max_steps: int | None,
     reduction: Reduction,
+    weights: Weights | None,
 ) -> Noise:
     """The noise from t = 0. Fast species begin at their quasi-steady state."""
     size = len(net.species) * (len(net.species) + len(net.structure.reactions))
-    return at_times(_time_course, ts, 8 * size, net, start, as_number(rtol), max_steps, reduction)
+    arguments = net, start, as_number(rtol), max_steps, reduction, weights
+    return at_times(_time_course, ts, 8 * size, *arguments)
 
 
 @filter_jit
@@ -79,10 +86,11 @@ def _time_course(
     rtol: ArrayLike,
     max_steps: int | None,
     reduction: Reduction,
+    weights: Weights | None,
 ) -> tuple[Noise, Timed]:
     kinetics, slow = net.kinetics(), reduction.slow.members
-    flow = NoiseFlow(kinetics, reduction)
-    levels, covariance = start.moments(kinetics)
+    flow = NoiseFlow(kinetics, reduction, weights)
+    levels, covariance = starting_moments(start, kinetics, weights)
     initial = flow.join(levels, kinetics.volume * covariance[np.ix_(slow, slow)])
     course = integrate(flow, initial, ts, rtol=rtol, max_steps=max_steps)
 
@@ -105,6 +113,13 @@ def _time_course(
     assert isinstance(noise._dynamics, Dynamics)
     timed = ts, noise._mean, noise._variance, noise._covariance, noise._local, noise._dynamics[1:]
     return marked(noise, timed)
+
+
+def starting_moments(
+    start: Population, kinetics: Kinetics, weights: Weights | None
+) -> tuple[Array, Array]:
+    levels, covariance = start.moments(kinetics)
+    return levels, covariance if weights is None else covariance * weights.start
 
 
 def status_along(local: Linearisation, typical: Array) -> Int[Array, ""]:

@@ -1,10 +1,12 @@
 """From the arguments of `lna` and its reductions to what computes their noise."""
 
 import contextlib
+import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 from jax.tree_util import Partial
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from mesokin.deterministic.solver.integrate import RTOL
 from mesokin.deterministic.steady.state import require_stationary, steady_levels
@@ -24,7 +26,7 @@ from mesokin.noise.mixture import as_cells, mixture, resting_cells
 from mesokin.noise.pooled import Pooled
 from mesokin.noise.reduction import Reduction
 from mesokin.noise.result import Noise
-from mesokin.noise.slow_scale.choice import Solver
+from mesokin.noise.sources.weights import Weights
 from mesokin.numerics.tracing import concrete, is_traced
 from mesokin.process import features
 from mesokin.process.arguments import (
@@ -39,6 +41,9 @@ from mesokin.process.population import Population, Start
 from mesokin.process.quadrature import Quadrature, alike
 from mesokin.process.stages import Stages, as_stage_counts, count_stages, in_stages, is_gamma
 
+Steady = tuple[Array, Array]
+_STATIC = {"static": True}
+
 
 class Options(NamedTuple):
     """The arguments of `lna` after the network."""
@@ -52,10 +57,50 @@ class Options(NamedTuple):
     max_steps: int | None = None
 
 
-def solver_of(net: Network, options: Options, reduced: bool = True) -> tuple[Structure, Solver]:
-    """Check the network, and return what computes its noise under any reduction, as a pytree.
+# An Equinox module would take several times as long to make.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A checked network and options. Called with a reduction of its `structure`, it gives noise.
 
-    The reductions are those of the structure that comes first: one cell's, with delays in stages.
+    Attributes:
+        net: With its delays in stages, if they can be.
+        steady: The steady levels and their status, where all reductions share them.
+        stated: The structure of the network as it was given.
+        cycle: The stages of a gamma cycle along time, or 0.
+    """
+
+    net: Network
+    start: Population | Pooled
+    ts: Any
+    rtol: Any
+    steady: Steady | None
+    stated: Structure = dataclasses.field(metadata=_STATIC)
+    sampling: Sampling = dataclasses.field(metadata=_STATIC)
+    cycle: int = dataclasses.field(metadata=_STATIC)
+    max_steps: int | None = dataclasses.field(metadata=_STATIC)
+    quadrature: Quadrature | None = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def structure(self) -> Structure:
+        """That of one cell."""
+        return (alike(self.net) if self.stated.varied else self.net).structure
+
+    @property
+    def settings(self) -> tuple:
+        """The first arguments of `one_cell`."""
+        return self.ts, self.sampling, self.cycle, self.rtol, self.max_steps
+
+    def __call__(self, reduction: Reduction) -> Noise:
+        if self.stated.varied:
+            one = Partial(one_cell, *self.settings)
+            return mixture(one, self.net, self.start, self.rtol, self.quadrature, reduction)
+        assert isinstance(self.start, Population)
+        return one_cell(*self.settings, self.net, self.start, reduction, None, self.steady)
+
+
+def pose(net: Network, options: Options, reduced: bool = True) -> Problem:
+    """Check the network and the options.
 
     Args:
         reduced: Whether any but the full LNA will be asked for. Only that can do without stages.
@@ -69,10 +114,11 @@ def solver_of(net: Network, options: Options, reduced: bool = True) -> tuple[Str
         require_network(net)
         features.require(net.structure, features.LINEAR_NOISE)
         ts = checked_times(ts)
-    sampling = _checked_sampling(sampling, net.structure, at_rest=ts is None)
+    stated, steady = net.structure, None
+    sampling = _checked_sampling(sampling, stated, at_rest=ts is None)
     cycle, stages = (0, stages) if ts is None else _stages_of_cycle(net, stages)
-    if net.structure.steps:
-        net = _staged(net, stages, ts is not None or reduced or bool(net.structure.division))
+    if stated.steps:
+        net = _staged(net, stages, ts is not None or reduced or bool(stated.division))
     structure, cells = net.structure, resting_cells(start, net) or as_cells(start, net)
     require_affine_draws(structure)
     if ts is not None:
@@ -82,13 +128,10 @@ def solver_of(net: Network, options: Options, reduced: bool = True) -> tuple[Str
             course.require_stages(structure, cycle)
     elif structure.division:
         require_cycles(structure)
-    elif not (structure.varied or structure.steps):
-        return structure, Partial(solve.stationary, net, *steady_levels(net))
-    settings = ts, sampling, cycle, as_number(rtol), max_steps
-    if not structure.varied:
-        return structure, Partial(_one_cell, *settings, net, cells)
-    one, given = Partial(_one_cell, *settings), as_quadrature(quadrature, structure)
-    return alike(net).structure, Partial(mixture, one, net, cells, as_number(rtol), given)
+    elif not structure.varied:
+        steady = steady_levels(net)
+    choices = sampling, cycle, max_steps, as_quadrature(quadrature, structure)
+    return Problem(net, cells, ts, as_number(rtol), steady, stated, *choices)
 
 
 def _staged(net: Network, stages: Stages, necessary: bool) -> Network:
@@ -115,7 +158,7 @@ def _may_differentiate_a_cv(net: Network) -> bool:
     return is_traced(net) and any(names_in(x.args[1]) for x in delays if is_draw(x))
 
 
-def _one_cell(
+def one_cell(
     ts: Any,
     sampling: Sampling,
     cycle: int,
@@ -124,15 +167,19 @@ def _one_cell(
     net: Network,
     start: Population,
     reduction: Reduction,
+    weights: Weights | None = None,
+    steady: Steady | None = None,
 ) -> Noise:
+    """The noise of a network that has no `~`, by the way that suits it."""
+    last = rtol, max_steps, reduction, weights
     if cycle:
-        return course.time_course(net, ts, start, sampling, cycle, rtol, max_steps, reduction)
+        return course.time_course(net, ts, start, sampling, cycle, *last)
     if ts is not None:
-        return solve.time_course(net, ts, start, rtol, max_steps, reduction)
+        return solve.time_course(net, ts, start, *last)
     if net.structure.division:
-        return dividing.stationary(net, sampling, rtol, max_steps, reduction)
+        return dividing.stationary(net, sampling, *last)
     stationary = delayed.stationary if net.structure.steps else solve.stationary
-    return stationary(net, *steady_levels(net), reduction)
+    return stationary(net, *(steady or steady_levels(net)), reduction, weights)
 
 
 def _stages_of_cycle(net: Network, given: Stages) -> tuple[int, Stages]:

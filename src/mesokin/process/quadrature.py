@@ -62,6 +62,11 @@ def nodes(net: Network, quadrature: Quadrature) -> Nodes:
     return nodes_at(net, *_grid(kinds, quadrature), quadrature)
 
 
+def points_of(net: Network, quadrature: Quadrature) -> Float[np.ndarray, "nodes names"]:
+    """Where each of the `nodes` lies on the grid."""
+    return _grid(tuple(draw.op for draw in net.structure.varied.values()), quadrature)[0]
+
+
 def nodes_at(net: Network, points: Any, weights: Any, quadrature: Quadrature) -> Nodes:
     """For any rule. Each point has a count, a uniform's share or a normal score for each name."""
     structure, start = net.structure, net.scope()

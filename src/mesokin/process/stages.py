@@ -144,12 +144,7 @@ def in_stages(net: Network, counts: Mapping[int, int] | None = None) -> Network:
     if not (counts := stage_counts(net) if counts is None else counts):
         return net
     structure, values = net.structure, net.declared_values()
-    chains = {j: [stage(j, i + 1) for i in range(n)] for j, n in counts.items()}
-    # What each waiting species is the sum of, with the molecules that one of each stands for.
-    pools: dict[str, dict[str, float]] = {}
-    for j, chain in chains.items():
-        for name, count in structure.steps[j].reactants:
-            pools.setdefault(name, {free_pool(name): 1.0}).update(dict.fromkeys(chain, count))
+    chains, pools = _chains_and_pools(structure, counts)
     if shared := [x for j, x in structure.steps.items() if j not in chains and _waits(x, pools)]:
         raise ModelError(f"what waits in `{shared[0]}` also has a gamma delay: give it two names")
 
@@ -174,6 +169,27 @@ def in_stages(net: Network, counts: Mapping[int, int] | None = None) -> Network:
     return net.rebuilt(
         values, reactions=reactions, species=species, formulas=formulas, units=units, events=events
     )
+
+
+def _chains_and_pools(
+    structure: Structure, counts: Mapping[int, int]
+) -> tuple[dict[int, list[str]], dict[str, dict[str, float]]]:
+    """The stages of each step; and what each waiting species sums, with the molecules in each."""
+    chains = {j: [stage(j, i + 1) for i in range(n)] for j, n in counts.items()}
+    pools: dict[str, dict[str, float]] = {}
+    for j, chain in chains.items():
+        for name, count in structure.steps[j].reactants:
+            pools.setdefault(name, {free_pool(name): 1.0}).update(dict.fromkeys(chain, count))
+    return chains, pools
+
+
+def origins_in_stages(stated: Structure, staged: Structure) -> np.ndarray:
+    """What each `staged` reaction is a part of, among the stated reactions and then their steps."""
+    delayed = (j for j, step in stated.steps.items() if is_gamma(step.after))
+    chains, pools = _chains_and_pools(stated, dict(zip(delayed, stages_in(staged), strict=False)))
+    forms = (_by_pools(r, pools, chains.get(j)) for j, r in enumerate(stated.reactions))
+    lengths = [*(len(list(x)) for x in forms), *(len(chains.get(j, ())) for j in stated.steps)]
+    return np.repeat(np.arange(len(lengths)), lengths)
 
 
 def _sharing(event: Event, pools: Iterable[str]) -> Event:

@@ -17,6 +17,7 @@ from mesokin.noise.cycle.staged import StagedFlow
 from mesokin.noise.pooled import DIVIDING, Pooled
 from mesokin.noise.reduction import Reduction
 from mesokin.noise.result import Noise
+from mesokin.noise.sources.weights import Weights
 from mesokin.numerics.compiled import filter_jit
 from mesokin.process.arguments import Sampling
 from mesokin.process.population import Population
@@ -55,6 +56,7 @@ def time_course(
     rtol: ArrayLike,
     max_steps: int | None,
     reduction: Reduction,
+    weights: Weights | None,
 ) -> Noise:
     """The noise from t = 0, when all cells are born."""
     division = net.structure.division
@@ -64,10 +66,10 @@ def time_course(
         raise ModelError(f"along time only the full LNA follows `{division}`: use lna")
     kinetics = undivided(net)
     rate = checked_shape(net, division.after, stages) / net.scope().value(division.after)
-    flow = StagedFlow(kinetics, jnp.asarray(rate), reduction, stages, 1 + (sampling != "lineage"))
-    course = integrate(
-        flow, flow.starting(*start.moments(kinetics)), ts, rtol=rtol, max_steps=max_steps
-    )
+    daughters = 1 + (sampling != "lineage")
+    flow = StagedFlow(kinetics, jnp.asarray(rate), reduction, stages, daughters, weights)
+    first = flow.starting(*solve.starting_moments(start, kinetics, weights))
+    course = integrate(flow, first, ts, rtol=rtol, max_steps=max_steps)
 
     def at(y: Array, t: Array, parameters: Named) -> tuple:
         levels, moments = flow.split(y)

@@ -1,114 +1,24 @@
 """The mean and covariance equations, with the response of the mean to where it started."""
 
-from collections.abc import Callable
-
 import equinox as eqx
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
 
-from mesokin.deterministic.flow import Flow, Vector
-from mesokin.deterministic.jacobian import LinearSolver
-from mesokin.deterministic.steady.relaxation import Levels
-from mesokin.network.kinetics import Kinetics
-from mesokin.network.state import Regime
+from mesokin.deterministic.flow import RateFlow
+from mesokin.deterministic.tangents import TangentFlow
 from mesokin.noise.flow import NoiseFlow
 from mesokin.noise.reduction import Reduction
-
-# A row for each species at the start: how all levels move with it.
-Tangents = Float[Array, "species species"]
-
-# A response starts at 1 or 0, and is followed to the solver's tolerance down to this size.
-_LEAST_RESPONSE = 1e-4
+from mesokin.noise.sources.weights import Weights
 
 
-class ResponseFlow(Flow):
-    """A `NoiseFlow`, and then its tangents.
+class ResponseFlow(TangentFlow):
+    """A `NoiseFlow`, and then its tangents."""
 
-    Differentiating the solve would give them too, but a gradient would then be a second derivative,
-    which takes several times as long to compile.
-    """
-
-    kinetics: Kinetics
     reduction: Reduction = eqx.field(static=True)
+    weights: Weights | None
 
     @property
-    def noise(self) -> NoiseFlow:
-        return NoiseFlow(self.kinetics, self.reduction)
-
-    def join(self, own: Vector, tangents: Tangents) -> Vector:
-        return jnp.concatenate([own, tangents.ravel()])
-
-    def split(self, y: Vector) -> tuple[Vector, Tangents]:
-        size = len(self.kinetics.structure.species)
-        return y[: -(size**2)], y[-(size**2) :].reshape(size, size)
-
-    def starting(self, levels: Levels) -> Vector:
-        """At these levels, with no noise."""
-        none = jnp.zeros((len(self.reduction.slow_names),) * 2)
-        return self.join(self.noise.join(levels, none), jnp.eye(len(levels)))
+    def own(self) -> NoiseFlow:
+        return NoiseFlow(self.kinetics, self.reduction, self.weights)
 
     @property
-    def mass(self) -> np.ndarray:
-        mean = self.noise.mean.mass
-        return np.append(self.noise.mass, np.tile(mean, len(mean)))
-
-    @property
-    def implicit_cost(self) -> float:
-        return self.noise.implicit_cost
-
-    def _along(self, y: Vector, own: Vector, function: Callable[[Levels], Levels]) -> Vector:
-        return self.join(own, _carried(function, self.levels(y), self.split(y)[1]))
-
-    def velocity(self, t: Array, y: Vector, regime: Regime) -> Vector:
-        own = self.noise.velocity(t, self.split(y)[0], regime)
-        return self._along(y, own, lambda x: self.noise.mean.velocity(t, x, regime))
-
-    def motion(self, t: Array, y: Vector, regime: Regime) -> Vector:
-        own = self.noise.motion(t, self.split(y)[0], regime)
-        return self._along(y, own, lambda x: self.noise.mean.motion(t, x, regime))
-
-    def linear_solver(self, t: Array, y: Vector, regime: Regime) -> LinearSolver:
-        (own, tangents), levels, mean = self.split(y), self.levels(y), self.noise.mean
-        own_solver = self.noise.linear_solver(t, own, regime)
-        mean_solver = mean.linear_solver(t, levels, regime)
-        _, coupling = jax.linearize(
-            lambda x: _carried(lambda x: mean.velocity(t, x, regime), x, tangents), levels
-        )
-
-        def for_shift(shift: Array) -> Callable[[Vector], Vector]:
-            solve_own, solve_mean = own_solver(shift), mean_solver(shift)
-
-            def solve(b: Vector) -> Vector:
-                own_part, sources = self.split(b)
-                slope = solve_own(own_part)
-                sources += coupling(self.levels(slope))
-                return self.join(slope, jax.vmap(solve_mean)(sources))
-
-            return solve
-
-        return for_shift
-
-    def settle(self, t: Array, y: Vector, regime: Regime) -> tuple[Vector, Int[Array, ""]]:
-        own, status = self.noise.settle(t, self.split(y)[0], regime)
-        return self._along(y, own, lambda x: self.noise.mean.settle(t, x, regime)[0]), status
-
-    def moved(self, y: Vector, move: Callable[[Levels], Levels]) -> Vector:
-        return self._along(y, self.noise.moved(self.split(y)[0], move), move)
-
-    def fired(self, y: Vector, fire: Callable[..., Levels]) -> Vector:
-        return self._along(y, self.noise.fired(self.split(y)[0], fire), fire)
-
-    def magnitude(self, y: Vector) -> Vector:
-        own, tangents = self.split(y)
-        return self.join(self.noise.magnitude(own), jnp.abs(tangents) + _LEAST_RESPONSE)
-
-    def largest(self, magnitude: Vector) -> ArrayLike:
-        own, tangents = self.split(magnitude)
-        largest = jnp.asarray(self.noise.largest(own))
-        return self.join(largest, jnp.full_like(tangents, tangents.max()))
-
-
-def _carried(function: Callable[[Levels], Levels], levels: Levels, tangents: Tangents) -> Tangents:
-    return jax.vmap(lambda tangent: jax.jvp(function, (levels,), (tangent,))[1])(tangents)
+    def mean(self) -> RateFlow:
+        return self.own.mean

@@ -27,6 +27,7 @@ from mesokin.noise.cycle.ages import Ages, ages_of, own_cuts
 from mesokin.noise.cycle.flow import ResponseFlow
 from mesokin.noise.draws import curved_draws
 from mesokin.noise.reduction import Reduction
+from mesokin.noise.sources.weights import Weights
 from mesokin.numerics.gaussian import with_slope
 from mesokin.process.arguments import Sampling
 from mesokin.process.cycles import Cycle
@@ -74,11 +75,12 @@ class Life(eqx.Module):
         rtol: Any,
         max_steps: int | None,
         reduction: Reduction,
+        weights: Weights | None,
     ) -> Self:
         whole = net.kinetics()
         kinetics, cycle = undivided(net), Cycle.of(whole, sampling)
         rule = ages_of(cycle, _jumps(kinetics, own_cuts(cycle)[-1]))
-        flow = ResponseFlow(kinetics, reduction)
+        flow = ResponseFlow(kinetics, reduction, weights)
         return cls(flow, rule, whole.initial_levels, jnp.asarray(rtol, float), max_steps)
 
     def lived(self, birth: Levels) -> tuple[Lifetime, Int[Array, ""]]:
@@ -87,7 +89,7 @@ class Life(eqx.Module):
             flow, flow.starting(birth), ages, rtol=self.rtol, max_steps=self.max_steps
         )
         own, tangents = jax.vmap(flow.split)(course.states)
-        levels, spread = jax.vmap(flow.noise.split)(own)
+        levels, spread = jax.vmap(flow.own.split)(own)
         states, response = State(ages, levels, Regime(course.parameters)), tangents.mT
         daughters, heredity = jax.vmap(self.inherited)(*self.at_ends((states, response)))
         means = (jnp.tensordot(self.rule.past[0], x, 1) for x in (daughters, heredity))

@@ -22,6 +22,7 @@ from mesokin.network.state import Regime, State
 from mesokin.noise.cycle.life import divided
 from mesokin.noise.draws import Covariance, drawn_noise
 from mesokin.noise.reduction import Reduction
+from mesokin.noise.sources.weights import Weights
 from mesokin.numerics.gaussian import with_slope
 from mesokin.numerics.linalg import congruence, inverse
 from mesokin.process.events import count_draws
@@ -79,6 +80,7 @@ class StagedFlow(Flow):
     reduction: Reduction = eqx.field(static=True)
     stages: int = eqx.field(static=True)
     daughters: int = eqx.field(static=True)
+    weights: Weights | None
 
     def join(self, levels: Levels, stages: Stage) -> Vector:
         return jnp.concatenate([levels, *(x.ravel() for x in stages)])
@@ -110,7 +112,7 @@ class StagedFlow(Flow):
             return kinetics.drift(State(t, x, regime))
 
         def diffusion(x: Levels) -> Covariance:
-            local = self.reduction.linearise(kinetics, State(t, x, regime))
+            local = self.reduction.linearise(kinetics, State(t, x, regime), self.weights)
             return local.diffusion / kinetics.volume
 
         local = jax.vmap(functools.partial(_near, drift, diffusion, mean))(stages)
@@ -161,7 +163,11 @@ class StagedFlow(Flow):
     def fired(self, y: Vector, fire: Callable[..., Levels]) -> Vector:
         if not count_draws(structure := self.kinetics.structure):
             return self.moved(y, fire)
-        return self._mapped(y, fire, lambda x: drawn_noise(structure, functools.partial(fire, x)))
+
+        def noise(x: Levels) -> Covariance:
+            return drawn_noise(structure, functools.partial(fire, x), self.weights)
+
+        return self._mapped(y, fire, noise)
 
     def _mapped(self, y: Vector, move: Callable, noise: Callable) -> Vector:
         mean, stages = self.split(y)

@@ -20,6 +20,7 @@ from mesokin.noise.draws import drawn_noise
 from mesokin.noise.pooled import DIVIDING, Pooled, disagree, pooled_covariance
 from mesokin.noise.reduction import Reduction
 from mesokin.noise.result import Noise
+from mesokin.noise.sources.weights import Weights
 from mesokin.numerics.compiled import filter_jit
 from mesokin.numerics.gaussian import mixture
 from mesokin.numerics.linalg import congruence
@@ -32,10 +33,15 @@ _TOLERANCE = 1e-5
 
 @filter_jit
 def stationary(
-    net: Network, sampling: Sampling, rtol: ArrayLike, max_steps: int | None, reduction: Reduction
+    net: Network,
+    sampling: Sampling,
+    rtol: ArrayLike,
+    max_steps: int | None,
+    reduction: Reduction,
+    factors: Weights | None,
 ) -> Noise:
     """The noise of cells with timed cycles, in the long run."""
-    life = Life.of(net, sampling, rtol, max_steps, reduction)
+    life = Life.of(net, sampling, rtol, max_steps, reduction, factors)
     (birth, lifetime, status), rule = recurring(life), life.rule
     kinetics, slow = life.flow.kinetics, reduction.slow.members
     at_birth, births_disagree = _covariance_at_birth(life, lifetime)

@@ -13,16 +13,18 @@ from jaxtyping import Array, Complex, Float
 
 from mesokin.deterministic.delays.characteristic import Response
 from mesokin.deterministic.steady.relaxation import Levels
-from mesokin.network.draws import source_of
+from mesokin.network.draws import is_draw, source_of
 from mesokin.network.kinetics import Kinetics
 from mesokin.network.state import State
 from mesokin.network.structure import Structure
 from mesokin.noise.jumps import jump_moments
+from mesokin.noise.sources.weights import Weights
 from mesokin.numerics import filon
 from mesokin.numerics.linalg import inverse
+from mesokin.results.moments import ratio
 
 
-class Sources(NamedTuple):
+class WhiteNoises(NamedTuple):
     """Independent white noises: the firings of each reaction, and then the size of each burst.
 
     Attributes:
@@ -31,6 +33,7 @@ class Sources(NamedTuple):
         started: The steps that it starts.
         removed: For each step, the share of the species that waits in it that it removes.
         pooled: For two steps in which one species waits, its hazard over its level.
+        fates: A factor on the chance in how each step ends, if it is weighted.
     """
 
     strengths: Float[Array, " sources"]
@@ -38,9 +41,10 @@ class Sources(NamedTuple):
     started: Float[Any, "steps sources"]
     removed: Float[Any, "steps sources"]
     pooled: Float[Any, "steps steps"]
+    fates: Float[Array, " steps"] | None = None
 
     @classmethod
-    def at(cls, kinetics: Kinetics, levels: Levels, response: Response) -> "Sources":
+    def at(cls, kinetics: Kinetics, levels: Levels, response: Response) -> "WhiteNoises":
         structure, state = kinetics.structure, State.initial(levels)
         rates, scope = kinetics.rates(state), kinetics.scope(state)
         bursts = [(species, rates[j], size) for j, species, size in structure.bursts]
@@ -66,6 +70,18 @@ class Sources(NamedTuple):
             pooled=(waits @ waits.T > 0) * response.hazards[:, None] / some,
         )
 
+    def weighted(self, structure: Structure, weights: Weights) -> "WhiteNoises":
+        """A fixed delay has no chance of its own: only in which molecule a reaction removes."""
+        steps = structure.steps.values()
+        bursts = [burst.reaction for burst in structure.bursts]
+        later = [i for i, step in enumerate(steps) for _ in step.bursts]
+        own = weights.reactions[np.array([*range(len(structure.reactions)), *bursts])]
+        factors = jnp.append(own, weights.steps[np.array(later, int)])
+        removals = self.removed * self.strengths
+        removers = ratio(removals @ factors, removals.sum(axis=1), 1.0)
+        fates = jnp.where(np.array([is_draw(x.after) for x in steps]), weights.steps, removers)
+        return self._replace(strengths=self.strengths * factors, fates=fates)
+
 
 def _waiting(structure: Structure) -> Float[np.ndarray, "steps species"]:
     """The steps for each molecule of the first species that waits in each."""
@@ -77,7 +93,7 @@ def _waiting(structure: Structure) -> Float[np.ndarray, "steps species"]:
 
 
 def density(
-    response: Response, sources: Sources, omega: Array, turns: Any = None
+    response: Response, sources: WhiteNoises, omega: Array, turns: Any = None
 ) -> Complex[Array, "rank rank"]:
     """2π times the spectral matrix, at a frequency above zero."""
     s, changes, starts, p = 1j * omega, response.changes, response.starts, response.completed
@@ -88,6 +104,8 @@ def density(
     # Each step has a delay and a fate of its own. This is p - |F|², with no digits lost near 0.
     own = p * (1 - p) + 2 * p * (s * g).real - (s * g * (s * g).conj()).real
     scatter = jnp.diag(starts * own) - sources.pooled * jnp.outer(starts * g, starts * g.conj())
+    if sources.fates is not None:
+        scatter *= (sources.fates + sources.fates[:, None]) / 2
     firings = (effects * sources.strengths) @ effects.conj().T
     return firings + completions @ scatter @ completions.conj().T
 
@@ -101,7 +119,7 @@ class DelayedProcess(NamedTuple):
     """
 
     response: Response
-    sources: Sources
+    sources: WhiteNoises
     panels: filon.Panels
     band: Float[Array, " 2"]
     readout: Float[Array, "names rank"]

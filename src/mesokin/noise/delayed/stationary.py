@@ -11,10 +11,11 @@ from mesokin.deterministic.delays.characteristic import Response
 from mesokin.deterministic.delays.rest import slowest_rate
 from mesokin.network.network import Network
 from mesokin.network.state import State
-from mesokin.noise.delayed.spectrum import DelayedProcess, Sources, density
+from mesokin.noise.delayed.spectrum import DelayedProcess, WhiteNoises, density
 from mesokin.noise.reduction import Reduction
 from mesokin.noise.result import Noise
 from mesokin.noise.solve import has_negative_rate, noise_of, read
+from mesokin.noise.sources.weights import Weights
 from mesokin.numerics import filon
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.linalg import congruence
@@ -28,12 +29,18 @@ _TAIL = 1e9
 
 @functools.partial(jit, static_argnames="reduction")
 def stationary(
-    net: Network, levels: Float[Array, " species"], status: Int[Array, ""], reduction: Reduction
+    net: Network,
+    levels: Float[Array, " species"],
+    status: Int[Array, ""],
+    reduction: Reduction,
+    weights: Weights | None,
 ) -> Noise:
     """The noise about the steady `levels`, which were found with `status`."""
     kinetics, state = net.kinetics(), State.initial(levels)
     response = Response.at(kinetics, levels)
-    sources = Sources.at(kinetics, levels, response)
+    sources = WhiteNoises.at(kinetics, levels, response)
+    if weights is not None:
+        sources = sources.weighted(net.structure, weights)
     fixed = lax.stop_gradient((response, sources))
     fastest = fixed[0].fastest_rate + sum(1 / kernel.mean for kernel in fixed[0].kernels)
     # Where the search has failed there is nothing to refine, and NaN ends that at once.
