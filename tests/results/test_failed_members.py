@@ -63,6 +63,7 @@ def noise(net):
     return [
         moments(result, "covariance jacobian diffusion firing_rate", **curves),
         moments(result.corrected(), "mean_error variance_error"),
+        read(result.sources("M"), "parts shares total"),
     ]
 
 
