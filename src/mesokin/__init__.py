@@ -53,6 +53,7 @@ from mesokin.network.network import Network
 from mesokin.network.reaction import Reaction
 from mesokin.noise.accuracy.corrected import Corrected
 from mesokin.noise.linear import hlna, lna, pahlajani, sslna
+from mesokin.noise.oscillator.limit_cycle import LimitCycle, limit_cycle
 from mesokin.noise.result import Noise
 from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.noise.slow_scale.heuristic import has_reduced_master_equation, heuristic_network
@@ -70,6 +71,7 @@ from mesokin.rare.steered.choice import Steered
 from mesokin.rare.wssa import SWSSA, WSSA, GuidedWSSA
 from mesokin.report import NoiseReport, noise_report
 from mesokin.results.ensemble import Ensemble
+from mesokin.results.oscillation import Oscillation
 from mesokin.results.passage import Passage
 from mesokin.results.plots import METHOD_COLOURS
 from mesokin.results.solution import Solution
@@ -118,6 +120,7 @@ __all__ = [
     "JumpFilter",
     "Langevin",
     "Likelihood",
+    "LimitCycle",
     "MasterEquation",
     "MesokinError",
     "MesokinWarning",
@@ -126,6 +129,7 @@ __all__ = [
     "Noise",
     "NoiseReport",
     "Observation",
+    "Oscillation",
     "Passage",
     "Posterior",
     "RareEvent",
@@ -160,6 +164,7 @@ __all__ = [
     "heuristic_network",
     "hlna",
     "likelihood",
+    "limit_cycle",
     "lna",
     "load",
     "loads",

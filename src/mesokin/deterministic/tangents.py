@@ -107,7 +107,7 @@ class TangentFlow(Flow):
 
     def largest(self, magnitude: Vector) -> ArrayLike:
         own, tangents = self.split(magnitude)
-        largest = jnp.asarray(self.own.largest(own))
+        largest = jnp.broadcast_to(self.own.largest(own), own.shape)
         return self.join(largest, jnp.full_like(tangents, tangents.max()))
 
 

@@ -123,6 +123,10 @@ STATIONARY_MASTER_EQUATION = Family(
 )
 # It gives a network and no answer, so it is offered to no one as a way out.
 REDUCED_NETWORK = Family("the heuristic reduction", ("heuristic_network",), _EXACT | _FRACTIONS)
+# Nor are these, which only oscillators have.
+_ON_AN_ORBIT = _FRACTIONS | {Feature.BURSTS, Feature.CHANGING_BURSTS, Feature.GAMMA_DELAYS}
+LIMIT_CYCLE = Family("a limit cycle", ("limit_cycle",), _ON_AN_ORBIT | _NO_MOLECULES)
+PERIOD_NOISE = Family("the noise of a period", ("period_cv",), _ON_AN_ORBIT)
 FAMILIES = (
     RATE_EQUATIONS,
     LINEAR_NOISE,
@@ -154,7 +158,9 @@ def require(structure: Structure, family: Family, varied: tuple[str, ...] = ()) 
             continue
         takers = [other for other in FAMILIES if feature in other.takes]
         suited = [other for other in takers if all(f.feature in other.takes for f in findings)]
-        if Feature.CHANGING_RATES not in family.takes and feature in _TIMED:
+        if family is LIMIT_CYCLE and all(f.feature in SIMULATION.takes for f in findings):
+            suited = [Family("", ("simulate(...).oscillation(name)",), SIMULATION.takes)]
+        elif Feature.CHANGING_RATES not in family.takes and feature in _TIMED:
             remedy = "pass ts for a time course"
         elif (
             family is STEADY_STATE

@@ -53,6 +53,12 @@ class Status(enum.IntEnum):
     FEW_LINEAGES = enum.auto()
     BAD_DELAY = enum.auto()
     UNRESOLVED_SPECTRUM = enum.auto()
+    NO_OSCILLATION = enum.auto()
+    NO_LIMIT_CYCLE = enum.auto()
+    FEW_TURNS = enum.auto()
+    NO_RHYTHM = enum.auto()
+    UNRESOLVED_TURNS = enum.auto()
+    UNSETTLED_TURNS = enum.auto()
 
     @property
     def cause(self) -> str:
@@ -104,7 +110,35 @@ _CAUSES_AND_REMEDIES = {
     ),
     Status.NO_REST: (
         "the network does not settle: it oscillates, or its oscillations decay too slowly",
-        "follow it in time instead, with ode(net, ts), lna(net, ts) or simulate",
+        "use limit_cycle, or follow it in time with ode(net, ts), lna(net, ts) or simulate",
+    ),
+    Status.NO_OSCILLATION: (
+        "the rate equations settle at a steady state, so they have no limit cycle from this start",
+        "for oscillations that only noise sustains, use simulate(...).oscillation(name) or "
+        "lna(net).peak(name)",
+    ),
+    Status.NO_LIMIT_CYCLE: (
+        "the rate equations neither settle nor reach an isolated stable cycle: they may be "
+        "chaotic, have a family of neutral orbits as Lotka and Volterra's do, or converge too "
+        "slowly",
+        "look at ode(net, ts), or raise max_steps",
+    ),
+    Status.FEW_TURNS: (
+        "the runs have too few turns to tell their noise, or one of them stops oscillating",
+        "simulate for longer or more runs, and check the levels with runs.plot(name)",
+    ),
+    Status.NO_RHYTHM: (
+        "the runs fluctuate without a rhythm, so they have no period",
+        "look at runs.spectrum() for a name that has a peak, or simulate more runs",
+    ),
+    Status.UNRESOLVED_TURNS: (
+        "the output times are too far apart to catch every turn",
+        "ask for more of them, or pick a name whose peaks are broader",
+    ),
+    Status.UNSETTLED_TURNS: (
+        "the turns do not settle to one pace, as when the runs still remember their start or cells "
+        "differ in their periods",
+        "simulate for longer, start the output times later, or give each `~` one value",
     ),
     Status.UNBOUNDED: (
         "the network has no steady state: it is unbounded, since a species is made faster than it "

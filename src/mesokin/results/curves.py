@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-POWER = "power spectrum"
+POWER, PHASE_RESPONSE = "power spectrum", "phase response"
+# What the points are called in a table and on an axis, where they are not lags.
+_POINTS = {POWER: ("omega", "angular frequency"), PHASE_RESPONSE: ("phase", "phase")}
+_LAGS = ("lag", "lag")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -24,7 +27,7 @@ class Curves(Named):
     """Values by name that also have a table and a plot.
 
     Attributes:
-        quantity: What they are. A spectrum runs along angular frequencies, and all else along lags.
+        quantity: What they are, which tells whether they run along frequencies, phases or lags.
         points: Those, unless they were traced. They are static, which leaves it one leaf.
     """
 
@@ -55,7 +58,7 @@ class Curves(Named):
         """A row for each frequency or lag, and for a batch each member."""
         import pandas as pd
 
-        values, title = self._by_member(), "omega" if self.quantity == POWER else "lag"
+        values, title = self._by_member(), _POINTS.get(self.quantity, _LAGS)[0]
         levels: Any = [range(len(values)), self.points]
         index = pd.MultiIndex.from_product(levels, names=["member", title])
         index = index if len(values) > 1 else index.droplevel(0)
@@ -106,7 +109,7 @@ def _draw(
     points: Any, lines: Mapping, ax: "Axes | None", quantity: str, style: Mapping, bands: Any = None
 ) -> "Axes":
     ax = plots.time_course(points, lines, ax, quantity, style, bands)
-    ax.set_xlabel("angular frequency" if quantity == POWER else "lag")
+    ax.set_xlabel(_POINTS.get(quantity, _LAGS)[1])
     if quantity == POWER:
         ax.set_xscale("log", nonpositive="mask")
         ax.set_yscale("log", nonpositive="mask")

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from mesokin.errors import ModelError
 from mesokin.network.expression import holds
@@ -21,6 +21,7 @@ from mesokin.results import plots, tables
 from mesokin.results.batch import over_members
 from mesokin.results.curves import SampleSpectrum
 from mesokin.results.moments import Errors, Moments, bessel, weighted_errors
+from mesokin.results.oscillation import Oscillation, oscillation
 from mesokin.results.readouts import Readouts
 from mesokin.results.result import Result
 from mesokin.results.units import Units, scaled_paths
@@ -198,6 +199,17 @@ class Ensemble(Result, Moments):
         stderr = jnp.sqrt(jnp.maximum(square - power**2, 0.0) / (self.n - 1))
         omega = 2 * np.pi * jnp.fft.rfftfreq(times) / spacing
         return SampleSpectrum(omega, self._values.like(power), self._values.like(stderr))
+
+    def oscillation(self, name: str, *, levels: ArrayLike | None = None) -> Oscillation:
+        """The period of a name and its noise, with errors. Times must be evenly spaced.
+
+        A turn is a rise through the higher of two `levels` after a fall through the lower. By
+        default they lie on either side of the mean. The first fifth of the turns is left out.
+        """
+        self._require_single()
+        if self.population:
+            raise ModelError("a population has other cells at each time: simulate lineages")
+        return oscillation(self.ts, self[name], self.status, name, levels)
 
     def _rescaled(self, factors: Named) -> Self:
         values, units = scaled_paths(self._values, factors), self.units.after(factors)

@@ -1,0 +1,1 @@
+"""Limit cycles, and the noise in their timing."""
