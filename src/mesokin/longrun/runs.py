@@ -72,7 +72,9 @@ class LongRuns(NamedTuple):
         )
         if self.sampling == "population":
             logs = _by_age(net, runs._values[AGE], runs._log_weight)
-            runs = dataclasses.replace(runs, _log_weight=logs, population=True)
+            # The pairs of a difference would each need the weights of their own network.
+            nearby = runs._neighbours and runs._neighbours.map(_unknown)
+            runs = dataclasses.replace(runs, _log_weight=logs, population=True, _neighbours=nearby)
         return PooledStationary(_shifted(runs, ts, lead), *fields, n, None)
 
 
@@ -132,10 +134,15 @@ def _by_age(
     return (0.0 if logs is None else logs) - growth_rate * ages
 
 
+def _unknown(runs: Ensemble) -> Ensemble:
+    return dataclasses.replace(runs, _log_weight=jnp.full(runs._values.array.shape[:2], jnp.nan))
+
+
 def _shifted(runs: Ensemble, ts: Any, lead: Array) -> Ensemble:
     """On a clock that starts once all cells are born."""
     ts, parameters = jnp.asarray(ts), dict(runs.readouts.parameters)
     parameters[BIRTH] -= lead
     clock = {**runs.readouts.clock, "t": ts}
     readouts = dataclasses.replace(runs.readouts, clock=clock, parameters=parameters)
-    return dataclasses.replace(runs, ts=ts, readouts=readouts)
+    nearby = runs._neighbours and runs._neighbours.map(_shifted, ts, lead)
+    return dataclasses.replace(runs, ts=ts, readouts=readouts, _neighbours=nearby)

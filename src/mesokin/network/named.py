@@ -49,9 +49,11 @@ class Named(Mapping[str, Array]):
         names: The names, in order.
         array: The values, with the names along the last axis.
         absent: Pairs of a name that a user may well ask for and the reason why it is not here.
+        replaced: If these are other values with only some names replaced, those values and names.
+            It tells which entries a derivative can be by, and does not survive as a pytree.
     """
 
-    __slots__ = ("absent", "array", "names")
+    __slots__ = ("absent", "array", "names", "replaced")
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class Named(Mapping[str, Array]):
         self.names = tuple(names)
         self.array = array
         self.absent = absent
+        self.replaced: tuple[Named, frozenset[str]] | None = None
 
     def position(self, name: str) -> int:
         """Where `name` stands along the last axis."""

@@ -362,7 +362,13 @@ def _updated(named: Named, changes: Mapping[str, Any]) -> Named:
     if is_traced(named, values):
         sources = np.arange(len(named))
         sources[places] = len(named) + np.arange(len(places))
-        return named.like(take(jnp.concatenate([named.array, _vector(values)]), sources))
+        new = named.like(take(jnp.concatenate([named.array, _vector(values)]), sources))
+        first, earlier = named.replaced or (named, frozenset())
+        new.replaced = (
+            first,
+            earlier | {k for k in changes if k in named and is_traced(changes[k])},
+        )
+        return new
     array = np.array(named.array)
     array[places] = values
     return named.like(_placed(array))

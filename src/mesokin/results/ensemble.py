@@ -21,6 +21,7 @@ from mesokin.results import plots, tables
 from mesokin.results.batch import over_members
 from mesokin.results.curves import SampleSpectrum
 from mesokin.results.moments import Errors, Moments, bessel, weighted_errors
+from mesokin.results.neighbours import Neighbours, differenced
 from mesokin.results.oscillation import Oscillation, oscillation
 from mesokin.results.readouts import Readouts
 from mesokin.results.result import Result
@@ -68,6 +69,11 @@ class Ensemble(Result, Moments):
     _log_weight: Float[Array, "runs times"] | None
     method: str = eqx.field(static=True)
     population: bool = eqx.field(static=True, default=False)
+    _neighbours: Neighbours | None = None
+
+    @property
+    def _alone(self) -> Self:
+        return dataclasses.replace(self, _neighbours=None)
 
     @property
     def values(self) -> Named:
@@ -81,7 +87,10 @@ class Ensemble(Result, Moments):
     def _paths(self) -> Named:
         if self._log_weight is None or not is_traced(self):
             return self._values
-        values, logs = refuse_derivative((self._values, self._log_weight), _NO_PATH_DERIVATIVE)
+        values, logs = self._values, self._log_weight
+        if self._neighbours is not None:
+            logs += self._neighbours.moves.sum(axis=-1)[..., None, None]
+        values, logs = refuse_derivative((values, logs), _NO_PATH_DERIVATIVE)
         return values.like(values.array + 0 * logs[..., None])
 
     @property
@@ -114,11 +123,13 @@ class Ensemble(Result, Moments):
         return self._values.array.shape[-3]
 
     @property
+    @differenced
     def mean(self) -> Named:
         """The mean over the runs at each time."""
         return self._values.like(_mean(self._values.array, self._log_weight))
 
     @property
+    @differenced
     def variance(self) -> Named:
         """The unbiased sample variance at each time."""
         spread = _central(self._values.array, self._log_weight, 2)
@@ -130,6 +141,7 @@ class Ensemble(Result, Moments):
         return self.counts().fano if self._lacks("molecules") else super().fano
 
     @property
+    @differenced
     def stderr(self) -> Errors:
         """The standard errors of `mean`, `variance`, `fano` and `cv`, under those names."""
         values, logs = self._values.array, self._log_weight
@@ -143,12 +155,14 @@ class Ensemble(Result, Moments):
             return errors._replace(fano=self.counts().stderr.fano)
         return errors
 
+    @differenced
     def cov(self, first: str, second: str) -> Float[Array, " times"]:
         """The unbiased sample covariance of two names."""
         offsets = [self._values[k] - self.mean[k][..., None, :] for k in (first, second)]
         products = _mean((offsets[0] * offsets[1])[..., None], self._log_weight)
         return (products * bessel(self._sample_size))[..., 0]
 
+    @differenced
     def probability(self, condition: str) -> Float[Array, " times"]:
         """The fraction of runs in which a condition such as `"A + 2 * B >= 40"` holds.
 
@@ -159,6 +173,7 @@ class Ensemble(Result, Moments):
         met = jnp.broadcast_to(met, (self.n, len(self.ts))) + jnp.where(self.ok, 0.0, jnp.nan)
         return _mean(met[..., None], self._log_weight)[..., 0]
 
+    @differenced
     def expect(self, function: Callable[[Named], Any]) -> Any:
         """The mean over the runs of `function(run)`, where `run["A"]` has shape (times,).
 
@@ -214,7 +229,10 @@ class Ensemble(Result, Moments):
     def _rescaled(self, factors: Named) -> Self:
         values, units = scaled_paths(self._values, factors), self.units.after(factors)
         readouts = self.readouts.before_converting(self._values)
-        return dataclasses.replace(self, _values=values, readouts=readouts, units=units)
+        nearby = self._neighbours and self._neighbours.map(Ensemble._rescaled, factors)
+        return dataclasses.replace(
+            self, _values=values, readouts=readouts, units=units, _neighbours=nearby
+        )
 
     def _lacks(self, field: str) -> bool:
         """Whether this unit differs from run to run and along them, as compartments change size."""
@@ -239,7 +257,10 @@ class Ensemble(Result, Moments):
             **{field: units.molecules.like(jnp.ones_like(units.molecules.array))},
         )
         values = scaled_paths(own, factors)
-        return dataclasses.replace(self, _values=values, readouts=readouts, units=units)
+        nearby = self._neighbours and self._neighbours.map(lambda other: other._in_units(field))
+        return dataclasses.replace(
+            self, _values=values, readouts=readouts, units=units, _neighbours=nearby
+        )
 
     def _title(self) -> str:
         title = f"{self.method}: {self.n:,} run{'s' * (self.n > 1)}"

@@ -17,6 +17,7 @@ from mesokin.results.batch import over_members
 from mesokin.results.curves import SampleSpectrum
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.moments import Errors, Moments
+from mesokin.results.neighbours import Neighbours, differenced
 from mesokin.results.result import Result
 from mesokin.results.solution import accumulation_note
 from mesokin.results.units import Units, aligned
@@ -181,6 +182,17 @@ class PooledStationary(Stationary):
     _hasty: Float[Array, "runs times"] | None
 
     @property
+    def _alone(self) -> Self:
+        return dataclasses.replace(self, runs=self.runs._alone)
+
+    @property
+    def _neighbours(self) -> Neighbours | None:
+        def pooled(runs: Ensemble, floor: Array) -> Self:
+            return dataclasses.replace(self, runs=runs, _floor=floor, _groups=runs.n, _hasty=None)
+
+        return self.runs._neighbours and self.runs._neighbours.map(pooled, self._floor)
+
+    @property
     def _weights(self) -> Float[Array, "runs times 1"]:
         """With a mean of 1."""
         if (logs := self.runs._log_weight) is None:
@@ -207,6 +219,7 @@ class PooledStationary(Stationary):
         return self._pooled(first * second) + (a * b).mean(axis=-2) / (self._groups - 1)
 
     @property
+    @differenced
     def mean(self) -> Named:
         """The mean over all times and runs."""
         values = self.runs._values.array
@@ -215,16 +228,23 @@ class PooledStationary(Stationary):
         return self._named(origin[..., 0, 0, :] + self._pooled(values - origin))
 
     @property
+    @differenced
     def variance(self) -> Named:
         """The variance over all times and runs."""
         return self._named(self._covariance(*[self._deviations.array] * 2))
 
+    @differenced
     def cov(self, first: str, second: str) -> Float[Array, ""]:
         deviations = self._deviations
         return self._covariance(deviations[first][..., None], deviations[second][..., None])[..., 0]
 
     def probability(self, condition: str) -> Float[Array, ""]:
         return jnp.mean(self.runs.probability(condition) * self._weights.mean(axis=(0, 2)))
+
+    @property
+    @differenced
+    def stderr(self) -> Errors:
+        return super().stderr
 
     def _moments_by_group(self) -> tuple[Array, Array]:
         deviations = self._deviations.array

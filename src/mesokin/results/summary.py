@@ -19,6 +19,7 @@ from mesokin.numerics.tracing import is_traced
 from mesokin.results import plots, tables
 from mesokin.results.batch import over_members
 from mesokin.results.moments import Errors, Moments, bessel, weighted_errors
+from mesokin.results.neighbours import Neighbours, differenced
 from mesokin.results.result import Result
 from mesokin.results.units import Units, aligned
 
@@ -160,19 +161,27 @@ class Summary(Result, Moments):
     _edges: dict[str, Float[Array, " edges"]]
     n: int = eqx.field(static=True)
     method: str = eqx.field(static=True)
+    _neighbours: Neighbours | None = None
 
     @property
+    def _alone(self) -> Self:
+        return dataclasses.replace(self, _neighbours=None)
+
+    @property
+    @differenced
     def mean(self) -> Named:
         """The mean over the runs at each time."""
         return self.units.molecules.like(self._sums.mean)
 
     @property
+    @differenced
     def variance(self) -> Named:
         """The unbiased sample variance at each time."""
         runs = self.n if self._sums.squared is None else self.effective_runs[..., None]
         return self.mean.like(self._sums.central[0] / self._sums.weight * bessel(runs))
 
     @property
+    @differenced
     def stderr(self) -> Errors:
         """The standard errors of `mean`, `variance`, `fano` and `cv`, under those names."""
         m2, m3, m4 = (x / self._sums.weight for x in self._sums.central)
@@ -192,6 +201,7 @@ class Summary(Result, Moments):
         """The reactions fired in all runs together."""
         return self._sums.firings
 
+    @differenced
     def histogram(self, name: str) -> Histogram:
         """The histogram that was asked for."""
         if name not in self._edges:
@@ -208,6 +218,7 @@ class Summary(Result, Moments):
             units=self.units.after(factors),
             _sums=_in_other_units(self._sums, factor),
             _edges={name: cuts * factors[name][..., None] for name, cuts in self._edges.items()},
+            _neighbours=self._neighbours and self._neighbours.map(Summary._rescaled, factors),
         )
 
     def _title(self) -> str:

@@ -11,7 +11,6 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from mesokin.errors import ModelError
 from mesokin.network.event import Event
-from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.network.text.syntax import unused_name
 from mesokin.process import features
@@ -24,6 +23,7 @@ from mesokin.process.status import blank_unless_ok, first_failure
 from mesokin.results.ensemble import Ensemble, effective_runs
 from mesokin.results.passage import Passage
 from mesokin.results.summary import PowerSums, Summary
+from mesokin.simulation.coupled.differences import run_with_neighbours
 from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.ensemble import weights
 from mesokin.simulation.ensemble.chunking import (
@@ -34,9 +34,9 @@ from mesokin.simulation.ensemble.chunking import (
 )
 from mesokin.simulation.ensemble.host import run_on_host
 from mesokin.simulation.ensemble.keep import Keep, Kept, checked_keep
-from mesokin.simulation.ensemble.parts import Outcome
+from mesokin.simulation.ensemble.parts import Outcome, result_of
 from mesokin.simulation.ensemble.problem import EnsembleProblem, pose, require_finite_work
-from mesokin.simulation.ensemble.run import run_on_devices, run_traced
+from mesokin.simulation.ensemble.run import run_on_devices
 from mesokin.simulation.exact.room import with_enough_room
 from mesokin.simulation.exact.ssa import Exact
 
@@ -137,26 +137,15 @@ def _run_ensemble(
         kept = kept._replace(population=True)
         problem = problem._replace(net=weights.counting_generations(problem.net))
 
-    outcome = with_enough_room(functools.partial(_outcome, problem, kept, n, halts), method)
+    outcome = with_enough_room(functools.partial(_outcome, net, problem, kept, n, halts), method)
     as_declared = start is None and not (problem.start.vary or structure.varied)
     if as_declared and is_plain(problem) and not _starts_whole(net):
         warn_if_totals_round(net)
-    ts, part, status, units, readouts = _weighed(outcome, n) if population else outcome
-
-    if isinstance(part, PowerSums):
-        assert kept.streamed is not None
-        edges = jax.device_put({name: np.array(cuts) for name, cuts in kept.streamed.histograms})
-        return Summary(ts, units, status, part, edges, n, method.title)
-    values = Named(kept.names, part.values)
-    if part.parameters:
-        readouts = dataclasses.replace(readouts, parameters=part.parameters)
-    return Ensemble(
-        ts, part.firings, readouts, units, status, values, part.log_weight, method.title, population
-    )
+    return result_of(_weighed(outcome, n) if population else outcome, kept, n, method.title)
 
 
 def _outcome(
-    problem: EnsembleProblem, kept: Kept, n: int, halts: bool, method: Simulator
+    given: Network, problem: EnsembleProblem, kept: Kept, n: int, halts: bool, method: Simulator
 ) -> Outcome:
     structure = problem.net.structure
     layout = method.layout(structure, halts)
@@ -164,7 +153,7 @@ def _outcome(
         layout = dataclasses.replace(layout, tilted=True)
     shape = (layout, method, kept, n, len(problem.ts))
     if not is_plain(problem):
-        outcome = run_traced(cut_into_chunks(*shape, 1), kept, problem)
+        outcome = run_with_neighbours(cut_into_chunks(*shape, 1), kept, problem, given)
         return outcome._replace(kept=blank_unless_ok(outcome.kept, outcome.status))
 
     # The rate equations cannot tell how much work is left out by leaps, or by an early end.

@@ -22,6 +22,7 @@ from mesokin.process import features
 from mesokin.simulation.approximate import scarcity, stepsize
 from mesokin.simulation.approximate.channels import Channels, PerLane, PerReaction, PerSpecies
 from mesokin.simulation.approximate.scarcity import Scarcity
+from mesokin.simulation.engine import pair
 from mesokin.simulation.engine.discontinuities import watch
 from mesokin.simulation.engine.lanes import Lanes, select, shortest_step
 from mesokin.simulation.engine.layout import ReactionLayout, layout_of
@@ -49,6 +50,7 @@ class Langevin(stepsize.Approximate):
 
     title: ClassVar[str] = "Langevin simulation"
     family: ClassVar[features.Family] = features.LANGEVIN
+    relative_step: ClassVar[float] = 0.002
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,14 +89,16 @@ class _StepMemory(NamedTuple):
 def _step(channels: Channels, method: Langevin, lanes: Lanes) -> Lanes:
     active, counts, t = lanes.t < lanes.stop, lanes.counts, lanes.t
     propensities, valid = channels.propensities(counts, t)
-    shortest = shortest_step(t)
+    shortest, layout = shortest_step(t), channels.model.layout
     limit, totals = lanes.memory
     longest = jnp.minimum(_longest_step(channels, method, counts, t, propensities), limit)
+    longest = pair.least(layout, longest)
     tau = jnp.where(active, jnp.minimum(jnp.maximum(longest, shortest), lanes.stop - t), 0.0)
     fits = jnp.ones_like(active)
     if channels.structure.clocks and method.dt is None:
         bounds = channels.bounds(counts, t, t + tau)
         fits = stepsize.steady_in_time(bounds, tau, method.epsilon).all(axis=0) | (tau <= shortest)
+        fits = pair.both(layout, fits)
 
     size = len(propensities)
     first, second = streams.branch(lanes.stream, 2 * size).reshape(2, size, -1)

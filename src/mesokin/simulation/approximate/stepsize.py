@@ -31,6 +31,7 @@ from mesokin.simulation.approximate.channels import (
     PerSpecies,
     padded,
 )
+from mesokin.simulation.engine import pair
 from mesokin.simulation.engine.lanes import Lanes, Segment, state_of
 from mesokin.simulation.engine.layout import ReactionLayout
 from mesokin.simulation.engine.model import JumpModel, times
@@ -88,10 +89,15 @@ class Approximate(Simulator):
     def step(self, channels: Channels, lanes: Lanes) -> Lanes: ...
 
     def run(self, model: JumpModel, lanes: Lanes, horizon: Array, steps: int | Array) -> Lanes:
+        lanes = pair.in_step(model.layout, lanes)
         if not model.structure.reactions:
             return lanes._replace(t=jnp.maximum(lanes.t, lanes.stop))
         channels = Channels.of(model, lanes.segment, horizon)
-        return lax.fori_loop(0, steps, lambda _, lanes: self.step(channels, lanes), lanes)
+
+        def one(_: Array, lanes: Lanes) -> Lanes:
+            return pair.in_step(model.layout, self.step(channels, lanes))
+
+        return lax.fori_loop(0, steps, one, lanes)
 
     def service_cost(self, layout: ReactionLayout) -> float:
         return 1.0 if layout.has_segments else 0.25

@@ -26,9 +26,11 @@ from mesokin.simulation.approximate.channels import (
     PerSpecies,
     padded,
 )
+from mesokin.simulation.engine import pair
 from mesokin.simulation.engine.aftermath import aftermath
 from mesokin.simulation.engine.discontinuities import watch
 from mesokin.simulation.engine.lanes import Lanes, select, shortest_step
+from mesokin.simulation.engine.layout import ReactionLayout
 from mesokin.simulation.engine.model import JumpModel
 
 Marks = Bool[Array, "reactions lanes"]
@@ -52,6 +54,7 @@ class TauLeap(stepsize.Approximate):
 
     title: ClassVar[str] = "Tau-leaping"
     family: ClassVar[features.Family] = features.TAU_LEAPING
+    relative_step: ClassVar[float] = 0.01
 
     def step(self, channels: Channels, lanes: Lanes) -> Lanes:
         return _step(channels, self.epsilon, lanes)
@@ -65,19 +68,21 @@ def _step(channels: Channels, epsilon: float, lanes: Lanes) -> Lanes:
     active, counts, t = lanes.t < lanes.stop, lanes.counts, lanes.t
     propensities, valid = channels.propensities(counts, t)
     leaping, longest = _partition(channels, counts, t, propensities, epsilon)
-    shortest = shortest_step(t)
-    window = jnp.maximum(jnp.minimum(longest, lanes.memory), shortest)
+    shortest, layout = shortest_step(t), channels.model.layout
+    window = jnp.maximum(jnp.minimum(pair.least(layout, longest), lanes.memory), shortest)
     window = jnp.where(active, jnp.minimum(window, lanes.stop - t), 0.0)
     bounds = Interval(propensities, propensities)
     if channels.structure.clocks:
         bounds = channels.bounds(counts, t, t + window)
     leaping &= jnp.sum(bounds.hi * leaping, axis=0) * window >= _WORTHWHILE
-    leaps = leaping.any(axis=0)
-    ceiling = jnp.where(leaping, 0.0, bounds.hi).sum(axis=0) * (1 + _MARGIN * epsilon * leaps)
+    leaping = pair.both(layout, leaping)
+    leaps, highest = leaping.any(axis=0), pair.most(layout, bounds.hi)
+    ceiling = jnp.where(leaping, 0.0, highest).sum(axis=0) * (1 + _MARGIN * epsilon * leaps)
     fits = ceiling < jnp.inf
     if channels.structure.clocks:
         fits &= jnp.all(~leaping | stepsize.steady_in_time(bounds, window, epsilon), axis=0)
 
+    fits = pair.both(layout, fits)
     wait = streams.exponential(lanes.stream, 0) / ceiling
     tau = jnp.where(fits & valid, jnp.minimum(wait, window), 0.0)
     end = jnp.where(tau >= lanes.stop - t, lanes.stop, t + tau)
@@ -87,19 +92,18 @@ def _step(channels: Channels, epsilon: float, lanes: Lanes) -> Lanes:
         lambda: _leap(channels, own, counts, t, tau, propensities, leaping),
         lambda: (counts, jnp.zeros_like(t), jnp.ones_like(leaps)),
     )
-    fits &= sound | ~leaps
+    fits &= pair.both(layout, sound) | ~leaps
 
     # The state and the time at the end of the leap decide what the candidate fires, if anything.
     propensities, still_valid = channels.propensities(counts, end)
     target = jnp.where(wait < window, streams.uniform(lanes.stream, 1) * ceiling, jnp.inf)
-    single = _chosen(jnp.where(leaping, 0.0, propensities), target)
+    single = _chosen(layout, jnp.where(leaping, 0.0, propensities), target)
     moved = lanes._replace(
         counts=counts + channels.change(single),
         t=end,
         firings=lanes.firings + (firings + single.sum(axis=0)).astype(int),
     )
     if channels.structure.bursts:
-        layout = channels.model.layout
         fired = layout.none + jnp.matmul(layout.numbers - layout.none, single.astype(int))
         moved = aftermath(channels.model, moved, counts, fired)
     # A rate need not be valid at the stop itself, where the segment may be about to end.
@@ -143,7 +147,8 @@ def _leap(
 
     def half(state: tuple, stream: Stream) -> tuple[tuple, None]:
         counts, firings, sound, rates = state
-        fired = poisson(stream, jnp.where(leaping & sound, rates * (tau / 2), 0.0))
+        means = jnp.where(leaping & sound, rates * (tau / 2), 0.0)
+        fired = _firings(channels.model.layout, stream, means)
         counts += channels.change(fired)
         # Extrapolating through the midpoint cancels the first half's error in mean and variance.
         midway, valid = channels.propensities(counts, t + tau / 2)
@@ -156,9 +161,22 @@ def _leap(
     return lax.scan(half, start, halves)[0][:3]
 
 
-def _chosen(propensities: PerReaction, target: PerLane) -> PerReaction:
+def _firings(layout: ReactionLayout, stream: Stream, means: PerReaction) -> PerReaction:
+    """Poisson numbers. Those of a pair have in common all that their means do."""
+    if not layout.paired:
+        return poisson(stream, means)
+    common = pair.least(layout, means)
+    own = jnp.stack([stream, streams.fork(stream, 0)])
+    return poisson(own, jnp.stack([common, means - common])).sum(axis=0)
+
+
+def _chosen(layout: ReactionLayout, propensities: PerReaction, target: PerLane) -> PerReaction:
     """One firing of the reaction at `target` in the running sum; none if that is past its end."""
-    beyond = (lax.associative_scan(jnp.add, propensities) > target) & (propensities > 0)
+    widths = pair.most(layout, propensities)
+    ends = lax.associative_scan(jnp.add, widths)
+    beyond = (ends > target) & (widths > 0)
     index = jnp.arange(len(propensities))[:, None]
     first = jnp.where(beyond, index, len(propensities)).min(axis=0)
-    return (index == first).astype(float)
+    # In a pair each reaction is as wide as in either run, and fires in its own share of that.
+    fires = (index == first) & (ends - target <= propensities) if layout.paired else index == first
+    return fires.astype(float)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 import equinox as eqx
 import jax
@@ -10,7 +11,6 @@ import numpy as np
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
-from mesokin.errors import ModelError
 from mesokin.network.draws import draws_in, is_draw
 from mesokin.network.expression import Call, Expr
 from mesokin.network.functions import Function
@@ -28,6 +28,7 @@ from mesokin.simulation.engine.score import flat
 
 # From this width on one block fills a CPU's cache, so the members of a `vmap` take turns.
 _CACHE_FILLING_LANES = 64
+FIRST_ONLY = "simulation has first derivatives only: for higher ones use lna"
 
 
 def run_chunk(
@@ -46,7 +47,7 @@ def _to_end(plan: BlockPlan, chunk: Chunk) -> FinishedChunk:
         return blocks.finish(plan, chunk, Traced().run_to_end(in_slices, blocks.begin(plan, chunk)))
 
     in_turn = plan.serial or (plan.fixed_steps is None and plan.lanes >= _CACHE_FILLING_LANES)
-    return (sequential_vmap(work) if in_turn else work)(chunk)
+    return (sequential_vmap(work) if in_turn and not plan.layout.paired else work)(chunk)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -60,19 +61,18 @@ def _run(
 def _run_jvp(
     plan: BlockPlan, primals: tuple, tangents: tuple
 ) -> tuple[FinishedChunk, FinishedChunk]:
-    if not plan.method.fires_singly:
-        raise ModelError(f"{plan.method.title} has no gradient: use exact simulation, or lna")
-    reason = "simulation has first derivatives only: for higher ones use lna"
-    model, ts, _, rest = refuse_derivative(primals, reason)
+    model, ts, _, rest = refuse_derivative(primals, FIRST_ONLY)
     change, ts_change, molecules_change, _ = tangents
+    if not plan.method.fires_singly:
+        return _without_score(plan, rest._replace(model=model, ts=ts), tangents[:3])
     finished = _to_end(dataclasses.replace(plan, scored=True), rest._replace(model=model, ts=ts))
 
     direction = _flat_per_run(change, plan.capacity)
     score, assigned = finished.score
     counted = (jnp.arange(plan.capacity) < rest.size)[:, None, None]
     # Scaling by a mask would spread a NaN cotangent to every entry, so entries are selected.
-    unscored = jnp.any(counted & ~jnp.isfinite(score), axis=1)
-    missing = undifferentiable(model, plan.capacity) | unscored
+    invalid = jnp.any(counted & ~jnp.isfinite(score), axis=1)
+    missing = undifferentiable(model, plan.capacity) | invalid
     usable = jnp.where(missing, 0.0, direction)
     rounded = jnp.where(plan.layout.whole | _read_species(plan.layout), molecules_change, 0.0)
     unknown = sum(spoil(x).sum() for x in (jnp.where(missing, direction, 0.0), rounded, ts_change))
@@ -90,6 +90,22 @@ def _run_jvp(
         counts=or_unknown(carried, finished.counts),
         parameters=or_unknown(parameters, finished.parameters),
         log_weight=or_unknown(jnp.einsum("rtp,rp->rt", score, usable), finished.log_weight),
+    )
+
+
+def _without_score(
+    plan: BlockPlan, chunk: Chunk, changes: tuple[JumpModel, Array, Array]
+) -> tuple[FinishedChunk, FinishedChunk]:
+    """The derivative rule of a method that has none: NaN by all that has not been held still."""
+    finished, whole = _to_end(plan, chunk), plan.layout.structure.whole
+    change, ts_change, molecules_change = changes
+    read = jnp.where(whole | _read_species(plan.layout), molecules_change, 0.0)
+    unknown = sum(spoil(x).sum() for x in jax.tree.leaves((change, ts_change, read)))
+    recorded = np.array(plan.recorded, int)
+    carried = jnp.where(whole[recorded], 0.0, molecules_change[..., None, recorded])
+    return finished, jax.tree.map(_no_change, finished)._replace(
+        counts=carried + spoil(jnp.broadcast_to(unknown, finished.counts.shape)),
+        log_weight=spoil(jnp.broadcast_to(unknown, finished.log_weight.shape)),
     )
 
 
@@ -112,38 +128,48 @@ def _switching_times(model: JumpModel, function: Function) -> set[str | int]:
     return set().union(*(group for group in groups if group & clocks))
 
 
-def _unscored(expr: Expr) -> Expr:
+def unscored(expr: Expr) -> Expr:
     """What `expr` reads other than through the likelihood of its draws. Only its names matter."""
     if not isinstance(expr, Call):
         return expr
     args = expr.args
     if is_draw(expr) and expr.op != "uniform":
         args = args[:1] if expr.op == "binomial" else ()
-    return Call("+", tuple(map(_unscored, args)))
+    return Call("+", tuple(map(unscored, args)))
 
 
-def undifferentiable(model: JumpModel, runs: int) -> np.ndarray:
-    """Which of the model's numbers move a jump in time or in whole molecules, as a flat mask."""
-    structure, layout = model.structure, model.layout
+def unscored_names(layout: ReactionLayout, compared: Iterable[str]) -> set[str]:
+    """The names that move a jump in time or in whole molecules.
+
+    Args:
+        compared: Those that rate functions compare with a clock.
+    """
+    structure = layout.structure
     assignments = [
-        (target, _unscored(structure.as_drawn(target, value)))
+        (target, unscored(structure.as_drawn(target, value)))
         for event in structure.events
         for target, value in event.assignments
     ]
     timing = [x for event in structure.events for x in (event.condition, event.delay or 0.0)]
-    names = structure.reads([*timing, *map(_unscored, structure.sizes)])
+    names = structure.reads([*timing, *map(unscored, structure.sizes)])
     names |= structure.reads([*layout.rules, *structure.ruled])
     names |= structure.reads(
         [p for pair in assignments if pair[0] in structure.index for p in pair]
     )
     names |= structure.reads(filter(layout.drifts, rate_switches(structure)))
     draws = (x for event in structure.events for _, v in event.assignments for x in draws_in(v))
-    names |= structure.reads(_unscored(draw) for draw in draws if draw.op == "binomial")
-    timed = {function: _switching_times(model, function) for function in structure.functions}
-    names |= structure.reads([x for found in timed.values() for x in found if isinstance(x, str)])
+    names |= structure.reads(unscored(draw) for draw in draws if draw.op == "binomial")
+    names |= structure.reads(compared)
     for _ in assignments:
         names |= structure.reads([value for target, value in assignments if target in names])
+    return names
 
+
+def undifferentiable(model: JumpModel, runs: int) -> np.ndarray:
+    """Which of the model's numbers have no score, as a flat mask."""
+    layout = model.layout
+    timed = {function: _switching_times(model, function) for function in model.structure.functions}
+    names = unscored_names(layout, [x for xs in timed.values() for x in xs if isinstance(x, str)])
     shapes = jax.eval_shape(lambda: model.per_lane(lambda one, _: one, jnp.zeros(runs)))
     marks = jax.tree.map(lambda x: np.zeros(x.shape[:-1], bool), shapes)
     numbers = marks.numbers

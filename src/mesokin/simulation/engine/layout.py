@@ -35,6 +35,7 @@ class ReactionLayout:
         room: The places in the queue of each delayed step, a power of two.
         tilted: Whether cycles are drawn as the past cycles of a growing population.
         widened: Whether draws, other than delays, often come from their tails and are weighted.
+        paired: Whether each run keeps in step with one of a nearby network, as in `pair`.
     """
 
     structure: Structure
@@ -45,6 +46,7 @@ class ReactionLayout:
     room: int = DEFAULT_ROOM
     tilted: bool = False
     widened: bool = False
+    paired: bool = False
 
     @functools.cached_property
     def forms(self) -> tuple[LawForm, ...]:

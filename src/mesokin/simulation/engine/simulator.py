@@ -23,11 +23,14 @@ class Simulator(abc.ABC):
         family: The networks that it takes.
         fires_singly: Whether every firing is a step. Such a method carries the score, which
             gives its statistics gradients, and cannot finish astronomically many firings.
+        relative_step: By what share of itself a number moves for a coupled difference. The less
+            a pair of runs differs by chance, the smaller it can be.
     """
 
     title: ClassVar[str]
     family: ClassVar[features.Family] = features.SIMULATION
     fires_singly: ClassVar[bool] = False
+    relative_step: ClassVar[float] = 0.02
 
     def layout(self, structure: Structure, halts: bool) -> ReactionLayout:
         return layout_of(structure, None, halts)

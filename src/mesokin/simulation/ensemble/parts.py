@@ -1,5 +1,6 @@
 """What the chunks of an ensemble leave, put together again."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mesokin.network.named import Named
 from mesokin.numerics.tracing import is_traced
 from mesokin.process.driver import Driver, Visible
 from mesokin.process.status import Status
+from mesokin.results.ensemble import Ensemble
+from mesokin.results.neighbours import Neighbours
 from mesokin.results.readouts import Readouts
-from mesokin.results.summary import PowerSums, merge
+from mesokin.results.summary import PowerSums, Summary, merge
 from mesokin.results.units import Units
 from mesokin.simulation.ensemble.chunking import Chunking
 from mesokin.simulation.ensemble.keep import Kept, Paths
@@ -27,13 +31,37 @@ class Part(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """All that the result of an ensemble is made of."""
+    """All that the result of an ensemble is made of.
+
+    Attributes:
+        neighbours: What the pairs of runs behind a derivative keep, under a transform.
+    """
 
     ts: Float[Array, " times"]
     kept: Paths | PowerSums
     status: Int[Array, ""]
     units: Units
     readouts: Readouts
+    neighbours: Neighbours | None = None
+
+
+def result_of(outcome: Outcome, kept: Kept, n: int, title: str) -> Ensemble | Summary:
+    """What the user gets of `n` runs."""
+    ts, part, status, units, readouts, neighbours = outcome
+    if neighbours is not None:
+        common, pairs = jax.lax.stop_gradient(Outcome(*outcome[:-1])), neighbours.size
+        neighbours = neighbours.map(
+            lambda x: result_of(common._replace(kept=x), kept, pairs, title)
+        )
+    if isinstance(part, PowerSums):
+        assert kept.streamed is not None
+        edges = jax.device_put({name: np.array(cuts) for name, cuts in kept.streamed.histograms})
+        return Summary(ts, units, status, part, edges, n, title, _neighbours=neighbours)
+    values = Named(kept.names, part.values)
+    if part.parameters:
+        readouts = dataclasses.replace(readouts, parameters=part.parameters)
+    fields = (ts, part.firings, readouts, units, status, values, part.log_weight)
+    return Ensemble(*fields, title, kept.population, _neighbours=neighbours)
 
 
 def gather(

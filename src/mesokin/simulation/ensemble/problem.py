@@ -39,12 +39,17 @@ _ALL_ALIKE = Population.of(None)
 
 
 class EnsembleProblem(NamedTuple):
-    """An ensemble as the user asked for it."""
+    """An ensemble as the user asked for it.
+
+    Attributes:
+        molecules: What all runs start with instead, in the species for which it is not NaN.
+    """
 
     net: Network
     ts: Float[Any, " times"]
     key: PRNGKeyArray
     start: Population
+    molecules: Float[Array, " species"] | None = None
 
     @property
     def runs_differ(self) -> bool:
@@ -126,7 +131,7 @@ def draw_runs(
         kinetics, (initial, log_density) = problem.start.cell(
             problem.net, number - listed_from, key, plan.layout.tilted, plan.layout.widened
         )
-        counts, molecules, status = starting_counts(plan, kinetics, initial)
+        counts, molecules, status = starting_counts(plan, kinetics, initial, problem.molecules)
         return kinetics, JumpModel.of(kinetics, plan.layout), counts, molecules, log_density, status
 
     def with_own_key(number: Array) -> tuple:
@@ -149,12 +154,16 @@ def draw_runs(
 
 
 def starting_counts(
-    plan: BlockPlan, kinetics: Kinetics, initial: Float[Array, " species"]
+    plan: BlockPlan,
+    kinetics: Kinetics,
+    initial: Float[Array, " species"],
+    instead: Float[Array, " species"] | None = None,
 ) -> tuple[Float[Array, " species"], Float[Array, " species"], Int[Array, ""]]:
     """A run's counts; the molecules before rounding, which alone have a derivative; a status."""
     sizes, whole = kinetics.molecules_per_unit, plan.layout.whole
     # No molecules are none in any volume, so that its derivative is not lost with theirs.
     molecules = initial * jnp.where(initial > 0, sizes, lax.stop_gradient(sizes))
+    molecules = molecules if instead is None else jnp.where(jnp.isnan(instead), molecules, instead)
     counts = lax.stop_gradient(jnp.where(whole, nearest_count(molecules), molecules))
     too_many = Status.TOO_MANY_FIRINGS if plan.method.fires_singly else Status.OVERFLOW
     status = first_failure(

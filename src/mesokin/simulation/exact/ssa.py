@@ -27,6 +27,7 @@ from mesokin.numerics.streams import Stream
 from mesokin.process import events
 from mesokin.process.arguments import as_count
 from mesokin.process.status import Status
+from mesokin.simulation.engine import pair
 from mesokin.simulation.engine.aftermath import aftermath
 from mesokin.simulation.engine.discontinuities import halt, propensity_bounds, watch, watch_rules
 from mesokin.simulation.engine.lanes import Lanes, Segment, select, state_of
@@ -36,6 +37,7 @@ from mesokin.simulation.engine.score import accrue
 from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.engine.steps import or_completion
 from mesokin.simulation.exact import rejection
+from mesokin.simulation.exact.paired import draw_together
 from mesokin.simulation.exact.search import Place, Sums, locate, running_sums
 
 # The random numbers of one step: for its time and reaction, and for the score.
@@ -94,7 +96,7 @@ class Exact(Simulator):
         if layout.sparse and sums is None:
             sums = running_sums(rejection.bounds(model, lanes.memory.brackets, horizon))
         step = functools.partial(jump, model, sums, horizon, bias)
-        return _run_side_by_side(step, layout, lanes, steps)
+        return _run_side_by_side(step, layout, pair.in_step(layout, lanes), steps)
 
     def run_alone(
         self, model: JumpModel, lane: Lanes, horizon: Float[Array, ""], steps: Int[Array, ""]
@@ -245,7 +247,10 @@ def jump(
         lanes = lanes._replace(memory=lanes.memory._replace(bits=streams.bits(lanes.stream)))
         chance = _chance(layout, sums, lanes.memory.bits)
     added = None if bias is None else bias.added(model, lanes, horizon)
-    t, reaction, drawn, thinning = _draw(model, sums, horizon, lanes, chance, added)
+    if layout.paired:
+        t, reaction, drawn, thinning = draw_together(model, horizon, lanes, *chance[:2])
+    else:
+        t, reaction, drawn, thinning = _draw(model, sums, horizon, lanes, chance, added)
     if lanes.memory.thinning is not None:
         lanes = lanes._replace(memory=lanes.memory._replace(thinning=thinning))
     if lanes.queues is not None:
@@ -263,7 +268,7 @@ def jump(
     if lanes.fault is not None:
         # Its queue may no longer agree with its counts, so a run that has failed does no more.
         t = jnp.where(lanes.fault != Status.OK, jnp.inf, t)
-    return lanes._replace(t=t, reaction=reaction)
+    return pair.in_step(layout, lanes._replace(t=t, reaction=reaction))
 
 
 def _fire(layout: ReactionLayout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts:

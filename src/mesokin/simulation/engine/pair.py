@@ -1,0 +1,40 @@
+"""Two runs of nearby networks in step, as the members of a `vmap` with a named axis.
+
+They have one clock and one stream, and either stops where the other does. Each is still a run of
+its own network, since neither a further stop nor a candidate that fires nothing changes its law.
+Unless the layout is `paired`, every function here returns what it is given.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from mesokin.simulation.engine.lanes import Lanes
+from mesokin.simulation.engine.layout import ReactionLayout
+
+AXIS = "mesokin_pair"
+
+
+def least(layout: ReactionLayout, values: Array) -> Array:
+    return lax.pmin(values, AXIS) if layout.paired else values
+
+
+def most(layout: ReactionLayout, values: Array) -> Array:
+    return lax.pmax(values, AXIS) if layout.paired else values
+
+
+def both(layout: ReactionLayout, holds: Array) -> Array:
+    return lax.pmin(holds.astype(jnp.int8), AXIS) > 0 if layout.paired else holds
+
+
+def in_step(layout: ReactionLayout, lanes: Lanes) -> Lanes:
+    """With each pair at the earlier of its times and stops. The later one drops what it drew."""
+    if not layout.paired:
+        return lanes
+    t = jnp.where(both(layout, ~jnp.isnan(lanes.t)), least(layout, lanes.t), jnp.nan)
+    reaction = jnp.where(lanes.t == t, lanes.reaction, layout.none)
+    lanes = lanes._replace(t=t, reaction=reaction, stop=least(layout, lanes.stop))
+    if (segment := lanes.segment) is None:
+        return lanes
+    until, halted = least(layout, segment.until), ~both(layout, ~segment.halted)
+    return lanes._replace(segment=segment._replace(until=until, halted=halted))
