@@ -314,7 +314,7 @@ def test_gradients_of_a_population_under_transforms(counted):
 
 @pytest.mark.slow
 @exhaustive
-def test_a_fixed_cycle_has_no_sampled_gradient():
+def test_a_fixed_cycle_has_no_sampled_gradient_in_a_population():
     def mean(net):
         return mk.stationary(net, key=KEY, n=2048, sampling="population")["M"]
 

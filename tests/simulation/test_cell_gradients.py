@@ -45,18 +45,17 @@ CASES = {
     "bursts and draws": Case(
         """0 -> geometric(b) A + poisson(c * (1 + t)) A + binomial(n, p) A + (m) A, k
         k ~ lognormal(mean, cv); when t >= 1: A = binomial(A, q) + poisson(dose)""",
-        {"b": 1.5, "c": 0.5, "p": 0.4, "mean": 2.0, "cv": 0.5, "q": 0.6, "dose": 3.0},
-        lambda b, c, p, mean, cv, q, dose: (
-            mean * (q * (b + 1.5 * c + 3 * p + 1) + (b + 2.5 * c + 3 * p + 1)) + dose
+        {"b": 1.5, "c": 0.5, "p": 0.4, "mean": 2.0, "cv": 0.5, "q": 0.6, "dose": 3.0}
+        | {"n": 3.0, "m": 1.0},
+        lambda b, c, p, mean, cv, q, dose, n, m: (
+            mean * (q * (b + 1.5 * c + n * p + m) + (b + 2.5 * c + n * p + m)) + dose
         ),
-        {"n": 3.0, "m": 1.0},
     ),
     "delays": Case(
-        """0 -> 2 A, k, then A -> 0 after gamma(tau, cv); A -> 0, d
+        """0 -> 2 N, k, then N -> 0 after gamma(tau, cv); N -> 0, d; A := N + B + C
         0 -> B, 1, then B -> 0 after fixed; 0 -> C, 1, then C -> 0 after uniform(low, 2)""",
-        {"k": 2.0, "tau": 1.0, "cv": 0.6, "d": 0.3},
-        lambda k, **others: 2 * waiting(k, **others),
-        {"fixed": 1.0, "low": 1.0},
+        {"k": 2.0, "tau": 1.0, "cv": 0.6, "d": 0.3, "fixed": 1.0, "low": 1.0},
+        lambda k, fixed, low, **others: 2 * waiting(k, **others) + fixed + (low + 2) / 2,
     ),
     "drawn parameters": Case(
         """0 -> A, k * u; k ~ gamma(mean, cv); u ~ uniform(low, 2); A ~ poisson(first * k)
@@ -93,9 +92,9 @@ CASES = {
     "no spread": Case(
         """0 -> A + geometric(b) B, k; 0 -> C, r, then C -> 0 after gamma(tau, 0)
         r ~ gamma(m, 0); divide after T; when t >= 1, delay = lag: k = 2 * k""",
-        {"k": 4.0},
-        lambda k: k * (1.2 / 2 + 0.3 + 2 * 0.5),
-        {"b": 0.0, "tau": 1.0, "m": 1.0, "T": 1.2, "lag": 0.5},
+        {"k": 4.0, "T": 1.2, "lag": 0.5},
+        lambda k, T, lag: k * (T / 2 + (1 + lag - T) + 2 * (1 - lag)),
+        {"b": 0.0, "tau": 1.0, "m": 1.0},
     ),
 }
 

@@ -72,7 +72,9 @@ def test_what_has_no_derivative_is_nan_and_spoils_nothing_else(transform):
     # The score of k is (X - 10) / 5, which gives this standard error.
     assert_within(gradient.parameters["k"], np.sqrt(2 * 10**2 + 10 + 12) / 5 / np.sqrt(20_000), 2)
     assert np.isfinite(gradient.parameters["k2"])
-    assert np.isnan([gradient.parameters["off"], gradient.initial["Y"], gradient.volume]).all()
+    assert np.isnan(gradient.parameters["off"])
+    # One molecule more or less is still there with the chance e^-2, in each of 3,333 pairs.
+    assert_within(gradient.initial["Y"], np.sqrt(np.exp(-2) / 2 / 3333), np.exp(-2))
 
 
 @pytest.mark.slow
@@ -104,9 +106,8 @@ def test_rates_in_time_inputs_and_events():
         return runs.mean["X"][0] + runs.mean["rate"][0]
 
     found, stderr = slopes(mean, net)
-    names = ["a", "k", "f", "height"]
-    assert_within(found.select(names), stderr.select(names), [8 / 3, 4 + 3, 1 + 1, 1])
-    assert np.isnan(found.select(["T", "S"])).all()
+    names = ["a", "k", "f", "height", "T", "S"]
+    assert_within(found.select(names), stderr.select(names), [8 / 3, 4 + 3, 1 + 1, 1, -2, 1])
 
 
 class Gain(eqx.Module):
@@ -130,7 +131,7 @@ def test_module_weights_volume_and_distributions_of_runs():
     samples = jax.lax.map(lambda key: jax.grad(variance)(point, key), jax.random.split(KEY, 16))
     usable = samples[:, np.array([0, 1, 3, 4])]
     assert_within(usable.mean(axis=0), usable.std(axis=0, ddof=1) / 4, [1, 2, 0.25 + 0.5, 1])
-    assert np.isnan(samples[:, 2]).all()  # the volume also sets the whole initial counts
+    assert np.isnan(samples[:, 2]).all()  # the volume also sets initial counts that are drawn
 
 
 @pytest.mark.slow
@@ -167,12 +168,12 @@ def test_a_key_that_jit_has_fixed_is_refused():
 
 
 @pytest.mark.slow
-def test_a_switching_time_in_a_rate_function_has_no_derivative():
+def test_a_switching_time_in_a_rate_function():
     def law(v):
         return v["k"] * jnp.where(v["t"] > v["T"], 1.0, 0.0) * (v["X"] < v["most"])
 
     net = mk.Network([mk.Reaction("0", "X", law=law)], {"k": 3.0, "T": 1.0, "most": 99.5})
     found = mk.sensitivity(lambda net: mk.simulate(net, [2.0], key=KEY, n=500).mean["X"][0], net)
     assert_within(found["k"], found.stderr["k"], 1)
-    assert np.isnan(found["T"])
+    assert_within(found["T"], found.stderr["T"], -1)
     assert found["most"] == 0

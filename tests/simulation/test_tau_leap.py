@@ -89,11 +89,6 @@ def test_epsilon_is_checked(epsilon):
         mk.TauLeap(epsilon)
 
 
-def test_gradients_are_refused():
-    with pytest.raises(mk.ModelError, match="no gradient"):
-        jax.grad(lambda net: run(net, LEAP).mean["X"][-1])(TURNOVER)
-
-
 @pytest.mark.slow
 def test_a_steep_rate_law_sets_the_step():
     # The feedback relaxes 21 times faster than the turnover, and shrinks the variance as much.

@@ -102,7 +102,9 @@ def first_passage(
     require_network(net)
     weights.require_lineage(sampling, net.structure, "a first passage")
     clock = unused_name("passage_time", {*net.declared_values(), *net.structure.formulas})
-    arrival = Event(condition, {clock: "t"}, held_before_start=False)
+    arrival = Event(
+        condition, {clock: f"piecewise(t, {clock} < 0, {clock})"}, held_before_start=False
+    )
     watched = net.extended(parameters={clock: -1.0}, events=[arrival])
     runs = _run_ensemble(watched, [t_max], key, n, method, start, vary, clock, halts=True)
     assert isinstance(runs, Ensemble)

@@ -54,7 +54,6 @@ class TauLeap(stepsize.Approximate):
 
     title: ClassVar[str] = "Tau-leaping"
     family: ClassVar[features.Family] = features.TAU_LEAPING
-    relative_step: ClassVar[float] = 0.01
 
     def step(self, channels: Channels, lanes: Lanes) -> Lanes:
         return _step(channels, self.epsilon, lanes)

@@ -89,8 +89,6 @@ def run_with_neighbours(
 
 def _design(chunking: Chunking, kept: Kept, problem: EnsembleProblem) -> _Design | None:
     net, layout, method = problem.net, chunking.plan.layout, chunking.plan.method
-    if layout.halts:
-        return None
     compared = tuple(
         (function, frozenset(group))
         for function in net.structure.functions

@@ -21,6 +21,7 @@ from mesokin.process.population import reached_from
 from mesokin.process.schedule import Schedule, certain_room, timed_switches
 from mesokin.simulation.coupled.numbers import Differenced
 from mesokin.simulation.engine.plan import BlockPlan
+from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.ensemble.problem import EnsembleProblem, starting_counts
 
 # A count moves by this share of itself, or by one molecule if that is more.
@@ -108,7 +109,14 @@ def step_in(
     if _has_jumps(numbers, problem):
         nudged = jnp.stack([vector, vector + _NUDGE * size * direction])
         times, listed = jax.vmap(lambda x: _jumps(numbers, at(entries, problem, x)))(nudged)
-        size, unknown = _clear_of(times, listed[0], problem.ts, size, least)
+        # Whatever the method, the runs differ by chance between the two times of a jump.
+        timely = size * Simulator.relative_step / plan.method.relative_step
+        moves = (least < size) & jnp.any(times[0] != times[1])
+        speeds = jnp.where(times[0] < jnp.inf, (times[1] - times[0]) / (_NUDGE * size), 0.0)
+        largest = jnp.where(moves, timely, size)
+        size, unknown = _clear_of(times[0], speeds, listed[0], problem.ts, least, largest)
+        # Jumps that coincide have no derivative if the nudge parts them.
+        unknown |= jnp.any(jnp.isfinite(times[0]) != jnp.isfinite(times[1]))
     # What is not negative may have to stay so.
     down = jnp.where((vector[place] >= 0) & (vector[place] < size * (1 - 1e-9)), 0.0, size)
     ends = vector + jnp.stack([-down, size])[:, None] * direction
@@ -180,17 +188,10 @@ def _jumps(numbers: Differenced, problem: EnsembleProblem) -> tuple[Array, Float
 
 
 def _clear_of(
-    times: Float[Array, "2 jumps"], listed: Array, ts: Array, size: Array, least: Array
+    times: Array, speeds: Array, listed: Array, ts: Array, least: Array, size: Array
 ) -> tuple[Float[Array, ""], Bool[Array, " times"]]:
-    """A step that moves no jump far towards an output or another jump, and the outputs it passes.
-
-    Args:
-        times: Those of the jumps, as they are and after a nudge.
-    """
-    # Jumps that coincide have no derivative if the nudge parts them.
-    parted = jnp.any(jnp.isfinite(times[0]) != jnp.isfinite(times[1]))
-    speeds = jnp.where(times[0] < jnp.inf, (times[1] - times[0]) / (_NUDGE * size), 0.0)
-    times, speeds = lax.sort((times[0], speeds), num_keys=1)
+    """A step that takes no jump near an output or another jump, and the outputs it fails for."""
+    times, speeds = lax.sort((times, speeds), num_keys=1)
 
     def reach(gaps: Array, speeds: Array) -> Array:
         return jnp.where((speeds != 0) & jnp.isfinite(gaps), jnp.abs(gaps / speeds), jnp.inf)
@@ -202,7 +203,7 @@ def _clear_of(
     size = jnp.clip(_OF_A_GAP * nearest, least, size)
     crossed = jnp.where(to_others <= size, times[:-1], jnp.inf).min(initial=jnp.inf)
     beyond = jnp.minimum(crossed, jnp.where(jnp.any(speeds != 0), listed, jnp.inf))
-    return size, (to_outputs <= size) | (ts >= beyond) | parted
+    return size, (to_outputs <= size) | (ts >= beyond)
 
 
 def _places(entries: tuple[Entry, ...], net: Network) -> np.ndarray:

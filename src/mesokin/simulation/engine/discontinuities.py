@@ -14,7 +14,7 @@ from mesokin.numerics.streams import Stream
 from mesokin.process import events
 from mesokin.process.schedule import known_jumps, next_jump, on_pieces
 from mesokin.process.status import Status, first_failure
-from mesokin.simulation.engine import rules
+from mesokin.simulation.engine import pair, rules
 from mesokin.simulation.engine.assignments import Fired, fire_first
 from mesokin.simulation.engine.lanes import (
     Lanes,
@@ -130,6 +130,10 @@ def next_segment(
         stream = streams.bits(stream) + segment.rounds.astype(stream.dtype)
         fired, status = _fired(model, state, score, stream, segment.widening)
         state, score, segment = fired.state, fired.score, segment._replace(widening=fired.widening)
+        if layout.halts and layout.paired:
+            # A run that has arrived, and has noted when, keeps the other company until it has too.
+            arrival = state.regime.parameters[structure.events[-1].assignments[0][0]]
+            ends = pair.both(layout, arrival >= 0)
         endless = (segment.rounds > events.MOST_AT_ONCE) | events.lost_a_firing(state.regime.memory)
         status = first_failure(status, (endless, Status.ENDLESS_EVENTS))
         if structure.division:
