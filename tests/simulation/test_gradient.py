@@ -173,7 +173,7 @@ def test_a_switching_time_in_a_rate_function():
         return v["k"] * jnp.where(v["t"] > v["T"], 1.0, 0.0) * (v["X"] < v["most"])
 
     net = mk.Network([mk.Reaction("0", "X", law=law)], {"k": 3.0, "T": 1.0, "most": 99.5})
-    found = mk.sensitivity(lambda net: mk.simulate(net, [2.0], key=KEY, n=500).mean["X"][0], net)
+    found = mk.sensitivity(lambda net: mk.simulate(net, [2.0], key=KEY, n=4000).mean["X"][0], net)
     assert_within(found["k"], found.stderr["k"], 1)
     assert_within(found["T"], found.stderr["T"], -1)
     assert found["most"] == 0
