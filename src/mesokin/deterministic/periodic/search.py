@@ -29,6 +29,7 @@ _LAGS = np.append(0.0, np.geomspace(2e-4, 1.0, 850))
 _NUDGE = 1e-3
 # Less than this share of a level is no movement.
 _STILL = 1e-4
+_NEAR = 0.2
 
 
 class _Search(NamedTuple):
@@ -76,13 +77,13 @@ def find_cycle(
             (last, Status.UNBOUNDED),
         )
         # A return that led nowhere may have been one of several loops in the true orbit.
-        nearness = jnp.maximum(search.nearness / jnp.where(returned, 3, 1), 2e-3)
+        nearness = jnp.clip(search.nearness * jnp.where(returned, 1 / 3, 2), 2e-3, _NEAR)
         span = _GROWTH * search.span
         return _Search(end, peak, span, nearness, search.count + 1, turn, found, status)
 
     ok, span = jnp.array(Status.OK, jnp.int32), _first_span(rough)
     start = _Search(
-        first, 0 * first, span, jnp.array(0.2), jnp.array(1), blank, jnp.array(False), ok
+        first, 0 * first, span, jnp.array(_NEAR), jnp.array(1), blank, jnp.array(False), ok
     )
     end = lax.while_loop(lambda x: ~x.found & (x.status == Status.OK), advance, start)
     return end.turn, jnp.where(end.found, Status.OK, end.status)

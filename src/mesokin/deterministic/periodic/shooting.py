@@ -31,10 +31,22 @@ Matrix = Float[Array, "species species"]
 _MOST_ITERATIONS = 16
 # The first turns need no more than this tolerance, since they start from a rough guess.
 _LOOSEST = 1e-6
+# The error that a step may have in a tangent or a covariance, over that in the levels.
+_LEEWAY = 1000.0
 # A cycle whose deviations shrink by less than this share in a turn may as well be neutral.
 _LEAST_PULL = 1e-4
 # An orbit that is run through several times is back at its start after one of these shares.
 _SHARES = 1 / np.array([19, 17, 13, 11, 7, 5, 3, 2, 1])
+
+
+def with_leeway(flow: Flow, magnitude: Vector) -> Vector:
+    """For a flow that carries more than the levels, whose steps are short enough for most of it."""
+    return magnitude * np.where(np.arange(len(magnitude)) < len(flow.kinetics.initial), 1, _LEEWAY)
+
+
+class _Tangents(TangentFlow):
+    def magnitude(self, y: Vector) -> Vector:
+        return with_leeway(self, super().magnitude(y))
 
 
 class Turn(eqx.Module):
@@ -67,7 +79,7 @@ class Turn(eqx.Module):
 
     def with_tangents(self, shares: np.ndarray) -> tuple[Array, Matrix, Int[Array, ""]]:
         """The levels after these shares of the period, their derivative at the last, a status."""
-        flow = TangentFlow(self.flow.kinetics)
+        flow = _Tangents(self.flow.kinetics)
         course = self.solve(flow, flow.starting(self.anchor), self.period * shares)
         return flow.levels(course.states), flow.split(course.states[-1])[1].T, course.status
 

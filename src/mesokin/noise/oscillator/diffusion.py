@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mesokin.deterministic.periodic.shooting import Turn, phase_response
+from mesokin.deterministic.flow import Vector
+from mesokin.deterministic.periodic.shooting import Turn, phase_response, with_leeway
 from mesokin.network.named import Named
 from mesokin.network.state import State
 from mesokin.network.structure import Structure
@@ -23,6 +24,11 @@ from mesokin.process.status import blank_unless_ok, first_failure
 _CHECKED = 64
 
 
+class _Spread(NoiseFlow):
+    def magnitude(self, y: Vector) -> Vector:
+        return with_leeway(self, super().magnitude(y))
+
+
 @filter_jit
 def period_variance(
     turn: Turn, status: Int[Array, ""], weights: Weights | None = None
@@ -30,7 +36,7 @@ def period_variance(
     """For a turn that was found with this status; and its own."""
     kinetics = turn.kinetics
     whole = reduction(kinetics.structure, "LNA", (), True)
-    flow, slow = NoiseFlow(kinetics, whole, weights), whole.slow.members
+    flow, slow = _Spread(kinetics, whole, weights), whole.slow.members
     start = flow.join(turn.anchor, jnp.zeros((len(slow),) * 2))
     course = turn.solve(flow, start, turn.period * jnp.linspace(0, 1, _CHECKED))
     response, spread = phase_response(turn)[slow], flow.split(course.states[-1])[1]
