@@ -69,7 +69,8 @@ from mesokin.rare.event import rare_event
 from mesokin.rare.result import RareEvent
 from mesokin.rare.steered.choice import Steered
 from mesokin.rare.wssa import SWSSA, WSSA, GuidedWSSA
-from mesokin.report import NoiseReport, noise_report
+from mesokin.report.noise import NoiseReport, noise_report
+from mesokin.report.oscillator import OscillatorReport
 from mesokin.results.ensemble import Ensemble
 from mesokin.results.oscillation import Oscillation
 from mesokin.results.passage import Passage
@@ -130,6 +131,7 @@ __all__ = [
     "NoiseReport",
     "Observation",
     "Oscillation",
+    "OscillatorReport",
     "Passage",
     "Posterior",
     "RareEvent",

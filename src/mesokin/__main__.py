@@ -14,14 +14,15 @@ from mesokin.errors import MesokinError
 from mesokin.formats.load import load
 from mesokin.network.network import Network
 from mesokin.process.arguments import require_network
-from mesokin.report import noise_report
+from mesokin.report.noise import noise_report
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mesokin",
         description="How noisy each species of a model is, by LNA, ssLNA, hLNA, exact "
-        "simulation and the master equation, which to believe, and which constants control it.",
+        "simulation and the master equation, which to believe, where the noise comes from, "
+        "and which constants control it. Of an oscillator, the period and the noise in that.",
     )
     add = parser.add_argument
     add(

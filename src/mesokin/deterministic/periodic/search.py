@@ -56,7 +56,9 @@ def find_cycle(
     def advance(search: _Search) -> _Search:
         pick, link = moving.coordinates_at(search.levels)
         pattern = _NUDGE * np.cos(1.0 + np.arange(moving.rank) ** 2) * (1 - 2 * (search.count % 2))
-        start = search.levels + link @ (pattern * (pick @ search.levels))
+        # A species that nothing changes would keep its nudge.
+        reacts = (pick @ _slopes(rough, search.levels)).any(axis=1)
+        start = search.levels + link @ (pattern * reacts * (pick @ search.levels))
         course = rough.solve(rough.flow, start, search.span * (1 - _LAGS[::-1]))
         past = course.states[::-1] * moving.mask
         end, peak = jnp.where(moving.mask, past[0], first), jnp.abs(past).max(axis=0)
@@ -108,10 +110,13 @@ def _first_return(
     return (_LAGS[:-1] + share * np.diff(_LAGS))[first], swings[first], returns.any()
 
 
+def _slopes(turn: Turn, levels: Levels) -> Float[Array, "species species"]:
+    return Balance(turn.kinetics, State.initial(levels)).slopes(levels)
+
+
 def _jacobian(turn: Turn, levels: Levels) -> Float[Array, "rank rank"]:
     pick, link = turn.moving.coordinates
-    slopes = Balance(turn.kinetics, State.initial(levels)).slopes(levels)
-    return product(product(pick, slopes), link)
+    return product(product(pick, _slopes(turn, levels)), link)
 
 
 def _first_span(turn: Turn) -> Float[Array, ""]:

@@ -91,6 +91,7 @@ class _Linearised(NamedTuple):
         along: The velocity times the period.
         solution: From a gap between the ends to the change that closes it, and last to the
             relative change of the period, both with the opposite sign.
+        frozen: The species that nothing changes, as where rate constants are zero. They are held.
     """
 
     pick: Float[Array, "rank species"]
@@ -98,19 +99,21 @@ class _Linearised(NamedTuple):
     monodromy: Float[Array, "rank rank"]
     along: Float[Array, " rank"]
     solution: Float[Array, "unknowns rank"]
+    frozen: Bool[Array, " rank"]
 
     @classmethod
     def of(cls, turn: Turn) -> "_Linearised":
         pick, link = turn.moving.coordinates_at(turn.anchor)
-        size = pick @ turn.size
+        size, monodromy = pick @ turn.size, product(product(pick, _monodromy(turn)), link)
+        frozen = jnp.all(jnp.abs(monodromy - np.eye(len(size))) < 1e-12, axis=1)
         pick, link = pick / size[:, None], link * size
-        monodromy = product(product(pick, _monodromy(turn)), link)
+        monodromy = jnp.where(frozen[:, None], 0.0, monodromy * size / size[:, None])
         # A turn leaves the velocity as it is, but for the error in the balance of a fast species.
         velocity = pick @ turn.kinetics.drift(State.initial(turn.anchor))
         along = turn.period * (monodromy @ velocity)
         normal = lax.stop_gradient(along / jnp.abs(along).max())
         rows = jnp.column_stack([monodromy - np.eye(len(size)), along]), jnp.append(normal, 0.0)
-        return cls(pick, link, monodromy, along, inverse(jnp.vstack(rows))[:, :-1])
+        return cls(pick, link, monodromy, along, inverse(jnp.vstack(rows))[:, :-1], frozen)
 
     def closing(self, gap: Levels) -> tuple[Levels, Float[Array, ""]]:
         """The change of the anchor and the relative change of the period."""
@@ -122,6 +125,12 @@ def phase_response(turn: Turn) -> Levels:
     """The time by which a unit of each level advances the oscillator, at the anchor."""
     linear = _Linearised.of(turn)
     return turn.period * linear.solution[-1] @ linear.pick
+
+
+def frozen_species(turn: Turn) -> Bool[Array, " species"]:
+    """Those that take part in reactions, of which none runs."""
+    linear = _Linearised.of(turn)
+    return linear.frozen @ linear.pick > 0
 
 
 def multiplier(turn: Turn) -> Float[Array, ""]:
@@ -221,4 +230,6 @@ def _closed_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     start = jax.jvp(lambda kinetics: kinetics.initial_levels, (turn.kinetics,), (change,))[1]
     carried = start - linear.link @ (linear.pick @ start)
     move, stretch = linear.closing(jax.jvp(gap, (turn.kinetics, turn.anchor), (change, carried))[1])
-    return (turn.anchor, turn.period), (carried + move, turn.period * stretch)
+    # A change in a frozen species would never fade.
+    defined = jnp.where(linear.frozen.any(), jnp.nan, 1.0)
+    return (turn.anchor, turn.period), (defined * (carried + move), defined * turn.period * stretch)

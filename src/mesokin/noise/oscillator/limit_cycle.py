@@ -246,6 +246,7 @@ def _responses(turn: Turn, status: Array, points: int) -> Named:
         )
 
     responses = blank_unless_ok(responses / jax.vmap(per_level)(states), status)
+    responses = jnp.where(shooting.frozen_species(turn), jnp.nan, responses)
     # Molecules that are added wait for no delayed step.
     own = {name: next(iter(parts)) for name, parts in shown_species(structure).items()}
     own = {name: part for name, part in own.items() if part not in accumulating(structure)}

@@ -1,16 +1,16 @@
 """The noise of one network by every method, side by side."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mesokin.deterministic.steady.multistability import is_linear, stable_levels
 from mesokin.deterministic.steady.state import require_stationary, steady_levels
-from mesokin.errors import MesokinError, MesokinWarning, SolveError, TooLargeError, listing
+from mesokin.errors import MesokinError, SolveError, TooLargeError, listing
 from mesokin.longrun.exact import ExactStationary, solve_if_cheap
 from mesokin.longrun.excursions import whole_counts, with_fixed_parameters
 from mesokin.longrun.stationary import settled
@@ -25,17 +25,25 @@ from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.process import features
 from mesokin.process.arguments import Sampling, as_key, as_sampling
 from mesokin.process.status import Status
+from mesokin.report.oscillator import OscillatorReport, oscillator_report
+from mesokin.report.parts import (
+    FIRINGS,
+    RUNS,
+    attempted,
+    cell,
+    largest_sensitivities,
+    largest_shares,
+    require_affordable,
+)
 from mesokin.results import plots
 from mesokin.results.solution import accumulation_note
+from mesokin.results.sources import Sources
 from mesokin.results.stationary import Stationary, Timing
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_RUNS = 128
-_FIRINGS = 5e8
-_MOST_FIRINGS = 4e9
 _EXPLAINED_SPECIES = 5
 # Where the LNA is exact, the master equation gets this share of its usual effort.
 _EFFORT_IF_LINEAR = 0.1
@@ -52,12 +60,14 @@ class NoiseReport:
         corrected: The LNA to the next order, which estimates its error.
         sensitivities: Of the LNA's Fano factor, for the noisiest species.
         notes: Why a method is missing, and any doubts about those present.
+        sources: Of the LNA's variance, for the same species.
     """
 
     results: dict[str, Noise | Stationary | Distribution]
     corrected: Corrected | None
     sensitivities: dict[str, Sensitivity]
     notes: list[str]
+    sources: dict[str, Sources]
 
     @property
     def species(self) -> tuple[str, ...]:
@@ -126,7 +136,7 @@ class NoiseReport:
             values = getattr(result, statistic)
             errors = getattr(result.stderr, statistic) if isinstance(result, Stationary) else None
             columns["steady state" if (statistic, method) == ("mean", "LNA") else method] = [
-                _cell(values[name], None if errors is None else errors[name])
+                cell(values[name], None if errors is None else errors[name])
                 if name in values
                 else "fast"
                 for name in self.species
@@ -140,13 +150,9 @@ class NoiseReport:
             errors = self.corrected.to_dataframe().loc[list(self.species), list(_ERRORS)]
             table = errors.rename(columns=_ERRORS).to_string(col_space=12, float_format=percent)
             sections.append(f"Estimated error of the LNA\n{table}")
-        if self.sensitivities:
-            width, lines = max(map(len, self.sensitivities)), []
-            for name, result in self.sensitivities.items():
-                largest = result.largest(5).items()
-                terms = (f"{k} {float(x):+.2f}" for k, x in largest if not abs(x) < 0.005)
-                lines.append(f"{name:<{width}}  {'   '.join(terms) or 'none'}")
-            sections.append("\n".join(["Largest sensitivities, d ln Fano / d ln k (LNA)", *lines]))
+        sections += [largest_shares("Largest sources of the variance (LNA)", self.sources)]
+        title = "Largest sensitivities, d ln Fano / d ln k (LNA)"
+        sections += [largest_sensitivities(title, self.sensitivities)]
         return "\n\n".join(filter(None, [self.verdict, *sections, "\n".join(self.notes)]))
 
     def plot(self) -> "Figure":
@@ -180,15 +186,6 @@ class NoiseReport:
         return figure
 
 
-def _cell(value: Any, error: Any) -> str:
-    if np.isnan(value):
-        return "-"
-    if error is None or not error > 1e-9 * abs(value):
-        return f"{float(value):.7g}"
-    digits = max(2, 2 + int(np.floor(np.log10(abs(value) or error)) - np.floor(np.log10(error))))
-    return f"{float(f'{float(value):.{digits}g}'):.10g} ± {float(f'{float(error):.2g}'):.10g}"
-
-
 def noise_report(
     net: Network,
     *,
@@ -196,8 +193,10 @@ def noise_report(
     fast: Sequence[str] | None = None,
     n: int | None = None,
     sampling: Sampling | None = None,
-) -> NoiseReport:
+) -> NoiseReport | OscillatorReport:
     """Stationary noise by the LNA, ssLNA, hLNA, simulation and, if cheap, the master equation.
+
+    An oscillator has none, and gets its period and the noise in that instead.
 
     Args:
         net: The network.
@@ -208,7 +207,12 @@ def noise_report(
     """
     about, moved = _near_a_stable_state(net)
     cells = as_sampling(sampling, net.structure, at_rest=True)
-    full = lna(about, sampling=sampling)
+    try:
+        full = lna(about, sampling=sampling)
+    except SolveError as error:
+        if error.cause not in (Status.NO_REST.cause, Status.UNSTABLE.cause):
+            raise
+        return oscillator_report(net, key, n, error)
     results: dict[str, Noise | Stationary | Distribution] = {"LNA": full}
     notes = accumulation_note(full.accumulating)
     if net.structure.division:
@@ -218,18 +222,7 @@ def noise_report(
             "The initial values lead to an unstable state, so the LNA is about a stable one"
         )
 
-    def attempt(what: str, compute: Callable[[], Any], tolerated: Any = SolveError) -> Any:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", MesokinWarning)
-            try:
-                result = compute()
-            except tolerated as error:
-                notes.append(f"No {what}: {error}")
-                return None
-        doubts = (f"Warning: {w.message}" for w in caught if w.category is MesokinWarning)
-        notes.extend(doubt for doubt in doubts if doubt not in notes)
-        return result
-
+    attempt = functools.partial(attempted, notes)
     if corrected := attempt("estimate of the LNA's error", full.corrected, MesokinError):
         notes.extend(corrected.doubts())
     # Fast species that the user misnamed are an error, and a network that has none is not.
@@ -263,7 +256,9 @@ def noise_report(
         k: sensitivity(lambda net, k=k: lna(net, sampling=sampling).fano[k], about)
         for k in noisiest
     }
-    return NoiseReport(results, corrected, sensitivities if len(net.parameters) else {}, notes)
+    sources = attempt("sources", lambda: {name: full.sources(name) for name in noisiest})
+    sensitivities = sensitivities if len(net.parameters) else {}
+    return NoiseReport(results, corrected, sensitivities, notes, sources or {})
 
 
 def _near_a_stable_state(net: Network) -> tuple[Network, bool]:
@@ -292,12 +287,8 @@ def _simulate(
         # Spend a fixed effort: sample for longer where firings are cheap, and briefly where not.
         rate = float(full.firing_rate) * max(1.0, len(net.structure.reactions) / 16) + 1e-300
         n, duration = (
-            _RUNS,
-            float(np.clip(_FIRINGS / (_RUNS * rate) - burn_in, duration / 8, 4 * duration)),
+            RUNS,
+            float(np.clip(FIRINGS / (RUNS * rate) - burn_in, duration / 8, 4 * duration)),
         )
-        if n * rate * (burn_in + duration) > _MOST_FIRINGS:
-            raise SolveError(
-                f"each run needs about {full.firing_rate * (burn_in + duration):.0e} firings; "
-                "lower volume= (--volume), or insist with a number of runs (--runs)"
-            )
+        require_affordable(n * rate * (burn_in + duration), full.firing_rate * (burn_in + duration))
     return settled(net, as_key(key), n, Timing(burn_in, duration), None, 1, sampling)
