@@ -18,6 +18,7 @@ from mesokin.noise.sensitivity import Sensitivity, sensitivity
 from mesokin.process.status import Status
 from mesokin.report import parts
 from mesokin.results import tables
+from mesokin.results.ensemble import Ensemble
 from mesokin.results.oscillation import Oscillation, PeriodErrors
 from mesokin.results.solution import Solution
 from mesokin.results.sources import Sources
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_TURNS, _OUTPUTS_A_TURN = 50, 200
-_FEWEST_RUNS = 8
+_TURNS, _OUTPUTS_A_TURN = 50, 100
+_FEWEST_RUNS, _WATCHED = 8, 6
 # Enough to catch the peak of most spikes.
 _POINTS = 1001
 
@@ -154,13 +155,28 @@ def _simulate(net: Network, orbit: Solution, key: PRNGKeyArray, n: int | None) -
         effort = firings * max(1.0, len(net.structure.reactions) / 16)
         n = int(np.clip(parts.FIRINGS / effort, _FEWEST_RUNS, parts.RUNS))
         parts.require_affordable(n * effort, firings)
-    name, ts = orbit.species[_clearest(counts)], np.linspace(0, span, _TURNS * _OUTPUTS_A_TURN + 1)
-    return simulate(net, ts, key=key, n=n, keep=name).oscillation(name)
+    names = [orbit.species[i] for i in _clearest(counts)]
+    ts = np.linspace(0, span, _TURNS * _OUTPUTS_A_TURN + 1)
+    return _most_regular(simulate(net, ts, key=key, n=n, keep=names), names)
 
 
-def _clearest(counts: np.ndarray) -> int:
-    """The species that swings most against Poisson noise, among those that rise once a turn."""
+def _clearest(counts: np.ndarray) -> np.ndarray:
+    """Of the species that rise least often in a turn, those that swing most for their numbers."""
     mean = counts.mean(axis=0)
     above = counts > mean
-    once = np.sum(above & ~np.roll(above, 1, axis=0), axis=0) == 1
-    return int(np.lexsort([counts.var(axis=0) / (mean + 1), once])[-1])
+    rises = np.sum(above & ~np.roll(above, 1, axis=0), axis=0)
+    order = np.argsort(-counts.var(axis=0) / (mean + 1))
+    return order[rises[order] == rises[rises > 0].min()][:_WATCHED]
+
+
+def _most_regular(runs: Ensemble, names: list[str]) -> Oscillation:
+    """A species that skips a turn now and then would overstate the noise."""
+    found, failures = [], []
+    for name in names:
+        try:
+            found.append(runs.oscillation(name))
+        except SolveError as error:
+            failures.append(error)
+    if not found:
+        raise failures[0]
+    return min(found, key=lambda turns: float(turns.period_cv + turns.stderr.period_cv))

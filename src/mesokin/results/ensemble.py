@@ -219,7 +219,8 @@ class Ensemble(Result, Moments):
         """The period of a name and its noise, with errors. Times must be evenly spaced.
 
         A turn is a rise through the higher of two `levels` after a fall through the lower. By
-        default they lie on either side of the mean. The first fifth of the turns is left out.
+        default the runs are smoothed first, and the levels lie close to their mean. The first fifth
+        of the turns is left out.
         """
         self._require_single()
         if self.population:

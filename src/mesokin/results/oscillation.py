@@ -37,8 +37,11 @@ _PARTS = 5
 _FEWEST_OUTPUTS_A_TURN = 6
 # With fewer runs than this, each is cut into batches for the standard error.
 _BATCHES = 16
-# Turns more regular than this are a rhythm, whatever their shape. Noise alone gives 0.6 or more.
-_REGULAR = 0.5
+# Turns more regular than this are a rhythm, whatever their shape. Noise alone gives 0.5 or more.
+_REGULAR = 0.3
+_FORGOTTEN, _HYSTERESIS = 0.2, 0.15
+# Runs that forget themselves within fewer outputs than this may hide turns between them.
+_LEAST_MEMORY = 2
 _NO_DERIVATIVE = "counted turns have no derivative: differentiate limit_cycle(net).period_cv"
 
 
@@ -54,7 +57,8 @@ class Oscillation(Result):
         period: The mean time of a turn.
         period_cv: In the long run, n turns take a time with the CV this / √n.
         stderr: The standard errors of `period` and `period_cv`, under those names.
-        levels: A turn is a rise through the second after a fall through the first.
+        levels: A turn is a rise through the second after a fall through the first. Unless they were
+            given, that is of a moving average.
         durations: Of the turns in each run, with NaN for those that were not used.
     """
 
@@ -107,8 +111,12 @@ def oscillation(
 
 @jit
 def _measured(ts: Array, paths: Paths, status: Array, levels: Array | None) -> tuple:
-    late = paths[:, len(ts) // _PARTS :]
-    levels = _usual_levels(late) if levels is None else levels
+    late = slice(len(ts) // _PARTS, None)
+    memory = _memory(correlation := _autocorrelation(paths[:, late]))
+    if levels is None:
+        # Smoothing allows levels so close that small turns count too, and jitter does not.
+        paths = _smoothed(paths, memory)
+        levels = _usual_levels(paths[:, late])
     rises = _rises(paths, levels)
     times, counts = _times_of(rises, ts, paths, levels[1]), rises.sum(axis=1)
     # All runs give the same turns. Those that fit within a time would be biased to be short.
@@ -126,16 +134,13 @@ def _measured(ts: Array, paths: Paths, status: Array, levels: Array | None) -> t
 
     cv, middle = jnp.sqrt(growth.variance) / period, (first + last) // 2
     drifts = jnp.abs(pace(first, middle) - pace(middle, last)) > 7 * error(middle - first)
-    # To miss a share of the turns adds as much to the square of the CV.
-    missed = 1 - _rises(paths[:, ::2], levels).sum() / counts.sum()
-    unresolved = (counts.max() > times.shape[1]) | (missed > cv**2 + 1 / last)
-    dip = _least_autocorrelation(late, period / (ts[1] - ts[0]))
-    rhythmic = (cv < _REGULAR) | (dip < -2 / jnp.sqrt(counts.sum()))
+    spacing, outputs = ts[1] - ts[0], paths[:, late].size
+    rhythmic = (cv < _REGULAR) | _has_a_trough(correlation, period / spacing, outputs)
     status = first_failure(
         status,
+        ((memory < _LEAST_MEMORY) | (counts.max() > times.shape[1]), Status.UNRESOLVED_TURNS),
         (growth.too_few, Status.FEW_TURNS),
         (~rhythmic & (growth.variance > 0), Status.NO_RHYTHM),
-        (unresolved, Status.UNRESOLVED_TURNS),
         (drifts | ~growth.settled, Status.UNSETTLED_TURNS),
     )
     errors = PeriodErrors(error(last - first), cv * growth.stderr / (2 * growth.variance))
@@ -144,11 +149,40 @@ def _measured(ts: Array, paths: Paths, status: Array, levels: Array | None) -> t
     return *blank_unless_ok((period, cv, errors, levels, durations), status), status
 
 
+def _autocorrelation(paths: Paths) -> Float[Array, " lags"]:
+    times = paths.shape[1]
+    power = jnp.abs(jnp.fft.rfft(paths - paths.mean(), 2 * times)) ** 2
+    covariance = jnp.fft.irfft(power.mean(axis=0))[: times // 2] / (times - np.arange(times // 2))
+    return covariance / covariance[0]
+
+
+def _memory(correlation: Float[Array, " lags"]) -> Float[Array, ""]:
+    """The lag at which it first falls to `_FORGOTTEN`, in outputs: a spike, or 0.22 of a sine."""
+    lag = jnp.argmax(correlation < _FORGOTTEN)
+    before, after = correlation[lag - 1], correlation[lag]
+    return jnp.where(lag > 0, lag - (_FORGOTTEN - after) / (before - after), jnp.inf)
+
+
+def _smoothed(paths: Paths, window: Array) -> Paths:
+    """The mean over the last so many outputs, which need be no whole number."""
+    ends, sums = np.arange(paths.shape[1] + 1.0), jnp.cumsum(jnp.pad(paths, ((0, 0), (1, 0))), 1)
+    starts = jnp.maximum(ends[1:] - window, 0.0)
+    whole = starts.astype(int)
+    return (sums[:, 1:] - sums[:, whole] - (starts - whole) * paths[:, whole]) / (ends[1:] - starts)
+
+
 def _usual_levels(paths: Paths) -> Float[Array, " 2"]:
-    """Halfway from the mean to the mean of what is below it, and of what is above."""
+    """From the mean, a little way towards the mean of what is below it, and of what is above."""
     mean = paths.mean()
     sides = jnp.array([paths.mean(where=paths <= mean), paths.mean(where=paths >= mean)])
-    return (mean + sides) / 2
+    return mean + _HYSTERESIS * (sides - mean)
+
+
+def _has_a_trough(correlation: Float[Array, " lags"], period: Array, outputs: int) -> Array:
+    """Whether it turns negative within a `period`, by more than Bartlett's error."""
+    within = np.arange(len(correlation)) <= period
+    error = jnp.sqrt(2 * jnp.sum(correlation**2, where=within) / outputs)
+    return jnp.min(correlation, where=within, initial=1.0) < -4 * error
 
 
 def _rises(paths: Paths, levels: Array) -> Bool[Array, "runs times"]:
@@ -208,14 +242,3 @@ def _growth(delays: Turns, first: Array, last: Array) -> _Growth:
     offset = squares[chosen] - variance * 2.0**chosen
     too_few = ~usable[1] | (settled & ~(variance > 2 * stderr(batches[chosen])))
     return _Growth(variance, stderr(batches[chosen]), offset, too_few, settled)
-
-
-def _least_autocorrelation(paths: Paths, period: Array) -> Float[Array, ""]:
-    """At lags of about half a `period`, which is given in outputs."""
-    offsets, places = paths - paths.mean(), np.arange(paths.shape[1])
-
-    def at(lag: Array) -> Array:
-        return jnp.mean(offsets * jnp.roll(offsets, lag, axis=1), where=places >= lag)
-
-    lags = jnp.round(period * np.array([0.3, 0.4, 0.5, 0.6])).astype(int)
-    return lax.map(at, lags).min() / offsets.var()
