@@ -26,7 +26,7 @@ from mesokin.results.ensemble import Ensemble
 from mesokin.results.stationary import PooledStationary, Stationary, Timing
 from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.ensemble.weights import can_tilt
-from mesokin.simulation.simulate import simulate
+from mesokin.simulation.simulate import sample_at_rest, simulate
 
 # Several to a relaxation time by default: more would add little, and cost memory.
 SAMPLES = 256
@@ -55,7 +55,7 @@ class LongRuns(NamedTuple):
         species = (non_accumulating(structure), accumulating(structure))
         fields = (tuple(absent.items()), *species, jnp.zeros((2, len(names))))
         if structure.division is None:
-            runs = simulate(net, ts, key=key, n=n, method=method, start=start, keep=names)
+            runs = sample_at_rest(net, ts, key, n, method, start, names)
             return Stationary(runs, *fields)
 
         cloned = self.sampling == "population" and not is_timed(structure)

@@ -11,12 +11,13 @@ from jaxtyping import Array, Float, Int
 
 from mesokin.errors import ModelError
 from mesokin.network.named import Named
+from mesokin.numerics.tracing import is_traced
 from mesokin.process.starts import Sample
 from mesokin.results import plots, tables
 from mesokin.results.batch import over_members
 from mesokin.results.curves import SampleSpectrum
 from mesokin.results.ensemble import Ensemble
-from mesokin.results.moments import Errors, Moments
+from mesokin.results.moments import Errors, Moments, bessel
 from mesokin.results.neighbours import Neighbours, differenced
 from mesokin.results.result import Result
 from mesokin.results.solution import accumulation_note
@@ -74,11 +75,26 @@ class Stationary(Result, Moments):
     @property
     def variance(self) -> Named:
         """The variance between the runs, which is unbiased, averaged over the times."""
-        return self._named(self.runs.variance.array.mean(axis=-2))
+        variance = self.runs.variance.array.mean(axis=-2)
+        return self._named(variance + self._recentring())
 
     def cov(self, first: str, second: str) -> Float[Array, ""]:
         """The covariance of two names, in the same way."""
-        return self.runs.cov(first, second).mean(axis=-1)
+        return self.runs.cov(first, second).mean(axis=-1) + self._recentring(first, second)
+
+    def _recentring(self, *names: str) -> Any:
+        """Zero, with a derivative that cancels the noise of centring each time by itself."""
+        runs = self.runs
+        if runs._log_weight is None or not is_traced(runs):
+            return 0.0
+        means = dataclasses.replace(runs, _values=lax.stop_gradient(runs._values)).mean
+        offsets = means.like(means.array - means.array.mean(axis=-2, keepdims=True))
+        between = (
+            (offsets[names[0]] * offsets[names[1]]).mean(-1)
+            if names
+            else (offsets.array**2).mean(-2)
+        )
+        return (between - lax.stop_gradient(between)) * bessel(runs.n)
 
     def probability(self, condition: str) -> Float[Array, ""]:
         """The fraction of all samples in which a condition holds."""

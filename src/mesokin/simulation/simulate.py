@@ -79,6 +79,19 @@ def simulate(
     return _run_ensemble(net, ts, key, n, method, start, vary, keep, population=population)
 
 
+def sample_at_rest(
+    net: Network,
+    ts: ArrayLike,
+    key: PRNGKeyArray,
+    n: int,
+    method: Simulator | None,
+    start: Start,
+    keep: tuple[str, ...],
+) -> Any:
+    """The runs of `simulate`, with gradients that suit averages over these evenly spaced times."""
+    return _run_ensemble(net, ts, key, n, method, start, None, keep, at_rest=True)
+
+
 def first_passage(
     net: Network,
     condition: str,
@@ -123,6 +136,7 @@ def _run_ensemble(
     *,
     halts: bool = False,
     population: bool = False,
+    at_rest: bool = False,
 ) -> Ensemble | Summary:
     """`simulate`, with the option that the network's last event ends a run."""
     n, method = as_count(n), Exact() if method is None else method
@@ -135,6 +149,8 @@ def _run_ensemble(
     if kept.streamed is None:
         remedy = "ask for fewer times, keep= fewer species, or keep=Streamed() for moments only"
         require_room(n, len(problem.ts), len(kept.names) + len(structure.assigned), remedy)
+    if at_rest and not is_plain(problem):
+        kept = kept._replace(at_rest=True)
     if population:
         kept = kept._replace(population=True)
         problem = problem._replace(net=weights.counting_generations(problem.net))

@@ -185,7 +185,7 @@ def serve(plan: BlockPlan, chunk: Chunk, block: Block) -> Block:
     arrived = (block.lanes.stop > -jnp.inf) & (block.lanes.t >= block.lanes.stop)
     block = _refilled(plan, chunk, _past_stops(plan, chunk, block, arrived))
     busy, lanes = block.run < chunk.size, block.lanes
-    stop = chunk.ts.at[block.slot].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    stop = chunk.output_time(block.run, block.slot)
     if lanes.segment is not None:
         stop = jnp.where(lanes.segment.halted, lanes.stop, jnp.minimum(stop, lanes.segment.until))
     arrivals, busy_lanes, invalid = _counts(arrived, busy, jnp.isnan(lanes.t))
@@ -286,11 +286,12 @@ def _fresh_lanes(
     if segment is not None and chunk.resumed is not None:
         triggers = jax.tree.map(of_run, chunk.resumed.triggers)
         segment = segment._replace(regime=segment.regime._replace(triggers=triggers))
+    first_stop = chunk.output_time(run, 0) if segment is None else t
     lanes = Lanes(
         counts=counts,
         t=t,
         reaction=jnp.full(plan.lanes, plan.layout.none, int),
-        stop=jnp.where(run < chunk.size, chunk.ts[0] if segment is None else t, -jnp.inf),
+        stop=jnp.where(run < chunk.size, first_stop, -jnp.inf),
         stream=streams.of_runs(chunk.root, chunk.first + run),
         firings=jnp.zeros(plan.lanes, int),
         segment=segment,

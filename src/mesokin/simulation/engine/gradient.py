@@ -1,6 +1,5 @@
 """A chunk run to its end inside a transform, with the likelihood-ratio derivative rule."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable
 
@@ -18,6 +17,7 @@ from mesokin.numerics.derivatives import refuse_derivative, spoil
 from mesokin.numerics.kernel import TAKES_ANYTHING
 from mesokin.process.driver import Traced
 from mesokin.process.switches import rate_switches
+from mesokin.simulation.controls.scored import Controls, with_scores
 from mesokin.simulation.engine import block as blocks
 from mesokin.simulation.engine.block import FinishedChunk
 from mesokin.simulation.engine.layout import ReactionLayout
@@ -32,10 +32,14 @@ FIRST_ONLY = "simulation has first derivatives only: for higher ones use lna"
 
 
 def run_chunk(
-    plan: BlockPlan, chunk: Chunk, molecules: Float[Array, "*runs species"]
+    plan: BlockPlan,
+    chunk: Chunk,
+    molecules: Float[Array, "*runs species"],
+    controls: Controls | None = None,
 ) -> FinishedChunk:
     """Do all runs of a chunk. `molecules` is there to have its derivative marked as missing."""
-    return _run(plan, chunk.model, chunk.ts, molecules, chunk._replace(model=None, ts=None))
+    rest = chunk._replace(model=None, ts=None)
+    return _run(plan, controls, chunk.model, chunk.ts, molecules, rest)
 
 
 def _to_end(plan: BlockPlan, chunk: Chunk) -> FinishedChunk:
@@ -50,22 +54,27 @@ def _to_end(plan: BlockPlan, chunk: Chunk) -> FinishedChunk:
     return (sequential_vmap(work) if in_turn and not plan.layout.paired else work)(chunk)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _run(
-    plan: BlockPlan, model: JumpModel, ts: Array, molecules: Array, rest: Chunk
+    plan: BlockPlan,
+    controls: Controls | None,
+    model: JumpModel,
+    ts: Array,
+    molecules: Array,
+    rest: Chunk,
 ) -> FinishedChunk:
     return _to_end(plan, rest._replace(model=model, ts=ts))
 
 
 @_run.defjvp
 def _run_jvp(
-    plan: BlockPlan, primals: tuple, tangents: tuple
+    plan: BlockPlan, controls: Controls | None, primals: tuple, tangents: tuple
 ) -> tuple[FinishedChunk, FinishedChunk]:
     model, ts, _, rest = refuse_derivative(primals, FIRST_ONLY)
     change, ts_change, molecules_change, _ = tangents
     if not plan.method.fires_singly:
         return _without_score(plan, rest._replace(model=model, ts=ts), tangents[:3])
-    finished = _to_end(dataclasses.replace(plan, scored=True), rest._replace(model=model, ts=ts))
+    finished = with_scores(_to_end, plan, rest._replace(model=model, ts=ts), controls)
 
     direction = _flat_per_run(change, plan.capacity)
     score, assigned = finished.score

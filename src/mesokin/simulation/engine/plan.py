@@ -76,6 +76,7 @@ class Chunk(NamedTuple):
         root, first: The source of the runs' streams, and the number of the first run.
         times: How many of `ts` are output times. The others repeat the last.
         resumed: None if they start at t = 0, and will not be resumed either.
+        own_ts: Output times in place of `ts`, with the same last, whose rows the runs take in turn.
     """
 
     model: JumpModel
@@ -87,3 +88,9 @@ class Chunk(NamedTuple):
     times: Int[Any, ""]
     status: Int[Array, ""]
     resumed: Resumption | None = None
+    own_ts: Float[Array, "rows times"] | None = None
+
+    def output_time(self, run: Int[Array, " lanes"], slot: Any) -> Float[Array, " lanes"]:
+        own = self.own_ts
+        ts, place = (self.ts, slot) if own is None else (own, (run % len(own), slot))
+        return ts.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)

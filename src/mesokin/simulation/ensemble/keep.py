@@ -68,12 +68,14 @@ class Kept(NamedTuple):
     Attributes:
         varied: The parameters that differ between runs.
         population: Whether each run is weighted by the cells that it stands for.
+        at_rest: Whether gradients are wanted of averages over evenly spaced times at rest.
     """
 
     names: tuple[str, ...]
     streamed: Streamed | None = None
     varied: frozenset[str] = frozenset()
     population: bool = False
+    at_rest: bool = False
 
 
 class Paths(NamedTuple):

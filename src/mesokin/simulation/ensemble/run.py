@@ -13,6 +13,7 @@ from mesokin.numerics.kernel import TAKES_ANYTHING
 from mesokin.process.devices import EACH, SAME, everywhere, on_each_device, sharding
 from mesokin.process.driver import SliceReport, Traced, Visible
 from mesokin.process.status import first_failure, raise_if_concrete
+from mesokin.simulation.controls.scored import Controls
 from mesokin.simulation.engine import block as blocks
 from mesokin.simulation.engine import progress
 from mesokin.simulation.engine.block import Block
@@ -22,6 +23,7 @@ from mesokin.simulation.ensemble.chunking import Chunking, first_budget
 from mesokin.simulation.ensemble.keep import Kept, Paths, condense, describe
 from mesokin.simulation.ensemble.parts import Outcome, Part, gather, joined, merged, without_padding
 from mesokin.simulation.ensemble.problem import EnsembleProblem, Runs, prepare
+from mesokin.simulation.exact.ssa import Exact
 
 _CPU_OPTIONS = {
     # XLA leaves half of an AVX-512 register empty unless told otherwise.
@@ -37,10 +39,12 @@ _describe = jit(describe, static_argnums=0)
 def run_traced(chunking: Chunking, kept: Kept, problem: EnsembleProblem) -> Outcome:
     """All chunks in turn, as one computation that transforms can see into."""
     plan = chunking.plan
+    wanted = isinstance(plan.method, Exact) and plan.method.control_variates
+    controls = Controls(kept.names, chunking.n, chunking.size, kept.at_rest) if wanted else None
 
     def work(chunk: Array) -> Part:
         runs = prepare(plan, problem, *chunking.span(chunk))
-        finished = run_chunk(plan, runs.chunk, runs.molecules)
+        finished = run_chunk(plan, runs.chunk, runs.molecules, controls)
         part = Part(condense(plan, kept, runs, finished), finished.diagnostics, finished.status)
         return without_padding(part, chunking.size)
 

@@ -69,10 +69,13 @@ class Exact(Simulator):
             whose cost per firing hardly grows with their number. By default, large networks do.
         queue: How many copies of a delayed step can be under way in one run. A plain call makes
             more room if it needs to; under a transform the runs fail. No run depends on it.
+        control_variates: Whether gradients use them. Without, they are plain likelihood ratios,
+            which compile sooner and are far noisier.
     """
 
     sparse: bool | None = None
     queue: int = dataclasses.field(default=4095, kw_only=True)
+    control_variates: bool = dataclasses.field(default=True, kw_only=True)
 
     title: ClassVar[str] = "Exact simulation"
     fires_singly: ClassVar[bool] = True

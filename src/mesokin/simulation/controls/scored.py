@@ -1,0 +1,73 @@
+"""A chunk that is run with its scores, sharpened by control variates where it can have any."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import sequential_vmap
+
+from mesokin.simulation.controls.basis import basis_for
+from mesokin.simulation.controls.course import BINS, along_time
+from mesokin.simulation.controls.regression import GROUPS, Runs
+from mesokin.simulation.controls.rest import at_rest
+from mesokin.simulation.engine.block import FinishedChunk
+from mesokin.simulation.engine.plan import BlockPlan, Chunk
+from mesokin.simulation.engine.score import flat
+
+_FEWEST_RUNS = 2 * GROUPS
+# At rest a run is worth at least so many independent samples.
+_SAMPLES_AT_REST = 16
+# Each sample needs the derivative of every rate by every number: at most so many, times the basis.
+_MOST_SLOPES = 2**18
+
+
+class Controls(NamedTuple):
+    """What the control variates are for: these names, from `n` runs in chunks of `runs`."""
+
+    names: tuple[str, ...]
+    n: int
+    runs: int
+    at_rest: bool
+
+
+def with_scores(
+    run: Callable[[BlockPlan, Chunk], FinishedChunk],
+    plan: BlockPlan,
+    chunk: Chunk,
+    controls: Controls | None,
+) -> FinishedChunk:
+    """`run(plan, chunk)` with scores. The runs are the same with control variates as without."""
+    plan, basis = dataclasses.replace(plan, scored=True), None
+    if controls and controls.runs >= _FEWEST_RUNS and not chunk.model.varied:
+        samples = controls.runs * (_SAMPLES_AT_REST if controls.at_rest else 1)
+        fits = 1 if controls.at_rest else BINS + len(chunk.ts)
+        basis = basis_for(plan.layout, controls.names, chunk.counts.ndim == 1, samples, fits)
+    if basis is None or controls is None or plan.capacity % GROUPS:
+        return run(plan, chunk)
+    if basis.size * len(basis.jumps) * len(flat(chunk.model)) > _MOST_SLOPES:
+        return run(plan, chunk)
+
+    prepare = at_rest if controls.at_rest else along_time
+    everything = dataclasses.replace(plan, recorded=tuple(range(len(chunk.counts))))
+    records, _ = prepare(basis, chunk)
+    finished = run(everything, chunk._replace(ts=records[0], own_ts=records))
+
+    # LAPACK can deadlock on a batch, and the loops are as long as each member needs.
+    @sequential_vmap
+    def sharpened(chunk: Chunk, finished: FinishedChunk) -> tuple[jax.Array, jax.Array]:
+        records, scores = prepare(basis, chunk)
+        return scores(Runs.of(finished, records, chunk.size, controls.n, chunk.model))
+
+    outputs, sharp = sharpened(chunk, finished)
+    plain, assigned = (x[:, outputs] for x in finished.score)
+    counted = (jnp.arange(plan.capacity) < chunk.size)[:, None, None]
+    sound = jnp.all(jnp.isfinite(sharp + plain) | ~counted, axis=(0, 1))
+    return finished._replace(
+        counts=finished.counts[:, outputs][..., np.array(plan.recorded, int)],
+        parameters=finished.parameters[:, outputs],
+        log_weight=jnp.zeros(plain.shape[:2]),
+        score=(jnp.where(sound & (chunk.size >= _FEWEST_RUNS), sharp, plain), assigned),
+    )
