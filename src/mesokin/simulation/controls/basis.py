@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from mesokin.deterministic.steady.multistability import is_linear
 from mesokin.network.draws import source_of
 from mesokin.network.influence import changed_species, upstream
 from mesokin.network.state import State
@@ -62,7 +63,7 @@ class Basis:
     def __call__(self, z: Float[Array, "species *samples"]) -> Float[Array, "size *samples"]:
         """At counts that have been standardised."""
         levelled = [z * lax.rsqrt(1 + (z / _LEVEL) ** 2)] if self.degree > 2 else []
-        factors = lax.optimization_barrier(jnp.concatenate([jnp.ones_like(z[:1]), z, *levelled]))
+        factors = jnp.concatenate([jnp.ones_like(z[:1]), z, *levelled])
         return functools.reduce(jnp.multiply, (factors[places] for places in self._factors))
 
     @functools.cached_property
@@ -132,7 +133,7 @@ def basis_for(
     tied = subsystem(structure, chosen).ties[0] if alike else ()
     species = tuple(structure.index[k] for k in chosen if structure.index[k] not in tied)
     bursting = any(burst.species in species for burst in structure.bursts)
-    for degree in range(2 if bursting else _HIGHEST_DEGREE, 0, -1):
+    for degree in range(2 if bursting or is_linear(structure) else _HIGHEST_DEGREE, 0, -1):
         basis = Basis(layout, species, degree)
         most = _MOST_WITH_HIGH_POWERS if degree > 2 else _MOST_FUNCTIONS
         most = min(most, samples / _SAMPLES_EACH, math.sqrt(_MOST_FITTED / fits))

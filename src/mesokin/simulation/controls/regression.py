@@ -45,7 +45,7 @@ class Sample(NamedTuple):
 
     def mean(self, values: Float[Array, "*rows groups times runs"]) -> Float[Array, "groups *rows"]:
         shares = self.counted / ((self.freedom + 1) * self.t.shape[1])
-        return jnp.moveaxis(jnp.where(self.counted, values * shares, 0.0).sum(axis=(-2, -1)), -1, 0)
+        return jnp.einsum("...gtr,gr->g...", values, shares[:, 0])
 
     def centred(self, values: Float[Array, "*rows groups times runs"]) -> Array:
         """About the mean of each group at each time. What does not vary gives exact zeros."""
@@ -105,13 +105,13 @@ class Runs(NamedTuple):
         counts, parameters = chosen(finished.counts), chosen(finished.parameters)
         return Sample(counts, parameters, recent, chosen(assigned), t, numbers < self.size)
 
-    def functions(self, basis: Basis, sample: Sample, changes: Any = None) -> Array:
-        """The basis at the sample or, with a second axis, after each of some changes."""
+    def functions(self, basis: Basis, sample: Sample, jump: Any = 0.0) -> Array:
+        """The basis at the sample, or after a jump from it."""
         places = np.array(basis.species)
-        z = (sample.counts[places].T - self.centre[places]).T
-        if changes is not None:
-            z = z[:, None] + changes.T[:, :, None, None, None]
-        return basis((z.T / self.scale[places]).T)
+        origin, scale = (
+            x[:, None, None, None] for x in (self.centre[places] - jump, self.scale[places])
+        )
+        return basis((sample.counts[places] - origin) * (1 / scale))
 
 
 class Estimate(NamedTuple):
@@ -140,12 +140,18 @@ class Moments(NamedTuple):
 def moments(basis: Basis, runs: Runs, sample: Sample, with_response: bool) -> Moments:
     """Those of a sample. A response needs rates that are the same at all of its times."""
     values = runs.functions(basis, sample)
-    changes = runs.functions(basis, sample, np.array(list(basis.jumps))) - values[:, None]
-    changes = lax.optimization_barrier(jnp.where(sample.counted, changes, 0.0))
-    rates, slopes = lax.optimization_barrier(_rates(basis, runs.model, sample))
+
+    def of_jump(given: tuple[Array, ...]) -> list[Array]:
+        jump, *rates = given
+        change = runs.functions(basis, sample, jump) - values
+        return [jnp.where(sample.counted, x, 0.0) for x in (change, *rates)]
+
+    # A loop makes XLA store these, where it would compute them anew wherever they are read.
+    jumps = np.array(list(basis.jumps))
+    changes, rates, slopes = lax.map(of_jump, (jumps, *_rates(basis, runs.model, sample)))
 
     def generated(rates: Array) -> Array:
-        return sum(rates[..., None, j, :, :, :] * changes[:, j] for j in range(len(basis.jumps)))  # pyright: ignore[reportReturnType]
+        return sum(jnp.expand_dims(a, -4) * d for a, d in zip(rates, changes, strict=True))  # pyright: ignore[reportReturnType]
 
     size, both = basis.size, jnp.concatenate([values, generated(rates)])
     means, both = sample.mean(both), sample.centred(both)
@@ -159,7 +165,7 @@ def moments(basis: Basis, runs: Runs, sample: Sample, with_response: bool) -> Mo
         fitted += means.T @ apart
         response += jnp.einsum("gip,gj->pij", direct, apart)
     else:
-        direct = jnp.einsum("ijgtr,kjgtr->gik", changes, slopes)
+        direct = jnp.einsum("jigtr,jkgtr->gik", changes, slopes)
         response, direct = None, direct / ((sample.freedom + 1) * sample.t.shape[1])
     plain = Estimate(means[:, :size], scored[:, :size])
     moving = Estimate(means[:, size:], scored[:, size:] + direct)
@@ -168,7 +174,7 @@ def moments(basis: Basis, runs: Runs, sample: Sample, with_response: bool) -> Mo
 
 def _rates(
     basis: Basis, model: JumpModel, sample: Sample
-) -> tuple[Float[Array, "jumps *samples"], Float[Array, "size jumps *samples"]]:
+) -> tuple[Float[Array, "jumps *samples"], Float[Array, "jumps size *samples"]]:
     """The rates of the jumps, and their derivatives by the model's numbers."""
     vector, unflatten = ravel_pytree(model)
 
@@ -178,14 +184,11 @@ def _rates(
             return basis.rates(unflatten(vector), State(t, counts, regime))
 
         value, linear = jax.linearize(rates, vector, parameters)
-        return value, jax.vmap(linear)(np.eye(len(vector)), assigned.T)
+        return value, jax.vmap(linear, out_axes=1)(np.eye(len(vector)), assigned.T)
 
-    shape = sample.t.shape
     given = (sample.counts, sample.parameters, sample.assigned, sample.t)
     found = jax.vmap(one, -1, -1)(*(x.reshape(*x.shape[:-3], sample.t.size) for x in given))
-    rates, slopes = (
-        jnp.where(sample.counted, x.reshape(*x.shape[:-1], *shape), 0.0) for x in found
-    )
+    rates, slopes = (x.reshape(*x.shape[:-1], *sample.t.shape) for x in found)
     return rates, slopes
 
 
