@@ -55,7 +55,7 @@ from mesokin.noise.accuracy.corrected import Corrected
 from mesokin.noise.linear import hlna, lna, pahlajani, sslna
 from mesokin.noise.oscillator.limit_cycle import LimitCycle, limit_cycle
 from mesokin.noise.result import Noise
-from mesokin.noise.sensitivity import Sensitivity, sensitivity
+from mesokin.noise.sensitivity import sensitivity
 from mesokin.noise.slow_scale.heuristic import has_reduced_master_equation, heuristic_network
 from mesokin.noise.stepping import Euler, Substeps
 from mesokin.numerics import cache as _cache
@@ -75,6 +75,7 @@ from mesokin.results.ensemble import Ensemble
 from mesokin.results.oscillation import Oscillation
 from mesokin.results.passage import Passage
 from mesokin.results.plots import METHOD_COLOURS
+from mesokin.results.sensitivity import Sensitivity
 from mesokin.results.solution import Solution
 from mesokin.results.sources import Sources
 from mesokin.results.stationary import Stationary

@@ -26,7 +26,7 @@ def test_mean_and_fano_factor_of_a_linear_network():
         return jnp.array([result.mean["P"][-1], result.fano["P"][-1]])
 
     found, stderr = slopes(
-        lambda net, key: statistics(mk.simulate(net, [8.0], key=key, n=10_000)), net
+        lambda net, key: statistics(mk.simulate(net, [8.0], key=key, n=1000)), net
     )
     assert_within(found["k"], stderr["k"], [3.855, 0.687])
     assert (stderr["k"] < 0.05).all()
@@ -146,15 +146,15 @@ def test_the_volume_has_a_derivative_when_runs_start_empty():
 
 
 def poisson_statistics(net):
-    runs = mk.simulate(net, [2.0], key=KEY, n=20_000)
+    runs = mk.simulate(net, [2.0], key=KEY, n=2000)
     return jnp.array([runs.mean["X"][0], runs.fano["X"][0]])
 
 
 def test_a_key_inside_the_statistic_still_gives_an_error_that_covers():
     found = mk.sensitivity(poisson_statistics, BIRTH)
     assert_within(found["k"], found.stderr["k"], [1, 0])
-    # The score of k is X - 10, which gives this standard error for the mean.
-    assert found.stderr["k"][0] == pytest.approx(np.sqrt(2.1 / 20_000 / 16), rel=0.6)
+    # The derivative is exact, so the error is that of the mean of 10 by which it is divided.
+    assert found.stderr["k"][0] == pytest.approx(np.sqrt(0.1 / 2000 / 16), rel=0.6)
     assert f"{found['k'][0]:.4f} ± {found.stderr['k'][0]:.4f}" in repr(found)
 
 

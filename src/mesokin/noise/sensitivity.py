@@ -1,143 +1,49 @@
 """Which constants control a statistic."""
 
+import itertools
+import math
+import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mesokin.errors import ModelError
+from mesokin.errors import MesokinWarning, ModelError
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.replicas import replica, sampled_in
 from mesokin.numerics.tracing import is_traced
 from mesokin.process.arguments import as_count, as_key, require_network
+from mesokin.process.driver import Visible
 from mesokin.process.status import Status, first_failure
-from mesokin.results import plots, tables
-from mesokin.results.batch import over_members
 from mesokin.results.result import Result
+from mesokin.results.sensitivity import Sensitivity, SensitivityErrors
 
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.axes import Axes
+# Half a 95% interval, in standard errors.
+_NORMAL_QUANTILE = 1.959963984540054
+# Where control variates leave no noise at all, they still leave this much rounding.
+_ROUNDING = 1e-8
+# For `rtol` no sensitivity counts as less than this share of the largest, or than this amount.
+_SMALL_SHARE, _SMALL = 0.1, 0.01
+# Aiming a little high makes it rare to stop just because the scatter looked small.
+_OVERSHOOT, _MOST_GROWTH = 1.2, 4.0
 
-
-@jax.tree_util.register_pytree_node_class
-class _Errors(Named):
-    """Those of the parameters, which also give those of the `others` when asked by name."""
-
-    __slots__ = ("others",)
-
-    def __init__(self, parameters: Named, others: Named) -> None:
-        super().__init__(parameters.names, parameters.array, parameters.absent)
-        self.others = others
-
-    def __getitem__(self, name: str) -> Array:
-        return self.others[name] if name in self.others else super().__getitem__(name)
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.like(self.array), self.others), None
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "_Errors":
-        return cls(*leaves)
-
-
-class Sensitivity(Result):
-    """d ln f / d ln k: the percentage by which f changes when k changes by 1%.
-
-    It reads as a mapping over the parameters, and also gives a species or `"volume"` by name. NaN
-    marks a derivative that does not exist.
-
-    Attributes:
-        value: f itself.
-        parameters: The sensitivity to each parameter.
-        initial: The sensitivity to each initial value, and so to the conserved totals.
-        volume: That to the volume at fixed concentrations. None if the volume is derived.
-        stderr: The standard errors of `parameters`, if f is estimated by simulation. By name it
-            also gives those of a species and of the volume.
-        value_stderr: That of `value`, likewise.
-    """
-
-    value: Array
-    parameters: Named
-    initial: Named
-    volume: Array | None
-    stderr: Named | None
-    status: Int[Array, ""]
-    value_stderr: Array | None = None
-
-    def __getitem__(self, name: str) -> Array:
-        if name == "volume" and self.volume is not None:
-            return self.volume
-        return (self.initial if name in self.initial else self.parameters)[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.parameters)
-
-    def __len__(self) -> int:
-        return len(self.parameters)
-
-    def keys(self) -> Any:
-        return self.parameters.keys()
-
-    def values(self) -> Any:
-        return self.parameters.values()
-
-    def items(self) -> Any:
-        return self.parameters.items()
-
-    def largest(self, count: int | None = None) -> Named:
-        """The `count` parameters that matter most, in order."""
-        sizes = np.abs(np.asarray(self.parameters)).reshape(-1, len(self)).max(axis=0, initial=0.0)
-        order = np.argsort(-sizes.round(9), kind="stable")[:count]
-        return self.parameters.select([self.parameters.names[i] for i in order])
-
-    def _title(self) -> str:
-        if self.value.ndim:
-            return "d ln f / d ln k"
-        stderr = 0.0 if self.value_stderr is None else float(self.value_stderr)
-        return f"d ln f / d ln k at f = {_with_error(float(self.value), stderr)}"
-
-    def _summary(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        table = self._table()
-        if self.stderr is None:
-            return table
-        values, errors = table["sensitivity"], table["stderr"]
-        if not self.value.ndim:
-            values, errors = values.to_frame(), errors.to_frame()
-        cells = {k: list(map(_with_error, values[k], errors[k])) for k in values.columns}
-        return pd.DataFrame(cells, values.index)
-
-    def _table(self) -> "pd.DataFrame":
-        names = (*self.largest(), *(() if self.volume is None else ("volume",)))
-        sources = {"sensitivity": self} | ({} if self.stderr is None else {"stderr": self.stderr})
-        columns = {}
-        for title, source in sources.items():
-            entries = np.array([source[name] for name in names], float)
-            columns[title] = Named(names, np.moveaxis(entries, 0, -1))  # pyright: ignore[reportArgumentType]
-        if not self.value.ndim:
-            return tables.statistics(None, columns)
-        rows = {k: v.like(v.array.reshape(-1, len(v))) for k, v in columns.items()}
-        return tables.statistics(np.arange(self.value.size), rows).rename_axis(index="entry")
-
-    @over_members
-    def plot(self, names: plots.Names = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
-        """Draw bars, by default of the largest sensitivities."""
-        if self.value.ndim:
-            raise ModelError("bars show the sensitivities of one number: have f return one")
-        names = plots.chosen(names, self.largest().names)
-        values = {name: self[name] for name in names}
-        return plots.bars(values, ax, "d ln f / d ln k", style, self.stderr)
+# f, and k df/dk by the parameters and by `_others`.
+_Sample = tuple[Array, ...]
 
 
 def sensitivity(
-    f: Callable[..., Array], net: Network, *, key: PRNGKeyArray | None = None, replicas: int = 16
+    f: Callable[..., Array],
+    net: Network,
+    *,
+    key: PRNGKeyArray | None = None,
+    replicas: int = 16,
+    rtol: float | None = None,
+    budget: int = 1000,
 ) -> Sensitivity:
     """d ln f / d ln k for every parameter k, every initial value and the volume.
 
@@ -152,34 +58,81 @@ def sensitivity(
         key: For a statistic that is estimated by simulation. If `f` has a key of its own instead,
             each replica exchanges that for another.
         replicas: How many independent estimates then give the result and its standard error.
+        rtol: More are made until the 95% interval of each parameter's sensitivity is within this
+            fraction of it. Those below a tenth of the largest, or below 0.01, count as that much.
+        budget: The most replicas that `rtol` may take. If they are too few, it warns. With
+            `rtol=0` it makes them all.
     """
     require_network(net)
     if as_count(replicas, "replicas") < 2:
         raise ModelError("a standard error needs at least 2 replicas")
-    keys = None if key is None else jax.random.split(as_key(key), replicas)
-    return _pooled(net, _samples(f, net, keys, replicas)).checked()
+    if rtol is not None and not (isinstance(rtol, int | float) and 0 <= rtol < 1):
+        raise ModelError(f"rtol must be a fraction from 0 to below 1, such as 0.05, not {rtol!r}")
+    budget, source = (
+        as_count(budget, "budget"),
+        _samples(f, net, None if key is None else as_key(key)),
+    )
+    samples = list(itertools.islice(source, replicas))
+    found = _pooled(net, _stacked(samples)).checked()
+    if rtol is None or found.stderr is None:
+        return found
+    if is_traced(found):
+        raise ModelError(
+            "sampling to an rtol needs concrete values: under jit or vmap pass replicas=, for "
+            "example that of an earlier result"
+        )
+    with Visible("sampling the sensitivities") as driver:
+        driver.count(len(samples))
+        while (error := _relative_error(found)) > rtol and len(samples) < budget:
+            growth = min(_OVERSHOOT * (error / rtol) ** 2, _MOST_GROWTH) if rtol else _MOST_GROWTH
+            driver.total = wanted = min(math.ceil(growth * len(samples)), budget)
+            for sample in itertools.islice(source, wanted - len(samples)):
+                samples.append(sample)
+                driver.count()
+            found = _pooled(net, _stacked(samples)).checked()
+    if error > rtol > 0:
+        message = (
+            f"{len(samples):,} replicas give the sensitivities to {error:.2g}, not to an rtol of "
+            f"{rtol:g}: pass a larger budget=, or have f make more runs"
+        )
+        warnings.warn(message, MesokinWarning, stacklevel=2)
+    return found
+
+
+def _relative_error(found: Sensitivity) -> float:
+    """The widest half of a 95% interval, over the size of its sensitivity."""
+    assert found.stderr is not None
+    sizes = np.abs(np.nan_to_num(np.asarray(found.parameters)))
+    least = np.maximum(_SMALL_SHARE * sizes.max(axis=-1, keepdims=True, initial=0.0), _SMALL)
+    errors = np.asarray(found.stderr) / np.maximum(sizes, least)
+    return _NORMAL_QUANTILE * float(errors.max(where=np.isfinite(errors), initial=0.0))
+
+
+def _stacked(samples: list[_Sample]) -> _Sample:
+    xp = jnp if is_traced(samples) else np
+    return jax.tree.map(lambda *xs: xp.stack(xs), *samples)
 
 
 @jit
-def _pooled(net: Network, samples: list[tuple[Array, ...]]) -> Sensitivity:
-    values, *slopes = jax.tree.map(lambda *xs: jnp.stack(xs), *samples)
+def _pooled(net: Network, samples: _Sample) -> Sensitivity:
+    values, *slopes = samples
     value = values.mean(axis=0)
     parameters, others = (x.mean(axis=0) / value[..., None] for x in slopes)
     others = _others(net).like(others)
     stderr = value_stderr = None
-    if len(samples) > 1:
+    if len(values) > 1:
         # The result is a ratio of two means, so each replica counts by its residual.
         of_parameters, of_others = (
-            _stderr((x - mean * values[..., None]) / value[..., None])
+            _with_rounding(_stderr((x - mean * values[..., None]) / value[..., None]))
             for x, mean in zip(slopes, (parameters, others.array), strict=True)
         )
-        stderr = _Errors(net.parameters.like(of_parameters), others.like(of_others))
+        stderr = SensitivityErrors(net.parameters.like(of_parameters), others.like(of_others))
         value_stderr = _stderr(values)
     undefined = jnp.all(~jnp.isfinite(value) | (value == 0))
     status = first_failure((undefined, Status.NO_LOGARITHM))
     initial = net.initial.like(others.array[..., : len(net.initial)])
     named = (net.parameters.like(parameters), initial, others.get("volume"))
-    return Sensitivity(value, *named, stderr, status, value_stderr)
+    return Sensitivity(value, *named, stderr, status, value_stderr, len(values))
 
 
 def _others(net: Network) -> Named:
@@ -190,36 +143,41 @@ def _others(net: Network) -> Named:
     return Named((*net.initial, "volume"), jnp.concatenate([net.initial.array, volume], axis=-1))
 
 
-def _stderr(samples: Array) -> Array:
-    return samples.std(axis=0, ddof=1) / np.sqrt(len(samples))
+def _stderr(samples: Float[Array, "replicas ..."]) -> Array:
+    """Widened by Student's t, so that 1.96 of them make a 95% interval with few replicas too."""
+    from scipy.special import stdtrit
+
+    widening = float(stdtrit(len(samples) - 1, 0.975)) / _NORMAL_QUANTILE
+    return widening * samples.std(axis=0, ddof=1) / np.sqrt(len(samples))
 
 
-def _samples(
-    f: Callable[..., Array], net: Network, keys: PRNGKeyArray | None, replicas: int
-) -> list[tuple[Array, ...]]:
-    """f, and k df/dk by parameters and by `_others`: once or, if it varies, for each replica."""
-    samples = []
-    for number in range(replicas):
-        args = () if keys is None else (keys[number],)
+def _with_rounding(stderr: Array) -> Array:
+    return jnp.where(stderr > 0, jnp.maximum(stderr, _ROUNDING), stderr)
+
+
+def _samples(f: Callable[..., Array], net: Network, key: PRNGKeyArray | None) -> Iterator[_Sample]:
+    """One if f is exact, and otherwise as many independent ones as are asked for."""
+    first: _Sample = ()
+    for number in itertools.count():
+        args = () if key is None else (jax.random.fold_in(key, number),)
         with replica(number) as own:
             value, pullback = _linearised(lambda net, args=args: _checked(f(net, *args)), net)
             if not is_traced(value) and jnp.isnan(value).all():
                 f(net, *args)  # outside the derivative, a failure raises and names its cause
-        samples.append((value, *_scaled_gradient(net, value, pullback)))
-        if number > 1:
-            continue
-        sampled = sampled_in(pullback, value)
-        if not (sampled or own.used_key or args):
-            break
-        repeats = number == 1 and _same(*samples)
+        sample = (value, *_scaled_gradient(net, value, pullback))
+        sampled = sampled_in(pullback, value) if number < 2 else set()
+        repeats = number == 1 and _same(first, sample)
         if sampled and (repeats if args else sampled != {number}):
             raise ModelError(
                 "f simulates with a key that jit has fixed, so its replicas cannot give an error: "
                 "pass the key on, as in sensitivity(lambda net, key: ..., net, key=key)"
             )
         if repeats and not args:
-            return samples[:1]  # f has a key, but found an exact way
-    return samples
+            return  # f has a key, but found an exact way
+        yield sample
+        if number < 2 and not (sampled or own.used_key or args):
+            return
+        first = first or sample
 
 
 def _linearised(f: Callable[[Network], Array], net: Network) -> tuple[Array, Callable]:
@@ -249,17 +207,8 @@ def _scaled(net: Network, gradient: Network, value: Array) -> list[Array]:
     return [x.reshape(*value.shape, x.shape[-1]) for x in scaled]
 
 
-def _same(first: tuple[Array, ...], second: tuple[Array, ...]) -> bool:
+def _same(first: _Sample, second: _Sample) -> bool:
     """Whether two samples are known to agree to the last digit, and not for want of any slope."""
     if is_traced(first, second) or not np.nan_to_num(first[1]).any():
         return False
     return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
-
-
-def _with_error(value: float, stderr: float) -> str:
-    """`value ± stderr`, both to the second digit of the error."""
-    if not 0 < stderr < np.inf:
-        return f"{value:.6g}"
-    decimals = 1 - int(np.floor(np.log10(stderr)))
-    style = f".{max(decimals, 0)}f" if decimals < 7 else ".6g"
-    return " ± ".join(format(round(x, decimals), style) for x in (value, stderr))

@@ -21,7 +21,7 @@ from mesokin.noise.accuracy.corrected import LARGE_ERROR, Corrected, percent
 from mesokin.noise.linear import hlna, lna, sslna
 from mesokin.noise.pooled import DIVIDING
 from mesokin.noise.result import Noise
-from mesokin.noise.sensitivity import Sensitivity, sensitivity
+from mesokin.noise.sensitivity import sensitivity
 from mesokin.process import features
 from mesokin.process.arguments import Sampling, as_key, as_sampling
 from mesokin.process.status import Status
@@ -36,6 +36,7 @@ from mesokin.report.parts import (
     require_affordable,
 )
 from mesokin.results import plots
+from mesokin.results.sensitivity import Sensitivity
 from mesokin.results.solution import accumulation_note
 from mesokin.results.sources import Sources
 from mesokin.results.stationary import Stationary, Timing

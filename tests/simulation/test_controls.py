@@ -1,0 +1,132 @@
+"""Gradients with control variates, against the master equation and the moments of linear networks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+from helpers import KEY, assert_within, parse
+
+import mesokin as mk
+from mesokin.simulation.controls.course import _flow
+
+PLAIN = mk.Exact(control_variates=False)
+
+
+def by_logs(statistics, net):
+    """The function of a key that gives d `statistics(net, key)` / d ln k for each parameter k."""
+
+    def of_logs(logs, key):
+        return statistics(net.set(dict(zip(net.parameters, jnp.exp(logs), strict=True))), key)
+
+    slopes = jax.jit(jax.jacrev(of_logs))
+    return lambda key: np.asarray(slopes(jnp.log(net.parameters.array), key))
+
+
+def estimates(statistics, net, count):
+    slopes = by_logs(statistics, net)
+    return np.array([slopes(key) for key in jax.random.split(KEY, count)])
+
+
+def differences(statistics, net, step=1e-4):
+    def at(name, factor):
+        return np.asarray(statistics(net.set({name: net[name] * factor})))
+
+    found = [(at(k, np.exp(step)) - at(k, np.exp(-step))) / (2 * step) for k in net.parameters]
+    return np.stack(found, axis=-1)
+
+
+def assert_unbiased(samples, exact, precision):
+    """Each statistic's errors are at most `precision` of its largest derivative."""
+    stderr = samples.std(axis=0, ddof=1) / np.sqrt(len(samples))
+    for row in np.ndindex(exact.shape[:-1]):
+        assert_within(samples.mean(axis=0)[row], stderr[row], exact[row], 4.5, precision)
+
+
+def test_a_linear_network_with_bursts_and_a_conserved_gene_has_exact_gradients():
+    net = parse(
+        """off <-> on, a, b; on -> on + geometric(size) P, k; P -> 0, g
+        off = 1; a = 40; b = 60; size = 3; k = 5; g = 0.5"""
+    )
+    ts = [0.0, 0.3, 2.0, 2.0, 9.0]
+
+    def moments(result):
+        return jnp.stack([result.mean["P"], result.variance["P"], result.cov("on", "P")])
+
+    found = by_logs(lambda net, key: moments(mk.simulate(net, ts, key=key, n=500)), net)(KEY)
+    exact = differences(lambda net: moments(mk.lna(net, ts, rtol=1e-11)), net)
+    np.testing.assert_allclose(found, exact, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("rate", [0.0, 1.0, 1e4])
+def test_the_flow_across_a_bin_is_that_of_the_matrix_exponential(rate):
+    rng = np.random.default_rng(1)
+    matrix = (rng.normal(size=(3, 3)) - 3 * np.eye(3)) * [rate, min(rate, 1), min(rate, 1)]
+    start, kicks, source = rng.normal(size=(4, 3)), rng.normal(size=(4, 3)), rng.normal(size=3)
+    ages = np.array([0.0, 1e-5, 0.37, 0.999])
+    whole = scipy.linalg.expm(np.block([[matrix, source[:, None]], [np.zeros(4)]]))
+    kicked = [scipy.linalg.expm(matrix * age) @ x for age, x in zip(ages, kicks, strict=True)]
+    exact = start @ whole[:3, :3].T + whole[:3, 3] + kicked
+    np.testing.assert_allclose(jax.jit(_flow)(matrix, start, source, kicks, ages), exact, atol=1e-7)
+
+
+def noisy_power(net, key):
+    """Its sensitivities are 2, 0.5 and 0, and one estimate of each has a spread of about 0.3."""
+    logs = jnp.log(net.parameters.array)
+    return 1 + (jnp.array([2, 0.5, 0]) + 0.3 * jax.random.normal(key, (3,))) @ logs
+
+
+ONES = parse("0 -> X, a; X -> 0, b; 0 -> Y, c; a = 1; b = 1; c = 1")
+
+
+def test_sensitivity_samples_until_its_intervals_are_within_rtol():
+    found = mk.sensitivity(jax.jit(noisy_power), ONES, key=KEY, rtol=0.25)
+    assert_within(found.parameters.array, found.stderr.array, [2, 0.5, 0])
+    # The sensitivity of zero counts as a tenth of the largest.
+    assert (1.96 * found.stderr.array <= 0.25 * 0.1 * found["a"]).any()
+    assert found.replicas == pytest.approx((1.96 * 0.3 / (0.25 * 0.2)) ** 2, rel=0.5)
+    again = mk.sensitivity(jax.jit(noisy_power), ONES, key=KEY, replicas=found.replicas)
+    np.testing.assert_array_equal(again.parameters.array, found.parameters.array)
+
+
+def test_an_rtol_that_cannot_be_met_says_so():
+    with pytest.warns(mk.MesokinWarning, match="20 replicas give the sensitivities to"):
+        mk.sensitivity(jax.jit(noisy_power), ONES, key=KEY, rtol=0.01, budget=20)
+    with pytest.raises(mk.ModelError, match="rtol must be a fraction"):
+        mk.sensitivity(noisy_power, ONES, key=KEY, rtol=5)
+    with pytest.raises(mk.ModelError, match="pass replicas="):
+        jax.jit(lambda net: mk.sensitivity(noisy_power, net, key=KEY, replicas=2, rtol=0.1))(ONES)
+
+
+FEEDBACK = parse(
+    """0 => M, k / (1 + (P / 100)^2); M -> M + P, ks; M -> 0, gm; P -> 0, gp
+    k = 2; ks = 2; gm = 0.2; gp = 0.02"""
+)
+# By the master equation: the derivatives of P's mean and variance by ln k, ks, gm and gp.
+FEEDBACK_SLOPES = np.array(
+    [[77.44018, 79.78213, -79.60565, -77.61665], [230.8671, 978.1534, -918.3538, -290.6667]]
+)
+
+
+def mean_and_variance(result, name="P"):
+    return jnp.stack([result.mean[name], result.variance[name]])
+
+
+@pytest.mark.slow
+def test_the_feedback_gene_at_rest():
+    timing = mk.stationary_timing(FEEDBACK)
+    found = estimates(
+        lambda net, key: mean_and_variance(mk.stationary(net, key=key, timing=timing)), FEEDBACK, 12
+    )
+    assert_unbiased(found, FEEDBACK_SLOPES, precision=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_master_equation_of_the_feedback_gene_at_rest():
+    def moments(net):
+        return mean_and_variance(mk.master_equation(net, tol=1e-12))
+
+    np.testing.assert_allclose(moments(FEEDBACK), [202.651835, 813.499807], rtol=1e-7)
+    slopes = jax.jacrev(moments)(FEEDBACK).parameters.array * FEEDBACK.parameters.array
+    np.testing.assert_allclose(slopes, FEEDBACK_SLOPES, rtol=1e-6)
