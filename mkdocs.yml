@@ -47,6 +47,7 @@ nav:
       - rate-equations.md
       - linear-noise.md
       - simulation.md
+      - gradients.md
       - approximate.md
       - master-equation.md
       - rare-events.md

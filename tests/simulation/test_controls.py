@@ -1,4 +1,4 @@
-"""Gradients with control variates, against the master equation and the moments of linear networks."""
+"""Gradients with control variates, against exact ones."""
 
 import jax
 import jax.numpy as jnp

@@ -54,11 +54,13 @@ def calibrated(
     gaps = _trusted_gaps(pooled, plain.slope, estimates.slope[:, :, : basis.size])
     if basis.degree > 1:
         own, better = (x.value[:, :, :count, None] for x in (plain, estimates))
-        shift = (
-            _trusted_gaps(pooled[:count, :count], own, better).mean(axis=0) if recentred else 0.0
+        shift = _trusted_gaps(pooled[:count, :count], own, better) if recentred else 0 * own[:, 0]
+        best = own.mean(axis=(0, 1)) + jnp.nan_to_num(shift).mean(axis=0)
+        shares = (runs.size + GROUPS - 1 - np.arange(GROUPS)) // GROUPS / runs.size
+        mean = jnp.tensordot(shares.reshape(2, -1), own, 2)
+        gaps += _for_variances(
+            plain.slope.mean(axis=(0, 1)) + gaps.mean(axis=0), mean, best, runs.n
         )
-        slopes = plain.slope.mean(axis=(0, 1)) + gaps.mean(axis=0)
-        gaps += _for_variances(slopes, own.mean(axis=(0, 1)), jnp.nan_to_num(shift), runs.n)
 
     def moved(half: Array) -> Array:
         forth = Whitening.of(spread[half]).forth
@@ -77,18 +79,18 @@ def calibrated(
 
 
 def _for_variances(
-    slopes: Float[Array, "basis size"], mean: Float[Array, "species 1"], shift: Array, n: int
+    slopes: Float[Array, "basis size"], mean: Float[Array, "species 1"], best: Array, n: int
 ) -> Float[Array, "basis size"]:
     """What to add to the `slopes` of the products, given how a sample variance is made of them.
 
-    It is taken about the runs' own `mean`, which is off by `shift`, and has Bessel's factor.
+    It is taken about the runs' own `mean`, not the `best` one, and has Bessel's factor.
     """
     i, j = np.triu_indices(count := len(mean))
 
     def about(mean: Array) -> Array:
         return slopes[count:] - mean[i] * slopes[j] - mean[j] * slopes[i]
 
-    return jnp.pad(about(mean + shift) * (1 - 1 / n) - about(mean), ((count, 0), (0, 0)))
+    return jnp.pad(about(best) * (1 - 1 / n) - about(mean), ((count, 0), (0, 0)))
 
 
 def _trusted_gaps(
