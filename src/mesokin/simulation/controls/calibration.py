@@ -50,17 +50,19 @@ def calibrated(
         return found.pooled(values, values), plain
 
     spread, plain = each_half(lambda half: mean_over(lambda i: covariances(half, i), blocks))
-    pooled, count = spread.mean(axis=0), len(basis.species)
-    gaps = _trusted_gaps(pooled, plain.slope, estimates.slope[:, :, : basis.size])
+    whitening, count = Whitening.of(spread.mean(axis=0)), len(basis.species)
+    gaps = _trusted_gaps(whitening, plain.slope, estimates.slope[:, :, : basis.size])
     if basis.degree > 1:
         own, better = (x.value[:, :, :count, None] for x in (plain, estimates))
-        shift = _trusted_gaps(pooled[:count, :count], own, better) if recentred else 0 * own[:, 0]
+        linear = Whitening(*(x[:count, :count] for x in whitening))
+        shift = _trusted_gaps(linear, own, better) if recentred else 0 * own[:, 0]
         best = own.mean(axis=(0, 1)) + jnp.nan_to_num(shift).mean(axis=0)
         shares = (runs.size + GROUPS - 1 - np.arange(GROUPS)) // GROUPS / runs.size
         mean = jnp.tensordot(shares.reshape(2, -1), own, 2)
-        gaps += _for_variances(
-            plain.slope.mean(axis=(0, 1)) + gaps.mean(axis=0), mean, best, runs.n
-        )
+        slopes = plain.slope.mean(axis=(0, 1)) + gaps.mean(axis=0)
+        # A product that repeats earlier functions, like the square of a 0 or 1, must follow them.
+        is_new = jnp.diag(whitening.seen)[:, None] > 0.9
+        gaps += is_new * _for_variances(slopes, mean, best, runs.n)
 
     def moved(half: Array) -> Array:
         forth = Whitening.of(spread[half]).forth
@@ -94,10 +96,10 @@ def _for_variances(
 
 
 def _trusted_gaps(
-    spread: Float[Array, "basis basis"], plain: Array, estimates: Array
+    whitening: Whitening, plain: Array, estimates: Array
 ) -> Float[Array, "2 basis size"]:
     """How far to go from the `plain` estimates to the others: as far as those scatter less."""
-    forth, back, seen = Whitening.of(spread)
+    forth, back, seen = whitening
     usable = jnp.isfinite(plain + estimates).all(axis=(0, 1, 2))
     plain, estimates = (seen @ forth @ jnp.where(usable, x, 0.0) for x in (plain, estimates))
 
@@ -106,7 +108,7 @@ def _trusted_gaps(
     scale = jnp.sum(first**2, axis=(0, 1, 2))
     weights = jnp.where(scale > 0, 1 / scale, 0.0)
     old, new = (jnp.einsum("hgip,hgjp->ij", x * weights, x) for x in (first, second))
-    identity = np.eye(len(spread))
+    identity = np.eye(len(seen))
     old += identity * jnp.trace(old) / jnp.maximum(jnp.trace(seen), 1.0)
     new += identity * jnp.trace(new) * _RESOLUTION
     trust = jnp.linalg.solve(old + new, old).T
