@@ -13,6 +13,7 @@ from mesokin.inference.checks.series import time_groups
 from mesokin.inference.likelihoods.condition import Condition
 from mesokin.inference.likelihoods.experiment import Values
 from mesokin.inference.likelihoods.likelihood import Likelihood
+from mesokin.inference.likelihoods.mixed.courses import MixedCourses
 from mesokin.inference.likelihoods.rate_equations import RateEquationTerm
 from mesokin.inference.likelihoods.statistics import StatisticsTerm
 from mesokin.inference.likelihoods.term import LikelihoodTerm
@@ -59,9 +60,14 @@ def _numbered(groups: Sequence[Sequence[Panel]]) -> "Figure":
 
 
 def fit(likelihood: Likelihood, values: Values, key: PRNGKeyArray) -> "Figure":
+    return _numbered([list(_drawing(x)(x, values, key)) for x in likelihood.conditions])
+
+
+def _drawing(condition: Condition) -> Callable[..., Iterator[Panel]]:
+    if isinstance(condition, MixedCourses):
+        return _traces
     kinds = {RateEquationTerm: _curves, TimeSeriesTerm: _traces, StatisticsTerm: _statistics}
-    panels = (kinds.get(type(x.term), _snapshots)(x, values, key) for x in likelihood.conditions)
-    return _numbered(list(map(list, panels)))
+    return kinds.get(type(condition.term), _snapshots)
 
 
 def _colour(term: LikelihoodTerm) -> str:

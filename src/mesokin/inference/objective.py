@@ -370,4 +370,4 @@ def set_up(
             f"{listing(held)} cannot be estimated: it follows a column of the data, or is a "
             "condition of every experiment"
         )
-    return likelihood.chosen(), transform
+    return likelihood.for_search(), transform

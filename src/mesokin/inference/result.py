@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from mesokin.errors import MesokinWarning, ModelError, listing
 from mesokin.inference import figures
+from mesokin.inference.cells import CellEstimates
 from mesokin.inference.checks.check import Check, check_at
 from mesokin.inference.estimation import Estimate, Search, deadline_in, estimate
 from mesokin.inference.intervals.combinations import combination_note, determined_products
@@ -155,6 +156,12 @@ class Fit(ByName):
     def start(self) -> Any:
         """Where cells start at the estimates, for `start=` of any method. For a list, a list."""
         found = [condition.setting(self.values).start for condition in self.likelihood.conditions]
+        return found if self.likelihood.listed else found[0]
+
+    @functools.cached_property
+    def cells(self) -> Any:
+        """Each cell's own values with a `~`, from its time course. For a list, a list."""
+        found = [CellEstimates.of(x, self.values, self._key) for x in self.likelihood.conditions]
         return found if self.likelihood.listed else found[0]
 
     @property

@@ -6,11 +6,12 @@ A method solves the network at each node and mixes the results. `refined` finds 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
 from mesokin.errors import TooLargeError, listing
@@ -20,7 +21,7 @@ from mesokin.numerics.distributions import COUNTS, Continuous, Count, Source, Un
 
 Found = TypeVar("Found")
 MOST_NODES = 20_000
-_FIRST_ORDER, HIGHEST_ORDER = 3, 3_000
+_FIRST_ORDER, _FINE_ORDER, HIGHEST_ORDER = 3, 21, 3_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +89,16 @@ def nodes_at(net: Network, points: Any, weights: Any, quadrature: Quadrature) ->
             totals = own_weights @ _placed(source_of(draw, scope), own_points[:, None])[1]
             masses *= factors / totals
     return Nodes(values, normal * masses)
+
+
+def at_scores(net: Network, scores: Mapping[str, Array]) -> tuple[dict[str, Array], Array]:
+    """One cell's values for normal scores, and the logarithm of their density over the normal's."""
+    if not (varied := net.structure.varied):
+        return {}, jnp.zeros(())
+    point = jnp.array([scores.get(name, 0.0) for name in varied])
+    point = jnp.where(np.array([x.op == "uniform" for x in varied.values()]), ndtr(point), point)
+    values, mass = nodes_at(net, point[None], np.ones(1), Quadrature((_FINE_ORDER,) * len(varied)))
+    return {name: value[0] for name, value in values.items()}, jnp.log(mass[0])
 
 
 def continuous_nodes(source: Continuous, order: int) -> tuple[Array, Array]:

@@ -107,6 +107,17 @@ class Condition(eqx.Module):
             term = self.term.chosen(condition.setting(values))
         return dataclasses.replace(condition, term=term)
 
+    def for_search(self) -> Self:
+        """With the choices that a search needs at its start, which may be far from the optimum."""
+        return self.chosen({})
+
+    def chosen_for(self, values: Values, own: Own) -> Self:
+        """With choices that also suffice for a cell that has its `own` values."""
+        cell, rule = self.of_one_cell(values, own).chosen({}), self.rule
+        if isinstance(cell.rule, PreEquilibration):
+            rule = dataclasses.replace(rule, forward=cell.rule.forward)
+        return dataclasses.replace(self, term=cell.term, rule=rule)
+
     def review(self, values: Values, key: Any) -> None:
         self.rule.review(values)
         if self.term.chooses:

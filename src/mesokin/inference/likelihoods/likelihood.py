@@ -15,8 +15,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mesokin.errors import ModelError, unknown_name
 from mesokin.filtering.gradients import unless_failed
-from mesokin.inference.likelihoods.condition import Condition, LikelihoodOptions, prepare
+from mesokin.inference.likelihoods.condition import Condition, LikelihoodOptions
 from mesokin.inference.likelihoods.experiment import Experiment, Values
+from mesokin.inference.likelihoods.mixed.posing import condition_of
 from mesokin.inference.likelihoods.statistics import Statistics
 from mesokin.inference.likelihoods.term import LikelihoodTerm, Outcome
 from mesokin.network.network import Network
@@ -93,8 +94,15 @@ class Likelihood(eqx.Module):
             raise ModelError(
                 "a likelihood makes its choices from concrete values: build it outside jit"
             )
+        return self._choosing(lambda condition: condition.chosen(known))
+
+    def for_search(self) -> Self:
+        """With the choices that a search needs at its start."""
+        return self._choosing(lambda condition: condition.for_search())
+
+    def _choosing(self, choose: Callable[[Condition], Condition]) -> Self:
         pairs = zip(self.conditions, self.unlabelled().conditions, strict=True)
-        chosen = (_with_term(x.chosen(known), data=own.term.data) for own, x in pairs)
+        chosen = (_with_term(choose(x), data=own.term.data) for own, x in pairs)
         return dataclasses.replace(self, conditions=tuple(chosen))
 
     def review(self, values: Values, key: PRNGKeyArray | None) -> None:
@@ -257,7 +265,7 @@ def pose(model: Any, observation: Any, data: Experiments, options: LikelihoodOpt
             "a fit or a likelihood makes choices from concrete values: call likelihood(...) "
             "outside jit and vmap, and use the function that it returns inside them"
         )
-    conditions = tuple(prepare(model, observation, x, options) for x in as_experiments(data))
+    conditions = tuple(condition_of(model, observation, x, options) for x in as_experiments(data))
     return Likelihood(conditions, listed=isinstance(data, list | tuple))
 
 

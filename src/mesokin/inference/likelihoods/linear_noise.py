@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 
 from mesokin.inference.likelihoods.gaussian_rows import LinearNoiseTerm
-from mesokin.inference.likelihoods.mixed_snapshots import MixedNoiseTerm
+from mesokin.inference.likelihoods.mixed.snapshots import MixedNoiseTerm
 from mesokin.inference.likelihoods.rows import DataRows
 from mesokin.inference.likelihoods.term import ForwardModel, Times
 from mesokin.network.named import as_names

@@ -29,10 +29,12 @@ class Residuals(NamedTuple):
     ranks: Float[Any, "*cells times observables 2"] | None = None
 
 
-def when(wanted: Bool[Array, ""] | None, find: Callable[[], Residuals] | None) -> Residuals | None:
+def when(wanted: Bool[Array, ""] | bool | None, find: Callable[[], Any] | None) -> Any:
     """Residuals that share the program of a fit, and cost nothing in its other evaluations."""
     if wanted is None or find is None:
         return None
+    if wanted is True:
+        return find()
     traced, shapes = jax.make_jaxpr(find, return_shape=True)()
     nothing = [jnp.zeros(x.shape, x.dtype) for x in jax.tree.leaves(shapes)]
     inputs = lax.stop_gradient(traced.consts)

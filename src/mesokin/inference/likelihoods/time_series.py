@@ -43,7 +43,7 @@ from mesokin.process.population import Population
 from mesokin.process.stages import Stages
 
 # The Fisher information is the mean square of the scores of this many simulated individuals.
-_SIMULATED = 2000
+SIMULATED_CELLS = 2000
 # Room for the fast species that a slow-scale filter leaves out.
 _DOUBLINGS_FOR_FAST = 24
 
@@ -191,7 +191,7 @@ class TimeSeriesTerm(LikelihoodTerm):
                 "the Fisher information of time courses needs a likelihood without Monte Carlo "
                 "noise: use method=EKF() or UKF()"
             )
-        repeats = -(-_SIMULATED // len(self.data.individuals or [None]))
+        repeats = -(-SIMULATED_CELLS // len(self.data.individuals or [None]))
 
         def repeat(key: PRNGKeyArray) -> Array:
             data = self.sample(lax.stop_gradient(setting), key)

@@ -1,15 +1,17 @@
 """Snapshots of cells that differ: each is a draw from the mixture of the cells' Gaussians."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy import special
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mesokin.errors import ModelError, TooLargeError, listing
+from mesokin.errors import TooLargeError, listing
 from mesokin.inference.likelihoods.gaussian_rows import LinearNoiseTerm
 from mesokin.inference.likelihoods.rows import Table
 from mesokin.inference.likelihoods.term import Outcome, Setting
@@ -28,12 +30,15 @@ from mesokin.process.status import Status, blank_unless_ok, first_failure
 _TOLERANCE, _OF_MOMENTS = 1e-3, 1e-6
 # A cell's own noise can be far less than the spread of cells, which takes nodes as close as that.
 _ORDERS, _HIGHEST_ORDER = (769, 65, 21, 9, 5), 200_000
+# The cells behind the Fisher information, which is then good to about 2%.
+_SIMULATED = 20_000
 
 
 class _Mixed(NamedTuple):
     """The Gaussians of the rows for each node, and what they come to together."""
 
     members: Gaussian
+    signals: Float[Array, "nodes rows observables"]
     weights: Float[Array, " nodes"]
     laws: Gaussian
     signal: Table
@@ -90,18 +95,26 @@ class MixedNoiseTerm(LinearNoiseTerm):
         return self.outcome(setting, found.log_densities, found.laws, found.status)
 
     def sample(self, setting: Setting, key: PRNGKeyArray) -> Data:
-        found, (first, second) = self._found(setting), jax.random.split(key)
-        rows = jnp.arange(len(found.signal))
+        return self._drawn_from(setting, self._found(setting), key)
+
+    def _drawn_from(self, setting: Setting, found: _Mixed, key: PRNGKeyArray) -> Data:
+        rows, (first, second) = jnp.arange(len(found.signal)), jax.random.split(key)
         cells = jax.random.choice(first, len(found.weights), rows.shape, p=found.weights)
         return self.drawn(setting, jax.tree.map(lambda x: x[cells, rows], found.members), second)
 
     def root(self, setting: Setting, key: PRNGKeyArray) -> Float[Array, " entries"]:
-        if self.mixture:
-            raise ModelError(
-                "the expected information of a mixture has no closed form: pass mixture=False to "
-                "the method, for that of one Gaussian with its moments"
-            )
-        return super().root(setting, key)
+        """That of a mixture has no closed form, so it is from the scores of simulated cells."""
+        if not self.mixture:
+            return super().root(setting, key)
+        found, repeats = self._found(setting), math.ceil(_SIMULATED / self.data.ts.size)
+
+        def repeat(key: PRNGKeyArray) -> Float[Array, " rows"]:
+            data = self._drawn_from(*lax.stop_gradient((setting, found)), key)
+            densities = dataclasses.replace(self, data=data).log_densities
+            logs = jax.vmap(densities, (None, 0, 0))(setting, found.members, found.signals)
+            return special.logsumexp(_logarithms(found.weights)[:, None] + logs, axis=0)
+
+        return lax.map(repeat, jax.random.split(key, repeats)).ravel() / repeats**0.5
 
 
 def _member(net: Network, start: Start, term: LinearNoiseTerm, observation: Any) -> tuple:
@@ -112,16 +125,17 @@ def _member(net: Network, start: Start, term: LinearNoiseTerm, observation: Any)
     return (laws, signal, term.log_densities(setting, laws, signal)), status
 
 
+def _logarithms(weights: Array) -> Array:
+    return jnp.where(weights > 0, jnp.log(jnp.where(weights > 0, weights, 1.0)), -jnp.inf)
+
+
 @filter_jit
 def _mixed(term: MixedNoiseTerm, setting: Setting, quadrature: Quadrature) -> _Mixed:
     net, observation, start = setting
     start = None if term.settled else resting_cells(start, net) or start
     found, weights, status = over_cells(_member, net, start, quadrature, term, observation)
     members, signals, logs = found
-    with_weight = jnp.log(jnp.where(weights > 0, weights, 1.0)) + jnp.where(
-        weights > 0, 0, -jnp.inf
-    )
-    fine, rough = special.logsumexp(with_weight[:, :, None] + logs, axis=1)
+    fine, rough = special.logsumexp(_logarithms(weights)[:, :, None] + logs, axis=1)
     if term.mixture:
         errors = jnp.where(fine == rough, 0.0, fine - rough)
         coarse = jnp.sum(errors**2) > _TOLERANCE**2 * jnp.sum(term.rows.wanted.any(axis=1))
@@ -134,4 +148,4 @@ def _mixed(term: MixedNoiseTerm, setting: Setting, quadrature: Quadrature) -> _M
     status = first_failure(status, (coarse, Status.TOO_FEW_NODES))
     mean, signal = (jnp.tensordot(weights[0], x, 1) for x in (members.mean, signals))
     pooled = Gaussian(mean, pooled_covariance(weights[0], *members)), signal, fine
-    return _Mixed(members, weights[0], *blank_unless_ok(pooled, status), status)
+    return _Mixed(members, signals, weights[0], *blank_unless_ok(pooled, status), status)
