@@ -41,7 +41,7 @@ class CellEstimates(ByName):
         if not (isinstance(net, Network) and net.structure.varied):
             raise ModelError("these cells share all their values: give one a `~` in the network")
         if isinstance(condition, MixedCourses):
-            found = condition.checked(values, condition.levels)
+            found = condition.checked(values)
             return cls(term.data.individuals, *jax.device_put((found.mean, found.sd)))
         if not isinstance(term, TimeSeriesTerm):
             raise ModelError(

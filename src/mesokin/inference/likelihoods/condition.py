@@ -70,6 +70,11 @@ class Condition(eqx.Module):
         """Those that values can be given for."""
         return {*settable(self.model), *settable(self.observation)}.difference(self.held)
 
+    @property
+    def rugged(self) -> bool:
+        """Whether its log-likelihood can jump between values for which no choices were made."""
+        return False
+
     def setting(self, values: Values) -> Setting:
         model, start = self.rule.at(with_values(self.model, values, self.held), values)
         return Setting(model, with_values(self.observation, values, self.held), start)

@@ -64,6 +64,11 @@ class Likelihood(eqx.Module):
         return self.conditions[0].term.random
 
     @property
+    def rugged(self) -> bool:
+        """Whether it can jump between values for which no choices were made."""
+        return any(condition.rugged for condition in self.conditions)
+
+    @property
     def title(self) -> str:
         return self.conditions[0].term.title
 

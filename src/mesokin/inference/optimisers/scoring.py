@@ -20,6 +20,8 @@ _FIRST_RADIUS, _LARGEST_RADIUS = 1.0, 1.5
 _POOR, _GOOD = 0.25, 0.75
 # A step that promises less than this and fails has met the errors of the solver.
 _NOISE = 1e-5
+# A step that promises less than this and loses more may have met a jump.
+_SMALL = 10.0
 # With less curvature than this, rounding errors would send steps along a ridge.
 _LEAST_CURVATURE = 1e-4
 # A damping that makes a step fit its radius is found to within 2%.
@@ -48,6 +50,10 @@ def descend(
             return point, step
         trial, length = objective(x), np.abs(x - point.x).max()
         if trial.outgrown and length <= NEAR and objective.choose(x):
+            point, radius = objective(point.x), _FIRST_RADIUS
+            continue
+        jumped = promised < _SMALL and trial.cost > point.cost + promised
+        if jumped and objective.likelihood.rugged and objective.choose(point.x):
             point, radius = objective(point.x), _FIRST_RADIUS
             continue
         if trial.ok and trial.cost > point.cost - _POOR * promised:

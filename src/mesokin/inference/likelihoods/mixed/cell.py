@@ -17,10 +17,16 @@ from mesokin.inference.likelihoods.time_series import TimeSeriesTerm
 from mesokin.network.named import Named
 from mesokin.network.network import Network
 from mesokin.noise.stepping import Euler, Substeps
+from mesokin.numerics.gaussian import with_slope
+from mesokin.numerics.linalg import inverse
+from mesokin.numerics.product import product
 from mesokin.observation.data import Data
 from mesokin.process.population import draw_own
 from mesokin.process.quadrature import at_scores
 from mesokin.process.status import Status
+
+# Enough to go eight sds from the centre and then gain every digit.
+_INVERSIONS = 14
 
 
 class Cell(eqx.Module):
@@ -70,6 +76,15 @@ class Cell(eqx.Module):
         values, log_factor = at_scores(self._measured(net), dict(Named(self.names, scores)))
         own = Named(self.names, jnp.array([values[name] for name in self.names]))
         return own, log_factor - scores @ scores / 2
+
+    def scores_at(self, values: Float[Array, " names"]) -> Scores:
+        """The inverse of `own_values`, by Newton's method."""
+
+        def improve(_: int, scores: Scores) -> Scores:
+            own, slopes = with_slope(lambda x: self.own_values(x)[0].array, scores)
+            return scores + jnp.clip(product(inverse(slopes), values - own), -1.0, 1.0)
+
+        return lax.fori_loop(0, _INVERSIONS, improve, jnp.zeros_like(values))
 
     def _measured(self, net: Network) -> Network:
         return net.set(self.properties) if self.properties else net

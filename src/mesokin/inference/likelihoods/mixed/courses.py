@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, listing
 from mesokin.filtering.loops import skipping
 from mesokin.inference.likelihoods.condition import Condition
 from mesokin.inference.likelihoods.experiment import Values
 from mesokin.inference.likelihoods.mixed.cell import Cell
-from mesokin.inference.likelihoods.mixed.marginal import Checked, checked, marginal
+from mesokin.inference.likelihoods.mixed.marginal import Checked, Choice, checked, marginal
 from mesokin.inference.likelihoods.mixed.modes import hops_along
 from mesokin.inference.likelihoods.mixed.rules import first_sample, ladder
 from mesokin.inference.likelihoods.residuals import Residuals
@@ -46,39 +46,49 @@ class MixedCourses(Condition):
 
     Attributes:
         properties: The parameters that a column gives for each cell, and those columns.
-        levels: The place of each cell's rule in the ladder, padded.
+        choice: Of each cell, padded.
         hops: Which starts the search for each cell's modes tries.
         rungs: How many of the ladder's rules there is room for.
     """
 
     properties: tuple[tuple[str, str], ...] = eqx.field(static=True)
-    levels: Int[np.ndarray, " cells"]
+    choice: Choice
     hops: Bool[np.ndarray, " hops"]
     rungs: int = eqx.field(static=True)
 
     @classmethod
     def of(cls, plain: Condition, properties: dict[str, str]) -> Self:
-        levels = np.zeros(rounded_up(len(plain.term.data.ts), _FEWEST_CELLS), int)
         parts = plain.term, plain.model, plain.observation, plain.rule
         structure, held = plain.model.structure, (*plain.held, *properties)
         switching = structure.reads([*rate_switches(structure), *event_switches(structure)])
         hops = hops_along([name in switching for name in structure.varied])
         rungs = first_sample(len(structure.varied)) + 1
-        return cls(*parts, held, tuple(properties.items()), levels, hops, rungs)
+        cells = rounded_up(len(plain.term.data.ts), _FEWEST_CELLS)
+        choice = Choice(np.zeros(cells, int), np.full((cells, 2, len(structure.varied)), np.nan))
+        return cls(*parts, held, tuple(properties.items()), choice, hops, rungs)
 
     @property
     def varied(self) -> tuple[str, ...]:
         return tuple(self.model.structure.varied)
 
+    @property
+    def rugged(self) -> bool:
+        return bool(self.hops[1:].any())
+
+    @property
+    def _own_choice(self) -> Choice:
+        """Without the padding."""
+        return Choice(*(np.array(x[: len(self.term.data.ts)]) for x in self.choice))
+
     def _cell(self, values: Values, data: Data) -> Cell:
         return Cell.of(self, values, data, self.properties)
 
-    def _each(self, work: Callable[[Cell, Array], Any], values: Values, extras: Array) -> Any:
+    def _each(self, work: Callable[[Cell, Choice], Any], values: Values, extras: Choice) -> Any:
         """Over the cells, with zeros for those that have no measurement."""
         data = self.term.data
         measured = DataRows(data, self.term.wiring).measured.reshape(len(data.ts), -1)
 
-        def step(_: None, item: tuple[Data, Array]) -> tuple[None, Any]:
+        def step(_: None, item: tuple[Data, Choice]) -> tuple[None, Any]:
             return None, work(self._cell(values, item[0]), item[1])
 
         items, spare = (data, extras), jnp.isnan(measured).all(axis=1)
@@ -86,14 +96,14 @@ class MixedCourses(Condition):
 
     def evaluate(self, values: Values, key: PRNGKeyArray, checking: Any = None) -> Outcome:
         ts = self.term.data.ts
-        levels = jnp.take(self.levels, np.arange(len(ts)), mode="clip")
+        choice = Choice(*(jnp.take(x, np.arange(len(ts)), 0, mode="clip") for x in self.choice))
         work = functools.partial(
             marginal,
             rungs=self.rungs,
             hops=self.hops,
             checking=False if checking is None else checking,
         )
-        found, deviates = self._each(work, values, levels)
+        found, deviates = self._each(work, values, choice)
         failed = found.status[jnp.argmax(found.status != Status.OK)]
         status = first_failure(failed, (~jnp.isfinite(found.log).all(), Status.NOT_FINITE))
         missing = jnp.isnan(DataRows(self.term.data, self.term.wiring).measured)
@@ -152,16 +162,19 @@ class MixedCourses(Condition):
     def chosen(self, values: Values) -> Self:
         """Sub-steps for the most extreme cells, and for each cell a rule that passes its check."""
         condition = self._chosen_for(values, 0, np.zeros(len(self.varied)))
-        checked = condition.checked(values, self.levels)
+        checked = condition.checked(values)
         columns = (np.nanmax(self.term.data[column], axis=1) for _, column in self.properties)
         places = np.column_stack([np.nan_to_num(checked.scores), *columns])
         coarse = np.flatnonzero(checked.status == Status.TOO_FEW_SUBSTEPS)[:_MOST_COARSE]
         for i in sorted({*places.argmin(axis=0), *places.argmax(axis=0), *coarse}):
             condition = condition._chosen_for(values, i, np.nan_to_num(checked.scores[i]))
-        levels = condition._sufficient(values, checked)
-        rungs = max(int(levels.max()) + 1, self.rungs)
-        levels, hops = padded(levels, len(self.levels)), self.hops | checked.hops.any(axis=0)
-        return dataclasses.replace(condition, levels=levels, hops=hops, rungs=rungs)
+        hops, (levels, anchors) = self.hops | checked.hops.any(axis=0), self._own_choice
+        if hops[1:].any() and checked.moved.any():
+            anchors = checked.anchors
+        choice = condition._sufficient(values, Choice(levels, anchors), checked.error)
+        rungs = max(int(choice.level.max()) + 1, self.rungs)
+        choice = Choice(*(padded(x, len(self.choice.level)) for x in choice))
+        return dataclasses.replace(condition, choice=choice, hops=hops, rungs=rungs)
 
     @property
     def _tolerance(self) -> float:
@@ -171,28 +184,28 @@ class MixedCourses(Condition):
     def _last(self) -> int:
         return len(ladder(len(self.varied))) - 2 if self.varied else 0
 
-    def _sufficient(self, values: Values, first: Checked) -> Int[np.ndarray, " cells"]:
-        levels, errors = self.levels[: len(first.error)].copy(), first.error.copy()
-        if not np.any((errors > _SLACK * self._tolerance) & (levels < self._last)):
-            return levels
-        while (poor := (errors > self._tolerance) & (levels < self._last)).any():
-            levels += poor
-            errors[poor] = self.checked(values, levels, np.flatnonzero(poor)).error
-        return levels
+    def _sufficient(self, values: Values, choice: Choice, errors: np.ndarray) -> Choice:
+        if not np.any((errors > _SLACK * self._tolerance) & (choice.level < self._last)):
+            return choice
+        while (poor := (errors > self._tolerance) & (choice.level < self._last)).any():
+            choice = choice._replace(level=choice.level + poor)
+            errors[poor] = self.checked(values, choice, np.flatnonzero(poor)).error
+        return choice
 
-    def checked(self, values: Values, levels: np.ndarray, numbers: Any = None) -> Checked:
-        """Of these cells, by default all, with the rules at these `levels`."""
+    def checked(self, values: Values, choice: Choice | None = None, numbers: Any = None) -> Checked:
+        """Of these cells, by default all, with their own `choice` or another."""
+        levels, anchors = choice or self._own_choice
         numbers = range(len(self.term.data.ts)) if numbers is None else numbers
         # Without what the choices change, all cells and all choices share one program.
         whole = jax.device_get(self.term.data)
         shared = dataclasses.replace(
-            self, levels=None, hops=None, rungs=0, term=_flexible(self.term)
+            self, choice=None, hops=None, rungs=0, term=_flexible(self.term)
         )
 
         def one(i: int) -> Checked:
             data = jax.tree.map(lambda x: x[i], whole)
             data = Data(data.ts, data.values, replicates=data.replicates)
-            found = jax.device_get(_checked(shared, values, data, np.int64(levels[i])))
+            found = jax.device_get(_checked(shared, values, data, Choice(levels[i], anchors[i])))
             driver.count()
             return found
 
@@ -202,9 +215,9 @@ class MixedCourses(Condition):
     def review(self, values: Values, key: Any) -> None:
         self._numbered(values, 0).at(np.zeros(len(self.varied))).review({}, key)
         cells = len(self.term.data.ts)
-        if not self.varied or not (doubtful := self.levels[:cells] == self._last).any():
+        if not self.varied or not (doubtful := self._own_choice.level == self._last).any():
             return
-        errors = self.checked(values, self.levels, np.flatnonzero(doubtful)).error
+        errors = self.checked(values, None, np.flatnonzero(doubtful)).error
         if poor := np.sum(errors > _SLACK * self._tolerance):
             warnings.warn(
                 f"in {poor} of {cells} cells the integral over {listing(self.varied)} is in doubt, "
@@ -214,7 +227,7 @@ class MixedCourses(Condition):
             )
 
     def notes(self) -> list[str]:
-        levels, notes = self.levels[: len(self.term.data.ts)], property_notes(self.properties)
+        levels, notes = self._own_choice.level, property_notes(self.properties)
         if not self.varied:
             return notes
         sampled = np.sum(levels >= first_sample(len(self.varied)))
@@ -244,5 +257,5 @@ def _evaluated(condition: MixedCourses, values: Values) -> Outcome:
 
 
 @jit
-def _checked(condition: MixedCourses, values: Values, data: Data, level: Array) -> Checked:
-    return checked(condition._cell(values, data), level)
+def _checked(condition: MixedCourses, values: Values, data: Data, choice: Choice) -> Checked:
+    return checked(condition._cell(values, data), choice)

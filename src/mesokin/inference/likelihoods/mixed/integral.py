@@ -161,19 +161,20 @@ def integral(read: Read, rule: Rule, mode: Mode, found: Fitted) -> Integral:
     scores = jnp.vstack([mode.scores, scores_of(rule, found.placement)])
     logs, roots = at_nodes(node, scores, jnp.append(False, unused))
     logs = jnp.where(unused, -jnp.inf, logs[1:])
-    newton = jnp.where(found.matched, found.newton, 0.0)
-    move = product(newton, _mismatch(rule, logs))
+    # A rule that has not settled follows the mode, as Gauss and Newton would move that.
+    shift = -product(mode.covariance, product(mode.slopes.roots.T, roots[0]))
+    along = product(inverse(found.placement.factor), shift - lax.stop_gradient(shift))
+    following = jnp.pad(along, (0, len(found.mismatch) - len(along)))
+    matching = product(jnp.where(found.matched, found.newton, 0.0), _mismatch(rule, logs))
+    move = jnp.where(found.matched, matching, following)
     placement = _moved(found.placement, move)
-    logs = _after(rule, found.placement, logs, found.slopes, move)
-    total = log_integral(rule, placement, logs)
-    return Integral(total, failure(rule, mode, found), _roots(mode, roots[0], placement))
+    total = log_integral(rule, placement, _after(rule, found.placement, logs, found.slopes, move))
+    # What is left of the information once the cell's own values have taken up their part. The
+    # widths of the posterior hold half of what the cell tells of the population's spread.
+    left, widths = roots[0] + product(mode.slopes.roots, shift), jnp.diag(placement.factor)
+    roots = jnp.concatenate([left, shift, jnp.log(widths) * _is_near_normal(found)])
+    return Integral(total, failure(rule, mode, found), roots)
 
 
-def _roots(mode: Mode, roots: Array, placement: Placement) -> Float[Array, " entries"]:
-    """What is left of the information once the cell's own values have taken up their part.
-
-    The widths of the posterior hold half of what the cell tells of the population's spread.
-    """
-    shift = -product(mode.covariance, product(mode.slopes.roots.T, roots))
-    left = roots + product(mode.slopes.roots, shift)
-    return jnp.concatenate([left, shift, jnp.log(jnp.diag(placement.factor))])
+def _is_near_normal(found: Fitted) -> Bool[Array, ""]:
+    return jnp.abs(found.newton - np.eye(len(found.newton))).max() < _NEAR

@@ -11,7 +11,14 @@ from jaxtyping import Array, Bool, Float, Int
 from mesokin.inference.likelihoods.mixed import integral
 from mesokin.inference.likelihoods.mixed.cell import Cell
 from mesokin.inference.likelihoods.mixed.integral import Integral
-from mesokin.inference.likelihoods.mixed.modes import Mode, Modes, hops, innovations, modes_of
+from mesokin.inference.likelihoods.mixed.modes import (
+    STAYED,
+    Mode,
+    Modes,
+    hops,
+    innovations,
+    modes_of,
+)
 from mesokin.inference.likelihoods.mixed.rules import Rule, first_sample, ladder, table
 from mesokin.inference.likelihoods.residuals import when
 from mesokin.network.named import Named
@@ -21,18 +28,29 @@ from mesokin.process.status import Status, first_failure
 _UNSETTLED = 0.1
 
 
+class Choice(NamedTuple):
+    """The place of a cell's rule in the ladder, and its own values at its modes, or NaN."""
+
+    level: Int[Any, "*cells"]
+    anchors: Float[Any, "*cells 2 names"]
+
+
 class Checked(NamedTuple):
     """A cell's integral beside a larger sample, and the moments of its own values in that.
 
     Attributes:
         scores: Those of its best mode.
         hops: The starts that found a mode.
+        anchors: Its own values at its modes.
+        moved: Whether those are others than it was given.
     """
 
     error: Float[Any, "*cells"]
     status: Int[Any, "*cells"]
     scores: Float[Any, "*cells names"]
     hops: Bool[Any, "*cells hops"]
+    anchors: Float[Any, "*cells 2 names"]
+    moved: Bool[Any, "*cells"]
     mean: Named
     sd: Named
 
@@ -46,15 +64,16 @@ def _total(modes: Modes, logs: Float[Array, "2 ..."]) -> Array:
 
 
 def marginal(
-    cell: Cell, level: Int[Array, ""], *, rungs: int, hops: Bool[Any, " hops"], checking: Any
+    cell: Cell, choice: Choice, *, rungs: int, hops: Bool[Any, " hops"], checking: Any
 ) -> tuple[Integral, Float[Array, " values"]]:
-    """By the rule at this `level`, and with its residuals if it is `checking`."""
+    """With its residuals if it is `checking`."""
     fixed, names = cell.fixed(), len(cell.names)
     if not names:
         own = cell.read(jnp.zeros(0))
         status = first_failure(own.status, fixed.coarseness(jnp.zeros(0)))
         return Integral(own.log, status, own.roots), own.deviates
-    rule, modes = _rule(names, rungs, level), modes_of(fixed.read, names, hops)
+    modes = modes_of(fixed.read, jax.vmap(fixed.scores_at)(choice.anchors), hops)
+    rule = _rule(names, rungs, choice.level)
 
     def about(mode: Mode) -> Integral:
         placed = integral.fitted(modes.share_of(fixed.read, mode), rule, mode)
@@ -66,15 +85,15 @@ def marginal(
     return Integral(_total(modes, logs), status, roots[0]), residuals
 
 
-def checked(cell: Cell, level: Int[Array, ""]) -> Checked:
-    """From every start. The sample has heavy tails, and more nodes than the rule at this level."""
-    if not (names := len(cell.names)):
-        nothing, status = Named((), jnp.zeros(0)), cell.coarseness(jnp.zeros(0))
-        return Checked(jnp.zeros(()), status, nothing.array, jnp.zeros(4, bool), nothing, nothing)
-    rungs, modes = (
-        len(ladder(names)),
-        modes_of(cell.read, names, np.ones(len(hops(names)[0]), bool)),
-    )
+def checked(cell: Cell, choice: Choice) -> Checked:
+    """From every start. The sample has heavy tails, and more nodes than the chosen rule."""
+    names, level = len(cell.names), choice.level
+    every = np.ones(len(hops(names)[0]), bool)
+    if not names:
+        none, status = Named((), jnp.zeros(0)), cell.coarseness(jnp.zeros(0))
+        return Checked(0.0, status, none.array, ~every, choice.anchors, False, none, none)
+    rungs, anchors = len(ladder(names)), jax.vmap(cell.scores_at)(choice.anchors)
+    modes = modes_of(cell.read, anchors, every, always=True)
     rule = _rule(names, rungs - 1, level)
     sample = _rule(names, rungs, jnp.maximum(level + 1, first_sample(names)))
 
@@ -101,4 +120,8 @@ def checked(cell: Cell, level: Int[Array, ""]) -> Checked:
     sd = jnp.sqrt(weights @ jnp.where(weights[:, None] > 0, own - mean, 0.0) ** 2)
     status = first_failure(*statuses, cell.coarseness(modes.best.scores))
     moments = (Named(cell.names, x) for x in (mean, sd))
-    return Checked(error, status, modes.best.scores, modes.hops, *moments)
+    scores = jnp.where(modes.spare[:, None], jnp.nan, modes.both.scores)
+    near = jnp.abs(scores[:, None] - anchors).max(axis=2) < STAYED / 2
+    moved = jnp.any(~modes.spare & ~near.any(axis=1))
+    found = jax.vmap(lambda x: cell.own_values(x)[0].array)(scores)
+    return Checked(error, status, scores[0], modes.hops, found, moved, *moments)

@@ -1,7 +1,8 @@
 """The modes of one cell's posterior, over the normal scores of its own values.
 
 An onset has a mode between each two measurements that might be the first to rise, so a search may
-hop from the best mode so far to other starts. The best two are kept.
+hop from the best mode so far to other starts. The best two are kept. A search that starts from the
+*anchors* of an earlier one cannot lose them, and need not hop while they stay.
 """
 
 import functools
@@ -26,7 +27,9 @@ Scores = Float[Array, " names"]
 # A climb ends when a step promises this little. No step is longer, in the population's sds.
 _LEAST_GAIN, _LONGEST_STEP, _MOST_STEPS = 5e-3, 1.5, 60
 # The hops along each name, in those sds.
-_HOPS = (-0.4, 0.4, -0.9, 0.9, -1.8, 1.8)
+_HOPS = (-0.45, 0.45, -0.9, 0.9, -1.8, 1.8, -0.2, 0.2)
+# A mode that has moved less than this from its anchor is still the one that a full search found.
+STAYED = 0.15
 # Modes are distinct if they are so many of their own sds apart.
 _APART = 3.0
 # A mode whose log-mass is this far below the best adds nothing.
@@ -190,8 +193,10 @@ def _distinct(first: Mode, second: Mode) -> Bool[Array, ""]:
     return (first.mass == -jnp.inf) | (distance > _APART**2)
 
 
-def modes_of(read: Read, names: int, tried: Bool[Any, " hops"]) -> Modes:
-    """`read` must not carry a derivative."""
+def modes_of(
+    read: Read, anchors: Float[Array, "2 names"], tried: Bool[Any, " hops"], always: bool = False
+) -> Modes:
+    """`read` must not carry a derivative. An anchor may be NaN."""
 
     def hop(both: Mode, start: tuple[Array, Array]) -> tuple[Mode, tuple[Array, Array]]:
         known = _member(both, 0)
@@ -205,11 +210,22 @@ def modes_of(read: Read, names: int, tried: Bool[Any, " hops"]) -> Modes:
         both = _member(three, jnp.array([first, jnp.argmax(masses)]))
         return both._replace(mass=jnp.array([three.mass[first], masses.max()])), (new, found.mass)
 
+    names = anchors.shape[1]
     blank = _zeros(jax.eval_shape(functools.partial(_at, read), jnp.zeros(names)))
     both = jax.tree.map(lambda x: jnp.stack([x, x]), blank._replace(mass=blank.mass - jnp.inf))
-    starts = hops(names)
-    both, (new, masses) = lax.scan(skipping(hop, both, starts), both, (starts, ~tried))
-    return Modes(both, new & (masses > both.mass[0] - _NEGLIGIBLE))
+    multiples, offsets = hops(names)
+    starts = np.append([0.0, 0.0], multiples), jnp.vstack([anchors, offsets])
+    unless_spare = skipping(hop, both, starts)
+
+    def step(both: Mode, item: tuple[Any, Array, Array]) -> tuple[Mode, tuple[Array, Array]]:
+        start, spare, is_hop = item
+        moved = jnp.abs(both.scores[0] - anchors).max(axis=1)
+        stayed = (both.mass[0] > -jnp.inf) & jnp.any(moved < STAYED)
+        return unless_spare(both, (start, spare | (is_hop & stayed & (not always))))
+
+    spare = jnp.append(jnp.isnan(anchors).any(axis=1), ~tried)
+    both, (new, masses) = lax.scan(step, both, (starts, spare, np.arange(len(spare)) >= 2))
+    return Modes(both, (new & (masses > both.mass[0] - _NEGLIGIBLE))[2:])
 
 
 def innovations(mode: Mode) -> Float[Array, " values"]:
