@@ -211,6 +211,7 @@ def test_a_stimulus_with_a_time_and_a_capture_for_each_cell():
         ("0 -> M, 5 * (t > d / 2); M -> 0, k / 5; volume = 2", None),
         ("0 => M, k * (1 - M / 8); M -> 0, d", "stationary"),
         # These go through the likelihood of `fit`.
+        ("0 -> poisson(d) M, k; M -> 0, 1", "stationary"),
         ("0 -> poisson(3 * d) M, k / 3; M -> 0, 1", "stationary"),
         ("0 -> M, k; M -> 0, 1; when t >= 1: M = M + 3; 0 -> 2 M, d", None),
     ],

@@ -25,7 +25,8 @@ from mesokin.inference.likelihoods.residuals import Residuals
 from mesokin.inference.likelihoods.term import Outcome
 from mesokin.inference.transform import Matrix, ParameterTransform, Vector, unknowns_of
 from mesokin.numerics.compiled import jit
-from mesokin.process.driver import Visible
+from mesokin.process.devices import available_threads
+from mesokin.process.driver import Visible, at_once
 from mesokin.process.status import Status
 
 Keys = Iterator[PRNGKeyArray]
@@ -42,6 +43,8 @@ NEAR = 0.3
 _MOST_CHOICES = 12
 # Its square, summed over any number of rows, is still finite.
 _LARGEST_SLOPE = 1e100
+# The jumps of a rugged likelihood are about this high. So much gain is a move of 0.14 sds.
+_RIPPLE = 0.01
 # Choosing silences warnings, whose filters all threads share.
 CHOOSING = threading.Lock()
 
@@ -145,14 +148,16 @@ def _derivatives(
     transform: ParameterTransform,
     key: Any,
     checking: Any,
+    share: Any,
 ) -> tuple[_Slopes, tuple[Array, Outcome]]:
-    """The one program of a fit. Reverse mode gives the gradient alone."""
+    """The one program of a fit, with a `share` of the prior. Reverse mode gives only a gradient."""
 
     def parts(x: Array) -> tuple[_Slopes, tuple[Array, Outcome]]:
         value, outcome = cost(x, likelihood, transform, key, checking)
         pointwise, roots = outcome.pointwise, outcome.roots
-        if roots and transform.unknowns.priors:
-            roots = (*roots, transform.prior_root(x))
+        if transform.unknowns.priors:
+            value += (1 - share) * transform.log_prior(x)
+            roots = roots and (*roots, share * transform.prior_root(x))
         wanted = _Slopes(value, pointwise, roots) if forward else _Slopes(value)
         return wanted, (value, outcome._replace(pointwise=(), roots=()))
 
@@ -188,14 +193,33 @@ class Objective:
         padded = likelihood.padded()
         self._likelihood, self._for_reverse = likelihood, jax.device_put(padded)
         self._for_forward = jax.device_put(padded.flexible())
+        self._parts, self._is_compiled = self._for_forward.parts(available_threads()), False
+
+    @property
+    def ripple(self) -> float:
+        """A change in the cost that is too small to mean anything."""
+        return _RIPPLE if self.likelihood.rugged else 0.0
 
     def _run(self, forward: bool, x: Vector, key: PRNGKeyArray | None, checking: bool) -> Any:
         key = (jax.random.key(0) if key is None else key) if self.likelihood.random else None
         likelihood = self._for_forward if forward else self._for_reverse
-        return _derivatives(forward, x, likelihood, self._on_device, key, np.bool_(checking))
+        return _derivatives(forward, x, likelihood, self._on_device, key, np.bool_(checking), 1.0)
+
+    def _run_in_parts(self, x: Vector) -> Any:
+        def run(part: Likelihood) -> Any:
+            found = _derivatives(True, x, part, self._on_device, None, np.False_, 1 / len(parts))
+            return jax.device_get(found)
+
+        parts = self._parts
+        found = at_once(run, parts) if self._is_compiled else list(map(run, parts))
+        self._is_compiled = True
+        slopes, (value, outcome) = jax.tree.map(lambda *each: sum(each), *found)
+        return slopes, (value, outcome._replace(status=max(x.status for _, (_, x) in found)))
 
     def _evaluated(self, forward: bool, x: Vector, key: PRNGKeyArray | None) -> Any:
-        slopes, (value, outcome) = self._run(forward, x, key, checking=False)
+        split = forward and len(self._parts) > 1
+        found = self._run_in_parts(x) if split else self._run(forward, x, key, checking=False)
+        slopes, (value, outcome) = found
         return jax.device_get((slopes, (value, outcome._replace(residuals=None))))
 
     def residuals(self, x: Vector) -> list[Residuals]:

@@ -281,6 +281,12 @@ class Visible:
 Driver = Traced | Visible
 
 
+def at_once(work: Callable[[Any], T], members: Sequence[Any]) -> list[T]:
+    """A few brief members, each on a thread. What they run should be compiled already."""
+    with ThreadPoolExecutor(len(members)) as pool:
+        return list(pool.map(work, members))
+
+
 def is_plain(*trees: object) -> bool:
     """Whether these are ordinary values, outside every transform, which `Visible` can drive."""
     return not is_traced(trees) and not is_staged()

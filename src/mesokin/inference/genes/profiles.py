@@ -75,6 +75,10 @@ class Profiles:
     def _rows(self, points: Points) -> Genes:
         return np.searchsorted(self.best.gene, points.gene)
 
+    def _ceiling(self, points: Points) -> Numbers:
+        """The cost at the ends of their genes' intervals."""
+        return self.best.cost[self._rows(points)] + self.z**2 / 2
+
     def _height(self, points: Points) -> Numbers:
         """The root of twice the rise in cost: for a quadratic one, the distance in sds."""
         return np.sqrt(2 * np.maximum(points.cost - self.best.cost[self._rows(points)], 0.0))
@@ -101,9 +105,8 @@ class Profiles:
             free = directions * ~outwards(x, directions * short, self.limits)
             x = self.limits.clip(x + free * short / np.maximum(dot(free, free), 1)[:, None])
         first = self.costs(points.gene, x, points.resolution)
-        found, _ = descend(
-            self.costs, first, self.limits, _MOST_STEPS, _LEAST_GAIN, _TOLERANCE, directions
-        )
+        rules = _MOST_STEPS, _LEAST_GAIN, _TOLERANCE
+        found, _ = descend(self.costs, first, self.limits, *rules, directions, self._ceiling)
         sure = found.cost + found.errors.sum(axis=1) < self.lowest.cost[self._rows(found)]
         self.lowest.lower_to(self._rows(found)[sure], found.at(sure))
         return found
@@ -166,7 +169,7 @@ class Profiles:
         strides = sides.reach[side] - self._distance(starts, directions)
         found = self._held(starts, directions, strides)
         lower = sides.last.copy()
-        lower.cost[:] = ceiling = self.best.cost[self._rows(lower)] + self.z**2 / 2 - _OTHER_BRANCH
+        lower.cost[:] = ceiling = self._ceiling(lower) - _OTHER_BRANCH
         lower.lower_to(side, found)
         (again,) = np.nonzero(lower.cost < ceiling)
         further = self._walked(sides.directions[again], lower.at(again))

@@ -5,6 +5,8 @@ likelihood. Here each step serves all the descents that are still going, and one
 sum of coordinates still, as the profile of a ratio does.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from jaxtyping import Bool
 
@@ -33,12 +35,15 @@ def descend(
     least_gain: float,
     tolerance: float,
     held: Vectors | None = None,
+    ceiling: Callable[[Points], Numbers] = lambda points: points.cost,
 ) -> tuple[Points, Flags]:
     """Where a step promises less than `least_gain`, and whether each descent got there.
 
     Args:
         tolerance: The error that the cost may have there. On the way it may be as large as a gain.
         held: For each descent, the weights of a sum of coordinates that stays as it is.
+        ceiling: The costs above which the points will be thrown away. A higher one may err by half
+            of its excess, which spares the many states that absurd values need.
     """
     points, count = points.copy(), len(points.cost)
     held = np.zeros_like(points.x) if held is None else held
@@ -46,7 +51,9 @@ def descend(
     missed, corrected = np.zeros_like(points.information), np.zeros(count, bool)
     going, arrived = np.arange(count), np.zeros(count, bool)
     for _ in range(max_steps):
-        radius[refine(costs, points, going, allowed)] = _FIRST_RADIUS
+        with np.errstate(invalid="ignore"):
+            leeway = np.fmax(allowed, (points.cost - ceiling(points)) / 2)
+        radius[refine(costs, points, going, leeway)] = _FIRST_RADIUS
         if not len(going := going[points.cost[going] < np.inf]):
             break
         here = points.at(going)

@@ -85,7 +85,13 @@ def _best_start(costs: Costs, genes: Genes, search: Search) -> Points:
     each = genes.repeat(len(candidates))
     tried = costs(each, np.tile(candidates, (len(genes), 1)), costs.coarsest[each])
     first = _lowest(tried, len(candidates), starts)
-    ends, _ = descend(costs, first, transform.limits, search.max_steps, _ROUGH_GAIN, ROUGH_ERROR)
+
+    def best_rival(points: Points) -> Numbers:
+        worst_cases = (points.cost + points.errors.sum(axis=1)).reshape(-1, starts)
+        return worst_cases.min(axis=1).repeat(starts)
+
+    rules = search.max_steps, _ROUGH_GAIN, ROUGH_ERROR
+    ends, _ = descend(costs, first, transform.limits, *rules, ceiling=best_rival)
     return _lowest(ends, starts, 1)
 
 

@@ -18,8 +18,8 @@ _MOST_POINTS, _MOST_FAILURES, _MOST_STEPS = 40, 5, 400
 _MOST_ANCHORS = 4
 # A profile may choose sub-steps or states this often, within this distance of the optimum.
 _MOST_CHOICES, _NEAR = 2, 3.0
-# In sds: a point whose height is this close to z ends a walk, and Newton's method does the rest.
-_ARRIVED = 0.04
+# In sds: a point whose height is this close to z ends a walk, if Newton's last step is short.
+_ARRIVED, _LAST_STEP = 0.04, 0.25
 # Of the cost: how closely a point of a profile is minimised, and what counts as a better optimum.
 _TOLERANCE, _BETTER = 0.01, 0.05
 # For a profile to level off within so small a relative error, a parameter's effect would have to
@@ -74,7 +74,9 @@ class Profiles(Intervals):
         self.quadratic = {
             i for i in others if (anchored or self._narrow[i]) and self._is_quadratic(i)
         }
-        if anchored and self.objective.transform.unknowns.weights is None:
+        # Weights make each point of a profile slow, and so does a search for the modes of cells.
+        slow = self.objective.transform.unknowns.weights is not None or self.objective.ripple
+        if anchored and not slow:
             self._try([i for i in others if i not in self.quadratic], _MOST_UNASKED // 2)
 
     def _try(self, coordinates: list[int], evaluations: int) -> None:
@@ -155,7 +157,8 @@ class Profiles(Intervals):
     def _is_lowest(self, i: int, point: Point) -> bool:
         """Whether a point is on the profile beyond doubt, with no need of a Hessian of its own."""
         if self.objective.informed:
-            return point.cost - self._foreseen(i, point, self.limits).cost < _TOLERANCE
+            gain = point.cost - self._foreseen(i, point, self.limits).cost
+            return gain < _TOLERANCE + self.objective.ripple
         expected = abs(point.x[i] - self.best.x[i]) / self.sd[i]
         firm = not self.loose and self.sd[i] < LOOSE / 2
         return firm and 0.6 * expected < self.height(point) < 1.25 * expected
@@ -189,7 +192,9 @@ class Profiles(Intervals):
                 continue
             if self.height(point) > z - _ARRIVED and self._is_out_of_reach(i, point, z):
                 return Side(None, tuple(inside))
-            if abs(self.height(point) - z) < _ARRIVED or far - near < 1e-3 * distance:
+            # A profile that levels off just below z has the height, but Newton's step stays long.
+            short = abs(self._newton(i, sign, point) - distance) < min(0.1 * distance, _LAST_STEP)
+            if (abs(self.height(point) - z) < _ARRIVED and short) or far - near < 1e-3 * distance:
                 starts = (self.limits.holding(i, value).clip(x) for x in anchors)
                 other = min([point, *(self.held(objective, i, x) for x in starts)], key=_cost)
                 if other.cost > point.cost - 5 * _TOLERANCE:

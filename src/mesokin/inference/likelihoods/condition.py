@@ -75,6 +75,10 @@ class Condition(eqx.Module):
         """Whether its log-likelihood can jump between values for which no choices were made."""
         return False
 
+    def part(self, number: int, count: int) -> Self | None:
+        """One of so many of one shape whose outcomes add up to its own, if that saves time."""
+        return None
+
     def setting(self, values: Values) -> Setting:
         model, start = self.rule.at(with_values(self.model, values, self.held), values)
         return Setting(model, with_values(self.observation, values, self.held), start)
@@ -174,7 +178,7 @@ def prepare(
                 "every cell is measured at t = 0, where all have the initial values: for cells "
                 'at rest, pass start="stationary"'
             )
-        observation = _with_zero_sds(observation, data, model) if method.snapshots else observation
+        observation = with_zero_sds(observation, data, model) if method.snapshots else observation
         rows = _independent_rows(model, observation, data, options.inputs)
         model = model.set(rows.common_inputs(model, strict=True)) if method.snapshots else model
         structure = model.structure
@@ -270,7 +274,7 @@ def _independent_rows(net: Network, observation: Observation, data: Data, inputs
     return DataRows(data, wiring)
 
 
-def _with_zero_sds(observation: Observation, data: Data, net: Network) -> Observation:
+def with_zero_sds(observation: Observation, data: Data, net: Network) -> Observation:
     """Snapshots scatter by themselves, so one with no sd is measured exactly."""
     known = {*observation.parameters, *settable(net)}
     sds = (f"{c.name}_sd" for c in observation.channels if c.spread == f"{c.name}_sd")

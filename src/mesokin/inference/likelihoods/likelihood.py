@@ -160,6 +160,13 @@ class Likelihood(eqx.Module):
         """The same for forward mode alone, where new choices may need no new compilation."""
         return self._with_terms(lambda term: term.flexible())
 
+    def parts(self, count: int) -> list[Self]:
+        """So many that share its cells between them, or else itself."""
+        parts = [tuple(x.part(i, count) for x in self.conditions) for i in range(count)]
+        if any(x is None for x in parts[0]):
+            return [self]
+        return [dataclasses.replace(self, conditions=conditions) for conditions in parts]
+
     def _with_terms(self, change: Callable[[LikelihoodTerm], LikelihoodTerm]) -> Self:
         conditions = (dataclasses.replace(x, term=change(x.term)) for x in self.conditions)
         return dataclasses.replace(self, conditions=tuple(conditions))

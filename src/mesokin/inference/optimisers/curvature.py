@@ -13,6 +13,8 @@ CONVERGED = 1e-3
 FLAT = 1e-2
 # A probe is so many sds long, but at most one of these, for one-sided and for central differences.
 _PROBE, _LONGEST_ONE_SIDED, _LONGEST_CENTRAL = 0.02, 1e-4, 2e-3
+# Those of a rugged cost have to span its ripples.
+_RUGGED_PROBE, _LONGEST_RUGGED = 0.5, 0.05
 # One-sided differences err by some 1e-4 of the largest curvature, so they serve above this share.
 _STIFF = 0.01
 
@@ -64,4 +66,7 @@ def hessian_at(
     values, axes = eigenpairs(guess, limits.lower < limits.upper)
     soft = (values <= _STIFF * values.max(initial=0.0)) & (not rough)
     lengths = probe_lengths(values, _PROBE, np.where(soft, _LONGEST_CENTRAL, _LONGEST_ONE_SIDED))
+    if objective.ripple:
+        lengths = probe_lengths(values, _RUGGED_PROBE, _LONGEST_RUGGED)
+        soft &= lengths == _LONGEST_RUGGED
     return differenced(list(map(change, (axes * lengths).T, soft)), axes, lengths)

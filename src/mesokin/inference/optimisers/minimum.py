@@ -36,6 +36,7 @@ def descend(
 ) -> tuple[Point, int]:
     """The point at which a descent stops, and its number of steps. A `hessian` speeds it up."""
     optimiser = scoring if objective.informed else lbfgs
+    least_gain = max(least_gain, objective.ripple)
     return optimiser.descend(objective, point, limits, max_steps, hessian, least_gain)
 
 
@@ -68,12 +69,12 @@ def minimise(
             continue
         guess = point.information if objective.informed else hessian
         hessian = hessian_at(objective, point, limits, guess)
-        if remaining_gain(point, hessian, limits) < tolerance:
+        if remaining_gain(point, hessian, limits) < tolerance + 3 * objective.ripple:
             if (lower := _off_saddle(objective, point, hessian, limits)) is None:
                 point = _polished(objective, point, hessian, limits)
                 return Minimum(point, hessian, steps, point.status == Status.OK)
             point = lower
-        stuck = helped and abs(before.cost - point.cost) < 10 * _LEAST_GAIN
+        stuck = helped and abs(before.cost - point.cost) < 10 * _LEAST_GAIN + objective.ripple
         if stuck or steps >= max_steps:
             return Minimum(point, hessian, steps, False)
 
@@ -94,6 +95,6 @@ def _off_saddle(
         return None
     for length in (NEAR, -NEAR, NEAR / 10, -NEAR / 10):
         trial = objective(limits.clip(point.x + length * axes[:, 0]))
-        if trial.cost < point.cost - CONVERGED / 100:
+        if trial.cost < point.cost - CONVERGED / 100 - objective.ripple:
             return trial
     return None

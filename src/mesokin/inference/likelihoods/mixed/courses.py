@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from mesokin.errors import MesokinWarning, listing
 from mesokin.filtering.loops import skipping
@@ -49,12 +49,14 @@ class MixedCourses(Condition):
         choice: Of each cell, padded.
         hops: Which starts the search for each cell's modes tries.
         rungs: How many of the ladder's rules there is room for.
+        taken: The cells that it evaluates: every so many, from the one with the first number on.
     """
 
     properties: tuple[tuple[str, str], ...] = eqx.field(static=True)
     choice: Choice
     hops: Bool[np.ndarray, " hops"]
     rungs: int = eqx.field(static=True)
+    taken: Int[np.ndarray, "2"] = eqx.field(default_factory=lambda: np.array([0, 1]))
 
     @classmethod
     def of(cls, plain: Condition, properties: dict[str, str]) -> Self:
@@ -62,7 +64,8 @@ class MixedCourses(Condition):
         structure, held = plain.model.structure, (*plain.held, *properties)
         switching = structure.reads([*rate_switches(structure), *event_switches(structure)])
         hops = hops_along([name in switching for name in structure.varied])
-        rungs = first_sample(len(structure.varied)) + 1
+        # More room would be compiled anew, and kinks nearly always need the second sample.
+        rungs = first_sample(len(structure.varied)) + 1 + bool(hops[1:].any())
         cells = rounded_up(len(plain.term.data.ts), _FEWEST_CELLS)
         choice = Choice(np.zeros(cells, int), np.full((cells, 2, len(structure.varied)), np.nan))
         return cls(*parts, held, tuple(properties.items()), choice, hops, rungs)
@@ -74,6 +77,9 @@ class MixedCourses(Condition):
     @property
     def rugged(self) -> bool:
         return bool(self.hops[1:].any())
+
+    def part(self, number: int, count: int) -> Self:
+        return dataclasses.replace(self, taken=np.array([number, count]))
 
     @property
     def _own_choice(self) -> Choice:
@@ -91,7 +97,8 @@ class MixedCourses(Condition):
         def step(_: None, item: tuple[Data, Choice]) -> tuple[None, Any]:
             return None, work(self._cell(values, item[0]), item[1])
 
-        items, spare = (data, extras), jnp.isnan(measured).all(axis=1)
+        others = jnp.arange(len(measured)) % self.taken[1] != self.taken[0]
+        items, spare = (data, extras), jnp.isnan(measured).all(axis=1) | others
         return lax.scan(skipping(step, None, items), None, (items, spare))[1]
 
     def evaluate(self, values: Values, key: PRNGKeyArray, checking: Any = None) -> Outcome:

@@ -67,9 +67,14 @@ def scores_of(rule: Rule, placement: Placement) -> Float[Array, "nodes names"]:
 
 
 def at_nodes(read: Callable[[Scores], Any], scores: Array, spare: Bool[Any, " nodes"]) -> Any:
-    """With zeros for those that are `spare`. A gradient keeps nothing of a node's solution."""
-    step = skipping(lambda _, own: (None, read(own)), None, scores)
-    return lax.scan(jax.checkpoint(step, prevent_cse=False), None, (scores, spare))[1]
+    """With zeros for those that are `spare`."""
+    return _scan(lambda _, own: (None, read(own)), None, scores, spare)[1]
+
+
+def _scan(step: Callable, carry: Any, scores: Array, spare: Bool[Any, " nodes"]) -> tuple:
+    """A gradient keeps nothing of a node's solution."""
+    unless_spare = jax.checkpoint(skipping(step, carry, scores), prevent_cse=False)
+    return lax.scan(unless_spare, carry, (scores, spare))
 
 
 def _terms(rule: Rule, logs: Logs) -> Logs:
@@ -152,17 +157,18 @@ def failure(rule: Rule, mode: Mode, found: Fitted) -> Int[Array, ""]:
 def integral(read: Read, rule: Rule, mode: Mode, found: Fitted) -> Integral:
     """With the derivatives that `read` carries, also through the place of the rule."""
 
-    def node(scores: Scores) -> tuple[Array, Array]:
+    def node(_: Array, scores: Scores) -> tuple[Array, Array]:
         reading = read(scores)
-        return reading.log, reading.roots
+        return reading.roots, reading.log
 
     # A failed node is left out, since its NaN would reach the gradient.
     unused = rule.spare | (found.statuses != Status.OK)
-    scores = jnp.vstack([mode.scores, scores_of(rule, found.placement)])
-    logs, roots = at_nodes(node, scores, jnp.append(False, unused))
-    logs = jnp.where(unused, -jnp.inf, logs[1:])
+    # The mode comes last, since only its roots are wanted.
+    scores = jnp.vstack([scores_of(rule, found.placement), mode.scores])
+    roots, logs = _scan(node, mode.reading.roots, scores, jnp.append(unused, False))
+    logs = jnp.where(unused, -jnp.inf, logs[:-1])
     # A rule that has not settled follows the mode, as Gauss and Newton would move that.
-    shift = -product(mode.covariance, product(mode.slopes.roots.T, roots[0]))
+    shift = -product(mode.covariance, product(mode.slopes.roots.T, roots))
     along = product(inverse(found.placement.factor), shift - lax.stop_gradient(shift))
     following = jnp.pad(along, (0, len(found.mismatch) - len(along)))
     matching = product(jnp.where(found.matched, found.newton, 0.0), _mismatch(rule, logs))
@@ -171,7 +177,7 @@ def integral(read: Read, rule: Rule, mode: Mode, found: Fitted) -> Integral:
     total = log_integral(rule, placement, _after(rule, found.placement, logs, found.slopes, move))
     # What is left of the information once the cell's own values have taken up their part. The
     # widths of the posterior hold half of what the cell tells of the population's spread.
-    left, widths = roots[0] + product(mode.slopes.roots, shift), jnp.diag(placement.factor)
+    left, widths = roots + product(mode.slopes.roots, shift), jnp.diag(placement.factor)
     roots = jnp.concatenate([left, shift, jnp.log(widths) * _is_near_normal(found)])
     return Integral(total, failure(rule, mode, found), roots)
 

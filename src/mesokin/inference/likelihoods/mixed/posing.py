@@ -6,7 +6,12 @@ import numpy as np
 
 from mesokin.errors import ModelError, listing
 from mesokin.filtering.filter import Filter
-from mesokin.inference.likelihoods.condition import Condition, LikelihoodOptions, prepare
+from mesokin.inference.likelihoods.condition import (
+    Condition,
+    LikelihoodOptions,
+    prepare,
+    with_zero_sds,
+)
 from mesokin.inference.likelihoods.experiment import Experiment, with_values
 from mesokin.inference.likelihoods.mixed.courses import MixedCourses
 from mesokin.inference.likelihoods.mixed.properties import MeasuredSnapshots
@@ -33,10 +38,12 @@ def condition_of(
     assert isinstance(data, Data)
     assert isinstance(seen, Observation)
     net: Network = with_values(model, experiment.conditions or {})
+    snapshots = not isinstance(method, Filter) and getattr(method, "snapshots", True)
+    seen = with_zero_sds(seen, data, net) if snapshots else seen
     inputs = dict(wire(net, seen, data, options.inputs).inputs)
     columns = {name: column for name, column in inputs.items() if name not in net.inputs}
 
-    if not isinstance(method, Filter) and getattr(method, "snapshots", True):
+    if snapshots:
         properties = {
             k: column for k, column in columns.items() if _differs_at_a_time(data, column)
         }
