@@ -1,6 +1,6 @@
 """Fits to published data, timed from the start of the process.
 
-python benchmarks/fitting_real.py jak-stat|dusp1|egfp [--figure FILE]
+python benchmarks/fitting_real.py jak-stat|dusp1|egfp [--figure FILE] [--no-profiles]
 """
 
 import argparse
@@ -8,7 +8,6 @@ import time
 
 import numpy as np
 import pandas as pd
-from numpyro.distributions import Gamma
 
 import mesokin as mk
 from outside_data import data_file
@@ -24,7 +23,10 @@ TRANSLATION = """
 M -> 0, d
 M -> M + P, k
 P -> 0, g
-d = 0.2; k = 5; g = 0.02; M = 100; P = 500; spread = 0.5
+when t >= onset: M = amount
+onset ~ lognormal(start, start_cv)
+amount ~ lognormal(dose, dose_cv)
+M = 0; P = 0; k = 50; d = 0.2; g = 0.03; start = 1; start_cv = 0.3; dose = 8; dose_cv = 0.7
 """
 
 
@@ -44,19 +46,14 @@ def dusp1() -> mk.Fit:
 
 
 def egfp() -> mk.Fit:
-    """Expression sets in at another time in each cell, so the clock starts when all have begun."""
+    """Each cell takes up its own amount of mRNA, at its own time."""
     table = pd.read_csv(data_file("egfp-traces/egfp_first100.csv"))
-    table.insert(0, "time_h", table.pop("time_s") / 3600 - 3)
-    data = mk.read_data(table[table["time_h"] >= 0], observable="eGFP")
-    net = mk.Network.parse(TRANSLATION)
-    seen = mk.Observation({"eGFP": "P + 7"}, sd="error * (P + 7)", parameters={"error": 0.02})
-
-    def cells(net: mk.Network) -> dict:
-        shape = net["spread"] ** -2
-        return {name: Gamma(shape, shape / net[name]) for name in net.species}
-
-    free = ["d", "k", "g", "M", "P", "spread", "error"]
-    return mk.fit(net, seen, data, free=free, method=mk.EKF(), start=cells)
+    hours = table.pop("time_s") / 3600
+    data, net = mk.Data(hours, {"eGFP": table.T}), mk.Network.parse(TRANSLATION)
+    noise = {"error": 0.1, "offset": 7.0}
+    seen = mk.Observation({"eGFP": "P + offset"}, sd="error * (P + offset)", parameters=noise)
+    free = ["d", "g", "start", "start_cv", "dose", "dose_cv", *noise]
+    return mk.fit(net, seen, data, free=free, method=mk.RateEquations())
 
 
 def main() -> None:
@@ -64,16 +61,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("--figure")
-    arguments, started = parser.parse_args(), time.process_time()
+    parser.add_argument("--no-profiles", action="store_true")
+    arguments, started, clock = parser.parse_args(), time.process_time(), time.perf_counter()
 
     def report(stage: str) -> None:
-        print(f"{stage}: {time.process_time() - started:.0f} CPU s", flush=True)
+        cpu, wall = time.process_time() - started, time.perf_counter() - clock
+        print(f"{stage}: {cpu:.0f} CPU s, {wall:.0f} s on the clock", flush=True)
 
     found = studies[arguments.study]()
     report("estimates")
-    found.to_dataframe()
-    report("with all profiles")
+    if not arguments.no_profiles:
+        found.to_dataframe()
+        report("with all profiles")
     print(found)
+    if found.network.structure.varied:
+        print(found.cells.to_dataframe().quantile([0.05, 0.5, 0.95]))
     values = sum(np.isfinite(x).sum() for x in found.residuals.values())
     print(f"χ² = {found.chi_square:.2f} over {values} values")
     if arguments.figure:

@@ -3,6 +3,7 @@
     python benchmarks/stl1.py          # values and gradients
     python benchmarks/stl1.py --fit    # the fit of the four-state model
     python benchmarks/stl1.py --check  # the fit of the two-state model, and its check
+    python benchmarks/stl1.py --compare  # the fits of two, three and four states in one table
 
 The four-state model and its values are the example of github.com/MunskyGroup/SSIT. Times are CPU
 time on one core.
@@ -73,6 +74,12 @@ MODELS = {
         0.294,
     ),
 }
+# The four-state model without its last state.
+THREE_STATES = """g1 -> g2, k12;  g2 -> g1, max(0, k21 * (1 - b * Hog1));  g2 <-> g3, k23, k32
+    g1 -> g1 + M, r1;  g2 -> g2 + M, r2;  g3 -> g3 + M, r3;  M -> 0, d;  g1 = 1
+    k12 = 78; k21 = 1.92e5; b = 3200; k23 = 0.402; k32 = 0.4
+    r1 = 0.0468; r2 = 0.72; r3 = 16; d = 0.294
+"""
 
 
 def generators(model: Model) -> tuple[Any, Any]:
@@ -145,14 +152,21 @@ def timed(work: Callable[[], Any], repeats: int = 5) -> tuple[Any, float, float]
     return result, seconds[0], min(seconds[1:], default=np.nan)
 
 
-def posed(model: Model, table: pd.DataFrame) -> tuple[tuple, dict[str, Any]]:
+def posed(text: str, table: pd.DataFrame) -> tuple[tuple, dict[str, Any]]:
     data = mk.Data(table["time"], {"M": table["M"]}, replicates=True)
-    given = (mk.Network.parse(SIGNAL + model.text), mk.Observation("M"), data)
+    given = (mk.Network.parse(SIGNAL + text), mk.Observation("M"), data)
     return given, {"method": mk.MasterEquation(), "start": "stationary"}
 
 
+def fitted(text: str, table: pd.DataFrame) -> mk.Fit:
+    given, options = posed(text, table)
+    fit, seconds, _ = timed(lambda: mk.fit(*given, free=list(given[0].parameters), **options), 0)
+    print(f"\n{fit}\n{seconds:.0f} s", flush=True)
+    return fit
+
+
 def compare(name: str, table: pd.DataFrame) -> list[list[str]]:
-    given, options = posed(MODELS[name], table)
+    given, options = posed(MODELS[name].text, table)
     likelihood, choosing, _ = timed(lambda: mk.likelihood(*given, **options), 0)
     values = {key: float(value) for key, value in given[0].parameters.items()}
     gradient = jax.jit(jax.value_and_grad(likelihood))
@@ -179,20 +193,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fit", action="store_true")
     parser.add_argument("--check", action="store_true")
+    parser.add_argument("--compare", action="store_true")
     arguments = parser.parse_args()
     on_one_core()
     table = pd.read_csv(data_file("stl1-smfish/filtered_data_2M_NaCl_Step.csv"))
     table = table.rename(columns={"RNA_STL1_total_TS3Full": "M"}).sort_values("time")
+    texts = {name: model.text for name, model in MODELS.items()} | {"three states": THREE_STATES}
     if arguments.check:
-        given, options = posed(MODELS["two states"], table)
-        fit = mk.fit(*given, free=list(given[0].parameters), **options)
-        print(f"{fit}\n\n{fit.check()}")
+        print(fitted(texts["two states"], table).check())
     elif arguments.fit:
-        given, options = posed(MODELS["four states"], table)
-        free = list(given[0].parameters)
-        fit, seconds, _ = timed(lambda: mk.fit(*given, free=free, **options), 0)
-        print(f"\nFit of {len(free)} parameters in {seconds:.0f} s, converged: {bool(fit.ok)}")
-        print(f"Log-likelihood {float(fit.log_likelihood):.2f} at {fit.parameters}")
+        fitted(texts["four states"], table)
+    elif arguments.compare:
+        print(mk.compare({name: fitted(text, table) for name, text in texts.items()}))
     else:
         header = ["Model", "Solver", "Log-likelihood", "First call", "Warm", "Ratio"]
         print(markdown_table(header, [row for name in MODELS for row in compare(name, table)]))

@@ -154,20 +154,22 @@ def test_an_onset_and_an_amount_with_kinks_and_several_modes():
 @slow
 @pytest.mark.parametrize("start", sampled_in_ci([None, "stationary"]))
 def test_a_filter_is_integrated_over_each_cell(start):
-    """The noise of birth and death is linear, so the EKF's law is a Gaussian with known moments."""
-    law = lognormal(20, 0.3)
     net = parse(f"{BIRTH_DEATH}; k ~ lognormal(20, 0.3)")
-    shift = 30.0 * bool(start)
-    ys = np.random.default_rng(0).normal(mk.simulate(net, TS + shift, key=KEY, n=8)["X"], SD)
-    rise = np.full(len(TS), 2.0) if start else RISE
-    shape = np.minimum.outer(rise, rise) * np.exp(-abs(TS[:, None] - TS) / 2)
+    runs = mk.simulate(net, TS + 30.0 * bool(start), key=KEY, n=8)
+    ys, law = np.random.default_rng(0).normal(runs["X"], SD), lognormal(20, 0.3)
     found = mk.likelihood(net, SEEN, mk.Data(TS, {"X": ys}), method=mk.EKF(), start=start)
 
-    def given(ks):
-        noise = SD**2 * np.eye(len(TS))
-        return np.array(
-            [stats.multivariate_normal.logpdf(ys, k * rise, k * shape + noise) for k in ks]
-        )
+    def given(k):
+        """Kalman's filter, with the exact moments of birth and death."""
+        level, total = 2 * k[:, None], 0.0
+        mean = variance = level * bool(start)
+        for y, kept in zip(ys.T, np.exp(-np.diff(TS, prepend=0) / 2), strict=True):
+            variance = variance * kept**2 + (mean * kept + level) * (1 - kept)
+            mean = mean * kept + level * (1 - kept)
+            total += stats.norm.logpdf(y, mean, np.sqrt(variance + SD**2))
+            gain = variance / (variance + SD**2)
+            mean, variance = mean + gain * (y - mean), variance * (1 - gain)
+        return total
 
     assert found() == pytest.approx(integrated(given, law, 401), abs=8 * 2e-3)
 
@@ -208,8 +210,9 @@ def test_the_size_of_each_cell_enters_a_snapshot():
     assert fit.log_likelihood == pytest.approx(
         stats.poisson.logpmf(counts, k * sizes).sum(), abs=0.01
     )
-    assert fit.stderr["k"] == pytest.approx((k / sizes.sum()) ** 0.5, rel=0.01)
-    assert fit.check().ok
+    assert fit.information[0, 0] == pytest.approx(sizes.sum() / k, rel=0.01)
+    spread = fit.check().to_dataframe().set_index("test").value["spread"]
+    assert spread == pytest.approx(np.mean((counts - k * sizes) ** 2 / (k * sizes)), rel=0.05)
     assert "Each cell has its own size" in repr(fit)
 
 

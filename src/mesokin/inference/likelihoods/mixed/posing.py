@@ -40,6 +40,9 @@ def condition_of(
     net: Network = with_values(model, experiment.conditions or {})
     snapshots = not isinstance(method, Filter) and getattr(method, "snapshots", True)
     seen = with_zero_sds(seen, data, net) if snapshots else seen
+    if not (snapshots or isinstance(method, Filter)) and _is_one_cell(net, data):
+        data = Data(data.ts[None], {name: data[name][None] for name in data.columns})
+        experiment = dataclasses.replace(experiment, data=data)
     inputs = dict(wire(net, seen, data, options.inputs).inputs)
     columns = {name: column for name, column in inputs.items() if name not in net.inputs}
 
@@ -64,6 +67,12 @@ def condition_of(
     usual = {name: float(np.nanmedian(data[column])) for name, column in properties.items()}
     options = options._replace(inputs={k: x for k, x in inputs.items() if k not in properties})
     return kind.of(prepare(with_values(model, usual), observation, experiment, options), properties)
+
+
+def _is_one_cell(net: Network, data: Data) -> bool:
+    """With a `~`, a lone time course is a cell like any other, and no average of cells."""
+    counted = is_count(net.structure)
+    return data.ts.ndim == 1 and not data.replicates and bool(counted) and not any(counted)
 
 
 def _is_mixed(net: Network, data: Data, method: object, own_rests: bool) -> bool:
