@@ -56,6 +56,7 @@ nav:
       - data.md
       - filtering.md
       - fitting.md
+      - mixed-effects.md
       - judging-fits.md
       - many-genes.md
       - posteriors.md
