@@ -1,11 +1,15 @@
 """Gradients with control variates, against exact ones."""
 
+import dataclasses
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 import scipy.linalg
-from helpers import KEY, assert_within, parse
+from helpers import KEY, assert_within, parse, sampled_in_ci
 
 import mesokin as mk
 from mesokin.simulation.controls.course import _flow
@@ -130,3 +134,75 @@ def test_the_master_equation_of_the_feedback_gene_at_rest():
     np.testing.assert_allclose(moments(FEEDBACK), [202.651835, 813.499807], rtol=1e-7)
     slopes = jax.jacrev(moments)(FEEDBACK).parameters.array * FEEDBACK.parameters.array
     np.testing.assert_allclose(slopes, FEEDBACK_SLOPES, rtol=1e-6)
+
+
+class Case(NamedTuple):
+    """The mean and variance of X, and the chance of X >= `high`, at two times."""
+
+    text: str
+    ts: list
+    high: float
+    gain: float
+    n: int = 400
+    options: dict = {}  # noqa: RUF012
+
+
+DIMER = "0 -> X, k; X -> 0, g; 2 X -> 0, c; k = 6; g = 0.5; c = 0.1"
+CASES = {
+    "few molecules": Case(DIMER, [0.5, 4.0], 5, 100),
+    "few runs": Case(DIMER, [0.5, 4.0], 5, 10, n=35),
+    "a table": Case(DIMER, [0.5, 4.0], 5, 100, options={"method": mk.Exact(sparse=True)}),
+    "a drawn start": Case(DIMER, [0.5, 4.0], 5, 100, options={"start": {"X": dist.Poisson(9.0)}}),
+    "an event": Case(f"{DIMER}; f = 3; when t >= 1.1: k = f * k", [1.3, 4.0], 8, 5),
+    "a fast input": Case(
+        "0 => X, k * (1 + sin(25 * t)); 2 X -> 0, c; k = 20; c = 0.05", [0.5, 4.0], 8, 0.7
+    ),
+    "bursts with feedback": Case(
+        "0 => geometric(b) X, k / (1 + X / K); X -> 0, g; b = 4; k = 6; K = 10; g = 1",
+        [0.5, 4.0],
+        10,
+        10,
+    ),
+    "a rare species": Case(
+        "0 -> Y, r; Y -> Y + X, k; Y -> 0, 1; 2 X -> 0, c; 0 -> X, 1; r = 0.005; k = 20; c = 0.5",
+        [0.5, 4.0],
+        2,
+        0.7,
+    ),
+    "two modes": Case(
+        "0 => X, a + b * X^4 / (15^4 + X^4); X -> 0, g; a = 4; b = 26; g = 1; X = 14",
+        [2.0, 15.0],
+        15,
+        10,
+    ),
+    "fast binding": Case(
+        "0 -> S, k; S + E <-> X, on, off; X -> E, c; k = 3; on = 50; off = 300; c = 1; E = 6",
+        [1.0, 5.0],
+        3,
+        3,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sampled_in_ci(CASES, "bursts with feedback"))
+def test_gradients_along_time_are_unbiased_and_sharper(name):
+    text, ts, high, gain, n, options = CASES[name]
+    net, method = parse(text), options.get("method", mk.Exact())
+
+    def statistics(result):
+        chance = result.probability(f"X >= {high}")
+        return jnp.vstack([mean_and_variance(result, "X"), chance])
+
+    def sampled(method):
+        given = options | {"method": method, "n": n}
+        return estimates(lambda x, key: statistics(mk.simulate(x, ts, key=key, **given)), net, 100)
+
+    start = options.get("start")
+    exact = differences(lambda x: statistics(mk.master_equation(x, ts, start=start, tol=1e-11)), net)
+    sharp, plain = sampled(method), sampled(dataclasses.replace(method, control_variates=False))
+    gains = plain.var(axis=0).sum(axis=-1) / sharp.var(axis=0).sum(axis=-1)
+    print(name, gains.round(1).tolist(), (np.abs(sharp.mean(0)-exact)/sharp.std(0)*10).max(-1).round(1).tolist())
+    assert_unbiased(sharp, exact, precision=0.1)
+    assert gains[:2].min() > gain
+    assert gains[2].min() > 0.7
