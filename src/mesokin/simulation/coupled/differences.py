@@ -37,6 +37,8 @@ from mesokin.simulation.ensemble.run import run_traced
 
 # A variance takes two runs.
 _FEWEST_PAIRS = 2
+# Placeholders for the pairs stay in a result that leaves a transform, so they keep no more values.
+_MOST_VALUES = 2**23
 # The runs take their keys from the numbers below this.
 _PAIRS_KEY = 2**32 - 3
 
@@ -105,6 +107,8 @@ def _design(chunking: Chunking, kept: Kept, problem: EnsembleProblem) -> _Design
     entries = steps.entries_of(numbers, net)
     # Beside a score the pairs are as many runs again. Where they are all there is, twice that.
     count, pairs = sum(x.size for x in entries), chunking.n // (2 if method.fires_singly else 1)
+    if kept.streamed is None:
+        pairs = min(pairs, _MOST_VALUES // (2 * len(problem.ts) * (len(kept.names) + 1)))
     if not (groups := min(count, pairs // _FEWEST_PAIRS)):
         return None
     cut = cut_into_pairs(layout, method, kept, pairs // groups, len(problem.ts))

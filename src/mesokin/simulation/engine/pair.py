@@ -15,23 +15,28 @@ from mesokin.simulation.engine.layout import ReactionLayout
 AXIS = "mesokin_pair"
 
 
+def of_both(values: Array) -> tuple[Array, ...]:
+    """Those of either member. XLA fuses what is done with them, as it would not a reduction."""
+    return tuple(jnp.unstack(lax.all_gather(values, AXIS)))
+
+
 def least(layout: ReactionLayout, values: Array) -> Array:
-    return lax.pmin(values, AXIS) if layout.paired else values
+    return jnp.minimum(*of_both(values)) if layout.paired else values
 
 
 def most(layout: ReactionLayout, values: Array) -> Array:
-    return lax.pmax(values, AXIS) if layout.paired else values
+    return jnp.maximum(*of_both(values)) if layout.paired else values
 
 
 def both(layout: ReactionLayout, holds: Array) -> Array:
-    return lax.pmin(holds.astype(jnp.int8), AXIS) > 0 if layout.paired else holds
+    return jnp.logical_and(*of_both(holds)) if layout.paired else holds
 
 
 def in_step(layout: ReactionLayout, lanes: Lanes) -> Lanes:
     """With each pair at the earlier of its times and stops. The later one drops what it drew."""
     if not layout.paired:
         return lanes
-    t = jnp.where(both(layout, ~jnp.isnan(lanes.t)), least(layout, lanes.t), jnp.nan)
+    t = least(layout, lanes.t)
     reaction = jnp.where(lanes.t == t, lanes.reaction, layout.none)
     lanes = lanes._replace(t=t, reaction=reaction, stop=least(layout, lanes.stop))
     if (segment := lanes.segment) is None:

@@ -8,7 +8,6 @@ import itertools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mesokin.simulation.engine import pair
@@ -40,7 +39,7 @@ def draw_together(
         window = (lanes.t, jnp.minimum(lanes.segment.until, horizon))
         bounds = model.per_lane(propensity_bounds, lanes.counts, lanes.segment, *window)
         # The larger of two propensities is at most their sum.
-        total = lax.psum(bounds.hi, pair.AXIS)
+        total = jnp.add(*pair.of_both(bounds.hi))
         t = lanes.t + wait / total
         own, still_valid = propensities(t)
         valid &= still_valid | (t >= window[1])
@@ -61,5 +60,5 @@ def draw_together(
         else:
             reaction = jnp.where(fires, j, reaction)
     if model.structure.varying or model.structure.ruled:
-        t = jnp.where(valid & (total < jnp.inf), t, jnp.nan)
+        t = jnp.where(pair.both(layout, valid) & (total < jnp.inf), t, jnp.nan)
     return t, reaction, reaction, (total, t)

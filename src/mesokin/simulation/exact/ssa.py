@@ -271,7 +271,9 @@ def jump(
     if lanes.fault is not None:
         # Its queue may no longer agree with its counts, so a run that has failed does no more.
         t = jnp.where(lanes.fault != Status.OK, jnp.inf, t)
-    return pair.in_step(layout, lanes._replace(t=t, reaction=reaction))
+    lanes = lanes._replace(t=t, reaction=reaction)
+    # A pair draws one time, so only a stop, a delayed step or a failure can part it.
+    return pair.in_step(layout, lanes) if layout.has_segments or layout.structure.sizes else lanes
 
 
 def _fire(layout: ReactionLayout, counts: Counts, fired: Int[Array, " lanes"]) -> Counts:
