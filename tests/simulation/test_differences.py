@@ -35,6 +35,16 @@ def assert_slopes(f, point, exact, **options):
     assert_within(found.mean(axis=0), stats.sem(found), exact, sigmas=4.5, **options)
 
 
+def assert_covered(f, point, exact):
+    """The share of 200 intervals at 95% that cover has a standard error of 1.5%."""
+    found = replicas(f, point, 200 * 16).reshape(200, 16, *exact.shape)
+    covered = abs(found.mean(axis=1) - exact) <= stats.t.isf(0.025, 15) * stats.sem(found, axis=1)
+    print(
+        covered.mean(axis=0), found.mean(axis=(0, 1)) / exact, stats.sem(found.mean(axis=1)) / exact
+    )
+    assert (abs(covered.mean(axis=0) - 0.95) <= 0.045).all()
+
+
 def differences(f, point, h=1e-5):
     steps = np.diag(h * np.ones(len(point)))
     return np.stack([(f(*point + x) - f(*point - x)) / (2 * x.sum()) for x in steps], axis=-1)
@@ -123,7 +133,7 @@ def test_an_output_at_the_time_of_a_dose_has_no_derivative_by_that_time():
 def test_the_knots_of_a_brief_late_pulse_in_every_statistic(keep):
     def f(x, key):
         net = parse("0 -> X, u", {"u": mk.Input(jnp.append(0.0, x), [0.0, 1.0, 0.0], "step")})
-        runs = mk.simulate(net.set(volume=2.0), [200.0], key=key, n=40_000, keep=keep)
+        runs = mk.simulate(net.set(volume=2.0), [200.0], key=key, n=80_000, keep=keep)
         none = runs.histogram("X").fractions[:, 0] if keep else runs.probability("X == 0")
         return jnp.append(moments(runs.counts()), none)
 
@@ -180,7 +190,7 @@ def test_a_fixed_cycle_and_a_fixed_delay_at_rest():
 
     def f(x, key):
         cells = net.set(T=x[0], tau=x[1])
-        rest = mk.stationary(cells, key=key, n=512, timing=(8.0, 10.0), sampling="lineage")
+        rest = mk.stationary(cells, key=key, n=1024, timing=(8.0, 10.0), sampling="lineage")
         return jnp.array([rest["A"], rest["N"]])
 
     # Of the molecules that wait, those made before the last division are halved.
@@ -233,9 +243,9 @@ def test_weights_and_cells_that_differ_in_an_approximate_method(method):
 @exhaustive
 def test_leaps_with_a_scarce_gene_and_bursts():
     net = parse(
-        "off <-> on, kon, 1; on -> on + geometric(b) X, 2; 0 <-> X, k, 1; off = 1; X = 3000"
+        """off <-> on, kon, 1; on -> on + geometric(b) X, 2; 0 <-> X, k, 1
+        off = 1; X = 3000; kon = 1; b = 20; k = 3000"""
     )
-    net = net.set(kon=1.0, b=20.0, k=3000.0)
 
     def by(solve):
         return lambda x, key: solve(net.set(kon=x[0], b=x[1], k=3000 * x[2]), key).mean["X"][0]
@@ -250,7 +260,6 @@ def test_leaps_with_a_scarce_gene_and_bursts():
 @pytest.mark.slow
 @exhaustive
 def test_error_bars_cover_the_master_equation():
-    """With 200 keys, the share of 95% intervals that cover has a standard error of 1.5%."""
     net = parse("0 -> X, 8 * (t < T); 2 X -> 0, 0.2; T = 1; X = 6; volume = 1")
 
     def exact(T, X, volume):
@@ -272,7 +281,19 @@ def test_error_bars_cover_the_master_equation():
     point = np.array([1.0, 6.0, 1.0])
     slopes = differences(exact, point, np.array([1e-4, 1.0, 1e-4]))
     slopes[:, 2] += 6 * slopes[:, 1]
-    found = replicas(f, point, 200 * 16).reshape(200, 16, 2, 3)
-    covered = abs(found.mean(axis=1) - slopes) <= stats.t.isf(0.025, 15) * stats.sem(found, axis=1)
-    print(covered.mean(axis=0), found.mean(axis=(0, 1)), stats.sem(found.mean(axis=1)), slopes)
-    assert (abs(covered.mean(axis=0) - 0.95) <= 0.045).all()
+    assert_covered(f, point, slopes)
+
+
+@pytest.mark.slow
+@exhaustive
+@pytest.mark.parametrize("method", [mk.TauLeap(), mk.Langevin(0.003)], ids=["leaps", "Langevin"])
+def test_error_bars_of_approximate_methods_cover_the_closed_form(method):
+    """At its default `epsilon`, Langevin's time steps are off by 0.1%, far over its errors."""
+    net = parse("0 -> X, k; X -> 0, g; k = 10; g = 1; X = 20; volume = 200")
+
+    def f(x, key):
+        changed = net.set(k=x[0], g=x[1], X=x[2])
+        return moments(mk.simulate(changed, [1.0], key=key, n=64, method=method))
+
+    point = np.array([10.0, 1.0, 20.0])
+    assert_covered(f, point, differences(lambda k, g, X: pulse_moments(k, g, 1, X, 200, 1), point))

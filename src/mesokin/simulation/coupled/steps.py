@@ -24,8 +24,6 @@ from mesokin.simulation.engine.plan import BlockPlan
 from mesokin.simulation.engine.simulator import Simulator
 from mesokin.simulation.ensemble.problem import EnsembleProblem, starting_counts
 
-# A count moves by this share of itself, or by one molecule if that is more.
-_OF_A_COUNT = 0.01
 # A jump moves by this share of the way to the next output or jump, but a number by no less than
 # that share of itself, or too few pairs would differ.
 _OF_A_GAP, _LEAST = 0.1, 1e-3
@@ -138,7 +136,7 @@ def _sizes(
     *parts, molecules = jnp.split(jnp.abs(vector), np.cumsum([entry.size for entry in others]))
 
     def in_molecules(count: Array) -> Array:
-        return jnp.maximum(jnp.round(_OF_A_COUNT * count), 1.0)
+        return jnp.maximum(jnp.round(share * count), 1.0)
 
     sizes, fixed = [], []
     for (kind, name, size), x in zip(others, parts, strict=True):
