@@ -39,9 +39,6 @@ def assert_covered(f, point, exact):
     """The share of 200 intervals at 95% that cover has a standard error of 1.5%."""
     found = replicas(f, point, 200 * 16).reshape(200, 16, *exact.shape)
     covered = abs(found.mean(axis=1) - exact) <= stats.t.isf(0.025, 15) * stats.sem(found, axis=1)
-    print(
-        covered.mean(axis=0), found.mean(axis=(0, 1)) / exact, stats.sem(found.mean(axis=1)) / exact
-    )
     assert (abs(covered.mean(axis=0) - 0.95) <= 0.045).all()
 
 
@@ -293,7 +290,7 @@ def test_error_bars_of_approximate_methods_cover_the_closed_form(method):
 
     def f(x, key):
         changed = net.set(k=x[0], g=x[1], X=x[2])
-        return moments(mk.simulate(changed, [1.0], key=key, n=64, method=method))
+        return moments(mk.simulate(changed, [1.0], key=key, n=192, method=method))
 
     point = np.array([10.0, 1.0, 20.0])
     assert_covered(f, point, differences(lambda k, g, X: pulse_moments(k, g, 1, X, 200, 1), point))
