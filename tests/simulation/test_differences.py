@@ -215,6 +215,28 @@ def test_a_rate_rule_and_a_large_network():
     assert_slopes(second, [5.0], [stats.poisson.pmf(2, 2.0)])
 
 
+@pytest.mark.slow
+@exhaustive
+@pytest.mark.parametrize("method", [mk.Exact(), mk.Langevin()], ids=["exact", "Langevin"])
+def test_a_batch_of_populations_by_a_count_and_an_age(method):
+    """Each cell divides once between the last two outputs."""
+    net = parse("A -> B, 0.1; divide after gamma(2, 0.1); when age >= a: A = A + 50; a = 0.5")
+
+    def f(x, key):
+        def run(count):
+            cells, ts = net.set(A=count, a=x[1]), [0.5, 1.0, 3.0]
+            return mk.simulate(cells, ts, key=key, n=800, method=method, sampling="population")
+
+        return jax.vmap(run)(x[0] * jnp.array([1.0, 2.0])).counts().mean["A"]
+
+    found = replicas(f, [1000.0, 0.5])
+    assert np.isnan(found[:, :, 0, 1]).all()
+    by_count = np.outer([1, 2], np.exp(-0.1 * np.array([0.5, 1, 3])) / [1, 1, 2])
+    assert_within(found[..., 0].mean(axis=0), stats.sem(found[..., 0]), by_count, sigmas=4.5)
+    by_age = found[:, :, 1, 1]
+    assert_within(by_age.mean(axis=0), stats.sem(by_age), 5 * np.exp(-0.05), 4.5, precision=0.1)
+
+
 class Gain(eqx.Module):
     weights: jax.Array
 

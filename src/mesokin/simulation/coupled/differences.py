@@ -85,8 +85,8 @@ def run_with_neighbours(
     shapes = (form, tuple((x.shape, x.dtype) for x in leaves))
     probes = _Probes(named, before, given._volume, given.inputs, given.modules, problem.start.start)
     design = design._replace(shapes=shapes, changed=changed)
-    pairs = _pairs(design, vector, probes, lax.stop_gradient((problem, outcome.status)))
-    return outcome._replace(neighbours=Neighbours(*pairs, design.chunking.n))
+    moves, pairs = _pairs(design, vector, probes, lax.stop_gradient((problem, outcome.status)))
+    return outcome._replace(neighbours=Neighbours(moves, pairs, design.chunking.n))
 
 
 def _design(chunking: Chunking, kept: Kept, problem: EnsembleProblem) -> _Design | None:

@@ -125,7 +125,7 @@ def _staircases(layout: ReactionLayout, compared: Compared) -> tuple[dict[str, E
     for switch in (*rate_switches(structure), *event_switches(structure), *others):
         if is_even(structure.reads([switch])):
             continue
-        species = [x for x in switch.args if x in reacting] if switch.op in COMPARISONS else []
+        species = [k for k in reacting if k in switch.args] if switch.op in COMPARISONS else []
         if len(species) == 1:
             note(switch.args[switch.args[0] in species], structure.molecules_per_unit(species[0]))
         else:

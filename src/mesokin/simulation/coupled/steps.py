@@ -14,11 +14,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mesokin.network.division import AGE
 from mesokin.network.draws import is_draw
+from mesokin.network.expression import COMPARISONS, Expr
 from mesokin.network.network import Network
+from mesokin.network.structure import Structure
 from mesokin.numerics.lattice import nearest_count
+from mesokin.process import events
 from mesokin.process.population import reached_from
 from mesokin.process.schedule import Schedule, certain_room, timed_switches
+from mesokin.process.switches import event_switches, rate_switches
 from mesokin.simulation.coupled.numbers import Differenced
 from mesokin.simulation.engine.plan import BlockPlan
 from mesokin.simulation.engine.simulator import Simulator
@@ -108,7 +113,7 @@ def step_in(
         nudged = jnp.stack([vector, vector + _NUDGE * size * direction])
         times, listed = jax.vmap(lambda x: _jumps(numbers, at(entries, problem, x)))(nudged)
         # Whatever the method, the runs differ by chance between the two times of a jump.
-        timely = size * Simulator.relative_step / plan.method.relative_step
+        timely = size * Simulator.relative_step / _share(plan)
         moves = (least < size) & jnp.any(times[0] != times[1])
         speeds = jnp.where(times[0] < jnp.inf, (times[1] - times[0]) / (_NUDGE * size), 0.0)
         largest = jnp.where(moves, timely, size)
@@ -130,7 +135,7 @@ def _sizes(
     vector: Float[Array, " numbers"],
 ) -> tuple[Float[Array, " numbers"], Float[Array, " numbers"]]:
     """The step in each number if no jump is near, and its least. A rate of zero has none."""
-    net, share, counted = problem.net, plan.method.relative_step, dict(numbers.counted)
+    net, share, counted = problem.net, _share(plan), dict(numbers.counted)
     species = [entry for entry in entries if entry.kind == "species"]
     others = entries[: len(entries) - len(species)]
     *parts, molecules = jnp.split(jnp.abs(vector), np.cumsum([entry.size for entry in others]))
@@ -157,6 +162,12 @@ def _sizes(
     return sizes, jnp.where(np.append(fixed, reacting), sizes, sizes * min(_LEAST / share, 1.0))
 
 
+def _share(plan: BlockPlan) -> float:
+    """What events draw makes the runs of any method differ by chance."""
+    draws = events.count_draws(plan.layout.structure)
+    return Simulator.relative_step if draws else plan.method.relative_step
+
+
 def _has_jumps(numbers: Differenced, problem: EnsembleProblem) -> bool:
     structure = problem.net.structure
     return bool(structure.clocks or structure.events or structure.steps or numbers.times)
@@ -169,7 +180,8 @@ def _jumps(numbers: Differenced, problem: EnsembleProblem) -> tuple[Array, Float
     # Before its first time a stepwise input has its first value, so nothing jumps there.
     times = [jnp.zeros(1), *(u.ts[int(u.kind == "step") :] for u in net.inputs.values())]
     times += [jnp.ravel(net[x] if isinstance(x, str) else _leaf(net, x)) for x in numbers.times]
-    if (switches := timed_switches(structure)) and random.isdisjoint(structure.reads(switches)):
+    times += [jnp.ravel(net.scope().value(x)) for x in _first_ages(structure, random)]
+    if any(random.isdisjoint(structure.reads([x])) for x in timed_switches(structure)):
         assert problem.molecules is not None
         given = problem.molecules / kinetics.volume
         levels = jnp.where(jnp.isnan(given), kinetics.initial_levels, given)
@@ -183,6 +195,13 @@ def _jumps(numbers: Differenced, problem: EnsembleProblem) -> tuple[Array, Float
     fixed = [x for x in delays if not is_draw(x) and random.isdisjoint(structure.reads([x]))]
     lags = jnp.array([0.0, *map(net.scope().value, fixed)])
     return jnp.ravel(jnp.concatenate(times)[:, None] + lags), listed
+
+
+def _first_ages(structure: Structure, random: set[str]) -> list[Expr]:
+    """What the age is compared with. The first cells all reach that at one time."""
+    switches = (*rate_switches(structure), *event_switches(structure)) if structure.division else ()
+    ages = (x.args[x.args[0] == AGE] for x in switches if x.op in COMPARISONS and AGE in x.args)
+    return [x for x in ages if not structure.changes(x) and random.isdisjoint(structure.reads([x]))]
 
 
 def _clear_of(

@@ -33,26 +33,25 @@ def draw_together(
     def propensities(t: Array) -> tuple[list[Array], Array]:
         return model.per_lane(one, lanes.counts, lanes.segment, t)
 
-    own, valid = propensities(lanes.t)
+    (own, valid), total = propensities(lanes.t), None
     if layout.timed:
         assert lanes.segment is not None
         window = (lanes.t, jnp.minimum(lanes.segment.until, horizon))
         bounds = model.per_lane(propensity_bounds, lanes.counts, lanes.segment, *window)
         # The larger of two propensities is at most their sum.
         total = jnp.add(*pair.of_both(bounds.hi))
-        t = lanes.t + wait / total
-        own, still_valid = propensities(t)
-        valid &= still_valid | (t >= window[1])
+        own, still_valid = propensities(then := lanes.t + wait / total)
+        valid &= still_valid | (then >= window[1])
     widths = [pair.most(layout, a) for a in own]
     if layout.stacked:
-        ends = [jnp.cumsum(widths[0], axis=0)]
-        starts, whole = [ends[0] - widths[0]], ends[0][-1]
+        ends = jnp.cumsum(widths[0], axis=0)
+        starts, whole = [ends - widths[0]], ends[-1]
     else:
         *starts, whole = itertools.accumulate(widths, initial=jnp.zeros_like(lanes.t))
-    if not layout.timed:
-        total, t = whole, lanes.t + wait / whole
+    total = whole if total is None else total
+    t, target = lanes.t + wait / total, choice * total
 
-    target, reaction = choice * total, jnp.full_like(lanes.reaction, layout.none)
+    reaction = jnp.full_like(lanes.reaction, layout.none)
     for j, (start, a) in enumerate(zip(starts, own, strict=True)):
         fires = (start <= target) & (target < start + a)
         if layout.stacked:
