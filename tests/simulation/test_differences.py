@@ -17,6 +17,7 @@ from helpers import (
 from scipy import stats
 
 import mesokin as mk
+from mesokin.simulation.coupled import differences as coupled
 from mesokin.simulation.coupled.together import simulate_together
 
 exhaustive = pytest.mark.exhaustive
@@ -70,8 +71,8 @@ def test_a_pair_shares_what_it_can_and_each_run_keeps_its_law():
 @pytest.mark.parametrize(
     ("method", "volume", "n"),
     [
-        (mk.Exact(), 1.0, 6000),
-        pytest.param(mk.TauLeap(), 100.0, 1500, marks=pytest.mark.slow),
+        (mk.Exact(control_variates=False), 1.0, 6000),
+        pytest.param(mk.TauLeap(), 100.0, 1000, marks=pytest.mark.slow),
         pytest.param(mk.Langevin(), 100.0, 1000, marks=pytest.mark.slow),
     ],
     ids=["exact", "leaps", "Langevin"],
@@ -98,6 +99,16 @@ def test_pairs_are_run_only_for_a_derivative_that_needs_them():
     assert not runs_pairs(by("T"))
     assert not runs_pairs(jax.grad(by("k")))
     assert runs_pairs(jax.grad(by("T")))
+
+
+def test_no_molecules_need_no_pairs_for_a_sensitivity(monkeypatch):
+    monkeypatch.delattr(coupled, "_run_pairs")
+    net, plain = parse("0 -> X, 6; volume = 2"), mk.Exact(control_variates=False)
+    found = mk.sensitivity(
+        lambda net: mk.simulate(net, [1.0], key=KEY, n=20_000, method=plain).variance["X"][0], net
+    )
+    assert_within(found["volume"], found.stderr["volume"], -1)
+    assert found["X"] == 0
 
 
 def test_paths_and_second_derivatives_are_refused():

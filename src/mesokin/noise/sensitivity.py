@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -181,7 +182,13 @@ def _samples(f: Callable[..., Array], net: Network, key: PRNGKeyArray | None) ->
 
 
 def _linearised(f: Callable[[Network], Array], net: Network) -> tuple[Array, Callable]:
-    value, pullback = jax.vjp(f, net)
+    empty = not is_traced(net.initial) and not np.any(np.asarray(net.initial))
+
+    def of(moved: Network) -> Array:
+        # 1% of no molecules is none, so a simulation need not run the pairs for their derivative.
+        return f(eqx.tree_at(lambda x: x.initial, moved, net.initial) if empty else moved)
+
+    value, pullback = jax.vjp(of, net)
     # To name a bare pullback, JAX's transforms print all of it, which takes longer than its work.
     return value, lambda weights: pullback(weights)
 
