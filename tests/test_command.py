@@ -26,6 +26,7 @@ def test_the_report_on_a_built_in_model(capsys, tmp_path):
     assert abs(simulated - full) < 4 * stderr < 0.2 * full
     assert row(output, "CV", "P")[1] == pytest.approx((11 / 1000) ** 0.5, rel=1e-6)
     assert "P  ks +0.91   kdM -0.90" in output
+    assert "P  45% 0 -> M   45% M -> 0   5% M -> M + P   5% P -> 0" in output
     assert "Fast: M" in output
     assert row(output, "Estimated error of the LNA", "P") == [0, 0]
     assert figure.read_bytes().startswith(b"\x89PNG")

@@ -31,7 +31,7 @@ Matrix = Float[Array, "species species"]
 _MOST_ITERATIONS = 16
 # The first turns need no more than this tolerance, since they start from a rough guess.
 _LOOSEST = 1e-6
-# The error that a step may have in a tangent or a covariance, over that in the levels.
+# The error that a step may have in a tangent, over that in the levels.
 _LEEWAY = 1000.0
 # A cycle whose deviations shrink by less than this share in a turn may as well be neutral.
 _LEAST_PULL = 1e-4
@@ -39,14 +39,12 @@ _LEAST_PULL = 1e-4
 _SHARES = 1 / np.array([19, 17, 13, 11, 7, 5, 3, 2, 1])
 
 
-def with_leeway(flow: Flow, magnitude: Vector) -> Vector:
-    """For a flow that carries more than the levels, whose steps are short enough for most of it."""
-    return magnitude * np.where(np.arange(len(magnitude)) < len(flow.kinetics.initial), 1, _LEEWAY)
-
-
 class _Tangents(TangentFlow):
+    """Steps that suit the levels suit most of their tangents, whose small entries do not matter."""
+
     def magnitude(self, y: Vector) -> Vector:
-        return with_leeway(self, super().magnitude(y))
+        levels, tangents = self.split(super().magnitude(y))
+        return self.join(levels, _LEEWAY * tangents)
 
 
 class Turn(eqx.Module):

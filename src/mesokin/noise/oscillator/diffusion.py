@@ -4,12 +4,13 @@ With Z the phase response it is the integral of Zᵀ D Z over a turn. That is th
 after one turn from a sharp start, seen along Z, and so the solver can control its error.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mesokin.deterministic.flow import Vector
-from mesokin.deterministic.periodic.shooting import Turn, phase_response, with_leeway
+from mesokin.deterministic.periodic.shooting import Turn, phase_response
 from mesokin.network.named import Named
 from mesokin.network.state import State
 from mesokin.network.structure import Structure
@@ -22,11 +23,8 @@ from mesokin.process.status import blank_unless_ok, first_failure
 
 # The rates are checked for their sign at so many phases.
 _CHECKED = 64
-
-
-class _Spread(NoiseFlow):
-    def magnitude(self, y: Vector) -> Vector:
-        return with_leeway(self, super().magnitude(y))
+# An error in the timing of the levels does not matter here, so steps may err this much more.
+_LEEWAY = 100.0
 
 
 @filter_jit
@@ -36,9 +34,10 @@ def period_variance(
     """For a turn that was found with this status; and its own."""
     kinetics = turn.kinetics
     whole = reduction(kinetics.structure, "LNA", (), True)
-    flow, slow = _Spread(kinetics, whole, weights), whole.slow.members
+    flow, slow = NoiseFlow(kinetics, whole, weights), whole.slow.members
     start = flow.join(turn.anchor, jnp.zeros((len(slow),) * 2))
-    course = turn.solve(flow, start, turn.period * jnp.linspace(0, 1, _CHECKED))
+    loose = dataclasses.replace(turn, rtol=_LEEWAY * turn.rtol)
+    course = loose.solve(flow, start, turn.period * jnp.linspace(0, 1, _CHECKED))
     response, spread = phase_response(turn)[slow], flow.split(course.states[-1])[1]
     local = jax.vmap(lambda y: whole.linearise(kinetics, State.initial(flow.levels(y))))(
         course.states
