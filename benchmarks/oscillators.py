@@ -18,7 +18,7 @@ import scipy.linalg
 import scipy.optimize
 
 import mesokin as mk
-from reporting import cpu_seconds, describe_machine, markdown_table, on_one_core
+from reporting import describe_machine, markdown_table, on_one_core
 
 RTOL, AGREEMENT = 1e-8, 1e-6
 BATCH, KEYS = 32, 200
@@ -83,20 +83,21 @@ def by_scipy(case: Case, changes: np.ndarray, start: np.ndarray, volume: float) 
     def crossing(_: float, x: np.ndarray) -> float:
         return x[-1] - case.level
 
-    crossing.direction, periods = -1, [0.0, np.inf]
-    while abs(periods[-1] - periods[-2]) > AGREEMENT * periods[-2]:
+    crossing.direction, periods = -1, [0.0, 1.0]
+    while abs(periods[-1] - periods[-2]) > AGREEMENT * periods[-1]:
         options = {"jac": jacobian, "events": crossing, "dense_output": True, "atol": RTOL * scale}
         path = solve(drift, (0, case.span), start, **options)
-        start, (first, last) = path.y[:, -1], path.t_events[0][-2:]
-        periods.append(last - first)
+        start, crossings = path.y[:, -1], path.t_events[0]
+        periods.extend(np.diff(crossings))
+    first, last = crossings[-2:]
 
     def adjoint(t: float, z: np.ndarray) -> np.ndarray:
         x = path.sol(t)
         return -np.append(z[:-1] @ jacobian(t, x), (z[:-1] @ changes) ** 2 @ case.rates(x))
 
-    speed, variances = drift(0, path.sol(last)), [0.0, np.inf]
+    speed, variances = drift(0, path.sol(last)), [0.0, 1.0]
     response = speed
-    while abs(variances[-1] - variances[-2]) > AGREEMENT * variances[-2]:
+    while abs(variances[-1] - variances[-2]) > AGREEMENT * variances[-1]:
         response = response / (response @ speed)
         floor = RTOL * 1e-3 * np.append(np.full(len(speed), abs(response).max()), 1 / case.level)
         *response, variance = solve(adjoint, (last, first), [*response, 0], atol=floor).y[:, -1]
@@ -110,6 +111,14 @@ def seconds(work: Callable[[], object]) -> float:
     return time.process_time() - started
 
 
+def warm_seconds(work: Callable[[], object]) -> float:
+    """A mean, since the clock ticks more slowly than some of these calls."""
+    times = [seconds(work)]
+    while sum(times) < 0.3:
+        times.append(seconds(work))
+    return float(np.mean(times))
+
+
 def milliseconds(time: float) -> str:
     return f"{float(f'{1e3 * time:.2g}'):g} ms"
 
@@ -119,14 +128,14 @@ def cycle_row(name: str, case: Case, gradients: bool) -> list[str]:
     first, cycle = seconds(lambda: mk.limit_cycle(net)), mk.limit_cycle(net)
     plain = np.asarray(net.structure.stoichiometry), np.asarray(net.initial), float(net.volume)
     ours, theirs = np.array([cycle.period, cycle.period_cv]), by_scipy(case, *plain)
-    times = [cpu_seconds(lambda: mk.limit_cycle(net)), cpu_seconds(lambda: by_scipy(case, *plain))]
+    times = [warm_seconds(lambda: mk.limit_cycle(net)), warm_seconds(lambda: by_scipy(case, *plain))]
     row = [name, str(len(net.species)), *(f"{x:.7g}" for x in ours)]
     row += [f"{abs(ours / theirs - 1).max():.0e}", f"{first:.1f} s", *map(milliseconds, times)]
     if gradients:
         slope = jax.jit(jax.grad(lambda net: mk.limit_cycle(net).period_cv))
         row += [
             f"{seconds(lambda: slope(net)):.0f} s",
-            milliseconds(cpu_seconds(lambda: slope(net))),
+            milliseconds(warm_seconds(lambda: slope(net))),
         ]
     return row
 
@@ -142,44 +151,40 @@ def sweep() -> str:
     net, values = mk.Network.parse(BRUSSELATOR), np.linspace(2.5, 5, BATCH)
     batch = jax.jit(jax.vmap(lambda b: mk.limit_cycle(net.set(b=b)).period_cv))
     first = seconds(lambda: batch(values))
-    each = cpu_seconds(lambda: batch(values)) / BATCH
+    each = warm_seconds(lambda: batch(values)) / BATCH
     return (
         f"Under jit and vmap, the Brusselator: {first:.1f} s at first, {milliseconds(each)} each."
     )
 
 
+def sources_row(size: int) -> list[str]:
+    """Of the last species in a ring of conversions, which is fed at its first and lost in pairs."""
+    steps = [f"S{i} -> S{(i + 1) % size}, {1 + i % 3}" for i in range(size)]
+    net = mk.Network.parse("; ".join(["0 -> S0, 10", *steps, f"2 S{size - 1} -> 0, 1"]))
+    changes, k = np.asarray(net.structure.stoichiometry), np.asarray(net.kinetics().coefficients)
+
+    def rates(x: np.ndarray) -> np.ndarray:
+        return k * np.concatenate([[1], x, x[-1:] ** 2])
+
+    def jacobian(x: np.ndarray) -> np.ndarray:
+        last = np.outer(changes[:, -1], 2 * x * (np.arange(size) == size - 1))
+        return changes[:, 1:-1] * k[1:-1] + last
+
+    def plain() -> np.ndarray:
+        x = scipy.optimize.fsolve(lambda x: changes @ rates(x), np.ones(size), fprime=jacobian)
+        adjoint = scipy.linalg.solve_continuous_lyapunov(jacobian(x).T, -np.diag(np.eye(size)[-1]))
+        return rates(x) * np.sum(changes * (adjoint @ changes), axis=0)
+
+    ours = functools.partial(mk.lna(net).sources, net.species[-1])
+    first = seconds(ours)
+    np.testing.assert_allclose(ours().parts, plain(), 1e-6)
+    times = map(warm_seconds, (functools.partial(mk.lna, net), ours, plain))
+    return [str(size), f"{first:.1f} s", *map(milliseconds, times)]
+
+
 def sources() -> str:
-    """Of the last species of a ring of conversions, which one reaction feeds and one drains."""
-    rows = []
-    for size in (2, 30, 150):
-        steps = [f"S{i} -> S{i + 1}, {1 + i % 3}" for i in range(size - 1)]
-        net = mk.Network.parse("; ".join(["0 -> S0, 10", *steps, f"2 S{size - 1} -> 0, 1"]))
-        name, changes = net.species[-1], np.asarray(net.structure.stoichiometry)
-        constants = np.asarray(net.kinetics().coefficients)
-
-        def rates(x: np.ndarray, constants: np.ndarray = constants) -> np.ndarray:
-            return constants * np.concatenate([[1], x[:-1], x[-1:] ** 2])
-
-        def plain(
-            size: int = size, changes: np.ndarray = changes, k: np.ndarray = constants
-        ) -> np.ndarray:
-            def jacobian(x: np.ndarray) -> np.ndarray:
-                return changes[:, 1:] * k[1:] * np.append(np.ones(size - 1), 2 * x[-1])
-
-            x = scipy.optimize.fsolve(lambda x: changes @ rates(x), np.ones(size), fprime=jacobian)
-            adjoint = scipy.linalg.solve_continuous_lyapunov(
-                jacobian(x).T, -np.diag(np.eye(size)[-1])
-            )
-            return rates(x) * np.sum(changes * (adjoint @ changes), axis=0)
-
-        noise = mk.lna(net)
-        ours = functools.partial(noise.sources, name)
-        first = seconds(ours)
-        np.testing.assert_allclose(ours().parts, plain(), 1e-6)
-        times = map(cpu_seconds, (functools.partial(mk.lna, net), ours, plain))
-        rows.append([str(size), f"{first:.1f} s", *map(milliseconds, times)])
     header = ["Species", "First `sources`", "`lna`", "`sources`", "SciPy, both"]
-    return markdown_table(header, rows)
+    return markdown_table(header, map(sources_row, (2, 30, 150)))
 
 
 def coverage() -> str:
