@@ -87,6 +87,11 @@ from mesokin.simulation.ensemble.keep import Streamed
 from mesokin.simulation.exact.ssa import Exact
 from mesokin.simulation.simulate import first_passage, simulate
 from mesokin.simulation.trajectory import trajectory
+from mesokin.switches.continuation import continuation
+from mesokin.switches.diagram import Bifurcations, Branch, Continuation
+from mesokin.switches.horizon import WeightedEnsemble
+from mesokin.switches.passage import mean_passage_time
+from mesokin.switches.result import PassageTime
 
 _cache.turn_on()
 
@@ -100,8 +105,11 @@ __all__ = [
     "SWSSA",
     "UKF",
     "WSSA",
+    "Bifurcations",
+    "Branch",
     "Check",
     "Comparison",
+    "Continuation",
     "Corrected",
     "Data",
     "DelayedStep",
@@ -134,6 +142,7 @@ __all__ = [
     "Oscillation",
     "OscillatorReport",
     "Passage",
+    "PassageTime",
     "Posterior",
     "RareEvent",
     "RateEquations",
@@ -157,7 +166,9 @@ __all__ = [
     "Trajectory",
     "UnknownNameError",
     "UnreliableError",
+    "WeightedEnsemble",
     "compare",
+    "continuation",
     "dumps",
     "first_passage",
     "fisher_information",
@@ -172,6 +183,7 @@ __all__ = [
     "load",
     "loads",
     "master_equation",
+    "mean_passage_time",
     "models",
     "noise_report",
     "ode",

@@ -76,7 +76,7 @@ def prepared(
         graph, active = _with_bursts_under_way(states, surveyed.active[:, :size])
         bandwidth, rows = bandwidth_of(graph), len(graph.real)
         work, stored = rows * float(bandwidth) ** 2, 4 * rows * bandwidth
-        _require_affordable(states, work, stored, goal)
+        require_affordable(states, work, stored, goal)
         # A derivative through the elimination stores about four numbers for each multiplication.
         multimodal = modes > 1 and 4 * work <= _MOST_STORED
         graph, closed = classes.classify(graph, active, near, multimodal)
@@ -91,7 +91,7 @@ def prepared(
         choose = _with_method if task.cycling is None else _with_generations
         states, surveyed, effort = choose(task, states, surveyed, goal)
         assert surveyed.firings is not None
-        _require_affordable(states, effort.work, size * len(surveyed.firings), goal)
+        require_affordable(states, effort.work, size * len(surveyed.firings), goal)
     return states, _with_free_padding(states, surveyed, effort), effort
 
 
@@ -112,7 +112,7 @@ def solve_again(task: Task, states: Truncation, goal: Goal) -> Projection:
         effort = _of_implicit_steps(states, surveyed, goal, states.implicit.band.width)
     else:
         effort = _of_series(states, surveyed, _parts_of_a_leg(task, states))
-    _require_affordable(states, effort.work, 0, goal)
+    require_affordable(states, effort.work, 0, goal)
     return solve_prepared(states, _with_free_padding(states, surveyed, effort), effort, goal)
 
 
@@ -233,7 +233,8 @@ def _first_tolerance(goal: Goal) -> Tolerance:
     return Tolerance(*map(np.float64, (min(goal.tol / steps, relative), relative, _FLOOR)))
 
 
-def _require_affordable(states: Truncation, work: float, stored: float, goal: Goal) -> None:
+def require_affordable(states: Truncation, work: float, stored: float, goal: Goal) -> None:
+    """Refuse a solve with more operations, or more numbers in memory, than the limits."""
     work *= goal.cells
     if work <= goal.most_work and stored <= _MOST_STORED:
         return

@@ -136,7 +136,7 @@ def solve_or_project(
 ) -> tuple[Truncation, Projection]:
     """Solve on the `states` given or, if the values are known, on those that they need."""
     if states is not None:
-        _require_match(task, states)
+        require_match(task, states)
         return states, solve_cells(task, states, goal)
     known = concrete(task)
     if known is None:
@@ -171,7 +171,8 @@ def _require_kind(states: object) -> None:
         raise ModelError(f"states must be those of an earlier result, not {type(states).__name__}")
 
 
-def _require_match(task: Task, states: Truncation) -> None:
+def require_match(task: Task, states: Truncation) -> None:
+    """Refuse states that were chosen for another task."""
     _require_kind(states)
     differences = {
         "another network": states.structure != task.kinetics.structure,

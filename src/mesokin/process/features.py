@@ -11,11 +11,16 @@ from mesokin.process.findings import Feature, features_of
 
 
 class Family(NamedTuple):
-    """Methods that take the same networks: their title, how users call them, and what they take."""
+    """Methods that take the same networks: their title, how users call them, and what they take.
+
+    Attributes:
+        fallback: What to do with any other network, if that is not to use another family.
+    """
 
     title: str
     calls: tuple[str, ...]
     takes: frozenset[Feature]
+    fallback: str = ""
 
 
 _TIMED = frozenset({Feature.CHANGING_RATES, Feature.TIMED_EVENTS})
@@ -121,6 +126,19 @@ STATIONARY_MASTER_EQUATION = Family(
     ("master_equation(net)",),
     _SWITCHES | _ON_STATES | {Feature.DRAWN_CYCLES},
 )
+SOLVED_PASSAGE = Family(
+    "an exact passage time",
+    ("mean_passage_time(method=MasterEquation())",),
+    _SWITCHES | {Feature.BURSTS, Feature.CHANGING_BURSTS, Feature.GAMMA_DELAYS},
+    "leave out method=, and pass a key to sample it",
+)
+# Its cells must come to leave their state at one constant rate.
+SPLIT_PASSAGE = Family(
+    "a weighted ensemble",
+    ("WeightedEnsemble()",),
+    _SINGLE_FIRINGS - _TIMED - {Feature.VARIATION},
+    "use method=Exact(), or rare_event for the chance of passing by a given time",
+)
 # It gives a network and no answer, so it is offered to no one as a way out.
 REDUCED_NETWORK = Family("the heuristic reduction", ("heuristic_network",), _EXACT | _FRACTIONS)
 # Nor are these, which only oscillators have.
@@ -169,8 +187,17 @@ def require(structure: Structure, family: Family, varied: tuple[str, ...] = ()) 
         ):
             remedy = 'for the mean over the cycle call lna(net, sampling="lineage") or "population"'
         calls = ", ".join(call for other in suited or takers for call in other.calls)
-        ways = ", or ".join(filter(None, (remedy, calls and f"use {calls}")))
+        ways = family.fallback or ", or ".join(filter(None, (remedy, calls and f"use {calls}")))
         raise ModelError(f"{place}, and {family.title} cannot take {feature.value}: {ways}")
+
+
+def refusal(structure: Structure, family: Family) -> str:
+    """What `require` would say, which is nothing if the `family` takes the network."""
+    try:
+        require(structure, family)
+    except ModelError as error:
+        return str(error)
+    return ""
 
 
 def markdown_table() -> str:

@@ -85,12 +85,12 @@ def rare_event(
         )
     require_lineage(sampling, net.structure, "a rare event")
     event, ts = as_condition(net.structure, condition), _as_span(t_max)
-    stop, start = _as_stop(rtol, budget, n), Population.of(start)
+    stop, start = as_stop(rtol, budget, n), Population.of(start)
     key = None if key is None else as_key(key)
     if start.start is None and not net.structure.varied:
         warn_if_totals_round(net)
 
-    holds, (possible, nearest) = _inspect(net, event, start)
+    holds, (possible, nearest) = inspect(net, event, start)
     no_time = not is_traced(ts) and ts[0] == 0 and nearest is not None
     if holds or no_time or not possible:
         return by_inspection(holds, net.kinetics(), start, event)
@@ -123,7 +123,7 @@ def _solved_if_cheap(
         return None
 
 
-def _inspect(net: Network, condition: Expr, start: Population) -> tuple[bool, Feasibility]:
+def inspect(net: Network, condition: Expr, start: Population) -> tuple[bool, Feasibility]:
     """Whether the condition surely holds at the start, and whether it ever can."""
     known, structure = concrete((net, start)), net.structure
     if known is None or start.varied(structure) or structure.varied:
@@ -144,7 +144,8 @@ def _as_span(t_max: ArrayLike) -> Float[Array, " 1"]:
     return jnp.asarray(t_max, float)[None] if is_traced(t_max) else np.array([t_max], float)  # pyright: ignore[reportReturnType]
 
 
-def _as_stop(rtol: float, budget: float, n: int | None) -> Precision:
+def as_stop(rtol: float, budget: float, n: int | None) -> Precision:
+    """The checked arguments that say when to stop sampling."""
     if not (isinstance(rtol, numbers.Real) and 0 <= rtol < 1):  # pyright: ignore[reportOperatorIssue]
         raise ModelError(f"rtol must be a fraction from 0 to below 1, such as 0.05, not {rtol!r}")
     runs = None if n is None else np.float64(as_count(n))

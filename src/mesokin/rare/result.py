@@ -3,8 +3,6 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mesokin.results import plots
@@ -97,9 +95,5 @@ class RareEvent(Result):
     def plot(self, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
         """Draw the probability and its interval. Results drawn on the same axes stack up."""
         self._require_single()
-        ax, reach = plots.axes(ax), jnp.abs(jnp.stack(self.interval) - self.probability)
-        label = f"{self.condition}, {self.method}"
-        options = {"fmt": "o", "color": plots.METHOD_COLOURS.get(self.method), **style}
-        ax.errorbar([float(self.probability)], [label], xerr=np.asarray(reach)[:, None], **options)
-        ax.set_xlabel("probability")
-        return ax
+        value = (self.probability, *self.interval)
+        return plots.estimate(self.condition, self.method, value, ax, "probability", style)

@@ -144,6 +144,24 @@ def mean_and_sd(
     return time_course(ts, mean, ax, "mean ± sd", style, bands, paths)
 
 
+def estimate(
+    subject: str,
+    method: str,
+    value: Sequence[ArrayLike],
+    ax: "Axes | None",
+    xlabel: str,
+    style: Mapping[str, Any],
+) -> "Axes":
+    """One `value`, which the ends of its interval follow, in a row of its own."""
+    ax, (centre, *ends) = axes(ax), np.array(value, float)
+    options = {"fmt": "o", "color": METHOD_COLOURS.get(method), **style}
+    with np.errstate(invalid="ignore"):
+        reach = np.abs(ends - centre)[:, None]
+    ax.errorbar([centre], [f"{subject}, {method}"], xerr=reach, **options)
+    ax.set_xlabel(xlabel)
+    return ax
+
+
 def bars(
     values: Mapping[str, ArrayLike],
     ax: "Axes | None",

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
-from jaxtyping import Array, Bool, Complex, Float
+from jaxtyping import Array, Complex, Float
 
 from mesokin.deterministic.delays.kernels import Kernel, kernels_of
 from mesokin.deterministic.delays.transit import extended, hazards, starting, with_transit
@@ -129,7 +129,11 @@ def _transforms(kernels: tuple[Kernel, ...], s: Array, turns: Any) -> Complex[Ar
 
 
 class _Sweep(NamedTuple):
-    """How far up the axis it has come, the factors of det Δ there, and the angle so far."""
+    """How far up the axis it has come, the factors of det Δ there, and the angle so far.
+
+    Attributes:
+        sharpest: The shortest step so far, over its frequency, and that frequency.
+    """
 
     omega: Array
     step: Array
@@ -137,11 +141,13 @@ class _Sweep(NamedTuple):
     gain: Array
     angle: Array
     tried: Array
+    sharpest: Float[Array, " 2"]
 
 
-def is_stable(response: Response, slowest: Array) -> Bool[Array, ""]:
-    """By the angle through which det Δ turns along a line just right of the imaginary axis.
+def growing_roots(response: Response, slowest: Array) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Their number, or NaN if it is unknown, and the frequency of any root that is on the axis.
 
+    They show in the angle through which det Δ turns along a line just right of the imaginary axis.
     That passes the roots at 0, of totals that count steps under way. Where the delayed loop has
     little gain its factor cannot wind, so steps there need not follow its ripples.
     """
@@ -168,7 +174,10 @@ def is_stable(response: Response, slowest: Array) -> Bool[Array, ""]:
         followed = small[1] & (sweep.step * total < 1)
         accepted = small[0] & (followed | (jnp.maximum(gain, sweep.gain) < weak))
         step = jnp.minimum(1.5 * sweep.step, 0.3 * (omega + margin))
-        ahead = _Sweep(omega, step, logarithms, gain, sweep.angle + turn.sum(), sweep.tried + 1)
+        own = jnp.stack([sweep.step / omega, omega])
+        sharpest = jnp.where(own[0] < sweep.sharpest[0], own, sweep.sharpest)
+        angle = sweep.angle + turn.sum()
+        ahead = _Sweep(omega, step, logarithms, gain, angle, sweep.tried + 1, sharpest)
         again = sweep._replace(step=sweep.step / 3, tried=sweep.tried + 1)
         # The first pass only finds the factors at 0.
         ahead = ahead._replace(
@@ -182,9 +191,10 @@ def is_stable(response: Response, slowest: Array) -> Bool[Array, ""]:
         return (sweep.omega < end) & (sweep.tried < _MOST_FREQUENCIES) & ~stuck
 
     end, zero = 20 * (fastest + rank * slowest), jnp.zeros(())
-    start = _Sweep(zero, zero, jnp.zeros(2, complex), zero, zero, jnp.array(0))
+    start = _Sweep(zero, zero, jnp.zeros(2, complex), zero, zero, jnp.array(0), jnp.ones(2))
     sweep = lax.while_loop(going, advance, start)
-    return (sweep.omega >= end) & (jnp.abs(sweep.angle / np.pi - rank / 2) < 0.5)
+    count = jnp.round(rank / 2 - sweep.angle / np.pi)
+    return jnp.where(sweep.omega >= end, count, jnp.nan), sweep.sharpest[1]
 
 
 def _log_det(matrix: Complex[Array, "n n"]) -> Complex[Array, ""]:

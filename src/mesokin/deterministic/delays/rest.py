@@ -89,7 +89,7 @@ def resting(kinetics: Kinetics, pace: Array | None = None) -> tuple[Kinetics, Su
     return ordinary, subsystem(ordinary.structure, names)
 
 
-def _with_steps(kinetics: Kinetics, levels: Levels) -> Levels:
+def with_steps(kinetics: Kinetics, levels: Levels) -> Levels:
     """Steady levels, and then the steps that are under way there."""
     starts, removal = characteristic.starts_and_hazards(kinetics, levels)
     rules = (kernel.rule() for kernel in kernels_of(kinetics))
@@ -126,7 +126,7 @@ def relax(kinetics: Kinetics) -> tuple[Levels, Int[Array, ""]]:
 def held(kinetics: Kinetics, levels: Levels, status: ArrayLike) -> Levels:
     """Steady `levels`, with the derivative that keeps them so."""
     fixed = lax.stop_gradient((kinetics, levels))
-    (ordinary, moving), every = resting(kinetics, _pace(*fixed)), _with_steps(*fixed)
+    (ordinary, moving), every = resting(kinetics, _pace(*fixed)), with_steps(*fixed)
     return held_steady(ordinary, moving, ordinary.at_start, every, status)[: len(levels)]
 
 
@@ -134,7 +134,7 @@ def slowest_rate(kinetics: Kinetics, levels: Levels) -> Array:
     """Less than the rate of any slow return to these steady levels. It has no derivative."""
     kinetics, levels = lax.stop_gradient((kinetics, levels))
     (ordinary, moving) = resting(kinetics, _pace(kinetics, levels))
-    every = _with_steps(kinetics, levels)
+    every = with_steps(kinetics, levels)
     pick, link = moving.coordinates_at(every)
     slopes = Balance(ordinary, ordinary.at_start).slopes(every)
     means = sum(kernel.mean for kernel in kernels_of(kinetics))
@@ -143,5 +143,10 @@ def slowest_rate(kinetics: Kinetics, levels: Levels) -> Array:
 
 def is_stable(kinetics: Kinetics, levels: Levels) -> Bool[Array, ""]:
     """Whether the delay equations return to this isolated steady state after any small push."""
-    response = characteristic.Response.at(kinetics, levels)
-    return characteristic.is_stable(lax.stop_gradient(response), slowest_rate(kinetics, levels))
+    return growing_roots(kinetics, levels)[0] == 0
+
+
+def growing_roots(kinetics: Kinetics, levels: Levels) -> tuple[Array, Array]:
+    """See `characteristic.growing_roots`."""
+    response = lax.stop_gradient(characteristic.Response.at(kinetics, levels))
+    return characteristic.growing_roots(response, slowest_rate(kinetics, levels))

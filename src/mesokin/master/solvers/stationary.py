@@ -76,7 +76,7 @@ def solve_stationary(
     def stay(entering: Vector) -> Vector:
         """The time spent in each state before an anchor is reached."""
         if closed.multimodal:
-            return occupation(_factor(graph, rates, away, bandwidth), entering * away)
+            return occupation(factors_of(graph, rates, away, bandwidth), entering * away)
         return lax.custom_linear_solve(
             balance,
             entering * away,
@@ -176,7 +176,7 @@ def _excursions(
     def attempt(state: tuple) -> tuple:
         anchors = state[1]
         away = graph.inner & ~anchors
-        factors = _factor(graph, rates, away, bandwidth)
+        factors = factors_of(graph, rates, away, bandwidth)
         first = inflow(graph.sources, arriving, anchors * 1.0)
         sides = [first * away, start * away, away * 1.0, _exits(graph, rates, away)]
         found = Excursions(anchors, factors, *_two_each_way(factors, sides))
@@ -210,7 +210,10 @@ def _exits(graph: Graph, rates: Matrix, away: Bool[Array, " states"]) -> Vector:
     return jnp.where(away, jnp.sum(rates * ~away[graph.targets], axis=0), 1.0)
 
 
-def _factor(graph: Graph, rates: Matrix, away: Bool[Array, " states"], bandwidth: int) -> Factors:
+def factors_of(
+    graph: Graph, rates: Matrix, away: Bool[Array, " states"], bandwidth: int
+) -> Factors:
+    """Those of the chain that ends when it leaves the states `away`."""
     within, exits = rates * (away & away[graph.targets]), _exits(graph, rates, away)
     onward, back = diagonals(graph.sources, graph.targets, within, bandwidth)
     return in_one_kernel(lambda: eliminate(onward, back, exits))

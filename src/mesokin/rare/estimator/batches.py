@@ -104,12 +104,12 @@ def _estimate_jvp(primals: tuple, tangents: tuple) -> tuple[WeightTally, WeightT
     sampler, problem, stop = refuse_derivative(primals, reason)
     scored = run(sampler, problem, stop, scored=True)
     tally = scored._replace(gradient=scored.gradient[:0])
-    change = _log_change(problem, tangents[1], scored.gradient)
+    change = log_change(problem, tangents[1], scored.gradient)
     zeros = jax.tree.map(jnp.zeros_like, tally)._replace(status=np.zeros((), jax.dtypes.float0))
     return tally, zeros._replace(log_sum=change, log_squares=spoil(change))
 
 
-def _log_change(problem: RareProblem, tangent: RareProblem, score: Array) -> Float[Array, ""]:
+def log_change(problem: RareProblem, tangent: RareProblem, score: Array) -> Float[Array, ""]:
     """The change in log p, which is NaN where it moves a whole count or a jump in time."""
     parts = [(x.net, x.start, x.ts) for x in (problem.paths, tangent.paths)]
     numbers = functools.partial(_numbers, problem.layout)

@@ -115,6 +115,14 @@ class PathRunner(NamedTuple):
         numbers = jax.tree.map(lambda x: x[..., founder], self.model.numbers)
         return dataclasses.replace(self.model, numbers=numbers)
 
+    def score_of(self, lanes: Lanes) -> Float[Array, "numbers lanes"]:
+        """That of each path so far, if they carry one."""
+        assert lanes.score is not None
+        score = jax.vmap(scores.flat, -1, -1)(lanes.score.gradient)
+        if self.founders is None:
+            return score
+        return self.founders.by_network(score, lanes.memory.weight.founder)
+
     def through(
         self,
         block: WeightedBlock,
@@ -255,10 +263,7 @@ class PathRunner(NamedTuple):
 
         gradient = hits.gradient
         if lanes.score is not None:
-            score = jax.vmap(scores.flat, -1, -1)(lanes.score.gradient)
-            if self.founders is not None:
-                score = self.founders.by_network(score, weight.founder)
-            gradient = mean(gradient, score)
+            gradient = mean(gradient, self.score_of(lanes))
         triggered = mean(hits.triggered, weight.triggered)
         hits = Hits(jnp.logaddexp(hits.logs, logs), gradient, triggered, hits.paths + hit.sum())
         ended = hit | ((lanes.t == jnp.inf) & self._is_quiet)

@@ -52,7 +52,7 @@ class Binned(NamedTuple):
     shares: Float[np.ndarray, " binnings"]
 
     @classmethod
-    def of(cls, runner: PathRunner, lanes: Lanes) -> "Binned":
+    def of(cls, runner: PathRunner, lanes: Lanes, periods: int = 1) -> "Binned":
         assert lanes.segment is not None
         problem, model = runner.problem, runner.model_of(lanes)
         to_clauses, to_waypoints = (
@@ -63,7 +63,7 @@ class Binned(NamedTuple):
         logs = lanes.memory.weight.log
         weights = jnp.where(logs > -jnp.inf, jnp.exp(jnp.maximum(logs, _LEAST_LOG_WEIGHT)), 0.0)
         regime = _regime(model, lanes)
-        if (periods := periods_of(problem)) > 1:
+        if periods > 1:
             # Lanes stop at the end of the stage or, if they have met the event, before it.
             period = jnp.ceil(periods * lanes.stop.max() / problem.t_max - 1e-9)
             regime = _joint(regime, period.astype(int))

@@ -6,6 +6,7 @@ many. As with a guide, a poor choice of what to copy costs variance and never bi
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -25,15 +26,12 @@ from mesokin.rare.splitting.bins import SLOTS, Binned, binning_shares, periods_o
 from mesokin.rare.splitting.emphasis import Generation, occupancy
 from mesokin.simulation.engine.lanes import Lanes
 
-_GENERATIONS = 96
+GENERATIONS = 96
 # Only the first few replicas report their occupancy, which takes a fifth of their time.
 _REPORTING = 8
 # A reaction that is slower fires this often in the whole time span, with the weight to match. Each
 # such firing adds noise to the usual paths' weights, so many slow reactions share a limit.
 _LEAST_FIRINGS, _MOST_FORCED_FIRINGS = 3.0, 18.0
-# A stage is as long as it can be while resampling drops this share of the paths, but is not made
-# shorter than this many firings.
-_DROPPED, _STAGE_FIRINGS = 0.14, 1.5
 # Fast species would otherwise ask for a stage for every firing or two of a long path.
 _MOST_STAGES = 4096
 # Resampling a path costs as much as this many firings, and one more for each binning.
@@ -55,6 +53,11 @@ class Splitting(Sampler):
     resampled: ClassVar[bool] = True
     biased: ClassVar[bool] = False
     patience: ClassVar[float] = 1.0
+    paths: ClassVar[int] = FEWEST_PATHS
+    # A stage is as long as it can be while resampling drops this share of the paths, but is not
+    # made shorter than this many firings.
+    dropped: ClassVar[float] = 0.14
+    stage_firings: ClassVar[float] = 1.5
 
     @classmethod
     def even(cls, problem: RareProblem, log_scale: Float[Any, ""]) -> "Splitting":
@@ -64,6 +67,14 @@ class Splitting(Sampler):
     def suits(self, problem: RareProblem) -> bool:
         """Whether it has the shape for this event and network."""
         return len(self.emphasis) == len(binning_shares(problem))
+
+    def periods(self, problem: RareProblem) -> int:
+        """The parts of the time span that have bins of their own."""
+        return periods_of(problem)
+
+    def probability(self, so_far: Float[Array, ""]) -> Float[Array, ""]:
+        """That of the event, against which the weight of a bin may be negligible."""
+        return jnp.maximum(jnp.exp(self.log_scale), so_far)
 
     def factors(self, now: Situation) -> Matrix:
         firings = (now.t + now.left) * now.propensities
@@ -95,31 +106,43 @@ class _Replica(NamedTuple):
 def _run_replica(
     sampler: Splitting, problem: RareProblem, batch: Batch, scored: bool
 ) -> WeightTally:
-    width, binnings = max(paths.block_width(), FEWEST_PATHS), len(sampler.emphasis)
+    return evolve(sampler, problem, batch, scored, lambda *_: None)[0]
+
+
+def evolve(
+    sampler: Splitting,
+    problem: RareProblem,
+    batch: Batch,
+    scored: bool,
+    observe: Callable[[PathRunner, WeightedBlock], Any],
+) -> tuple[WeightTally, Generation, Any]:
+    """One replica: its tally, all its generations, and what was observed at the end of each."""
+    width, binnings = max(paths.block_width(), sampler.paths), len(sampler.emphasis)
     batch = batch._replace(runs=jnp.array(1), size=jnp.array(width))
     runner, block = paths.launch(problem, sampler.factors, batch, width, scored, widened=True)
     zeros, places = jnp.zeros(width), jnp.arange(width)
     blank = Generation(jnp.zeros((binnings, width), jnp.int16), zeros, places, zeros)
 
-    def next_generation(replica: _Replica, until: Array) -> tuple[_Replica, Generation]:
+    def next_generation(replica: _Replica, until: Array) -> tuple[_Replica, tuple]:
         replica = lax.while_loop(
             lambda x: (x.t < until) & (x.block.status == Status.OK),
             functools.partial(_stage, sampler, runner, until),
             replica._replace(generation=blank),
         )
-        return replica, replica.generation
+        return replica, (replica.generation, observe(runner, replica.block))
 
-    times = problem.t_max * np.linspace(0, 1, _GENERATIONS + 1)
+    times = problem.t_max * np.linspace(0, 1, GENERATIONS + 1)
     # Stages start short, since they lengthen at no risk.
     replica = _Replica(block, blank, places, times[0], times[1] / 8, jnp.zeros((), int))
-    replica, history = lax.scan(next_generation, replica, times[1:])
+    replica, (history, observed) = lax.scan(next_generation, replica, times[1:])
     nothing = jnp.zeros((3, binnings, SLOTS))
     occupied = lax.cond(batch.number < _REPORTING, occupancy, lambda _: nothing, history)
     tally = runner.tally(replica.block)
-    return tally._replace(
+    tally = tally._replace(
         work=tally.firings + (_WORK_PER_STAGE + binnings) * width * replica.stages,
         occupancy=jnp.stack([nothing, nothing]).at[batch.number % 2].set(occupied),
     )
+    return tally, history, observed
 
 
 def _stage(sampler: Splitting, runner: PathRunner, until: Array, replica: _Replica) -> _Replica:
@@ -130,17 +153,16 @@ def _stage(sampler: Splitting, runner: PathRunner, until: Array, replica: _Repli
     block = runner.through(before, (t, end), stages)
 
     hits, t_max = jnp.exp(block.hits.logs), runner.problem.t_max
-    probability = jnp.maximum(jnp.exp(sampler.log_scale), hits.sum())
-    binned = Binned.of(runner, block.lanes)
-    emphasis = sampler.emphasis
-    if (periods := periods_of(runner.problem)) > 1:
-        emphasis = periods * emphasis
-    copies = binned.copies(probability * (end - t) / t_max, emphasis)
+    probability, periods = sampler.probability(hits.sum()), sampler.periods(runner.problem)
+    binned = Binned.of(runner, block.lanes, periods)
+    copies = binned.copies(probability * (end - t) / t_max, periods * sampler.emphasis)
     lanes, parents = _resampled(block.lanes, copies)
 
     dropped = jnp.mean(jnp.maximum(1 - copies, 0.0))
     firings = jnp.mean(lanes.firings - before.lanes.firings)
-    growth = jnp.clip(jnp.maximum(_DROPPED / dropped, _STAGE_FIRINGS / firings), 0.5, 2.0)
+    growth = jnp.clip(
+        jnp.maximum(sampler.dropped / dropped, sampler.stage_firings / firings), 0.5, 2.0
+    )
     hits_since = generation.hits.at[origins].add(hits - jnp.exp(before.hits.logs))
     return _Replica(
         block._replace(lanes=lanes),
