@@ -27,6 +27,7 @@ from mesokin.filtering.particle.rbpf import RBPF
 from mesokin.filtering.result import Filtered
 from mesokin.filtering.run import run_filter
 from mesokin.formats.load import load, loads
+from mesokin.formats.petab.problem import PEtabProblem, load_petab
 from mesokin.formats.save import dumps, save
 from mesokin.inference.checks.check import Check
 from mesokin.inference.compare import Comparison, compare
@@ -141,6 +142,7 @@ __all__ = [
     "Observation",
     "Oscillation",
     "OscillatorReport",
+    "PEtabProblem",
     "Passage",
     "PassageTime",
     "Posterior",
@@ -181,6 +183,7 @@ __all__ = [
     "limit_cycle",
     "lna",
     "load",
+    "load_petab",
     "loads",
     "master_equation",
     "mean_passage_time",

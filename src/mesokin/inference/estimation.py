@@ -4,6 +4,7 @@ import itertools
 import math
 import numbers
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from jaxtyping import PRNGKeyArray
@@ -45,9 +46,9 @@ class Search(NamedTuple):
         counts = {name: as_count(getattr(self, name), name) for name in ("starts", "max_steps")}
         return self._replace(**counts)
 
-    def keys(self, objective: Objective) -> Any:
+    def keys(self, objective: Objective, drawn: bool) -> Any:
         # Even unused keys would have to be compiled.
-        needed = objective.likelihood.random or self.starts > 1
+        needed = objective.likelihood.random or (drawn and self.starts > 1)
         return keys_from(as_key(self.key)) if needed else itertools.repeat(None)
 
 
@@ -79,16 +80,26 @@ def deadline_in(seconds: Any) -> float:
 
 
 def estimate(
-    objective: Objective, search: Search, deadline: float, earlier: Estimate | None = None
+    objective: Objective,
+    search: Search,
+    deadline: float,
+    earlier: Estimate | None = None,
+    given: Sequence[Any] = (),
 ) -> Estimate:
-    """The optimum or, at the deadline or Ctrl-C, the best point so far."""
-    keys, progress = search.keys(objective), Progress(deadline)
+    """The optimum or, at the deadline or Ctrl-C, the best point so far.
+
+    Args:
+        given: The values of each start, if they are not to be drawn.
+    """
+    progress = Progress(deadline)
+    progress.begun = dict(enumerate(map(objective.transform.located, given)))
     steps, ends = (earlier.steps, earlier.ends) if earlier else (0, [])
     starts = 1 if ends else search.starts
     if earlier:
         progress.begun = earlier.begun or {
             0: (earlier.intervals.better or earlier.intervals.best).x
         }
+    keys = search.keys(objective, drawn=len(progress.begun) < starts)
     try:
         with objective.showing("fitting"), objective.recording(progress):
             point, reached = best_start(objective, starts, search.max_steps, keys, progress.begun)

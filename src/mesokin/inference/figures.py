@@ -14,6 +14,7 @@ from mesokin.inference.likelihoods.condition import Condition
 from mesokin.inference.likelihoods.experiment import Values
 from mesokin.inference.likelihoods.likelihood import Likelihood
 from mesokin.inference.likelihoods.mixed.courses import MixedCourses
+from mesokin.inference.likelihoods.periods import PeriodsTerm
 from mesokin.inference.likelihoods.rate_equations import RateEquationTerm
 from mesokin.inference.likelihoods.statistics import StatisticsTerm
 from mesokin.inference.likelihoods.term import LikelihoodTerm
@@ -67,7 +68,7 @@ def _drawing(condition: Condition) -> Callable[..., Iterator[Panel]]:
     if isinstance(condition, MixedCourses):
         return _traces
     kinds = {RateEquationTerm: _curves, TimeSeriesTerm: _traces, StatisticsTerm: _statistics}
-    return kinds.get(type(condition.term), _snapshots)
+    return (kinds | {PeriodsTerm: _curves}).get(type(condition.term), _snapshots)
 
 
 def _colour(term: LikelihoodTerm) -> str:
@@ -82,12 +83,13 @@ def _observed(condition: Condition) -> Iterator[tuple[str, np.ndarray]]:
 def _curves(condition: Condition, values: Values, key: PRNGKeyArray) -> Iterator[Panel]:
     term, setting = condition.term, condition.setting(values)
     assert isinstance(term, RateEquationTerm)
-    smooth, ts = term.densely(), np.asarray(term.data.ts)
+    chosen = [dict(term.wiring.covariates)[name] for name, _ in setting.observation.choices]
+    smooth, ts = term.densely(chosen), np.asarray(term.data.ts)
     times = np.asarray(smooth.data.ts)
     curves = np.asarray(smooth.signals(setting)[0]).reshape(*times.shape, -1)
     signal, spread, _ = term.signals(setting)
     sds = np.sqrt(setting.observation.measurement.moments(signal, spread)[1])
-    logged = setting.observation.measurement.has("lognormal")
+    logged = setting.observation.measurement.logged
     for j, (name, y) in enumerate(_observed(condition)):
         y, sd = y.ravel(), sds[:, j]
         errors = [y - y * np.exp(-sd), y * np.exp(sd) - y] if logged[j] else sd

@@ -1,6 +1,6 @@
 """The one call that fits any kind of data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxtyping import PRNGKeyArray
@@ -29,7 +29,7 @@ def fit(
     sampling: Sampling | None = None,
     bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
     priors: Mapping[str, Any] | None = None,
-    starts: int = 1,
+    starts: int | Sequence[Mapping[str, float]] = 1,
     level: float = 0.95,
     max_steps: int = 2000,
     max_seconds: float | None = None,
@@ -59,7 +59,8 @@ def fit(
             need it, and otherwise it is a lineage.
         bounds: `(low, high)` for some names. What starts positive otherwise stays positive.
         priors: A range or a NumPyro distribution for some names, which joins the likelihood.
-        starts: The number of starting points. All but the first are random.
+        starts: The number of starting points. All but the first are random. Or a list of them, each
+            with the values that differ from the model's own.
         level: That of the intervals.
         max_steps: The most steps of the optimiser.
         max_seconds: A time budget. When it is used up, or at Ctrl-C, the result is the best point
@@ -68,7 +69,11 @@ def fit(
         process_noise: As in `run_filter`.
         substeps: As in `run_filter`.
     """
-    deadline, search = deadline_in(max_seconds), Search(starts, level, max_steps, key).checked()
+    given = starts if isinstance(starts, list | tuple) else ()
+    search = Search(len(given) or starts, level, max_steps, key).checked()  # pyright: ignore[reportArgumentType]
+    deadline = deadline_in(max_seconds)
     options = LikelihoodOptions(method, start, inputs, process_noise, substeps, sampling)
     problem = InferenceProblem(net, observation, data, options, free, bounds, priors).frozen()
-    return Fit(problem, search, estimate(problem.objective(), search, deadline)).reviewed()
+    return Fit(
+        problem, search, estimate(problem.objective(), search, deadline, given=given)
+    ).reviewed()

@@ -208,6 +208,7 @@ def posterior(
     method: Any = None,
     start: Start = None,
     sampling: Sampling | None = None,
+    bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
     draws: int | None = None,
     warmup: int | None = None,
     chains: int = 4,
@@ -224,6 +225,7 @@ def posterior(
 
     Args:
         priors: The names to estimate, each with a NumPyro distribution or a range `(low, high)`.
+        bounds: `(low, high)` for some names, at which their priors are cut off.
         draws: Of each chain: by default 500, or 2,500 for a particle filter.
         warmup: The steps of each chain before them: by default 300, or 750 for a particle filter.
         chains: Their number.
@@ -234,7 +236,9 @@ def posterior(
         raise ModelError('priors= takes a prior for each name to estimate, such as {"k": (0.5, 2)}')
     keys = keys_from(as_key(key))
     options = LikelihoodOptions(method, start, inputs, process_noise, substeps, sampling)
-    problem = InferenceProblem(net, observation, data, options, list(priors), None, priors).frozen()
+    problem = InferenceProblem(
+        net, observation, data, options, list(priors), bounds, priors
+    ).frozen()
     objective = problem.objective(Unconstrained)
     likelihood, transform = objective.likelihood, objective.transform
     usual_warmup, usual_draws = (750, 2500) if likelihood.random else (300, 500)

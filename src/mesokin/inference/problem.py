@@ -1,5 +1,6 @@
 """What the user asked to have estimated. A result keeps it, so that it can be saved."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
@@ -52,4 +53,5 @@ def _frozen(data: Any) -> Any:
     if not isinstance(data, Experiment):
         return as_data(data)
     mappings = {name: _copied(getattr(data, name)) for name in ("conditions", "start", "before")}
-    return dataclasses.replace(data, data=as_data(data.data), **mappings)
+    periods = copy.deepcopy(data.periods)
+    return dataclasses.replace(data, data=as_data(data.data), periods=periods, **mappings)

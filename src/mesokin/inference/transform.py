@@ -240,6 +240,20 @@ class ParameterTransform(eqx.Module):
         bounded = np.isclose(self.scalars(x)[:, None], self.unknowns.bounds, atol=0).any(axis=1)
         return tuple(itertools.compress(self.names, stopped[: len(self.names)] & ~bounded))
 
+    def located(self, values: Mapping[str, float]) -> Vector:
+        """The start, with other values for some names. One beyond a limit is moved onto it."""
+        if not isinstance(values, Mapping):
+            raise ModelError('starts= takes a number, or a list such as [{"k": 1}, {"k": 10}]')
+        for name in values.keys() - {*self.names}:
+            raise ModelError(f"{name} is in starts= but not in free=")
+        scalars = np.array(
+            [values.get(k, x) for k, x in zip(self.names, self.initial, strict=True)]
+        )
+        if not np.isfinite(scalars).all():
+            raise ModelError(f"the values in starts= must be finite, not {dict(values)}")
+        named = self.coordinates(np.clip(scalars, *self.unknowns.bounds.T))
+        return self.limits.clip(np.append(named, self.start[len(self.names) :]))
+
     def scattered(self, key: PRNGKeyArray) -> Vector:
         """A random start: from the prior, or even in the coordinates between the bounds."""
         rng, priors = host_generator(key), self.unknowns.priors

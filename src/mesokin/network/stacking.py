@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mesokin.network.expression import COMPARISONS, SUMS, Call, Expr, evaluate, reads_time
 from mesokin.network.functions import Function
@@ -55,6 +55,32 @@ def stack_values(laws: Sequence[Law], scope: Scope) -> Float[Array, " laws"]:
         order = (*whole, *(law for members in forms.values() for law in members))
         below, places = lax.concatenate(parts, 0), {law: i for i, law in enumerate(order)}
     return take(below, [places[law] for law in laws])
+
+
+def stack_wanted(
+    exprs: Sequence[Expr], scope: Scope, wanted: Bool[Array, " exprs"]
+) -> Float[Array, " exprs"]:
+    """Likewise, with 1 for those not `wanted`, whose faults then stay out of all derivatives.
+
+    Choosing among the results would not do: going back, zero times the slope of 0 / 0 is NaN. So
+    each expression reads copies of its names, and the choice is among those.
+    """
+    copies: dict[str, tuple[int, str]] = {}
+
+    def own(i: int, expr: Any) -> Expr:
+        expr = scope.definition(expr)
+        if isinstance(expr, Call):
+            return Call(expr.op, tuple(own(i, arg) for arg in expr.args))
+        if isinstance(expr, str) and expr != "t":
+            copies[f"{i} {expr}"] = i, expr
+            return f"{i} {expr}"
+        return expr  # pyright: ignore[reportReturnType]
+
+    exprs = [own(i, expr) for i, expr in enumerate(exprs)]
+    read = stack_values([name for _, name in copies.values()], scope)
+    read = jnp.where(take(wanted, [i for i, _ in copies.values()]), read, 1.0)
+    values = stack_values(exprs, Scope((Named(copies, read), {"t": scope["t"]}), {}))
+    return jnp.where(wanted, values, 1.0)
 
 
 def _levels(laws: Sequence[Law], scope: Scope) -> list[_Level]:

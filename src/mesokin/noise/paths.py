@@ -67,7 +67,7 @@ def _transitions(dynamics: Dynamics, ts: Array) -> tuple[Array, tuple[Array, Arr
 
         def onward(slow_levels: Array) -> tuple[Array, Array]:
             start = flow.join(levels.at[slow].set(slow_levels), jnp.zeros_like(covariance))
-            course = integrate(flow, start, t1[None], resume=(t0, parameters), rtol=1e-6)
+            course = integrate(flow, start, t1[None], resume=(t0, parameters, None), rtol=1e-6)
             end, gained = flow.split(blank_unless_ok(course.states[0], course.status))
             return end[slow], gained
 

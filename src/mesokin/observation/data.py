@@ -30,7 +30,7 @@ class Data(eqx.Module):
 
     Args:
         ts: The times, in order: one row for all, or a row for each individual. NaN pads the end of
-            a shorter row. Negative times are before the stimulus.
+            a shorter row. Negative times are before the stimulus, and `inf` is the steady state.
         values: For each column, an array of shape (times,) or (individuals, times). NaN and
             masked values are missing.
         individuals: A label for each individual, by default its number.
@@ -149,9 +149,9 @@ def _as_floats(values: Any, name: str) -> Any:
 
 
 def _check_times(ts: np.ndarray) -> None:
-    if np.isinf(ts).any():
-        raise ModelError("times must be finite")
-    if np.any(np.diff(ts) < 0) or np.any(np.diff(np.isnan(ts).astype(int)) < 0):
+    if np.any(ts == -np.inf):
+        raise ModelError("times must be finite, or inf for the steady state")
+    if np.any(ts[..., 1:] < ts[..., :-1]) or np.any(np.diff(np.isnan(ts).astype(int)) < 0):
         raise ModelError("the times of each individual must be in order, with NaN only at the end")
 
 

@@ -14,6 +14,8 @@ from mesokin.numerics.poisson import poisson
 
 Readings = Float[Array, "*points observables"]
 
+LOGGED, LAPLACE = ("lognormal", "loglaplace"), ("laplace", "loglaplace")
+
 
 class Measurement(NamedTuple):
     """The kind of noise on each observable. A `spread` is an sd or a probability."""
@@ -23,9 +25,14 @@ class Measurement(NamedTuple):
     def has(self, *noises: str) -> Bool[np.ndarray, " observables"]:
         return np.array([noise in noises for noise in self.noises])
 
+    @property
+    def logged(self) -> Bool[np.ndarray, " observables"]:
+        """Where the noise adds to the logarithm."""
+        return self.has(*LOGGED)
+
     def scaled(self, y: Readings) -> Readings:
-        """The logarithm of what is log-normal, and the rest as it is."""
-        logged = self.has("lognormal")
+        """The logarithm of what is `logged`, and the rest as it is."""
+        logged = self.logged
         return jnp.where(logged, jnp.log(jnp.where(logged & (y > 0), y, 1.0)), y)
 
     def moments(self, signal: Readings, spread: Readings) -> tuple[Readings, Readings]:
@@ -39,13 +46,13 @@ class Measurement(NamedTuple):
         present = ~jnp.isnan(y)
         y, signal, spread = (jnp.where(present, x, 1.0) for x in (y, signal, spread))
         total = jnp.zeros(signal.shape[:-1])
-        for j, noise in enumerate(self.noises):
-            term = jnp.zeros(())
-            if noise != "normal":
-                term += log_term(noise, y[..., j], signal[..., j], spread[..., j])
-            if noise in ("normal", "lognormal"):
-                term += _normal(self.scaled(y)[..., j], self.scaled(signal)[..., j], spread[..., j])
-            total += jnp.where(present[..., j], term, 0.0)
+        for noise in dict.fromkeys(self.noises):
+            # The others see harmless values, which is quicker than taking columns apart.
+            own = present & self.has(noise)
+            given = (y, signal, spread)
+            if len({*self.noises}) > 1:
+                given = [jnp.where(own, x, 1.0) for x in given]
+            total += jnp.where(own, _log_density(noise, *given), 0.0).sum(axis=-1)
         return total
 
     def root(self, signal: Readings, spread: Readings, measured: Array) -> Float[Array, " entries"]:
@@ -56,7 +63,9 @@ class Measurement(NamedTuple):
         shifts = counted * mean * lax.rsqrt(lax.stop_gradient(variance))
         # A Poisson count's variance tells nothing that its mean does not.
         scales = jnp.log(variance) / 2**0.5 * ~self.has("poisson")
-        return jnp.append(shifts, scales)
+        # Laplace noise tells twice as much of its centre as normal noise, and half as much of its sd.
+        sharper = np.where(self.has(*LAPLACE), 2**0.5, 1.0)
+        return jnp.append(shifts * sharper, scales / sharper)
 
     def draw(self, key: PRNGKeyArray, signal: Readings, spread: Readings) -> Readings:
         """Data, with NaN where the signal or spread is not one that the noise allows."""
@@ -72,9 +81,18 @@ def matches(y: Array, signal: Array) -> Array:
     return jnp.abs(y - signal) <= 1e-9 * jnp.abs(y)
 
 
-def _normal(y: Array, mean: Array, sd: Array) -> Array:
-    density = stats.norm.logpdf(y, mean, jnp.where(sd == 0, 1.0, sd))
-    return jnp.where(sd == 0, jnp.where(matches(y, mean), 0.0, -jnp.inf), density)
+def _log_density(noise: str, y: Array, signal: Array, spread: Array) -> Array:
+    if noise in ("poisson", "binomial"):
+        return log_term(noise, y, signal, spread)
+    stretch, sd = 0.0, jnp.where(spread == 0, 1.0, spread)
+    if noise in LOGGED:
+        stretch = log_term("lognormal", y, signal, spread)
+        y, signal = (jnp.log(jnp.where(x > 0, x, 1.0)) for x in (y, signal))
+    if noise in LAPLACE:
+        density = stats.laplace.logpdf(y, signal, sd / 2**0.5)
+    else:
+        density = stats.norm.logpdf(y, signal, sd)
+    return stretch + jnp.where(spread == 0, jnp.where(matches(y, signal), 0.0, -jnp.inf), density)
 
 
 def log_term(noise: str, y: Array, signal: Array, spread: Array) -> Array:
@@ -95,8 +113,12 @@ def _draw(noise: str, signal: Array, spread: Array, key: PRNGKeyArray) -> Array:
         return poisson(streams.seeds(key, lanes), lax.stop_gradient(signal))
     if noise == "binomial":
         return jax.random.binomial(key, _whole(signal), spread)
-    error = jnp.where(spread >= 0, spread, jnp.nan) * jax.random.normal(key, signal.shape)
-    if noise == "lognormal":
+    if noise in LAPLACE:
+        error = jax.random.laplace(key, signal.shape) / 2**0.5
+    else:
+        error = jax.random.normal(key, signal.shape)
+    error *= jnp.where(spread >= 0, spread, jnp.nan)
+    if noise in LOGGED:
         return jnp.where(signal > 0, signal, jnp.nan) * jnp.exp(error)
     return signal + error
 

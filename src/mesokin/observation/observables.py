@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,6 +17,7 @@ from mesokin.network.expression import Call, Expr, evaluate, names_in
 from mesokin.network.named import Named, as_names
 from mesokin.network.network import Network
 from mesokin.network.scope import Scope
+from mesokin.network.stacking import stack_values, stack_wanted
 from mesokin.network.text.syntax import as_expression, format_expression
 from mesokin.numerics.compiled import jit
 from mesokin.numerics.tracing import is_traced
@@ -30,7 +31,8 @@ from mesokin.results.solution import Solution
 Signal = Expr | Callable[[Mapping[str, Array]], ArrayLike]
 
 # Each kind of noise, with the option that says how much of it there is.
-_SPREAD = {"normal": "sd", "lognormal": "sd", "poisson": None, "binomial": "probability"}
+_SPREAD = dict.fromkeys(("normal", "lognormal", "laplace", "loglaplace"), "sd")
+_SPREAD |= {"poisson": None, "binomial": "probability"}
 
 
 class Channel(NamedTuple):
@@ -69,13 +71,17 @@ class Observation(eqx.Module):
             parameter `NAME_sd`; an expression may read what an observable can. Without one, the
             data's column `NAME_sd` gives it point by point.
         noise: `"normal"`, `"lognormal"` (the observable is the median), `"poisson"` (the mean) or
-            `"binomial"` (the number of trials).
+            `"binomial"` (the number of trials). The rate equations also take `"laplace"` and
+            `"loglaplace"`, which heed outliers less.
         probability: The chance of success of binomial noise, given like `sd`.
         parameters: The values of names that are not the model's.
+        choices: Names that stand for different parameters or numbers in different rows, as in
+            `{"gain": ["gain_gel1", "gain_gel2"]}`. The data's column `gain` says which, from 0.
     """
 
     parameters: Named
     channels: tuple[Channel, ...] = eqx.field(static=True)
+    choices: tuple[tuple[str, tuple[str | float, ...]], ...] = eqx.field(static=True)
 
     def __init__(
         self,
@@ -85,6 +91,7 @@ class Observation(eqx.Module):
         *,
         noise: str | Mapping[str, str] = "normal",
         probability: Any = None,
+        choices: Mapping[str, Sequence[str | float]] | None = None,
     ) -> None:
         names = list(as_names(observables))
         if not names:
@@ -113,6 +120,21 @@ class Observation(eqx.Module):
             channels.append(Channel(name, signal, kinds[name], spread))
         self.channels = tuple(channels)
         self.parameters = _checked(self.channels, values)
+        self.choices = tuple((k, self._options(k, x)) for k, x in (choices or {}).items())
+
+    def _options(self, name: str, given: Any) -> tuple[str | float, ...]:
+        if name in self.parameters or not any(name in channel.reads for channel in self.channels):
+            raise ModelError(f"{name} is in choices=, so it must be read, and be no parameter")
+        plain = isinstance(given, list | tuple) and given
+        if not (plain and all(isinstance(x, str | numbers.Real) for x in given)):
+            raise ModelError(f"the choices of {name} must be a list of parameters or numbers")
+        return tuple(x if isinstance(x, str) else float(x) for x in given)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The names in its expressions, and among its choices."""
+        options = (x for _, options in self.choices for x in options if isinstance(x, str))
+        return tuple(dict.fromkeys((*(k for c in self.channels for k in c.reads), *options)))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -138,13 +160,32 @@ class Observation(eqx.Module):
         self, *sources: Mapping[str, Any]
     ) -> tuple[Float[Array, " observables"], Float[Array, " observables"]]:
         """The signals, and their sds or probabilities, given the values of all other names."""
-        scope = Scope((self.parameters, *sources), {})
+        scope = self._chosen(Scope((self.parameters, *sources), {}))
         signals = [
             jnp.reshape(c.signal(scope), ()) if callable(c.signal) else evaluate(c.signal, scope)
             for c in self.channels
         ]
         spreads = [evaluate(c.spread, scope) for c in self.channels]
         return jnp.array(signals, float), jnp.array(spreads, float)
+
+    def evaluate_wanted(self, scope: Scope, wanted: Array) -> tuple[Array, Array]:
+        """Likewise from a whole `scope`, for rows in which most observables may be undefined."""
+        scope, exprs = self._chosen(scope), [c.signal for c in self.channels]
+        functions = {f"#signal {j}": x(scope) for j, x in enumerate(exprs) if callable(x)}
+        exprs = [f"#signal {j}" if callable(x) else x for j, x in enumerate(exprs)]
+        exprs += [c.spread for c in self.channels]
+        values = stack_wanted(exprs, scope.with_known(functions), jnp.tile(wanted, 2))
+        return values[: len(wanted)], values[len(wanted) :]
+
+    def _chosen(self, scope: Scope) -> Scope:
+        """With each of the `choices` in the place of the number that says which it is."""
+        if not self.choices:
+            return scope
+        names, options = zip(*self.choices, strict=True)
+        counts = np.array(list(map(len, options)))
+        places = jnp.clip(stack_values(names, scope).astype(int), 0, counts - 1)
+        values = stack_values([x for own in options for x in own], scope)
+        return scope.with_known(Named(names, values[counts.cumsum() - counts + places]))
 
     def sample(
         self, runs: Ensemble | Solution, *, key: PRNGKeyArray, net: Network | None = None
@@ -175,7 +216,8 @@ class Observation(eqx.Module):
             spread = f", {option}={format_expression(c.spread)}" if option else ""
             return f"{c.name} ~ {c.noise}({signal}{spread})"
 
-        return "\n".join([*map(line, self.channels), f"parameters: {self.parameters!r}"])
+        choices = (f"{k}: one of {listing(map(format_expression, x))}" for k, x in self.choices)
+        return "\n".join([*map(line, self.channels), *choices, f"parameters: {self.parameters!r}"])
 
 
 def _for_each(given: Any, names: list[str], kind: str = "observable") -> dict[str, Any]:

@@ -54,6 +54,12 @@ def wire(
     own = {*outputs, *parameters, "t"}
     for name in own.intersection(observation.parameters):
         raise ModelError(f"{name} is a name of both the model and the observation: rename one")
+    for name, options in observation.choices:
+        if name in own:
+            raise ModelError(f"{name} is a name of both the model and the observation: rename one")
+        known = (*parameters, *observation.parameters)
+        for option in (x for x in options if isinstance(x, str) and x not in known):
+            raise unknown_name(option, known, f"choice of {name},")
     measured = tuple(_column(data, name, "the observable") for name in observation.names)
     covariates = {}
     for channel in observation.channels:

@@ -17,7 +17,6 @@ from mesokin.deterministic.flow import Flow, Vector
 from mesokin.deterministic.solver.depletion import Landing, can_run_out
 from mesokin.deterministic.solver.discontinuities import Discontinuities
 from mesokin.deterministic.solver.stepper import (
-    DEPTH,
     Interpolant,
     Position,
     advance,
@@ -41,6 +40,7 @@ _TRACE, _MOST_LEEWAY = 1e-2, 1e3
 class Tolerances(NamedTuple):
     rtol: Float[Array, ""]
     atol: Float[Array, ""] | None
+    depth: Float[Array, ""]
     max_steps: int
 
 
@@ -80,8 +80,8 @@ class Pace(NamedTuple):
 
     @classmethod
     def at_start(cls, jumps: Discontinuities, t: Array, until: Array) -> "Pace":
-        horizon = jumps.horizon
-        end = jnp.minimum(t + 1e-6 * (horizon - t) + 1e-14 * t, jnp.minimum(until, horizon))
+        first = 1e-6 * jnp.abs(jumps.span - t) + 1e-14 * t
+        end = jnp.minimum(t + first, jnp.minimum(until, jumps.horizon))
         return cls(t, end, end - t, jnp.array(can_be_explicit(jumps)), jnp.array(0))
 
 
@@ -162,8 +162,8 @@ def judged(
         # A switch that has flipped back by the end of the step may be on for less than the slack.
         lasts = jumps.flipped_by_state(t1, landing.end, branch)
         # A good step that overshot a switch is tried again, to end just past it.
-        overshot = accepted & ~(flip >= t1 - _slack(t0, t1, jumps.horizon, lasts))
-        limit = jnp.where(overshot, flip + _slack(t0, flip, jumps.horizon, lasts) / 2, limit)
+        overshot = accepted & ~(flip >= t1 - _slack(t0, t1, jumps.span, lasts))
+        limit = jnp.where(overshot, flip + _slack(t0, flip, jumps.span, lasts) / 2, limit)
         accepted &= ~overshot
         memory, endless = _counting(memory, t1, lasts)
     position, interpolant, status = finish(jumps, span, position, (step, landing), accepted)
@@ -185,7 +185,7 @@ def _tolerance(
     peak: Vector,
 ) -> tuple[Vector, Vector]:
     """The largest magnitudes so far, and the error that a step may have."""
-    flow, (rtol, atol, _), y, end = jumps.smooth, tolerances, step.start, step.end
+    flow, (rtol, atol, depth, _), y, end = jumps.smooth, tolerances, step.start, step.end
     size = jnp.maximum(flow.magnitude(y), flow.magnitude(end))
     seen, peak = peak > 0, jnp.maximum(peak, size)
     largest, rounding = flow.largest(peak), flow.rounding(y, end - y)
@@ -198,7 +198,7 @@ def _tolerance(
     if atol is not None:
         return peak, rtol * size + atol + rounding
     size *= jnp.where(size < peak, 1.0, _leeway(span, step, jnp.divide(largest, size)))
-    return peak, rtol * (size + DEPTH * peak + 1e-14 * largest) + rounding
+    return peak, rtol * (size + depth * (peak + 1e-8 * largest)) + rounding
 
 
 def _leeway(span: tuple[Array, Array], step: Step, scarcity: Vector) -> Vector:

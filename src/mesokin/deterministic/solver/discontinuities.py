@@ -36,7 +36,10 @@ from mesokin.process.schedule import known_jumps, next_jump, on_pieces
 from mesokin.process.status import Status, first_failure
 from mesokin.process.switches import reads_clock
 
-Resumption = tuple[Float[Array, ""], Named]
+# A time, the assigned parameters, and which conditions of events held then, if not all that hold.
+Resumption = tuple[Float[Array, ""], Named, Bool[Array, " events"] | None]
+# The horizon of a solve that ends at its steady state.
+FOREVER = 1e18
 
 
 class Branch(NamedTuple):
@@ -74,6 +77,11 @@ class Discontinuities(eqx.Module):
     flow: Flow
     horizon: Float[Array, ""]
     differentiated: bool = eqx.field(static=True)
+
+    @property
+    def span(self) -> Float[Array, ""]:
+        """What a time is short beside."""
+        return jnp.where(self.horizon < FOREVER, self.horizon, 1.0)
 
     @property
     def switches(self) -> tuple[Switch, ...]:
@@ -160,16 +168,16 @@ class Discontinuities(eqx.Module):
             return jax.jvp(gaps, (t, y), (jnp.ones(()), motion))[1]
 
         scope = self._scope(t, y, branch.frozen)
-        return choose_bands(surfaces, scope, speeds, t + 1e-10 * self.horizon)
+        return choose_bands(surfaces, scope, speeds, t + 1e-10 * self.span)
 
     def begin(self, y: Vector, resume: Resumption | None) -> tuple[Vector, Branch, Int[Array, ""]]:
         """The state and branch at t = 0 after any events there, or where a solve resumes."""
         start = events.before_start(self.flow.kinetics, self.flow.levels(y))
         if resume is None:
             return self._enter(jnp.zeros(()), y, start.regime)
-        # Whatever holds at that time has already fired.
-        (t, parameters), triggers = resume, start.regime.memory
-        return self._enter(t, y, Regime(parameters, triggers._replace(held=~triggers.pending)))
+        (t, parameters, held), triggers = resume, start.regime.memory
+        triggers = triggers._replace(held=~triggers.pending if held is None else held)
+        return self._enter(t, y, Regime(parameters, triggers))
 
     def _enter(self, t: Array, y: Vector, regime: Regime) -> tuple[Vector, Branch, Int[Array, ""]]:
         kinetics, before = self.flow.kinetics, regime._replace(pieces=None)

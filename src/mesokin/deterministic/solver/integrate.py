@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mesokin.deterministic.delays import control as delay_control
 from mesokin.deterministic.delays import stepper as delay_stepper
 from mesokin.deterministic.delays.flow import DelayFlow
 from mesokin.deterministic.flow import Flow, Vector
 from mesokin.deterministic.solver.control import Memory, Pace, Tolerances, attempt
-from mesokin.deterministic.solver.discontinuities import Discontinuities, Resumption
-from mesokin.deterministic.solver.stepper import Interpolant, Position, advance, finish
+from mesokin.deterministic.solver.discontinuities import FOREVER, Discontinuities, Resumption
+from mesokin.deterministic.solver.rest import has_settled
+from mesokin.deterministic.solver.stepper import DEPTH, Interpolant, Position, advance, finish
 from mesokin.network.named import Named
 from mesokin.numerics.kernel import in_one_kernel
 from mesokin.numerics.log import Log, Sum, logged
@@ -46,6 +47,7 @@ class _Problem(NamedTuple):
     resume: Resumption | None
     rtol: Float[Array, ""]
     atol: Float[Array, ""] | None
+    depth: Float[Array, ""]
 
 
 def integrate(
@@ -56,32 +58,39 @@ def integrate(
     resume: Resumption | None = None,
     rtol: ArrayLike = RTOL,
     atol: ArrayLike | None = None,
+    depth: ArrayLike = DEPTH,
     max_steps: int | None = None,
+    settles: bool = False,
 ) -> Course:
     """Solve from t = 0, or `resume` from a later time with the assigned parameters of that time.
 
-    Without `atol`, each component gets one from its own largest value.
+    Without `atol`, each component gets one from the fraction `depth` of its own largest value. If
+    it `settles`, the last of the `ts` may be infinite, for the steady state of a `RateFlow`.
     """
-    valid = flow.kinetics.valid & times_valid(ts)
+    valid = flow.kinetics.valid & times_valid(jnp.minimum(ts, FOREVER) if settles else ts)
     invalid = first_failure((~valid, Status.INVALID_VALUES))
-    allowed = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x, float)), (rtol, atol))
+    allowed = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x, float)), (rtol, atol, depth))
     problem = _Problem(flow, start, ts, resume, *allowed)
     default = _MAX_STEPS_WITH_DELAYS if isinstance(flow, DelayFlow) else _MAX_STEPS
-    outputs, status = _integrate(problem, invalid, max_steps or default)
+    outputs, status = _integrate(problem, invalid, max_steps or default, settles)
     parameters = Named(flow.kinetics.structure.assigned, outputs[:, len(start) :])
     return Course(outputs[:, : len(start)], parameters, status)
 
 
 @eqx.filter_custom_jvp
-def _integrate(problem: _Problem, status: Array, max_steps: int) -> tuple[Outputs, Array]:
-    return in_one_kernel(lambda: _solve(problem, status, max_steps, differentiated=False))[:2]
+def _integrate(
+    problem: _Problem, status: Array, max_steps: int, settles: bool
+) -> tuple[Outputs, Array]:
+    return in_one_kernel(lambda: _solve(problem, status, max_steps, settles, differentiated=False))[
+        :2
+    ]
 
 
 @_integrate.def_jvp
 def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
-    problem, given, max_steps = primals
+    problem, given, max_steps, settles = primals
     fixed = lax.stop_gradient(problem)
-    found = in_one_kernel(lambda: _solve(fixed, given, max_steps, differentiated=True))
+    found = in_one_kernel(lambda: _solve(fixed, given, max_steps, settles, differentiated=True))
     outputs, status, record = found
     record = record._replace(length=jnp.where(status == Status.OK, record.length, 0))
 
@@ -89,7 +98,10 @@ def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
         jumps, _, position, _ = _beginning(problem, differentiated=True)
         carry, unpack = ravel_pytree(position)
         fixed = (jumps, problem.rtol)
-        return differentiable(_scheme(unpack), fixed, carry, problem.ts, record, outputs)
+        ts = problem.ts
+        if settles:
+            ts = jnp.where(ts < jnp.inf, ts, jnp.abs(entry(record.knots, record.length)))
+        return differentiable(_scheme(unpack), fixed, carry, ts, record, outputs)
 
     outputs, change = eqx.filter_jvp(replayed, (problem,), tangents[:1])
     return (outputs, status), (change, None)
@@ -101,7 +113,8 @@ def _beginning(
     flow, start, ts, resume, *_ = problem
     t = jnp.zeros(()) if resume is None else lax.stop_gradient(resume[0])
     # Outputs come from a step, so there is one even if they are all at the start.
-    horizon = jnp.maximum(lax.stop_gradient(ts[-1]), t * (1 + 1e-14) + 1e-30)
+    last = lax.stop_gradient(jnp.where(ts[-1] < jnp.inf, ts[-1], FOREVER))
+    horizon = jnp.maximum(last, t * (1 + 1e-14) + 1e-30)
     jumps = Discontinuities(flow, horizon, differentiated)
     y, branch, status = jumps.begin(start, resume)
     past = delay_stepper.Past.none(flow) if isinstance(flow, DelayFlow) else None
@@ -117,21 +130,23 @@ class _Progress(NamedTuple):
     outputs: Outputs
     record: Record | None
     history: Log | None
+    settled: Bool[Array, ""] | None
 
 
 def _solve(
-    problem: _Problem, status: Array, max_steps: int, differentiated: bool
+    problem: _Problem, status: Array, max_steps: int, settles: bool, differentiated: bool
 ) -> tuple[Outputs, Int[Array, ""], Any]:
     """The outputs, of which those after a failure are NaN; the status; and the record, if any."""
     jumps, t, position, begun = _beginning(problem, differentiated)
-    ts, tolerances = problem.ts, Tolerances(problem.rtol, problem.atol, max_steps)
+    ts, tolerances = problem.ts, Tolerances(problem.rtol, problem.atol, problem.depth, max_steps)
 
     def going(progress: _Progress) -> Array:
         unfinished = (progress.pace.t < jumps.horizon) & (progress.pace.attempts < max_steps)
+        unfinished &= True if progress.settled is None else ~progress.settled
         return unfinished & (progress.status == Status.OK)
 
     def step(progress: _Progress) -> _Progress:
-        pace, position, memory, _, written, outputs, record, history = progress
+        pace, position, memory, _, written, outputs, record, history, settled = progress
         if history is None:
             tried = attempt(jumps, tolerances, pace, position, memory, entry(ts, written))
         else:
@@ -149,7 +164,9 @@ def _solve(
         if record is not None:
             carry = ravel_pytree(position)[0]
             record = record.after(pace.end, pace.explicit, tried.accepted, carry)
-        kept = written, outputs, record, history
+        if settles:
+            settled = has_settled(jumps, pace, tried, entry(ts, written) == jnp.inf)
+        kept = written, outputs, record, history, settled
         return _Progress(tried.pace, position, memory, tried.status, *kept)
 
     width = len(position.y) + len(position.branch.parameters)
@@ -162,14 +179,29 @@ def _solve(
         outputs=jnp.full((len(ts), width), jnp.nan),
         record=Record.starting(t, ravel_pytree(position)[0], max_steps) if differentiated else None,
         history=position.past and jnp.zeros((max_steps + 1, len(_row_of(position)))),
+        settled=jnp.array(False) if settles else None,
     )
     end = lax.while_loop(going, step, start)
+    if settles:
+        end = _with_steady_outputs(end, ts)
     status = first_failure(
         end.status,
         (end.written < len(ts), Status.TOO_MANY_STEPS),
         (~jnp.isfinite(end.outputs[:, : len(position.y)]).all(), Status.NOT_FINITE),
     )
     return end.outputs, status, end.record and end.record._replace(log=end.history)
+
+
+def _with_steady_outputs(end: _Progress, ts: Float[Array, " times"]) -> _Progress:
+    """Those at t = ∞. A solve that has not settled has run out of time, or else of steps."""
+    awaited, last = ts[-1] == jnp.inf, end.position
+    row = jnp.concatenate([last.y, last.branch.parameters.array])
+    endless = jnp.where(end.pace.t >= FOREVER, Status.UNBOUNDED, Status.NO_REST)
+    return end._replace(
+        outputs=jnp.where(end.settled & (ts == jnp.inf)[:, None], row, end.outputs),
+        written=jnp.where(end.settled, len(ts), end.written),
+        status=first_failure(end.status, jnp.where(awaited & ~end.settled, endless, Status.OK)),
+    )
 
 
 def _row_of(position: Position) -> Float[Array, " width"]:

@@ -72,6 +72,7 @@ def _observation_arguments(observation: Observation) -> dict[str, Any]:
         "noise": {c.name: c.noise for c in channels},
         **spreads,
         "parameters": observation.parameters,
+        "choices": dict(observation.choices),
     }
 
 
@@ -120,9 +121,9 @@ _TYPES = {
     "Observation": _Type(Observation, _observation_arguments, Observation),
     "Data": _Type(Data, _data_arguments, _data),
     "Statistics": _Type(Statistics, _statistics_arguments, Statistics),
-    "Experiment": _plain(Experiment, "data conditions observation start before sampling"),
+    "Experiment": _plain(Experiment, "data conditions observation start before sampling periods"),
     "Input": _plain(Input, "ts values kind"),
-    "RateEquations": _plain(RateEquations),
+    "RateEquations": _plain(RateEquations, "rtol"),
     "MasterEquation": _plain(MasterEquation),
     "LNA": _plain(LNA, "mixture"),
     "SSLNA": _plain(SSLNA, "fast mixture"),
@@ -190,7 +191,7 @@ def encoded(value: Any, where: str) -> Any:
     if isinstance(value, Mapping):
         if TAG in value:
             raise ModelError(f"{where} has the name {TAG}, which the format keeps for itself")
-        return {name: encoded(each, f"{name} in {where}") for name, each in value.items()}
+        return {str(name): encoded(each, f"{name} in {where}") for name, each in value.items()}
     name, entry = _entry(value, where)
     return {TAG: name, **encoded(entry.arguments(value), where)}
 

@@ -73,9 +73,17 @@ def _check_size(main: Element, definitions: dict[str, Element]) -> None:
 
 def read_sbml(text: str, volume: ArrayLike | None = None) -> Network:
     """The network of an SBML document. `volume` replaces the scale that its units give."""
+    return network_of(flat_document(text), volume)
+
+
+def flat_document(text: str) -> Element:
     document = parse_document(text)
     refuse_other_languages(document)
     flatten(document)
+    return document
+
+
+def network_of(document: Element, volume: ArrayLike | None = None) -> Network:
     model = document.getModel()
     refuse_unsupported(model)
     count_as_bioscrape(model)

@@ -65,9 +65,11 @@ def series_of(condition: Condition, residuals: Residuals) -> Iterator[Series]:
         if residuals.ranks is None:
             z, ranks = np.reshape(residuals.deviates, (*ts.shape, -1))[..., j], None  # pyright: ignore[reportCallIssue, reportArgumentType]
             # A value that was certain has a deviate of exactly zero.
-            kept = np.isfinite(z + ts) & ((z != 0) | (kind != Kind.COURSES))
+            kept = np.isfinite(z) & ~np.isnan(ts) & ((z != 0) | (kind != Kind.COURSES))
             z, squares = z[kept], z[kept] ** 2
-            normal = kind == Kind.STATISTICS or (kind == Kind.AVERAGES and not channels[j].counts)
+            normal = kind == Kind.STATISTICS or (
+                kind == Kind.AVERAGES and channels[j].noise in ("normal", "lognormal")
+            )
         else:
             ranks, normal = np.reshape(residuals.ranks, (*ts.shape, -1, 2))[..., j, :], True
             kept = np.isfinite(ranks.sum(axis=-1) + ts)

@@ -16,6 +16,8 @@ from mesokin.filtering.filter import Filter
 from mesokin.filtering.run import pose
 from mesokin.inference.likelihoods.experiment import Experiment, Values, settable, with_values
 from mesokin.inference.likelihoods.master_equation import FiniteStateProjection
+from mesokin.inference.likelihoods.periods import PeriodsTerm
+from mesokin.inference.likelihoods.rate_equations import RateEquations
 from mesokin.inference.likelihoods.residuals import when
 from mesokin.inference.likelihoods.rows import DataRows, names_read
 from mesokin.inference.likelihoods.start import Own, PreEquilibration, StartRule, read_start
@@ -151,6 +153,13 @@ def prepare(
     method, data = _checked_method(options), as_data(experiment.data)
     observation = experiment.observation or observation
     _require_kinds(model, observation, data, method)
+    if experiment.periods is not None and not (
+        isinstance(method, RateEquations) and isinstance(data, Data)
+    ):
+        raise ModelError(
+            "periods= needs a table and method=RateEquations(): otherwise use conditions= and "
+            "before=, and write later changes as events, `when t >= 5: ...`"
+        )
     given, before = dict(experiment.conditions or {}), dict(experiment.before or {})
     known = (*settable(model), *settable(observation))
     for name in given.keys() - {*known}:
@@ -179,7 +188,16 @@ def prepare(
                 'at rest, pass start="stationary"'
             )
         observation = with_zero_sds(observation, data, model) if method.snapshots else observation
-        rows = _independent_rows(model, observation, data, options.inputs)
+        averages = isinstance(method, RateEquations)
+        rows = _independent_rows(model, observation, data, options.inputs, averages)
+        if experiment.periods is not None or np.isinf(data.ts).any():
+            if stationary or start is not None:
+                raise ModelError(
+                    "periods and measurements at t = inf take no start= or before=: give the "
+                    "earlier conditions as a period from -inf, and initial values in the first"
+                )
+            term = PeriodsTerm.through(experiment.periods, method, model, observation, rows)
+            return Condition(term, model, observation, rule, tuple(given))
         model = model.set(rows.common_inputs(model, strict=True)) if method.snapshots else model
         structure = model.structure
         changing = before or rows.wiring.inputs or follows_the_clock(structure)
@@ -266,11 +284,13 @@ def _require_kinds(model: Any, observation: Any, data: Any, method: ForwardModel
         require_network(model)
 
 
-def _independent_rows(net: Network, observation: Observation, data: Data, inputs: Any) -> DataRows:
+def _independent_rows(
+    net: Network, observation: Observation, data: Data, inputs: Any, averages: bool
+) -> DataRows:
     """Among these an individual may well repeat a time."""
     data = Data(data.ts, data.values, data.individuals, replicates=True)
     wiring = wire(net, observation, data, inputs)
-    require_usable_data(observation, data, wiring)
+    require_usable_data(observation, data, wiring, averages)
     return DataRows(data, wiring)
 
 

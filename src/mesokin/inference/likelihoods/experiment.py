@@ -1,7 +1,7 @@
 """What the user says of an experiment, and the names that it can give values to."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # The name under which the arrays of all rate functions are free.
 WEIGHTS = "weights"
 Values = Mapping[str, Any]
+Periods = Mapping[float, Values]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Experiment:
         start: Where cells start, if it differs.
         before: The conditions until t = 0, under which cells had become stationary.
         sampling: Which dividing cells were measured, if it differs.
+        periods: For the rate equations, the changes at each time, as in
+            `{0: {"dose": 1}, 10: {"dose": 0, "P": "P / 2"}}`. The first time is the start, and a
+            period from `-inf` lasts until nothing moves. A list has those of each individual.
     """
 
     data: "Data | pd.DataFrame | Statistics"
@@ -43,6 +47,7 @@ class Experiment:
     start: Start = None
     before: Mapping[str, Any] | None = None
     sampling: Sampling | None = None
+    periods: Periods | Sequence[Periods] | None = None
 
 
 def settable(owner: Any) -> tuple[str, ...]:

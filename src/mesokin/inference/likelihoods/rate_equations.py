@@ -1,8 +1,10 @@
 """Population averages: the rate equations, with measurement noise."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,22 +34,38 @@ _CURVE_POINTS = 300
 
 
 class RateEquations(ForwardModel):
-    """The likelihood of population averages: all that scatters them is measurement noise."""
+    """The likelihood of population averages: all that scatters them is measurement noise.
+
+    Args:
+        rtol: The relative tolerance of each step of the solver.
+    """
+
+    rtol: float = eqx.field(static=True, default=RTOL)
 
     title: ClassVar[str] = "rate equations"
     statistics: ClassVar[tuple[str, ...]] = ("mean",)
     snapshots: ClassVar[bool] = False
     chooses: ClassVar[bool] = False
 
-    def solve(self, net: Network, ts: Times, start: Start) -> Solution:
-        return steady_state(net) if ts is None else ode(net, ts, start=start)
+    def __check_init__(self) -> None:
+        if not (isinstance(self.rtol, float) and 0 < self.rtol < 1):
+            raise ModelError(f"rtol must be a number between 0 and 1, not {self.rtol!r}")
 
-    def term(self, net: Network, observation: Observation, rows: DataRows, settled: bool) -> Any:
+    def solve(self, net: Network, ts: Times, start: Start, atol: Any = None) -> Solution:
+        if ts is None:
+            return steady_state(net)
+        return ode(net, ts, start=start, rtol=self.rtol, atol=atol)
+
+    def require_fit_for(self, observation: Observation) -> None:
         if observation.measurement.has("binomial").any():
             raise ModelError(
                 "binomial noise needs whole counts: use MasterEquation() or JumpFilter()"
             )
-        return RateEquationTerm.of(self, rows, settled, atol=_tolerance(net, observation, rows))
+
+    def term(self, net: Network, observation: Observation, rows: DataRows, settled: bool) -> Any:
+        self.require_fit_for(observation)
+        atol = _tolerance(net, observation, rows, self.rtol)
+        return RateEquationTerm.of(self, rows, settled, atol=atol)
 
 
 class RateEquationTerm(RowTerm):
@@ -58,7 +76,8 @@ class RateEquationTerm(RowTerm):
     def solve(self, setting: Setting) -> Solution:
         if self.atol is None or self.ts is None:
             return super().solve(setting)
-        return ode(setting.model, self.ts, start=setting.start, atol=self.atol)  # pyright: ignore[reportArgumentType]
+        assert isinstance(self.forward, RateEquations)
+        return self.forward.solve(setting.model, self.ts, setting.start, self.atol)
 
     def signals(self, setting: Setting) -> tuple[Table, Table, Int[Array, ""]]:
         """The signal and the spread of each row, and the status."""
@@ -94,22 +113,32 @@ class RateEquationTerm(RowTerm):
         states = State(rows.times, Named(found.species, values), regimes)
         return *jax.vmap(row)(states, rows.covariates), found.status
 
-    def densely(self) -> Self:
-        """The design with many more times, for drawing curves. Inputs keep their own knots."""
+    def densely(self, stepped: Sequence[str] = ()) -> Self:
+        """The design with many more times, for drawing curves. The `stepped` columns are choices."""
+        ts, wiring = np.atleast_2d(self.data.ts), self.wiring
+        curves = np.ones(len(ts) if wiring.inputs or wiring.covariates else 1)
+        ends = curves * np.nanmin(ts, initial=0.0), curves * np.nanmax(ts)
+        dense = self.with_times_between(*ends, stepped)
+        return self.of(self.forward, dense, self.settled, atol=self.atol)
+
+    def with_times_between(self, firsts: Any, lasts: Any, stepped: Sequence[str]) -> DataRows:
+        """The first individuals, each with further times. Inputs keep their own knots."""
         data, wiring = self.data, self.wiring
-        ts = np.atleast_2d(data.ts)[: None if wiring.inputs or wiring.covariates else 1]
-        grid = np.linspace(np.nanmin(data.ts, initial=0.0), np.nanmax(data.ts), _CURVE_POINTS)
-        times = np.hstack([ts, np.tile(grid, (len(ts), 1))])
+        ts = np.atleast_2d(data.ts)[: len(firsts)]
+        grid = np.linspace(firsts, lasts, _CURVE_POINTS, axis=1)
+        times = np.hstack([ts, grid])
         order, columns = np.argsort(times, axis=1, kind="stable"), {}
         for name in data.columns:
             old = np.atleast_2d(data[name])[: len(ts)]
-            new = np.full((len(ts), len(grid)), np.nan)
+            new = np.full(grid.shape, np.nan)
             for i, known in enumerate(~np.isnan(old + ts)):
-                if known.any() and name not in dict(wiring.inputs).values():
-                    new[i] = np.interp(grid, ts[i, known], old[i, known])
+                if known.any() and name in stepped:
+                    later = np.searchsorted(ts[i, known], grid[i])
+                    new[i] = old[i, known].take(later, mode="clip")
+                elif known.any() and name not in dict(wiring.inputs).values():
+                    new[i] = np.interp(grid[i], ts[i, known], old[i, known])
             columns[name] = np.take_along_axis(np.hstack([old, new]), order, axis=1)
-        dense = Data(np.take_along_axis(times, order, axis=1), columns)
-        return self.of(self.forward, DataRows(dense, wiring), self.settled, atol=self.atol)
+        return DataRows(Data(np.take_along_axis(times, order, axis=1), columns), wiring)
 
     def evaluate(self, setting: Setting, key: PRNGKeyArray) -> Outcome:
         signal, spread, status = self.signals(setting)
@@ -134,9 +163,9 @@ class RateEquationTerm(RowTerm):
         return setting.observation.measurement.root(signal, spread, self.rows.wanted)
 
 
-def _tolerance(net: Network, observation: Observation, rows: DataRows) -> Array | None:
+def _tolerance(net: Network, observation: Observation, rows: DataRows, rtol: float) -> Array | None:
     """An absolute tolerance, if log-normal data lie so far below the peak that they need one."""
-    logged = observation.measurement.has("lognormal")
+    logged = observation.measurement.logged
     if not logged.any():
         return None
     kinetics, ys = net.kinetics(), np.asarray(rows.measured)[:, logged]
@@ -152,4 +181,4 @@ def _tolerance(net: Network, observation: Observation, rows: DataRows) -> Array 
     gain = np.nan_to_num(np.abs(jax.jacfwd(signal)(kinetics.initial)), posinf=0.0).max(axis=1)
     # As many decades again serve the rates that a search tries on its way.
     floor = least / np.where(gain > 0, gain, 1.0) * np.minimum(depth, _RESOLVED)
-    return jnp.asarray(max(RTOL * floor.min(), 1e-290))
+    return jnp.asarray(max(rtol * floor.min(), 1e-290))

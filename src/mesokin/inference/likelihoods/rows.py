@@ -84,9 +84,11 @@ class DataRows(NamedTuple):
         self, observation: Observation, scope: Mapping[str, Any], covariates: Array
     ) -> tuple[Array, Array]:
         """The signals and spreads of one row, given the model's names at its state."""
-        # NaN must go before any arithmetic, or it would reach the gradients.
-        known = Named(tuple(dict(self.wiring.covariates)), jnp.nan_to_num(covariates, nan=1.0))
-        return observation.evaluate(known, scope)
+        return observation.evaluate(self.known(covariates), scope)
+
+    def known(self, covariates: Array) -> Named:
+        """Those of one row. NaN must go before any arithmetic, or it would reach the gradients."""
+        return Named(tuple(dict(self.wiring.covariates)), jnp.nan_to_num(covariates, nan=1.0))
 
     def common_inputs(self, net: Network, *, strict: bool) -> dict[str, Input]:
         """The input columns that have one value at each time. If `strict`, all must."""

@@ -1,10 +1,13 @@
 """From one or several starting points to a checked optimum, by the optimiser that suits."""
 
+import itertools
+import math
 from collections.abc import Mapping
+from typing import Any
 
 from jaxtyping import PRNGKeyArray
 
-from mesokin.inference.objective import Keys, Objective, Point, keys_from
+from mesokin.inference.objective import Keys, Objective, Point, keys_from, require_possible
 from mesokin.inference.optimisers import adam
 from mesokin.inference.optimisers.minimum import Minimum, descend, minimise
 from mesokin.inference.transform import Vector
@@ -24,13 +27,15 @@ def best_start(
     """
     first = objective.reach(begun[0], next(keys)) if begun else objective.first(next(keys))
     if starts == 1:
-        return first, []
+        return _possible(first), []
 
-    def descent(start: tuple[int, PRNGKeyArray]) -> tuple[Objective, Point]:
-        own, keys = objective.branch(_CHOICES_OF_A_START, lenient=True), keys_from(start[1])
+    def descent(start: tuple[int, PRNGKeyArray | None]) -> tuple[Objective, Point]:
+        own = objective.branch(_CHOICES_OF_A_START, lenient=True)
+        keys: Any = itertools.repeat(None) if start[1] is None else keys_from(start[1])
         own.start_number, point = start[0], first
         if own.start_number:
-            x = begun.get(own.start_number, own.transform.scattered(next(keys)))
+            key = next(keys)
+            x = begun[start[0]] if start[0] in begun else own.transform.scattered(key)
             point = own.reach(x, next(keys))
         if point.ok and own.likelihood.random:
             point, _ = adam.wander(own, point, max_steps, keys)
@@ -42,7 +47,14 @@ def best_start(
         ends = driver.each(descent, [(i, next(keys)) for i in range(starts)])
         ends = sorted(ends, key=lambda end: end[1].cost)
     objective.likelihood = ends[0][0].likelihood
-    return ends[0][1], [point.log_likelihood for _, point in ends]
+    reached = [point.log_likelihood if point.ok else -math.inf for _, point in ends]
+    return _possible(ends[0][1]), reached
+
+
+def _possible(point: Point) -> Point:
+    if not point.ok:
+        require_possible(point.status)
+    return point
 
 
 def optimum(objective: Objective, point: Point, max_steps: int, keys: Keys) -> Minimum:

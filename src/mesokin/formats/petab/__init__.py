@@ -1,0 +1,1 @@
+"""PEtab problems, as a network, an observation and an experiment with periods."""
