@@ -128,7 +128,10 @@ def cycle_row(name: str, case: Case, gradients: bool) -> list[str]:
     first, cycle = seconds(lambda: mk.limit_cycle(net)), mk.limit_cycle(net)
     plain = np.asarray(net.structure.stoichiometry), np.asarray(net.initial), float(net.volume)
     ours, theirs = np.array([cycle.period, cycle.period_cv]), by_scipy(case, *plain)
-    times = [warm_seconds(lambda: mk.limit_cycle(net)), warm_seconds(lambda: by_scipy(case, *plain))]
+    times = [
+        warm_seconds(lambda: mk.limit_cycle(net)),
+        warm_seconds(lambda: by_scipy(case, *plain)),
+    ]
     row = [name, str(len(net.species)), *(f"{x:.7g}" for x in ours)]
     row += [f"{abs(ours / theirs - 1).max():.0e}", f"{first:.1f} s", *map(milliseconds, times)]
     if gradients:
