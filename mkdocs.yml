@@ -48,6 +48,8 @@ nav:
       - linear-noise.md
       - simulation.md
       - gradients.md
+      - switches.md
+      - oscillators.md
       - approximate.md
       - master-equation.md
       - rare-events.md
@@ -61,12 +63,15 @@ nav:
       - many-genes.md
       - posteriors.md
       - saving-fits.md
+      - petab.md
   - Benchmarks:
       - benchmarks.md
       - error-benchmarks.md
+      - gradient-benchmarks.md
       - rare-benchmarks.md
       - filter-benchmarks.md
       - fitting-benchmarks.md
+      - petab-benchmarks.md
       - sbml-benchmarks.md
   - Reference:
       - api.md

@@ -29,6 +29,7 @@ from mesokin.filtering.run import run_filter
 from mesokin.formats.load import load, loads
 from mesokin.formats.petab.problem import PEtabProblem, load_petab
 from mesokin.formats.save import dumps, save
+from mesokin.inference.cells import CellEstimates
 from mesokin.inference.checks.check import Check
 from mesokin.inference.compare import Comparison, compare
 from mesokin.inference.fit import fit
@@ -108,6 +109,7 @@ __all__ = [
     "WSSA",
     "Bifurcations",
     "Branch",
+    "CellEstimates",
     "Check",
     "Comparison",
     "Continuation",

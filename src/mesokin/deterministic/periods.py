@@ -5,6 +5,7 @@ tree, each of whose *legs* is solved once, from the end of its parent.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -33,6 +34,8 @@ from mesokin.process.status import Status
 
 # What a leg does with a target: nothing, or it sets a number. Higher codes are of expressions.
 _KEPT, _NUMBER = 0, 1
+# What reads the time at a steady state reads this, which unlike infinity can be multiplied by zero.
+_LONG_AFTER = 1e100
 
 
 class Period(NamedTuple):
@@ -83,7 +86,7 @@ class Periods(eqx.Module):
         ]
         keys = sorted(dict.fromkeys(key for chain in chains for key in chain), key=_depth)
         places = {key: i for i, key in enumerate(keys)}
-        parents = {b: places[a] for chain in chains for a, b in zip(chain, chain[1:], strict=False)}
+        parents = {b: places[a] for chain in chains for a, b in itertools.pairwise(chain)}
         changes = [dict(periods[-1].changes) for periods, _ in keys]
         targets = tuple(dict.fromkeys(name for own in changes for name in own))
         values = [[own.get(name) for name in targets] for own in changes]
@@ -191,10 +194,6 @@ def follow_periods(
     ends = jnp.pad(firsts, ((0, len(ts) - periods.roots), (0, pending)))
     _, (found, statuses) = lax.scan(solve, ends, (jnp.arange(len(ts)), legs, ts))
     return Named(names, found), statuses[jnp.argmax(statuses != Status.OK)]
-
-
-# What reads the time at a steady state reads this, which unlike infinity can be multiplied by zero.
-_LONG_AFTER = 1e100
 
 
 def _formulas(net: Network) -> dict[str, Expr]:

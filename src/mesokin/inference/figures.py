@@ -253,6 +253,19 @@ def _against_normal(ax: "Axes", by_name: Mapping[str, Any]) -> None:
     ax.set(xlabel="residual (sd)", ylabel="density")
 
 
+def waterfall(likelihood: Likelihood, ends: np.ndarray) -> "Figure":
+    """Starts that reach one optimum make a level step. Those that failed are left out."""
+
+    def draw(ax: "Axes") -> None:
+        gaps, colour = (ends[0] - ends)[np.isfinite(ends)], plots.METHOD_COLOURS[likelihood.title]
+        ax.plot(np.arange(len(gaps)) + 1, gaps, "o-", markersize=3, color=colour)
+        ax.set_yscale("symlog", linthresh=1.0)
+        ax.set(xlabel="start, by rank", ylabel="log-likelihood below the best")
+        ax.set(xlim=(0, len(ends) + 1), ylim=(min(gaps.min(), 0) - 0.1, max(2 * gaps.max(), 1)))
+
+    return grid([(f"{len(ends)} starts", draw)])
+
+
 def profiles(
     likelihood: Likelihood,
     found: Mapping[str, Any],

@@ -74,6 +74,5 @@ def fit(
     deadline = deadline_in(max_seconds)
     options = LikelihoodOptions(method, start, inputs, process_noise, substeps, sampling)
     problem = InferenceProblem(net, observation, data, options, free, bounds, priors).frozen()
-    return Fit(
-        problem, search, estimate(problem.objective(), search, deadline, given=given)
-    ).reviewed()
+    found = estimate(problem.objective(), search, deadline, given=given)
+    return Fit(problem, search, found).reviewed()

@@ -295,6 +295,10 @@ class Fit(ByName):
         listed = self.residuals if self.likelihood.listed else [self.residuals]
         return figures.residuals(self.likelihood, listed)
 
+    def plot_starts(self) -> "Figure":
+        """Draw the waterfall of the log-likelihoods that the `starts` reached."""
+        return figures.waterfall(self._objective.likelihood, self.starts)
+
     def plot_profiles(self, names: plots.Names = None) -> "Figure":
         """Draw each profile, with the drop in log-likelihood that ends its interval."""
         names = plots.chosen(names, self.parameters.names)

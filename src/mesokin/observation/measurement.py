@@ -63,7 +63,7 @@ class Measurement(NamedTuple):
         shifts = counted * mean * lax.rsqrt(lax.stop_gradient(variance))
         # A Poisson count's variance tells nothing that its mean does not.
         scales = jnp.log(variance) / 2**0.5 * ~self.has("poisson")
-        # Laplace noise tells twice as much of its centre as normal noise, and half as much of its sd.
+        # Beside normal noise, Laplace noise tells twice as much of its centre, and half of its sd.
         sharper = np.where(self.has(*LAPLACE), 2**0.5, 1.0)
         return jnp.append(shifts * sharper, scales / sharper)
 

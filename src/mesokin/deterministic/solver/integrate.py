@@ -81,9 +81,8 @@ def integrate(
 def _integrate(
     problem: _Problem, status: Array, max_steps: int, settles: bool
 ) -> tuple[Outputs, Array]:
-    return in_one_kernel(lambda: _solve(problem, status, max_steps, settles, differentiated=False))[
-        :2
-    ]
+    found = in_one_kernel(lambda: _solve(problem, status, max_steps, settles, differentiated=False))
+    return found[:2]
 
 
 @_integrate.def_jvp

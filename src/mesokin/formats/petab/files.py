@@ -83,7 +83,7 @@ def read_files(path: Path) -> Files:
         import yaml
         from petab.v1.yaml import validate_yaml_syntax
     except ImportError:
-        raise ImportError('PEtab needs a further package: pip install "mesokin[petab]"') from None
+        raise ImportError("PEtab needs a further package: pip install petab") from None
     try:
         index = yaml.safe_load(read_text(path))
         if not (isinstance(index, dict) and "format_version" in index):

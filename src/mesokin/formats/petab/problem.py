@@ -180,7 +180,7 @@ def _simulated(condition: Any, values: Values) -> tuple[Array, Array, Array]:
 
 
 def load_petab(path: str | os.PathLike[str], *, rtol: float = RTOL) -> PEtabProblem:
-    """Read a problem in version 1 or 2 of PEtab. It needs `pip install "mesokin[petab]"`.
+    """Read a problem in version 1 or 2 of PEtab. It needs the extra `petab`.
 
     ```python
     problem = load_petab("problem.yaml")

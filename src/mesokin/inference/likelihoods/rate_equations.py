@@ -114,7 +114,7 @@ class RateEquationTerm(RowTerm):
         return *jax.vmap(row)(states, rows.covariates), found.status
 
     def densely(self, stepped: Sequence[str] = ()) -> Self:
-        """The design with many more times, for drawing curves. The `stepped` columns are choices."""
+        """The design with many more times, for curves. The `stepped` columns are choices."""
         ts, wiring = np.atleast_2d(self.data.ts), self.wiring
         curves = np.ones(len(ts) if wiring.inputs or wiring.covariates else 1)
         ends = curves * np.nanmin(ts, initial=0.0), curves * np.nanmax(ts)
