@@ -1,4 +1,4 @@
-"""Small PEtab problems that the tests write, and what PEtab added to experiments and observations."""
+"""Small PEtab problems that the tests write, and the periods and noises that they become."""
 
 import jax
 import numpy as np
