@@ -154,7 +154,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], help="the problems that begin so")
     options = parser.parse_args()
     on_one_core()
-    folders = sorted(x.name for x in data_file("petab/problems").iterdir() if x.is_dir())
+    folders = sorted(
+        x.parent.name for x in data_file("petab/SOURCE.md").parent.glob("problems/*/*.yaml")
+    )
     names = [name for name in folders if name.startswith(tuple(options.only))]
     if options.study in STUDIES:
         print(json.dumps(STUDIES[options.study](names[0])))

@@ -3,6 +3,7 @@
 import time
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,16 +112,20 @@ def gumbel_softmax(problem: Problem) -> Found:
     net, ts = problem.network(), jnp.asarray(problem.ts)
     steps = int(1.2 * mk.simulate(net, ts[-1:], key=jax.random.key(0), n=256).firings.max())
 
-    def reaction(step, k):
-        if step.repressor:
-            law = HillRepressor(step.repressor, v=k, K=step.half, n=2.0)
-        else:
-            # Its propensities are binomial coefficients.
-            law = MassAction(2 * k if step.equation.startswith("2 ") else k)
-        return stochastix.Reaction(step.equation, law)
+    def reaction(step):
+        law = HillRepressor(step.repressor, 1.0, step.half, 2.0) if step.repressor else None
+        return stochastix.Reaction(step.equation, law or MassAction(1.0))
+
+    def constants(network):
+        laws = [x.kinetics for x in network.reactions]
+        return [law.k if isinstance(law, MassAction) else law.v for law in laws]
+
+    # Its constructors take concrete values only, and its propensities are binomial coefficients.
+    blank = stochastix.ReactionNetwork(list(map(reaction, problem.steps)))
+    factors = np.array([2 if step.equation.startswith("2 ") else 1 for step in problem.steps])
 
     def powers(logs, key):
-        network = stochastix.ReactionNetwork(list(map(reaction, problem.steps, jnp.exp(logs))))
+        network = eqx.tree_at(constants, blank, list(factors * jnp.exp(logs)))
         start = jnp.array([problem.initial.get(name, 0) for name in network.species], float)
         options = {"T": ts[-1], "max_steps": steps, "save_propensities": False}
         run = stochastix.stochsimsolve(key, network, start, **options).interpolate(ts)

@@ -204,11 +204,6 @@ def test_gradients_along_time_are_unbiased_and_sharper(name):
     )
     sharp, plain = sampled(method), sampled(dataclasses.replace(method, control_variates=False))
     gains = plain.var(axis=0).sum(axis=-1) / sharp.var(axis=0).sum(axis=-1)
-    print(
-        name,
-        gains.round(1).tolist(),
-        (np.abs(sharp.mean(0) - exact) / sharp.std(0) * 10).max(-1).round(1).tolist(),
-    )
     assert_unbiased(sharp, exact, precision=0.1)
     assert gains[:2].min() > gain
     assert gains[2].min() > 0.7
