@@ -81,8 +81,13 @@ def test_particle_options_are_checked(options):
 
 
 @pytest.mark.parametrize(
-    ("ts", "message"), [([2, 1], "in order"), ([1, np.inf], "finite"), ([1], "a time for each")]
+    ("ts", "message"), [([2, 1], "in order"), ([-np.inf, 1], "finite"), ([1], "a time for each")]
 )
 def test_times_are_checked(ts, message):
     with pytest.raises(mk.ModelError, match=message):
         mk.Data(ts, {"P": [1.0, 2.0]})
+
+
+def test_a_filter_refuses_the_time_of_the_steady_state():
+    with pytest.raises(mk.ModelError, match=r"t = inf, only RateEquations\(\)"):
+        mk.run_filter(**GOOD | {"data": mk.Data([1, np.inf], {"P": [1.0, 2.0]})})

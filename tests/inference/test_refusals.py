@@ -32,7 +32,7 @@ DOSED = mk.Data([1.0, 1.0], {"P": [7.0, 13.0], "k": [1.0, 2.0]})
         ({"data": []}, "empty"),
         ({"data": mk.Experiment(DATA, {"k": 1.0})}, "condition of every experiment"),
         ({"data": mk.Experiment(DATA, {"dose": 1.0})}, "unknown condition"),
-        ({"data": DOSED, "method": mk.LNA()}, "differs between cells"),
+        ({"data": DOSED, "method": mk.LNA()}, "k cannot be estimated: it follows a column"),
         ({"data": FANO}, "pass None"),
         ({"data": FANO, "observation": None}, "gives no fano"),
         ({"data": FANO, "observation": None, "method": mk.EKF()}, "needs time courses"),
