@@ -72,7 +72,7 @@ def test_a_pair_shares_what_it_can_and_each_run_keeps_its_law():
     ("method", "volume", "n"),
     [
         (mk.Exact(control_variates=False), 1.0, 6000),
-        pytest.param(mk.TauLeap(), 100.0, 1000, marks=pytest.mark.slow),
+        pytest.param(mk.TauLeap(), 100.0, 4000, marks=pytest.mark.slow),
         pytest.param(mk.Langevin(), 100.0, 1000, marks=pytest.mark.slow),
     ],
     ids=["exact", "leaps", "Langevin"],

@@ -85,7 +85,10 @@ def test_many_laws_that_read_the_time():
     ("net", "exact"),
     [
         (PULSED.set(k=0.02), 130 * (3 - np.cos(2))),
-        (parse("\n".join(f"0 => X{i}, k * (2 - X{i})" for i in range(30)), {"k": 0.05}), 108.58),
+        (
+            parse("\n".join(f"0 => X{i}, k * (2 - X{i})" for i in range(30)), {"k": 0.05}),
+            120 * np.exp(-0.1),
+        ),
     ],
     ids=["stacked", "in the table"],
 )
