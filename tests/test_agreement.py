@@ -5,12 +5,12 @@ import functools
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, assert_distributed, assert_within, parse, with_random_rates
+from helpers import KEY, assert_distributed, assert_within, parse, sampled_in_ci, with_random_rates
 from scipy import stats
 
 import mesokin as mk
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("seed", range(3))]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("seed", sampled_in_ci(range(3), 0))]
 
 TS = np.array([0.3, 1.0, 2.5])
 close = functools.partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-8)

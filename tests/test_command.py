@@ -116,6 +116,7 @@ def test_a_bad_model_gets_one_line_and_a_failing_status(
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("number", "volume", "species", "mean", "variance"),
     [

@@ -7,8 +7,8 @@ from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 NOTEBOOKS = sorted(path.name for path in FOLDER.glob("*.ipynb"))
-# The other two take seven minutes, and the studies of filters and fits cover the same ground.
-SHORTER = [name for name in NOTEBOOKS if not name.startswith(("4-", "6-"))]
+# The others take ten minutes, and the studies among the tests cover the same ground.
+SHORTER = [name for name in NOTEBOOKS if name.startswith(("1-", "3-"))]
 
 
 def outputs(notebook):

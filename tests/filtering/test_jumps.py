@@ -21,6 +21,7 @@ def reference(k, decay, detection, rate=lambda t: 1.0):
     return cases.birth_death_likelihood(births, decay, stats.poisson(2).pmf, TS, emissions)
 
 
+@pytest.mark.slow
 def test_the_likelihood_and_states_are_exact_under_rates_that_change_with_time():
     net = mk.Network.parse("0 => M, u * t; M -> 0, 1", {"u": mk.Input([0, 2], [1, 3])})
     exact, means = reference(1.0, 1.0, 0.6, lambda t: t * min(1 + t, 3))

@@ -97,6 +97,7 @@ def test_the_guide_leaves_a_nonlinear_likelihood_and_its_gradient_unbiased(guide
     assert abs(slopes.mean() - cases.differences(exact, np.array([1.2]))[0]) < 4 * stats.sem(slopes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [0.5, 1.0])
 def test_a_guide_that_sees_one_of_two_modes_leaves_the_default_unbiased(threshold):
     """The data tell the square of x. Its sign stays open, and the guide knows the wrong one."""

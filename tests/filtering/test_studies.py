@@ -32,6 +32,7 @@ def test_jak_stat_with_default_steps(swameye):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_jak_stat_with_particles(swameye):
     options = {"method": mk.RBPF(20), "key": KEY}
     net = mk.models.jak_stat()

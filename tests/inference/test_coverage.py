@@ -39,6 +39,7 @@ def test_the_lna_covers_for_skewed_cells(free):
         assert_covers(GENE, fits, name)
 
 
+@pytest.mark.exhaustive
 def test_the_ekf_covers_at_half_a_molecule():
     net, rng = parse("0 -> P, k; P -> 0, g; k = 0.5; g = 1"), np.random.default_rng(0)
     ts, kept = np.arange(1, 31) / 10, np.exp(-0.1)

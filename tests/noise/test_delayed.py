@@ -25,6 +25,7 @@ def two_state_fano(kon, koff, tau):
     return 1 + 40 * koff / (kon + koff) ** 2 * (1 + np.expm1(-x) / x)
 
 
+@pytest.mark.slow
 def test_bursts_that_are_removed_after_a_fixed_time():
     noise = mk.lna(parse("0 -> geometric(3.46) N, 0.0282, then N -> 0 after 130"))
     lags, omega = np.array([0, 50, 129.9, 130, 400]), np.array([0, 0.01, 7.0])

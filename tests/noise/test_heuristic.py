@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import CASES, KEY, assert_within, parse, reference
+from helpers import CASES, KEY, assert_within, parse, reference, sampled_in_ci
 
 import mesokin as mk
 
@@ -52,7 +52,9 @@ def test_whether_a_reduced_master_equation_exists():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["enzyme_mm", "enzyme_hill_mild", "gene_mild"])
+@pytest.mark.parametrize(
+    "name", sampled_in_ci(["enzyme_mm", "enzyme_hill_mild", "gene_mild"], "gene_mild")
+)
 def test_simulation_follows_the_sslna_and_its_shortcut_the_hlna(name):
     net, expected = reference(name), CASES[name]["expected"]
     shortcut = mk.heuristic_network(net, fast=CASES[name]["fast"])

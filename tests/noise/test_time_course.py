@@ -9,6 +9,7 @@ TS = np.array([0.0, 0.5, 2.0, 200.0])
 EXCHANGE = parse("A <-> B, 2, 3; A = 50")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "mean", "variance"),
     [

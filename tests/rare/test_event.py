@@ -64,6 +64,7 @@ def test_certain_and_impossible_events_need_no_work(event, probability, method):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_event_that_a_rate_law_rules_out():
     net = parse("0 => X, max(5 - X, 0); X -> 0, 1")
     assert mk.rare_event(net, "X >= 8", t_max=1.0, key=KEY).probability == 0

@@ -84,6 +84,7 @@ def test_a_guide_that_an_event_makes_hopeless_is_given_up():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_three_chains_that_finish_together():
     chains = "; ".join(f"{c}{i} <-> {c}{i + 1}, 0.1, 1" for c in "ABC" for i in range(3))
     net = parse(

@@ -51,6 +51,7 @@ def test_a_probability_of_1e_minus_16(steered):
     assert steered.method == "steered sampling"
 
 
+@pytest.mark.slow
 def test_the_guide_can_be_passed_back(steered):
     again = solve(BIRTH_DEATH, key=KEY, method=steered.choice, check=False)
     assert again.probability == steered.probability
@@ -77,6 +78,7 @@ def test_a_route_eight_unlikely_steps_deep():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_seeded_sample_of_the_coverage_study():
     ratios, repeats = [], []
     for name in ("futile_25", "sirs", "hidden_switch"):
@@ -118,6 +120,7 @@ def test_both_alternatives_of_an_event_count():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_threshold_thousands_of_counts_away():
     # What an empty first-order network makes is Poisson, and B never falls.
     exact = stats.poisson.sf(3299, 2000 * (2 + np.expm1(-4) / 2))
@@ -125,17 +128,20 @@ def test_a_threshold_thousands_of_counts_away():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_far_peak_that_can_come_early_or_late():
     assert_matches(parse("A -> B, 1; B -> 0, 1; A = 700"), "B >= 325", 10.0)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_route_that_counts_one_species_up_to_a_step():
     net = parse("0 -> G, 0.02; 0 => X, 10 + piecewise(30, G >= 7, 0); X -> 0, 1; X = 10")
     assert_matches(net, "X >= 45", 10.0)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("event", ["D >= 27", "M >= 42"])
 def test_dimers_near_1e_minus_15(event):
     net = parse("0 -> M, 10; M -> 0, 1; 2 M <-> D, 0.05, 1; D -> 0, 0.2; M = 9; D = 3")

@@ -68,12 +68,13 @@ def test_a_pair_shares_what_it_can_and_each_run_keeps_its_law():
     assert_distributed(second - first, poisson(1 - np.exp(-3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "volume", "n"),
     [
         (mk.Exact(control_variates=False), 1.0, 6000),
-        pytest.param(mk.TauLeap(), 100.0, 4000, marks=pytest.mark.slow),
-        pytest.param(mk.Langevin(), 100.0, 1000, marks=pytest.mark.slow),
+        pytest.param(mk.TauLeap(), 100.0, 4000, marks=pytest.mark.exhaustive),
+        (mk.Langevin(), 100.0, 1000),
     ],
     ids=["exact", "leaps", "Langevin"],
 )

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, assert_within, master_equation, parse
+from helpers import KEY, assert_within, master_equation, parse, sampled_in_ci
 
 import mesokin as mk
 
@@ -62,7 +62,8 @@ def test_a_bimolecular_network_with_a_whole_law_against_the_master_equation(meth
 BIRTH = parse("0 -> X, k; Y -> 0, 1; 0 -> Z, off; k = 5; Y = 10; off = 0")
 
 
-@pytest.mark.parametrize("transform", [jax.jacrev, jax.jacfwd])
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", sampled_in_ci([jax.jacrev, jax.jacfwd], jax.jacrev))
 def test_what_has_no_derivative_is_nan_and_spoils_nothing_else(transform):
     def mean(net):
         runs = mk.simulate(net, [2.0], key=KEY, n=20_000)
@@ -150,6 +151,7 @@ def poisson_statistics(net):
     return jnp.array([runs.mean["X"][0], runs.fano["X"][0]])
 
 
+@pytest.mark.slow
 def test_a_key_inside_the_statistic_still_gives_an_error_that_covers():
     found = mk.sensitivity(poisson_statistics, BIRTH)
     assert_within(found["k"], found.stderr["k"], [1, 0])

@@ -85,9 +85,10 @@ def test_many_laws_that_read_the_time():
     ("net", "exact"),
     [
         (PULSED.set(k=0.02), 130 * (3 - np.cos(2))),
-        (
+        pytest.param(
             parse("\n".join(f"0 => X{i}, k * (2 - X{i})" for i in range(30)), {"k": 0.05}),
             120 * np.exp(-0.1),
+            marks=pytest.mark.exhaustive,
         ),
     ],
     ids=["stacked", "in the table"],

@@ -31,6 +31,7 @@ def samples(values):
     return (found * jnp.exp(last.log_weight)).reshape(2, 20, -1).mean(axis=2)
 
 
+@pytest.mark.slow
 def test_resumed_runs_remember_events_and_keep_their_derivatives():
     values = {"dose": 3.0, "b": 0.5, "gain": 2.0, "next": 1.0, "k": 0.0}
     both = jax.jit(lambda values: jax.jacrev(lambda v: (samples(v),) * 2, has_aux=True)(values))
