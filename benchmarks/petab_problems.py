@@ -71,6 +71,9 @@ def amici(name: str) -> dict:
     from amici.sim.sundials.petab import v1
 
     started, problem = clock(), petab.Problem.from_yaml(yaml_of(name))
+    scalars = {"allow_scalar_numeric_noise_parameters": True}
+    if petab.measurement_table_has_timepoint_specific_mappings(problem.measurement_df, **scalars):
+        petab.flatten_timepoint_specific_output_overrides(problem)
     model = import_petab_problem(problem, tempfile.mkdtemp(), verbose=logging.ERROR)
     solver = model.create_solver()
     solver.set_max_steps(100_000)
