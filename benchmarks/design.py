@@ -15,8 +15,8 @@ import mesokin as mk
 from reporting import describe_machine, markdown_table
 
 KEY = jax.random.key(0)
-# A protein represses its own single gene. Weak binding gives no feedback, and tight binding bursts.
-GENE = mk.Network.parse("G -> G + P, k; G + P <-> GP, on, 20; P -> 0, 1; G = 1; k = 100; on = 100")
+# Two proteins repress their own gene. Weak binding gives no feedback, and tight binding bursts.
+GENE = mk.Network.parse("G -> G + P, k; G + 2 P <-> GP, on, 2; P -> 0, 1; G = 1; k = 10; on = 0.3")
 MEAN = 3.0
 TOGGLE = mk.Network.parse(
     "0 => A, a / (1 + (B / 12)^2); 0 => B, a / (1 + (A / 12)^2); A -> 0, 1; B -> 0, 1"
@@ -33,14 +33,14 @@ def at_the_mean(method, on: float) -> mk.Network:
     def excess(k: float) -> float:
         return float(method(GENE.set(k=k, on=on)).mean["P"]) - MEAN
 
-    return GENE.set(k=scipy.optimize.brentq(excess, MEAN, 10 * (1 + on)), on=on)
+    return GENE.set(k=scipy.optimize.brentq(excess, MEAN, 50 * (1 + on)), on=on)
 
 
 def quietest(method) -> mk.Network:
     def fano(log: float) -> float:
         return float(method(at_the_mean(method, np.exp(log))).fano["P"])
 
-    options = {"bounds": np.log([0.3, 100]), "options": {"xatol": 0.01}}
+    options = {"bounds": np.log([0.003, 3]), "options": {"xatol": 0.01}}
     return at_the_mean(method, np.exp(scipy.optimize.minimize_scalar(fano, **options).x))
 
 
@@ -61,7 +61,7 @@ def descended(logs: np.ndarray, steps: int = 30) -> np.ndarray:
 
 
 def quiet() -> str:
-    first, started = at_the_mean(mk.master_equation, 100.0), time.process_time()
+    first, started = at_the_mean(mk.master_equation, 0.3), time.process_time()
     found = gene(descended(np.log([first["k"], first["on"]])))
     print(f"The descent took {time.process_time() - started:.0f} CPU s")
     designs = {
