@@ -78,27 +78,25 @@ def quiet() -> str:
     return markdown_table(["", "k", "on", "Mean", "Fano factor", "The LNA's"], rows)
 
 
-def switch(steps: int = 4) -> str:
-    """Newton's method on the logarithms of the time and of `a`."""
-    rows, log, started = [], np.log(50.0), time.process_time()
+def switch(steps: int = 3) -> str:
+    """Newton's method on the logarithm of the time, which is nearly linear in `a`."""
+
+    def log_time(a: jax.Array, **options) -> jax.Array:
+        return jnp.log(mk.mean_passage_time(TOGGLE.set(a=a), SWITCHED, **options).time)
+
+    # With the horizon given, no step has to search for it.
+    method, both = mk.WeightedEnsemble(horizon=80.0), jax.value_and_grad(log_time)
+    rows, a, started = [], 50.0, time.process_time()
     for key in jax.random.split(KEY, steps):
-
-        def log_time(log: jax.Array, key: jax.Array = key) -> jax.Array:
-            net, method = TOGGLE.set(a=jnp.exp(log)), mk.WeightedEnsemble()
-            return jnp.log(mk.mean_passage_time(net, SWITCHED, key=key, method=method).time)
-
-        value, slope = jax.value_and_grad(log_time)(log)
-        rows.append((np.exp(log), np.exp(value), slope))
-        log -= (value - np.log(TARGET)) / slope
+        value, slope = both(a, key=key, method=method, n=32)
+        rows.append((a, np.exp(value), a * slope))
+        a -= float((value - np.log(TARGET)) / slope)
     print(f"The steps took {time.process_time() - started:.0f} CPU s")
 
-    def solved(log: jax.Array) -> jax.Array:
-        return jnp.log(mk.mean_passage_time(TOGGLE.set(a=jnp.exp(log)), SWITCHED).time)
-
     table = []
-    for a, *sampled in [*rows, (np.exp(log), np.nan, np.nan)]:
-        value, slope = jax.value_and_grad(solved)(np.log(a))
-        table.append([f"{x:.5g}" for x in (a, *sampled, np.exp(value), slope)])
+    for at, *sampled in [*rows, (a, np.nan, np.nan)]:
+        value, slope = both(at)
+        table.append([f"{x:.5g}" for x in (at, *sampled, np.exp(value), at * slope)])
     return markdown_table(["a", "Sampled time", "Its slope", "Exact time", "Its slope"], table)
 
 

@@ -62,6 +62,18 @@ def test_a_linear_network_with_bursts_and_a_conserved_gene_has_exact_gradients()
     np.testing.assert_allclose(found, exact, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_the_fano_factor_of_two_stage_expression_after_a_long_run():
+    net = parse("0 -> M, 2; M -> 0, 1; M -> M + P, ks; P -> 0, 0.01; ks = 10")
+
+    def fano(net, key):
+        return mk.simulate(net, [100.0], key=key, n=2000).fano["P"][0]
+
+    slopes = estimates(fano, net, 8)[:, 0] / 10
+    exact = differences(lambda net: mk.lna(net, [100.0]).fano["P"][0], net)[0] / 10
+    assert_within(slopes.mean(), slopes.std(ddof=1) / 8**0.5, exact, precision=0.02)
+
+
 @pytest.mark.parametrize("rate", [0.0, 1.0, 1e4])
 def test_the_flow_across_a_bin_is_that_of_the_matrix_exponential(rate):
     rng = np.random.default_rng(1)
