@@ -197,11 +197,15 @@ def test_a_weighted_ensemble_has_a_gradient_also_under_jit_and_vmap():
 
 @slow
 @exhaustive
-def test_a_weighted_ensemble_refuses_cells_that_get_stuck_long_after_its_horizon():
-    # The gene shuts off once in 10⁵ for as long again, which doubles the time and changes no rate.
-    net = parse("On <-> Off, 1e-5, 1e-5; On -> On + X, 5; X -> 0, 1; On = 1; X = 5")
+@pytest.mark.parametrize("k", [1e-5, 1e-7])
+def test_a_weighted_ensemble_refuses_cells_that_get_stuck_long_after_its_horizon(k):
+    # The gene seldom shuts off, for as long again. That changes the time, and no rate.
+    net = parse("On <-> Off, k, k; On -> On + X, 5; X -> 0, 1; On = 1; X = 5", {"k": k})
+    options = {"key": KEY, "method": mk.WeightedEnsemble()}
     with pytest.raises(mk.UnreliableError, match="can get stuck elsewhere"):
-        mk.mean_passage_time(net, "X >= 22", key=KEY, method=mk.WeightedEnsemble(), budget=3e8)
+        mk.mean_passage_time(net, "X >= 22", **options)
+    with pytest.raises(mk.UnreliableError, match="the budget does not cover 32 replicas"):
+        mk.mean_passage_time(net, "X >= 22", budget=1e8, **options)
 
 
 @slow

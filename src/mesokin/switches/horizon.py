@@ -7,18 +7,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from mesokin.errors import ModelError
 from mesokin.master.condition import as_condition
 from mesokin.network.draws import by_means
-from mesokin.network.network import Network
+from mesokin.network.kinetics import Kinetics
+from mesokin.network.network import Network, kinetics_of
+from mesokin.network.state import State
 from mesokin.numerics.compiled import jit
 from mesokin.process.status import raise_if_concrete
 from mesokin.rare.estimator.problem import RareProblem, SideRuns
 from mesokin.rare.estimator.sampler import FEWEST_REPLICAS, Precision
 from mesokin.rare.splitting.emphasis import emphasis
 from mesokin.simulation.ensemble.problem import pose
+from mesokin.simulation.simulate import simulate
 from mesokin.switches.flux import Flux, Settling, measure
 from mesokin.switches.waiting import Question
 
@@ -31,6 +34,10 @@ _FOCUS = 4.0
 _PILOT_CHANGE = (0.25, 0.7)
 # A time this few horizons long is better waited for.
 _FEW_HORIZONS = 2.0
+# A reaction matters if this share of cells fire it before they pass, and the test for states that
+# are filling can see it if the paths fired it so often.
+_MATTERING_SHARE, _SEEN_FIRINGS = 0.02, 100.0
+_TYPICAL_CELLS = 64
 
 
 class WeightedEnsemble(eqx.Module):
@@ -124,3 +131,21 @@ def explore(question: Question, choice: WeightedEnsemble, budget: float, fixed: 
         if steady or trial.is_brief or work + trial.least_work > budget:
             return trial
         choice, earlier = trial.refined(1 if fixed else 2), flux.log_time
+
+
+def unseen_reactions(question: Question, trial: Trial) -> list[str]:
+    """Those too slow for the paths to have tried, which cells still fire before they pass."""
+    net, start, key, _ = question
+    span, flux = float(trial.choice.horizon), trial.flux  # pyright: ignore[reportArgumentType]
+    key = jax.random.fold_in(key, int(SideRuns.PILOTS))
+    cells = simulate(net, [span], key=key, n=_TYPICAL_CELLS, start=start).counts()
+    counts = np.stack([cells[name][:, 0] for name in net.species], axis=-1)
+    rates = np.asarray(_mean_propensities(kinetics_of(net), counts))
+    matters = rates * np.exp(flux.log_time) > _MATTERING_SHARE
+    seen = rates * span * Settling.paths * float(flux.tally.runs) > _SEEN_FIRINGS
+    return [net.reactions[j].equation for j in np.flatnonzero(matters & ~seen)]
+
+
+@jit
+def _mean_propensities(kinetics: Kinetics, counts: Float[Any, "cells species"]) -> Array:
+    return jax.vmap(lambda own: kinetics.propensities(State.initial(own)))(counts).mean(axis=0)

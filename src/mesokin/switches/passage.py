@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import numbers
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from mesokin.errors import ModelError, TooLargeError, UnreliableError
+from mesokin.errors import ModelError, TooLargeError, UnreliableError, listing
 from mesokin.master import passage
 from mesokin.master.condition import as_condition
 from mesokin.master.equation import MasterEquation
@@ -25,7 +26,7 @@ from mesokin.process.arguments import Sampling, as_key, require_network
 from mesokin.process.population import Population, Start
 from mesokin.process.rounding import warn_if_totals_round
 from mesokin.process.status import Status, blank_unless_ok
-from mesokin.rare.estimator.sampler import Precision
+from mesokin.rare.estimator.sampler import FEWEST_REPLICAS, Precision
 from mesokin.rare.estimator.tally import t_quantile
 from mesokin.rare.event import as_stop, inspect
 from mesokin.simulation.ensemble.weights import require_lineage
@@ -230,22 +231,34 @@ def _settled(
     while not trial.is_brief and trial.work + trial.least_work <= stop.budget:
         result, found = _split(question, choice, stop._replace(budget=stop.budget - trial.work))
         found = concrete(found)
-        if concrete(result.status) != Status.UNRELIABLE:
-            return result.checked()
         trial = Trial(choice, found, trial.work + float(found.tally.work))
+        if concrete(result.status) != Status.UNRELIABLE:
+            result = result.checked()
+            if unseen := horizon.unseen_reactions(known, trial):
+                raise _failure(trial, unseen)
+            return result
         if fixed or found.settled:
             break
         choice = trial.refined(2)
     raise _failure(trial)
 
 
-def _failure(trial: Trial) -> UnreliableError:
+def _failure(trial: Trial, unseen: Sequence[str] = ()) -> UnreliableError:
     found, span = trial.flux, f"a horizon of {float(trial.choice.horizon):.3g}"  # pyright: ignore[reportArgumentType]
     remedy = "raise the budget or the horizon"
-    if trial.is_brief:
+    if unseen:
+        flaw = (
+            f"{listing(unseen)} hardly fires within {span} but does before cells pass, so they "
+            "can get stuck elsewhere unseen"
+        )
+        remedy = "use MasterEquation(), or raise the horizon and the budget"
+    elif trial.is_brief:
         flaw, remedy = f"most cells meet the condition within {span}", "use method=Exact()"
     elif not np.isfinite(found.log_time):
         flaw = f"no path met the condition late in {span}"
+    elif found.tally.runs < FEWEST_REPLICAS:
+        flaw = f"the budget does not cover {FEWEST_REPLICAS} replicas with {span}"
+        remedy = "raise the budget"
     elif found.settled:
         flaw = f"its relative standard error is {float(found.error):.0%} with {span}"
     else:
