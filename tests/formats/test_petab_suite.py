@@ -83,6 +83,10 @@ def test_a_published_problem_and_its_gradient(data_dir, name):
     # At the optimum the gradient is all but zero, and would agree with anything small.
     rng = np.random.default_rng(0)
     point = 0.05 * rng.normal(size=len(names))
+    if name.startswith("Crauste"):
+        # There its pathogen grows without bound by t = 8.5, for libroadrunner too.
+        assert at(point)[0] == -np.inf
+        point = -point
     gradient, step = at(point)[1], 1e-4
     for direction in rng.normal(size=(3, len(names))):
         direction /= np.linalg.norm(direction)

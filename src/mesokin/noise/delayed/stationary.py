@@ -33,7 +33,7 @@ def stationary(
     levels: Float[Array, " species"],
     status: Int[Array, ""],
     reduction: Reduction,
-    weights: Weights | None,
+    weights: Weights | None = None,
 ) -> Noise:
     """The noise about the steady `levels`, which were found with `status`."""
     kinetics, state = net.kinetics(), State.initial(levels)
