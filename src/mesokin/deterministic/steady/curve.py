@@ -29,7 +29,7 @@ Place = Float[Any, " coordinates"]
 # Newton's method converges quadratically, so after a change this small only rounding is left.
 _CONVERGED, _MOST_ITERATIONS = 1e-10, 8
 # Beside fast reactions, or close to a branch point, rounding keeps the change up to this large.
-_NOISY = 1e-7
+_NOISY, _SAME_DIRECTION = 1e-7, 0.99
 # The e-folds of a species that count as much as the whole range of the parameter.
 _LEAST_SPAN, _MOST_SPAN = 1.0, 10.0
 
@@ -152,20 +152,23 @@ def corrected(curve: Curve, guess: Place, normal: Place) -> Corrected:
         change = response @ residual
         # An extinct species stays at exactly zero, below which its laws may have no value.
         place = jnp.where(jnp.abs(place - change) < 1e-15, 0.0, place - change)
-        return place, response[:, -1], matrix, jnp.abs(change).max(), count + 1
+        tangent = response[:, -1] / jnp.linalg.norm(response[:, -1])
+        return place, tangent, state[1], matrix, jnp.abs(change).max(), count + 1
 
     def going(state: tuple) -> Array:
         return (state[-2] > _CONVERGED) & (state[-1] < _MOST_ITERATIONS)
 
     def solve() -> tuple:
         unknowns = size + len(curve.at(guess)[1].laws)
-        start = guess, normal, jnp.zeros((unknowns, unknowns)), jnp.array(np.inf), 0
+        start = guess, normal, normal, jnp.zeros((unknowns, unknowns)), jnp.array(np.inf), 0
         return lax.while_loop(going, iterate, start)
 
-    place, tangent, matrix, change, _ = in_one_kernel(solve)
+    place, tangent, earlier, matrix, change, _ = in_one_kernel(solve)
     jacobian = curve.jacobian(place)
-    converged = (change <= _NOISY) & jnp.isfinite(jacobian).all() & jnp.isfinite(tangent).all()
-    return Corrected(place, tangent / jnp.linalg.norm(tangent), matrix, jacobian, converged)
+    # Just beyond a corner of the curve, the method hops between its two sides by as little.
+    noisy = (change <= _NOISY) & (tangent @ earlier > _SAME_DIRECTION)
+    finite = jnp.isfinite(jacobian).all() & jnp.isfinite(tangent).all()
+    return Corrected(place, tangent, matrix, jacobian, ((change <= _CONVERGED) | noisy) & finite)
 
 
 @jit
