@@ -91,7 +91,8 @@ class Periods(eqx.Module):
         targets = tuple(dict.fromkeys(name for own in changes for name in own))
         values = [[own.get(name) for name in targets] for own in changes]
         expressions = tuple({x: None for row in values for x in row if isinstance(x, str | tuple)})
-        codes = {None: _KEPT} | {x: _NUMBER + 1 + i for i, x in enumerate(expressions)}
+        codes: dict[Any, int] = {x: _NUMBER + 1 + i for i, x in enumerate(expressions)}
+        codes[None] = _KEPT
         starts = np.array([periods[-1].start for periods, _ in keys])
         legs = Legs(
             parent=np.array([parents.get(key, -1) for key in keys]),
@@ -178,11 +179,12 @@ def follow_periods(
         flow = RateFlow(with_mean_bursts(dataclasses.replace(kinetics, initial=initial)))
         resume = leg.start, regime.assigned, held
         course = integrate(flow, levels, ts, resume=resume, settles=periods.settles, **options)
-        states = State(jnp.minimum(ts, _LONG_AFTER), course.states, Regime(course.parameters))
+        times = jnp.minimum(ts, _LONG_AFTER)
+        states = State(times, course.states, Regime(course.parameters))
         found = jax.vmap(lambda state: kinetics.read(names, state))(states)
         if branches:
             last = State(
-                states.t[-1],
+                times[-1],
                 course.states[-1],
                 Regime(jax.tree.map(lambda x: x[-1], course.parameters)),
             )
@@ -243,7 +245,7 @@ def _counting_from(net: Network, origin: float) -> Network:
 
     def moved(value: Any) -> Any:
         if isinstance(value, Input):
-            return Input(value.ts - origin, value.values, value.kind)
+            return Input(value.ts - origin, value.values, value.kind)  # pyright: ignore[reportArgumentType]
         return substitute(value, {"t": call("+", "t", origin)})
 
     def each(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class CellEstimates(ByName):
         for name in self.mean:
             columns |= {name: self.mean[name], f"{name}_stderr": self.stderr[name]}
         index = pd.Index(self.individuals, name="cell", tupleize_cols=False)
-        return tables.keeping_text(pd.DataFrame(jax.device_get(columns), index)[list(columns)])
+        return tables.keeping_text(pd.DataFrame(jax.device_get(columns), index, list(columns)))
 
     def plot(self, names: plots.Names = None) -> "Figure":
         """Draw the cells in the order of each value, with two standard errors to each side."""

@@ -79,7 +79,7 @@ def stack_wanted(
     exprs = [own(i, expr) for i, expr in enumerate(exprs)]
     read = stack_values([name for _, name in copies.values()], scope)
     read = jnp.where(take(wanted, [i for i, _ in copies.values()]), read, 1.0)
-    values = stack_values(exprs, Scope((Named(copies, read), {"t": scope["t"]}), {}))
+    values = stack_values(exprs, Scope((Named(list(copies), read), {"t": scope["t"]}), {}))
     return jnp.where(wanted, values, 1.0)
 
 

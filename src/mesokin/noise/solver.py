@@ -87,7 +87,7 @@ class Problem:
         return (alike(self.net) if self.stated.varied else self.net).structure
 
     @property
-    def settings(self) -> tuple:
+    def settings(self) -> tuple[Any, Any, Any, Any, Any]:
         """The first arguments of `one_cell`."""
         return self.ts, self.sampling, self.cycle, self.rtol, self.max_steps
 

@@ -31,7 +31,9 @@ from mesokin.results.solution import Solution
 Signal = Expr | Callable[[Mapping[str, Array]], ArrayLike]
 
 # Each kind of noise, with the option that says how much of it there is.
-_SPREAD = dict.fromkeys(("normal", "lognormal", "laplace", "loglaplace"), "sd")
+_SPREAD: dict[str, str | None] = dict.fromkeys(
+    ("normal", "lognormal", "laplace", "loglaplace"), "sd"
+)
 _SPREAD |= {"poisson": None, "binomial": "probability"}
 
 

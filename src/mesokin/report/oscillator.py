@@ -5,6 +5,7 @@ import functools
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
@@ -72,7 +73,7 @@ class OscillatorReport:
             results |= {"simulation": self.simulated, "stderr": self.simulated.stderr}
         names = PeriodErrors._fields
         columns = {
-            k: Named(names, np.array([getattr(x, n) for n in names])) for k, x in results.items()
+            k: Named(names, jnp.array([getattr(x, n) for n in names])) for k, x in results.items()
         }
         return tables.statistics(None, columns)
 

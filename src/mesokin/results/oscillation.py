@@ -81,7 +81,7 @@ class Oscillation(Result):
 
     def _table(self) -> "pd.DataFrame":
         columns = {"value": (self.period, self.period_cv), "stderr": self.stderr}
-        named = {title: Named(PeriodErrors._fields, np.array(x)) for title, x in columns.items()}
+        named = {title: Named(PeriodErrors._fields, jnp.array(x)) for title, x in columns.items()}
         return tables.statistics(None, named)
 
     @over_members
@@ -106,7 +106,7 @@ def oscillation(
         if levels.shape != (2,) or not (is_traced(levels) or levels[0] < levels[1]):
             raise ModelError("levels takes a lower and a higher value, as in levels=(10, 50)")
     ts, paths = refuse_derivative((ts, paths), _NO_DERIVATIVE) if is_traced(paths) else (ts, paths)
-    return Oscillation(*_measured(ts, paths, status, levels), name).checked()
+    return Oscillation(*_measured(ts, paths, status, levels), name=name).checked()
 
 
 @jit

@@ -129,7 +129,7 @@ class Branch(Result, ByName):
         table.insert(2, "point", [kind.value for kind in self._kinds], allow_duplicates=True)
         if self._noise is None:
             return table
-        return table.join(np.sqrt(_frame(self.variance)).add_prefix("sd of "))
+        return table.join(_frame(self.variance).pow(0.5).add_prefix("sd of "))
 
     def _stretches(self) -> Iterator[tuple[bool, slice]]:
         """Those that are stable or unstable throughout. Neighbours share their bifurcation."""
@@ -166,7 +166,8 @@ class Continuation(Result):
     def _table(self) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.concat(dict(enumerate(x._table() for x in self.branches)), names=["branch", None])
+        names: list[Any] = ["branch", None]
+        return pd.concat(dict(enumerate(x._table() for x in self.branches)), names=names)
 
     def _summary(self) -> "pd.DataFrame":
         """The ends of each branch, and its bifurcations."""

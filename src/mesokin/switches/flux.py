@@ -200,7 +200,7 @@ def _rounds(
         total = driver.fold(work, _added, more, total, lambda x: x.tally.status == Status.OK)
         return total, SliceReport(going=more > 0)
 
-    nothing = Batch(*np.zeros(3, int), np.float64(0))
+    nothing = Batch(np.int64(0), np.int64(0), np.int64(0), np.float64(0))
     like = jax.eval_shape(lambda: _replica(sampler, problem, nothing, scored))
     empty = FluxSums(empty_like(like.tally), *(np.zeros(x.shape) for x in like[1:]))
     return _flux(sampler, driver.run_to_end(advance, empty), problem.t_max)

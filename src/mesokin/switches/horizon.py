@@ -79,6 +79,11 @@ class Trial(NamedTuple):
     work: float
 
     @property
+    def horizon(self) -> float:
+        assert self.choice.horizon is not None
+        return float(self.choice.horizon)
+
+    @property
     def least_work(self) -> float:
         """That of an estimate with this horizon."""
         return float(FEWEST_REPLICAS * self.flux.tally.work / self.flux.tally.runs)
@@ -86,11 +91,11 @@ class Trial(NamedTuple):
     @property
     def is_brief(self) -> bool:
         """Whether most cells pass before they could have settled."""
-        return bool(self.flux.log_time < np.log(_FEW_HORIZONS * self.choice.horizon))  # pyright: ignore[reportOptionalOperand]
+        return bool(self.flux.log_time < np.log(_FEW_HORIZONS * self.horizon))
 
     def refined(self, factor: float) -> WeightedEnsemble:
         """With what these replicas learnt of the routes, and a horizon so many times as long."""
-        horizon = np.float64(factor * self.choice.horizon)  # pyright: ignore[reportOptionalOperand]
+        horizon = np.float64(factor * self.horizon)
         splitting = _learnt(self.flux, horizon)
         return dataclasses.replace(self.choice, horizon=horizon, splitting=splitting)
 
@@ -136,9 +141,9 @@ def explore(question: Question, choice: WeightedEnsemble, budget: float, fixed: 
 def unseen_reactions(question: Question, trial: Trial) -> list[str]:
     """Those too slow for the paths to have tried, which cells still fire before they pass."""
     net, start, key, _ = question
-    span, flux = float(trial.choice.horizon), trial.flux  # pyright: ignore[reportArgumentType]
+    span, flux = trial.horizon, trial.flux
     key = jax.random.fold_in(key, int(SideRuns.PILOTS))
-    cells = simulate(net, [span], key=key, n=_TYPICAL_CELLS, start=start).counts()
+    cells = simulate(net, np.array([span]), key=key, n=_TYPICAL_CELLS, start=start).counts()
     counts = np.stack([cells[name][:, 0] for name in net.species], axis=-1)
     rates = np.asarray(_mean_propensities(kinetics_of(net), counts))
     matters = rates * np.exp(flux.log_time) > _MATTERING_SHARE

@@ -38,6 +38,8 @@ from mesokin.switches.result import PassageTime
 from mesokin.switches.waiting import Pilot, Question, Waiting
 
 Method: TypeAlias = MasterEquation | WeightedEnsemble | Exact | Waiting
+# The time, its standard error, its interval and the firings.
+Fields: TypeAlias = tuple[Array, Array, tuple[Array, Array], Array]
 
 _FULL = Goal(passage.TOLERANCE)
 # About what sampling would take: some seconds for each solve.
@@ -120,7 +122,7 @@ def _require_suited(net: Network, method: Any) -> None:
         features.require(net.structure, features.SPLIT_PASSAGE)
         span = concrete(method.horizon)
         is_number = isinstance(span, numbers.Real) or getattr(span, "shape", None) == ()
-        if span is not None and not (is_number and 0 < span < np.inf):
+        if span is not None and not (is_number and 0 < float(span) < np.inf):
             raise ModelError(f"horizon must be a positive time, not {span!r}")
 
 
@@ -128,15 +130,19 @@ def _solved(
     task: Task, goal: Goal, method: MasterEquation, toward: np.ndarray | None, condition: str
 ) -> PassageTime:
     states, found = passage.mean_passage(task, goal, method.states, toward)
-    return _certain(*found[:3], MasterEquation(states), "master equation", condition)
+    time, error, status = found[:3]
+    return _certain(time, error, status, MasterEquation(states), "master equation", condition)
 
 
-def _certain(time: Array, error: Any, status: Array, choice: Any, *texts: str) -> PassageTime:
-    return PassageTime(*_bounded(time, error), choice, status, *texts).checked()
+def _certain(
+    time: Array, error: Any, status: Array, choice: Any, method: str, condition: str
+) -> PassageTime:
+    fields: Fields = _bounded(time, error)
+    return PassageTime(*fields, choice, status, method, condition).checked()
 
 
 @jit
-def _bounded(time: Array, error: Array) -> tuple:
+def _bounded(time: Array, error: Array) -> Fields:
     none = jnp.where(jnp.isnan(time), jnp.nan, 0.0)
     return time, none, (time, time * (1 + error)), jnp.zeros((), int)
 
@@ -144,7 +150,7 @@ def _bounded(time: Array, error: Array) -> tuple:
 @jit
 def _estimated(
     time: Array, error: Array, firings: Array, status: Int[Array, ""], runs: Any
-) -> tuple:
+) -> Fields:
     time, error = blank_unless_ok((time, error), status)
     factor = jnp.exp(t_quantile(runs - 1.0) * error)
     return (
@@ -192,7 +198,7 @@ def _sampled(question: Question, method: Method | None, stop: Precision) -> Pass
 
 def _waited(question: Question, choice: Waiting, stop: Precision) -> PassageTime:
     *found, status = waiting.wait(question, choice)
-    fields = _estimated(*found, status, choice.n)
+    fields: Fields = _estimated(*found, status, choice.n)
     result = PassageTime(*fields, choice, status, "simulation", question.condition)
     if not is_traced(result) and int(status) == Status.UNRELIABLE:
         raise UnreliableError(
@@ -207,7 +213,9 @@ def _split(
 ) -> tuple[PassageTime, flux.Flux]:
     found = flux.measure(choice.splitting, choice.problem(question), stop)
     status, tally = flux.verdict(choice.splitting, found), found.tally
-    fields = _estimated(jnp.exp(found.log_time), found.error, tally.firings, status, tally.runs)
+    fields: Fields = _estimated(
+        jnp.exp(found.log_time), found.error, tally.firings, status, tally.runs
+    )
     return PassageTime(*fields, choice, status, "weighted ensemble", question.condition), found
 
 
@@ -231,6 +239,7 @@ def _settled(
     while not trial.is_brief and trial.work + trial.least_work <= stop.budget:
         result, found = _split(question, choice, stop._replace(budget=stop.budget - trial.work))
         found = concrete(found)
+        assert found is not None
         trial = Trial(choice, found, trial.work + float(found.tally.work))
         if concrete(result.status) != Status.UNRELIABLE:
             result = result.checked()
@@ -244,7 +253,7 @@ def _settled(
 
 
 def _failure(trial: Trial, unseen: Sequence[str] = ()) -> UnreliableError:
-    found, span = trial.flux, f"a horizon of {float(trial.choice.horizon):.3g}"  # pyright: ignore[reportArgumentType]
+    found, span = trial.flux, f"a horizon of {trial.horizon:.3g}"
     remedy = "raise the budget or the horizon"
     if unseen:
         flaw = (

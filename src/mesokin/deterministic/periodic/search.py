@@ -39,7 +39,7 @@ class _Search(NamedTuple):
     peak: Levels
     span: Float[Array, ""]
     nearness: Float[Array, ""]
-    count: Int[Array, ""]
+    spans: Int[Array, ""]
     turn: Turn
     found: Bool[Array, ""]
     status: Int[Array, ""]
@@ -55,7 +55,7 @@ def find_cycle(
 
     def advance(search: _Search) -> _Search:
         pick, link = moving.coordinates_at(search.levels)
-        pattern = _NUDGE * np.cos(1.0 + np.arange(moving.rank) ** 2) * (1 - 2 * (search.count % 2))
+        pattern = _NUDGE * np.cos(1.0 + np.arange(moving.rank) ** 2) * (1 - 2 * (search.spans % 2))
         # A species that nothing changes would keep its nudge.
         reacts = (pick @ _slopes(rough, search.levels)).any(axis=1)
         start = search.levels + link @ (pattern * reacts * (pick @ search.levels))
@@ -70,7 +70,7 @@ def find_cycle(
         guess = dataclasses.replace(blank, anchor=end, period=lag * search.span, size=size)
         turn, found = close(guess, swing, returned & (course.status == Status.OK))
 
-        last = search.count >= _MOST_SPANS
+        last = search.spans >= _MOST_SPANS
         still = jnp.all(jnp.abs(past[-2] - past[0]) <= _STILL * jnp.abs(end) + 1e3 * floor)
         status = first_failure(
             (course.status == Status.TOO_MANY_STEPS, Status.NO_LIMIT_CYCLE),
@@ -81,7 +81,7 @@ def find_cycle(
         # A return that led nowhere may have been one of several loops in the true orbit.
         nearness = jnp.clip(search.nearness * jnp.where(returned, 1 / 3, 2), 2e-3, _NEAR)
         span = _GROWTH * search.span
-        return _Search(end, peak, span, nearness, search.count + 1, turn, found, status)
+        return _Search(end, peak, span, nearness, search.spans + 1, turn, found, status)
 
     ok, span = jnp.array(Status.OK, jnp.int32), _first_span(rough)
     start = _Search(

@@ -150,7 +150,7 @@ def multiplier(turn: Turn) -> Float[Array, ""]:
 class _Iteration(NamedTuple):
     turn: Turn
     step: Float[Array, ""]
-    count: Int[Array, ""]
+    iterations: Int[Array, ""]
     closed: Bool[Array, ""]
     lost: Bool[Array, ""]
 
@@ -180,9 +180,9 @@ def close(guess: Turn, swing: Levels, wanted: ArrayLike) -> tuple[Turn, Bool[Arr
         # From a damped oscillation Newton's method heads for the steady state.
         collapsed = largest(linear.link @ linear.along, jnp.abs(turn.anchor) + turn.size) < 1e-6
         near = (largest(move, swing) < 1) & (jnp.abs(stretch) < 0.5)
-        lost = (status != Status.OK) | collapsed | ~near | (state.count >= _MOST_ITERATIONS)
+        lost = (status != Status.OK) | collapsed | ~near | (state.iterations >= _MOST_ITERATIONS)
         turn = dataclasses.replace(turn, anchor=anchor, period=period)
-        return _Iteration(turn, step, state.count + 1, converged & (share == 1), lost)
+        return _Iteration(turn, step, state.iterations + 1, converged & (share == 1), lost)
 
     start = _Iteration(guess, jnp.ones(()), jnp.array(1), jnp.array(False), ~jnp.asarray(wanted))
     end = lax.while_loop(lambda state: ~(state.closed | state.lost), improve, start)

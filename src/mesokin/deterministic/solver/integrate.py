@@ -193,6 +193,7 @@ def _solve(
 
 def _with_steady_outputs(end: _Progress, ts: Float[Array, " times"]) -> _Progress:
     """Those at t = ∞. A solve that has not settled has run out of time, or else of steps."""
+    assert end.settled is not None
     awaited, last = ts[-1] == jnp.inf, end.position
     row = jnp.concatenate([last.y, last.branch.parameters.array])
     endless = jnp.where(end.pace.t >= FOREVER, Status.UNBOUNDED, Status.NO_REST)

@@ -278,7 +278,7 @@ def _change(here: Point, there: Point) -> Kind:
     if more == fewer:
         return Kind.REGULAR
     crossing = np.array([here.eigenvalue(fewer), there.eigenvalue(fewer)])
-    rotates = np.all(np.abs(crossing.imag) > 1e-3 * np.abs(crossing))
+    rotates = np.all(np.abs(np.imag(crossing)) > 1e-3 * np.abs(crossing))
     return Kind.HOPF if rotates and (more - fewer) % 2 == 0 else Kind.BRANCH_POINT
 
 

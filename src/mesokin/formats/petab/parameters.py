@@ -11,7 +11,7 @@ from mesokin.formats.petab.formulas import name_of
 # The logarithm of each scale's base. A linear scale has none.
 SCALES = {"lin": None, "log": 1.0, "log10": math.log(10)}
 # The priors of version 2, with how many numbers each takes.
-_FAMILIES = dict.fromkeys(("uniform", "normal", "laplace", "cauchy", "gamma"), 2)
+_FAMILIES: dict[str, int] = dict.fromkeys(("uniform", "normal", "laplace", "cauchy", "gamma"), 2)
 _FAMILIES |= dict.fromkeys(("log-uniform", "log-normal", "log-laplace"), 2)
 _FAMILIES |= dict.fromkeys(("chisquare", "exponential", "rayleigh"), 1)
 _OF_VERSION_1 = {"logNormal": "log-normal", "logLaplace": "log-laplace"}

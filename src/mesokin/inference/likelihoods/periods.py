@@ -129,7 +129,8 @@ def _for_each_individual(given: Any, net: Network, data: Data) -> list[list[Peri
             'periods= takes the changes at each time, such as {0: {"k": 1}, 10: {"k": 2}}, or a '
             f"list with those of each of the {len(ts)} individuals"
         )
-    own = [_read(x, net) for x in given] if several else [_read(given, net)] * len(ts)
+    shared = isinstance(given, Mapping)
+    own = [_read(given, net)] * len(ts) if shared else [_read(x, net) for x in given]
     for i, periods in enumerate(own):
         start = next(x.start for x in periods if x.start > -math.inf)
         if ts[i, 0] < start:

@@ -139,7 +139,7 @@ class LimitCycle(Result):
         rows = {"period": self.period, "multiplier": self.multiplier}
         if not self._why_no_noise():
             rows = {"period": self.period, "period_cv": self.period_cv} | rows
-        return tables.statistics(None, {"value": Named(list(rows), np.array([*rows.values()]))})
+        return tables.statistics(None, {"value": Named(list(rows), jnp.array([*rows.values()]))})
 
     def _why_no_noise(self) -> list[str]:
         try:
@@ -194,7 +194,8 @@ def limit_cycle(
     # Under `grad` alone the values are known, and the program of a plain call can search.
     known = net if (plain := is_plain_call()) else concrete(net)
     found = _searched(net if known is None else known, as_number(rtol), max_steps)
-    cycle = LimitCycle(*_held(net, *found), stated, int(points)).checked()
+    period, multiplier, status, turn = _held(net, *found)
+    cycle = LimitCycle(period, multiplier, status, turn, stated, int(points)).checked()
     if plain and all(x.feature in features.PERIOD_NOISE.takes for x in features_of(stated)):
         return dataclasses.replace(cycle, _variance=period_variance(cycle._turn, cycle.status))
     return cycle
@@ -210,10 +211,13 @@ def _searched(net: Network, rtol: ArrayLike, max_steps: int | None) -> tuple[Tur
 
 
 @filter_jit
-def _held(net: Network, found: Turn, multiplier: Array, status: Array) -> tuple:
+def _held(
+    net: Network, found: Turn, multiplier: Array, status: Array
+) -> tuple[Array, Array, Array, Turn]:
     turn = held_closed(net.kinetics(), found)
     numbers = turn.period, multiplier + no_derivative_by(turn.period)
-    return *blank_unless_ok(numbers, status, net), status, turn
+    period, multiplier = blank_unless_ok(numbers, status, net)
+    return period, multiplier, status, turn
 
 
 @filter_jit

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mesokin.network.draws import draws_in, is_draw
@@ -77,4 +77,4 @@ def for_each_draw(structure: Structure, weights: Weights) -> Float[Array, " draw
         for _, value in event.assignments
         for _ in draws_in(value)
     ]
-    return 1 + np.array(owners, float) @ (weights.events - 1)
+    return 1 + jnp.array(owners, float) @ (weights.events - 1)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,10 +55,10 @@ class Batch(NamedTuple):
         allowance: The firings that one path may take.
     """
 
-    number: Int[Array, ""]
-    runs: Int[Array, ""]
-    size: Int[Array, ""]
-    allowance: Float[Array, ""]
+    number: Int[Any, ""]
+    runs: Int[Any, ""]
+    size: Int[Any, ""]
+    allowance: Float[Any, ""]
 
 
 class Hits(NamedTuple):

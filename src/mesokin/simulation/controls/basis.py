@@ -126,7 +126,7 @@ def basis_for(
     """
     structure = layout.structure
     causes = upstream(structure, names)
-    changing = changed_species(structure).any(axis=0)
+    changing = np.asarray(changed_species(structure).any(axis=0))
     chosen = tuple(k for k, i in structure.index.items() if changing[i] and k in causes)
     if not 0 < len(chosen) <= 2 * _MOST_FUNCTIONS or not _only_reactions_change(layout, causes):
         return None

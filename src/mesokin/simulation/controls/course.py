@@ -116,7 +116,7 @@ def _solved(
 
         return (each_half(advanced),) * 2
 
-    given = (Moments(*borrowed, *found[3:]), widths, jnp.moveaxis(roots, -1, 0))
+    given = (Moments._make((*borrowed, *found[3:])), widths, jnp.moveaxis(roots, -1, 0))
     return lax.scan(across_bin, start, given)[1]
 
 

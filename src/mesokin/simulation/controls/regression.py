@@ -37,7 +37,7 @@ class Sample(NamedTuple):
     score: Float[Array, "size groups times runs"]
     assigned: Float[Array, "assigned size groups times runs"]
     t: Float[Array, "groups times runs"]
-    counted: Bool[Array, "groups 1 runs"]
+    counted: Bool[Any, "groups 1 runs"]
 
     @property
     def freedom(self) -> Float[Array, "groups 1 1"]:
@@ -197,7 +197,7 @@ class Whitening(NamedTuple):
 
     forth: Float[Array, "basis basis"]
     back: Float[Array, "basis basis"]
-    seen: Float[Array, "basis basis"]
+    seen: Float[Any, "basis basis"]
 
     @classmethod
     def of(cls, spread: Float[Array, "basis basis"]) -> "Whitening":

@@ -79,7 +79,7 @@ def _scan(step: Callable, carry: Any, scores: Array, spare: Bool[Any, " nodes"])
 
 def _terms(rule: Rule, logs: Logs) -> Logs:
     """The logarithm of each node's share in the integral, for a rule of unit size."""
-    return rule.log_weights + logs + jnp.sum(rule.nodes**2, axis=1) / 2
+    return logs + rule.log_weights + jnp.sum(rule.nodes**2, axis=1) / 2
 
 
 def log_integral(rule: Rule, placement: Placement, logs: Logs) -> Float[Array, ""]:

@@ -22,7 +22,7 @@ from mesokin.numerics.linalg import inverse, psd_factor
 from mesokin.numerics.product import product
 from mesokin.process.status import Status
 
-Scores = Float[Array, " names"]
+Scores = Float[Any, " names"]
 
 # A climb ends when a step promises this little. No step is longer, in the population's sds.
 _LEAST_GAIN, _LONGEST_STEP, _MOST_STEPS = 5e-3, 1.5, 60
@@ -224,7 +224,8 @@ def modes_of(
         return unless_spare(both, (start, spare | (is_hop & stayed & (not always))))
 
     spare = jnp.append(jnp.isnan(anchors).any(axis=1), ~tried)
-    both, (new, masses) = lax.scan(step, both, (starts, spare, np.arange(len(spare)) >= 2))
+    items: Any = starts, spare, np.arange(len(spare)) >= 2
+    both, (new, masses) = lax.scan(step, both, items)
     return Modes(both, (new & (masses > both.mass[0] - _NEGLIGIBLE))[2:])
 
 

@@ -23,8 +23,8 @@ _MOST_GENERATORS = 128
 class Rule(NamedTuple):
     """It is exact for the mean and the covariance. Nodes with no weight only pad it."""
 
-    nodes: Float[np.ndarray, "*rules nodes names"]
-    log_weights: Float[np.ndarray, "*rules nodes"]
+    nodes: Float[Any, "*rules nodes names"]
+    log_weights: Float[Any, "*rules nodes"]
 
     @property
     def spare(self) -> Bool[np.ndarray, "*rules nodes"]:
