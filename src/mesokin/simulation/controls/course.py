@@ -60,8 +60,8 @@ def along_time(basis: Basis, chunk: Chunk) -> tuple[Float[Array, "groups records
 
     def scores(runs: Runs) -> tuple[Array, Array]:
         size = runs.finished.score[0].shape[-1]
-        # Rates that change within a bin would add more noise through E ψ than they take away.
-        steady = not (basis.layout.timed or basis.layout.structure.events)
+        # Rates that jump within a bin would add more noise through E ψ than they take away.
+        steady = not basis.layout.structure.events
         responds = steady and basis.size**3 * size * len(ends) <= _MOST_ALGEBRA
 
         def at_start(half: Array) -> Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
+from jaxtyping import Array, Bool, Float
 
 from mesokin.simulation.controls.basis import basis_for
 from mesokin.simulation.controls.course import BINS, along_time
@@ -20,6 +21,8 @@ from mesokin.simulation.engine.score import flat
 _FEWEST_RUNS = 2 * GROUPS
 # At rest a run is worth at least so many independent samples.
 _SAMPLES_AT_REST = 16
+# A fit to a species that fewer runs than this have changed is noisy, and biases what it sharpens.
+_FEWEST_CHANGED = 8 * GROUPS
 # Each sample needs the derivative of every rate by every number: at most so many, times the basis.
 _MOST_SLOPES = 2**18
 
@@ -41,7 +44,9 @@ def with_scores(
 ) -> FinishedChunk:
     """`run(plan, chunk)` with scores. The runs are the same with control variates as without."""
     plan, basis = dataclasses.replace(plan, scored=True), None
-    if controls and controls.runs >= _FEWEST_RUNS and not chunk.model.varied:
+    # Rates in time make the error of a bin's few visits common to its groups, where none shows it.
+    steady = not (chunk.model.varied or plan.layout.timed)
+    if controls and controls.runs >= _FEWEST_RUNS and steady:
         samples = controls.runs * (_SAMPLES_AT_REST if controls.at_rest else 1)
         fits = 1 if controls.at_rest else BINS + len(chunk.ts)
         basis = basis_for(plan.layout, controls.names, chunk.counts.ndim == 1, samples, fits)
@@ -65,9 +70,20 @@ def with_scores(
     plain, assigned = (x[:, outputs] for x in finished.score)
     counted = (jnp.arange(plan.capacity) < chunk.size)[:, None, None]
     sound = jnp.all(jnp.isfinite(sharp + plain) | ~counted, axis=(0, 1))
+    known = _well_sampled(finished.counts[..., np.array(basis.species)], counted, chunk.size)
+    sound = sound & (known[-1] if controls.at_rest else known[outputs, None])
     return finished._replace(
         counts=finished.counts[:, outputs][..., np.array(plan.recorded, int)],
         parameters=finished.parameters[:, outputs],
         log_weight=jnp.zeros(plain.shape[:2]),
         score=(jnp.where(sound & (chunk.size >= _FEWEST_RUNS), sharp, plain), assigned),
     )
+
+
+def _well_sampled(
+    counts: Float[Array, "runs records species"], counted: Bool[Array, "runs 1 1"], runs: Array
+) -> Bool[Array, " records"]:
+    """Whether, by each record, every species has changed in enough of the runs."""
+    changed = jnp.cumsum(counts != counts[:, :1], axis=1) > 0
+    enough = jnp.minimum(_FEWEST_CHANGED, runs // 2)
+    return jnp.all(jnp.sum(changed & counted, axis=0) >= enough, axis=-1)
