@@ -54,6 +54,7 @@ def test_the_report_leads_with_what_to_believe():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_report_on_a_switch_is_exact_even_from_its_saddle():
     net = mk.Network.parse("0 => P, 5 + 100 * P^4 / (30^4 + P^4); P -> 0, 1")
     report = mk.noise_report(net, key=KEY, n=64)

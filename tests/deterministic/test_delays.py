@@ -40,6 +40,7 @@ def grown(t, k, tau):
     return sum((k * (t - n * tau)) ** n / math.factorial(n) for n in terms)
 
 
+@pytest.mark.slow
 def test_a_fixed_delay_of_any_length_follows_the_method_of_steps():
     ts = [0.0, 0.5, 0.7, 2.0, 5.0]
     for tau in (0.7, 0.05, 1e-4, 0.0, 9.0):

@@ -65,6 +65,7 @@ def test_a_trace_that_grows_by_itself_keeps_its_timing():
     np.testing.assert_allclose(course["X"], 1e-6 * np.expm1(30), 1e-7)
 
 
+@pytest.mark.slow
 def test_derivatives_of_a_solve_longer_than_its_record():
     """Thousands of steps, of which the way back has to take all but the last stretch again."""
     net = parse("0 => X, -w * (Y - 2); 0 => Y, w * (X - 2); X = 3; Y = 2; w = 1")

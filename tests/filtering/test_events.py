@@ -66,6 +66,7 @@ def run(values=VALUES, method=mk.EKF(), **options):  # noqa: B008
 
 
 # The second has its doses at the very times of measurements, which show them.
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [VALUES, [20.0, 2.0, 1.1, 2.0]])
 def test_the_ekf_follows_doses_dilutions_switches_and_assigned_parameters(values):
     result, (total, ends) = run(values), kalman(values)
@@ -75,6 +76,7 @@ def test_the_ekf_follows_doses_dilutions_switches_and_assigned_parameters(values
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_gradient_by_the_size_and_time_of_a_dose_and_by_an_input_s_threshold():
     steps = mk.Substeps(16, 2, run().substeps.jumps)
     likelihood = jax.value_and_grad(lambda values: run(values, substeps=steps).log_likelihood)

@@ -154,6 +154,7 @@ def test_a_stationary_start_and_a_conserved_total():
     np.testing.assert_allclose(result["A"] + result["B"], 5.0, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_inputs_switches_and_pointwise_errors():
     """X is the integral of a known rate, seen with log-normal noise and no process noise."""
     net = mk.Network.parse("0 => X, u + v + 3 * (t > tau)", {"u": 0, "v": 0, "tau": 1.3}, {"X": 1})
@@ -175,6 +176,7 @@ def test_inputs_switches_and_pointwise_errors():
     assert slope == pytest.approx((exact(1.3 + 1e-6) - exact(1.3 - 1e-6)) / 2e-6, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_individuals_share_an_estimated_parameter():
     """Each value is log k plus noise, so the posterior of log k is conjugate."""
     model = mk.StateSpace("x", transition=lambda x, t, p: x, noise=0.0)

@@ -49,6 +49,7 @@ def test_the_gradient_is_the_exact_score():
     assert np.all(np.abs(gradients.mean(axis=0) - exact) < 4 * stats.sem(gradients))
 
 
+@pytest.mark.slow
 def test_a_count_that_no_particle_can_explain():
     net = mk.Network.parse("M -> 0, 1", initial={"M": 0.2}, volume=10.0)
     with pytest.warns(mk.MesokinWarning, match="collapsed at t = 2.5"):

@@ -36,6 +36,7 @@ def test_the_support_of_a_distribution(prior, ends):
     assert tuple(map(float, support(prior))) == pytest.approx(ends, rel=1e-12, abs=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [mk.EKF(), pytest.param(mk.RBPF(500), marks=pytest.mark.slow)])
 def test_an_estimate_keeps_within_its_prior(method):
     still = mk.StateSpace("x", transition=lambda x, t, p: x, noise=0.0)

@@ -40,6 +40,7 @@ def test_agreement_with_the_kalman_filter(options, most_sd, most_state_error):
     assert np.sqrt(np.mean(((means - exact_means) / sds) ** 2)) < most_state_error
 
 
+@pytest.mark.slow
 def test_the_adapted_order_is_unbiased_and_by_default_guided():
     def likelihoods(**options):
         method = mk.RBPF(50, sampled="x1", **options)
@@ -154,6 +155,7 @@ def particle_score(alpha):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("alpha", "consistent"), [(1.0, True), (0.0, False)])
 def test_the_mop_gradient_is_the_score_and_the_naive_one_is_not(alpha, consistent):
     best, errors = maximum_likelihood()
@@ -188,6 +190,7 @@ def test_the_likelihood_is_right_at_any_resampling_threshold(threshold):
     cases.assert_unbiased(over_keys(lambda key: run(key).log_likelihood, 1000), -4.430060)
 
 
+@pytest.mark.slow
 def test_collapse_is_reported_and_a_transform_gives_the_same_numbers():
     def run(sd):
         seen, method = mk.Observation("x", sd=sd), mk.RBPF(100, adapted=False)

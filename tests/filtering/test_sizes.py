@@ -17,6 +17,7 @@ def courses(cells, times):
     return mk.Data(np.arange(1, times + 1) / 4, {"P": values}, [f"c{i}" for i in range(cells)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"method": mk.EKF()}, {"method": mk.RBPF(50), "key": KEY, "substeps": mk.Euler(0.125)}],

@@ -123,6 +123,7 @@ def test_the_slow_scale_likelihood_matches_the_full_one():
     assert abs(at_truth[0] - at_truth[1]) < 3
 
 
+@pytest.mark.slow
 def test_a_fast_species_adds_its_own_noise_and_poor_separation_is_reported():
     """From the steady state, P has the variance 100 (1 + b) (1 − e^−2t) and M is Poisson."""
     seen, data = mk.Observation(["M", "P"], sd=0.5), mk.Data([0.7], {"M": [3.0], "P": [120.0]})
@@ -134,6 +135,7 @@ def test_a_fast_species_adds_its_own_noise_and_poor_separation_is_reported():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_stiff_enzyme_has_the_same_likelihood_and_gradient_in_the_slow_scale_form():
     net = mk.Network.parse(
         "0 -> S, kin; S + E <-> C, 100, 5000; C -> E, 5000",

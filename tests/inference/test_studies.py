@@ -115,6 +115,7 @@ def test_a_particle_fit_agrees_with_the_kalman_filter_s(walk):
         assert found.stderr[name] == pytest.approx(exact.stderr[name], rel=0.2)
 
 
+@pytest.mark.exhaustive
 def test_nuts_and_particle_mcmc_agree_with_quadrature(walk):
     priors = {"a": (0.0, 1.0), "x_sd": LogNormal(0.0, 0.5)}
     grid = np.meshgrid(np.linspace(0.005, 0.995, 100), np.linspace(0.1, 2.5, 100))

@@ -91,6 +91,7 @@ def test_a_promoter_that_no_run_finds_on():
     assert rest["M"] == pytest.approx(100 * 2e-5 / (1 + 2e-5), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_master_equation")
 @pytest.mark.parametrize("basal", [0.0, 5.0])
 def test_error_bars_allow_for_rare_excursions(basal):

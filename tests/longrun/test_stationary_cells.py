@@ -40,6 +40,7 @@ def assert_chances(rest, name, chances):
         assert_within(found, stats.sem(by_run), chance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sampling", "mean", "fano", "age", "doubled"),
     [

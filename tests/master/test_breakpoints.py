@@ -8,6 +8,7 @@ from scipy import stats
 import mesokin as mk
 
 
+@pytest.mark.slow
 def test_a_rate_that_depends_on_time():
     found = mk.master_equation(parse("0 => X, 2 * t"), [1.0, 5.0])
     exact = stats.poisson.pmf(np.arange(80), [[1.0], [25.0]])
@@ -15,6 +16,7 @@ def test_a_rate_that_depends_on_time():
     np.testing.assert_allclose(found.marginal("X")[0, :20], exact[0, :20], rtol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["step", pytest.param("linear", marks=pytest.mark.slow)])
 def test_inputs_match_the_rate_equations(kind):
     net = parse("0 -> X, u; X -> 0, 1", {"u": mk.Input([0, 1, 1.1, 2], [1, 30, 2, 0], kind)})

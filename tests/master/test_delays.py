@@ -19,6 +19,7 @@ def nascent_variance(tau, kon=0.6, koff=1.4, k=20.0):
     )
 
 
+@pytest.mark.slow
 def test_bursts_that_wait_for_a_fixed_time():
     found = mk.master_equation(parse("0 -> geometric(3.46) N, 0.0282, then N -> 0 after 130"))
     values = found["N"], found.fano["N"], found.marginal("N")[0]

@@ -71,6 +71,7 @@ def test_first_passage():
     assert found.passed[2] / CASES["birth_death_80"]["probability"] == pytest.approx(1, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_conserved_networks_match_a_matrix_exponential(seed):
     net = with_random_rates(CLOSED, np.random.default_rng(seed))

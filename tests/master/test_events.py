@@ -28,6 +28,7 @@ def solved(start, transitions, t):
 ROUTE = "0 -> D, 2; D -> 0, 1; 0 -> P, k; P -> 0, 1; k = 10; D = 2; P = 10; when D >= N: k = 100"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "threshold", [15, *(pytest.param(n, marks=pytest.mark.slow) for n in (13, 10))]
 )

@@ -35,6 +35,7 @@ def test_a_step_solves_its_banded_system(width):
     np.testing.assert_allclose(solved(onward, back), exact, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_stiff_promoter_matches_a_matrix_exponential():
     found = mk.master_equation(parse(FLICKERING), [*TS, 1e4])
     assert found.states.implicit
@@ -111,6 +112,7 @@ def test_a_derivative_is_right_where_the_distribution_stands_still():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_event_in_a_stiff_network_has_its_derivative():
     net = parse(FAST + "k; T = 1; when t >= T: P = 0, k = 2 * k")
     found = mk.master_equation(net, TS[:2])

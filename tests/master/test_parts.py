@@ -40,6 +40,7 @@ def test_what_links_two_species(more, groups):
     assert ["".join(sorted(group)) for group in found] == groups
 
 
+@pytest.mark.slow
 def test_tables_and_moments_are_those_of_the_whole(course):
     a, b = 4 * GROWN, 8 * GROWN
     assert "in 2 independent parts" in repr(course)

@@ -17,6 +17,7 @@ def switch_mean(K, top=1000.0):
     return jnp.exp(logs - logsumexp(logs)) @ n
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("K", "start"), [(200, 0), (400, 1000), (500, 1000)])
 def test_every_mode_is_covered(K, start):
     found = mk.master_equation(SWITCH.set(K=K, P=start))

@@ -25,6 +25,7 @@ def ladder(size, up, down, relay=None):
     return lambda p: propagate(Traced(), generator, p, 200.0, CAPACITY)[0]
 
 
+@pytest.mark.slow
 def test_derivatives_in_a_far_tail_in_both_modes_and_to_second_order():
     def solved(x):
         return jnp.log(ladder(64, *x)(jnp.eye(64)[0])[45])

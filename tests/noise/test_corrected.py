@@ -94,6 +94,7 @@ def test_the_error_left_falls_with_the_square_of_the_volume(net):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_corrections_under_transforms():
     def error(k):
         return mk.lna(PAIRS.set(k=k)).corrected().variance_error["X"]

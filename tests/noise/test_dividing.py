@@ -51,6 +51,7 @@ def stable_protein(sampling, length):
     return np.array([50 * (cycle + age), at_birth + 550 * age + 2500 * (square - age**2)])
 
 
+@pytest.mark.slow
 def test_a_replicated_gene_has_its_moments_in_a_population():
     noise = mk.lna(mk.models.dividing_gene(volume=3.0), sampling="population").counts()
 

@@ -6,6 +6,7 @@ from helpers import CASES, KEY, assert_within, parse, reference, sampled_in_ci
 import mesokin as mk
 
 
+@pytest.mark.slow
 def test_the_enzyme_reduces_to_michaelis_menten():
     reduced = mk.heuristic_network(reference("enzyme_mm"))
     assert reduced.species == ("S", "P")

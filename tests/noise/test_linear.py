@@ -115,6 +115,7 @@ def test_bursts_by_each_reduction():
         burst.variance["M"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_identities_on_random_networks(seed):
     wiring, rng = random_network(seed), np.random.default_rng(seed)
@@ -137,6 +138,7 @@ def test_identities_on_random_networks(seed):
         np.testing.assert_allclose(slopes.sum(axis=1), 0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_conserved_total_and_formulas():
     net = parse("A <-> B, 2, 3; A = 50; excess := A - B; share := A / (A + B)")
     noise = mk.lna(net)
@@ -198,6 +200,7 @@ def test_bad_fast_species(fast, cause):
         mk.sslna(reference("enzyme_mm"), fast=fast)
 
 
+@pytest.mark.slow
 def test_a_failed_member_of_a_sweep_is_nan_in_value_and_gradient():
     def fano(kin):
         noise = mk.sslna(reference("enzyme_mm").set(kin=kin), fast=["EE", "EES"])

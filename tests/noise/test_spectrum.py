@@ -16,6 +16,7 @@ def closed_form_peak(noise):
     return jnp.sqrt(jnp.sqrt((jnp.linalg.det(j) + alpha) ** 2 - alpha * jnp.trace(j) ** 2) - alpha)
 
 
+@pytest.mark.slow
 def test_the_peak_that_the_heuristic_reduction_misses():
     exact = mk.sslna(PEAK, fast=FAST)
     assert exact.spectrum(0.0)["M"] == pytest.approx(158296.5502, rel=1e-8)

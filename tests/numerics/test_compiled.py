@@ -4,10 +4,12 @@ import weakref
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from mesokin.numerics import compiled
 
 
+@pytest.mark.slow
 def test_much_compiling_releases_our_code_and_not_the_users(monkeypatch):
     monkeypatch.setattr(compiled, "_MOST_TRACES", 8)
     traces, constants = [], []

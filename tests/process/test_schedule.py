@@ -15,6 +15,7 @@ def schedule_of(net, end, room):
     return Schedule.of(kinetics, kinetics.initial_levels, end, room)
 
 
+@pytest.mark.slow
 def test_jumps_of_every_kind_come_in_order_with_their_derivatives():
     net = parse(
         """

@@ -77,6 +77,7 @@ def test_a_route_through_an_event_and_new_values_that_compile_nothing(monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_guide_that_an_event_makes_hopeless_is_given_up():
     found = steered(ALARM.set(alarm=10), "P >= 45", 20.0)
     assert_right(found, alarm_probability(10, 100, 45, 20.0))
@@ -115,6 +116,7 @@ def test_a_guide_that_failed_its_check_by_chance_is_cleared(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_under_jit_a_guide_is_checked_at_the_new_values():
     harmless = ALARM.set(raised=10)
     found = steered(harmless, "P >= 45", 3.0)

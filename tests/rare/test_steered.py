@@ -71,6 +71,7 @@ def test_error_bars_are_calibrated_within_a_small_budget(steered):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_route_eight_unlikely_steps_deep():
     chain = "; ".join(f"G{i} -> G{i + 1}, 0.04" for i in range(8))
     net = parse(f"0 -> X, 10; X -> 0, 1; {chain}; G8 -> G8 + X, 30; X = 10; G0 = 1")
@@ -113,6 +114,7 @@ def test_jit_gives_the_same_numbers(steered):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_both_alternatives_of_an_event_count():
     net = parse("0 -> A, 10; 0 -> B, 4")
     exact = stats.poisson.sf(44, 20) + stats.poisson.sf(24, 8)

@@ -75,6 +75,7 @@ def test_sensitivities_by_name_in_order_and_as_bars():
     assert [bar.get_width() for bar in found.plot(["ks", "kdP"]).patches] == pytest.approx([1, -1])
 
 
+@pytest.mark.slow
 def test_sensitivity_to_the_volume():
     net = mk.Network.parse("0 <-> X, 3, 1; volume = 4")
     for method in (mk.lna, mk.master_equation):

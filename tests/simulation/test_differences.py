@@ -102,6 +102,7 @@ def test_pairs_are_run_only_for_a_derivative_that_needs_them():
     assert runs_pairs(jax.grad(by("T")))
 
 
+@pytest.mark.slow
 def test_no_molecules_need_no_pairs_for_a_sensitivity(monkeypatch):
     monkeypatch.delattr(coupled, "_run_pairs")
     net, plain = parse("0 -> X, 6; volume = 2"), mk.Exact(control_variates=False)

@@ -20,6 +20,7 @@ def assert_statistics(runs, name, mean, variance, at=-1):
     assert_within(runs.variance[name][at], runs.stderr.variance[name][at], variance)
 
 
+@pytest.mark.slow
 def test_a_lineage_is_poisson_given_its_age():
     net = parse("0 -> P, 5; 0 -> Q, 8 * age; divide after 1", volume=3.0)
     runs = mk.simulate(net, [20.0, 20.25], key=KEY, n=10_000).counts()

@@ -23,6 +23,7 @@ def test_a_rate_in_time_gives_the_same_runs_on_any_grid():
     np.testing.assert_array_equal(fine.firings, fine["X"][:, -1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_pulses_inputs_and_state_dependent_clocks(method):
     inputs = {

@@ -36,6 +36,7 @@ def test_kept_names_and_streamed_statistics_are_those_of_the_full_runs():
         assert summary.firings == full.firings.sum()
 
 
+@pytest.mark.slow
 def test_standard_errors_match_the_scatter_between_ensembles():
     batch = jax.vmap(lambda key: mk.simulate(NET, TS, key=key, n=500))(jax.random.split(KEY, 400))
     for statistic, stderr in batch.stderr._asdict().items():

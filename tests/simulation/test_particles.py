@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from helpers import KEY, assert_within, parse
 
 from mesokin.process.method import travel

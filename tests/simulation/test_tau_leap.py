@@ -63,6 +63,7 @@ def test_reckless_leaps_are_retried_and_not_clipped():
     assert runs.values.array.min() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("k", "dose"), [(2, 0), (0, 5), (1e5, 0), (10, 1e6)])
 def test_rates_that_depend_on_time(k, dose):
     mean = k * TS**2 / 2 + dose * (1 + special.erf((TS - 1.3) / 0.01)) / 2
