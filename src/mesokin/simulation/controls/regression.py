@@ -137,6 +137,13 @@ class Moments(NamedTuple):
     generated: Estimate
 
 
+def can_change(basis: Basis, runs: Runs) -> Bool[Array, " species"]:
+    """Whether any jump that changes a species has a rate, in half of the runs at their end."""
+    sample = runs.sample(jnp.array(0), jnp.array([runs.ts.shape[1] - 1]))
+    possible = jnp.any((_rates(basis, runs.model, sample)[0] != 0) & sample.counted, axis=(1, 2, 3))
+    return jnp.any(possible[:, None] & (np.array(list(basis.jumps)) != 0), axis=0)
+
+
 def moments(basis: Basis, runs: Runs, sample: Sample, with_response: bool) -> Moments:
     """Those of a sample. A response needs rates that are the same at all of its times."""
     values = runs.functions(basis, sample)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
-from mesokin.simulation.controls.basis import basis_for
+from mesokin.simulation.controls.basis import Basis, basis_for
 from mesokin.simulation.controls.course import BINS, along_time
-from mesokin.simulation.controls.regression import GROUPS, Runs
+from mesokin.simulation.controls.regression import GROUPS, Runs, can_change
 from mesokin.simulation.controls.rest import at_rest
 from mesokin.simulation.engine.block import FinishedChunk
 from mesokin.simulation.engine.plan import BlockPlan, Chunk
@@ -70,7 +70,8 @@ def with_scores(
     plain, assigned = (x[:, outputs] for x in finished.score)
     counted = (jnp.arange(plan.capacity) < chunk.size)[:, None, None]
     sound = jnp.all(jnp.isfinite(sharp + plain) | ~counted, axis=(0, 1))
-    known = _well_sampled(finished.counts[..., np.array(basis.species)], counted, chunk.size)
+    runs = Runs.of(finished, records, chunk.size, controls.n, chunk.model)
+    known = _well_sampled(basis, runs, counted)
     sound = sound & (known[-1] if controls.at_rest else known[outputs, None])
     return finished._replace(
         counts=finished.counts[:, outputs][..., np.array(plan.recorded, int)],
@@ -81,9 +82,10 @@ def with_scores(
 
 
 def _well_sampled(
-    counts: Float[Array, "runs records species"], counted: Bool[Array, "runs 1 1"], runs: Array
+    basis: Basis, runs: Runs, counted: Bool[Array, "runs 1 1"]
 ) -> Bool[Array, " records"]:
-    """Whether, by each record, every species has changed in enough of the runs."""
-    changed = jnp.cumsum(counts != counts[:, :1], axis=1) > 0
-    enough = jnp.minimum(_FEWEST_CHANGED, runs // 2)
-    return jnp.all(jnp.sum(changed & counted, axis=0) >= enough, axis=-1)
+    """Whether, by each record, every species has changed in enough runs, or is knocked out."""
+    counts = runs.finished.counts[..., np.array(basis.species)]
+    changed = jnp.sum((jnp.cumsum(counts != counts[:, :1], axis=1) > 0) & counted, axis=0)
+    knocked_out = (changed[-1] == 0) & ~can_change(basis, runs)
+    return jnp.all((changed >= jnp.minimum(_FEWEST_CHANGED, runs.size // 2)) | knocked_out, axis=-1)
