@@ -159,12 +159,13 @@ class Case(NamedTuple):
     options: dict = {}  # noqa: RUF012
     keys: int = 100
     precision: float = 0.1
+    chance_gain: float = 0.7
 
 
 DIMER = "0 -> X, k; X -> 0, g; 2 X -> 0, c; k = 6; g = 0.5; c = 0.1"
 CASES = {
     "few molecules": Case(DIMER, [0.5, 4.0], 5, 100),
-    "few runs": Case(DIMER, [0.5, 4.0], 5, 10, n=35),
+    "few runs": Case(DIMER, [0.5, 4.0], 5, 10, n=35, chance_gain=0.4),
     "a table": Case(DIMER, [0.5, 4.0], 5, 100, options={"method": mk.Exact(sparse=True)}),
     "a drawn start": Case(DIMER, [0.5, 4.0], 5, 50, options={"start": {"X": dist.Poisson(9.0)}}),
     "an event": Case(f"{DIMER}; f = 3; when t >= 1.1: k = f * k", [1.3, 4.0], 8, 1.5),
@@ -209,7 +210,7 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sampled_in_ci(CASES, "bursts with feedback"))
 def test_gradients_along_time_are_unbiased_and_sharper(name):
-    text, ts, high, gain, n, options, keys, precision = CASES[name]
+    text, ts, high, gain, n, options, keys, precision, chance_gain = CASES[name]
     net, method = parse(text), options.get("method", mk.Exact())
 
     def statistics(result):
@@ -228,4 +229,4 @@ def test_gradients_along_time_are_unbiased_and_sharper(name):
     gains = plain.var(axis=0).sum(axis=-1) / sharp.var(axis=0).sum(axis=-1)
     assert_unbiased(sharp, exact, precision)
     assert gains[:2].min() > gain
-    assert gains[2].min() > 0.4
+    assert gains[2].min() > chance_gain
